@@ -1,0 +1,76 @@
+"""Sets of threads as strided ranges, and how far apart their members are."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+
+from fused_softmax.blocks.scalars import all_of
+from fused_softmax.runtime.tracing import Expr
+
+WARP = 32
+WARPGROUP = 128
+
+
+class Scope(IntEnum):
+    """The smallest unit of the hardware that holds a set of lanes, and so how they exchange values."""
+
+    THREAD = 0  # registers
+    WARP = 1  # shuffles
+    WARPGROUP = 2  # shared memory
+    BLOCK = 3  # shared memory
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """The `extent` threads `offset`, `offset + stride`, and so on."""
+
+    extent: int
+    offset: int = 0
+    stride: int = 1
+
+    def __post_init__(self) -> None:
+        if self.extent < 0 or self.offset < 0 or self.stride < 1:
+            raise ValueError(f"{self}: extent and offset must be at least 0, and stride at least 1")
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(self.offset, self.last + 1, self.stride))
+
+    @property
+    def last(self) -> int:
+        return self.offset + (self.extent - 1) * self.stride
+
+    def contains(self, thread: Expr) -> Expr:
+        """A condition on a thread index, which may be a TIR expression."""
+        on_stride = self.stride == 1 or thread % self.stride == self.offset % self.stride
+        return all_of(thread >= self.offset, thread <= self.last, on_stride)
+
+    def within(self, start: int, stop: int) -> "Lanes":
+        """Those with `start <= thread < stop`."""
+        return _spaced([thread for thread in self if start <= thread < stop], self.stride)
+
+    def congruent(self, remainder: int, modulus: int) -> "Lanes":
+        """Those with `thread % modulus == remainder`."""
+        if modulus < 1:
+            raise ValueError(f"modulus must be at least 1, not {modulus}")
+        return _spaced(
+            [thread for thread in self if thread % modulus == remainder], math.lcm(self.stride, modulus)
+        )
+
+    @property
+    def scope(self) -> Scope:
+        for scope, size in ((Scope.THREAD, 1), (Scope.WARP, WARP), (Scope.WARPGROUP, WARPGROUP)):
+            if self.extent == 0 or self.offset // size == self.last // size:
+                return scope
+        return Scope.BLOCK
+
+    @property
+    def member_mask(self) -> int:
+        """The mask that a shuffle among exactly these lanes takes."""
+        if self.scope > Scope.WARP:
+            raise ValueError(f"{self} spans several warps, so it has no member mask: narrow it with `within`")
+        return sum(1 << thread % WARP for thread in self)
+
+
+def _spaced(threads: list[int], stride: int) -> Lanes:
+    return Lanes(len(threads), threads[0], stride) if threads else Lanes(0)

@@ -1,0 +1,89 @@
+"""The online softmax: the one copy of the recurrence, for every kernel and back end."""
+
+from dataclasses import dataclass
+
+import tilelang.language as T
+
+from fused_softmax.blocks.scores import MINUS_INFINITY, Scores
+from fused_softmax.runtime.tracing import Buffer, Expr
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Row values. A probability is `exp_diff * normaliser`, and its log `scale * (x - shift) - log_sum`."""
+
+    normaliser: Buffer
+    log_sum: Buffer
+    lse: Buffer
+
+
+class OnlineSoftmax:
+    """The running maximum and sum of softmax(scale * x), over tiles shaped like `scores`.
+
+    `scale` must be positive; apply any other with `scale_and_mask` first. Each thread keeps only its
+    share of the sum until `finish`, which saves a cross-lane reduction in every step.
+    """
+
+    def __init__(self, scores: Scores, scale: Expr = 1.0) -> None:
+        if isinstance(scale, int | float) and not scale > 0:
+            raise ValueError(f"scale must be positive, not {scale}: apply it with scale_and_mask instead")
+        self._rows, self.scale = scores, scale
+        self.max = scores.row_values(MINUS_INFINITY)
+        self.shift = scores.row_values(0.0)  # the maximum, or 0 while the row is empty
+        self._sum = scores.row_values(0.0)
+        self._factor = scores.row_values(1.0)
+
+    def update(self, scores: Scores) -> Buffer:
+        """Takes in a tile and leaves its exponentials in it. Returns the factor for earlier results."""
+        factor = self.update_max(scores)
+        self.exponentiate(scores)
+        return factor
+
+    def update_max(self, scores: Scores) -> Buffer:
+        """The first half of `update`. The factor it returns is valid until the next step."""
+        self._raise_max(scores.row_max())
+        return self._factor
+
+    @T.inline
+    def exponentiate(self, scores: Scores) -> None:
+        """The second half of `update`."""
+        share = scores.exp_diff(self.shift, self.scale)
+        for slot in self._rows.each_slot():
+            self._sum[slot] += share[slot]
+
+    def rescale(self, accumulator: Scores) -> None:
+        """Brings a result of the earlier steps up to the current maximum."""
+        accumulator.scale_rows(self._factor)
+
+    @T.inline
+    def merge(self, other: "OnlineSoftmax") -> tuple[Buffer, Buffer]:
+        """Takes in a state with the same layout and scale. Returns the factors for (own, other's) results."""
+        self._raise_max(other.max)
+        theirs = self._rows.row_values()
+        for slot in self._rows.each_slot():
+            theirs[slot] = self._rows.exp(other.max[slot] - self.shift[slot], self.scale)
+            self._sum[slot] += other._sum[slot] * theirs[slot]
+        return self._factor, theirs
+
+    @T.inline
+    def finish(self, empty_is_nan: bool = False) -> Totals:
+        """A row with nothing in it has probabilities 0 and LSE -inf; with `empty_is_nan`, PyTorch's NaN."""
+        total, normaliser, log_sum, lse = [self._rows.row_values() for _ in range(4)]
+        for slot in self._rows.each_slot():
+            total[slot] = self._sum[slot]
+        self._rows.sum_shares(total)
+        for slot in self._rows.each_slot():
+            empty = False if empty_is_nan else total[slot] == 0
+            normaliser[slot] = T.Select(empty, 0.0, 1 / total[slot])
+            log_sum[slot] = T.Select(empty, 0.0, T.log(total[slot]))
+            lse[slot] = self.shift[slot] * self.scale + T.log(total[slot])
+        return Totals(normaliser, log_sum, lse)
+
+    @T.inline
+    def _raise_max(self, candidates: Buffer) -> None:
+        for slot in self._rows.each_slot():
+            highest = T.Select(candidates[slot] > self.max[slot], candidates[slot], self.max[slot])
+            self.shift[slot] = T.Select(highest == MINUS_INFINITY, 0.0, highest)  # -inf minus -inf is NaN
+            self._factor[slot] = self._rows.exp(self.max[slot] - self.shift[slot], self.scale)
+            self._sum[slot] *= self._factor[slot]
+            self.max[slot] = highest

@@ -1,0 +1,38 @@
+"""Arithmetic that works alike on Python numbers and on TIR expressions."""
+
+import functools
+
+import tilelang.language as T
+from tvm import tirx
+
+from fused_softmax.runtime.tracing import Expr
+
+
+def _all_python(*values: Expr) -> bool:
+    return all(isinstance(value, int | float) for value in values)
+
+
+def minimum(*values: Expr) -> Expr:
+    return min(values) if _all_python(*values) else functools.reduce(T.min, values)
+
+
+def maximum(*values: Expr) -> Expr:
+    return max(values) if _all_python(*values) else functools.reduce(T.max, values)
+
+
+def all_of(*conditions: Expr) -> Expr:
+    """Tests from left to right, so a later condition may read what an earlier one has found in bounds."""
+    if any(condition is False for condition in conditions):
+        return False
+    undecided = [condition for condition in conditions if condition is not True]
+    return tirx.all(*undecided) if undecided else True
+
+
+def quotient(dividend: Expr, divisor: Expr) -> Expr:
+    """For operands that are not negative. It spares kernels the sign fix-up that `//` emits."""
+    return dividend // divisor if _all_python(dividend, divisor) else T.truncdiv(dividend, divisor)
+
+
+def remainder(dividend: Expr, divisor: Expr) -> Expr:
+    """For operands that are not negative."""
+    return dividend % divisor if _all_python(dividend, divisor) else T.truncmod(dividend, divisor)

@@ -1,0 +1,74 @@
+"""What the online softmax asks of a tile of scores, in GPU registers or in a CPU's cache."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import tilelang.language as T
+
+from fused_softmax.blocks.masks import Mask
+from fused_softmax.runtime.tracing import Buffer, Expr
+
+LOG2_E = math.log2(math.e)
+MINUS_INFINITY = -T.infinity("float32")
+
+Elementwise = Callable[[Expr, Expr, Expr], Expr]  # (value, row, column) -> value
+
+
+class Scores(ABC):
+    """A thread sees `slots` rows of the tile. *Row values* are a float32 buffer with one value for each."""
+
+    slots: int
+
+    @abstractmethod
+    def row_max(self) -> Buffer:
+        """Row values: the maximum of the whole row."""
+
+    @abstractmethod
+    def exp_diff(self, shift: Buffer, scale: Expr = 1.0) -> Buffer:
+        """Replaces x by exp(scale * (x - shift)), and returns this thread's share of each row's sum."""
+
+    @abstractmethod
+    def scale_rows(self, factors: Buffer) -> None: ...
+
+    @abstractmethod
+    def apply(self, function: Elementwise) -> None:
+        """Replaces each element by `function(value, row, column)`."""
+
+    @abstractmethod
+    def sum_shares(self, shares: Buffer) -> None:
+        """Turns each thread's share of a row's sum into the whole sum."""
+
+    @abstractmethod
+    def each_slot(self) -> Any:
+        """A loop over row values."""
+
+    @abstractmethod
+    def exp2(self, power: Expr) -> Expr: ...
+
+    def exp(self, difference: Expr, scale: Expr) -> Expr:
+        # The caller subtracts first: x * scale - max * scale becomes an FMA that overflows on large scores.
+        return self.exp2(difference * (scale * LOG2_E))
+
+    @T.inline
+    def row_values(self, fill: Expr = None) -> Buffer:
+        values = T.alloc_local((self.slots,), "float32")
+        if fill is not None:
+            for slot in self.each_slot():
+                values[slot] = fill
+        return values
+
+    def zero(self) -> None:
+        self.apply(lambda *_: 0.0)
+
+    def scale_and_mask(
+        self, scale: Expr = 1.0, mask: Mask | None = None, origin: tuple[Expr, Expr] = (0, 0)
+    ) -> None:
+        """Scales what `mask` keeps and makes the rest -inf. `origin` is the tile's place in the mask."""
+
+        def masked(value: Expr, row: Expr, column: Expr) -> Expr:
+            keeps = mask is None or mask.keeps(origin[0] + row, origin[1] + column)
+            return T.Select(keeps, value * scale, MINUS_INFINITY)  # selecting also hides a NaN
+
+        self.apply(masked)

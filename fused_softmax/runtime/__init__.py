@@ -1,0 +1,1 @@
+"""Compiles, caches and launches TileLang programs. TileLang itself is imported only to compile."""

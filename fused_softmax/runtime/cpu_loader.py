@@ -1,0 +1,39 @@
+"""Runs a program on CPU tensors: its generated C++ is built with g++ and called through ctypes."""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fused_softmax.runtime.cache import cached_json, digest
+from fused_softmax.runtime.cxx import build_library
+from fused_softmax.runtime.spec import Arguments, Spec
+
+_INCLUDE = Path(__file__).parents[1] / "cpu" / "include"
+# The last two let g++ vectorise selections and drop unused logarithms. Neither changes a result.
+_FLAGS = ("-O3", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math")
+
+
+class CpuKernel:
+    """Besides the program's parameters, a call takes `threads`."""
+
+    def __init__(self, spec: Spec, flags: Sequence[str]) -> None:
+        generated = cached_json(digest(spec.identity(), "cpu"), lambda: _generate(spec))
+        self._tensors, self._scalars = generated["tensors"], generated["scalars"]
+        self._pack = struct.Struct(generated["format"]).pack
+        self._entry = build_library(generated["source"], _INCLUDE, [*_FLAGS, *flags]).entry
+        self._entry.argtypes, self._entry.restype = [ctypes.c_char_p, ctypes.c_int], None
+
+    def __call__(self, arguments: Arguments) -> None:
+        words = [arguments[name] for name in self._scalars]
+        for name in self._tensors:
+            tensor = arguments[name]
+            words += (tensor.data_ptr(), *tensor.shape, *tensor.stride())
+        self._entry(self._pack(*words), arguments["threads"])
+
+
+def _generate(spec: Spec) -> dict[str, Any]:
+    from fused_softmax.runtime.cpu_source import generate
+
+    return generate(spec.build())

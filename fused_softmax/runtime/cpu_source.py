@@ -1,0 +1,72 @@
+"""Turns the C++ that TileLang generates into a threaded library with one entry point."""
+
+import re
+from typing import Any
+
+from tilelang import tvm
+
+from fused_softmax.runtime.lowering import lower_for_cpu
+
+_LARGEST_ON_STACK = 256  # elements; larger tiles could overflow a thread's stack
+
+_LIBRARY = """\
+#include "primitives.h"
+
+static {kernel}
+
+extern "C" void entry(const Word* words, int threads) {{
+#pragma omp parallel num_threads(threads)
+  {name}({arguments});
+}}
+"""
+
+
+def generate(func: Any) -> dict[str, Any]:
+    """The source, and the words of a call: the scalars, then each tensor's address, shape and strides."""
+    scalars = [parameter for parameter in func.params if parameter not in func.buffer_map]
+    tensors = [func.buffer_map[parameter] for parameter in func.params if parameter in func.buffer_map]
+    words = [
+        *scalars,
+        *(word for tensor in tensors for word in (tensor.data, *tensor.shape, *tensor.strides)),
+    ]
+    is_real = [str(word.dtype).startswith("float") for word in words]
+    values = {
+        word.name: f"words[{index}].{'real' if is_real[index] else 'integer'}"
+        for index, word in enumerate(words)
+        if isinstance(word, tvm.tirx.Var)
+    }
+
+    # The kernel comes last, after declarations that clash with the templates of the headers.
+    kernel = lower_for_cpu(func).kernel_source.rpartition("#endif\n")[2].strip()
+    name, _, parameters = kernel.removeprefix("int32_t ").partition(") {")[0].partition("(")
+    typed = (parameter.rpartition(" ") for parameter in parameters.split(", "))
+    arguments = ", ".join(f"({kind}){values[variable]}" for kind, _, variable in typed)
+    _refuse_stale_temporaries(kernel)
+    return {
+        "source": _LIBRARY.format(kernel=_threaded(kernel), name=name, arguments=arguments),
+        "format": "".join("d" if real else "q" for real in is_real),
+        "scalars": [scalar.name for scalar in scalars],
+        "tensors": [tensor.name for tensor in tensors],
+    }
+
+
+def _threaded(kernel: str) -> str:
+    def declare(array: re.Match[str]) -> str:
+        kind, name, size = array.groups()
+        if int(size) <= _LARGEST_ON_STACK:
+            return f"  alignas(64) {kind} {name}[{size}];"
+        return f"  SCRATCH({kind}, {name}, {size});"
+
+    kernel = re.sub(r"^ +(\w+) (\w+)\[(\d+)\];", declare, kernel, flags=re.MULTILINE)
+    share = "#pragma omp for schedule(dynamic) nowait\n"
+    kernel, grids = re.subn(r"^(?=  for \(\w+ bx )", share, kernel, flags=re.MULTILINE)
+    if grids != 1:
+        raise RuntimeError("a CPU program must be one Kernel with a one-dimensional, run-time grid")
+    return kernel
+
+
+def _refuse_stale_temporaries(kernel: str) -> None:
+    """TileLang copies the operands of min and max to temporaries, and reuses those even after a store."""
+    for array in re.findall(r"^ +float (\w+)\[\d+\];", kernel, flags=re.MULTILINE):
+        if re.search(rf" v_(_\d+)? = .*\b{array}\[", kernel):
+            raise RuntimeError(f"T.min or T.max reads the local buffer {array}: use T.Select on the CPU")

@@ -1,0 +1,58 @@
+"""What the runtime needs to know about a kernel before it has been built."""
+
+import functools
+import importlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+
+from fused_softmax.runtime.cache import digest, digest_files
+
+Arguments = Mapping[str, Any]
+Kernel = Callable[[Arguments], None]
+
+
+@dataclass(frozen=True)
+class Spec:
+    """The compile-time choices of one kernel. Equal specs share one compiled kernel.
+
+    `program` is "module:function", a function from the spec to a TileLang program. It is a name
+    rather than an import so that a warm cache never loads TileLang.
+    """
+
+    program: ClassVar[str]
+
+    def build(self) -> Any:
+        module, function = self.program.split(":")
+        return getattr(importlib.import_module(module), function)(self)
+
+    def identity(self) -> str:
+        """Changes whenever the program that `build` returns could."""
+        return digest(self, _package_digest("fused_softmax"), _package_digest(self.program.split(".")[0]))
+
+
+@dataclass(frozen=True)
+class Prebuilt(Spec):
+    """A TileLang program that the user has built."""
+
+    func: Any
+
+    def build(self) -> Any:
+        return self.func
+
+    def identity(self) -> str:
+        from fused_softmax.runtime.lowering import serialize
+
+        return digest(serialize(self.func), _package_digest("fused_softmax"))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@functools.cache
+def _package_digest(package: str) -> str:
+    return digest_files(Path(importlib.import_module(package).__path__[0]).rglob("*.py"))

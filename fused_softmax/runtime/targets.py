@@ -1,0 +1,115 @@
+"""The machines that kernels are planned and compiled for, and which one serves a tensor."""
+
+import functools
+import os
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fused_softmax.runtime.cpu_loader import CpuKernel
+from fused_softmax.runtime.spec import Arguments, Kernel, Spec
+
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512dq", "avx512bw", "avx512vl")
+# Best first; the features are named as in /proc/cpuinfo.
+SIMD_LEVELS = {"avx512_bf16": (*_AVX512, "avx512_bf16"), "avx512": _AVX512, "avx2": _AVX2, "portable": ()}
+
+VECTOR_BYTES = 16  # a GPU thread's widest load
+
+# The most shared memory that one block can ask for.
+SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90a": 227, "sm_100": 227, "sm_120": 99}
+
+
+@dataclass(frozen=True)
+class Cpu:
+    simd: str
+
+    def __str__(self) -> str:
+        return f"the CPU ({self.simd})"
+
+    def load(self, spec: Spec) -> Kernel:
+        return CpuKernel(spec, [f"-m{feature.replace('_', '')}" for feature in SIMD_LEVELS[self.simd]])
+
+
+@dataclass(frozen=True)
+class Gpu:
+    arch: str
+    shared_bytes: int
+
+    @classmethod
+    def named(cls, arch: str) -> "Gpu":
+        if arch not in SHARED_KIB:
+            raise ValueError(f"arch must be one of {', '.join(SHARED_KIB)}, not {arch!r}")
+        return cls(arch, SHARED_KIB[arch] * 1024)
+
+    def __str__(self) -> str:
+        return self.arch
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.arch == "sm_90a"
+
+    def load(self, spec: Spec) -> Kernel:
+        from fused_softmax.runtime.cuda_loader import CudaKernel
+
+        return CudaKernel(spec, self.arch)
+
+
+Target = Cpu | Gpu
+
+# Set while something other than the native CPU path, such as the emulator, serves CPU tensors.
+cpu_stand_in: ContextVar[Target | None] = ContextVar("cpu_stand_in", default=None)
+
+
+def target_of(device: torch.device) -> Target:
+    if device.type == "cpu":
+        return cpu_stand_in.get() or native_cpu()
+    if device.type == "cuda" and torch.version.hip is None:
+        return _cuda_gpu(torch.cuda.current_device() if device.index is None else device.index)
+    raise ValueError(f"device {device} is not supported: move the tensors to the CPU or to an NVIDIA GPU")
+
+
+def run(target: Target, spec: Spec, arguments: Arguments) -> None:
+    """Launches a kernel, compiling it on first use. Arguments that it does not declare are ignored."""
+    _load(target, spec)(arguments)
+
+
+@functools.cache
+def _load(target: Target, spec: Spec) -> Kernel:
+    return target.load(spec)
+
+
+def threads_for(tasks: int) -> int:
+    return min(tasks, torch.get_num_threads())
+
+
+def is_aligned(tensor: torch.Tensor) -> bool:
+    """Whether each run along the last dimension starts on a vector boundary."""
+    strides = (stride * tensor.element_size() for stride in tensor.stride()[:-1])
+    return all(step % VECTOR_BYTES == 0 for step in (tensor.data_ptr(), *strides))
+
+
+def supported_simd_levels() -> list[str]:
+    features = set(Path("/proc/cpuinfo").read_text().partition("\n\n")[0].split())
+    return [level for level, needs in SIMD_LEVELS.items() if features.issuperset(needs)]
+
+
+@functools.cache
+def native_cpu() -> Cpu:
+    levels = supported_simd_levels()
+    level = os.environ.get("FUSED_SOFTMAX_SIMD") or levels[0]
+    if level not in levels:
+        raise ValueError(f"FUSED_SOFTMAX_SIMD is {level!r}; unset it, or pick one of {', '.join(levels)}")
+    return Cpu(level)
+
+
+@functools.cache
+def _cuda_gpu(index: int) -> Gpu:
+    device: Any = torch.cuda.get_device_properties(index)
+    arch = f"sm_{device.major}{device.minor}"
+    if device.major < 8:
+        raise RuntimeError(f"{device.name} is {arch}: use an sm_80 (Ampere) or later GPU, or CPU tensors")
+    return Gpu("sm_90a" if arch == "sm_90" else arch, device.shared_memory_per_block_optin)

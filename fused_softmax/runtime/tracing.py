@@ -1,0 +1,87 @@
+"""Hooks into TileLang's tracer: programs with optional parameters, and the control flow around a call."""
+
+from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import tilelang.language as T
+from tilelang import tvm
+from tilelang.language.eager.builder import Builder
+from tvm import tirx
+from tvm.tirx.script.builder import frame as frames
+
+Expr = Any  # a TIR expression, or a Python number in its place
+Buffer = Any
+PrimFunc = Any
+
+
+def program(
+    parameters: Mapping[str, Any], options: Mapping[str, Any] | None = None
+) -> Callable[[Callable[[Any], None]], PrimFunc]:
+    """Like `T.prim_func`, with the parameters given as data. The body gets them as one namespace.
+
+    `options` are TileLang's pass settings.
+    """
+
+    def trace(body: Callable[[Any], None]) -> PrimFunc:
+        builder = Builder()
+        with builder.prim_func(body.__name__):
+            T.macro(body)(
+                SimpleNamespace(**{name: builder.arg(name, kind) for name, kind in parameters.items()})
+            )
+        return builder.get().with_attr("tilelang_pass_configs", dict(options or {}))
+
+    return trace
+
+
+def settled(value: Expr) -> Expr:
+    """An integer, computed once. TileLang would copy its formula into every use, and slowly simplify each."""
+    return T.alloc_var(value.dtype, init=value)[0]
+
+
+def paths_by_thread() -> list[tuple[str, ...] | None]:
+    """For each thread of the block, the thread-dependent conditions under which it reaches this point.
+
+    Threads with equal entries arrive together, and one with None never arrives. Conditions on
+    values held in memory or registers look equal for all threads; only a run can judge those.
+    """
+    thread = T.get_thread_binding()
+    conditions = [c for c in map(_inline_bindings, _enclosing_conditions()) if _mentions(c, thread)]
+    analyzer = tvm.arith.Analyzer()
+
+    def path(index: int) -> tuple[str, ...] | None:
+        at_thread = {thread: tirx.const(index, thread.dtype)}
+        values = [analyzer.simplify(tirx.stmt_functor.substitute(c, at_thread)) for c in conditions]
+        if any(isinstance(value, tirx.IntImm) and value.value <= 0 for value in values):
+            return None
+        return tuple(map(str, values))
+
+    return [path(index) for index in range(T.get_thread_extent())]
+
+
+def _enclosing_conditions() -> Iterator[Expr]:
+    stack = Builder.current().frames
+    for outer, inner in zip(stack, [*stack[1:], None], strict=True):
+        if isinstance(outer, frames.IfFrame):
+            yield tirx.Not(outer.condition) if isinstance(inner, frames.ElseFrame) else outer.condition
+        elif isinstance(outer, frames.WhileFrame):
+            yield outer.condition
+        elif isinstance(outer, frames.ForFrame):
+            yield from (domain.extent for domain in outer.doms)
+
+
+def _variables(expr: Expr) -> list[Any]:
+    found: list[Any] = []
+    tirx.stmt_functor.post_order_visit(
+        expr, lambda node: found.append(node) if isinstance(node, tirx.Var) else None
+    )
+    return found
+
+
+def _mentions(expr: Expr, variable: Any) -> bool:
+    return any(variable.same_as(other) for other in _variables(expr))
+
+
+def _inline_bindings(expr: Expr) -> Expr:
+    bound = {v: _inline_bindings(T.get_let_value(v)) for v in _variables(expr) if T.has_let_value(v)}
+    return tirx.stmt_functor.substitute(expr, bound)
