@@ -1,0 +1,65 @@
+"""The CUDA driver's part: the limits that it documents for launches and for tensor maps."""
+
+import math
+import struct
+
+from fused_softmax.emulator.errors import EmulationError
+from fused_softmax.emulator.machine import Geometry
+from fused_softmax.emulator.ptx import SHARED_START, PtxKernel
+from fused_softmax.runtime.targets import Gpu
+
+_ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4)  # by CUtensorMapDataType
+_SWIZZLE_BYTES = (16, 32, 64, 128)  # by CUtensorMapSwizzle; 16 is no swizzle
+
+
+def check_launch(gpu: Gpu, kernel: PtxKernel, geometry: Geometry) -> None:
+    grid, block = geometry.grid, geometry.block
+    shared = kernel.shared.end - SHARED_START + geometry.dynamic_shared_bytes
+    threads = min(kernel.max_threads, 1024)
+    _require(
+        f"the launch of {kernel.name} with grid {grid}, block {block} and {shared} shared bytes",
+        {
+            "every dimension must be at least 1": min(grid + block) >= 1,
+            "a grid is at most (2^31 - 1, 65535, 65535)": grid[0] < 2**31 and max(grid[1:]) <= 65535,
+            f"a block has at most {threads} threads, 64 along z": math.prod(block) <= threads
+            and block[2] <= 64,
+            f"{gpu.arch} gives a block at most {gpu.shared_bytes} shared bytes": shared <= gpu.shared_bytes,
+            "static shared memory is at most 48 KiB": kernel.static_shared_bytes <= 48 * 1024,
+        },
+    )
+
+
+def encode_tensor_map(dtype: int, rank: int, base: int, *rest: int) -> bytes:
+    """Takes the arguments of TileLang's wrapper of cuTensorMapEncodeTiled; strides are in bytes."""
+    extents, strides, box, steps = (rest[i * rank : (i + 1) * rank] for i in range(4))
+    interleave, swizzle, _l2_promotion, nan_fill = rest[4 * rank :]
+    element, line = _ELEMENT_BYTES[dtype], _SWIZZLE_BYTES[swizzle]
+    inner = box[0] * element
+    _require(
+        f"the tensor map with extents {extents}, byte strides {strides} and box {box}",
+        {
+            "the rank is 1 to 5": 1 <= rank <= 5,
+            "the address must be a multiple of 16": base % 16 == 0,
+            "extents are 1 to 2^32": all(1 <= extent <= 2**32 for extent in extents),
+            "the innermost dimension must be contiguous": strides[0] == element,
+            "strides must be multiples of 16 below 2^40": all(
+                s % 16 == 0 and 0 <= s < 2**40 for s in strides[1:]
+            ),
+            "box sides are 1 to 256": all(1 <= side <= 256 for side in box),
+            "a box row must be a multiple of 16 bytes": inner % 16 == 0,
+            "a box row must fit the swizzle": not swizzle or inner <= line,
+        },
+    )
+    if interleave or nan_fill or set(steps) != {1} or (swizzle and inner < line):
+        raise EmulationError(
+            "unsupported: a tensor map with interleave, NaN fill, steps or a partial swizzle"
+        )
+    padded = [value for values in (extents, strides, box) for value in (*values, *[0] * (5 - rank))]
+    return struct.pack("11Q5H3B", base, *padded, rank, element, line).ljust(
+        128, b"\0"
+    )  # TensorMap in copies.h
+
+
+def _require(subject: str, rules: dict[str, bool]) -> None:
+    if broken := [rule for rule, holds in rules.items() if not holds]:
+        raise EmulationError(f"the driver would reject {subject}: {'; '.join(broken)}")

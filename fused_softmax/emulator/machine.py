@@ -1,0 +1,118 @@
+"""Hands a parsed kernel to the interpreter in native/, one block at a time."""
+
+import ctypes
+import functools
+import math
+import random
+import threading
+from collections.abc import Sequence
+from ctypes import POINTER, c_char_p, c_int, c_int64, c_uint64, c_void_p
+from dataclasses import dataclass
+from pathlib import Path
+
+from fused_softmax.emulator.errors import EmulationError
+from fused_softmax.emulator.ptx import PtxKernel
+from fused_softmax.runtime.cxx import build_library
+
+ORDERS = ("forward", "reverse", "random")  # enum Order in native/scheduler.h
+
+_machine_in_use = threading.Lock()  # the interpreter's state is global
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The order in which blocks, warps and lanes get their turn."""
+
+    order: str = "forward"
+    seed: int = 0
+
+    def blocks(self, count: int) -> Sequence[int]:
+        if self.order == "random":
+            return random.Random(self.seed).sample(range(count), count)
+        return range(count)[:: -1 if self.order == "reverse" else 1]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    dynamic_shared_bytes: int
+
+
+class _Instruction(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("run", "operands")),
+        *((name, c_int) for name in ("operand_count", "guard", "guard_negated", "line")),
+        *((name, c_int * 3) for name in ("type", "source")),
+        *((name, c_int) for name in ("space", "count", "rounding", "flags")),
+    )
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        ("code", POINTER(_Instruction)),
+        ("registers", POINTER(c_uint64)),
+        ("register_count", c_int64),
+        ("params", c_char_p),
+        ("param_bytes", c_int64),
+        ("regions", POINTER(c_uint64)),
+        ("region_count", c_int64),
+        ("block", c_int64 * 3),
+        ("grid", c_int64 * 3),
+        ("shared_end", c_int64),
+        ("local_bytes", c_int64),
+    )
+
+
+@functools.cache
+def _interpreter() -> ctypes.CDLL:
+    flags = ["-O3", "-ffp-contract=off", "-fwrapv"]
+    library = build_library('#include "entry.h"', Path(__file__).parent / "native", flags)
+    library.find_handler.argtypes, library.find_handler.restype = [c_char_p], c_void_p
+    library.run_block.argtypes = [POINTER(_Launch), c_int64, c_int, c_uint64, POINTER(c_int)]
+    library.run_block.restype = c_char_p
+    return library
+
+
+class Executable:
+    def __init__(self, kernel: PtxKernel) -> None:
+        self.kernel = kernel
+        self._operands = [(c_int * len(each.operands))(*each.operands) for each in kernel.instructions]
+        self._registers = (c_uint64 * len(kernel.registers))(*kernel.registers)
+        self._code = (_Instruction * len(kernel.instructions))()
+        for index, (each, operands) in enumerate(zip(kernel.instructions, self._operands, strict=True)):
+            op = each.opcode
+            run = _interpreter().find_handler(op.handler.encode())
+            where = (each.guard, each.guard_negated, each.line)
+            modifiers = (op.type, op.source, op.space, op.count, op.rounding, op.flags)
+            self._code[index] = _Instruction(
+                run, ctypes.addressof(operands), len(operands), *where, *modifiers
+            )
+
+    def run(self, geometry: Geometry, params: bytes, regions: Sequence[range], schedule: Schedule) -> None:
+        """`regions` are the addresses that the kernel may touch."""
+        bounds = [bound for region in regions for bound in (region.start, region.stop)]
+        launch = _Launch(
+            code=self._code,
+            registers=self._registers,
+            register_count=len(self._registers),
+            params=params,
+            param_bytes=len(params),
+            regions=(c_uint64 * len(bounds))(*bounds),
+            region_count=len(regions),
+            block=geometry.block,
+            grid=geometry.grid,
+            shared_end=self.kernel.shared.end + geometry.dynamic_shared_bytes,
+            local_bytes=self.kernel.local.end,
+        )
+        order, where = ORDERS.index(schedule.order), (c_int * 2)()
+        for index in schedule.blocks(math.prod(geometry.grid)):
+            with _machine_in_use:
+                fault = _interpreter().run_block(launch, index, order, hash((schedule.seed, index)), where)
+            if fault:
+                x, y, _ = geometry.grid
+                block = (index % x, index // x % y, index // (x * y))
+                raise EmulationError(
+                    f"{fault.decode()}\n  in {self.kernel.name}, block {block}, "
+                    f"thread {where[0]}, at {self.kernel.lines[where[1]]}"
+                )

@@ -1,0 +1,52 @@
+// What machine.py calls.
+#pragma once
+#include "scheduler.h"
+
+inline void start_block(const Launch& launch, i64 index) {
+  const int count = launch.block[0] * launch.block[1] * launch.block[2];
+  static std::vector<u64> registers;
+  registers.resize(count * launch.register_count);
+
+  block = {};
+  block.launch = &launch;
+  block.threads.resize(count);
+  block.warps.resize((count + kWarp - 1) / kWarp);
+  block.alive = count;
+  block.shared.resize(launch.shared_end);
+  block.history.resize(launch.shared_end);
+  block.time = 1;
+
+  for (int id = 0; id < count; id++) {
+    Thread& t = block.threads[id];
+    t.id = id;
+    t.registers = &registers[id * launch.register_count];
+    std::copy_n(launch.registers, launch.register_count, t.registers);
+    t.local.assign(launch.local_bytes, 0xff);
+    i64 thread_rest = id, block_rest = index;
+    for (int d = 0; d < 3; thread_rest /= launch.block[d], block_rest /= launch.grid[d], d++) {
+      t.registers[kTid + d] = thread_rest % launch.block[d];
+      t.registers[kNtid + d] = launch.block[d];
+      t.registers[kCtaid + d] = block_rest % launch.grid[d];
+      t.registers[kNctaid + d] = launch.grid[d];
+    }
+    t.registers[kLaneId] = t.lane();
+    t.registers[kWarpId] = t.warp();
+    block.warps[t.warp()].runnable = block.warps[t.warp()].alive |= lane_bit(t);
+  }
+}
+
+extern "C" Handler find_handler(const char* name) { return handlers().at(name); }
+
+// Returns null, or what went wrong; `where` then gets the thread and its source line.
+extern "C" const char* run_block(const Launch* launch, i64 index, int order, u64 seed, int where[2]) {
+  static Fault fault;
+  try {
+    start_block(*launch, index);
+    Scheduler(order, seed).run();
+    return nullptr;
+  } catch (Fault& caught) {
+    fault = caught;
+    where[0] = fault.thread, where[1] = fault.line;
+    return fault.message.c_str();
+  }
+}

@@ -1,0 +1,168 @@
+// The emulated machine: one block at a time, each thread a register file and a program counter.
+#pragma once
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+using u8 = uint8_t;
+using u16 = uint16_t;
+using u32 = uint32_t;
+using u64 = uint64_t;
+using i64 = int64_t;
+
+constexpr int kWarp = 32;
+
+// These enums and the structs marked "mirrored" have twins in opcodes.py, ptx.py and machine.py.
+enum Kind { kUnsigned, kSigned, kFloat, kBFloat };
+enum Space { kGeneric, kGlobal, kShared, kLocal, kParam };
+enum Rounding { kNearest, kTowardZero, kDown, kUp };
+enum Flag { kFlush = 1, kSaturate = 2, kIntegral = 4, kTransposed = 8, kKeepNaN = 16 };
+enum Special { kTid = 0, kNtid = 3, kCtaid = 6, kNctaid = 9, kLaneId = 12, kWarpId = 13 };
+
+struct Type {  // mirrored
+  int kind, bits, packed;
+};
+
+struct Thread;
+using Handler = void (*)(Thread&);
+
+struct Instruction {  // mirrored
+  Handler run;
+  const int* operands;  // register slots; an address is two (base, offset), a vector one each
+  int operand_count, guard, guard_negated, line;
+  Type type, source;
+  int space, count, rounding, flags;
+};
+
+struct Launch {  // mirrored
+  const Instruction* code;
+  const u64* registers;  // every thread's starting values; constants have slots too
+  i64 register_count;
+  u8* params;
+  i64 param_bytes;
+  const u64* regions;  // first and past-the-end address of each tensor
+  i64 region_count;
+  i64 block[3], grid[3], shared_end, local_bytes;
+};
+
+struct Fault {
+  std::string message;
+  int thread, line;
+};
+
+// Work that the hardware does in the background. It is carried out as late as the program allows.
+struct Backlog {
+  using Group = std::vector<std::function<void()>>;
+  Group open;
+  std::deque<Group> committed;
+
+  void commit() { committed.emplace_back().swap(open); }
+  void wait(size_t leave) {
+    for (; committed.size() > leave; committed.pop_front())
+      for (auto& finish : committed.front()) finish();
+  }
+};
+
+struct Thread {
+  u64* registers;
+  const Instruction* now = nullptr;
+  int id, pc = 0;
+  u64 jumps = 0;
+  const char* waiting_for = "";
+  u32 members = 0;  // the lanes of the collective it has arrived at
+  std::vector<u8> local;
+  Backlog copies, bulk_stores, products;
+  std::vector<u32> written_by_product;  // per register, the number of the last wgmma to write it
+  u32 products_issued = 0, products_retired = 0;
+
+  int warp() const { return id / kWarp; }
+  int lane() const { return id % kWarp; }
+  u64& operator[](int operand) { return registers[now->operands[operand]]; }
+  u64 address(int operand) { return (*this)[operand] + (*this)[operand + 1]; }
+};
+
+// Shared memory has two kinds of users, warps and the copy engine (one agent per mbarrier). For each
+// agent, a Clock holds the latest time up to which its accesses are known to have happened.
+constexpr int kAgents = 96;
+using Clock = std::array<u32, kAgents>;
+
+struct Warp {
+  u32 alive = 0, runnable = 0, napping = 0, arrived = 0;
+  Clock seen{};
+};
+
+struct Barrier {
+  u32 arrived = 0, expected = 0;  // expected is 0 for "every live thread"
+  std::vector<int> waiters;
+  Clock seen{};
+};
+
+struct MBarrier {
+  int agent = 0, expected = 0, pending = 0, bytes_pending = 0;
+  u32 phase = 0;
+  std::vector<int> waiters;
+  std::deque<std::function<void()>> copies;  // in flight, in order of issue
+  Clock arriving{}, completed{};
+};
+
+struct SharedByte {
+  bool written, in_flight;
+  u8 writer, last_reader;
+  u32 async_readers;
+  u32 readers;  // a bit for each warp that has read since the last write
+  u32 write_time, first_read_time, last_read_time;
+};
+
+struct Block {
+  const Launch* launch;
+  std::vector<Thread> threads;
+  std::vector<Warp> warps;
+  int alive;
+  std::array<Barrier, 16> barriers;
+  std::map<u32, MBarrier> mbarriers;
+  std::vector<u8> shared;
+  std::vector<SharedByte> history;
+  u32 time, proxy_fence_time;
+};
+
+// The block being run. One launch runs at a time.
+static Block block;
+
+// Shared addresses start here, so that a null one faults.
+constexpr u32 kSharedStart = 1024;
+// Generic addresses of shared, local and parameter memory; no tensor can lie there.
+constexpr u64 window(int space) { return space > kGlobal ? u64(0x7000 + space) << 48 : 0; }
+
+[[noreturn]] inline void fail(const Thread& t, const std::string& message) {
+  throw Fault{message, t.id, t.now->line};
+}
+
+inline std::map<std::string, Handler>& handlers() {
+  static std::map<std::string, Handler> by_name;
+  return by_name;
+}
+
+// Defines the handler that opcodes.py knows as `name`. The running thread is `t`.
+#define HANDLER(name)                                                     \
+  static void handle_##name(Thread& t);                                   \
+  static Handler registered_##name = handlers()[#name] = handle_##name;   \
+  static void handle_##name([[maybe_unused]] Thread& t)
+
+template <class To, class From>
+To bit_cast(From from) {
+  To to{};
+  std::memcpy(&to, &from, std::min(sizeof to, sizeof from));
+  return to;
+}
+
+inline u64 low_bits(u64 value, int bits) { return bits >= 64 ? value : value & ((u64(1) << bits) - 1); }
+
+inline i64 extend(u64 value, Type type) {
+  int unused = 64 - type.bits;
+  return type.kind == kSigned ? i64(value << unused) >> unused : i64(low_bits(value, type.bits));
+}

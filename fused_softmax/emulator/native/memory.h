@@ -1,0 +1,183 @@
+// Checked memory, and the loads, stores and atomics on it.
+#pragma once
+#include "floats.h"
+
+inline void check_aligned(Thread& t, u64 address, u64 alignment, const char* space) {
+  if (address % alignment)
+    fail(t, "misaligned access: a " + std::string(space) + " address is not a multiple of " +
+                std::to_string(alignment));
+}
+
+inline u8* global_bytes(Thread& t, u64 address, u64 size, u64 alignment) {
+  check_aligned(t, address, alignment, "global");
+  const u64* region = block.launch->regions;
+  for (int i = 0; i < block.launch->region_count; i++, region += 2)
+    if (address >= region[0] && address < region[1] && size <= region[1] - address) return (u8*)address;
+  fail(t, "out-of-bounds access: " + std::to_string(size) + " global bytes lie outside every tensor argument");
+}
+
+inline SharedByte* shared_history(Thread& t, u32 address, u32 size, u32 alignment) {
+  check_aligned(t, address, alignment, "shared");
+  if (address < kSharedStart || u64(address) + size > block.shared.size())
+    fail(t, "out-of-bounds access: shared byte " + std::to_string(int(address - kSharedStart)) + " of " +
+                std::to_string(block.shared.size() - kSharedStart));
+  return &block.history[address];
+}
+
+inline bool happened_before(Thread& t, int agent, u32 time) {
+  return agent == t.warp() || time <= block.warps[t.warp()].seen[agent];
+}
+
+inline u8* read_shared(Thread& t, u32 address, u32 size, u32 alignment) {
+  SharedByte* first = shared_history(t, address, size, alignment);
+  for (SharedByte* byte = first; byte < first + size; byte++) {
+    if (byte->in_flight) fail(t, "asynchronous data read before its wait");
+    if (!byte->written) fail(t, "read of uninitialised shared memory");
+    if (!happened_before(t, byte->writer, byte->write_time))
+      fail(t, byte->writer >= kWarp ? "asynchronous data read before its wait"
+                                    : "race: shared memory is read after another warp's write, with no barrier between");
+    if (!byte->readers) byte->first_read_time = block.time;
+    byte->readers |= 1u << t.warp();
+    byte->last_reader = t.warp();
+    byte->last_read_time = block.time;
+  }
+  return &block.shared[address];
+}
+
+inline void check_overwritable(Thread& t, const SharedByte& byte) {
+  if (byte.in_flight) fail(t, "shared memory is written while an asynchronous copy into it is in flight");
+  if (byte.async_readers) fail(t, "shared memory is written while wgmma or a bulk store still reads it");
+  if (!byte.readers) return;
+  bool ordered = happened_before(t, byte.last_reader, byte.last_read_time);
+  for (u32 rest = byte.readers; rest; rest &= rest - 1)
+    ordered &= happened_before(t, __builtin_ctz(rest), byte.first_read_time);
+  if (!ordered) fail(t, "race: shared memory is written after another warp's read, with no barrier between");
+}
+
+inline void mark_written(u32 address, u32 size, int agent) {
+  SharedByte fresh{};
+  fresh.written = true, fresh.writer = agent, fresh.write_time = block.time;
+  std::fill_n(&block.history[address], size, fresh);
+}
+
+inline u8* write_shared(Thread& t, u32 address, u32 size, u32 alignment) {
+  SharedByte* first = shared_history(t, address, size, alignment);
+  for (SharedByte* byte = first; byte < first + size; byte++) check_overwritable(t, *byte);
+  mark_written(address, size, t.warp());
+  return &block.shared[address];
+}
+
+// The bytes are off limits until mark_written.
+inline void begin_async_write(Thread& t, u32 address, u32 size, u32 alignment) {
+  SharedByte* first = shared_history(t, address, size, alignment);
+  for (SharedByte* byte = first; byte < first + size; byte++) check_overwritable(t, *byte), byte->in_flight = true;
+}
+
+// The bytes are read-only until end_async_read.
+inline u8* begin_async_read(Thread& t, u32 address, u32 size, u32 alignment) {
+  u8* data = read_shared(t, address, size, alignment);
+  for (SharedByte *byte = &block.history[address], *end = byte + size; byte < end; byte++) {
+    if (byte->writer < kWarp && byte->write_time > block.proxy_fence_time)
+      fail(t, "wgmma or a bulk store reads what a thread wrote, with no fence.proxy.async between");
+    byte->async_readers++;
+  }
+  return data;
+}
+
+inline void end_async_read(Thread& t, u32 address, u32 size) {
+  for (SharedByte *byte = &block.history[address], *end = byte + size; byte < end; byte++)
+    byte->async_readers--, byte->last_reader = t.warp(), byte->last_read_time = block.time;
+}
+
+inline u8* private_bytes(Thread& t, u8* start, u64 capacity, u64 offset, u64 size, const char* space) {
+  check_aligned(t, offset, size, space);
+  if (offset >= capacity || size > capacity - offset) fail(t, "out-of-bounds access to " + std::string(space) + " memory");
+  return start + offset;
+}
+
+inline u8* access(Thread& t, int space, u64 address, u32 size, bool write) {
+  if (space == kGeneric) {
+    space = kGlobal;
+    for (int other : {kShared, kLocal, kParam})
+      if (address >> 48 == window(other) >> 48) space = other;
+    address -= window(space);
+  }
+  switch (space) {
+    case kShared: return (write ? write_shared : read_shared)(t, address, size, size);
+    case kLocal: return private_bytes(t, t.local.data(), t.local.size(), address, size, "local");
+    case kParam: return private_bytes(t, block.launch->params, block.launch->param_bytes, address, size, "parameter");
+    default: return global_bytes(t, address, size, size);
+  }
+}
+
+inline int element_bytes(Thread& t) { return t.now->type.bits * t.now->type.packed / 8; }
+
+HANDLER(load) {
+  int count = t.now->count, size = element_bytes(t);
+  const u8* data = access(t, t.now->space, t.address(count), count * size, false);
+  for (int i = 0; i < count; i++) {
+    u64 value = 0;
+    std::memcpy(&value, data + i * size, size);
+    t[i] = t.now->type.kind == kSigned ? extend(value, t.now->type) : value;
+  }
+}
+
+// The last operand has a bit for each byte that the program uses. The others may hold anything.
+HANDLER(load_in_part) {
+  int count = t.now->count, size = element_bytes(t);
+  u64 address = t.address(count), used = t[count + 2];
+  check_aligned(t, address, count * size, "vector's");
+  for (int i = 0; i < count; i++) {
+    u64 value = 0;
+    for (int byte = 0; byte < size; byte++, address++, used >>= 1)
+      value |= u64(used & 1 ? *access(t, t.now->space, address, 1, false) : 0xff) << 8 * byte;
+    t[i] = t.now->type.kind == kSigned ? extend(value, t.now->type) : value;
+  }
+}
+
+HANDLER(store) {
+  int count = t.now->count, size = element_bytes(t);
+  u8* data = access(t, t.now->space, t.address(0), count * size, true);
+  for (int i = 0; i < count; i++) std::memcpy(data + i * size, &t[2 + i], size);
+}
+
+HANDLER(to_generic) { t[0] = t[1] + window(t.now->space); }
+HANDLER(from_generic) { t[0] = t[1] - window(t.now->space); }
+
+// Serves atom, whose operands are (old, address, value), and red, which has no `old`.
+template <class Update>
+void atomic(Thread& t, Update update) {
+  int count = t.now->count, size = element_bytes(t);
+  int results = t.now->operand_count - 2 - count;
+  u64 address = t.address(results);
+  bool shared = t.now->space == kShared || address >> 48 == window(kShared) >> 48;
+  // Atomics do not race with each other, so shared ones skip the ordering checks.
+  if (shared && !shared_history(t, address, count * size, count * size)->written)
+    fail(t, "read of uninitialised shared memory");
+  u8* data = shared ? &block.shared[u32(address)] : global_bytes(t, address, count * size, count * size);
+  for (int i = 0; i < count; i++) {
+    u64 old = 0;
+    std::memcpy(&old, data + i * size, size);
+    u64 updated = update(old, t[results + 2 + i], t.now->type);
+    std::memcpy(data + i * size, &updated, size);
+    if (results) t[i] = old;
+  }
+}
+
+inline u64 add_floats(u64 a, u64 b, Type type) {
+  u64 sum = 0;
+  for (int shift = 0; shift < 16 * type.packed; shift += 16)
+    sum |= encode(decode(a >> shift, type) + decode(b >> shift, type), type) << shift;
+  return sum;
+}
+
+#define ATOMIC(name, expression) \
+  HANDLER(atomic_##name) { atomic(t, []([[maybe_unused]] u64 a, u64 b, [[maybe_unused]] Type type) { return expression; }); }
+
+ATOMIC(add, type.kind >= kFloat ? add_floats(a, b, type) : a + b)
+ATOMIC(min, integer(a, type) < integer(b, type) ? a : b)
+ATOMIC(max, integer(a, type) > integer(b, type) ? a : b)
+ATOMIC(and, a & b)
+ATOMIC(or, a | b)
+ATOMIC(xor, a ^ b)
+ATOMIC(exch, b)

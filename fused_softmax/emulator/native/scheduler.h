@@ -1,0 +1,86 @@
+// Runs one block to its end. A thread keeps running until it has to wait, so that the order of
+// threads is as lopsided as the program allows.
+#pragma once
+#include <numeric>
+#include <random>
+#include <utility>
+
+#include "tensor_cores.h"
+
+enum Order { kForward, kReverse, kRandom };  // mirrored
+
+class Scheduler {
+ public:
+  Scheduler(int order, u64 seed) : order_(order), random_(seed), warps_(block.warps.size()) {
+    std::iota(warps_.begin(), warps_.end(), 0);
+    if (order == kReverse) std::reverse(warps_.begin(), warps_.end());
+  }
+
+  void run() {
+    while (block.alive) {
+      if (order_ == kRandom) std::shuffle(warps_.begin(), warps_.end(), random_);
+      auto next = std::find_if(warps_.begin(), warps_.end(), [](int warp) { return block.warps[warp].runnable; });
+      if (next != warps_.end()) run_warp(*next);
+      else if (!land_awaited_copy() && !end_naps()) report_deadlock();
+    }
+    for (Thread& t : block.threads) check_finished(t);
+    for (auto& [address, barrier] : block.mbarriers)
+      if (!barrier.copies.empty()) fail(block.threads[0], "the block exits while a copy into its shared memory is in flight");
+  }
+
+ private:
+  void run_warp(int index) {
+    const Warp& warp = block.warps[index];
+    int start = order_ == kRandom ? random_() % kWarp : 0;
+    for (int i = 0; i < kWarp; i++) {
+      int lane = order_ == kReverse ? kWarp - 1 - i : (start + i) % kWarp;
+      while (warp.runnable >> lane & 1) step(block.threads[index * kWarp + lane]);
+    }
+  }
+
+  static void step(Thread& t) {
+    const Instruction& instruction = block.launch->code[t.pc++];
+    if (int(t.registers[instruction.guard] & 1) == instruction.guard_negated) return;
+    t.now = &instruction;
+    if (t.products_issued != t.products_retired) check_accumulators_untouched(t);
+    instruction.run(t);
+  }
+
+  static bool land_awaited_copy() {
+    for (auto& [address, barrier] : block.mbarriers)
+      if (!barrier.waiters.empty() && !barrier.copies.empty()) {
+        barrier.copies.front()();
+        barrier.copies.pop_front();
+        return true;
+      }
+    return false;
+  }
+
+  bool end_naps() {
+    bool any = false;
+    for (Warp& warp : block.warps) any |= warp.napping, warp.runnable |= std::exchange(warp.napping, 0);
+    return any;
+  }
+
+  [[noreturn]] static void report_deadlock() {
+    std::map<std::string, int> waiting;
+    const Thread* first = nullptr;
+    for (const Thread& t : block.threads)
+      if (block.warps[t.warp()].alive & lane_bit(t)) waiting[t.waiting_for]++, first = first ? first : &t;
+    std::string message = "deadlock: " + std::to_string(block.threads.size() - block.alive) + " threads have exited";
+    for (auto& [reason, count] : waiting) message += ", " + std::to_string(count) + " wait for " + reason;
+    fail(*first, message);
+  }
+
+  static void check_finished(Thread& t) {
+    if (t.products_issued != block.threads[t.id / 128 * 128].products_issued)
+      fail(t, "the warps of a warpgroup issue different numbers of wgmma");
+    t.bulk_stores.commit();
+    for (auto& group : t.bulk_stores.committed)
+      if (!group.empty()) fail(t, "the block exits while a bulk store still reads its shared memory");
+  }
+
+  int order_;
+  std::mt19937_64 random_;
+  std::vector<int> warps_;  // by priority
+};

@@ -1,0 +1,141 @@
+"""Every PTX opcode that the emulator knows, with the modifiers that it honours or may ignore.
+
+An opcode must match one rule in full, so an unknown modifier is an error rather than a guess.
+"""
+
+import functools
+import re
+from dataclasses import dataclass
+
+from fused_softmax.emulator.errors import EmulationError
+
+# The numbers in these tables are the enums of native/machine.h and native/integers.h.
+_KINDS = {"b": 0, "u": 0, "s": 1, "f": 2, "bf": 3}
+_SPACES = {None: 0, "global": 1, "shared": 2, "local": 3, "param": 4}
+_ROUNDINGS = {None: 0, "rn": 0, "rz": 1, "rm": 2, "rp": 3}
+_FLAGS = {"ftz": 1, "sat": 2, "integral": 4, "trans": 8, "nan": 16}
+_OUTCOMES = {"lt": 1, "eq": 2, "le": 3, "gt": 4, "ne": 5, "ge": 6, "lo": 1, "ls": 3, "hi": 4, "hs": 6}
+_OUTCOMES |= {f"{name}u": outcomes | 8 for name, outcomes in _OUTCOMES.items()} | {"num": 7, "nan": 8}
+
+_INT = "[bus](?:8|16|32|64)"
+_FLOAT = "f32|f64|b?f16(?:x2)?"
+_PIECES = {
+    "INT": f"(?P<type>{_INT})",
+    "FLOAT": f"(?P<type>{_FLOAT})",
+    "ANY": f"(?P<type>{_INT}|{_FLOAT}|pred)",
+    "FROM_INT": f"(?P<source>{_INT})",
+    "FROM_FLOAT": "(?P<source>f32|f64|b?f16)",
+    "ROUND": "(?:.(?P<round>r[nzmp]))?",
+    "FTZ": "(?P<ftz>.ftz)?",
+    "SAT": "(?P<sat>.sat)?",
+    "SPACE": "(?:.(?P<space>global|shared|local|param)(?:::cta)?)?",
+    "SHARED": "shared(?:::cta)?",
+    "MATRICES": "(?:.m8n8)?.x(?P<count>[124])(?P<trans>.trans)?(?:.m8n8)?",
+    "VECTOR": "(?:.v(?P<count>[24]))?",
+    # Threads run one at a time here, so ordering and caching hints change nothing.
+    "ORDER": "(?:.(?:volatile|weak|relaxed|acquire|release|acq_rel|sc|cta|gpu|sys))*",
+    "CACHE": "(?:.(?:nc|ca|cg|cs|lu|cv|wb|wt|L[12]::(?:evict_[a-z]+|no_allocate|[0-9]+B)))*",
+    "HINT": "(?:.L2::cache_hint)?",
+    "COMPLETE": "mbarrier::complete_tx::bytes",
+}
+
+# Opcode pattern -> handler in native/. A dot is a literal dot.
+_RULES = {
+    "(?P<op>add|sub|neg|abs|min|max|div|rem).INT": "{op}_int",
+    "(?P<op>mul|mad).(?P<part>lo|hi|wide).INT": "{op}_{part}",
+    "(?P<op>and|or|xor|not|shl|shr|popc|clz).(?P<type>[bus](?:16|32|64)|pred)": "{op}_bits",
+    "bfe.INT": "extract_field",
+    "bfi.INT": "insert_field",
+    "shf.(?P<side>[lr]).(?P<mode>wrap|clamp).b32": "funnel_{side}_{mode}",
+    "prmt.b32": "permute_bytes",
+    "selp.(?P<type>[busf](?:16|32|64))": "select",
+    "mov.ANY": "move",
+    "(?P<op>add|sub|mul|fma)ROUNDFTZSAT.(?P<type>f32|b?f16(?:x2)?)": "{op}_float",
+    "(?P<op>add|sub|mul|fma)(?:.rn)?.(?P<type>f64)": "{op}_float",
+    "(?P<op>div|rcp|sqrt|rsqrt|ex2|lg2|sin|cos|tanh).(?:rn|approx|full)FTZ.FLOAT": "{op}_float",
+    "(?P<op>neg|abs|min|max|copysign)FTZ(?P<nan>.NaN)?.FLOAT": "{op}_float",
+    "setp.(?P<compare>eq|ne|l[teos]|g[te]|h[is]).INT": "compare_int",
+    "setp.(?P<compare>(?:eq|ne|[lg][te])u?|num|nan)FTZ.(?P<type>f32|f64|b?f16)": "compare_float",
+    "cvt.INT.FROM_INT": "convert_int",
+    "cvtROUND(?P<integral>i)?FTZSAT.FLOAT.FROM_FLOAT": "convert_float",
+    "cvtROUNDFTZ.FLOAT.FROM_INT": "int_to_float",
+    "cvtROUNDiFTZ(?:.sat)?.INT.FROM_FLOAT": "float_to_int",
+    "cvtaSPACE.u64": "to_generic",
+    "cvta.toSPACE.u64": "from_generic",
+    "ldORDERSPACECACHEVECTOR.ANY": "load",
+    "stORDERSPACECACHEVECTOR.ANY": "store",
+    "(?:atom|red)ORDERSPACEORDER.(?P<op>add)(?:.noftz)?ORDERVECTOR.ANY": "atomic_{op}",
+    "(?:atom|red)ORDERSPACEORDER.(?P<op>min|max|and|or|xor|exch)ORDER.INT": "atomic_{op}",
+    "bra(?:.uni)?": "branch",
+    "ret|exit": "exit",
+    "trap": "trap",
+    "(?:bar|barrier)(?:.cta)?.(?P<op>sync|arrive)(?:.aligned)?": "barrier_{op}",
+    "bar.warp.sync": "sync_warp",
+    "shfl.sync.(?P<mode>up|down|bfly|idx).b32": "shuffle_{mode}",
+    "vote.sync.(?P<mode>ballot|any|all).(?:b32|pred)": "vote_{mode}",
+    "elect.sync": "elect",
+    "mbarrier.init.SHARED.b64": "mbarrier_init",
+    "mbarrier.arriveORDER.SHARED.b64": "mbarrier_arrive",
+    "mbarrier.arrive.expect_txORDER.SHARED.b64": "mbarrier_arrive_expect",
+    "mbarrier.expect_txORDER.SHARED.b64": "mbarrier_expect",
+    "mbarrier.try_wait.parityORDER.SHARED.b64": "mbarrier_wait",
+    "fence.proxy.async(?:.SHARED)?": "proxy_fence",
+    "fenceORDER|membar.(?:cta|gl|sys)|fence.mbarrier_init.release.cluster": "nothing",
+    "wgmma.fence.sync.aligned": "nothing",
+    "prefetch.tensormap|nanosleep.u32|setmaxnreg.(?:inc|dec).sync.aligned.u32": "nothing",
+    "cp.async.c[ag].SHARED.globalCACHE": "copy_async",
+    "cp.async.(?P<op>commit_group|wait_group|wait_all)": "copy_{op}",
+    "cp.async.mbarrier.arrive.noinc.SHARED.b64": "copy_then_arrive",
+    "cp.async.bulk.(?P<op>commit_group|wait_group)(?:.read)?": "bulk_{op}",
+    "cp.async.bulk.shared::(?:cta|cluster).global.COMPLETEHINT": "linear_load",
+    "cp.async.bulk.global.shared::cta.bulk_groupHINT": "linear_store",
+    "cp.async.bulk.tensor.(?P<count>[1-5])d.shared::(?:cta|cluster).global.COMPLETEHINT": "tensor_load",
+    "cp.async.bulk.tensor.(?P<count>[1-5])d.global.shared::cta.bulk_groupHINT": "tensor_store",
+    "(?P<op>(?:ld|st)matrix).sync.alignedMATRICES.shared.b16": "{op}",
+    "mma.sync.aligned.m16n8k16.row.col.f32.(?P<type>b?f16).(?P=type).f32": "mma",
+    "wgmma.mma_async.sync.aligned.m64n(?P<count>[0-9]+)k16.f32.(?P<type>b?f16).(?P=type)": "wgmma",
+    "wgmma.(?P<op>commit_group|wait_group).sync.aligned": "wgmma_{op}",
+}
+
+
+@dataclass(frozen=True)
+class Opcode:
+    handler: str
+    type: tuple[int, int, int]
+    source: tuple[int, int, int]
+    space: int
+    count: int
+    rounding: int
+    flags: int
+
+
+@functools.cache
+def decode(opcode: str) -> Opcode:
+    for pattern, handler in _compiled_rules():
+        if match := pattern.fullmatch(opcode):
+            found = match.groupdict()
+            return Opcode(
+                handler=handler.format(**found),
+                type=_type(found.get("type") or "b32"),
+                source=_type(found.get("source") or "b32"),
+                space=_SPACES[found.get("space")],
+                count=_OUTCOMES[found["compare"]] if "compare" in found else int(found.get("count") or 1),
+                rounding=_ROUNDINGS[found.get("round")],
+                flags=sum(bit for flag, bit in _FLAGS.items() if found.get(flag)),
+            )
+    raise EmulationError(f"unsupported: the emulator does not know the opcode or a modifier of {opcode!r}")
+
+
+@functools.cache
+def _compiled_rules() -> list[tuple[re.Pattern[str], str]]:
+    piece = re.compile("|".join(_PIECES))
+    return [
+        (re.compile(piece.sub(lambda name: _PIECES[name[0]], rule).replace(".", r"\.")), handler)
+        for rule, handler in _RULES.items()
+    ]
+
+
+def _type(name: str) -> tuple[int, int, int]:
+    """(kind, bits of one element, elements in a register)."""
+    kind, bits, packed = re.split("([0-9]+)", "b1" if name == "pred" else name, maxsplit=1)
+    return _KINDS[kind], int(bits), 2 if packed else 1
