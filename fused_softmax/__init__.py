@@ -1,0 +1,17 @@
+"""Softmax kernels for CUDA and the CPU, and the TileLang blocks that they are made of."""
+
+import importlib
+from types import ModuleType
+
+from fused_softmax.emulator.context import emulate
+from fused_softmax.emulator.errors import EmulationError
+from fused_softmax.functional import launch, log_softmax, softmax
+from fused_softmax.planning import plan
+
+__all__ = ["EmulationError", "blocks", "emulate", "launch", "log_softmax", "plan", "softmax"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "blocks":  # on demand, because it imports TileLang, which takes seconds
+        return importlib.import_module("fused_softmax.blocks")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,67 @@
+// c = a b or c += a b on panels (see panels.h), with a block of c held in registers.
+#pragma once
+#include "storage.h"
+
+// The block leaves room for one line of b and one element of a.
+constexpr int kBlockRows = 6, kBlockVectors = kRegisters / 8;
+// Rounding error grows with the length of a running sum, so a deep product is summed in runs.
+constexpr int kLongestSum = 32;
+
+struct Product {
+  float* c;
+  const float *a, *b;
+  int64_t c_pitch, a_row_step, a_depth_step, b_pitch;
+  int depth;  // in words
+  bool accumulate;
+};
+
+template <bool Paired>
+INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
+#ifdef __AVX512BF16__
+  if constexpr (Paired) return dot_pairs(sum, a, b);
+#endif
+  return sum + a * b;
+}
+
+// Covers min(rows, Rows) rows of c from (row, column) on.
+template <bool Paired, int Rows, int Vectors>
+INLINE void multiply_block(const Product& p, int row, int column, int rows) {
+  if constexpr (Rows > 1)
+    if (rows < Rows) return multiply_block<Paired, Rows - 1, Vectors>(p, row, column, rows);
+  const float *a = p.a + row * p.a_row_step, *b = p.b + column;
+  Vec sums[Rows][Vectors] = {};
+  for (int step = 0; step < p.depth; step++, a += p.a_depth_step, b += p.b_pitch) {
+    Vec line[Vectors];
+    UNROLL for (int v = 0; v < Vectors; v++) line[v] = load(b + v * kLanes);
+    UNROLL for (int r = 0; r < Rows; r++) {
+      Vec element = (Vec)(Bits{} + bit_cast<uint32_t>(a[r * p.a_row_step]));
+      UNROLL for (int v = 0; v < Vectors; v++) sums[r][v] = multiply_add<Paired>(sums[r][v], element, line[v]);
+    }
+  }
+  UNROLL for (int r = 0; r < Rows; r++)
+    UNROLL for (int v = 0; v < Vectors; v++) {
+      float* c = p.c + (row + r) * p.c_pitch + column + v * kLanes;
+      store(c, p.accumulate ? load(c) + sums[r][v] : sums[r][v]);
+    }
+}
+
+template <bool Paired, int Vectors>
+__attribute__((noinline)) void multiply_strip(const Product p, int rows, int column, int vectors) {
+  if constexpr (Vectors > 1)
+    if (vectors < Vectors) return multiply_strip<Paired, Vectors - 1>(p, rows, column, vectors);
+  for (int row = 0; row < rows; row += kBlockRows)
+    multiply_block<Paired, kBlockRows, Vectors>(p, row, column, rows - row);
+}
+
+// `columns` is rounded up to whole vectors, and `depth` counts elements.
+template <bool Paired>
+void multiply(float* c, int64_t c_pitch, const float* a, int a_row_step, int a_depth_step, const float* b,
+              int b_pitch, int rows, int columns, int depth, bool accumulate) {
+  const int words = (depth + Paired) >> Paired, run = Paired ? words : kLongestSum;
+  for (int column = 0; column < columns; column += kBlockVectors * kLanes)
+    for (int done = 0; done < words; done += run) {
+      const Product p{c, a + done * a_depth_step, b + done * b_pitch, c_pitch, a_row_step, a_depth_step,
+                      b_pitch, std::min(words - done, run), accumulate || done > 0};
+      multiply_strip<Paired, kBlockVectors>(p, rows, column, (columns - column + kLanes - 1) / kLanes);
+    }
+}

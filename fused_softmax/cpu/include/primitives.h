@@ -1,0 +1,18 @@
+// What every generated CPU kernel includes.
+#pragma once
+#include "columns.h"
+#include "matmul.h"
+#include "panels.h"
+#include "rows.h"
+
+// An array for each thread. Hiding the pointer's origin stops g++ from looking it up again in inner loops.
+#define SCRATCH(Type, name, size)                                \
+  alignas(64) static thread_local Type name##_storage[size];     \
+  Type* __restrict name = name##_storage;                        \
+  asm("" : "+r"(name))
+
+// One argument of a call, as runtime/cpu_loader.py packs it.
+union Word {
+  int64_t integer;
+  double real;
+};

@@ -1,0 +1,103 @@
+// A vector of floats as wide as the processor's. Only this file and storage.h name an instruction set.
+#pragma once
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+
+constexpr float kInfinity = __builtin_inff();
+
+template <class To, class From>
+INLINE To bit_cast(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+INLINE Vec splat(float value) { return value - Vec{}; }
+
+INLINE Bits lane_numbers() {
+  Bits numbers{};
+  UNROLL for (int lane = 0; lane < kLanes; lane++) numbers[lane] = lane;
+  return numbers;
+}
+
+// Passes over a NaN in `next`. The exponentials carry it to the result instead.
+INLINE Vec larger(Vec so_far, Vec next) {
+#if defined(__AVX512F__)
+  return _mm512_max_ps(next, so_far);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(next, so_far);
+#else
+  return next > so_far ? next : so_far;
+#endif
+}
+
+INLINE Vec plus(Vec a, Vec b) { return a + b; }
+
+template <Vec combine(Vec, Vec)>
+INLINE float across_lanes(Vec v) {
+  UNROLL for (int distance = kLanes / 2; distance; distance /= 2)
+    v = combine(v, __builtin_shuffle(v, lane_numbers() ^ distance));
+  return v[0];
+}
+
+// Each round interleaves the two halves, and log2(kLanes) rounds make a transpose.
+INLINE void transpose(Vec (&square)[kLanes]) {
+  const Bits low = lane_numbers() / 2 + lane_numbers() % 2 * kLanes, high = low + kLanes / 2;
+  UNROLL for (int round = 1; round < kLanes; round *= 2) {
+    Vec next[kLanes];
+    UNROLL for (int i = 0; i < kLanes; i++)
+      next[i] = __builtin_shuffle(square[i / 2], square[i / 2 + kLanes / 2], i % 2 ? high : low);
+    UNROLL for (int i = 0; i < kLanes; i++) square[i] = next[i];
+  }
+}
+
+// 2^f for |f| <= 1/2: a minimax fit with relative error 9e-8, and exact at 0.
+template <class Real>
+INLINE Real exp2_of_fraction(Real f) {
+  Real tail = 5.550733581e-02f + f * (9.671512991e-03f + f * 1.326472731e-03f);
+  return 1.0f + f * (6.931470037e-01f + f * (2.402224243e-01f + f * tail));
+}
+
+// 2^(x * scale), for products below 127. `Real` is Vec, or float in a loop that g++ vectorises.
+// Results under 2^-125 become 0, because denormals slow some processors down a hundredfold.
+template <class Real>
+INLINE Real exp2_scaled(Real x, float scale) {
+  constexpr float kLeast = -125, kRounder = 0x1.8p23f;  // adding kRounder leaves the integer in the low bits
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<Real, Vec>) {
+    Vec whole = _mm512_roundscale_ps(x * scale, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+    __mmask16 in_range = _mm512_cmp_ps_mask(whole, splat(kLeast), _CMP_NLT_UQ);
+    return _mm512_maskz_scalef_ps(in_range, exp2_of_fraction<Vec>(_mm512_fmsub_ps(x, splat(scale), whole)), whole);
+  }
+#endif
+  using Integer = std::conditional_t<std::is_same_v<Real, Vec>, Bits, uint32_t>;
+  Real rounded = x * scale + kRounder, whole = rounded - kRounder;
+  Real power = bit_cast<Real>((bit_cast<Integer>(rounded) + 127) << 23);
+  return whole < kLeast ? Real{} : exp2_of_fraction<Real>(x * scale - whole) * power;
+}
+
+#ifdef __AVX512BF16__
+// Adds the two bfloat16 products in each lane to `sum`.
+INLINE Vec dot_pairs(Vec sum, Vec a, Vec b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+#endif

@@ -1,0 +1,118 @@
+// Loads and stores of float32, bfloat16 and float16, whole vectors or their first lanes.
+#pragma once
+#include "simd.h"
+
+// TileLang's C target has no 16-bit floats, so programs declare them as these integers.
+using BFloat16 = uint16_t;
+using Float16 = int16_t;
+
+template <class Stored>
+using Raw = std::conditional_t<sizeof(Stored) == 2, Halves, Vec>;
+
+INLINE Bits zero_extend(Halves halves) {
+#if defined(__AVX512F__)
+  return (Bits)_mm512_cvtepu16_epi32((__m256i)halves);
+#elif defined(__AVX2__)
+  return (Bits)_mm256_cvtepu16_epi32((__m128i)halves);
+#else
+  return __builtin_convertvector(halves, Bits);
+#endif
+}
+
+// `Integer` holds a float16 in its low bits. Multiplying corrects the exponent, of denormals too.
+template <class Real, class Integer>
+INLINE Real decode_float16(Integer half) {
+  Integer magnitude = (half & 0x7fff) << 13, finite = bit_cast<Integer>(bit_cast<Real>(magnitude) * 0x1p112f);
+  return bit_cast<Real>((half & 0x8000) << 16 | ((half & 0x7c00) == 0x7c00 ? magnitude | 0x7f800000 : finite));
+}
+
+INLINE Bits encode_float16(Vec v) {
+  Bits magnitude = (Bits)v & 0x7fffffff;
+  Bits normal = (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  Bits denormal = (Bits)((Vec)magnitude + 0.5f) & 0x7ff;  // the addition rounds to units of 2^-24
+  Bits beyond = v == v ? Bits{} + 0x7c00 : Bits{} + 0x7e00;
+  return ((Bits)v >> 16 & 0x8000) | (magnitude < 113 << 23 ? denormal : magnitude < 143 << 23 ? normal : beyond);
+}
+
+template <class Stored>
+INLINE Vec widen(Raw<Stored> raw) {
+  if constexpr (std::is_same_v<Stored, float>) return raw;
+  else if constexpr (std::is_same_v<Stored, BFloat16>) return (Vec)(zero_extend(raw) << 16);
+#if defined(__AVX512F__)
+  else return _mm512_cvtph_ps((__m256i)raw);
+#elif defined(__AVX2__)
+  else return _mm256_cvtph_ps((__m128i)raw);
+#else
+  else return decode_float16<Vec>(zero_extend(raw));
+#endif
+}
+
+// Rounds to the nearest, ties to even.
+template <class Stored>
+INLINE Raw<Stored> narrow(Vec v) {
+  if constexpr (std::is_same_v<Stored, float>) return v;
+  else if constexpr (std::is_same_v<Stored, BFloat16>) {
+#ifdef __AVX512BF16__
+    return (Halves)_mm512_cvtneps_pbh(v);
+#else
+    Bits rounded = ((Bits)v + 0x7fff + ((Bits)v >> 16 & 1)) >> 16;
+    return __builtin_convertvector(v == v ? rounded : Bits{} + 0x7fc0, Halves);
+#endif
+  }
+#if defined(__AVX512F__)
+  else return (Halves)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__)
+  else return (Halves)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
+#else
+  else return __builtin_convertvector(encode_float16(v), Halves);
+#endif
+}
+
+template <class Stored>
+INLINE Vec load(const Stored* from) {
+  Raw<Stored> raw;
+  std::memcpy(&raw, from, sizeof raw);
+  return widen<Stored>(raw);
+}
+
+template <class Stored>
+INLINE void store(Stored* to, Vec v) {
+  Raw<Stored> raw = narrow<Stored>(v);
+  std::memcpy(to, &raw, sizeof raw);
+}
+
+// The first `bytes` bytes, which may be more than there are in a `Vector`; the rest are 0.
+template <class Vector>
+INLINE Vector load_bytes(const void* from, int bytes) {
+  Vector raw{};
+  if (bytes >= int(sizeof raw)) return std::memcpy(&raw, from, sizeof raw), raw;
+#ifdef __AVX512F__
+  return bit_cast<Vector>(_mm512_maskz_loadu_epi8((uint64_t(1) << bytes) - 1, from));
+#else
+  return std::memcpy(&raw, from, bytes), raw;
+#endif
+}
+
+// These two touch no more than `count` elements.
+
+template <class Stored>
+INLINE Vec load_first(const Stored* from, int count) {
+  return widen<Stored>(load_bytes<Raw<Stored>>(from, count * sizeof(Stored)));
+}
+
+template <class Stored>
+INLINE Vec load_first(const Stored* from, int count, float fill) {
+  return lane_numbers() < uint32_t(count) ? load_first(from, count) : splat(fill);
+}
+
+template <class Stored>
+INLINE void store_first(Stored* to, int count, Vec v) {
+  if (count >= kLanes) return store(to, v);
+  Raw<Stored> raw = narrow<Stored>(v);
+#ifdef __AVX512F__
+  if constexpr (sizeof(Stored) == 2) _mm256_mask_storeu_epi16(to, (1 << count) - 1, (__m256i)raw);
+  else _mm512_mask_storeu_ps(to, (1 << count) - 1, raw);
+#else
+  std::memcpy(to, &raw, count * sizeof(Stored));
+#endif
+}

@@ -1,0 +1,50 @@
+"""What the CPU's tiles have in common: they live in scratch memory and call the primitives in include/."""
+
+import copy
+from typing import Any, TypeVar
+
+import tilelang.language as T
+
+from fused_softmax.blocks.scores import Scores
+from fused_softmax.runtime.tracing import Buffer, Expr
+
+_STAND_INS = {"bfloat16": "uint16", "float16": "int16", "bool": "uint8"}  # see include/storage.h
+
+Self = TypeVar("Self", bound="CpuTile")
+
+
+def stored_as(dtype: str) -> str:
+    """The type that a CPU program declares for a tensor of `dtype`."""
+    return _STAND_INS.get(dtype, dtype)
+
+
+def call(primitive: str, *arguments: Expr) -> None:
+    T.evaluate(T.call_extern("void", primitive, *arguments))
+
+
+def start_of(buffer: Buffer) -> Expr:
+    return T.address_of(buffer[(0,) * len(buffer.shape)])
+
+
+class CpuTile(Scores):
+    """One thread has the whole tile: `slots` rows, each with `count` of its `capacity` columns in use."""
+
+    buffer: Buffer
+
+    def __init__(self, slots: int, capacity: int) -> None:
+        self.slots, self.capacity, self.count = slots, capacity, capacity
+
+    def first(self: Self, count: Expr) -> Self:
+        """A view of the first `count` columns."""
+        view = copy.copy(self)
+        view.count = count
+        return view
+
+    def sum_shares(self, shares: Buffer) -> None:
+        """A share is already the whole sum."""
+
+    def each_slot(self) -> Any:
+        return T.serial(self.slots)
+
+    def exp2(self, power: Expr) -> Expr:
+        return T.call_pure_extern("float32", "exp2_scaled<float>", power, 1.0)
