@@ -1,0 +1,37 @@
+import os
+
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # test processes share the cores
+
+import pytest
+import torch
+
+from tests.support import BACKENDS, GPUS, Backend
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def poisoned(monkeypatch):
+    """Outputs start as NaN, so that an element that no kernel writes is seen."""
+    new_empty = torch.Tensor.new_empty
+
+    def new_poisoned(*arguments, **options):
+        tensor = new_empty(*arguments, **options)
+        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", new_poisoned)
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request, poisoned):
+    with Backend(request.param).active() as backend:
+        yield backend
+
+
+@pytest.fixture(params=GPUS)
+def gpu(request, poisoned):
+    with Backend(request.param).active() as backend:
+        yield backend

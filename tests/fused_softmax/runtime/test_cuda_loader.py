@@ -1,0 +1,101 @@
+"""The path that CUDA tensors take, without a GPU: TileLang's compiled host code calls a fake driver,
+whose launches the emulator executes. The driver must be loaded before TileLang, so this is its own process.
+"""
+
+import ctypes
+import subprocess
+import sys
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_uint, c_uint64, c_void_p
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+
+import attention
+import fused_softmax
+from fused_softmax.emulator import context, driver
+from fused_softmax.emulator.machine import Geometry, Schedule
+from fused_softmax.runtime.cxx import build_library
+from fused_softmax.runtime.targets import Gpu, cpu_stand_in
+
+running = {}
+
+
+@CFUNCTYPE(c_int, c_char_p, POINTER(c_uint), POINTER(c_void_p))
+def on_launch(name, geometry, values):
+    executable = running["host"].executables[name.decode()]
+    params = bytearray(executable.kernel.params.end)
+    for index, (address, size) in enumerate(executable.kernel.params.variables):
+        params[address : address + size] = ctypes.string_at(values[index], size)
+    shape = Geometry(tuple(geometry[:3]), tuple(geometry[3:6]), geometry[6])
+    executable.run(shape, bytes(params), [range(2**63)], Schedule())
+    running["launched"] = True
+    return 0
+
+
+@CFUNCTYPE(
+    c_int, c_void_p, c_int, c_int, c_void_p, *[POINTER(c_uint64)] * 2, *[POINTER(c_uint)] * 2, *[c_int] * 4
+)
+def on_tensor_map(out, dtype, rank, base, extents, strides, box, steps, *modes):
+    arrays = (*extents[:rank], 2, *strides[: rank - 1], *box[:rank], *steps[:rank])
+    ctypes.memmove(out, driver.encode_tensor_map(dtype, rank, base, *arrays, *modes), 128)
+    return 0
+
+
+def labelled_as_cuda(value):
+    import tvm_ffi
+
+    if not isinstance(value, torch.Tensor):
+        return value
+    capsule = torch.utils.dlpack.to_dlpack(value)
+    address_of = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    c_int.from_address(address_of(capsule, b"dltensor") + 8).value = 2  # DLTensor.device.device_type
+    return tvm_ffi.from_dlpack(capsule)
+
+
+@dataclass(frozen=True)
+class FakeGpu(Gpu):
+    def load(self, spec):
+        kernel = super().load(spec)
+
+        def call(arguments):
+            running["host"] = context._host_program(spec, self.arch)
+            kernel({name: labelled_as_cuda(value) for name, value in arguments.items()})
+            assert running.pop("launched")
+
+        return call
+
+
+def calls():
+    torch.manual_seed(0)
+    x, q = torch.randn(9, 1000), torch.randn(2, 150, 2, 64, dtype=torch.bfloat16)
+    yield fused_softmax.softmax(x)
+    yield fused_softmax.softmax(x[:1])
+    yield fused_softmax.softmax(x[0].expand(3, -1))
+    yield attention.flash_attn_func(q, q[:, :99, :1], q[:, 1:100, 1:], causal=True)
+    yield attention.flash_attn_func(q[:1, :1], q[:1], q[1:])
+
+
+def main(arch):
+    fake = build_library('#include "driver.h"', Path(__file__).parent / "fake_driver", [])
+    ctypes.CDLL(fake._name, ctypes.RTLD_GLOBAL)
+    for name, callback in [("on_launch", on_launch), ("on_tensor_map", on_tensor_map)]:
+        c_void_p.in_dll(fake, name).value = ctypes.cast(callback, c_void_p).value
+    with fused_softmax.emulate(arch):
+        expected = list(calls())
+    cpu_stand_in.set(FakeGpu.named(arch))
+    assert all(map(torch.equal, calls(), expected))
+
+
+@pytest.mark.skipif(torch.version.cuda is not None, reason="this PyTorch loads the real CUDA runtime first")
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_tilelangs_runtime_launches_what_the_emulator_does(arch):
+    done = subprocess.run([sys.executable, __file__, arch], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,98 @@
+"""The back ends that the suite runs on, and its measure of accuracy."""
+
+from contextlib import contextmanager
+from dataclasses import dataclass
+from unittest import mock
+
+import pytest
+import torch
+
+import fused_softmax
+from fused_softmax.emulator.machine import Schedule
+from fused_softmax.reference import allowed_error, relative_error
+from fused_softmax.runtime.targets import SIMD_LEVELS, Cpu, cpu_stand_in, supported_simd_levels
+
+REAL_GPU = ["cuda"] if torch.cuda.is_available() else []
+GPUS = ["sm_80", "sm_90a", *REAL_GPU]
+BACKENDS = ["cpu", *GPUS]
+
+INF, NAN = torch.inf, torch.nan
+
+
+def on(*names):
+    """Runs a test on these back ends instead of the usual ones."""
+    return pytest.mark.parametrize("backend", names, indirect=True)
+
+
+@dataclass(frozen=True)
+class Backend:
+    """ "cpu", a SIMD level, an emulated architecture, or "cuda"."""
+
+    name: str
+
+    @property
+    def device(self):
+        return "cuda" if self.name == "cuda" else "cpu"
+
+    @property
+    def is_cpu(self):
+        return self.name == "cpu" or self.name in SIMD_LEVELS
+
+    @property
+    def dtype(self):
+        """What attention is tested in, unless the dtype is the point."""
+        return torch.float32 if self.is_cpu else torch.bfloat16
+
+    def randn(self, *shape, dtype=None):
+        return torch.randn(shape).to(self.device, dtype or self.dtype)
+
+    def tensor(self, values, dtype=None):
+        return torch.as_tensor(values, dtype=dtype or self.dtype, device=self.device)
+
+    @contextmanager
+    def sampling(self):
+        """Emulated launches are checked whole, but only their first and last blocks run."""
+        with mock.patch.object(
+            Schedule, "blocks", lambda _, count: sorted({*range(count)[:4], *range(count)[-4:]})
+        ):
+            yield
+
+    @contextmanager
+    def active(self):
+        if self.name.startswith("sm_"):
+            with fused_softmax.emulate(self.name, schedule="random"):
+                yield self
+            return
+        if self.name in SIMD_LEVELS and self.name not in supported_simd_levels():
+            pytest.skip(f"this processor has no {self.name}")
+        token = cpu_stand_in.set(Cpu(self.name) if self.name in SIMD_LEVELS else None)
+        try:
+            yield self
+        finally:
+            cpu_stand_in.reset(token)
+
+
+def assert_accurate(actual, exact, plain, factor=2, what="the result"):
+    """`exact` is float64, and `plain` the same formula in PyTorch at the dtype under test."""
+    error, allowed = relative_error(actual, exact), allowed_error(plain, exact, factor)
+    assert error <= allowed, f"{what} has error {error:.3g}, over {allowed:.3g}"
+
+
+def assert_values(actual, expected):
+    """Each element is within a few units of rounding of its own expected value."""
+    expected = torch.as_tensor(expected, dtype=torch.float64).expand(actual.shape)
+    rtol = 2 * torch.finfo(actual.dtype).eps
+    torch.testing.assert_close(actual.detach().cpu().double(), expected, rtol=rtol, atol=0, equal_nan=True)
+
+
+def surrounded_by_nan(tensor, margin=8):
+    """The same values as a view into NaNs: strided, and with nothing valid next to it."""
+    padded = torch.nn.functional.pad(tensor, (margin, margin) + (1, 1) * (tensor.dim() - 1), value=NAN)
+    return padded[(slice(1, -1),) * (tensor.dim() - 1) + (slice(margin, -margin),)]
+
+
+def spread_out(tensor, dim):
+    """The same values, with the last index of `dim` more than 2^31 elements from the first."""
+    strides = list(tensor.contiguous().stride())
+    strides[dim] = (2**31 // (tensor.shape[dim] - 1) // 64 + 1) * 64 + tensor.numel()
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)

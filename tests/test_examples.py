@@ -1,0 +1,33 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(*arguments):
+    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("examples.quickstart", "flash_attn_func, causal"),
+        ("examples.custom_kernel", "It matches PyTorch"),
+        ("benchmarks --only log_softmax", "Speed-up"),
+    ],
+)
+def test_command(command, expected):
+    assert expected in run("-m", *command.split())
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/softmax.md"])
+def test_the_code_in_the_docs(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    run("-c", "\n".join(blocks))
