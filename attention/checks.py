@@ -1,44 +1,82 @@
-"""Checks of attention's arguments. Each error names the argument and the remedy."""
+"""Checks of attention's arguments that need no look at their values. Each error names the argument and the remedy."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from numbers import Integral, Real
 
 import torch
+from torch import Tensor
 
 from attention.problem import MAX_HEAD_DIM, MAX_LENGTH, UNBOUNDED
 from fused_softmax.checks import check_dtype, check_tensor
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+DENSE, PACKED = ("batch", "seq", "heads", "dim"), ("total", "heads", "dim")
 _LARGEST = torch.finfo(torch.float32).max / 2
 
 
-def check_heads(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
-    for name, tensor in (("q", q), ("k", k), ("v", v)):
-        check_tensor(name, tensor)
-        check_dtype(name, tensor.dtype, DTYPES)
-        if tensor.dim() != 4:
-            raise ValueError(f"{name} must be (batch, seq, heads, dim), not {tuple(tensor.shape)}")
-        if tensor.dtype != q.dtype:
-            raise TypeError(f"{name} is {tensor.dtype} but q is {q.dtype}: convert them to one dtype")
-        if tensor.device != q.device:
-            raise ValueError(f"{name} is on {tensor.device} but q is on {q.device}: move them to one device")
-        if not 1 <= tensor.shape[3] <= MAX_HEAD_DIM:
-            raise ValueError(
-                f"{name}'s head dimension must be from 1 to {MAX_HEAD_DIM}, not {tensor.shape[3]}"
-            )
-        if tensor.shape[1] > MAX_LENGTH:
-            raise ValueError(f"{name} has more than {MAX_LENGTH} tokens in a sequence: split it")
-    if (k.shape[0], k.shape[3]) != (q.shape[0], q.shape[3]):
+def check_companion(name: str, tensor: Tensor, q: Tensor, dtypes: Collection[torch.dtype]) -> None:
+    check_tensor(name, tensor)
+    check_dtype(name, tensor.dtype, dtypes)
+    if tensor.device != q.device:
+        raise ValueError(f"{name} is on {tensor.device} but q is on {q.device}: move them to one device")
+
+
+def check_heads(name: str, tensor: Tensor, q: Tensor, axes: tuple[str, ...] = DENSE) -> None:
+    check_companion(name, tensor, q, DTYPES)
+    if tensor.dim() != len(axes):
+        raise ValueError(f"{name} must be ({', '.join(axes)}), not {tuple(tensor.shape)}")
+    if tensor.dtype != q.dtype:
+        raise TypeError(f"{name} is {tensor.dtype} but q is {q.dtype}: convert them to one dtype")
+    if not 1 <= tensor.shape[-1] <= MAX_HEAD_DIM:
+        raise ValueError(f"{name}'s head dimension must be from 1 to {MAX_HEAD_DIM}, not {tensor.shape[-1]}")
+    if tensor.shape[-3] > MAX_LENGTH:
+        raise ValueError(f"{name} has more than {MAX_LENGTH} tokens in a row: split it")
+
+
+def check_keys(
+    names: tuple[str, str], k: Tensor, v: Tensor, q: Tensor, axes: tuple[str, ...] = DENSE
+) -> None:
+    check_heads(names[0], k, q, axes)
+    check_heads(names[1], v, q, axes)
+    if k.shape[-1] != q.shape[-1]:
+        raise ValueError(f"{names[0]} must have q's head dimension {q.shape[-1]}, not {k.shape[-1]}")
+    if v.shape[:-1] != k.shape[:-1]:
         raise ValueError(
-            f"k must have q's batch size and head dimension: k is {tuple(k.shape)}, q {tuple(q.shape)}"
+            f"{names[1]} must have {names[0]}'s shape {tuple(k.shape)} up to dim, not {tuple(v.shape)}"
         )
-    if v.shape != k.shape:
-        raise ValueError(f"v must have k's shape {tuple(k.shape)}, not {tuple(v.shape)}")
-    heads, kv_heads = q.shape[2], k.shape[2]
-    if heads % kv_heads if kv_heads else heads:
+    heads, kv_heads = q.shape[-2], k.shape[-2]
+    if (heads % kv_heads if kv_heads > 0 else heads) != 0:
         raise ValueError(
-            f"q's {heads} heads must be a multiple of k's {kv_heads}; the order is (batch, seq, heads, dim)"
+            f"q's {heads} heads must be a multiple of {names[0]}'s {kv_heads}; the order is ({', '.join(axes)})"
         )
+
+
+def check_batch(name: str, size: int, batch: int) -> None:
+    if size != batch:
+        raise ValueError(f"{name} must have q's batch size {batch}, not {size}")
+
+
+def check_indices(name: str, tensor: Tensor, q: Tensor, axes: tuple[str, ...] = ("batch",)) -> None:
+    check_companion(name, tensor, q, (torch.int32,))
+    if tensor.dim() != len(axes):
+        raise ValueError(f"{name} must be ({', '.join(axes)}), not {tuple(tensor.shape)}")
+
+
+def check_block_table(block_table: Tensor, k: Tensor, q: Tensor) -> None:
+    check_indices("block_table", block_table, q, ("batch", "pages"))
+    if block_table.shape[1] * k.shape[1] > MAX_LENGTH:
+        raise ValueError(
+            f"block_table has room for more than {MAX_LENGTH} tokens in a row: drop unused columns"
+        )
+
+
+def check_count(name: str, value: int, most: int = MAX_LENGTH) -> int:
+    if not isinstance(value, Integral | torch.SymInt | Tensor):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    value = value if isinstance(value, int | torch.SymInt) else int(value)
+    if not 0 <= value <= most:
+        raise ValueError(f"{name} must be from 0 to {most}, not {value}")
+    return value
 
 
 def check_number(name: str, value: float, least: float = -_LARGEST, most: float = _LARGEST) -> float:
@@ -58,3 +96,13 @@ def check_window(window_size: Sequence[int | None], causal: bool) -> tuple[int, 
             raise ValueError(f"window_size must hold integers from 0 up, or -1 for no limit, not {side!r}")
     left, right = (UNBOUNDED if side is None or side == -1 else min(side, UNBOUNDED) for side in window_size)
     return left, 0 if causal else right
+
+
+def check_broadcast(name: str, tensor: Tensor, full: tuple[int, ...], axes: str) -> Tensor:
+    """Returns it with leading dimensions of 1 added."""
+    shape = (1,) * (len(full) - tensor.dim()) + tuple(tensor.shape)
+    if len(shape) > len(full) or any(
+        size != 1 and size != wanted for size, wanted in zip(shape, full, strict=True)
+    ):
+        raise ValueError(f"{name} must broadcast to ({axes}) = {full}, but is {tuple(tensor.shape)}")
+    return tensor[(None,) * (len(full) - tensor.dim())]

@@ -1,29 +1,165 @@
-"""flash-attn 2's interface."""
+"""flash-attn 2's functions for training. docs/attention.md has the meaning of each argument."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from attention import ops
-from attention.checks import check_heads, check_number, check_window
+from attention import checks, ops
+from attention.autograd import without_gradient
+from attention.checks import DENSE, PACKED
+from attention.options import Options, Window, autocast, with_options
+from attention.problem import Problem
+from fused_softmax.checks import check_tensor
 
 
 def flash_attn_func(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int | None] = (-1, -1),
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
     *,
+    learnable_sink: Tensor | None = None,
+    attn_mask: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """softmax(q k^T * softmax_scale) v on (batch, seq, heads, dim) tensors."""
-    if dropout_p != 0:
-        raise NotImplementedError("dropout is not supported: pass dropout_p=0")
-    check_heads(q, k, v)
-    scale = q.shape[-1] ** -0.5 if softmax_scale is None else check_number("softmax_scale", softmax_scale)
-    out, lse = ops.attention(q, k, v, scale, *check_window(window_size, causal))
-    return (out, lse) if return_lse else out
+    """softmax(q k^T * softmax_scale) v on (batch, seq, heads, dim) tensors.
+
+    Returns `out`, or `(out, lse)` with `return_lse`, or `(out, lse, probabilities)` with `return_attn_probs`.
+    """
+    q, k, v = autocast(q), autocast(k), autocast(v)
+    checks.check_heads("q", q, q)
+    checks.check_keys(("k", "v"), k, v, q)
+    checks.check_batch("k", k.shape[0], q.shape[0])
+    problem = Problem(
+        q, k, v, max_seqlen_q=q.shape[1], max_seqlen_k=k.shape[1], deterministic=bool(deterministic)
+    )
+    options = Options(softmax_scale, causal, window_size, softcap, alibi_slopes, learnable_sink, attn_mask)
+    out, lse, probabilities = _attend(with_options(problem, options), dropout_p, return_attn_probs)
+    return (out, lse, probabilities) if return_attn_probs else (out, lse) if return_lse else out
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+    *,
+    learnable_sink: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """`flash_attn_func` on (total, heads, dim) tensors. Sequence `i` is `cu_seqlens[i]` to `cu_seqlens[i + 1]`.
+
+    With `block_table`, k and v are (pages, page_size, heads, dim), and there is no gradient.
+    """
+    q, k, v = autocast(q), autocast(k), autocast(v)
+    checks.check_heads("q", q, q, PACKED)
+    checks.check_keys(
+        ("k", "v"), k, v, q, PACKED if block_table is None else ("pages", "page_size", *PACKED[1:])
+    )
+    checks.check_indices("cu_seqlens_q", cu_seqlens_q, q, ("batch + 1",))
+    checks.check_indices("cu_seqlens_k", cu_seqlens_k, q, ("batch + 1",))
+    if cu_seqlens_q.shape[0] == 0:
+        raise ValueError(
+            "cu_seqlens_q is empty: it needs an entry more than there are sequences, the first 0"
+        )
+    checks.check_batch("cu_seqlens_k", cu_seqlens_k.shape[0] - 1, cu_seqlens_q.shape[0] - 1)
+    if block_table is not None:
+        checks.check_block_table(block_table, k, q)
+        checks.check_batch("block_table", block_table.shape[0], cu_seqlens_q.shape[0] - 1)
+    problem = Problem(
+        q[None],
+        k[None] if block_table is None else k,
+        v[None] if block_table is None else v,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        block_table=block_table,
+        max_seqlen_q=checks.check_count("max_seqlen_q", max_seqlen_q),
+        max_seqlen_k=checks.check_count("max_seqlen_k", max_seqlen_k),
+        deterministic=bool(deterministic),
+    )
+    options = Options(softmax_scale, causal, window_size, softcap, alibi_slopes, learnable_sink, attn_mask)
+    out, lse, probabilities = _attend(with_options(problem, options), dropout_p, return_attn_probs)
+    out, lse = out.squeeze(0), lse.squeeze(0)
+    return (out, lse, probabilities) if return_attn_probs else (out, lse) if return_lse else out
+
+
+def flash_attn_qkvpacked_func(qkv: Tensor, *arguments: Any, **options: Any) -> Any:
+    """`flash_attn_func` on (batch, seq, 3, heads, dim). The other arguments follow as they do there."""
+    q, k, v = _unpack("qkv", qkv, DENSE)
+    return flash_attn_func(q, k, v, *arguments, **options)
+
+
+def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *arguments: Any, **options: Any) -> Any:
+    """`flash_attn_func` with `kv` as (batch, seq, 2, heads, dim). The other arguments follow as they do there."""
+    k, v = _unpack("kv", kv, DENSE)
+    return flash_attn_func(q, k, v, *arguments, **options)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *arguments: Any, **options: Any
+) -> Any:
+    """`flash_attn_varlen_func` on (total, 3, heads, dim). The other arguments follow as they do there."""
+    q, k, v = _unpack("qkv", qkv, PACKED)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *arguments, **options
+    )
+
+
+def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *arguments: Any, **options: Any) -> Any:
+    """`flash_attn_varlen_func` with `kv` as (total, 2, heads, dim). The other arguments follow as they do there."""
+    k, v = _unpack("kv", kv, PACKED)
+    return flash_attn_varlen_func(q, k, v, *arguments, **options)
+
+
+def _unpack(name: str, packed: Tensor, axes: tuple[str, ...]) -> tuple[Tensor, ...]:
+    check_tensor(name, packed)
+    if packed.dim() != len(axes) + 1 or packed.shape[-3] != len(name):
+        wanted = ", ".join((*axes[:-2], str(len(name)), *axes[-2:]))
+        raise ValueError(f"{name} must be ({wanted}), not {tuple(packed.shape)}")
+    return packed.unbind(-3)
+
+
+def _attend(problem: Problem, dropout_p: float, with_probabilities: bool) -> tuple[Tensor, Tensor, Any]:
+    q, dropout_p = problem.q, checks.check_number("dropout_p", dropout_p, 0, 1)
+    if problem.block_table is not None:
+        if dropout_p > 0:
+            raise ValueError("dropout_p must be 0 with block_table, which is for inference")
+        with torch.no_grad():
+            out, lse, _, _ = ops.attention(*problem)
+        out, lse = without_gradient(
+            (out, lse), problem[:5], "block_table has no backward: pass packed k and v"
+        )
+        return out, lse, q.new_empty(0)
+
+    if (
+        dropout_p > 0
+    ):  # drawn by PyTorch on the device, so that checkpointing and CUDA graphs treat it as theirs
+        seed = torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=q.device)
+        problem = problem._replace(seed=seed, dropout_p=dropout_p)
+    out, lse, shift, normaliser = ops.attention(*problem)
+    if not (with_probabilities and dropout_p > 0):  # as in flash-attn, whose users ask for it to get the LSE
+        return out, lse, q.new_empty(0) if with_probabilities else None
+    with torch.no_grad():
+        results = ops.attention_backward(out, None, "probabilities", out, lse, shift, normaliser, *problem)
+    return out, lse, results[3].to(q.dtype)

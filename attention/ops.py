@@ -1,32 +1,104 @@
-"""The attention kernels as PyTorch custom ops."""
+"""The attention kernels as PyTorch custom ops, with their shapes for tracing and their gradients."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 
-from attention import launch
-from attention.problem import Problem
+from attention.launch import append as appending
+from attention.launch import backward, forward
+from attention.problem import Problem, Rotary
 
-torch.library.define(
-    "fused_softmax::attention",
-    "(Tensor q, Tensor k, Tensor v, float scale, SymInt left, SymInt right) -> (Tensor, Tensor)",
+_SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "SymInt", float: "float", bool: "bool"}
+
+
+def _fields(record: type) -> str:
+    return ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in record.__annotations__.items())
+
+
+def _define(
+    name: str, parameters: str, results: int, real: Callable[..., Any], fake: Callable[..., Any]
+) -> Any:
+    """This takes a few microseconds a call less than `torch.library.custom_op`."""
+    torch.library.define(f"fused_softmax::{name}", f"({parameters}) -> ({', '.join(['Tensor'] * results)})")
+    torch.library.impl(f"fused_softmax::{name}", "default", real)
+    torch.library.register_fake(f"fused_softmax::{name}", fake)
+    return getattr(torch.ops.fused_softmax, name).default
+
+
+def _attention(*fields: Any) -> tuple[Tensor, ...]:
+    return tuple(forward.forward(Problem(*fields)))
+
+
+def _attention_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    slots, queries, heads, _dim = q.shape
+    rows = (q.new_empty((slots, heads, queries), dtype=torch.float32) for _ in range(3))
+    return q.new_empty((slots, queries, heads, v.shape[3])), *rows
+
+
+def _attention_backward(dout: Tensor, dlse: Tensor | None, record: str, *rest: Any) -> tuple[Tensor, ...]:
+    return tuple(backward.backward(Problem(*rest[4:]), forward.Attended(*rest[:4]), dout, dlse, record))
+
+
+def _backward_shapes(dout: Tensor, dlse: Tensor | None, record: str, *rest: Any) -> tuple[Tensor, ...]:
+    lse, problem = rest[1], Problem(*rest[4:])
+    recorded = lse.new_empty(backward.recorded_shape(problem, record))
+    return *(x.new_empty(x.shape) for x in problem[:3]), recorded, lse.new_empty(lse.shape)
+
+
+def _append(new_k: Tensor, new_v: Tensor, *rest: Any) -> Tensor:
+    problem = Problem(*rest[4:])
+    torch.autograd.graph.increment_version((problem.k, problem.v))
+    return appending.append(problem, new_k, new_v, Rotary(*rest[:4]))
+
+
+def _append_shape(new_k: Tensor, new_v: Tensor, *rest: Any) -> Tensor:
+    q = rest[4]
+    return q.new_empty(0 if Rotary(*rest[:4]).cos is None else q.shape)
+
+
+attention = _define("attention", _fields(Problem), 4, _attention, _attention_shapes)
+attention_backward = _define(
+    "attention_backward",
+    f"Tensor dout, Tensor? dlse, str record, {_fields(forward.Attended)}, {_fields(Problem)}",
+    5,
+    _attention_backward,
+    _backward_shapes,
 )
-attention = torch.ops.fused_softmax.attention.default
+cached_attention = _define(
+    "cached_attention",
+    f"int num_splits, {_fields(Problem)}",
+    2,
+    lambda num_splits, *fields: forward.cached(Problem(*fields), num_splits),
+    lambda num_splits, *fields: _attention_shapes(*fields)[:2],
+)
+append = _define(
+    "append",
+    f"Tensor new_k, Tensor new_v, {_fields(Rotary)}, "
+    + _fields(Problem).replace("Tensor k, Tensor v", "Tensor(a!) k, Tensor(b!) v"),
+    1,
+    _append,
+    _append_shape,
+)
+merge = _define(
+    "merge",
+    "Tensor outs, Tensor lses",
+    2,
+    lambda outs, lses: forward.merge(outs, lses, outs.dtype),
+    lambda outs, lses: (outs.new_empty(outs.shape[1:]), lses.new_empty(lses.shape[1:])),
+)
 
 
-@torch.library.impl("fused_softmax::attention", "default")
-def _attention(*fields: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    return launch.forward(Problem(*fields))
+def _refuse(grad: Tensor, message: str) -> NoReturn:
+    raise NotImplementedError(message)
 
 
-@torch.library.register_fake(attention)
-def _(q: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    batch, queries, heads, _dim = q.shape
-    return q.new_empty(q.shape), q.new_empty((batch, heads, queries), dtype=torch.float32)
-
-
-def _no_gradient(context: Any, *grads: torch.Tensor) -> NoReturn:
-    raise NotImplementedError("flash_attn_func has no backward: train with scaled_dot_product_attention")
-
-
-torch.library.register_autograd(attention, _no_gradient)
+# As an op, this raises when a gradient is computed, not when torch.compile merely traces one.
+refuse = _define(
+    "refuse",
+    "Tensor grad, str message",
+    1,
+    _refuse,
+    lambda grad, message: grad.new_empty((), dtype=torch.float32),
+)

@@ -3,28 +3,69 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 
 def attention(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    learnable_sink: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    survivors: Tensor | None = None,
     dtype: torch.dtype = torch.float64,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The (out, lse) of `flash_attn_func`, computed in `dtype`."""
+) -> tuple[Tensor, Tensor]:
+    """The (out, lse) of `flash_attn_func`, computed in `dtype`. Dropout keeps the given `survivors`."""
     group = q.shape[2] // k.shape[2]
     q, k, v = q.to(dtype), k.to(dtype).repeat_interleave(group, 2), v.to(dtype).repeat_interleave(group, 2)
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
     scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * scale
-
     queries, keys = scores.shape[-2:]
     ahead = torch.arange(keys, device=q.device) - torch.arange(keys - queries, keys, device=q.device)[:, None]
     left, right = window_size[0], 0 if causal else window_size[1]
     keeps = ((ahead >= -left) | (left < 0)) & ((ahead <= right) | (right < 0))
-    scores = scores.masked_fill(~keeps, -torch.inf)
 
-    weights = scores.softmax(-1).masked_fill(~keeps, 0)
-    return torch.einsum("bhqk,bkhd->bqhd", weights, v), scores.logsumexp(-1)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    if alibi_slopes is not None:
+        scores = scores - alibi_slopes.to(dtype)[..., None, None] * ahead.abs()
+    if attn_mask is not None and attn_mask.is_floating_point():
+        scores, keeps = scores + attn_mask.to(dtype), keeps & (attn_mask != -torch.inf)
+    elif attn_mask is not None:
+        keeps = keeps & attn_mask
+
+    # The sink is one more key, whose value is 0.
+    sink = q.new_full((1,), -torch.inf) if learnable_sink is None else learnable_sink.to(dtype)
+    scores = torch.cat(
+        [scores.masked_fill(~keeps, -torch.inf), sink[:, None, None].expand(*scores.shape[:3], 1)], -1
+    )
+    empty = (scores == -torch.inf).all(-1, keepdim=True)
+    scores = scores.masked_fill(empty, 0)
+    weights = scores.softmax(-1)[..., :keys].masked_fill(empty, 0)
+    if survivors is not None:
+        weights = weights * survivors / (1 - dropout_p)
+    return torch.einsum("bhqk,bkhd->bqhd", weights, v), scores.logsumexp(-1).masked_fill(
+        empty[..., 0], -torch.inf
+    )
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
+    """The rotary embedding of a (batch, seq, heads, dim) tensor at (batch, seq) `positions`, in float64."""
+    pairs, x = cos.shape[1], x.to(torch.float64, copy=True)
+    a, b = (
+        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2))
+        if interleaved
+        else (slice(pairs), slice(pairs, 2 * pairs))
+    )
+    turned = (
+        torch.complex(x[..., a], x[..., b]) * torch.complex(cos.double(), sin.double())[positions][:, :, None]
+    )
+    x[..., a], x[..., b] = turned.real, turned.imag
+    return x

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fused_softmax.runtime.spec import Spec
 
 GPU_VECTOR = 8  # 16-bit elements in a load
+DROPOUT_LEVELS = 2**24  # the resolution of dropout_p
 
 
 @dataclass(frozen=True)
@@ -12,7 +13,12 @@ class Variant:
     """What is computed, on any back end."""
 
     dtype: str
-    scales_first: bool  # the scale is applied to the scores, rather than for free inside the exponential
+    optional: tuple[tuple[str, str], ...] = ()  # (name, dtype) of each optional tensor that is given
+    scales_first: bool = False  # the scale is applied to the scores, rather than for free inside exp
+    softcap: bool = False
+
+    def has(self, name: str) -> bool:
+        return name in dict(self.optional)
 
 
 @dataclass(frozen=True)
@@ -23,27 +29,83 @@ class CpuSpec(Spec):
     keys: int
 
 
-@dataclass(frozen=True)
 class CpuForward(CpuSpec):
     program = "attention.cpu.forward:forward"
+
+
+class CpuBackward(CpuSpec):
+    program = "attention.cpu.backward:backward"
+
+
+class CpuDecode(CpuSpec):
+    program = "attention.cpu.decode:decode"
 
 
 @dataclass(frozen=True)
 class CudaSpec(Spec):
     variant: Variant
     dim: int
+    value_dim: int
     queries: int
     keys: int
     threads: int
-    wgmma: bool
-    tma: bool  # a producer warpgroup loads by TMA; otherwise every thread does, by cp.async
+    wgmma: bool = False
+    tma: bool = False  # a producer warpgroup loads by TMA; otherwise every thread does, by cp.async
+
+
+class CudaForward(CudaSpec):
+    program = "attention.cuda.forward:forward"
+
+
+class CudaBackward(CudaSpec):
+    program = "attention.cuda.backward:backward"
+
+
+class CudaDecode(CudaSpec):
+    program = "attention.cuda.decode:decode"
 
 
 @dataclass(frozen=True)
-class CudaForward(CudaSpec):
-    program = "attention.cuda.forward:forward"
+class CudaRowDots(Spec):
+    program = "attention.cuda.row_dots:row_dots"
+
+    dtype: str
+    width: int
+
+
+@dataclass(frozen=True)
+class MergeSpec(Spec):
+    dtype: str
+    out_dtype: str
+
+
+class CpuMerge(MergeSpec):
+    program = "attention.cpu.merge:merge"
+
+
+class CudaMerge(MergeSpec):
+    program = "attention.cuda.merge:merge"
+
+
+@dataclass(frozen=True)
+class AppendSpec(Spec):
+    variant: Variant
+    interleaved: bool
+
+
+class CpuAppend(AppendSpec):
+    program = "attention.cpu.append:append"
+
+
+class CudaAppend(AppendSpec):
+    program = "attention.cuda.append:append"
 
 
 def tile_width(dim: int) -> int:
     """A head's width in a GPU tile. Loads fill the excess with zeros."""
     return -(-dim // 32) * 32
+
+
+def tile_pitch(dim: int, wgmma: bool = False) -> int:
+    """The distance between a shared tile's rows. Without wgmma's swizzle, padding avoids bank conflicts."""
+    return tile_width(dim) + (0 if wgmma else GPU_VECTOR)

@@ -4,67 +4,72 @@ from typing import Any
 
 import tilelang.language as T
 
-from attention.cuda.transfers import Head, await_loads
-from attention.specs import CudaSpec, tile_width
+from attention.cuda.transfers import await_loads, load_by_tma, shared_tile, start_load
+from attention.operands.query_tiles import QueryTile
+from attention.operands.sequences import RowSet
+from attention.specs import CudaSpec
 from fused_softmax.blocks import Span
 from fused_softmax.runtime.tracing import Buffer, Expr, settled
 
 
 class KeyStream:
-    """In each of `steps()`, ask for `keys(step)` and then `values(step)`."""
+    """Call `start()`. Then, in each of `steps()`, ask for `keys(step)` and after them for `values(step)`."""
 
-    def __init__(self, spec: CudaSpec, k: Head, v: Head, visible: Span) -> None:
-        self.spec, self.k, self.v = spec, k, v
-        self.k_tile = T.alloc_shared((spec.keys, tile_width(spec.dim)), spec.variant.dtype)
-        self.v_tile = T.alloc_shared((spec.keys, tile_width(spec.dim)), spec.variant.dtype)
-        tiles = visible.tiles(spec.keys)
+    def __init__(self, spec: CudaSpec, tile: QueryTile) -> None:
+        self.spec, self.tile, self.args = spec, tile, tile.scoring.args
+        self.q = shared_tile(spec, spec.queries, spec.dim)
+        self.k, self.v = shared_tile(spec, spec.keys, spec.dim), shared_tile(spec, spec.keys, spec.value_dim)
+        tiles = tile.keys.tiles(spec.keys)
         self.first, self.count = settled(tiles.start), settled(tiles.stop - tiles.start)
 
     def span(self, step: Expr) -> Span:
         return Span((self.first + step) * self.spec.keys, (self.first + step + 1) * self.spec.keys)
 
+    def _rows(self, step: Expr) -> RowSet:
+        return self.tile.key_rows(self.span(step))
+
 
 class TmaStream(KeyStream):
     """TileLang moves these copies to a producer warpgroup, which runs two tiles ahead."""
 
-    def load_queries(self, q: Head, first: Expr, tile: Buffer) -> None:
+    def start(self) -> None:
         T.evaluate(T.annotate_producer_reg_dealloc(24))  # the producer gives its registers to the consumers
         T.evaluate(T.annotate_consumer_reg_alloc(240))
-        q.load_by_tma(first, tile)
+        load_by_tma(self.args.q, self.tile.rows, self.q)
 
     def steps(self) -> Any:
         # Only the first step waits for the queries, so there must be one, if wholly masked.
         return T.Pipelined(T.max(self.count, 1), num_stages=2)
 
     def keys(self, step: Expr) -> Buffer:
-        self.k.load_by_tma(self.span(step).start, self.k_tile)
-        return self.k_tile
+        load_by_tma(self.args.k, self._rows(step), self.k)
+        return self.k
 
     def values(self, step: Expr) -> Buffer:
-        self.v.load_by_tma(self.span(step).start, self.v_tile)
-        return self.v_tile
+        load_by_tma(self.args.v, self._rows(step), self.v)
+        return self.v
 
 
 class AsyncStream(KeyStream):
     """Values load during the product with the keys, and the next keys during the softmax."""
 
     @T.inline
-    def load_queries(self, q: Head, first: Expr, tile: Buffer) -> None:
+    def start(self) -> None:
         if self.count > 0:
-            q.start_load(first, tile)
-            self.k.start_load(self.span(0).start, self.k_tile)
+            start_load(self.args.q, self.tile.rows, self.q)
+            start_load(self.args.k, self._rows(0), self.k)
 
     def steps(self) -> Any:
         return T.serial(self.count)
 
     def keys(self, step: Expr) -> Buffer:
         await_loads(self.spec.wgmma)
-        self.v.start_load(self.span(step).start, self.v_tile)
-        return self.k_tile
+        start_load(self.args.v, self._rows(step), self.v)
+        return self.k
 
     @T.inline
     def values(self, step: Expr) -> Buffer:
         await_loads(self.spec.wgmma)
         if step + 1 < self.count:
-            self.k.start_load(self.span(step + 1).start, self.k_tile)
-        return self.v_tile
+            start_load(self.args.k, self._rows(step + 1), self.k)
+        return self.v

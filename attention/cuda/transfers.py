@@ -1,18 +1,18 @@
-"""Moves rows of a (batch, seq, heads, dim) tensor to and from shared memory, 16 bytes at a time."""
+"""Moves rows of a tensor to and from shared memory, 16 bytes at a time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import tilelang.language as T
 
-from attention.specs import GPU_VECTOR, CudaSpec
+from attention.operands.sequences import RowSet
+from attention.specs import GPU_VECTOR, CudaSpec, tile_pitch, tile_width
 from fused_softmax.blocks.scalars import all_of
 from fused_softmax.runtime.tracing import Buffer, Expr
 
 
 def pass_options(spec: CudaSpec) -> dict[str, bool]:
     return {
-        "tl.disable_safe_memory_legalize": True,  # a Head checks its own bounds
+        "tl.disable_safe_memory_legalize": True,  # transfers check their own bounds
         "tl.disable_thread_storage_sync": not spec.tma,  # with cp.async, kernels place their own barriers
         "tl.disable_warp_specialized": not spec.tma,
         "tl.disable_wgmma": not spec.wgmma,
@@ -20,56 +20,61 @@ def pass_options(spec: CudaSpec) -> dict[str, bool]:
 
 
 def assume_aligned(*tensors: Buffer) -> None:
-    """Without this, run-time strides make every access scalar. launch.py makes it true."""
+    """Without this, run-time strides make every access scalar. The launcher makes it true."""
     for tensor in tensors:
         for stride in tensor.strides[:-1]:
             T.evaluate(T.assume(stride % GPU_VECTOR == 0))
 
 
-@dataclass(frozen=True)
-class Head:
-    """One head of one sequence. A tile may reach past its `length` and be wider than its rows."""
+def shared_tile(spec: CudaSpec, rows: int, dim: int) -> Buffer:
+    tile = T.alloc_shared((rows, tile_width(dim)), spec.variant.dtype)
+    if not spec.wgmma:  # the addresses of TileLang's swizzle take so many registers that mma.sync spills
+        T.annotate_layout({tile: T.Layout(tile.shape, lambda row, column: row * tile_pitch(dim) + column)})
+    return tile
 
-    tensor: Buffer
-    batch: Expr
-    head: Expr
-    length: Expr
 
-    def load_by_tma(self, first: Expr, tile: Buffer) -> None:
-        rows, width = tile.shape
-        T.evaluate(T.copy(self.tensor[self.batch, first : first + rows, self.head, 0:width], tile))
+def load_by_tma(tensor: Buffer, rows: RowSet, tile: Buffer) -> None:
+    """The rows must be consecutive, and end where the tensor does: only what lies beyond that becomes zero."""
+    slot, first, head = rows.index(0)
+    T.evaluate(T.copy(tensor[slot, first : first + tile.shape[0], head, 0 : tile.shape[1]], tile))
 
-    def start_load(self, first: Expr, tile: Buffer) -> None:
-        """By cp.async; `await_loads` completes it. What lies beyond the head becomes zero."""
 
-        def copy(row: Expr, column: Expr) -> None:
-            source = T.access_ptr(self.tensor[self.batch, first + row, self.head, column], "r", GPU_VECTOR)
-            target = T.access_ptr(tile[row, column], "w", GPU_VECTOR)
-            T.evaluate(T.ptx_cp_async(target, source, GPU_VECTOR, self._holds(first + row, column)))
+def start_load(tensor: Buffer, rows: RowSet, tile: Buffer) -> None:
+    """By cp.async; `await_loads` completes it. The rest of the tile becomes zero."""
 
-        _each_vector(tile, copy)
+    def copy(row: Expr, column: Expr) -> None:
+        source = T.access_ptr(tensor[(*rows.index(row), column)], "r", GPU_VECTOR)
+        target = T.access_ptr(tile[row, column], "w", GPU_VECTOR)
+        exists = all_of(row < rows.count, column < tensor.shape[-1])
+        T.evaluate(T.ptx_cp_async(target, source, GPU_VECTOR, exists))
 
-    def store(self, first: Expr, tile: Buffer) -> None:
-        _each_vector(tile, lambda row, column: self._store_vector(first, tile, row, column))
-
-    @T.inline
-    def _store_vector(self, first: Expr, tile: Buffer, row: Expr, column: Expr) -> None:
-        if self._holds(first + row, column):
-            for i in T.vectorized(GPU_VECTOR):
-                self.tensor[self.batch, first + row, self.head, column + i] = tile[row, column + i]
-
-    def _holds(self, row: Expr, column: Expr) -> Expr:
-        return all_of(row < self.length, column < self.tensor.shape[-1])
+    _each_vector(tile, copy)
 
 
 @T.macro
 def await_loads(for_wgmma: bool) -> None:
-    """Afterwards every thread's loads have landed, and every thread is done with what it read before."""
     T.ptx_commit_group()
     T.ptx_wait_group(0)
+    publish_shared(for_wgmma)
+
+
+@T.macro
+def publish_shared(for_wgmma: bool) -> None:
+    """Afterwards every thread's writes can be read, and every thread is done with what it read before."""
     if for_wgmma:
         T.fence_proxy_async()
     T.sync_threads()
+
+
+def store(tile: Buffer, tensor: Buffer, rows: RowSet) -> None:
+    _each_vector(tile, lambda row, column: _store_vector(tile, tensor, rows, row, column))
+
+
+@T.macro
+def _store_vector(tile: Buffer, tensor: Buffer, rows: RowSet, row: Expr, column: Expr) -> None:
+    if all_of(row < rows.count, column < tensor.shape[-1]):
+        for i in T.vectorized(GPU_VECTOR):
+            tensor[(*rows.index(row), column + i)] = tile[row, column + i]
 
 
 @T.macro

@@ -9,7 +9,7 @@ import tilelang.language as T
 from fused_softmax.blocks.collectives import Combine, all_reduce, require_block_together
 from fused_softmax.blocks.lanes import Lanes
 from fused_softmax.blocks.layout import MMA_ROWS, FragmentLayout
-from fused_softmax.blocks.scores import MINUS_INFINITY, Elementwise, Scores
+from fused_softmax.blocks.scores import MINUS_INFINITY, Elementwise, Scores, scaled_exp
 from fused_softmax.blocks.tile import Tile
 from fused_softmax.runtime.targets import VECTOR_BYTES
 from fused_softmax.runtime.tracing import Buffer, Expr
@@ -38,19 +38,14 @@ class Fragment(Scores):
         T.buffer_store(self.buffer, T.cast(value, self.dtype), list(self._index(register)))
 
     def row(self, slot: Expr) -> Expr:
-        """The tile row that one of this thread's row values belongs to."""
         return self.layout.row(self.lane, slot)
 
     @property
     def leads_its_rows(self) -> Expr:
-        """True for one lane of each row: the one that should store row values."""
         return self.lane % self.layout.lanes_per_row == 0
 
     def each_slot(self) -> Any:
         return T.unroll(self.slots)
-
-    def exp2(self, power: Expr) -> Expr:
-        return T.exp2(power)
 
     @T.inline
     def apply(self, function: Elementwise) -> None:
@@ -71,7 +66,7 @@ class Fragment(Scores):
     @T.inline
     def exp_diff(self, shift: Buffer, scale: Expr = 1.0) -> Buffer:
         for register in T.unroll(self.layout.registers):
-            self[register] = self.exp(self[register] - shift[self.layout.slot(register)], scale)
+            self[register] = scaled_exp(self[register] - shift[self.layout.slot(register)], scale)
         return self._reduce_own(operator.add, 0.0)
 
     def row_max(self) -> Buffer:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from fused_softmax.blocks.scores import MINUS_INFINITY, Scores
+from fused_softmax.blocks.scores import MINUS_INFINITY, Scores, scaled_exp
 from fused_softmax.runtime.tracing import Buffer, Expr
 
 
@@ -51,6 +51,14 @@ class OnlineSoftmax:
         for slot in self._rows.each_slot():
             self._sum[slot] += share[slot]
 
+    @T.inline
+    def include(self, extras: Buffer) -> None:
+        """A step that takes in one more element of each row, given as row values, such as an attention sink."""
+        self._raise_max(extras)
+        if self._rows.leads_its_rows:
+            for slot in self._rows.each_slot():
+                self._sum[slot] += scaled_exp(extras[slot] - self.shift[slot], self.scale)
+
     def rescale(self, accumulator: Scores) -> None:
         """Brings a result of the earlier steps up to the current maximum."""
         accumulator.scale_rows(self._factor)
@@ -61,7 +69,7 @@ class OnlineSoftmax:
         self._raise_max(other.max)
         theirs = self._rows.row_values()
         for slot in self._rows.each_slot():
-            theirs[slot] = self._rows.exp(other.max[slot] - self.shift[slot], self.scale)
+            theirs[slot] = scaled_exp(other.max[slot] - self.shift[slot], self.scale)
             self._sum[slot] += other._sum[slot] * theirs[slot]
         return self._factor, theirs
 
@@ -84,6 +92,6 @@ class OnlineSoftmax:
         for slot in self._rows.each_slot():
             highest = T.Select(candidates[slot] > self.max[slot], candidates[slot], self.max[slot])
             self.shift[slot] = T.Select(highest == MINUS_INFINITY, 0.0, highest)  # -inf minus -inf is NaN
-            self._factor[slot] = self._rows.exp(self.max[slot] - self.shift[slot], self.scale)
+            self._factor[slot] = scaled_exp(self.max[slot] - self.shift[slot], self.scale)
             self._sum[slot] *= self._factor[slot]
             self.max[slot] = highest

@@ -20,6 +20,10 @@ def maximum(*values: Expr) -> Expr:
     return max(values) if _all_python(*values) else functools.reduce(T.max, values)
 
 
+def clamp(value: Expr, least: Expr, most: Expr) -> Expr:
+    return maximum(minimum(value, most), least)
+
+
 def all_of(*conditions: Expr) -> Expr:
     """Tests from left to right, so a later condition may read what an earlier one has found in bounds."""
     if any(condition is False for condition in conditions):
@@ -36,3 +40,8 @@ def quotient(dividend: Expr, divisor: Expr) -> Expr:
 def remainder(dividend: Expr, divisor: Expr) -> Expr:
     """For operands that are not negative."""
     return dividend % divisor if _all_python(dividend, divisor) else T.truncmod(dividend, divisor)
+
+
+def tiles_in(length: Expr, size: Expr) -> Expr:
+    """How many tiles of `size` cover `length`, which is not negative."""
+    return quotient(length + size - 1, size)

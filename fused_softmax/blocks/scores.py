@@ -16,6 +16,11 @@ MINUS_INFINITY = -T.infinity("float32")
 Elementwise = Callable[[Expr, Expr, Expr], Expr]  # (value, row, column) -> value
 
 
+def scaled_exp(difference: Expr, scale: Expr) -> Expr:
+    # The caller subtracts first: x * scale - max * scale becomes an FMA that overflows on large scores.
+    return T.exp2(difference * (scale * LOG2_E))
+
+
 class Scores(ABC):
     """A thread sees `slots` rows of the tile. *Row values* are a float32 buffer with one value for each."""
 
@@ -45,11 +50,13 @@ class Scores(ABC):
         """A loop over row values."""
 
     @abstractmethod
-    def exp2(self, power: Expr) -> Expr: ...
+    def row(self, slot: Expr) -> Expr:
+        """The tile row that one of this thread's row values belongs to."""
 
-    def exp(self, difference: Expr, scale: Expr) -> Expr:
-        # The caller subtracts first: x * scale - max * scale becomes an FMA that overflows on large scores.
-        return self.exp2(difference * (scale * LOG2_E))
+    @property
+    @abstractmethod
+    def leads_its_rows(self) -> Expr:
+        """True for one thread of each row: the one that should store row values."""
 
     @T.inline
     def row_values(self, fill: Expr = None) -> Buffer:

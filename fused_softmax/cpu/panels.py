@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import tilelang.language as T
 
 from fused_softmax.cpu.columns import Columns
+from fused_softmax.cpu.rows import Rows
 from fused_softmax.cpu.tiles import call, start_of
 from fused_softmax.runtime.tracing import Buffer, Expr
 
@@ -71,6 +72,17 @@ def multiply(a: Panel, b: Panel, into: Panel, accumulate: bool = False) -> None:
     call(f"multiply<{int(a.paired)}>", *operands, a.rows, b.cols, a.cols, accumulate)
 
 
+def dot_rows(a: Panel, b: TensorRows, into: Rows) -> None:
+    """into = a b^T, for an `a` of few rows. It reads `b` where it lies."""
+    call("dot_rows", start_of(into.buffer), into.capacity, a.address, a.pitch, a.rows, *b.arguments)
+
+
+def add_weighted_rows(weights: Rows, b: TensorRows, into: Rows) -> None:
+    """into += weights b, for few rows of weights. It reads `b` where it lies."""
+    panels = (start_of(into.buffer), into.capacity, start_of(weights.buffer), weights.capacity)
+    call("add_weighted_rows", *panels, weights.in_use, *b.arguments)
+
+
 @dataclass(frozen=True)
 class Packer:
     """Makes panels of float32, or if `paired` of bfloat16 pairs, from rows of at most `max_dim` elements."""
@@ -98,6 +110,15 @@ class Packer:
         words = start_of(T.alloc_local((tile.capacity // 2 * tile.slots,), "float32"))
         call("pair_lines", words, start_of(tile.buffer), tile.slots, tile.count)
         return replace(panel_of(tile), address=words, paired=True)
+
+    def along_lines(self, tile: Columns, slots: Expr) -> Panel:
+        """A tile as it is stored, for a product that sums along the first `slots` of its lines."""
+        panel = replace(panel_of(tile), cols=slots)
+        if not self.paired:
+            return panel
+        words = start_of(T.alloc_local((tile.capacity * tile.slots // 2,), "float32"))
+        call("pair_along_lines", words, start_of(tile.buffer), tile.slots, tile.count)
+        return replace(panel, address=words, pitch=tile.slots // 2, paired=True)
 
     def _pack(self, primitive: str, rows: TensorRows, pitch: Expr) -> Panel:
         words = start_of(T.alloc_local((rows.offsets.shape[0] * self.max_dim,), "float32"))

@@ -1,6 +1,7 @@
 """Rows with SIMD vectors along them: the tile for few, long rows."""
 
 from collections.abc import Callable
+from typing import Any
 
 import tilelang.language as T
 
@@ -12,14 +13,18 @@ Addresses = Callable[[Expr], Expr]  # slot -> the address of that row
 
 
 class Rows(CpuTile):
-    """`capacity` must be a multiple of 16, the widest vector."""
+    """Only the first `in_use` slots are worked on. `capacity` must be a multiple of 16, the widest vector."""
 
-    def __init__(self, slots: int, capacity: int) -> None:
+    def __init__(self, slots: int, capacity: int, in_use: Expr = None) -> None:
         super().__init__(slots, capacity)
+        self.in_use = slots if in_use is None else in_use
         self.buffer = T.alloc_local((slots, capacity), "float32")
         self._source: Addresses = self.address
         self._next_read: Addresses = self.address
         self._next_written: Addresses = self.address
+
+    def each_slot(self) -> Any:
+        return T.serial(self.in_use)
 
     def address(self, slot: Expr) -> Expr:
         return T.address_of(self.buffer[slot, 0])
@@ -57,6 +62,13 @@ class Rows(CpuTile):
         for slot in self.each_slot():
             for column in T.serial(self.count):
                 self.buffer[slot, column] = function(self.buffer[slot, column], slot, column)
+
+    @T.inline
+    def add_scaled(self, rows: Addresses, factors: Buffer) -> None:
+        """A row whose factor is 0 is not read."""
+        for slot in self.each_slot():
+            if factors[slot] != 0:
+                call("row_add_scaled", self.address(slot), rows(slot), self.count, factors[slot])
 
     @T.inline
     def store_scaled(self, to: Addresses, factors: Buffer) -> None:

@@ -6,9 +6,9 @@ import tilelang.language as T
 from tilelang.cpu.language import Kernel
 
 from fused_softmax.blocks import OnlineSoftmax
-from fused_softmax.blocks.scalars import quotient
+from fused_softmax.blocks.scalars import tiles_in
 from fused_softmax.cpu.rows import Addresses, Rows
-from fused_softmax.cpu.tiles import stored_as
+from fused_softmax.cpu.storage import stored_as
 from fused_softmax.runtime.tracing import Buffer, Expr, PrimFunc, program
 from fused_softmax.specs import CpuSoftmax
 
@@ -31,9 +31,9 @@ def softmax(spec: CpuSoftmax) -> PrimFunc:
 
     @program(parameters)
     def softmax(args: Any) -> None:
-        with Kernel(quotient(rows + args.rows_per_task - 1, args.rows_per_task)) as task:
+        with Kernel(tiles_in(rows, args.rows_per_task)) as task:
             scratch = Rows(1, spec.chunk)
-            steps = quotient(cols + spec.chunk - 1, spec.chunk)
+            steps = tiles_in(cols, spec.chunk)
             for row in T.serial(task * args.rows_per_task, T.min((task + 1) * args.rows_per_task, rows)):
                 state = OnlineSoftmax(scratch)
                 for step in T.serial(steps):

@@ -8,14 +8,7 @@ import tilelang.language as T
 from fused_softmax.blocks.scores import Scores
 from fused_softmax.runtime.tracing import Buffer, Expr
 
-_STAND_INS = {"bfloat16": "uint16", "float16": "int16", "bool": "uint8"}  # see include/storage.h
-
 Self = TypeVar("Self", bound="CpuTile")
-
-
-def stored_as(dtype: str) -> str:
-    """The type that a CPU program declares for a tensor of `dtype`."""
-    return _STAND_INS.get(dtype, dtype)
 
 
 def call(primitive: str, *arguments: Expr) -> None:
@@ -46,5 +39,9 @@ class CpuTile(Scores):
     def each_slot(self) -> Any:
         return T.serial(self.slots)
 
-    def exp2(self, power: Expr) -> Expr:
-        return T.call_pure_extern("float32", "exp2_scaled<float>", power, 1.0)
+    def row(self, slot: Expr) -> Expr:
+        return slot
+
+    @property
+    def leads_its_rows(self) -> Expr:
+        return True

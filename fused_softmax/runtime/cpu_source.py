@@ -59,7 +59,7 @@ def _threaded(kernel: str) -> str:
 
     kernel = re.sub(r"^ +(\w+) (\w+)\[(\d+)\];", declare, kernel, flags=re.MULTILINE)
     share = "#pragma omp for schedule(dynamic) nowait\n"
-    kernel, grids = re.subn(r"^(?=  for \(\w+ bx )", share, kernel, flags=re.MULTILINE)
+    kernel, grids = re.subn(r"^(?=  for \()", share, kernel, flags=re.MULTILINE)
     if grids != 1:
         raise RuntimeError("a CPU program must be one Kernel with a one-dimensional, run-time grid")
     return kernel

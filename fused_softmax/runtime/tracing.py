@@ -8,6 +8,7 @@ import tilelang.language as T
 from tilelang import tvm
 from tilelang.language.eager.builder import Builder
 from tvm import tirx
+from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script.builder import frame as frames
 
 Expr = Any  # a TIR expression, or a Python number in its place
@@ -26,9 +27,17 @@ def program(
     def trace(body: Callable[[Any], None]) -> PrimFunc:
         builder = Builder()
         with builder.prim_func(body.__name__):
-            T.macro(body)(
-                SimpleNamespace(**{name: builder.arg(name, kind) for name, kind in parameters.items()})
-            )
+            args = {name: builder.arg(name, kind) for name, kind in parameters.items()}
+            sizes = [
+                size
+                for arg in args.values()
+                for size in getattr(arg, "shape", ())
+                if isinstance(size, tirx.Var)
+            ]
+            names = [*args.items(), *((size.name, size) for size in sizes)]
+            T.macro(body)(SimpleNamespace(**args))
+            for name, value in names:  # a macro renames whatever it assigns to a Python variable
+                IRBuilder.name(name, value)
         return builder.get().with_attr("tilelang_pass_configs", dict(options or {}))
 
     return trace
@@ -36,6 +45,8 @@ def program(
 
 def settled(value: Expr) -> Expr:
     """An integer, computed once. TileLang would copy its formula into every use, and slowly simplify each."""
+    if isinstance(value, int):
+        return value
     return T.alloc_var(value.dtype, init=value)[0]
 
 

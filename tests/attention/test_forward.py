@@ -7,6 +7,7 @@ import torch
 from attention import flash_attn_func, reference
 from benchmarks.peers import attention_ref, flash_attention_2
 from fused_softmax import emulate
+from tests.attention.problems import inputs, scalars
 from tests.support import (
     INF,
     NAN,
@@ -19,11 +20,6 @@ from tests.support import (
 )
 
 
-def inputs(backend, queries, keys, dim=64, heads=2, kv_heads=2, batch=1, dtype=None):
-    k, v = backend.randn(2, batch, keys, kv_heads, dim, dtype=dtype)
-    return backend.randn(batch, queries, heads, dim, dtype=dtype), k, v
-
-
 def check(q, k, v, **options):
     out, lse = flash_attn_func(q, k, v, **options, return_lse=True)
     assert (out.dtype, lse.dtype, out.is_contiguous()) == (q.dtype, torch.float32, True)
@@ -33,11 +29,6 @@ def check(q, k, v, **options):
         lse, exact_lse, reference.attention(q, k, v, **options, dtype=torch.float32)[1], what="lse"
     )
     return out
-
-
-def scalars(backend, values, dim=64):
-    """One head of one sequence, each token's value repeated over the head dimension."""
-    return backend.tensor(values)[None, :, None, None].repeat(1, 1, 1, dim)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (128, 256), (257, 257), (130, 700), (400, 21)])

@@ -17,10 +17,7 @@ struct Product {
 
 template <bool Paired>
 INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
-#ifdef __AVX512BF16__
-  if constexpr (Paired) return dot_pairs(sum, a, b);
-#endif
-  return sum + a * b;
+  return Paired ? dot_pairs(sum, a, b) : sum + a * b;
 }
 
 // Covers min(rows, Rows) rows of c from (row, column) on.

@@ -67,3 +67,8 @@ inline void pair_lines(float* panel, const float* tile, int pitch, int count) {
     for (int i = 0; i < pitch; i += kLanes)
       store(panel + i, pair_up(load(tile + i), line + 1 < count ? load(tile + pitch + i) : Vec{}));
 }
+
+// Rounds `count` lines of floats to bfloat16, which pairs neighbours along a line.
+inline void pair_along_lines(float* panel, const float* tile, int pitch, int count) {
+  for (int i = 0; i < count * pitch; i += kLanes) store((BFloat16*)panel + i, load(tile + i));
+}

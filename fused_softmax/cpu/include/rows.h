@@ -61,3 +61,15 @@ template <class Output, class Stored>
 INLINE void row_minus(Output* to, const Stored* row, int count, float first, float second) {
   map_row(to, row, count, [=](Vec v) { return v - first - second; });
 }
+
+template <class Stored>
+INLINE void row_add_scaled(float* to, const Stored* row, int count, float factor) {
+  for (int i = 0; i < count; i += kLanes) store(to + i, load(to + i) + factor * load_first(row + i, count - i));
+}
+
+template <class Stored>
+INLINE float row_dot(const Stored* a, const Stored* b, int count) {
+  Vec total{};
+  for (int i = 0; i < count; i += kLanes) total += load_first(a + i, count - i) * load_first(b + i, count - i);
+  return across_lanes<plus>(total);
+}

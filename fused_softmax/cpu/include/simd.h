@@ -97,7 +97,19 @@ INLINE Real exp2_scaled(Real x, float scale) {
   return whole < kLeast ? Real{} : exp2_of_fraction<Real>(x * scale - whole) * power;
 }
 
+// Near 0 the formula with exp would cancel, so a minimax fit with relative error 5e-9 takes over.
+INLINE float tanh_of(float x) {
+  float s = x * x, decay = exp2_scaled<float>(std::fabs(x), -2.885390082f);
+  float tail = -5.373971484e-02f + s * (2.063908575e-02f - s * 5.704984708e-03f);
+  float near = x + x * s * (-3.333328194e-01f + s * (1.333144220e-01f + s * tail));
+  return s < 0.625f * 0.625f ? near : std::copysign((1 - decay) / (1 + decay), x);
+}
+
+// Adds the two bfloat16 products in each lane to `sum`. The slow form lets any processor test its callers.
+INLINE Vec dot_pairs(Vec sum, Vec a, Vec b) {
 #ifdef __AVX512BF16__
-// Adds the two bfloat16 products in each lane to `sum`.
-INLINE Vec dot_pairs(Vec sum, Vec a, Vec b) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#else
+  return sum + (Vec)((Bits)a & 0xffff0000) * (Vec)((Bits)b & 0xffff0000) + (Vec)((Bits)a << 16) * (Vec)((Bits)b << 16);
 #endif
+}

@@ -68,6 +68,12 @@ INLINE Raw<Stored> narrow(Vec v) {
 #endif
 }
 
+INLINE float widen_one(BFloat16 raw) { return bit_cast<float>(uint32_t(raw) << 16); }
+INLINE float widen_one(Float16 raw) { return decode_float16<float>(uint32_t(uint16_t(raw))); }
+
+template <class Stored>
+INLINE Stored narrow_one(float value) { return narrow<Stored>(splat(value))[0]; }
+
 template <class Stored>
 INLINE Vec load(const Stored* from) {
   Raw<Stored> raw;

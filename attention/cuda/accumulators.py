@@ -1,0 +1,40 @@
+"""Accumulators for the backward pass, whose tiles can have fewer than 16 rows for each warp."""
+
+import tilelang.language as T
+
+from fused_softmax.blocks import Fragment, FragmentLayout, Tile
+from fused_softmax.blocks.lanes import WARP
+from fused_softmax.blocks.layout import MMA_ROWS
+from fused_softmax.runtime.tracing import Buffer, Expr
+
+
+class Accumulator(Fragment):
+    """Like `MmaFragment`, but warps that find no rows take strips of the columns, as under `FullRow`."""
+
+    def __init__(self, rows: int, cols: int) -> None:
+        threads = T.get_thread_extent()
+        lanes = min(threads, int(rows) // MMA_ROWS * WARP)
+        self.shape, width = (int(rows), int(cols)), int(cols) * lanes // threads
+        self._first_column = T.get_thread_binding() // lanes * width
+        super().__init__(FragmentLayout.tensor_core(self.shape[0], width, lanes))
+
+    def position(self, register: Expr) -> tuple[Expr, Expr]:
+        row, column = self.layout.position(self.lane, register)
+        return row, self._first_column + column
+
+    def store_shared(self, tile: Buffer) -> None:
+        self.store(Tile(tile, (0, self._first_column), vector=2))
+
+    def _allocate(self) -> Buffer:
+        strip = self.layout
+        pinned = T.Fragment(
+            self.shape,
+            forward_thread_fn=lambda i, j: j // strip.cols * strip.lanes + strip.owner(i, j % strip.cols)[0],
+            forward_index_fn=lambda i, j: strip.owner(i, j % strip.cols)[1],
+        )
+        buffer = T.alloc_fragment(self.shape, self.dtype)
+        T.annotate_layout({buffer: pinned})
+        return buffer
+
+    def _index(self, register: Expr) -> tuple[Expr, ...]:
+        return self.position(register)

@@ -1,0 +1,39 @@
+"""The first step of the backward pass on a GPU: adds out . dout to each query's delta."""
+
+from typing import Any
+
+import tilelang.language as T
+
+from attention.cuda.transfers import assume_aligned
+from attention.operands.signature import Declarer
+from attention.specs import GPU_VECTOR, CudaRowDots
+from fused_softmax.blocks import Fragment, FragmentLayout, Tile
+from fused_softmax.blocks.scalars import quotient, remainder, tiles_in
+from fused_softmax.runtime.tracing import PrimFunc, program, settled
+
+QUERIES, THREADS = 32, 128
+
+
+def row_dots(spec: CudaRowDots) -> PrimFunc:
+    declare = Declarer(on_cpu=False)
+    parameters = {**declare.rows("out dout", 4, spec.dtype), **declare.rows("delta", 3, "float32")}
+
+    @program(parameters, {"tl.disable_safe_memory_legalize": True})
+    def row_dots(args: Any) -> None:
+        slots, heads, queries = T.meta_var(args.delta.shape)
+        with T.Kernel(slots * tiles_in(queries, QUERIES) * heads, threads=THREADS) as block:
+            assume_aligned(args.out, args.dout)
+            head, rest = settled(remainder(block, heads)), quotient(block, heads)
+            slot = settled(quotient(rest, tiles_in(queries, QUERIES)))
+            first = settled(remainder(rest, tiles_in(queries, QUERIES)) * QUERIES)
+            layout = FragmentLayout.coalesced(QUERIES, spec.width, THREADS, dtype=spec.dtype)
+            out, dout = Fragment(layout), Fragment(layout)
+            for fragment, tensor in [(out, args.out), (dout, args.dout)]:
+                fragment.load(Tile(tensor, (slot, first, head, 0), axes=(1, 3), vector=GPU_VECTOR))
+            for register in T.unroll(layout.registers):
+                out[register] *= dout[register]
+            dots = out.row_sum()
+            if out.leads_its_rows and first + out.row(0) < queries:
+                args.delta[slot, head, first + out.row(0)] += dots[0]
+
+    return row_dots

@@ -1,0 +1,125 @@
+"""The backward pass, which recomputes the weights tile by tile."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from attention import planning, specs
+from attention.launch import fitting
+from attention.launch.forward import Attended
+from attention.problem import Problem, batch_size
+from attention.specs import CpuSpec, CudaSpec
+from fused_softmax.runtime.spec import dtype_name
+from fused_softmax.runtime.targets import Cpu, Target, run, threads_for
+
+_CPU_VECTOR = 16  # floats in the widest
+
+
+class Gradients(NamedTuple):
+    dq: torch.Tensor
+    dk: torch.Tensor
+    dv: torch.Tensor
+    recorded: torch.Tensor  # float32; see `backward`
+    delta: torch.Tensor  # out . dout - dlse, for each query
+
+
+def backward(
+    problem: Problem, saved: Attended, dout: torch.Tensor, dlse: torch.Tensor | None, record: str
+) -> Gradients:
+    """`record` is "", or what else to return for each score: "dmask" or the signed "probabilities"."""
+    q, target = problem.q, fitting.target_for(problem.q)
+    delta = torch.zeros_like(saved.shift)
+    if dlse is not None:
+        delta -= dlse.masked_fill(saved.lse == -math.inf, 0)
+    shape = recorded_shape(problem, record)
+    if fitting.is_empty(problem):
+        dq, dk, dv = (x.new_zeros(x.shape) for x in problem[:3])
+        return Gradients(dq, dk, dv, q.new_zeros(shape, dtype=torch.float32), delta)
+
+    arguments = {**fitting.arguments_of(problem, target), **saved._asdict(), "delta": delta}
+    arguments |= {"out": fitting.readable(saved.out, target), "dout": fitting.readable(dout, target)}
+    variant = fitting.variant_of(problem, **({record: delta} if record else {}))
+    spec = planning.backward(variant, fitting.head_dims(arguments), target)
+    exclusive = (
+        isinstance(target, Cpu) or problem.deterministic or torch.are_deterministic_algorithms_enabled()
+    )
+    workers = _workers(problem, spec, target, exclusive, shape if record else None)
+
+    # Where a mask is broadcast within a tile, each place in the tiles at work gets a sum of its own.
+    sizes = list(shape)
+    if record and exclusive:
+        resident = 2 if isinstance(target, Cpu) else 3
+        for axis, tile in ((2, spec.queries), (3, spec.keys)):
+            sizes[axis] = (
+                tile * (workers.splits if axis == resident else 1) if shape[axis] == 1 else shape[axis]
+            )
+    recorded = q.new_zeros(sizes, dtype=torch.float32)
+
+    arguments |= {**dataclasses.asdict(workers), record: recorded, "threads": threads_for(workers.count)}
+    run_on = _run_on_cpu if isinstance(target, Cpu) else _run_on_gpu
+    dq, dk, dv = run_on(problem, spec, target, arguments, workers.splits if exclusive else 1)
+    return Gradients(dq, dk, dv, recorded.sum_to_size(shape), delta)
+
+
+def recorded_shape(problem: Problem, record: str) -> tuple[int, ...]:
+    if record == "probabilities":
+        return batch_size(problem), problem.q.shape[2], problem.max_seqlen_q, problem.max_seqlen_k
+    return tuple(problem.attn_mask.shape) if record and problem.attn_mask is not None else (0,)
+
+
+def _workers(
+    problem: Problem,
+    spec: CpuSpec | CudaSpec,
+    target: Target,
+    exclusive: bool,
+    recorded: tuple[int, ...] | None,
+) -> planning.Workers:
+    batch, kv_heads = batch_size(problem), problem.k.shape[2]
+    on_cpu = isinstance(target, Cpu)
+    staying, longest, tile = (
+        (problem.q, problem.max_seqlen_q, spec.queries)
+        if on_cpu
+        else (problem.k, problem.max_seqlen_k, spec.keys)
+    )
+    # Workers loop until their sequence ends, so max_seqlen is only a hint, and a loose one costs little.
+    average = staying.shape[0] * staying.shape[1] / batch
+    tiles = max(math.ceil(min(longest, 16 * average) / tile), 1)
+    if not exclusive:
+        return planning.Workers(batch, kv_heads, tiles)
+    if recorded:  # one worker takes all the sequences, or heads, that share the mask
+        batch, kv_heads = min(batch, recorded[0]), min(kv_heads, recorded[1])
+    return planning.exclusive_workers(batch, kv_heads, tiles, torch.get_num_threads(), target)
+
+
+def _run_on_cpu(
+    problem: Problem, spec: Any, target: Target, arguments: dict[str, Any], copies: int
+) -> list[torch.Tensor]:
+    def new_sums(like: torch.Tensor) -> torch.Tensor:
+        slots, rows, heads, dim = like.shape  # a head's rows are kept together, for the cache's sake
+        return like.new_zeros(
+            (copies, slots, heads, rows, dim + -dim % _CPU_VECTOR), dtype=torch.float32
+        ).transpose(2, 3)
+
+    dq = fitting.new_result(problem, problem.q.shape, problem.q.dtype)
+    sums = [new_sums(problem.k), new_sums(problem.v)]
+    run(target, spec, {**arguments, "dq": dq, "dk_sums": sums[0], "dv_sums": sums[1]})
+    return [dq, *(_total(sums.pop(0), like, 1.0) for like in (problem.k, problem.v))]
+
+
+def _run_on_gpu(
+    problem: Problem, spec: Any, target: Target, arguments: dict[str, Any], copies: int
+) -> list[torch.Tensor]:
+    dtype = problem.q.dtype
+    run(target, specs.CudaRowDots(dtype_name(dtype), specs.tile_width(spec.value_dim)), arguments)
+    dk, dv = (fitting.new_result(problem, arguments[name].shape, dtype) for name in "kv")
+    dq_sums = problem.q.new_zeros((copies, *arguments["q"].shape), dtype=torch.float32)
+    run(target, spec, {**arguments, "dq_sums": dq_sums, "dk": dk, "dv": dv})
+    dq = _total(dq_sums, problem.q, problem.scale)
+    return [dq, fitting.trimmed(dk, problem.k.shape[3]), fitting.trimmed(dv, problem.v.shape[3])]
+
+
+def _total(sums: torch.Tensor, like: torch.Tensor, scale: float) -> torch.Tensor:
+    total = sums[0] if len(sums) == 1 else sums.sum(0)
+    return torch.mul(total[..., : like.shape[3]], scale, out=like.new_empty(like.shape))

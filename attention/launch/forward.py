@@ -1,0 +1,78 @@
+"""The forward pass, in one piece or split along the keys and merged."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from attention import planning, specs
+from attention.launch import fitting
+from attention.launch.contents import check_contents
+from attention.problem import Problem, key_capacity
+from fused_softmax.runtime.spec import dtype_name
+from fused_softmax.runtime.targets import Cpu, run, target_of, threads_for
+
+_MERGED_PER_THREAD = 2**15  # elements that are worth waking a thread for
+
+
+class Attended(NamedTuple):
+    """`shift` and `normaliser` are the LSE in two parts, for the backward pass."""
+
+    out: torch.Tensor
+    lse: torch.Tensor
+    shift: torch.Tensor
+    normaliser: torch.Tensor
+
+
+def forward(problem: Problem) -> Attended:
+    target = fitting.target_for(problem.q)
+    if isinstance(target, Cpu):
+        check_contents(problem)
+    arguments = fitting.arguments_of(problem, target)
+    (slots, queries, heads, _), dims = problem.q.shape, fitting.head_dims(arguments)
+    out = fitting.new_result(problem, (slots, queries, heads, dims[1]), problem.q.dtype)
+    rows = [
+        fitting.new_result(problem, (slots, heads, queries), torch.float32, fill)
+        for fill in (-math.inf, 0, 0)
+    ]
+    results = Attended(out, *rows)
+    if not fitting.is_empty(problem):
+        spec = planning.forward(fitting.variant_of(problem), dims, target)
+        threads = threads_for(heads * max(slots * math.ceil(queries / spec.queries), arguments["batch"]))
+        run(target, spec, {**arguments, **results._asdict(), "threads": threads})
+    elif problem.sink is not None:
+        results.lse.copy_(problem.sink[:, None])
+    return results._replace(out=fitting.trimmed(out, problem.v.shape[3]))
+
+
+def cached(problem: Problem, num_splits: int) -> tuple[torch.Tensor, torch.Tensor]:
+    target, (batch, queries, heads, _) = fitting.target_for(problem.q), problem.q.shape
+    if fitting.is_empty(problem) or not planning.decodes(queries, num_splits, target):
+        return forward(problem)[:2]
+    if isinstance(target, Cpu):
+        check_contents(problem)
+    arguments = fitting.arguments_of(problem, target)
+    spec = planning.decode(fitting.variant_of(problem), fitting.head_dims(arguments), target)
+
+    rows, width = heads // problem.k.shape[2] * queries, arguments["v"].shape[3]
+    tasks = batch * problem.k.shape[2] * math.ceil(rows / spec.queries)
+    capacity = key_capacity(problem.k, problem.block_table)
+    splits = num_splits or planning.decode_splits(tasks, capacity, torch.get_num_threads(), target)
+    outs = problem.q.new_empty((splits, batch, heads, queries, width), dtype=torch.float32)
+    lses = problem.q.new_empty((splits, batch, heads, queries), dtype=torch.float32)
+    parts = {"outs": outs.view(-1, rows, width), "lses": lses.view(-1, rows), "splits": splits}
+    run(target, spec, {**arguments, **parts, "threads": threads_for(tasks * splits)})
+    return merge(outs.transpose(2, 3)[..., : problem.v.shape[3]], lses, problem.q.dtype)
+
+
+def merge(outs: torch.Tensor, lses: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """`outs` is (parts, batch, queries, heads, dim), and `lses` (parts, batch, heads, queries)."""
+    target = target_of(outs.device)
+    out, lse = outs.new_empty(outs.shape[1:], dtype=dtype), lses.new_empty(lses.shape[1:])
+    if out.numel():
+        spec = (specs.CpuMerge if isinstance(target, Cpu) else specs.CudaMerge)(
+            dtype_name(outs.dtype), dtype_name(dtype)
+        )
+        arguments = {"outs": fitting.with_contiguous_rows(outs), "lses": lses, "out": out, "lse": lse}
+        run(target, spec, {**arguments, "threads": threads_for(math.ceil(outs.numel() / _MERGED_PER_THREAD))})
+    return out, lse

@@ -1,0 +1,109 @@
+"""What the backward programs share: the gradient of one score, and which task computes which."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import tilelang.language as T
+
+from attention.operands.scoring import Place, Scoring
+from attention.specs import Variant
+from fused_softmax.blocks import Span
+from fused_softmax.blocks.scalars import all_of, minimum, quotient, remainder, tiles_in
+from fused_softmax.blocks.scores import MINUS_INFINITY, scaled_exp
+from fused_softmax.runtime.tracing import Buffer, Expr, settled
+
+Add = Callable[[Buffer, tuple[Expr, ...], Expr], None]  # (tensor, index, value)
+
+
+@dataclass(frozen=True)
+class QueryTotals:
+    """The LSE in two parts, since one float cannot hold both a large shift and log(sum); and out . dout - dlse."""
+
+    shift: Expr
+    normaliser: Expr
+    delta: Expr
+
+
+@T.macro
+def backpropagate(
+    scoring: Scoring, at: Place, product: Expr, dweight: Expr, totals: QueryTotals, add: Add
+) -> Any:
+    """From q . k, which is -inf outside the band, and dout . v: the weight, and the scaled product's gradient."""
+    score = scoring.score(product, at)
+    in_band = product != MINUS_INFINITY if scoring.variant.scales_first else True
+    difference = T.Select(in_band, score - totals.shift, MINUS_INFINITY)
+    # A huge score may round differently than it did in the forward pass, and must not overflow.
+    probability = (
+        scaled_exp(T.Select(difference > 0, 0.0, difference), scoring.softmax_scale) * totals.normaliser
+    )
+    dropout = T.Select(scoring.survives(at), scoring.survivor_scale, 0.0)
+    dscore = probability * (dweight * dropout - totals.delta)
+    if scoring.variant.has("dmask"):
+        _record(scoring, at, scoring.args.dmask, dscore, add)
+    if scoring.variant.has("probabilities"):
+        _record(
+            scoring, at, scoring.args.probabilities, T.Select(dropout > 0, probability, -probability), add
+        )
+    return probability * dropout, dscore * scoring.slope(product)
+
+
+@T.macro
+def _record(scoring: Scoring, at: Place, tensor: Buffer, value: Expr, add: Add) -> None:
+    """Indices wrap around, which sums over a broadcast dimension."""
+    index = T.meta_var(tuple(map(remainder, (scoring.batch, at.head, at.query, at.key), tensor.shape)))
+    if all_of(at.query < scoring.queries.length, at.key < scoring.keys.length):
+        add(tensor, index, value)
+
+
+@dataclass(frozen=True)
+class Worker:
+    """Takes every `batch_workers`th sequence, every `head_workers`th key head, and every `splits`th tile.
+
+    Each count of workers is 1 or the whole dimension. planning.py picks them so that, where the order of a
+    sum matters, no two workers add to one element.
+    """
+
+    args: Any
+    variant: Variant
+    split: Expr
+    first_batch: Expr
+    first_head: Expr
+
+    @staticmethod
+    def count(args: Any) -> Expr:
+        return args.batch_workers * args.head_workers * args.splits
+
+    @classmethod
+    def numbered(cls, task: Expr, args: Any, variant: Variant) -> "Worker":
+        split, rest = settled(remainder(task, args.splits)), quotient(task, args.splits)
+        return cls(
+            args, variant, split, quotient(rest, args.head_workers), remainder(rest, args.head_workers)
+        )
+
+    @property
+    def group(self) -> Expr:
+        """How many query heads share a key head."""
+        return quotient(self.args.q.shape[2], self.args.k.shape[2])
+
+    @property
+    def units(self) -> Expr:
+        return quotient(self.args.batch, self.args.batch_workers) * self._heads
+
+    def unit(self, number: Expr) -> tuple[Scoring, Expr]:
+        """A sequence and a key head."""
+        batch = settled(self.first_batch + quotient(number, self._heads))
+        return Scoring.of(self.args, self.variant, batch), settled(
+            self.first_head + remainder(number, self._heads)
+        )
+
+    def turns(self, length: Expr, size: int) -> Expr:
+        return quotient(tiles_in(length, size) + self.args.splits - 1 - self.split, self.args.splits)
+
+    def tile(self, turn: Expr, length: Expr, size: int) -> Span:
+        start = settled((turn * self.args.splits + self.split) * size)
+        return Span(start, settled(minimum(start + size, length)))
+
+    @property
+    def _heads(self) -> Expr:
+        return quotient(self.args.k.shape[2], self.args.head_workers)

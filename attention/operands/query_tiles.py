@@ -1,0 +1,180 @@
+"""The task of the forward and decode programs: some queries against a range of keys."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import tilelang.language as T
+
+from attention.operands.scoring import Place, Scoring
+from attention.operands.sequences import RowSet
+from attention.specs import Variant
+from fused_softmax.blocks import OnlineSoftmax, Predicate, Span
+from fused_softmax.blocks.online_softmax import Totals
+from fused_softmax.blocks.scalars import all_of, clamp, maximum, minimum, quotient, remainder, tiles_in
+from fused_softmax.blocks.scores import MINUS_INFINITY, Scores
+from fused_softmax.runtime.tracing import Expr, settled
+
+
+@dataclass(frozen=True)
+class QueryTile:
+    """`count` rows that share a key head. Row `i` is query `position(i)`, one of `positions`, of `head(i)`."""
+
+    scoring: Scoring
+    kv_head: Expr
+    count: Expr
+    position: Callable[[Expr], Expr]
+    head: Callable[[Expr], Expr]
+    positions: Span
+    keys: Span
+    has_sink: Expr = True
+
+    @property
+    def rows(self) -> RowSet:
+        return RowSet(lambda i: (*self.scoring.queries.locate(self.position(i)), self.head(i)), self.count)
+
+    def key_rows(self, keys: Span) -> RowSet:
+        return self.scoring.keys.rows(keys, self.kv_head)
+
+    @T.inline
+    def score(self, products: Scores, keys: Span) -> None:
+        """Turns q k^T into the softmax's input. Only a tile on a boundary pays for the band."""
+        scoring = self.scoring
+        if scoring.changes_products:
+            products.apply(lambda product, i, j: scoring.score(product, self._place(i, keys.start + j)))
+        if not scoring.mask.keeps_all(self.positions, keys):
+            products.scale_and_mask(
+                mask=Predicate(lambda i, j: scoring.mask.keeps(self.position(i), keys.start + j))
+            )
+
+    def drop_out(self, weights: Scores, keys: Span) -> None:
+        if self.scoring.variant.has("seed"):
+            survives = self.scoring.survives
+            weights.apply(
+                lambda weight, i, j: T.Select(survives(self._place(i, keys.start + j)), weight, 0.0)
+            )
+
+    @T.inline
+    def finish(self, state: OnlineSoftmax, out: Scores) -> Totals:
+        """Adds the sink and normalises `out`."""
+        if self.scoring.variant.has("sink"):
+            sinks = out.row_values()
+            for slot in out.each_slot():
+                sink = self.scoring.args.sink[self.head(minimum(out.row(slot), maximum(self.count - 1, 0)))]
+                sinks[slot] = T.Select(self.has_sink, sink / state.scale, MINUS_INFINITY)
+            state.include(sinks)
+            state.rescale(out)
+        totals = state.finish()
+        factors = out.row_values()
+        for slot in out.each_slot():
+            factors[slot] = totals.normaliser[slot] * self.scoring.survivor_scale
+        out.scale_rows(factors)
+        return totals
+
+    @T.inline
+    def store_totals(self, tile: Scores, state: OnlineSoftmax, totals: Totals) -> None:
+        """The LSE, and its two parts for the backward pass."""
+        args = self.scoring.args
+        for slot in tile.each_slot():
+            if all_of(tile.leads_its_rows, tile.row(slot) < self.count):
+                sequence, row, head = T.meta_var(self.rows.index(tile.row(slot)))
+                args.lse[sequence, head, row] = totals.lse[slot]
+                args.shift[sequence, head, row] = state.shift[slot]
+                args.normaliser[sequence, head, row] = totals.normaliser[slot]
+
+    def _place(self, row: Expr, key: Expr) -> Place:
+        return Place(self.head(row), self.position(row), key)
+
+
+def forward_tasks(args: Any, variant: Variant, size: int) -> Expr:
+    queries, heads = args.q.shape[1:3]
+    if variant.has("cu_seqlens_q"):
+        return heads * (quotient(queries, size) + args.batch)
+    return heads * args.batch * tiles_in(queries, size)
+
+
+def forward_tile(task: Expr, args: Any, variant: Variant, size: int) -> QueryTile:
+    """Neighbouring tasks share their keys, and a sequence's last tile, the longest if causal, comes first."""
+    queries, heads = args.q.shape[1:3]
+    if variant.has("cu_seqlens_q"):
+        per_head = quotient(queries, size) + args.batch
+        head, number = settled(quotient(task, per_head)), settled(remainder(task, per_head))
+        batch = _sequence_with_tile(args, number, size)
+        from_end = number - _first_tile(args, batch, size)
+    else:
+        from_end, rest = remainder(task, tiles_in(queries, size)), quotient(task, tiles_in(queries, size))
+        batch, head = settled(quotient(rest, heads)), settled(remainder(rest, heads))
+
+    scoring = Scoring.of(args, variant, batch)
+    tile = tiles_in(scoring.queries.length, size) - 1 - from_end
+    start = settled(T.Select(all_of(from_end >= 0, tile >= 0), tile * size, scoring.queries.length))
+    positions = Span(start, settled(minimum(start + size, scoring.queries.length)))
+    kv_head = settled(quotient(head, quotient(heads, args.k.shape[2])))
+    keys = _settled_span(scoring.keys_seen_by(positions))
+    return QueryTile(
+        scoring, kv_head, positions.stop - start, lambda i: start + i, lambda _: head, positions, keys
+    )
+
+
+def decode_tasks(args: Any, size: int) -> Expr:
+    entries, rows = args.lses.shape
+    return entries * tiles_in(rows, size)
+
+
+def decode_tile(
+    task: Expr, args: Any, variant: Variant, size: int, key_tile: int
+) -> tuple[QueryTile, Expr, Expr]:
+    """The queries of all the heads that share a key head, against one split of its keys.
+
+    Also returns the entry and the first row of its results.
+    """
+    queries, kv_heads, rows = args.q.shape[1], args.k.shape[2], args.lses.shape[1]
+    entry, first = (
+        settled(quotient(task, tiles_in(rows, size))),
+        settled(remainder(task, tiles_in(rows, size)) * size),
+    )
+    kv_head, rest = settled(remainder(entry, kv_heads)), quotient(entry, kv_heads)
+    scoring, split = (
+        Scoring.of(args, variant, settled(remainder(rest, args.batch))),
+        quotient(rest, args.batch),
+    )
+
+    visible = _settled_span(scoring.keys_seen_by(Span(0, queries)))
+    tiles = _settled_span(visible.tiles(key_tile))
+    share = tiles_in(tiles.stop - tiles.start, args.splits)
+    start, stop = ((tiles.start + n * share) * key_tile for n in (split, split + 1))
+    keys = _settled_span(Span(maximum(start, visible.start), minimum(stop, visible.stop)))
+
+    def position(i: Expr) -> Expr:
+        return remainder(first + i, queries)
+
+    def head(i: Expr) -> Expr:
+        return kv_head * quotient(rows, queries) + quotient(first + i, queries)
+
+    count = settled(minimum(rows - first, size))
+    return (
+        QueryTile(scoring, kv_head, count, position, head, Span(0, queries), keys, split == 0),
+        entry,
+        first,
+    )
+
+
+def _first_tile(args: Any, batch: Expr, size: int) -> Expr:
+    """Numbers the tiles of packed sequences, with at most one unused after each. It needs no max_seqlen."""
+    return quotient(clamp(args.cu_seqlens_q[batch], 0, args.q.shape[1]), size) + batch
+
+
+@T.macro
+def _sequence_with_tile(args: Any, number: Expr, size: int) -> Expr:
+    low, high = T.alloc_var("int32", init=0), T.alloc_var("int32", init=args.batch)
+    while low + 1 < high:
+        middle = (low + high) >> 1
+        if _first_tile(args, middle, size) <= number:
+            low = middle
+        else:
+            high = middle
+    return settled(low)
+
+
+def _settled_span(span: Span) -> Span:
+    return Span(settled(span.start), settled(span.stop))

@@ -1,0 +1,105 @@
+"""What happens to a score on its way from q . k to a weight, and its derivative."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import tilelang.language as T
+
+from attention.operands.dropout import survives
+from attention.operands.sequences import Sequence, key_sequence, query_sequence
+from attention.specs import Variant
+from fused_softmax.blocks import Band, Bounds, Mask, Span
+from fused_softmax.blocks.scalars import minimum
+from fused_softmax.blocks.scores import MINUS_INFINITY
+from fused_softmax.cpu.storage import widened
+from fused_softmax.runtime.tracing import Buffer, Expr
+
+
+@dataclass(frozen=True)
+class Place:
+    """Of one score. It may lie past the end of a sequence, where a tile does."""
+
+    head: Expr
+    query: Expr
+    key: Expr
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """For sequence number `batch`."""
+
+    args: Any
+    variant: Variant
+    batch: Expr
+    queries: Sequence
+    keys: Sequence
+
+    @classmethod
+    def of(cls, args: Any, variant: Variant, batch: Expr) -> "Scoring":
+        return cls(
+            args, variant, batch, query_sequence(args, variant, batch), key_sequence(args, variant, batch)
+        )
+
+    @property
+    def band(self) -> Band:
+        return Band(self.args.left, self.args.right, offset=self.keys.length - self.queries.length)
+
+    @property
+    def mask(self) -> Mask:
+        """The part of masking that follows from positions, and so lets whole tiles be skipped."""
+        return Bounds(cols=self.keys.length) & self.band
+
+    def keys_seen_by(self, queries: Span) -> Span:
+        any_query = queries.start < queries.stop
+        return self.band.narrow(queries, Span(0, T.Select(any_query, self.keys.length, 0)))
+
+    def queries_that_see(self, keys: Span) -> Span:
+        return self.band.transposed().narrow(keys, Span(0, self.queries.length))
+
+    @property
+    def softmax_scale(self) -> Expr:
+        """What `score` leaves for the exponential to apply."""
+        return 1.0 if self.variant.scales_first else self.args.scale
+
+    @property
+    def changes_products(self) -> bool:
+        return self.variant.scales_first or self.variant.has("attn_mask")
+
+    def score(self, product: Expr, at: Place) -> Expr:
+        """Scaled, then capped, then biased, then masked by `attn_mask`."""
+        args, variant = self.args, self.variant
+        score = product * args.scale if variant.scales_first else product
+        if variant.softcap:
+            score = args.softcap * self._squashed(product)
+        if variant.has("alibi_slopes"):
+            behind = at.query + self.band.offset - at.key
+            distance = T.cast(T.max(behind, -behind), "float32")
+            score -= _broadcast(args.alibi_slopes, self.batch, at.head) * distance
+        if variant.has("attn_mask"):
+            column = at.key + self.keys.start if variant.has("cache_leftpad") else at.key
+            entry = _broadcast(args.attn_mask, self.batch, at.head, at.query, column)
+            if dict(variant.optional)["attn_mask"] == "bool":
+                return T.Select(T.cast(entry, "bool"), score, MINUS_INFINITY)
+            return T.Select(widened(entry) == MINUS_INFINITY, MINUS_INFINITY, score + widened(entry))
+        return score
+
+    def slope(self, product: Expr) -> Expr:
+        """The derivative of the score by the scaled product."""
+        return 1 - self._squashed(product) * self._squashed(product) if self.variant.softcap else 1.0
+
+    def survives(self, at: Place) -> Expr:
+        return (
+            survives(self.args, self.batch, at.head, at.query, at.key) if self.variant.has("seed") else True
+        )
+
+    @property
+    def survivor_scale(self) -> Expr:
+        return self.args.survivor_scale if self.variant.has("seed") else 1.0
+
+    def _squashed(self, product: Expr) -> Expr:
+        return T.tanh(product * (self.args.scale / self.args.softcap))
+
+
+def _broadcast(tensor: Buffer, *index: Expr) -> Expr:
+    """Clamping serves both a dimension of 1 and a place past the end."""
+    return tensor[tuple(minimum(i, size - 1) for i, size in zip(index, tensor.shape, strict=True))]
