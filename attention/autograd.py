@@ -66,7 +66,7 @@ torch.library.register_autograd(ops.merge, _merge_gradients, setup_context=_save
 
 
 def without_gradient(results: Sequence[Tensor], inputs: Sequence[Any], message: str) -> Sequence[Tensor]:
-    """For `results` computed under no_grad: asking for the gradient of `inputs` is then an error, not a zero."""
+    """For `results` computed under no_grad: makes the gradient of `inputs` an error, not a zero."""
     needing = [x for x in inputs if x is not None and x.requires_grad]
     if not needing or not torch.is_grad_enabled():
         return results

@@ -1,4 +1,4 @@
-"""Checks of attention's arguments that need no look at their values. Each error names the argument and the remedy."""
+"""Checks of attention's arguments that need no look at their values."""
 
 from collections.abc import Collection, Sequence
 from numbers import Integral, Real
@@ -47,7 +47,7 @@ def check_keys(
     heads, kv_heads = q.shape[-2], k.shape[-2]
     if (heads % kv_heads if kv_heads > 0 else heads) != 0:
         raise ValueError(
-            f"q's {heads} heads must be a multiple of {names[0]}'s {kv_heads}; the order is ({', '.join(axes)})"
+            f"q's {heads} heads must be a multiple of {names[0]}'s {kv_heads}, in ({', '.join(axes)})"
         )
 
 

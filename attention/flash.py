@@ -68,7 +68,7 @@ def flash_attn_varlen_func(
     attn_mask: Tensor | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """`flash_attn_func` on (total, heads, dim) tensors. Sequence `i` is `cu_seqlens[i]` to `cu_seqlens[i + 1]`.
+    """`flash_attn_func` on (total, heads, dim) tensors. Sequence `i` starts at token `cu_seqlens[i]`.
 
     With `block_table`, k and v are (pages, page_size, heads, dim), and there is no gradient.
     """
@@ -105,13 +105,13 @@ def flash_attn_varlen_func(
 
 
 def flash_attn_qkvpacked_func(qkv: Tensor, *arguments: Any, **options: Any) -> Any:
-    """`flash_attn_func` on (batch, seq, 3, heads, dim). The other arguments follow as they do there."""
+    """`flash_attn_func` on (batch, seq, 3, heads, dim). The other arguments are the same."""
     q, k, v = _unpack("qkv", qkv, DENSE)
     return flash_attn_func(q, k, v, *arguments, **options)
 
 
 def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *arguments: Any, **options: Any) -> Any:
-    """`flash_attn_func` with `kv` as (batch, seq, 2, heads, dim). The other arguments follow as they do there."""
+    """`flash_attn_func` with `kv` as (batch, seq, 2, heads, dim). The other arguments are the same."""
     k, v = _unpack("kv", kv, DENSE)
     return flash_attn_func(q, k, v, *arguments, **options)
 
@@ -119,7 +119,7 @@ def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *arguments: Any, **options: 
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *arguments: Any, **options: Any
 ) -> Any:
-    """`flash_attn_varlen_func` on (total, 3, heads, dim). The other arguments follow as they do there."""
+    """`flash_attn_varlen_func` on (total, 3, heads, dim). The other arguments are the same."""
     q, k, v = _unpack("qkv", qkv, PACKED)
     return flash_attn_varlen_func(
         q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *arguments, **options
@@ -127,7 +127,7 @@ def flash_attn_varlen_qkvpacked_func(
 
 
 def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *arguments: Any, **options: Any) -> Any:
-    """`flash_attn_varlen_func` with `kv` as (total, 2, heads, dim). The other arguments follow as they do there."""
+    """`flash_attn_varlen_func` with `kv` as (total, 2, heads, dim). The other arguments are the same."""
     k, v = _unpack("kv", kv, PACKED)
     return flash_attn_varlen_func(q, k, v, *arguments, **options)
 
@@ -152,9 +152,8 @@ def _attend(problem: Problem, dropout_p: float, with_probabilities: bool) -> tup
         )
         return out, lse, q.new_empty(0)
 
-    if (
-        dropout_p > 0
-    ):  # drawn by PyTorch on the device, so that checkpointing and CUDA graphs treat it as theirs
+    if dropout_p > 0:
+        # PyTorch draws it on the device, so checkpointing restores it and a CUDA graph advances it.
         seed = torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=q.device)
         problem = problem._replace(seed=seed, dropout_p=dropout_p)
     out, lse, shift, normaliser = ops.attention(*problem)

@@ -23,8 +23,8 @@ def merge_attention_states(
     check_dtype("lses", lses.dtype, (torch.float32,))
     if outs.dim() not in (4, 5) or outs.shape[0] == 0 or not 1 <= outs.shape[-1] <= MAX_HEAD_DIM:
         raise ValueError(
-            f"outs must hold one or more (batch, seq, heads, dim) or (total, heads, dim), with dim up to {MAX_HEAD_DIM}; "
-            f"stacked it is {tuple(outs.shape)}"
+            "outs must hold one or more (batch, seq, heads, dim) or (total, heads, dim), "
+            f"with dim up to {MAX_HEAD_DIM}; stacked it is {tuple(outs.shape)}"
         )
     wanted = (*outs.shape[:-3], outs.shape[-2], outs.shape[-3])
     if lses.shape != wanted:

@@ -40,9 +40,8 @@ def with_options(problem: Problem, options: Options) -> Problem:
         check_companion("attn_mask", mask, q, (torch.bool, *DTYPES))
         scores = (batch, heads, problem.max_seqlen_q, problem.max_seqlen_k)
         mask = check_broadcast("attn_mask", mask, scores, "batch, heads, queries, keys")
-        mask = (
-            mask if mask.numel() > 0 else mask.new_zeros((1, 1, 1, 1))
-        )  # kernels need an element to clamp to
+        if mask.numel() == 0:  # kernels need an element to clamp to
+            mask = mask.new_zeros((1, 1, 1, 1))
     left, right = check_window(options.window_size, options.causal)
     return problem._replace(
         attn_mask=mask,

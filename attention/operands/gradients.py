@@ -18,18 +18,18 @@ Add = Callable[[Buffer, tuple[Expr, ...], Expr], None]  # (tensor, index, value)
 
 @dataclass(frozen=True)
 class QueryTotals:
-    """The LSE in two parts, since one float cannot hold both a large shift and log(sum); and out . dout - dlse."""
+    """The LSE is in two parts, since one float cannot hold both a large shift and log(sum)."""
 
     shift: Expr
     normaliser: Expr
-    delta: Expr
+    delta: Expr  # out . dout - dlse
 
 
 @T.macro
 def backpropagate(
     scoring: Scoring, at: Place, product: Expr, dweight: Expr, totals: QueryTotals, add: Add
 ) -> Any:
-    """From q . k, which is -inf outside the band, and dout . v: the weight, and the scaled product's gradient."""
+    """From q . k (-inf outside the band) and dout . v: the weight, and the scaled product's gradient."""
     score = scoring.score(product, at)
     in_band = product != MINUS_INFINITY if scoring.variant.scales_first else True
     difference = T.Select(in_band, score - totals.shift, MINUS_INFINITY)

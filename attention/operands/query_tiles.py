@@ -18,7 +18,7 @@ from fused_softmax.runtime.tracing import Expr, settled
 
 @dataclass(frozen=True)
 class QueryTile:
-    """`count` rows that share a key head. Row `i` is query `position(i)`, one of `positions`, of `head(i)`."""
+    """`count` rows that share a key head. Row `i` is query `position(i)`, in `positions`, of `head(i)`."""
 
     scoring: Scoring
     kv_head: Expr

@@ -1,4 +1,4 @@
-"""The parameters of the programs. All sizes and strides are run-time values, except a GPU's head dimensions."""
+"""The parameters of the programs. Sizes and strides are run-time values, except a GPU's head dimensions."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -56,7 +56,7 @@ def forward_parameters(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
 
 
 def decode_parameters(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
-    """The results have an entry for each (split, sequence, key head), and in it a row for each (head, query)."""
+    """The results have an entry per (split, sequence, key head), and in it a row per (head, query)."""
     declare, _, value_dim = _declarer_and_widths(spec)
     return {
         **_problem(spec),
@@ -67,7 +67,7 @@ def decode_parameters(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
 
 
 def backward_parameters(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
-    """A gradient that a task owns is written as it is. The others are summed in float32, with a copy per split."""
+    """A gradient that a task owns is written as it is. Others are summed in float32, a copy per split."""
     declare, dim, value_dim = _declarer_and_widths(spec)
     dtype = spec.variant.dtype
     if declare.on_cpu:

@@ -53,7 +53,7 @@ class OnlineSoftmax:
 
     @T.inline
     def include(self, extras: Buffer) -> None:
-        """A step that takes in one more element of each row, given as row values, such as an attention sink."""
+        """A step that takes in one more element of each row, as row values: an attention sink, say."""
         self._raise_max(extras)
         if self._rows.leads_its_rows:
             for slot in self._rows.each_slot():

@@ -68,11 +68,15 @@ def flash_attns_formula(q, k, v, window_size=(None, None), alibi_slopes=None, at
     if q.numel() == 0:
         return reference.attention(q, k, v)
     queries, keys = (torch.arange(-x.shape[1], 0, device=q.device) for x in (q, k))
-    bias = 0 if alibi_slopes is None else -alibi_slopes.double()[:, None, None] * (queries[:, None] - keys).abs()
+    bias = (
+        0 if alibi_slopes is None else -alibi_slopes.double()[:, None, None] * (queries[:, None] - keys).abs()
+    )
     if attn_mask is not None:
         bias = bias + (attn_mask if attn_mask.is_floating_point() else torch.where(attn_mask, 0, -INF))
     options |= {"dropout_mask": options.pop("survivors", None), "attn_bias": bias, "window_size": window_size}
-    out, _, lse = attention_ref()(q.double(), k.double(), v.double(), **options, upcast=False, return_lse=True)
+    out, _, lse = attention_ref()(
+        q.double(), k.double(), v.double(), **options, upcast=False, return_lse=True
+    )
     return out.nan_to_num(0), lse  # it has NaN for a row that only the bias empties
 
 
@@ -83,7 +87,9 @@ def test_against_float64_and_flash_attn(backend, combination):
     options.pop("deterministic", None)
     lengths = options.pop("lengths", [(q.shape[1], k.shape[1])] * len(q))
     exact = one_by_one(flash_attns_formula, lengths)(q, k, v, **options)[0]
-    assert_accurate(out, exact, one_by_one(reference.attention, lengths)(q, k, v, **options, dtype=q.dtype)[0])
+    assert_accurate(
+        out, exact, one_by_one(reference.attention, lengths)(q, k, v, **options, dtype=q.dtype)[0]
+    )
 
 
 @on("cpu", "avx2", "portable")

@@ -1,0 +1,187 @@
+import random
+
+import pytest
+import torch
+
+from attention import flash_attn_func, flash_attn_with_kvcache, reference
+from fused_softmax.runtime import targets
+from tests.attention.problems import inputs, int32, one_by_one, scalars
+from tests.support import NAN, assert_accurate, assert_values, on, spread_out, surrounded_by_nan
+
+CAPACITY = 420
+# Between them they have every two of these both together and apart.
+LAYOUTS = ["", "paged batch_idx leftpad interleaved options", "paged halves", "batch_idx halves options"]
+LAYOUTS += ["leftpad halves", "interleaved"]
+
+
+class Session:
+    """A cache in one of the layouts, and beside it each sequence's keys and values in a plain tensor."""
+
+    def __init__(self, backend, words, lengths, heads=(4, 2), dims=(64, 64), dtype=None, page=7):
+        self.backend, self.heads, self.dims, self.dtype = backend, heads, dims, dtype
+        batch, self.lengths, self.words = len(lengths), lengths, words
+        self.slots = torch.randperm(batch + 1)[:batch] if "batch_idx" in words else torch.arange(batch)
+        self.pads = [min(3 + 70 * b, n) if "leftpad" in words else 0 for b, n in enumerate(lengths)]
+        self.plain = [backend.randn(batch + 1, CAPACITY, heads[1], dim, dtype=dtype) for dim in dims]
+        for x in self.plain:
+            for slot, pad, length in zip(self.slots, self.pads, lengths, strict=True):
+                x[slot, :pad], x[slot, length:] = NAN, NAN
+        self.table = torch.randperm((batch + 1) * CAPACITY // page, device=backend.device).int()
+        self.caches = [surrounded_by_nan(self._as_cache(x)) for x in self.plain]
+        angles = torch.randn(CAPACITY, dims[0] // 4, device=backend.device)
+        rotary = {
+            "rotary_cos": angles.cos().to(dtype or backend.dtype),
+            "rotary_sin": angles.sin().to(dtype or backend.dtype),
+        }
+        choices = {
+            "paged": {"block_table": self.table.view(batch + 1, -1)},
+            "batch_idx": {"cache_batch_idx": int32(backend, self.slots)},
+            "leftpad": {"cache_leftpad": int32(backend, self.pads)},
+            "interleaved": rotary,
+            "halves": rotary | {"rotary_interleaved": False},
+        }
+        self.layout = {name: value for word in words for name, value in choices.get(word, {}).items()}
+
+    def check_step(self, queries, new, num_splits=0, **options):
+        backend, batch = self.backend, len(self.lengths)
+        q = backend.randn(batch, queries, self.heads[0], self.dims[0], dtype=self.dtype)
+        k, v = (backend.randn(batch, new, self.heads[1], dim, dtype=self.dtype) for dim in self.dims)
+        if "options" in self.words:
+            options |= {"softcap": 3.0, "alibi_slopes": torch.rand(1, self.heads[0], device=q.device) / 50}
+            options |= {"learnable_sink": backend.randn(self.heads[0], dtype=self.dtype)}
+            options |= {"attn_mask": backend.randn(batch, self.heads[0], queries, CAPACITY, dtype=self.dtype)}
+        where = {"cache_seqlens": int32(backend, self.lengths), "num_splits": num_splits, **self.layout}
+        out, lse = flash_attn_with_kvcache(q, *self.caches, k, v, **where, **options, return_softmax_lse=True)
+
+        q = self._rotated(q, advancing="causal" in options or "window_size" in options)
+        for plain, cache, appended in zip(self.plain, self.caches, (self._rotated(k), v), strict=True):
+            for slot, length, tokens in zip(self.slots, self.lengths, appended, strict=True):
+                plain[slot, length : length + new] = tokens
+            assert_accurate(cache, self._as_cache(plain).double(), self._as_cache(plain), what="the cache")
+        self.lengths = [length + new for length in self.lengths]
+
+        k, v = (self._unpadded(x[self.slots], 0) for x in self.plain)
+        options |= {"attn_mask": self._unpadded(options["attn_mask"], -1)} if "attn_mask" in options else {}
+        spans = [(queries, length - pad) for length, pad in zip(self.lengths, self.pads, strict=True)]
+        exact, plain, single = (
+            one_by_one(reference.attention, spans)(q, k, v, **options, dtype=dtype)
+            for dtype in (torch.float64, q.dtype, torch.float32)
+        )
+        assert_accurate(out, exact[0], plain[0])
+        assert_accurate(lse, exact[1], (plain if "rotary_cos" in self.layout else single)[1], what="lse")
+
+    def _as_cache(self, x):
+        return x.view(len(self.table), -1, *x.shape[2:])[self.table.argsort()] if "paged" in self.words else x
+
+    def _unpadded(self, x, axis):
+        return torch.stack([row.roll(-pad, axis) for row, pad in zip(x, self.pads, strict=True)])
+
+    def _rotated(self, x, advancing=True):
+        if "rotary_cos" not in self.layout:
+            return x
+        positions = torch.tensor(self.lengths)[:, None] + torch.arange(x.shape[1]) * advancing
+        tables = self.layout["rotary_cos"], self.layout["rotary_sin"]
+        return reference.rotate(x, *tables, positions, "interleaved" in self.words).to(x.dtype)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_decoding(backend, layout):
+    session = Session(backend, layout.split(), [0, 127, 400])
+    session.check_step(1, 1)
+    session.check_step(3, 3, num_splits=1, causal=True)
+    session.check_step(2, 5, num_splits=3)
+    session.check_step(5, 2, num_splits=9, window_size=(150, 1))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[:2])
+def test_a_prompt_takes_the_forward_kernel_or_is_split(backend, layout):
+    session = Session(backend, layout.split(), [0, 90])
+    session.check_step(140, 140, causal=True)
+    session.check_step(70, 70, num_splits=2, causal=True)
+
+
+@pytest.mark.parametrize("page", [1, 60, CAPACITY])
+def test_any_page_size(backend, page):
+    Session(backend, ["paged", "halves"], [59, CAPACITY - 2], page=page).check_step(2, 2, causal=True)
+
+
+@on("cpu", "sm_86")
+@pytest.mark.parametrize("dims", [(256, 256), (20, 44)], ids=str)
+def test_head_dimensions(backend, dims):
+    Session(backend, [], [5, 300], heads=(7, 1), dims=dims, dtype=torch.float16).check_step(1, 1)
+
+
+@on("cpu", "avx2", "portable")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_random_problems(backend, dtype):
+    rng = random.Random(0)
+    for _ in range(25):
+        kv_heads, dims = rng.randint(1, 3), (rng.randint(8, 256), rng.randint(8, 256))
+        lengths, heads = [rng.randrange(400) for _ in range(2)], (kv_heads * rng.randint(1, 5), kv_heads)
+        session = Session(backend, ["paged", "halves"], lengths, heads, dims, dtype)
+        session.check_step(rng.randint(1, 6), rng.randint(1, 6), rng.randrange(5), causal=True)
+
+
+@pytest.mark.parametrize("num_splits", [0, 1, 4])
+def test_nan_in_unused_slots_has_no_effect(backend, num_splits):
+    cache = scalars(backend, [1, 3] + [NAN] * 126)
+    out = flash_attn_with_kvcache(scalars(backend, [0]), cache, cache, cache_seqlens=2, num_splits=num_splits)
+    assert_values(out, 2)
+
+
+@on("cpu")
+def test_without_lengths_the_whole_cache_counts(backend):
+    q, k, v = inputs(backend, 40, 100)
+    assert torch.equal(flash_attn_with_kvcache(q, k, v, causal=True), flash_attn_func(q, k, v, causal=True))
+
+
+def test_a_sequence_depends_neither_on_its_neighbours_nor_on_strides(backend):
+    q, k, v = inputs(backend, 1, 300, batch=3)
+    lengths = int32(backend, [300, 200, 7])
+    both = flash_attn_with_kvcache(q, spread_out(k, 0), spread_out(v, 1), cache_seqlens=lengths, num_splits=3)
+    alone = flash_attn_with_kvcache(q[1:2], k[1:2], v[1:2], cache_seqlens=200, num_splits=3)
+    assert torch.equal(both[1:2], alone)
+
+
+def test_a_decode_loop_compiles_nothing_after_its_first_step(backend):
+    session = Session(backend, ["paged", "halves"], [0, 1])
+    session.check_step(1, 1)
+    loaded = targets._load.cache_info().misses
+    for new in (1, 200, 1, 130):
+        session.check_step(1, new)
+    assert targets._load.cache_info().misses == loaded
+
+
+HOSTILE = [
+    ("cache_seqlens", [CAPACITY - 1, 5]),
+    ("cache_seqlens", [2**31 - 1, 5]),
+    ("cache_seqlens", [-(2**31), 5]),
+    ("cache_batch_idx", [3, 1]),
+    ("cache_batch_idx", [-1, 1]),
+    ("cache_leftpad", [2**31 - 1, -9]),
+    ("block_table", [[-1] * 60, [10**6] * 60, [2**31 - 1] * 60]),
+]
+
+
+@pytest.mark.parametrize(("name", "values"), HOSTILE, ids=lambda value: str(value)[:20])
+def test_bad_indices_raise_on_the_cpu_and_stay_in_bounds_on_a_gpu(backend, name, values):
+    layout = Session(backend, LAYOUTS[1].split(), [5, 5]).layout | {"cache_seqlens": int32(backend, [5, 5])}
+    memory = backend.tensor(torch.ones(2, 182, 9, 2, 64))
+    q, k, v = inputs(backend, 2, 2, heads=4, batch=2)
+    arguments = layout | {name: int32(backend, values)}
+    if backend.is_cpu:
+        with pytest.raises(ValueError, match=f"{name} must hold values from 0 to"):
+            flash_attn_with_kvcache(q, *memory[:, 1:-1, 1:-1], k, v, **arguments)
+    else:
+        assert flash_attn_with_kvcache(q, *memory[:, 1:-1, 1:-1], k, v, **arguments).isfinite().all()
+        memory[:, 1:-1, 1:-1] = 1
+    assert_values(memory, 1)
+
+
+def test_a_gradient_is_refused_but_a_model_with_parameters_can_generate():
+    x = torch.randn(1, 1, 2, 8, requires_grad=True)
+    caches = torch.zeros(2, 1, 4, 2, 8)
+    out = flash_attn_with_kvcache(x, *caches, x, x, cache_seqlens=0)
+    assert torch.equal(out, x) and not caches.requires_grad
+    with pytest.raises(NotImplementedError, match="flash_attn_with_kvcache has no backward"):
+        out.sum().backward()
