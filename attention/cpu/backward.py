@@ -6,7 +6,7 @@ import tilelang.language as T
 from tilelang.cpu.language import Kernel
 
 from attention.cpu.steps import gather, keys_of_step, steps_over
-from attention.operands.gradients import QueryTotals, Worker, backpropagate
+from attention.operands.gradients import QueryTotals, Worker, backpropagate, recompute
 from attention.operands.scoring import Place, Scoring
 from attention.operands.sequences import RowSet
 from attention.operands.signature import backward_parameters
@@ -35,6 +35,28 @@ def backward(spec: CpuBackward) -> PrimFunc:
     return backward
 
 
+class TileTotals:
+    """The `QueryTotals` of each slot. Slots past the last query have a normaliser of 0."""
+
+    def __init__(self, tile: Columns) -> None:
+        self.shift, self.normaliser, self.delta, self.dlse = (tile.row_values(0.0) for _ in range(4))
+
+    def __getitem__(self, slot: Expr) -> QueryTotals:
+        return QueryTotals(self.shift[slot], self.normaliser[slot], self.delta[slot])
+
+    @T.inline
+    def load(self, args: Any, rows: RowSet) -> None:
+        """`args.delta` comes as -dlse. This completes it there too, for the sinks' gradient."""
+        for i in T.serial(rows.count):
+            slot, row, head = rows.index(i)
+            both = T.meta_var([T.address_of(tensor[slot, row, head, 0]) for tensor in (args.out, args.dout)])
+            self.dlse[i] = -args.delta[slot, head, row]
+            args.delta[slot, head, row] += T.call_extern("float32", "row_dot", *both, args.out.shape[3])
+            self.shift[i] = args.shift[slot, head, row]
+            self.normaliser[i] = args.normaliser[slot, head, row]
+            self.delta[i] = args.delta[slot, head, row]
+
+
 @T.macro
 def _query_tile(
     spec: CpuBackward, scoring: Scoring, queries: Span, heads: tuple[Expr, Expr], split: Expr
@@ -47,7 +69,8 @@ def _query_tile(
     tiles = [Columns(spec.queries, spec.keys) for _ in range(2)]
     dq = Columns(spec.queries, MAX_HEAD_DIM).first(args.q.shape[3])
     dq.zero()
-    shift, normaliser, delta = _load_totals(args, rows, dq)
+    totals = TileTotals(dq)
+    totals.load(args, rows)
 
     visible = scoring.keys_seen_by(queries)
     for step in steps_over(visible, spec.keys):
@@ -59,14 +82,13 @@ def _query_tile(
         multiply(pack.along_rows(gather(args.v, key_rows, spec.keys)), dout_t, into=panel_of(grads))
         if not scoring.mask.keeps_all(queries, keys):
             weights.scale_and_mask(mask=scoring.mask, origin=(queries.start, keys.start))
+        corner = Place(head, queries.start, keys.start)
+        if spec.variant.dtype == "float32" and weights.count == visible.stop - visible.start:
+            _refine_delta(scoring, corner, weights, grads, totals)
         for j in T.serial(weights.count):
             for i in weights.each_slot():
-                at, totals = (
-                    Place(head, queries.start + i, keys.start + j),
-                    QueryTotals(shift[i], normaliser[i], delta[i]),
-                )
                 weight, grad = backpropagate(
-                    scoring, at, weights.buffer[j, i], grads.buffer[j, i], totals, _add
+                    scoring, corner.moved(i, j), weights.buffer[j, i], grads.buffer[j, i], totals[i], _add
                 )
                 weights.buffer[j, i] = weight
                 grads.buffer[j, i] = grad * args.scale
@@ -82,17 +104,17 @@ def _query_tile(
 
 
 @T.macro
-def _load_totals(args: Any, rows: RowSet, tile: Columns) -> tuple[Buffer, Buffer, Buffer]:
-    """Slots past the last query get a normaliser of 0. It also completes `delta`, for the sinks' gradient."""
-    shift, normaliser, delta = [tile.row_values(0.0) for _ in range(3)]
-    for i in T.serial(rows.count):
-        slot, row, head = rows.index(i)
-        both = T.meta_var([T.address_of(tensor[slot, row, head, 0]) for tensor in (args.out, args.dout)])
-        args.delta[slot, head, row] += T.call_extern("float32", "row_dot", *both, args.out.shape[3])
-        shift[i] = args.shift[slot, head, row]
-        normaliser[i] = args.normaliser[slot, head, row]
-        delta[i] = args.delta[slot, head, row]
-    return shift, normaliser, delta
+def _refine_delta(
+    scoring: Scoring, corner: Place, products: Columns, dweights: Columns, totals: TileTotals
+) -> None:
+    """With few keys, dweight - delta cancels. Summed from the dweights, delta shares their rounding errors."""
+    sums = products.row_values(0.0)
+    for j in T.serial(products.count):
+        for i in products.each_slot():
+            probability, dropout = recompute(scoring, corner.moved(i, j), products.buffer[j, i], totals[i])
+            sums[i] += probability * (dweights.buffer[j, i] * dropout)
+    for i in products.each_slot():
+        totals.delta[i] = sums[i] - totals.dlse[i]
 
 
 def _sums(tensor: Buffer, split: Expr, rows: RowSet) -> Panel:

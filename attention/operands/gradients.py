@@ -26,25 +26,28 @@ class QueryTotals:
 
 
 @T.macro
-def backpropagate(
-    scoring: Scoring, at: Place, product: Expr, dweight: Expr, totals: QueryTotals, add: Add
-) -> Any:
-    """From q . k (-inf outside the band) and dout . v: the weight, and the scaled product's gradient."""
+def recompute(scoring: Scoring, at: Place, product: Expr, totals: QueryTotals) -> tuple[Expr, Expr]:
+    """From q . k (-inf outside the band): the probability, and what dropout multiplies it by."""
     score = scoring.score(product, at)
     in_band = product != MINUS_INFINITY if scoring.variant.scales_first else True
     difference = T.Select(in_band, score - totals.shift, MINUS_INFINITY)
     # A huge score may round differently than it did in the forward pass, and must not overflow.
-    probability = (
-        scaled_exp(T.Select(difference > 0, 0.0, difference), scoring.softmax_scale) * totals.normaliser
-    )
-    dropout = T.Select(scoring.survives(at), scoring.survivor_scale, 0.0)
+    power = scaled_exp(T.Select(difference > 0, 0.0, difference), scoring.softmax_scale)
+    return power * totals.normaliser, T.Select(scoring.survives(at), scoring.survivor_scale, 0.0)
+
+
+@T.macro
+def backpropagate(
+    scoring: Scoring, at: Place, product: Expr, dweight: Expr, totals: QueryTotals, add: Add
+) -> Any:
+    """From q . k and dout . v: the weight, and the scaled product's gradient."""
+    probability, dropout = recompute(scoring, at, product, totals)
     dscore = probability * (dweight * dropout - totals.delta)
     if scoring.variant.has("dmask"):
         _record(scoring, at, scoring.args.dmask, dscore, add)
     if scoring.variant.has("probabilities"):
-        _record(
-            scoring, at, scoring.args.probabilities, T.Select(dropout > 0, probability, -probability), add
-        )
+        signed = T.Select(dropout > 0, probability, -probability)
+        _record(scoring, at, scoring.args.probabilities, signed, add)
     return probability * dropout, dscore * scoring.slope(product)
 
 

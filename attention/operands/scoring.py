@@ -23,6 +23,9 @@ class Place:
     query: Expr
     key: Expr
 
+    def moved(self, queries: Expr, keys: Expr) -> "Place":
+        return Place(self.head, self.query + queries, self.key + keys)
+
 
 @dataclass(frozen=True)
 class Scoring:

@@ -14,7 +14,7 @@ LAYOUTS = ["", "paged batch_idx leftpad interleaved options", "paged halves", "b
 LAYOUTS += ["leftpad halves", "interleaved"]
 
 
-class Session:
+class Decoder:
     """A cache in one of the layouts, and beside it each sequence's keys and values in a plain tensor."""
 
     def __init__(self, backend, words, lengths, heads=(4, 2), dims=(64, 64), dtype=None, page=7):
@@ -86,29 +86,29 @@ class Session:
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_decoding(backend, layout):
-    session = Session(backend, layout.split(), [0, 127, 400])
-    session.check_step(1, 1)
-    session.check_step(3, 3, num_splits=1, causal=True)
-    session.check_step(2, 5, num_splits=3)
-    session.check_step(5, 2, num_splits=9, window_size=(150, 1))
+    decoder = Decoder(backend, layout.split(), [0, 127, 400])
+    decoder.check_step(1, 1)
+    decoder.check_step(3, 3, num_splits=1, causal=True)
+    decoder.check_step(2, 5, num_splits=3)
+    decoder.check_step(5, 2, num_splits=9, window_size=(150, 1))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[:2])
 def test_a_prompt_takes_the_forward_kernel_or_is_split(backend, layout):
-    session = Session(backend, layout.split(), [0, 90])
-    session.check_step(140, 140, causal=True)
-    session.check_step(70, 70, num_splits=2, causal=True)
+    decoder = Decoder(backend, layout.split(), [0, 90])
+    decoder.check_step(140, 140, causal=True)
+    decoder.check_step(70, 70, num_splits=2, causal=True)
 
 
 @pytest.mark.parametrize("page", [1, 60, CAPACITY])
 def test_any_page_size(backend, page):
-    Session(backend, ["paged", "halves"], [59, CAPACITY - 2], page=page).check_step(2, 2, causal=True)
+    Decoder(backend, ["paged", "halves"], [59, CAPACITY - 2], page=page).check_step(2, 2, causal=True)
 
 
 @on("cpu", "sm_86")
 @pytest.mark.parametrize("dims", [(256, 256), (20, 44)], ids=str)
 def test_head_dimensions(backend, dims):
-    Session(backend, [], [5, 300], heads=(7, 1), dims=dims, dtype=torch.float16).check_step(1, 1)
+    Decoder(backend, [], [5, 300], heads=(7, 1), dims=dims, dtype=torch.float16).check_step(1, 1)
 
 
 @on("cpu", "avx2", "portable")
@@ -118,8 +118,8 @@ def test_random_problems(backend, dtype):
     for _ in range(25):
         kv_heads, dims = rng.randint(1, 3), (rng.randint(8, 256), rng.randint(8, 256))
         lengths, heads = [rng.randrange(400) for _ in range(2)], (kv_heads * rng.randint(1, 5), kv_heads)
-        session = Session(backend, ["paged", "halves"], lengths, heads, dims, dtype)
-        session.check_step(rng.randint(1, 6), rng.randint(1, 6), rng.randrange(5), causal=True)
+        decoder = Decoder(backend, ["paged", "halves"], lengths, heads, dims, dtype)
+        decoder.check_step(rng.randint(1, 6), rng.randint(1, 6), rng.randrange(5), causal=True)
 
 
 @pytest.mark.parametrize("num_splits", [0, 1, 4])
@@ -144,11 +144,11 @@ def test_a_sequence_depends_neither_on_its_neighbours_nor_on_strides(backend):
 
 
 def test_a_decode_loop_compiles_nothing_after_its_first_step(backend):
-    session = Session(backend, ["paged", "halves"], [0, 1])
-    session.check_step(1, 1)
+    decoder = Decoder(backend, ["paged", "halves"], [0, 1])
+    decoder.check_step(1, 1)
     loaded = targets._load.cache_info().misses
     for new in (1, 200, 1, 130):
-        session.check_step(1, new)
+        decoder.check_step(1, new)
     assert targets._load.cache_info().misses == loaded
 
 
@@ -165,7 +165,7 @@ HOSTILE = [
 
 @pytest.mark.parametrize(("name", "values"), HOSTILE, ids=lambda value: str(value)[:20])
 def test_bad_indices_raise_on_the_cpu_and_stay_in_bounds_on_a_gpu(backend, name, values):
-    layout = Session(backend, LAYOUTS[1].split(), [5, 5]).layout | {"cache_seqlens": int32(backend, [5, 5])}
+    layout = Decoder(backend, LAYOUTS[1].split(), [5, 5]).layout | {"cache_seqlens": int32(backend, [5, 5])}
     memory = backend.tensor(torch.ones(2, 182, 9, 2, 64))
     q, k, v = inputs(backend, 2, 2, heads=4, batch=2)
     arguments = layout | {name: int32(backend, values)}
