@@ -7,10 +7,9 @@ from torch import Tensor
 
 from attention import checks, ops
 from attention.autograd import without_gradient
-from attention.checks import DENSE, PACKED
+from attention.checks import PACKED
 from attention.options import Options, Window, autocast, with_options
 from attention.problem import Problem
-from fused_softmax.checks import check_tensor
 
 
 def flash_attn_func(
@@ -102,42 +101,6 @@ def flash_attn_varlen_func(
     out, lse, probabilities = _attend(with_options(problem, options), dropout_p, return_attn_probs)
     out, lse = out.squeeze(0), lse.squeeze(0)
     return (out, lse, probabilities) if return_attn_probs else (out, lse) if return_lse else out
-
-
-def flash_attn_qkvpacked_func(qkv: Tensor, *arguments: Any, **options: Any) -> Any:
-    """`flash_attn_func` on (batch, seq, 3, heads, dim). The other arguments are the same."""
-    q, k, v = _unpack("qkv", qkv, DENSE)
-    return flash_attn_func(q, k, v, *arguments, **options)
-
-
-def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *arguments: Any, **options: Any) -> Any:
-    """`flash_attn_func` with `kv` as (batch, seq, 2, heads, dim). The other arguments are the same."""
-    k, v = _unpack("kv", kv, DENSE)
-    return flash_attn_func(q, k, v, *arguments, **options)
-
-
-def flash_attn_varlen_qkvpacked_func(
-    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *arguments: Any, **options: Any
-) -> Any:
-    """`flash_attn_varlen_func` on (total, 3, heads, dim). The other arguments are the same."""
-    q, k, v = _unpack("qkv", qkv, PACKED)
-    return flash_attn_varlen_func(
-        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *arguments, **options
-    )
-
-
-def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *arguments: Any, **options: Any) -> Any:
-    """`flash_attn_varlen_func` with `kv` as (total, 2, heads, dim). The other arguments are the same."""
-    k, v = _unpack("kv", kv, PACKED)
-    return flash_attn_varlen_func(q, k, v, *arguments, **options)
-
-
-def _unpack(name: str, packed: Tensor, axes: tuple[str, ...]) -> tuple[Tensor, ...]:
-    check_tensor(name, packed)
-    if packed.dim() != len(axes) + 1 or packed.shape[-3] != len(name):
-        wanted = ", ".join((*axes[:-2], str(len(name)), *axes[-2:]))
-        raise ValueError(f"{name} must be ({wanted}), not {tuple(packed.shape)}")
-    return packed.unbind(-3)
 
 
 def _attend(problem: Problem, dropout_p: float, with_probabilities: bool) -> tuple[Tensor, Tensor, Any]:

@@ -13,7 +13,7 @@ from fused_softmax.emulator.context import translation
 from fused_softmax.runtime.lowering import nvcc_identity
 from fused_softmax.runtime.targets import Gpu
 
-PLAIN = Variant("bfloat16", scales_first=False)
+PLAIN = Variant("bfloat16")
 
 
 def assemble(spec, arch, folder):
@@ -29,7 +29,7 @@ def assemble(spec, arch, folder):
 
 @pytest.mark.parametrize("dim", [64, 80, 128, 256])
 def test_ampere_attention_uses_mma_and_16_byte_copies(dim, tmp_path):
-    ptx, _ = assemble(planning.cuda_forward(PLAIN, dim, Gpu.named("sm_80")), "sm_80", tmp_path)
+    ptx, _ = assemble(planning.forward(PLAIN, (dim, dim), Gpu.named("sm_80")), "sm_80", tmp_path)
     assert "mma.sync" in ptx
     assert set(re.findall(r"cp\.async\.c[ag]\S* \[.*?\], \[.*?\], (\d+)", ptx)) == {"16"}
     assert "ld.global" not in ptx
@@ -37,12 +37,18 @@ def test_ampere_attention_uses_mma_and_16_byte_copies(dim, tmp_path):
 
 @pytest.mark.parametrize("dim", [64, 80, 128, 256])
 def test_hopper_attention_uses_wgmma_and_tma(dim, tmp_path):
-    ptx, registers = assemble(planning.cuda_forward(PLAIN, dim, Gpu.named("sm_90a")), "sm_90a", tmp_path)
+    ptx, registers = assemble(planning.forward(PLAIN, (dim, dim), Gpu.named("sm_90a")), "sm_90a", tmp_path)
     assert "wgmma.mma_async" in ptx and "cp.async.bulk.tensor" in ptx
     assert "mma.sync" not in ptx and "ld.global" not in ptx
     # setmaxnreg would wait for ever for registers that the block was not launched with.
     producer, consumer = map(int, re.findall(r"setmaxnreg\S+ (\d+)", ptx))
     assert producer + 2 * consumer <= 3 * registers
+
+
+@pytest.mark.parametrize(("program", "dim"), [(planning.backward, 64), (planning.decode, 128)])
+def test_backward_and_decode_use_tensor_cores(program, dim, tmp_path):
+    ptx, _ = assemble(program(PLAIN, (dim, dim), Gpu.named("sm_90a")), "sm_90a", tmp_path)
+    assert "mma.sync" in ptx and "cp.async" in ptx
 
 
 @pytest.mark.parametrize("width", [96, 4096, 32768])

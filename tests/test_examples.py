@@ -19,6 +19,7 @@ def run(*arguments):
     [
         ("examples.quickstart", "flash_attn_func, causal"),
         ("examples.custom_kernel", "It matches PyTorch"),
+        ("examples.train_gpt", "The cache gives the same text"),
         ("benchmarks --only log_softmax", "Speed-up"),
     ],
 )
@@ -26,7 +27,7 @@ def test_command(command, expected):
     assert expected in run("-m", *command.split())
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/softmax.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/softmax.md", "docs/attention.md", "docs/serving.md"])
 def test_the_code_in_the_docs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks

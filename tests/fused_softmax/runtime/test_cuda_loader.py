@@ -77,6 +77,10 @@ def calls():
     yield fused_softmax.softmax(x[0].expand(3, -1))
     yield attention.flash_attn_func(q, q[:, :99, :1], q[:, 1:100, 1:], causal=True)
     yield attention.flash_attn_func(q[:1, :1], q[:1], q[1:])
+    cache = torch.ones_like(q)
+    yield attention.flash_attn_with_kvcache(q[:, :1], cache, cache, q[:, 1:2], q[:, 1:2], cache_seqlens=9)
+    out = attention.flash_attn_func(q.requires_grad_(), q, q, deterministic=True)
+    yield from torch.autograd.grad(out, q, q)
 
 
 def main(arch):
