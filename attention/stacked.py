@@ -63,9 +63,9 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func` on (total, 3, heads, dim)."""
     q, k, v = _unpack("qkv", qkv, PACKED)
-    lengths = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
+    packed = q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return flash_attn_varlen_func(q, k, v, *lengths, *options, return_attn_probs, **extras)
+    return flash_attn_varlen_func(*(*packed, *options), return_attn_probs, **extras)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -87,9 +87,9 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func` with `kv` as (total, 2, heads, dim)."""
     k, v = _unpack("kv", kv, PACKED)
-    lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    packed = q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return flash_attn_varlen_func(q, k, v, *lengths, *options, return_attn_probs, **extras)
+    return flash_attn_varlen_func(*(*packed, *options), return_attn_probs, **extras)
 
 
 def _unpack(name: str, packed: Tensor, axes: tuple[str, ...]) -> tuple[Tensor, ...]:

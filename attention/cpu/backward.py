@@ -107,7 +107,7 @@ def _query_tile(
 def _refine_delta(
     scoring: Scoring, corner: Place, products: Columns, dweights: Columns, totals: TileTotals
 ) -> None:
-    """With few keys, dweight - delta cancels. Summed from the dweights, delta shares their rounding errors."""
+    """With few keys, dweight - delta cancels. Summed from the dweights, delta shares their rounding."""
     sums = products.row_values(0.0)
     for j in T.serial(products.count):
         for i in products.each_slot():

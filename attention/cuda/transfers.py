@@ -34,7 +34,7 @@ def shared_tile(spec: CudaSpec, rows: int, dim: int) -> Buffer:
 
 
 def load_by_tma(tensor: Buffer, rows: RowSet, tile: Buffer) -> None:
-    """The rows must be consecutive, and end where the tensor does: only what lies beyond that becomes zero."""
+    """The rows must be consecutive, and end where the tensor does: only what lies beyond becomes zero."""
     slot, first, head = rows.index(0)
     T.evaluate(T.copy(tensor[slot, first : first + tile.shape[0], head, 0 : tile.shape[1]], tile))
 

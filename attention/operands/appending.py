@@ -5,9 +5,9 @@ from typing import Any
 
 import tilelang.language as T
 
-from attention.operands.sequences import Cache, Index
+from attention.operands.sequences import Cache, Index, bounded
 from attention.specs import AppendSpec
-from fused_softmax.blocks.scalars import all_of, clamp, minimum, quotient, remainder, tiles_in
+from fused_softmax.blocks.scalars import all_of, minimum, quotient, remainder, tiles_in
 from fused_softmax.cpu.storage import narrowed, widened
 from fused_softmax.runtime.tracing import Buffer, Expr
 
@@ -40,7 +40,7 @@ class Appender:
         batch, token = quotient(task, args.tokens), remainder(task, args.tokens)
         slot = args.cache_batch_idx[batch] if variant.has("cache_batch_idx") else batch
         length = args.cache_seqlens[batch]
-        position = clamp(length, 0, cache.capacity) + token
+        position = bounded(length, cache.capacity) + token
         if all_of(
             token < args.new_k.shape[1], slot >= 0, slot < cache.slots, length >= 0, position < cache.capacity
         ):

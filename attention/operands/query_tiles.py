@@ -7,11 +7,11 @@ from typing import Any
 import tilelang.language as T
 
 from attention.operands.scoring import Place, Scoring
-from attention.operands.sequences import RowSet
+from attention.operands.sequences import RowSet, bounded
 from attention.specs import Variant
 from fused_softmax.blocks import OnlineSoftmax, Predicate, Span
 from fused_softmax.blocks.online_softmax import Totals
-from fused_softmax.blocks.scalars import all_of, clamp, maximum, minimum, quotient, remainder, tiles_in
+from fused_softmax.blocks.scalars import all_of, maximum, minimum, quotient, remainder, tiles_in
 from fused_softmax.blocks.scores import MINUS_INFINITY, Scores
 from fused_softmax.runtime.tracing import Expr, settled
 
@@ -161,7 +161,7 @@ def decode_tile(
 
 def _first_tile(args: Any, batch: Expr, size: int) -> Expr:
     """Numbers the tiles of packed sequences, with at most one unused after each. It needs no max_seqlen."""
-    return quotient(clamp(args.cu_seqlens_q[batch], 0, args.q.shape[1]), size) + batch
+    return quotient(bounded(args.cu_seqlens_q[batch], args.q.shape[1]), size) + batch
 
 
 @T.macro

@@ -9,7 +9,7 @@ from typing import Any
 
 from attention.specs import Variant
 from fused_softmax.blocks import Span
-from fused_softmax.blocks.scalars import clamp, minimum, quotient, remainder
+from fused_softmax.blocks.scalars import clamp, maximum, minimum, quotient, remainder
 from fused_softmax.runtime.tracing import Buffer, Expr, settled
 
 Index = tuple[Expr, ...]
@@ -73,6 +73,11 @@ class Cache:
         return cls(table.shape[0], table.shape[1] * rows, Pages(table, slots, rows))
 
 
+def bounded(untrusted: Expr, most: Expr) -> Expr:
+    """Settled, or TileLang would move later arithmetic inside the clamp, where it can overflow."""
+    return settled(clamp(untrusted, 0, most))
+
+
 def query_sequence(args: Any, variant: Variant, batch: Expr) -> Sequence:
     if variant.has("cu_seqlens_q"):
         return _packed(args.cu_seqlens_q, batch, args.q.shape[1])
@@ -84,19 +89,19 @@ def key_sequence(args: Any, variant: Variant, batch: Expr) -> Sequence:
     if variant.has("cu_seqlens_k"):
         if cache.pages is None:
             return _packed(args.cu_seqlens_k, batch, cache.capacity)
-        length = args.cu_seqlens_k[batch + 1] - args.cu_seqlens_k[batch]
-        return Sequence(batch, 0, settled(clamp(length, 0, cache.capacity)), cache.pages)
+        length = _packed(args.cu_seqlens_k, batch, 2**31 - 1).length
+        return Sequence(batch, 0, bounded(length, cache.capacity), cache.pages)
 
     slot, start, stop = batch, 0, cache.capacity
     if variant.has("cache_batch_idx"):
-        slot = settled(clamp(args.cache_batch_idx[batch], 0, cache.slots - 1))
+        slot = bounded(args.cache_batch_idx[batch], cache.slots - 1)
     if variant.has("cache_seqlens"):
-        stop = settled(minimum(clamp(args.cache_seqlens[batch], 0, stop) + args.appended, stop))
+        stop = settled(minimum(bounded(args.cache_seqlens[batch], stop) + args.appended, stop))
     if variant.has("cache_leftpad"):
-        start = settled(clamp(args.cache_leftpad[batch], 0, stop))
+        start = bounded(args.cache_leftpad[batch], stop)
     return Sequence(slot, start, stop - start, cache.pages)
 
 
 def _packed(boundaries: Buffer, batch: Expr, total: Expr) -> Sequence:
-    start = settled(clamp(boundaries[batch], 0, total))
-    return Sequence(0, start, settled(clamp(boundaries[batch + 1], start, total) - start))
+    start, stop = bounded(boundaries[batch], total), bounded(boundaries[batch + 1], total)
+    return Sequence(0, start, settled(maximum(stop - start, 0)))

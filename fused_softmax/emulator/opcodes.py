@@ -44,6 +44,7 @@ _RULES = {
     "(?P<op>add|sub|neg|abs|min|max|div|rem).INT": "{op}_int",
     "(?P<op>mul|mad).(?P<part>lo|hi|wide).INT": "{op}_{part}",
     "(?P<op>and|or|xor|not|shl|shr|popc|clz).(?P<type>[bus](?:16|32|64)|pred)": "{op}_bits",
+    "dp2a.(?P<part>lo|hi).u32.u32": "dot_halves_{part}",
     "bfe.INT": "extract_field",
     "bfi.INT": "insert_field",
     "shf.(?P<side>[lr]).(?P<mode>wrap|clamp).b32": "funnel_{side}_{mode}",

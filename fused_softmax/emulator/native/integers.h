@@ -47,6 +47,13 @@ inline u64 wide_product(Thread& t) { return u64(extend(t[1], t.now->type)) * ext
 HANDLER(mul_wide) { t[0] = low_bits(wide_product(t), 2 * t.now->type.bits); }
 HANDLER(mad_wide) { t[0] = low_bits(wide_product(t) + t[3], 2 * t.now->type.bits); }
 
+// dp2a: the two halves of one word times the two lowest `bytes`, unsigned. nvcc uses it for small indices.
+inline u64 dot_halves(u64 halves, u64 bytes) {
+  return (halves & 0xffff) * (bytes & 255) + (halves >> 16 & 0xffff) * (bytes >> 8 & 255);
+}
+INTEGER(dot_halves_lo, dot_halves(t[1], t[2]) + t[3])
+INTEGER(dot_halves_hi, dot_halves(t[1], t[2] >> 16) + t[3])
+
 HANDLER(convert_int) { t[0] = extend(extend(t[1], t.now->source), t.now->type); }
 
 HANDLER(move) { t[0] = t[1]; }
