@@ -6,7 +6,10 @@ struct LaunchConfig {
   unsigned geometry[7];  // grid, block, shared bytes
 };
 
-static unsigned shared_limit = 48 * 1024;
+struct Function {
+  char* name;
+  unsigned shared_limit;
+};
 
 extern "C" {
 int (*on_launch)(const char* name, const unsigned* geometry, void** params);
@@ -19,18 +22,21 @@ int cudaPeekAtLastError() { return 0; }
 int cudaGetLastError() { return 0; }
 int cuModuleLoadData(void** module, const void* image) { return *module = (void*)image, 0; }
 int cuModuleUnload(void*) { return 0; }
-int cuModuleGetFunction(char** function, void*, const char* name) { return *function = strdup(name), 0; }
-int cuFuncSetAttribute(char*, int, int shared_bytes) { return shared_limit = shared_bytes, 0; }
+int cuFuncSetAttribute(Function* function, int, int shared_bytes) { return function->shared_limit = shared_bytes, 0; }
 
-int cuLaunchKernelEx(const LaunchConfig* config, char* name, void** params, void**) {
-  if (config->geometry[6] > 48 * 1024 && config->geometry[6] > shared_limit) return 1;
-  return on_launch(name, config->geometry, params);
+int cuModuleGetFunction(Function** function, void*, const char* name) {
+  return *function = new Function{strdup(name), 48 * 1024}, 0;
 }
 
-int cuLaunchKernel(char* name, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
+int cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** params, void**) {
+  if (config->geometry[6] > function->shared_limit) return 1;
+  return on_launch(function->name, config->geometry, params);
+}
+
+int cuLaunchKernel(Function* function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
                    unsigned shared_bytes, void*, void** params, void**) {
   const LaunchConfig config{{gx, gy, gz, bx, by, bz, shared_bytes}};
-  return cuLaunchKernelEx(&config, name, params, nullptr);
+  return cuLaunchKernelEx(&config, function, params, nullptr);
 }
 
 int cuTensorMapEncodeTiled(void* map, int dtype, int rank, void* base, const uint64_t* extents,
