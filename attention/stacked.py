@@ -65,7 +65,7 @@ def flash_attn_varlen_qkvpacked_func(
     q, k, v = _unpack("qkv", qkv, PACKED)
     packed = q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return flash_attn_varlen_func(*(*packed, *options), return_attn_probs, **extras)
+    return flash_attn_varlen_func(*packed, *options, return_attn_probs, **extras)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -89,7 +89,7 @@ def flash_attn_varlen_kvpacked_func(
     k, v = _unpack("kv", kv, PACKED)
     packed = q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return flash_attn_varlen_func(*(*packed, *options), return_attn_probs, **extras)
+    return flash_attn_varlen_func(*packed, *options, return_attn_probs, **extras)
 
 
 def _unpack(name: str, packed: Tensor, axes: tuple[str, ...]) -> tuple[Tensor, ...]:
