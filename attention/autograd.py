@@ -8,6 +8,7 @@ from torch import Tensor
 
 from attention import ops
 from attention.problem import Problem
+from fused_softmax.dispatch import refuse
 
 _TENSORS = Problem._fields.index("appended")  # the fields before it are the tensors
 
@@ -82,4 +83,4 @@ class _Refusal(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
-        return None, ops.refuse(grad, ctx.message), None
+        return None, refuse(grad, ctx.message), None

@@ -1,7 +1,6 @@
 """The attention kernels as PyTorch custom ops, with their shapes for tracing and their gradients."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,22 +8,13 @@ from torch import Tensor
 from attention.launch import append as appending
 from attention.launch import backward, forward
 from attention.problem import Problem, Rotary
+from fused_softmax.dispatch import define
 
 _SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "SymInt", float: "float", bool: "bool"}
 
 
 def _fields(record: type) -> str:
     return ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in record.__annotations__.items())
-
-
-def _define(
-    name: str, parameters: str, results: int, real: Callable[..., Any], fake: Callable[..., Any]
-) -> Any:
-    """This takes a few microseconds a call less than `torch.library.custom_op`."""
-    torch.library.define(f"fused_softmax::{name}", f"({parameters}) -> ({', '.join(['Tensor'] * results)})")
-    torch.library.impl(f"fused_softmax::{name}", "default", real)
-    torch.library.register_fake(f"fused_softmax::{name}", fake)
-    return getattr(torch.ops.fused_softmax, name).default
 
 
 def _attention(*fields: Any) -> tuple[Tensor, ...]:
@@ -58,22 +48,22 @@ def _append_shape(new_k: Tensor, new_v: Tensor, *rest: Any) -> Tensor:
     return q.new_empty(0 if Rotary(*rest[:4]).cos is None else q.shape)
 
 
-attention = _define("attention", _fields(Problem), 4, _attention, _attention_shapes)
-attention_backward = _define(
+attention = define("attention", _fields(Problem), 4, _attention, _attention_shapes)
+attention_backward = define(
     "attention_backward",
     f"Tensor dout, Tensor? dlse, str record, {_fields(forward.Attended)}, {_fields(Problem)}",
     5,
     _attention_backward,
     _backward_shapes,
 )
-cached_attention = _define(
+cached_attention = define(
     "cached_attention",
     f"int num_splits, {_fields(Problem)}",
     2,
     lambda num_splits, *fields: forward.cached(Problem(*fields), num_splits),
     lambda num_splits, *fields: _attention_shapes(*fields)[:2],
 )
-append = _define(
+append = define(
     "append",
     f"Tensor new_k, Tensor new_v, {_fields(Rotary)}, "
     + _fields(Problem).replace("Tensor k, Tensor v", "Tensor(a!) k, Tensor(b!) v"),
@@ -81,24 +71,10 @@ append = _define(
     _append,
     _append_shape,
 )
-merge = _define(
+merge = define(
     "merge",
     "Tensor outs, Tensor lses",
     2,
     lambda outs, lses: forward.merge(outs, lses, outs.dtype),
     lambda outs, lses: (outs.new_empty(outs.shape[1:]), lses.new_empty(lses.shape[1:])),
-)
-
-
-def _refuse(grad: Tensor, message: str) -> NoReturn:
-    raise NotImplementedError(message)
-
-
-# As an op, this raises when a gradient is computed, not when torch.compile merely traces one.
-refuse = _define(
-    "refuse",
-    "Tensor grad, str message",
-    1,
-    _refuse,
-    lambda grad, message: grad.new_empty((), dtype=torch.float32),
 )

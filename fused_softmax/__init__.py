@@ -5,10 +5,23 @@ from types import ModuleType
 
 from fused_softmax.emulator.context import emulate
 from fused_softmax.emulator.errors import EmulationError
-from fused_softmax.functional import launch, log_softmax, softmax
-from fused_softmax.planning import plan
+from fused_softmax.functional import launch, log_softmax, logsumexp, reduce, scan, softmax
+from fused_softmax.loss import cross_entropy
+from fused_softmax.plans import plan
 
-__all__ = ["EmulationError", "blocks", "emulate", "launch", "log_softmax", "plan", "softmax"]
+__all__ = [
+    "EmulationError",
+    "blocks",
+    "cross_entropy",
+    "emulate",
+    "launch",
+    "log_softmax",
+    "logsumexp",
+    "plan",
+    "reduce",
+    "scan",
+    "softmax",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -3,6 +3,9 @@
 from collections.abc import Collection
 
 import torch
+from torch.autograd import forward_ad
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def check_tensor(name: str, value: object) -> None:
@@ -10,6 +13,35 @@ def check_tensor(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a torch.Tensor, not {type(value).__name__}")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor: convert it with to_dense() or to_padded_tensor()")
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
+        raise NotImplementedError(
+            f"{name} has a forward-mode tangent, which would be lost: use backward mode"
+        )
+
+
+def check_floats(name: str, value: torch.Tensor) -> None:
+    check_tensor(name, value)
+    check_dtype(name, value.dtype, FLOATS)
+
+
+def check_device(name: str, value: torch.Tensor, device: torch.device) -> None:
+    if value.device != device:
+        raise ValueError(f"{name} is on {value.device}: move it to {device}, where the input is")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
+def check_number(name: str, value: object) -> None:
+    if not isinstance(value, int | float) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a Python number, not {type(value).__name__}")
 
 
 def check_dtype(name: str, dtype: object, dtypes: Collection[torch.dtype]) -> None:

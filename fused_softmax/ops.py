@@ -1,27 +1,73 @@
-"""The row kernels as PyTorch custom ops."""
+"""The row operations as PyTorch custom ops, with their shapes for tracing."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from fused_softmax.planning import execute
-
-torch.library.define("fused_softmax::softmax", "(Tensor x, int dim, ScalarType dtype, bool log) -> Tensor")
-softmax = torch.ops.fused_softmax.softmax.default
-
-
-@torch.library.impl("fused_softmax::softmax", "default")
-def _softmax(x: torch.Tensor, dim: int, dtype: torch.dtype, log: bool) -> torch.Tensor:
-    return execute("log_softmax" if log else "softmax", x, dim, dtype)
+from fused_softmax import calls
+from fused_softmax.dispatch import define
 
 
-@torch.library.register_fake(softmax)
-def _(x: torch.Tensor, dim: int, dtype: torch.dtype, log: bool) -> torch.Tensor:
-    return x.new_empty(x.shape, dtype=dtype)
+def _loss_shapes(logits: Tensor, target: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    reduction, dtype = rest[-2:]
+    totals = logits.new_empty(
+        (len(calls.ROW_TOTALS), *target.shape), dtype=torch.promote_types(dtype, torch.float32)
+    )
+    return (
+        logits.new_empty(target.shape if reduction == "none" else (), dtype=dtype),
+        totals,
+        totals.new_empty(()),
+    )
 
 
-def _no_gradient(context: Any, grad: torch.Tensor) -> NoReturn:
-    raise NotImplementedError("softmax and log_softmax have no backward: use torch.softmax where x needs one")
+_LOSS = "Tensor logits, Tensor target, Tensor? weight, SymInt ignore_index, float smoothing"
 
-
-torch.library.register_autograd(softmax, _no_gradient)
+softmax = define(
+    "softmax",
+    "Tensor x, int dim, ScalarType dtype, bool log, "
+    "float scale=1.0, Tensor? mask=None, Tensor? bias=None, bool causal=False",
+    1,
+    calls.softmax,
+    lambda x, dim, dtype, *_: x.new_empty(x.shape, dtype=dtype),
+)
+softmax_backward = define(
+    "softmax_backward",
+    "Tensor grad, Tensor result, int dim, ScalarType dtype, str op, float scale",
+    1,
+    calls.softmax_backward,
+    lambda grad, result, dim, dtype, *_: result.new_empty(result.shape, dtype=dtype),
+)
+reduce = define(
+    "reduce",
+    "Tensor x, str op, int dim, bool keepdim, float correction, ScalarType dtype",
+    1,
+    calls.reduce,
+    lambda x, op, dim, keepdim, _, dtype: x.new_empty(
+        calls.reduced_shape(x.shape, dim, keepdim), dtype=dtype
+    ),
+)
+logsumexp_backward = define(
+    "logsumexp_backward",
+    "Tensor grad, Tensor x, int dim",
+    1,
+    calls.logsumexp_backward,
+    lambda grad, x, dim: x.new_empty(x.shape),
+)
+scan = define(
+    "scan",
+    "Tensor x, str op, int dim, ScalarType dtype",
+    1,
+    calls.scan,
+    lambda x, op, dim, dtype: x.new_empty(x.shape, dtype=dtype),
+)
+cross_entropy = define(
+    "cross_entropy", f"{_LOSS}, str reduction, ScalarType dtype", 3, calls.cross_entropy, _loss_shapes
+)
+cross_entropy_backward = define(
+    "cross_entropy_backward",
+    f"Tensor factor, Tensor totals, {_LOSS}",
+    1,
+    calls.cross_entropy_backward,
+    lambda factor, totals, logits, *_: logits.new_empty(logits.shape),
+)

@@ -1,30 +1,100 @@
 """The compile-time choices of the row kernels."""
 
+import functools
 from dataclasses import dataclass
+from typing import ClassVar, Literal
 
 from fused_softmax.runtime.spec import Spec
 
+# Operands with these names have a value for each element. Any other has one for each row.
+INPUTS = ("x", "grad", "mask", "bias", "weight")
+ELEMENTWISE = (*INPUTS, "out")
+
+# An element is found by two outer indices, a row and a column. Columns are what is reduced.
+AXES = ("outer", "inner", "row", "column")
+
+# In float32, these would lose digits or overflow where PyTorch's CPU kernels do not.
+_WIDENING = ("sum", "mean", "prod", "norm2", "var", "std", "cumsum", "cumprod")
+_STATE_SIZES = {"var": 3, "std": 3, "argmax": 2, "argmin": 2, "cross_entropy_backward": 0}
+_STATE_SIZES |= dict.fromkeys(("softmax", "log_softmax", "logsumexp", "cross_entropy"), 2)
+
 
 @dataclass(frozen=True)
-class CpuSoftmax(Spec):
-    program = "fused_softmax.cpu.softmax:softmax"
+class Task:
+    """What is computed. An option is on if its operand or its scalar is there."""
 
-    dtype: str
-    out_dtype: str
-    log: bool
-    chunk: int  # columns whose exponentials are kept, so that a row this wide needs them only once
+    op: str
+    operands: tuple[tuple[str, str], ...]  # (name, dtype)
+    scalars: tuple[str, ...] = ()
+    causal: bool = False
+
+    @functools.cached_property
+    def dtypes(self) -> dict[str, str]:
+        return dict(self.operands)
+
+    @property
+    def inputs(self) -> list[str]:
+        """The operands that are read whole. Without smoothing, only the target's weight is."""
+        unread = () if "smoothing" in self.scalars else ("weight",)
+        return [name for name in INPUTS if name in self.dtypes and name not in unread]
+
+    @property
+    def writes_elements(self) -> bool:
+        return "out" in self.dtypes
+
+    @property
+    def scans(self) -> bool:
+        return self.op in ("cumsum", "cumprod")
+
+    @property
+    def rereads(self) -> bool:
+        """Whether it goes over a row again once it is reduced, and so gains by holding all of it."""
+        return self.writes_elements and self.state_size > 0 and not self.scans
+
+    @property
+    def accumulator(self) -> str:
+        dtype = self.dtypes["out" if self.op in ("softmax", "log_softmax") else "x"]
+        return "float64" if dtype == "float64" or (dtype == "float32" and self.op in _WIDENING) else "float32"
+
+    @property
+    def state_size(self) -> int:
+        """How many values sum up a part of a row."""
+        smooths = self.op == "cross_entropy" and "smoothing" in self.scalars
+        return _STATE_SIZES.get(self.op, 1) + 2 * smooths
 
 
 @dataclass(frozen=True)
-class CudaSoftmax(Spec):
-    program = "fused_softmax.cuda.softmax:softmax"
+class RowKernel(Spec):
+    task: Task
+    across: bool  # vectors hold neighbouring rows, rather than neighbouring columns
+    streams: bool  # a row may be wider than a tile
+    phase: Literal["whole", "fold", "merge"]  # split rows take two launches: fold, then merge
 
-    dtype: str
-    out_dtype: str
-    log: bool
-    layout: str
+
+@dataclass(frozen=True)
+class CpuRows(RowKernel):
+    program = "fused_softmax.cpu.row_kernel:row_kernel"
+    schedule = "static"  # tasks are equal, and a thread finds its rows in its own cache
+
+    most_rows: ClassVar[int] = 256  # in a tile whose vectors lie across them
+
+    capacity: int  # the most elements in a tile
+
+
+@dataclass(frozen=True)
+class TileShape:
     rows: int
     cols: int
     threads: int
-    vector: int  # elements per load: 1 unless every row is 16-byte aligned
-    streams: bool  # rows may be wider than `cols`
+    lanes: int  # the threads that share a row
+
+
+@dataclass(frozen=True)
+class CudaRows(RowKernel):
+    program = "fused_softmax.cuda.row_kernel:row_kernel"
+
+    tile: TileShape
+    layout: str
+    vector: int
+    aligned: tuple[str, ...]  # the operands that move in vectors
+    bounds: str  # which tiles test for the end of the row: "none", all ("masked") or the last ("branched")

@@ -58,4 +58,4 @@ def test_softmax_reads_each_element_once_in_16_byte_loads(width, tmp_path):
     ptx, _ = assemble(spec, "sm_80", tmp_path)
     loads = re.findall(r"ld\.global\S*", ptx)
     assert all(".v4." in load for load in loads)
-    assert 4 * len(loads) * spec.threads == spec.rows * spec.cols
+    assert 4 * len(loads) * spec.tile.threads == spec.tile.rows * spec.tile.cols

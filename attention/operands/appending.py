@@ -8,7 +8,7 @@ import tilelang.language as T
 from attention.operands.sequences import Cache, Index, bounded
 from attention.specs import AppendSpec
 from fused_softmax.blocks.scalars import all_of, minimum, quotient, remainder, tiles_in
-from fused_softmax.cpu.storage import narrowed, widened
+from fused_softmax.runtime.storage import narrowed, widened
 from fused_softmax.runtime.tracing import Buffer, Expr
 
 

@@ -11,7 +11,7 @@ from attention.specs import Variant
 from fused_softmax.blocks import Band, Bounds, Mask, Span
 from fused_softmax.blocks.scalars import minimum
 from fused_softmax.blocks.scores import MINUS_INFINITY
-from fused_softmax.cpu.storage import widened
+from fused_softmax.runtime.storage import widened
 from fused_softmax.runtime.tracing import Buffer, Expr
 
 

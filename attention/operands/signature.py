@@ -6,7 +6,7 @@ from typing import Any
 import tilelang.language as T
 
 from attention.specs import CpuSpec, CudaSpec, Variant
-from fused_softmax.cpu.storage import stored_as
+from fused_softmax.runtime.storage import stored_as
 from fused_softmax.runtime.tracing import Expr
 
 _OPTIONAL_RANKS = {

@@ -1,30 +1,62 @@
-"""Combines one value per lane across the lanes of a row, for any number of lanes."""
+"""Combines states across the lanes that share a row, for any number of lanes.
+
+A row is `width` adjacent threads. With a `stride`, a power of two, that many rows are interleaved.
+"""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import tilelang.language as T
 
 from fused_softmax.blocks.lanes import WARP, Lanes, Scope
-from fused_softmax.runtime.tracing import Buffer, Expr, paths_by_thread
+from fused_softmax.blocks.states import Combine, State, States, choose
+from fused_softmax.runtime.tracing import Expr, paths_by_thread, when
 
-Combine = Callable[[Expr, Expr], Expr]
+_READ_BY_ALL = 4  # partial results; for so few, another level of the tree would cost more than it saves
 
 
-def all_reduce(values: Buffer, combine: Combine, width: int) -> None:
-    """Gives each lane the combination of `values` over its row. Each `width` adjacent threads are a row."""
-    paths = paths_by_thread()
-    rows = _partition(len(paths), width)
-    scope = max(row.scope for row in rows)
-    if scope == Scope.THREAD:
+def all_reduce(states: States, combine: Combine, width: int, stride: int = 1) -> None:
+    """Gives each lane the combination of `states` over its row."""
+    if width == 1:
         return
-    if scope > Scope.WARP:
+    paths = paths_by_thread()
+    rows = _partition(len(paths), width * stride)
+    if max(row.scope for row in rows) > Scope.WARP:
         require_block_together(rows)
-        _through_shared_memory(values, combine, width, _member_mask(paths, math.gcd(width, WARP)))
+        group = math.gcd(width, max(WARP // stride, 1))  # the most lanes that split no row and no warp
+        _butterfly(states, combine, group, stride, _member_mask(paths, math.gcd(width * stride, WARP)))
+        _shared_tree(states, combine, width // group, group, stride)
         return
     _require_together(paths, rows, "a shuffle")
     in_warp = _butterfly if width.bit_count() == 1 else _tree_and_broadcast
-    in_warp(values, combine, width, _member_mask(paths, width))
+    in_warp(states, combine, width, stride, _member_mask(paths, width * stride))
+
+
+def exclusive_scan(states: States, combine: Combine, identity: State, width: int, stride: int = 1) -> States:
+    """Leaves in `states` the combination over the earlier lanes of the row, and returns that over all.
+
+    The whole block must call it, and `width` must be a power of two or fill whole warps.
+    """
+    thread, totals = T.get_thread_binding(), States.filled(identity, states.slots)
+    group = math.gcd(width, max(WARP // stride, 1))
+    place = thread // stride % group
+    with T.unroll(states.slots) as slot:
+        for distance in [1 << level for level in range(group.bit_length() - 1)]:
+            earlier = _from_lane(states[slot], thread - T.min(place, distance) * stride)
+            states[slot] = choose(place >= distance, combine(earlier, states[slot]), states[slot])
+        totals[slot] = _from_lane(states[slot], thread + (group - 1 - place) * stride)
+        states[slot] = choose(
+            place > 0, _from_lane(states[slot], thread - T.min(place, 1) * stride), identity
+        )
+    if group < width:
+        partials = _Partials(totals, width // group, group, stride)
+        with T.unroll(states.slots) as slot:
+            totals[slot] = identity
+            with T.serial(width // group) as part:
+                with when(part == partials.own):
+                    states[slot] = combine(totals[slot], states[slot])
+                totals[slot] = combine(totals[slot], partials[slot, part])
+    return totals
 
 
 def require_block_together(groups: list[Lanes]) -> None:
@@ -59,41 +91,66 @@ def _member_mask(paths: Sequence[object], width: int) -> Expr:
     return T.uint32(Lanes(width).member_mask) << T.cast(first, "uint32")
 
 
-@T.macro
-def _butterfly(values: Buffer, combine: Combine, width: int, members: Expr) -> None:
-    for distance in [width >> level for level in range(1, width.bit_length())]:
-        for i in T.unroll(values.shape[0]):
-            other = T.shfl_xor(values[i], distance, mask=members)
-            values[i] = combine(values[i], other)
+def _from_lane(state: State, thread: Expr, members: Expr = 2**WARP - 1) -> State:
+    return tuple(T.bind(T.shfl_sync(value, thread % WARP, mask=members)) for value in state)
 
 
-@T.macro
-def _tree_and_broadcast(values: Buffer, combine: Combine, width: int, members: Expr) -> None:
+def _butterfly(states: States, combine: Combine, width: int, stride: int, members: Expr) -> None:
+    for distance in [stride * width >> level for level in range(1, width.bit_length())]:
+        with T.unroll(states.slots) as slot:
+            other = tuple(T.bind(T.shfl_xor(value, distance, mask=members)) for value in states[slot])
+            states[slot] = combine(states[slot], other)
+
+
+def _tree_and_broadcast(states: States, combine: Combine, width: int, stride: int, members: Expr) -> None:
     """For a width that is no power of two, where a butterfly would count some lanes twice."""
-    place = T.get_thread_binding() % width
-    first = T.get_thread_binding() % WARP - place
+    place = T.get_thread_binding() // stride % width
+    first = T.get_thread_binding() - place * stride
     for distance in [1 << level for level in reversed(range(width.bit_length()))]:
-        for i in T.unroll(values.shape[0]):
-            other = T.shfl_sync(values[i], first + T.min(place + distance, width - 1), mask=members)
-            values[i] = T.Select(place + distance < width, combine(values[i], other), values[i])
-    for i in T.unroll(values.shape[0]):
-        values[i] = T.shfl_sync(values[i], first, mask=members)
+        with T.unroll(states.slots) as slot:
+            other = _from_lane(states[slot], first + T.min(place + distance, width - 1) * stride, members)
+            states[slot] = choose(place + distance < width, combine(states[slot], other), states[slot])
+    with T.unroll(states.slots) as slot:
+        states[slot] = _from_lane(states[slot], first, members)
 
 
-@T.macro
-def _through_shared_memory(values: Buffer, combine: Combine, width: int, members: Expr) -> None:
-    """Shuffles reduce the largest groups that split no row and no warp; each lane then reads them all."""
-    group = math.gcd(width, WARP)
-    thread = T.get_thread_binding()
-    partials = T.alloc_shared((values.shape[0], T.get_thread_extent() // group), values.dtype)
-    _butterfly(values, combine, group, members)
-    T.sync_threads()  # in a loop, others may still be reading the last round
-    if thread % group == 0:
-        for i in T.unroll(values.shape[0]):
-            partials[i, thread // group] = values[i]
-    T.sync_threads()
-    first = thread // width * (width // group)
-    for i in T.unroll(values.shape[0]):
-        values[i] = partials[i, first]
-        for part in T.serial(1, width // group):
-            values[i] = combine(values[i], partials[i, first + part])
+def _shared_tree(states: States, combine: Combine, parts: int, group: int, stride: int) -> None:
+    """Folds the upper half of the partial results onto the lower, whatever their number."""
+    partials = _Partials(states, parts, group, stride)
+    while parts > _READ_BY_ALL:
+        half = -(-parts // 2)
+        with when(T.And(partials.leads, partials.own + half < parts)), T.unroll(states.slots) as slot:
+            partials[slot, partials.own] = combine(
+                partials[slot, partials.own], partials[slot, partials.own + half]
+            )
+        T.evaluate(T.sync_threads())
+        parts = half
+    with T.unroll(states.slots) as slot:
+        states[slot] = partials[slot, 0]
+        with T.unroll(1, parts) as part:
+            states[slot] = combine(states[slot], partials[slot, part])
+
+
+class _Partials:
+    """Publishes in shared memory the states of each row's `parts` groups of lanes. Index it (slot, part)."""
+
+    def __init__(self, states: States, parts: int, group: int, stride: int) -> None:
+        thread = T.get_thread_binding()
+        self.own, self.leads = thread // (stride * group) % parts, thread // stride % group == 0
+        self._first = thread // (stride * group * parts) * (stride * parts) + thread % stride
+        self._stride, self._per_slot = stride, T.get_thread_extent() // group
+        size = states.slots * self._per_slot
+        self._shared = States(tuple(T.alloc_shared((size,), buffer.dtype) for buffer in states.buffers))
+        T.evaluate(T.sync_threads())  # in a loop, others may still be reading the last round
+        with when(self.leads), T.unroll(states.slots) as slot:
+            self[slot, self.own] = states[slot]
+        T.evaluate(T.sync_threads())
+
+    def __getitem__(self, index: tuple[Expr, Expr]) -> State:
+        return self._shared[self._offset(*index)]
+
+    def __setitem__(self, index: tuple[Expr, Expr], state: State) -> None:
+        self._shared[self._offset(*index)] = state
+
+    def _offset(self, slot: Expr, part: Expr) -> Expr:
+        return slot * self._per_slot + self._first + part * self._stride

@@ -2,17 +2,21 @@
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import tilelang.language as T
 
-from fused_softmax.blocks.collectives import Combine, all_reduce, require_block_together
+from fused_softmax.blocks.collectives import all_reduce, require_block_together
 from fused_softmax.blocks.lanes import Lanes
 from fused_softmax.blocks.layout import MMA_ROWS, FragmentLayout
 from fused_softmax.blocks.scores import MINUS_INFINITY, Elementwise, Scores, scaled_exp
+from fused_softmax.blocks.states import States
 from fused_softmax.blocks.tile import Tile
 from fused_softmax.runtime.targets import VECTOR_BYTES
 from fused_softmax.runtime.tracing import Buffer, Expr
+
+Combine = Callable[[Expr, Expr], Expr]
 
 
 class Fragment(Scores):
@@ -71,7 +75,7 @@ class Fragment(Scores):
 
     def row_max(self) -> Buffer:
         maxima = self._reduce_own(T.max, MINUS_INFINITY)
-        all_reduce(maxima, T.max, self.layout.lanes_per_row)
+        self._across_lanes(maxima, T.max)
         return maxima
 
     def row_sum(self) -> Buffer:
@@ -80,7 +84,7 @@ class Fragment(Scores):
         return sums
 
     def sum_shares(self, shares: Buffer) -> None:
-        all_reduce(shares, operator.add, self.layout.lanes_per_row)
+        self._across_lanes(shares, operator.add)
 
     @T.inline
     def load(self, tile: Tile, fill: Expr = 0) -> None:
@@ -141,6 +145,9 @@ class Fragment(Scores):
             slot = T.meta_var(self.layout.slot(register))
             values[slot] = combine(values[slot], T.cast(self[register], "float32"))
         return values
+
+    def _across_lanes(self, values: Buffer, combine: Combine) -> None:
+        all_reduce(States((values,)), lambda a, b: (combine(a[0], b[0]),), self.layout.lanes_per_row)
 
     def _staging_for(self, target: "Fragment") -> Tile:
         rows, cols, lanes = shape = (self.layout.rows, self.layout.cols, self.layout.lanes)

@@ -1,10 +1,11 @@
-"""The online softmax: the one copy of the recurrence, for every kernel and back end."""
+"""The online softmax: the `MaxAndSum` reducer taken a tile at a time, in steps that a kernel can overlap."""
 
 from dataclasses import dataclass
 
 import tilelang.language as T
 
-from fused_softmax.blocks.scores import MINUS_INFINITY, Scores, scaled_exp
+from fused_softmax.blocks.reducers import MaxAndSum
+from fused_softmax.blocks.scores import MINUS_INFINITY, Scores
 from fused_softmax.runtime.tracing import Buffer, Expr
 
 
@@ -28,6 +29,7 @@ class OnlineSoftmax:
         if isinstance(scale, int | float) and not scale > 0:
             raise ValueError(f"scale must be positive, not {scale}: apply it with scale_and_mask instead")
         self._rows, self.scale = scores, scale
+        self._pair = MaxAndSum("float32", scale)
         self.max = scores.row_values(MINUS_INFINITY)
         self.shift = scores.row_values(0.0)  # the maximum, or 0 while the row is empty
         self._sum = scores.row_values(0.0)
@@ -57,7 +59,7 @@ class OnlineSoftmax:
         self._raise_max(extras)
         if self._rows.leads_its_rows:
             for slot in self._rows.each_slot():
-                self._sum[slot] += scaled_exp(extras[slot] - self.shift[slot], self.scale)
+                self._sum[slot] += self._pair.weight(extras[slot], self.shift[slot])
 
     def rescale(self, accumulator: Scores) -> None:
         """Brings a result of the earlier steps up to the current maximum."""
@@ -69,7 +71,7 @@ class OnlineSoftmax:
         self._raise_max(other.max)
         theirs = self._rows.row_values()
         for slot in self._rows.each_slot():
-            theirs[slot] = scaled_exp(other.max[slot] - self.shift[slot], self.scale)
+            theirs[slot] = self._pair.weight(other.max[slot], self.shift[slot])
             self._sum[slot] += other._sum[slot] * theirs[slot]
         return self._factor, theirs
 
@@ -81,17 +83,16 @@ class OnlineSoftmax:
             total[slot] = self._sum[slot]
         self._rows.sum_shares(total)
         for slot in self._rows.each_slot():
-            empty = False if empty_is_nan else total[slot] == 0
-            normaliser[slot] = T.Select(empty, 0.0, 1 / total[slot])
-            log_sum[slot] = T.Select(empty, 0.0, T.log(total[slot]))
+            normaliser[slot] = self._pair.normaliser(total[slot], empty_is_nan)
+            log_sum[slot] = self._pair.log_sum(total[slot], empty_is_nan)
             lse[slot] = self.shift[slot] * self.scale + T.log(total[slot])
         return Totals(normaliser, log_sum, lse)
 
     @T.inline
     def _raise_max(self, candidates: Buffer) -> None:
         for slot in self._rows.each_slot():
-            highest = T.Select(candidates[slot] > self.max[slot], candidates[slot], self.max[slot])
-            self.shift[slot] = T.Select(highest == MINUS_INFINITY, 0.0, highest)  # -inf minus -inf is NaN
-            self._factor[slot] = scaled_exp(self.max[slot] - self.shift[slot], self.scale)
+            highest = self._pair.highest.combine((self.max[slot],), (candidates[slot],))[0]
+            self.shift[slot] = self._pair.shift(highest)
+            self._factor[slot] = self._pair.weight(self.max[slot], self.shift[slot])
             self._sum[slot] *= self._factor[slot]
             self.max[slot] = highest

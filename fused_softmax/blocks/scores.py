@@ -18,6 +18,8 @@ Elementwise = Callable[[Expr, Expr, Expr], Expr]  # (value, row, column) -> valu
 
 def scaled_exp(difference: Expr, scale: Expr) -> Expr:
     # The caller subtracts first: x * scale - max * scale becomes an FMA that overflows on large scores.
+    if difference.dtype == "float64":
+        return T.exp(difference * scale)
     return T.exp2(difference * (scale * LOG2_E))
 
 

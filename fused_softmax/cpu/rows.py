@@ -19,9 +19,6 @@ class Rows(CpuTile):
         super().__init__(slots, capacity)
         self.in_use = slots if in_use is None else in_use
         self.buffer = T.alloc_local((slots, capacity), "float32")
-        self._source: Addresses = self.address
-        self._next_read: Addresses = self.address
-        self._next_written: Addresses = self.address
 
     def each_slot(self) -> Any:
         return T.serial(self.in_use)
@@ -29,29 +26,19 @@ class Rows(CpuTile):
     def address(self, slot: Expr) -> Expr:
         return T.address_of(self.buffer[slot, 0])
 
-    def reading(
-        self, count: Expr, source: Addresses, next_read: Addresses, next_written: Addresses
-    ) -> "Rows":
-        """A view whose `row_max` and `exp_diff` read `source` where it lies, and prefetch the other two."""
-        view = self.first(count)
-        view._source, view._next_read, view._next_written = source, next_read, next_written
-        return view
-
     @T.inline
     def row_max(self) -> Buffer:
         maxima = self.row_values()
         for slot in self.each_slot():
-            maxima[slot] = T.call_extern("float32", "row_max", self._source(slot), self.count)
+            maxima[slot] = T.call_extern("float32", "row_max", self.address(slot), self.count)
         return maxima
 
     @T.inline
     def exp_diff(self, shift: Buffer, scale: Expr = 1.0) -> Buffer:
         sums = self.row_values()
         for slot in self.each_slot():
-            row = (self.address(slot), self._source(slot), self.count, shift[slot], scale * LOG2_E)
-            sums[slot] = T.call_extern(
-                "float32", "row_exp2", *row, self._next_read(slot), self._next_written(slot)
-            )
+            row = (self.address(slot), self.count, shift[slot], scale * LOG2_E)
+            sums[slot] = T.call_extern("float32", "row_exp2", *row)
         return sums
 
     def scale_rows(self, factors: Buffer) -> None:
@@ -74,9 +61,3 @@ class Rows(CpuTile):
     def store_scaled(self, to: Addresses, factors: Buffer) -> None:
         for slot in self.each_slot():
             call("row_times", to(slot), self.address(slot), self.count, factors[slot])
-
-    @T.inline
-    def store_source_minus(self, to: Addresses, first: Buffer, second: Buffer) -> None:
-        """Two subtractions: a large `first` would swallow `second` if they were added."""
-        for slot in self.each_slot():
-            call("row_minus", to(slot), self._source(slot), self.count, first[slot], second[slot])

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from fused_softmax.runtime.cache import cached_json, digest
 from fused_softmax.runtime.cxx import build_library
-from fused_softmax.runtime.spec import Arguments, Spec
+from fused_softmax.runtime.spec import Arguments, Kernel, Spec
 
 _INCLUDE = Path(__file__).parents[1] / "cpu" / "include"
 # The last two let g++ vectorise selections and drop unused logarithms. Neither changes a result.
@@ -32,8 +34,21 @@ class CpuKernel:
             words += (tensor.data_ptr(), *tensor.shape, *tensor.stride())
         self._entry(self._pack(*words), arguments["threads"])
 
+    def bound(self, scalars: Arguments) -> Kernel:
+        """A cheaper call that takes only the tensors, for a program whose tensors are all flat."""
+        head = self._pack(*[scalars[name] for name in self._scalars], *[0, 0, 0] * len(self._tensors))
+        head = head[: 8 * len(self._scalars)]
+        addresses = struct.Struct("q16x" * len(self._tensors)).pack
+        entry, names, most_threads = self._entry, self._tensors, scalars["threads"]
+
+        def call(tensors: Arguments) -> None:
+            words = head + addresses(*[tensors[name].data_ptr() for name in names])
+            entry(words, min(most_threads, torch.get_num_threads()))
+
+        return call
+
 
 def _generate(spec: Spec) -> dict[str, Any]:
     from fused_softmax.runtime.cpu_source import generate
 
-    return generate(spec.build())
+    return generate(spec.build(), spec.schedule)

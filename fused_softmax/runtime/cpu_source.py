@@ -21,7 +21,7 @@ extern "C" void entry(const Word* words, int threads) {{
 """
 
 
-def generate(func: Any) -> dict[str, Any]:
+def generate(func: Any, schedule: str = "dynamic") -> dict[str, Any]:
     """The source, and the words of a call: the scalars, then each tensor's address, shape and strides."""
     scalars = [parameter for parameter in func.params if parameter not in func.buffer_map]
     tensors = [func.buffer_map[parameter] for parameter in func.params if parameter in func.buffer_map]
@@ -43,14 +43,14 @@ def generate(func: Any) -> dict[str, Any]:
     arguments = ", ".join(f"({kind}){values[variable]}" for kind, _, variable in typed)
     _refuse_stale_temporaries(kernel)
     return {
-        "source": _LIBRARY.format(kernel=_threaded(kernel), name=name, arguments=arguments),
+        "source": _LIBRARY.format(kernel=_threaded(kernel, schedule), name=name, arguments=arguments),
         "format": "".join("d" if real else "q" for real in is_real),
         "scalars": [scalar.name for scalar in scalars],
         "tensors": [tensor.name for tensor in tensors],
     }
 
 
-def _threaded(kernel: str) -> str:
+def _threaded(kernel: str, schedule: str) -> str:
     def declare(array: re.Match[str]) -> str:
         kind, name, size = array.groups()
         if int(size) <= _LARGEST_ON_STACK:
@@ -58,7 +58,8 @@ def _threaded(kernel: str) -> str:
         return f"  SCRATCH({kind}, {name}, {size});"
 
     kernel = re.sub(r"^ +(\w+) (\w+)\[(\d+)\];", declare, kernel, flags=re.MULTILINE)
-    share = "#pragma omp for schedule(dynamic) nowait\n"
+    share = f"#pragma omp for schedule({schedule}) nowait\n"
+    kernel = re.sub(r"^(?= +for \(int32_t lane(_\d+)? =)", "#pragma omp simd\n", kernel, flags=re.MULTILINE)
     kernel, grids = re.subn(r"^(?=  for \()", share, kernel, flags=re.MULTILINE)
     if grids != 1:
         raise RuntimeError("a CPU program must be one Kernel with a one-dimensional, run-time grid")
@@ -67,6 +68,6 @@ def _threaded(kernel: str) -> str:
 
 def _refuse_stale_temporaries(kernel: str) -> None:
     """TileLang copies the operands of min and max to temporaries, and reuses those even after a store."""
-    for array in re.findall(r"^ +float (\w+)\[\d+\];", kernel, flags=re.MULTILINE):
+    for array in re.findall(r"^ +(?:float|double) (\w+)\[\d+\];", kernel, flags=re.MULTILINE):
         if re.search(rf" v_(_\d+)? = .*\b{array}\[", kernel):
             raise RuntimeError(f"T.min or T.max reads the local buffer {array}: use T.Select on the CPU")

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,6 +76,19 @@ def target_of(device: torch.device) -> Target:
 def run(target: Target, spec: Spec, arguments: Arguments) -> None:
     """Launches a kernel, compiling it on first use. Arguments that it does not declare are ignored."""
     _load(target, spec)(arguments)
+
+
+def bind(target: Target, spec: Spec, scalars: Arguments, extents: Mapping[str, int]) -> Kernel:
+    """For a kernel that sees each tensor as the `extents[name]` elements from its first on.
+
+    What this returns takes the tensors alone.
+    """
+    kernel = _load(target, spec)
+    if isinstance(kernel, CpuKernel):
+        return kernel.bound(scalars)
+    return lambda tensors: kernel(
+        {**scalars, **{name: tensors[name].as_strided((size,), (1,)) for name, size in extents.items()}}
+    )
 
 
 @functools.cache

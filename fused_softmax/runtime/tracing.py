@@ -1,6 +1,7 @@
 """Hooks into TileLang's tracer: programs with optional parameters, and the control flow around a call."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -48,6 +49,23 @@ def settled(value: Expr) -> Expr:
     if isinstance(value, int):
         return value
     return T.alloc_var(value.dtype, init=value)[0]
+
+
+@contextmanager
+def when(condition: Expr) -> Iterator[None]:
+    """A run-time `if`, for code that is plain Python rather than a macro."""
+    if condition is True:
+        yield
+    else:
+        with T.If(condition), T.Then():
+            yield
+
+
+@contextmanager
+def each_lane(count: int) -> Iterator[Expr]:
+    """A loop of a CPU program whose steps are independent. cpu_source.py has it vectorised, by its name."""
+    with T.serial(count) as lane:
+        yield IRBuilder.name("lane", lane)
 
 
 def paths_by_thread() -> list[tuple[str, ...] | None]:

@@ -17,7 +17,7 @@ X = torch.ones(2, 3)
         (lambda: softmax(X, dtype=torch.int32), TypeError, "dtype is torch.int32"),
         (lambda: softmax(X, 2), IndexError, "dim must be from -2 to 1"),
         (lambda: softmax(X, None), TypeError, "dim must be an integer"),
-        (lambda: plan("max", (2, 3)), ValueError, "op must be one of"),
+        (lambda: plan("median", (2, 3)), ValueError, "op must be one of"),
         (lambda: plan("softmax", (2, -3)), ValueError, "shape must be"),
         (lambda: plan("softmax", (2, 3), device="mps"), ValueError, "device mps is not supported"),
         (lambda: plan("softmax", (2, 3), layout="diagonal"), ValueError, "layout must be one of"),
@@ -35,11 +35,6 @@ X = torch.ones(2, 3)
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
-
-
-def test_asking_for_a_gradient_is_an_error_rather_than_a_zero():
-    with pytest.raises(NotImplementedError, match="no backward"):
-        softmax(X.clone().requires_grad_()).sum().backward()
 
 
 def test_rows_that_fit_on_chip_get_a_tile_as_wide():

@@ -4,10 +4,12 @@
 #include "matmul.h"
 #include "panels.h"
 #include "rows.h"
+#include "staging.h"
 #include "thin_matmul.h"
 
 // Generated code calls these by the C library's names. g++ can vectorise ours.
 #define exp2f(x) exp2_scaled<float>(x, 1)
+#define exp(x) exp_of(x)
 #define tanhf(x) tanh_of(x)
 
 // An array for each thread. Hiding the pointer's origin stops g++ from looking it up again in inner loops.

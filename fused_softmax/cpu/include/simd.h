@@ -23,6 +23,7 @@ constexpr int kLanes = 4, kRegisters = 16;
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
 
 constexpr float kInfinity = __builtin_inff();
 
@@ -95,6 +96,17 @@ INLINE Real exp2_scaled(Real x, float scale) {
   Real rounded = x * scale + kRounder, whole = rounded - kRounder;
   Real power = bit_cast<Real>((bit_cast<Integer>(rounded) + 127) << 23);
   return whole < kLeast ? Real{} : exp2_of_fraction<Real>(x * scale - whole) * power;
+}
+
+// exp(x) for x below 709, in a form that g++ can vectorise. Results under 2^-1021 become 0.
+INLINE double exp_of(double x) {
+  constexpr double kRounder = 0x1.8p52, kLog2High = 0x1.62e42feep-1, kLog2Low = 0x1.a39ef35793c76p-33;
+  const double rounded = x * 0x1.71547652b82fep0 + kRounder, whole = rounded - kRounder;
+  const double rest = x - whole * kLog2High - whole * kLog2Low;
+  double series = 0, coefficient = 1.0 / 6227020800;  // Taylor's, from 1 / 13! down to 1 / 2!
+  UNROLL for (int order = 13; order > 1; coefficient *= order--) series = series * rest + coefficient;
+  const double power = bit_cast<double>((bit_cast<uint64_t>(rounded) + 1023) << 52);
+  return whole < -1021 ? 0 : (1 + (rest + rest * rest * series)) * power;
 }
 
 // Near 0 the formula with exp would cancel, so a minimax fit with relative error 5e-9 takes over.

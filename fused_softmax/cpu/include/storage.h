@@ -1,13 +1,14 @@
-// Loads and stores of float32, bfloat16 and float16, whole vectors or their first lanes.
+// Loads and stores of float32, bfloat16 and float16 (and loads of bool), whole vectors or their first lanes.
 #pragma once
 #include "simd.h"
 
 // TileLang's C target has no 16-bit floats, so programs declare them as these integers.
 using BFloat16 = uint16_t;
 using Float16 = int16_t;
+using Bool = uint8_t;
 
 template <class Stored>
-using Raw = std::conditional_t<sizeof(Stored) == 2, Halves, Vec>;
+using Raw = std::conditional_t<sizeof(Stored) == 1, Bytes, std::conditional_t<sizeof(Stored) == 2, Halves, Vec>>;
 
 INLINE Bits zero_extend(Halves halves) {
 #if defined(__AVX512F__)
@@ -16,6 +17,16 @@ INLINE Bits zero_extend(Halves halves) {
   return (Bits)_mm256_cvtepu16_epi32((__m128i)halves);
 #else
   return __builtin_convertvector(halves, Bits);
+#endif
+}
+
+INLINE Bits zero_extend(Bytes bytes) {
+#if defined(__AVX512F__)
+  return (Bits)_mm512_cvtepu8_epi32((__m128i)bytes);
+#elif defined(__AVX2__)
+  return (Bits)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)bytes));
+#else
+  return __builtin_convertvector(bytes, Bits);
 #endif
 }
 
@@ -37,6 +48,7 @@ INLINE Bits encode_float16(Vec v) {
 template <class Stored>
 INLINE Vec widen(Raw<Stored> raw) {
   if constexpr (std::is_same_v<Stored, float>) return raw;
+  else if constexpr (std::is_same_v<Stored, Bool>) return (Vec)(zero_extend(raw) << 23);  // 0 or not 0
   else if constexpr (std::is_same_v<Stored, BFloat16>) return (Vec)(zero_extend(raw) << 16);
 #if defined(__AVX512F__)
   else return _mm512_cvtph_ps((__m256i)raw);
@@ -73,6 +85,16 @@ INLINE float widen_one(Float16 raw) { return decode_float16<float>(uint32_t(uint
 
 template <class Stored>
 INLINE Stored narrow_one(float value) { return narrow<Stored>(splat(value))[0]; }
+
+// widen_one(narrow_one(value)), in a form that g++ can vectorise.
+template <class Stored>
+INLINE float round_like(float value) {
+  const uint32_t bits = bit_cast<uint32_t>(value);
+  if constexpr (std::is_same_v<Stored, BFloat16>)
+    return value == value ? bit_cast<float>((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000) : value;
+  const float size = std::fabs(value), rounder = std::max(bit_cast<float>(bits & 0x7f800000), 0x1p-14f) * 0x1p13f;
+  return std::copysign(size >= 65520 ? kInfinity : size + rounder - rounder, value);
+}
 
 template <class Stored>
 INLINE Vec load(const Stored* from) {

@@ -1,0 +1,259 @@
+"""How values combine, written once for every scope and back end.
+
+TileLang rewrites `not a > b` as `a <= b`, so no condition here negates a comparison that a NaN can reach.
+"""
+
+import math
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Protocol
+
+import tilelang.language as T
+from tvm import tirx
+
+from fused_softmax.blocks.scores import scaled_exp
+from fused_softmax.blocks.states import State, States, choose
+from fused_softmax.runtime.tracing import Expr
+
+
+class Element(Protocol):
+    slot: Expr  # which of the thread's rows it is in
+    column: Expr  # counted from the start of the piece
+
+    def __getitem__(self, operand: str) -> Expr: ...
+
+    def keep(self, value: Expr) -> Expr:
+        """Returns `value`, and offers it to the pass that writes the result."""
+
+
+Value = Callable[[Element], Expr]
+
+
+class Piece(Protocol):
+    """A stretch of a thread's rows that is on chip, so that a second pass over it is cheap."""
+
+    start: Expr
+
+    def fold(self, reducer: "Reducer", term: Callable[[Element], State]) -> States: ...
+
+    def map(self, function: Callable[[Expr], State]) -> States:
+        """Evaluates `function` for each slot."""
+
+
+class Reducer(ABC):
+    """`combine` is commutative and, up to rounding, associative."""
+
+    def __init__(self, dtype: str) -> None:
+        self.dtype = dtype
+
+    def constant(self, value: float) -> Expr:
+        return tirx.const(value, self.dtype)
+
+    @property
+    @abstractmethod
+    def identity(self) -> State: ...
+
+    @abstractmethod
+    def combine(self, a: State, b: State) -> State: ...
+
+    def finish(self, state: State, count: Expr) -> Expr:
+        return state[0]
+
+    def summarise(self, piece: Piece, value: Value) -> States:
+        """The state for a whole piece. Where `combine` is dear, two cheap passes replace it."""
+        return piece.fold(self, lambda element: (value(element),))
+
+
+class Sum(Reducer):
+    """One sum, or several side by side."""
+
+    def __init__(self, dtype: str, terms: int = 1) -> None:
+        super().__init__(dtype)
+        self.terms = terms
+
+    @property
+    def identity(self) -> State:
+        return (self.constant(0),) * self.terms
+
+    def combine(self, a: State, b: State) -> State:
+        return tuple(map(operator.add, a, b))
+
+
+class Mean(Sum):
+    def finish(self, state: State, count: Expr) -> Expr:
+        return state[0] / count
+
+
+class Norm2(Sum):
+    def summarise(self, piece: Piece, value: Value) -> States:
+        return super().summarise(piece, lambda element: value(element) * value(element))
+
+    def finish(self, state: State, count: Expr) -> Expr:
+        return T.sqrt(state[0])
+
+
+class Product(Reducer):
+    @property
+    def identity(self) -> State:
+        return (self.constant(1),)
+
+    def combine(self, a: State, b: State) -> State:
+        return (a[0] * b[0],)
+
+
+class Extreme(Reducer):
+    """The largest value, or with `sign` -1 the smallest. A NaN wins, or is passed over."""
+
+    def __init__(self, dtype: str, sign: int = 1, heeds_nan: bool = True) -> None:
+        super().__init__(dtype)
+        self.sign, self.heeds_nan = sign, heeds_nan
+
+    @property
+    def identity(self) -> State:
+        return (self.constant(-self.sign * math.inf),)
+
+    def beats(self, challenger: Expr, holder: Expr) -> Expr:
+        beyond = challenger > holder if self.sign > 0 else challenger < holder
+        return T.bitwise_or(beyond, T.isnan(challenger)) if self.heeds_nan else beyond
+
+    def combine(self, a: State, b: State) -> State:
+        return choose(self.beats(b[0], a[0]), b, a)
+
+
+class Position(Reducer):
+    """The extreme value with its coordinate. Among equals, and among NaNs, the first wins.
+
+    Coordinates are floats, wide enough to be exact: TileLang takes minutes to reason about chosen integers.
+    """
+
+    def __init__(self, dtype: str, sign: int) -> None:
+        super().__init__(dtype)
+        self.extreme = Extreme(dtype, sign)
+
+    @property
+    def identity(self) -> State:
+        return (*self.extreme.identity, tirx.const(math.inf, "float64"))
+
+    def combine(self, a: State, b: State) -> State:
+        (best,) = map(T.bind, self.extreme.combine(a[:1], b[:1]))
+        first, second = (T.Select(_is(value, best), at, self.identity[1]) for value, at in (a, b))
+        return best, T.Select(first < second, first, second)
+
+    def summarise(self, piece: Piece, value: Value) -> States:
+        best, earliest = self.extreme.summarise(piece, value), Extreme(self.dtype, -1, heeds_nan=False)
+
+        def candidate(element: Element) -> State:
+            column = T.cast(element.column, self.dtype)
+            return choose(_is(value(element), *best[element.slot]), (column,), earliest.identity)
+
+        columns, start = piece.fold(earliest, candidate), T.cast(piece.start, "float64")
+        return piece.map(lambda slot: (*best[slot], start + T.cast(*columns[slot], "float64")))
+
+    def finish(self, state: State, count: Expr) -> Expr:
+        return state[1]
+
+
+def _is(value: Expr, best: Expr) -> Expr:
+    return T.bitwise_or(value == best, T.isnan(value))
+
+
+class Welford(Reducer):
+    """The count, the mean, and the sum of squared deviations from it."""
+
+    def __init__(self, dtype: str, correction: Expr, root: bool) -> None:
+        super().__init__(dtype)
+        self.correction, self.root = correction, root
+
+    @property
+    def identity(self) -> State:
+        return Sum(self.dtype, 3).identity
+
+    def combine(self, a: State, b: State) -> State:
+        count, gap = a[0] + b[0], T.bind(b[1] - a[1])
+        step = T.bind(gap * self._per(b[0], count))
+        return count, a[1] + step, a[2] + b[2] + gap * a[0] * step
+
+    def summarise(self, piece: Piece, value: Value) -> States:
+        pairs = Sum(self.dtype, 2)
+        totals = piece.fold(pairs, lambda element: (value(element), self.constant(1)))
+        guess = piece.map(lambda slot: (self._per(*totals[slot]),))
+
+        def deviations(element: Element) -> State:
+            deviation = T.bind(value(element) - guess[element.slot][0])
+            return deviation, deviation * deviation
+
+        moments = piece.fold(pairs, deviations)
+
+        def corrected(slot: Expr) -> State:
+            count, (excess, squares) = totals[slot][1], moments[slot]
+            error = T.bind(self._per(excess, count))  # of the guess, from rounding
+            return count, guess[slot][0] + error, self._not_negative(squares - excess * error)
+
+        return piece.map(corrected)
+
+    def finish(self, state: State, count: Expr) -> Expr:
+        variance = state[2] / self._not_negative(count - self.correction)
+        return T.sqrt(variance) if self.root else variance
+
+    def _per(self, amount: Expr, count: Expr) -> Expr:
+        return amount / T.Select(count > 0, count, self.constant(1))
+
+    def _not_negative(self, value: Expr) -> Expr:
+        value = T.bind(value)
+        return T.Select(value < 0, self.constant(0), value)
+
+
+class MaxAndSum(Reducer):
+    """The softmax's pair: the maximum, and the sum of `weight(x, shift(maximum))`.
+
+    `OnlineSoftmax` takes its step from here.
+    """
+
+    def __init__(self, dtype: str, scale: Expr = 1.0) -> None:
+        super().__init__(dtype)
+        self.scale = scale
+        self.highest = Extreme(dtype, heeds_nan=False)  # the weights carry a NaN to the sum
+
+    @property
+    def identity(self) -> State:
+        return self.constant(-math.inf), self.constant(0)
+
+    def shift(self, maximum: Expr) -> Expr:
+        """0 while the row is empty, because -inf minus -inf is NaN."""
+        return T.Select(maximum == self.constant(-math.inf), self.constant(0), maximum)
+
+    def weight(self, value: Expr, shift: Expr) -> Expr:
+        return scaled_exp(value - shift, self.scale)
+
+    def combine(self, a: State, b: State) -> State:
+        (maximum,) = map(T.bind, self.highest.combine(a[:1], b[:1]))
+        shift = T.bind(self.shift(maximum))
+        return maximum, a[1] * self.weight(a[0], shift) + b[1] * self.weight(b[0], shift)
+
+    def summarise(self, piece: Piece, value: Value) -> States:
+        maxima = self.highest.summarise(piece, value)
+        shifts = piece.map(lambda slot: (self.shift(*maxima[slot]),))
+        terms = Sum(self.dtype, len(self.identity) - 1)
+        sums = piece.fold(terms, lambda element: self.terms(element, value(element), *shifts[element.slot]))
+        return piece.map(lambda slot: maxima[slot] + sums[slot])
+
+    def terms(self, element: Element, value: Expr, shift: Expr) -> State:
+        """What an element adds to each component after the maximum."""
+        return (element.keep(self.weight(value, shift)),)
+
+    def normaliser(self, total: Expr, empty_is_nan: bool) -> Expr:
+        return 1 / total if empty_is_nan else T.Select(total == 0, self.constant(0), 1 / total)
+
+    def log_sum(self, total: Expr, empty_is_nan: bool) -> Expr:
+        return T.log(total) if empty_is_nan else T.Select(total == 0, self.constant(0), T.log(total))
+
+    def finish(self, state: State, count: Expr) -> Expr:
+        return self.shift(state[0]) * self.scale + T.log(state[1])
+
+
+class LogSumExp(MaxAndSum):
+    """As in PyTorch, +inf makes a softmax NaN but a logsumexp +inf."""
+
+    def weight(self, value: Expr, shift: Expr) -> Expr:
+        return T.Select(value == shift, self.constant(1), super().weight(value, shift))

@@ -1,0 +1,27 @@
+"""What the CPU's two walks share: operands are copied to dense arrays, whose loops g++ vectorises."""
+
+from collections.abc import Callable
+
+import tilelang.language as T
+
+from fused_softmax.engine.operands import Operands
+from fused_softmax.engine.walk import Operation, Walk
+from fused_softmax.runtime.tracing import Buffer, Expr
+from fused_softmax.specs import CpuRows
+
+
+class StagedWalk(Walk):
+    def __init__(self, spec: CpuRows, operands: Operands, operation: Operation) -> None:
+        super().__init__(spec, operands, operation)
+        self.tile_cols = operands.args.tile_cols
+
+    def staging_for(self, names: list[str], size: int) -> dict[str, Buffer]:
+        """Anything narrower is staged as float32, and widened in registers if need be."""
+        wide = {name for name in names if self.task.dtypes[name] == self.dtype == "float64"}
+        return {name: T.alloc_local((size,), "float64" if name in wide else "float32") for name in names}
+
+    def address(self, name: str, offset: Expr) -> Expr:
+        return T.address_of(self.operands.buffer(name)[offset])
+
+    def reader(self, staged: dict[str, Buffer], index: Expr, beyond_diagonal: Expr) -> Callable[[str], Expr]:
+        return lambda name: beyond_diagonal if name == "causal" else T.cast(staged[name][index], self.dtype)

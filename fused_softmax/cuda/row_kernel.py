@@ -1,0 +1,150 @@
+"""Any row operation on a GPU. A piece is a tile in registers."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import tilelang.language as T
+
+from fused_softmax.blocks.collectives import all_reduce, exclusive_scan
+from fused_softmax.blocks.reducers import Reducer
+from fused_softmax.blocks.scalars import all_of, quotient
+from fused_softmax.blocks.states import State, States, choose
+from fused_softmax.cuda.seating import Seating
+from fused_softmax.engine.operands import Operands, block_count, parameters
+from fused_softmax.engine.operations import operation_for
+from fused_softmax.engine.walk import Element, Walk
+from fused_softmax.runtime.storage import narrowed, widened
+from fused_softmax.runtime.targets import VECTOR_BYTES
+from fused_softmax.runtime.tracing import Expr, PrimFunc, program, settled, when
+from fused_softmax.specs import CudaRows
+
+
+def row_kernel(spec: CudaRows) -> PrimFunc:
+    @program(parameters(spec), {"tl.disable_safe_memory_legalize": True})  # the walk checks its own bounds
+    def row_kernel(args: Any) -> None:
+        with T.Kernel(T.cast(block_count(spec, args), "int32"), threads=spec.tile.threads) as block:
+            _Registers(spec, args, block).run()
+
+    return row_kernel
+
+
+class _Registers(Walk):
+    def __init__(self, spec: CudaRows, args: Any, block: Expr) -> None:
+        super().__init__(spec, Operands(spec, args, block), operation_for(spec, args))
+        self.spec, self.seating = spec, Seating(spec, T.get_thread_binding())
+        self.slots, self.lanes, self.place = self.seating.slots, spec.tile.lanes, self.seating.place
+        self.tile_cols, self._masked = spec.tile.cols, spec.bounds == "masked"
+        self._rows = self.operands.row_count
+        self._kept = T.alloc_local((self.seating.registers,), self.dtype) if self.keeps else None
+
+    def each_slot(self) -> Any:
+        return T.unroll(self.slots)
+
+    def row(self, slot: Expr) -> tuple[Expr, Expr]:
+        row = self.seating.row(slot)
+        return self.operands.first_row + T.min(row, self._rows - 1), row < self._rows
+
+    def visit_piece(self, start: Expr, count: Expr, visit: Callable[[], None]) -> None:
+        if self.spec.bounds != "branched":
+            return super().visit_piece(start, count, visit)
+        with T.If(count == self.tile_cols):
+            for branch, self._masked in ((T.Then, False), (T.Else, True)):
+                with branch():
+                    super().visit_piece(start, count, visit)
+
+    def load(self, start: Expr, count: Expr) -> None:
+        """Nothing is converted before the last load, so that all are in flight together."""
+        self.start, self._count, self._raw = start, count, {}
+        self._beyond = self.operands.beyond_diagonal(self.operands.first_row, start)
+        for name in self.task.inputs:
+            buffer = self.operands.buffer(name)
+            raw = self._raw[name] = T.alloc_local((self.seating.registers,), buffer.dtype)
+            with self._each_vector(name) as (first, width, offset, exists):
+                with T.unroll(width) as i:
+                    T.buffer_store(raw, T.cast(0, raw.dtype), [first + i])
+                with when(exists), T.vectorized(width) as i:
+                    T.buffer_store(raw, buffer[offset + i], [first + i])
+
+    def fold(self, reducer: Reducer, term: Callable[[Any], State]) -> States:
+        states = self._fold_own(reducer, term)
+        if not self.streams:
+            self.join_lanes(reducer, states)
+        return states
+
+    def join_lanes(self, reducer: Reducer, shares: States) -> None:
+        all_reduce(shares, reducer.combine, self.lanes, self.seating.stride)
+
+    def write(self, result: Callable[[Element], Expr]) -> None:
+        buffer = self.operands.buffer("out")
+        with self._each_vector("out") as (first, width, offset, exists):
+            raw = T.alloc_local((width,), buffer.dtype)
+            with T.unroll(width) as i:
+                T.buffer_store(raw, narrowed(result(self._element(first + i)), buffer.dtype), [i])
+            with when(exists), T.vectorized(width) as i:
+                T.buffer_store(buffer, raw[i], [offset + i])
+
+    def scan(self, reducer: Reducer, carries: States) -> None:
+        """A lane's columns are adjacent, and its registers hold them in order."""
+        running = self._fold_own(reducer, lambda element: (element["x"],))
+        totals = exclusive_scan(running, reducer.combine, reducer.identity, self.lanes, self.seating.stride)
+        with self.each_slot() as slot:
+            running[slot] = reducer.combine(carries[slot], running[slot])
+            carries[slot] = reducer.combine(carries[slot], totals[slot])
+
+        def advance(element: Element) -> Expr:
+            running[element.slot] = reducer.combine(running[element.slot], (element["x"],))
+            return running[element.slot][0]
+
+        self.write(advance)
+
+    def _fold_own(self, reducer: Reducer, term: Callable[[Any], State]) -> States:
+        states = States.filled(reducer.identity, self.slots)
+        with T.unroll(self.seating.registers) as register:
+            element = self._element(register)
+            terms = tuple(map(T.bind, term(element)))
+            terms = choose(self._has_column(register), terms, reducer.identity)
+            states[element.slot] = reducer.combine(states[element.slot], terms)
+        return states
+
+    def _element(self, register: Expr) -> Element:
+        row, column = self.seating.position(register)
+
+        def read(name: str) -> Expr:
+            if name == "causal":
+                return self._beyond(row, column)
+            return (
+                self._raw[name][register]
+                if name == "mask"
+                else widened(self._raw[name][register], self.dtype)
+            )
+
+        place = (self._kept, register) if self.keeps else None
+        return Element(self.seating.slot(register), column, self.start, read, place)
+
+    def _has_column(self, register: Expr) -> Expr:
+        """If any operand moves in vectors along the row, the row ends where a vector does."""
+        if self.spec.aligned and not self.spec.across:
+            register = register // self.spec.vector * self.spec.vector
+        return not self._masked or self.seating.position(register)[1] < self._count
+
+    @contextmanager
+    def _each_vector(self, name: str) -> Iterator[tuple[Expr, int, Expr, Expr]]:
+        """Gives a vector's first register, its width, its offset in the operand, and whether it exists."""
+        spec, operands, width = self.spec, self.operands, 1
+        steps = [operands.stride(name, "row"), operands.stride(name, "column")]
+        if name in spec.aligned:
+            width = math.gcd(spec.vector, VECTOR_BYTES // operands.buffer(name).dtype.bytes)
+            steps = [settled(quotient(step, width)) * width for step in steps]  # shows TileLang the alignment
+            steps[0 if spec.across else 1] = 1
+        own_row, own_column = self.seating.position(0)
+        corner = (
+            operands.offset(name, operands.first_row, self.start) + own_row * steps[0] + own_column * steps[1]
+        )
+        corner = settled(quotient(corner, width)) * width
+        with T.unroll(self.seating.registers // width) as vector:
+            first = vector * width
+            rows, columns = self.seating.from_first(first)
+            exists = all_of(own_row + rows < self._rows, self._has_column(first))
+            yield first, width, corner + rows * steps[0] + columns * steps[1], exists

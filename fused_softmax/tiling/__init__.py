@@ -1,0 +1,1 @@
+"""Chooses a row kernel's strategy and tile from shapes and strides alone."""

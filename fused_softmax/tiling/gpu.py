@@ -1,0 +1,123 @@
+"""Tiles that fit a GPU's registers and shared memory. Widths fall into a few classes, one kernel for each."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from fused_softmax.geometry import Geometry, Placement
+from fused_softmax.runtime.targets import VECTOR_BYTES, Gpu
+from fused_softmax.specs import CudaRows, Task, TileShape
+from fused_softmax.tiling.common import Forced, Tiling
+
+_WARP = 32
+_REGISTERS = 64  # for a thread's elements: half of what it has in a block of 512
+_BLOCKS_PER_PROCESSOR = 4  # which share its shared memory
+_ENOUGH_BLOCKS = 256  # two for each processor of an H100
+_LANES = {"thread": (1,), "warp": (2, 4, 8, 16, 32), "block": (64, 96, 128, 160, 192, 256, 320, 384, 512)}
+_WIDTH_CLASSES = (8, 32, *(2**power for power in range(7, 16)))
+_EXACT_WIDTHS = sorted(factor * 2**power for factor in (2, 3, 5) for power in range(5, 15))
+
+
+def choose(
+    task: Task, geometry: Geometry, forced: Forced, gpu: Gpu, placements: Sequence[Placement]
+) -> Tiling:
+    if task.scans and forced.layout == "coalesced":
+        raise ValueError(
+            "layout 'coalesced' gives lanes alternate columns, which a scan cannot use: leave it out"
+        )
+    across = geometry.interleaved and not forced.layout
+    layout = forced.layout or ("contiguous" if task.scans and not across else "coalesced")
+    search = _Search(task, geometry, gpu, across, layout, *_vectors(task, geometry, across, placements))
+
+    whole = search.best(forced.strategy)
+    parts = 2 * _ENOUGH_BLOCKS // whole.blocks(geometry)
+    pays = parts > 2 and geometry.cols > 3 * whole.cols
+    return search.best("split").split(geometry, parts) if forced.splits(pays) else whole
+
+
+def _vectors(
+    task: Task, geometry: Geometry, across: bool, placements: Sequence[Placement]
+) -> tuple[int, tuple[str, ...]]:
+    """The elements in a vector, and the operands that can move in vectors. Unless `x` can, none does."""
+    axis, length = (2, geometry.rows) if across else (3, geometry.cols)
+    vector = min(VECTOR_BYTES // placements[0].dtype.itemsize, 4 if across else 8)  # across, each is a slot
+
+    def is_aligned(operand: Placement) -> bool:
+        size, strides = operand.dtype.itemsize, list(geometry.strides[operand.name])
+        step = strides.pop(axis)
+        starts = math.gcd(operand.misalignment // size, *strides)
+        return step == 1 and length % vector == 0 and starts % min(vector, VECTOR_BYTES // size) == 0
+
+    aligned = tuple(p.name for p in placements if p.name in (*task.inputs, "out") and is_aligned(p))
+    return (vector, aligned) if "x" in aligned else (1, ())
+
+
+@dataclass(frozen=True)
+class _Search:
+    """Goes through the tiles of a strategy, best first, until one fits the budgets."""
+
+    task: Task
+    geometry: Geometry
+    gpu: Gpu
+    across: bool
+    layout: str
+    vector: int
+    aligned: tuple[str, ...]
+
+    def best(self, strategy: str | None) -> Tiling:
+        tile = next(filter(self._fits, self._across(strategy) if self.across else self._along(strategy)))
+        streams = self.geometry.cols > tile.cols
+        bounds = "none" if self.geometry.cols % tile.cols == 0 else "branched" if streams else "masked"
+        kernel = CudaRows(
+            self.task, self.across, streams, "whole", tile, self.layout, self.vector, self.aligned, bounds
+        )
+        span = tile.threads if self.across else tile.lanes
+        scope = "thread" if tile.lanes == 1 else "warp" if span <= _WARP else "block"
+        return Tiling(scope, kernel, tile.rows, tile.cols)
+
+    def _fits(self, tile: TileShape) -> bool:
+        task = self.task
+        words = 2 if task.accumulator == "float64" else 1
+        registers = tile.rows * tile.cols // tile.threads * words * (len(task.inputs) + task.scans)
+        partials = tile.rows * (tile.lanes - 1 if self.across else tile.lanes // _WARP)
+        shared = partials * task.state_size * 4 * words
+        return registers <= _REGISTERS and shared <= self.gpu.shared_bytes // _BLOCKS_PER_PROCESSOR
+
+    def _along(self, strategy: str | None) -> Iterator[TileShape]:
+        choices = _LANES.get(strategy or "") or sum(_LANES.values(), ())
+        slots = 2 if self.layout == "split_rows" else 1
+        for cols in self._widths(strategy):
+            usual = 8 if cols <= 64 else 16 if cols <= 512 or not self.task.rereads else 32  # for a thread
+            for lanes in sorted(choices, key=lambda lanes: abs(math.log(cols / lanes / usual))):
+                if cols % (lanes * self.vector) == 0:
+                    threads = lanes if 128 % lanes else 128
+                    yield TileShape(threads // lanes * slots, cols, threads, lanes)
+
+    def _widths(self, strategy: str | None) -> Iterator[int]:
+        """The row's own, then the class that holds it, then ever narrower ones that stream it."""
+        width = self.geometry.cols
+        widest = _WIDTH_CLASSES[-1] if self.task.rereads and strategy != "split" else 4096
+        if width <= widest and strategy != "split":
+            yield from [width] * (width in _EXACT_WIDTHS)
+            yield next(cols for cols in _WIDTH_CLASSES if cols >= width)
+        for cols in (2**power for power in range(14, 2, -1)):
+            if cols < width and cols <= widest:
+                yield from (
+                    near for near in _EXACT_WIDTHS[::-1] if cols / 2 < near <= cols and not width % near
+                )
+                yield cols
+        yield from _WIDTH_CLASSES  # a forced strategy may have more lanes than the row has use for
+
+    def _across(self, strategy: str | None) -> Iterator[TileShape]:
+        """Neighbouring threads hold neighbouring rows, and each a few adjacent columns of them."""
+        geometry, vector = self.geometry, self.vector
+        abreast = next((count for count in (2, 8) if count * vector >= geometry.rows), _WARP)
+        if strategy is None:
+            fills_the_gpu = geometry.all_rows >= _ENOUGH_BLOCKS * 512 * vector
+            alone = geometry.rows >= 128 and (fills_the_gpu or geometry.cols <= 8)
+            strategy = "thread" if alone else "warp" if geometry.cols <= 32 else "block"
+        blocks = {"thread": [(128, 128)], "warp": [(_WARP, min(abreast, 8))]}
+        for threads, side in blocks.get(strategy, [(threads, abreast) for threads in (256, 128, 64)]):
+            for depth in (16, 8, 4, 2):
+                if depth * vector <= 32:
+                    yield TileShape(side * vector, threads // side * depth, threads, threads // side)
