@@ -72,7 +72,7 @@ def _reduction_gradient(ctx: Any, grad: Tensor) -> Tensor:
     (x,) = ctx.saved_tensors
     if op == "logsumexp":
         if torch.is_grad_enabled():
-            return grad * ops.softmax(x, dim, grad.dtype, False)
+            return grad * ops.softmax(x, dim, grad.dtype, False, 1.0, None, None, False)
         return ops.logsumexp_backward(grad, x, dim)
     if op in ("max", "min"):  # ties share it evenly, as in torch.amax
         tied = _wide(x == _per_row(x.detach(), op, dim))
@@ -99,16 +99,16 @@ def _scan_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 def _save_loss(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*output[1:], *inputs[:3])
-    ctx.options = inputs[3:5]
+    ctx.options, ctx.is_mean = inputs[3:5], inputs[5] == "mean"
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
 def _loss_gradients(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    totals, divisor, *inputs = ctx.saved_tensors
+    totals, sums, *inputs = ctx.saved_tensors
     if grad is None:
         return (None,) * 7
-    factor = grad.to(divisor.dtype) / divisor
+    factor = grad.to(sums.dtype) / sums[1] if ctx.is_mean else grad
     return ops.cross_entropy_backward(factor, totals, *inputs, *ctx.options), *[None] * 6
 
 
@@ -118,8 +118,8 @@ def _no_second_derivative(ctx: Any, grad: Tensor) -> NoReturn:
     )
 
 
-torch.library.register_autograd(ops.softmax, _softmax_gradients, setup_context=_save_softmax)
-torch.library.register_autograd(ops.reduce, _reduction_gradients, setup_context=_save_reduction)
-torch.library.register_autograd(ops.scan, _scan_gradients, setup_context=_save_scan)
-torch.library.register_autograd(ops.cross_entropy, _loss_gradients, setup_context=_save_loss)
-torch.library.register_autograd(ops.cross_entropy_backward, _no_second_derivative)
+ops.softmax.register_autograd(_save_softmax, _softmax_gradients)
+ops.reduce.register_autograd(_save_reduction, _reduction_gradients)
+ops.scan.register_autograd(_save_scan, _scan_gradients)
+ops.cross_entropy.register_autograd(_save_loss, _loss_gradients)
+torch.library.register_autograd(ops.cross_entropy_backward.overload, _no_second_derivative)

@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
+from torch.autograd import profiler
+from torch.overrides import has_torch_function
 
 
 def define(
@@ -27,20 +29,48 @@ _UNUSUAL = ~functools.reduce(
 )
 
 
-def is_unobserved(*tensors: Tensor | None) -> bool:
-    """Whether the dispatcher would only pass the call on, which takes as long as summing a megabyte.
-
-    Modes, transforms and tracers all show as keys: of the thread, or of a tensor.
-    """
-    if torch.compiler.is_compiling() or torch.autograd.profiler._is_profiler_enabled:
+def is_unobserved(*tensors: Tensor) -> bool:
+    """Whether nothing but autograd cares about a call. Modes, transforms and tracers all show as keys."""
+    if torch.compiler.is_compiling() or profiler._is_profiler_enabled or has_torch_function(tensors):
         return False
     keys = torch._C._dispatch_tls_local_include_set().raw_repr()
     for tensor in tensors:
-        if tensor is not None:
-            if tensor.requires_grad and torch.is_grad_enabled():
-                return False
-            keys |= torch._C._dispatch_keys(tensor).raw_repr()
-    return not keys & _UNUSUAL and not torch.overrides.has_torch_function(tensors)
+        keys |= torch._C._dispatch_keys(tensor).raw_repr()
+    return not keys & _UNUSUAL
+
+
+class Op:
+    """A custom op that skips the dispatcher where it can, since that takes as long as summing a megabyte."""
+
+    def __init__(
+        self, name: str, parameters: str, real: Callable[..., Any], fake: Callable[..., Any], results: int = 1
+    ) -> None:
+        self.overload, self.real = define(name, parameters, results, real, fake), real
+        self._tensors = [
+            i for i, parameter in enumerate(parameters.split(", ")) if parameter.startswith("Tensor")
+        ]
+        self._recorded = self.overload
+
+    def __call__(self, *arguments: Any) -> Any:
+        """Takes all the arguments, those with defaults too."""
+        tensors = [arguments[i] for i in self._tensors if arguments[i] is not None]
+        if not is_unobserved(*tensors):
+            return self.overload(*arguments)
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
+            return self._recorded(*arguments)
+        return self.real(*arguments)
+
+    def register_autograd(self, save: Callable[..., None], gradients: Callable[..., Any]) -> None:
+        torch.library.register_autograd(self.overload, gradients, setup_context=save)
+
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            output = self.real(*arguments)
+            save(ctx, arguments, output)
+            return output
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
+        function: Any = type(self.overload.name().replace("::", "_"), (torch.autograd.Function,), methods)
+        self._recorded = function.apply
 
 
 def _refuse(grad: Tensor, message: str) -> NoReturn:

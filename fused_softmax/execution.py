@@ -1,84 +1,156 @@
-"""Runs a row operation on tensors that have been checked. All planning for a repeated call is cached."""
+"""Runs a row operation on tensors that have been checked. A repeated call finds all its planning cached."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fused_softmax.geometry import Geometry, Placement, geometry_of
+from fused_softmax.geometry import Geometry, Placement, dense_strides, geometry_of
 from fused_softmax.runtime.spec import dtype_name
-from fused_softmax.runtime.targets import VECTOR_BYTES, Cpu, Target, bind, target_of
-from fused_softmax.specs import AXES, INPUTS, Task
+from fused_softmax.runtime.targets import VECTOR_BYTES, Cpu, Target, bind, cpu_stand_in, target_of
+from fused_softmax.specs import AXES, INPUTS, REDUCTIONS, ROW_TOTALS, Task
 from fused_softmax.tiling import cpu, gpu
 from fused_softmax.tiling.common import Forced, Tiling
 
 Scalars = tuple[tuple[str, float], ...]
-_UNFORCED = Forced()
 _ELEMENTS_PER_THREAD = 2**15  # on a CPU, waking another thread for less is a loss
 
 
 def execute(
     op: str,
     dim: int,
-    tensors: dict[str, Tensor],
+    dtype: torch.dtype,
+    inputs: dict[str, Tensor],
     scalars: Scalars = (),
     causal: bool = False,
+    keepdim: bool = False,
     forced: Forced | None = None,
-) -> None:
-    """`tensors` has the outputs too, and first `x`, which is not empty. specs.py explains the names."""
-    placements = [
-        (name, t.dtype, t.shape, t.stride(), t.data_ptr() % VECTOR_BYTES) for name, t in tensors.items()
-    ]
-    launch = _prepare(op, dim, scalars, causal, forced, target_of(tensors["x"].device), *placements)
-    if launch:
-        launch(tensors)
-    else:
-        execute(op, dim, _dense(tensors, dim, causal), scalars, False, forced)
+) -> Tensor:
+    """The first input is `x`, and specs.py explains the names. `dtype` is that of the result."""
+    tensors = inputs.values()
+    return prepare(op, dim, dtype, scalars, causal, keepdim, forced, tuple(inputs), *map(describe, tensors))(
+        *tensors
+    )
 
 
-def task_of(op: str, placements: Sequence[Placement], scalars: Scalars = (), causal: bool = False) -> Task:
-    operands = tuple((placement.name, dtype_name(placement.dtype)) for placement in placements)
-    return Task(op, operands, tuple(name for name, _ in scalars), causal)
+def describe(x: Tensor) -> tuple[Any, ...]:
+    """All that planning depends on: the last four fields of a `Placement`, then where the tensor is."""
+    return x.dtype, x.shape, x.stride(), x.data_ptr() % VECTOR_BYTES, x.device, cpu_stand_in.get()
 
 
-def tiling_for(
-    task: Task, geometry: Geometry, forced: Forced, target: Target, placements: Sequence[Placement]
-) -> Tiling:
-    if isinstance(target, Cpu):
-        return cpu.choose(task, geometry, forced)
-    return gpu.choose(task, geometry, forced, target, placements)
+def result_shape(op: str, shape: Sequence[int], dim: int, keepdim: bool = False) -> tuple[int, ...]:
+    if op == "cross_entropy":
+        return len(ROW_TOTALS), *shape[:dim], *shape[dim + 1 :]
+    if op in REDUCTIONS:
+        return *shape[:dim], *[1] * (keepdim and len(shape) > 0), *shape[dim + 1 :]
+    return tuple(shape)
+
+
+@dataclass(frozen=True)
+class Request:
+    """One operation on tensors of known shapes and strides. The last placement is the result's."""
+
+    op: str
+    dim: int
+    placements: tuple[Placement, ...]
+    target: Target
+    forced: Forced
+    scalars: Scalars = ()
+    causal: bool = False
+
+    @property
+    def task(self) -> Task:
+        operands = tuple((placement.name, dtype_name(placement.dtype)) for placement in self.placements)
+        return Task(self.op, operands, tuple(name for name, _ in self.scalars), self.causal)
+
+    def tiling(self, geometry: Geometry) -> Tiling:
+        if isinstance(self.target, Cpu):
+            return cpu.choose(self.task, geometry, self.forced)
+        return gpu.choose(self.task, geometry, self.forced, self.target, self.placements)
+
+    def filler(self) -> Callable[..., object]:
+        """A function of the inputs and the result."""
+        if 0 in self.placements[0].shape:
+            return lambda *tensors: tensors[-1].fill_(REDUCTIONS.get(self.op) or 0)
+        geometry = geometry_of(self.placements, self.dim, self.causal)
+        return self._from_copies if geometry is None else self._launcher(geometry, self.tiling(geometry))
+
+    def _launcher(self, geometry: Geometry, tiling: Tiling) -> Callable[..., None]:
+        values, shape = dict(self.scalars) | _sizes_and_strides(geometry, tiling), self.placements[0].shape
+        if self.causal:
+            values["diagonal"] = shape[-1] - shape[-2]
+        extents = {placement.name: placement.extent for placement in self.placements}
+        if tiling.parts == 1:
+            return bind(self.target, tiling.kernel, values, extents)
+
+        extents["workspace"] = size = max(tiling.workspace_size(geometry), 1)
+        merging = values if self.task.writes_elements else values | {"copies": 1, "threads": 1}
+        phases = [bind(self.target, replace(tiling.kernel, phase="merge"), merging, extents)]
+        if self.task.state_size:
+            phases.insert(0, bind(self.target, replace(tiling.kernel, phase="fold"), values, extents))
+
+        def launch(*tensors: Tensor) -> None:
+            workspace = tensors[0].new_empty(size, dtype=torch.float64)
+            for phase in phases:
+                phase(*tensors, workspace)
+
+        return launch
+
+    def _from_copies(self, *tensors: Tensor) -> None:
+        """For strides that need more axes than a kernel has: dense tensors need few."""
+        x, out = tensors[0], tensors[-1]
+        inputs = {
+            placement.name: tensor for placement, tensor in zip(self.placements, tensors[:-1], strict=False)
+        }
+        if self.causal:
+            seen = x.new_ones(x.shape[-2:], dtype=torch.uint8).tril(x.shape[-1] - x.shape[-2])
+            inputs["mask"] = seen * inputs.get("mask", seen)
+        for name, tensor in inputs.items():
+            inputs[name] = (
+                tensor.expand(x.shape) if name in INPUTS and name != "weight" else tensor
+            ).contiguous()
+        options = (self.scalars, False, False, self.forced, tuple(inputs))
+        prepare(self.op, self.dim, out.dtype, *options, *map(describe, inputs.values()))(
+            *inputs.values(), out=out
+        )
 
 
 @functools.lru_cache(maxsize=1024)
-def _prepare(
-    op: str, dim: int, scalars: Scalars, causal: bool, forced: Forced | None, target: Target, *tensors: tuple
-) -> Callable[[dict[str, Tensor]], None] | None:
-    placements = [Placement(*fields) for fields in tensors]
-    geometry = geometry_of(placements, dim, causal)
-    if geometry is None:
-        return None
-    task = task_of(op, placements, scalars, causal)
-    tiling = tiling_for(task, geometry, forced or _UNFORCED, target, placements)
-    values = dict(scalars) | _sizes_and_strides(geometry, tiling)
-    if causal:
-        values["diagonal"] = placements[0].shape[-1] - placements[0].shape[-2]
-    extents = {placement.name: geometry.extent(placement.name) for placement in placements}
-    if tiling.parts == 1:
-        return bind(target, tiling.kernel, values, extents)
+def prepare(
+    op: str,
+    dim: int,
+    dtype: torch.dtype,
+    scalars: Scalars,
+    causal: bool,
+    keepdim: bool,
+    forced: Forced | None,
+    names: tuple[str, ...],
+    *described: tuple[Any, ...],
+) -> Callable[..., Tensor]:
+    """A function from the inputs, and optionally a contiguous and aligned `out`, to the result."""
+    inputs = [Placement(name, *fields[:4]) for name, fields in zip(names, described, strict=True)]
+    result = result_placement(op, inputs[0].shape, dim, dtype, keepdim)
+    target, size = target_of(described[0][4]), result.shape
+    fill = Request(op, dim, (*inputs, result), target, forced or Forced(), scalars, causal).filler()
 
-    extents["workspace"] = size = max(tiling.workspace_size(geometry), 1)
-    phases = [bind(target, replace(tiling.kernel, phase="fold"), values, extents)] if task.state_size else []
-    merging = values if task.writes_elements else values | {"copies": 1, "threads": 1}
-    phases.append(bind(target, replace(tiling.kernel, phase="merge"), merging, extents))
+    def run(*tensors: Tensor, out: Tensor | None = None) -> Tensor:
+        if out is None:
+            out = tensors[0].new_empty(size=size, dtype=dtype)  # by keyword, PyTorch parses the size faster
+        fill(*tensors, out)
+        return out
 
-    def launch(tensors: dict[str, Tensor]) -> None:
-        tensors = {**tensors, "workspace": tensors["x"].new_empty(size, dtype=torch.float64)}
-        for phase in phases:
-            phase(tensors)
+    return run
 
-    return launch
+
+def result_placement(
+    op: str, shape: Sequence[int], dim: int, dtype: torch.dtype, keepdim: bool = False
+) -> Placement:
+    name = "totals" if op == "cross_entropy" else "result" if op in REDUCTIONS else "out"
+    shape = result_shape(op, shape, dim, keepdim)
+    return Placement(name, dtype, shape, dense_strides(shape), 0)
 
 
 def _sizes_and_strides(geometry: Geometry, tiling: Tiling) -> dict[str, float]:
@@ -97,14 +169,3 @@ def _sizes_and_strides(geometry: Geometry, tiling: Tiling) -> dict[str, float]:
         "copies": tiling.parts,
         "threads": min(busy, tiling.blocks(geometry) * tiling.parts),
     }
-
-
-def _dense(tensors: Mapping[str, Tensor], dim: int, causal: bool) -> dict[str, Tensor]:
-    """Copies of the inputs whose strides need few axes, as those of the outputs do."""
-    x, dense = tensors["x"], dict(tensors)
-    if causal:
-        seen = x.new_ones(x.shape[-2:], dtype=torch.bool).tril(x.shape[-1] - x.shape[-2])
-        dense["mask"] = seen & dense.get("mask", seen)
-    for name, tensor in dense.items():
-        dense[name] = (tensor.expand(x.shape) if name in INPUTS and name != "weight" else tensor).contiguous()
-    return dense

@@ -1,12 +1,14 @@
 """The public functions. They validate, and leave the rest to the custom ops."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import fused_softmax.autograd  # noqa: F401
-from fused_softmax import calls, ops
+from fused_softmax import ops
 from fused_softmax.checks import (
     FLOATS,
     check_choice,
@@ -19,8 +21,10 @@ from fused_softmax.checks import (
     check_tensor,
 )
 from fused_softmax.dispatch import is_unobserved
+from fused_softmax.execution import describe, prepare
 from fused_softmax.runtime.spec import Prebuilt
 from fused_softmax.runtime.targets import Gpu, run, target_of
+from fused_softmax.specs import REDUCTIONS
 
 SCANS = ("sum", "prod")
 
@@ -75,23 +79,17 @@ def reduce(x: Tensor, op: str, dim: int = -1, *, keepdim: bool = False, correcti
     var and std divide by the length minus `correction`.
     """
     check_floats("x", x)
-    check_choice("op", op, calls.REDUCTIONS)
-    check_flag("keepdim", keepdim)
-    check_number("correction", correction)
-    dim = check_dim(dim, x.dim())
-    check_reducible(op, x.shape, dim)
-    if op not in ("var", "std") and correction != 1:
-        raise ValueError(f"correction applies to var and std: leave it out for {op}")
-    dtype = torch.int64 if op in ("argmax", "argmin") else _result_dtype(x, op)
-    return (calls.reduce if is_unobserved(x) else ops.reduce)(x, op, dim, keepdim, correction, dtype)
+    if type(dim) is int and is_unobserved(x) and not (x.requires_grad or torch._C._is_any_autocast_enabled()):
+        return _prepared_reduction(op, dim, keepdim, correction, describe(x))(x)
+    dim = _check_reduction(op, x.shape, dim, keepdim, correction)
+    return ops.reduce(x, op, dim, keepdim, correction, reduced_dtype(op, _result_dtype(x, op)))
 
 
 def scan(x: Tensor, op: str, dim: int = -1) -> Tensor:
     """The inclusive running "sum" or "prod": `torch.cumsum` or `torch.cumprod`."""
     check_floats("x", x)
     check_choice("op", op, SCANS)
-    call = calls.scan if is_unobserved(x) else ops.scan
-    return call(x, op, check_dim(dim, x.dim()), _result_dtype(x, f"cum{op}"))
+    return ops.scan(x, op, check_dim(dim, x.dim()), _result_dtype(x, f"cum{op}"))
 
 
 def launch(kernel: Any, *arguments: Any) -> None:
@@ -114,10 +112,35 @@ def launch(kernel: Any, *arguments: Any) -> None:
 
 
 def check_reducible(op: str, shape: tuple[int, ...], dim: int) -> None:
-    if calls.REDUCTIONS.get(op, 0) is None and shape and shape[dim] == 0:
+    if REDUCTIONS.get(op, 0) is None and shape and shape[dim] == 0:
         raise IndexError(
             f"dim {dim} has size 0, and {op} of nothing has no value: reduce a dimension with elements"
         )
+
+
+def reduced_dtype(op: str, dtype: torch.dtype) -> torch.dtype:
+    return torch.int64 if op in ("argmax", "argmin") else dtype
+
+
+def _check_reduction(op: str, shape: tuple[int, ...], dim: int, keepdim: bool, correction: float) -> int:
+    check_choice("op", op, REDUCTIONS)
+    check_flag("keepdim", keepdim)
+    check_number("correction", correction)
+    if op not in ("var", "std") and correction != 1:
+        raise ValueError(f"correction applies to var and std: leave it out for {op}")
+    dim = check_dim(dim, len(shape))
+    check_reducible(op, shape, dim)
+    return dim
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _prepared_reduction(
+    op: str, dim: int, keepdim: bool, correction: float, x: tuple[Any, ...]
+) -> Callable[..., Tensor]:
+    """A sum is so quick that even the checks count."""
+    dtype, shape, *_ = x
+    dim, scalars = _check_reduction(op, shape, dim, keepdim, correction), ops.correction_for(op, correction)
+    return prepare(op, dim, reduced_dtype(op, dtype), scalars, False, keepdim, None, ("x",), x)
 
 
 def _softmax(
@@ -149,8 +172,7 @@ def _softmax(
         _check_broadcasts("bias", bias, x)
         check_dtype("bias", bias.dtype, FLOATS)
     x = x if x.dtype in FLOATS else x.to(dtype)
-    call = calls.softmax if is_unobserved(x, mask, bias) else ops.softmax
-    return call(x, check_dim(dim, x.dim()), dtype, log, scale, mask, bias, causal)
+    return ops.softmax(x, check_dim(dim, x.dim()), dtype, log, scale, mask, bias, causal)
 
 
 def _check_broadcasts(name: str, value: Tensor, x: Tensor) -> None:

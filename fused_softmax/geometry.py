@@ -21,6 +21,11 @@ class Placement(NamedTuple):
     strides: Sequence[int]
     misalignment: int  # in bytes
 
+    @property
+    def extent(self) -> int:
+        """The distance from the first element to just past the last."""
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
 
 @dataclass(frozen=True)
 class Geometry:
@@ -34,11 +39,6 @@ class Geometry:
     @property
     def all_rows(self) -> int:
         return self.outers * self.inners * self.rows
-
-    def extent(self, name: str) -> int:
-        """The distance from an operand's first element to just past its last."""
-        sizes = (self.outers, self.inners, self.rows, self.cols)
-        return 1 + sum((size - 1) * stride for size, stride in zip(sizes, self.strides[name], strict=True))
 
 
 def geometry_of(placements: Sequence[Placement], dim: int, causal: bool) -> Geometry | None:
@@ -76,6 +76,8 @@ def _broadcast(placement: Placement, rank: int, dim: int) -> list[int]:
     strides = [stride * (size > 1) for size, stride in zip(placement.shape, placement.strides, strict=True)]
     if placement.name == "weight":
         return [strides[0] * (axis == dim) for axis in range(rank)]
+    if placement.name == "totals":  # kernels address its first dimension as columns
+        strides.insert(dim, strides.pop(0))
     if placement.name not in ELEMENTWISE and len(strides) == rank - 1:
         strides.insert(dim, 0)
     return [0] * (rank - len(strides)) + strides

@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 import fused_softmax.autograd  # noqa: F401
-from fused_softmax import calls, ops
+from fused_softmax import ops
 from fused_softmax.checks import check_choice, check_device, check_floats, check_number, check_tensor
-from fused_softmax.dispatch import is_unobserved
 
 _INDICES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -36,8 +35,9 @@ def cross_entropy(
         _check_weight(weight, logits)
     autocasts = torch.is_autocast_enabled("cuda" if logits.is_cuda else "cpu")
     dtype = torch.promote_types(logits.dtype, torch.float32) if autocasts else logits.dtype
-    call = calls.cross_entropy if is_unobserved(logits, target, weight) else ops.cross_entropy
-    return call(logits, target.long(), weight, ignore_index, label_smoothing, reduction, dtype)[0]
+    return ops.cross_entropy(logits, target.long(), weight, ignore_index, label_smoothing, reduction, dtype)[
+        0
+    ]
 
 
 def check_target(target: Tensor, logits: Tensor) -> None:
@@ -50,7 +50,8 @@ def check_target(target: Tensor, logits: Tensor) -> None:
             f"target is {target.dtype}: pass class indices as integers, or for probabilities use "
             "-(target * log_softmax(logits, 1)).sum(1)"
         )
-    expected = calls.reduced_shape(logits.shape, calls.class_dim(logits), keepdim=False)
+    expected = list(logits.shape)
+    del expected[ops.class_dim(logits.dim())]
     if list(target.shape) != expected:
         raise ValueError(
             f"target is {tuple(target.shape)}, but logits of {tuple(logits.shape)} need {tuple(expected)}: "
@@ -61,7 +62,7 @@ def check_target(target: Tensor, logits: Tensor) -> None:
 def _check_weight(weight: Tensor, logits: Tensor) -> None:
     check_floats("weight", weight)
     check_device("weight", weight, logits.device)
-    classes = logits.shape[calls.class_dim(logits)]
+    classes = logits.shape[ops.class_dim(logits.dim())]
     if weight.shape != (classes,):
         raise ValueError(
             f"weight is {tuple(weight.shape)}: give it one value for each of the {classes} classes"

@@ -1,73 +1,150 @@
-"""The row operations as PyTorch custom ops, with their shapes for tracing."""
+"""The row operations as PyTorch custom ops: what each hands the engine, and its shapes for tracing."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fused_softmax import calls
-from fused_softmax.dispatch import define
+from fused_softmax.dispatch import Op
+from fused_softmax.execution import Scalars, execute, result_shape
+from fused_softmax.runtime.targets import Cpu, target_of
+from fused_softmax.tiling.common import Forced
+
+
+def class_dim(rank: int) -> int:
+    return min(rank - 1, 1)
+
+
+def correction_for(op: str, correction: float) -> Scalars:
+    return (("correction", float(correction)),) if op in ("var", "std") else ()
+
+
+def _scaled(scale: float) -> Scalars:
+    return () if scale == 1 else (("scale", float(scale)),)
+
+
+def _softmax(
+    x: Tensor,
+    dim: int,
+    dtype: torch.dtype,
+    log: bool,
+    scale: float = 1.0,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    causal: bool = False,
+) -> Tensor:
+    inputs = {"x": x}
+    if mask is not None:
+        inputs["mask"] = mask.view(torch.uint8)
+    if bias is not None:
+        inputs["bias"] = bias
+    return execute("log_softmax" if log else "softmax", dim, dtype, inputs, _scaled(scale), causal)
+
+
+def _softmax_backward(
+    grad: Tensor, result: Tensor, dim: int, dtype: torch.dtype, op: str, scale: float
+) -> Tensor:
+    return execute(f"{op}_backward", dim, dtype, {"x": result, "grad": grad}, _scaled(scale))
+
+
+def _reduce(x: Tensor, op: str, dim: int, keepdim: bool, correction: float, dtype: torch.dtype) -> Tensor:
+    return execute(op, dim, dtype, {"x": x}, correction_for(op, correction), False, keepdim)
+
+
+def _cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    smoothing: float,
+    reduction: str,
+    dtype: torch.dtype,
+    forced: Forced | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The loss, the `ROW_TOTALS`, and the sum of each over the rows."""
+    dim, wide = class_dim(logits.dim()), torch.promote_types(dtype, torch.float32)
+    operands = _loss_operands(logits, target, weight, ignore_index, smoothing)
+    totals = execute("cross_entropy", dim, wide, *operands, forced=forced)
+    sums = execute(
+        "sum", 1, wide, {"x": totals if totals.dim() == 2 else totals.view(len(totals), target.numel())}
+    )
+    # The kernel gives a bad target the weight NaN. On a GPU, looking would cost a sync.
+    if isinstance(target_of(logits.device), Cpu) and (math.isnan(sums.tolist()[1]) or not logits.numel()):
+        _refuse_bad_targets(target, logits.shape[dim], ignore_index)
+    if reduction == "mean":
+        return (sums[0] / sums[1]).to(dtype), totals, sums
+    return (sums if reduction == "sum" else totals)[0].to(dtype, copy=True), totals, sums
 
 
 def _loss_shapes(logits: Tensor, target: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     reduction, dtype = rest[-2:]
-    totals = logits.new_empty(
-        (len(calls.ROW_TOTALS), *target.shape), dtype=torch.promote_types(dtype, torch.float32)
-    )
-    return (
-        logits.new_empty(target.shape if reduction == "none" else (), dtype=dtype),
-        totals,
-        totals.new_empty(()),
-    )
+    shape = result_shape("cross_entropy", logits.shape, class_dim(logits.dim()))
+    totals = logits.new_empty(shape, dtype=torch.promote_types(dtype, torch.float32))
+    loss = logits.new_empty(target.shape if reduction == "none" else (), dtype=dtype)
+    return loss, totals, totals.new_empty(shape[0])
+
+
+def _cross_entropy_backward(factor: Tensor, totals: Tensor, logits: Tensor, *rest: Any) -> Tensor:
+    inputs, scalars = _loss_operands(logits, *rest)
+    inputs |= {"factor": factor, "totals": totals}
+    return execute("cross_entropy_backward", class_dim(logits.dim()), logits.dtype, inputs, scalars)
+
+
+def _loss_operands(
+    logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, smoothing: float
+) -> tuple[dict[str, Tensor], Scalars]:
+    inputs = {"x": logits, "target": target} | ({} if weight is None else {"weight": weight})
+    return inputs, (("ignore_index", ignore_index), *[("smoothing", float(smoothing))] * bool(smoothing))
+
+
+def _refuse_bad_targets(target: Tensor, classes: int, ignore_index: int) -> None:
+    bad = target[((target < 0) | (target >= classes)) & (target != ignore_index)]
+    if bad.numel():
+        raise IndexError(
+            f"target has {int(bad[0])}: use classes from 0 to {classes - 1}, or ignore_index ({ignore_index})"
+        )
 
 
 _LOSS = "Tensor logits, Tensor target, Tensor? weight, SymInt ignore_index, float smoothing"
 
-softmax = define(
+softmax = Op(
     "softmax",
     "Tensor x, int dim, ScalarType dtype, bool log, "
     "float scale=1.0, Tensor? mask=None, Tensor? bias=None, bool causal=False",
-    1,
-    calls.softmax,
+    _softmax,
     lambda x, dim, dtype, *_: x.new_empty(x.shape, dtype=dtype),
 )
-softmax_backward = define(
+softmax_backward = Op(
     "softmax_backward",
     "Tensor grad, Tensor result, int dim, ScalarType dtype, str op, float scale",
-    1,
-    calls.softmax_backward,
+    _softmax_backward,
     lambda grad, result, dim, dtype, *_: result.new_empty(result.shape, dtype=dtype),
 )
-reduce = define(
+reduce = Op(
     "reduce",
     "Tensor x, str op, int dim, bool keepdim, float correction, ScalarType dtype",
-    1,
-    calls.reduce,
-    lambda x, op, dim, keepdim, _, dtype: x.new_empty(
-        calls.reduced_shape(x.shape, dim, keepdim), dtype=dtype
-    ),
+    _reduce,
+    lambda x, op, dim, keepdim, _, dtype: x.new_empty(result_shape(op, x.shape, dim, keepdim), dtype=dtype),
 )
-logsumexp_backward = define(
+logsumexp_backward = Op(
     "logsumexp_backward",
     "Tensor grad, Tensor x, int dim",
-    1,
-    calls.logsumexp_backward,
+    lambda grad, x, dim: execute("softmax", dim, x.dtype, {"x": x, "factor": grad}),
     lambda grad, x, dim: x.new_empty(x.shape),
 )
-scan = define(
+scan = Op(
     "scan",
     "Tensor x, str op, int dim, ScalarType dtype",
-    1,
-    calls.scan,
+    lambda x, op, dim, dtype: execute(f"cum{op}", dim, dtype, {"x": x}),
     lambda x, op, dim, dtype: x.new_empty(x.shape, dtype=dtype),
 )
-cross_entropy = define(
-    "cross_entropy", f"{_LOSS}, str reduction, ScalarType dtype", 3, calls.cross_entropy, _loss_shapes
+cross_entropy = Op(
+    "cross_entropy", f"{_LOSS}, str reduction, ScalarType dtype", _cross_entropy, _loss_shapes, results=3
 )
-cross_entropy_backward = define(
+cross_entropy_backward = Op(
     "cross_entropy_backward",
     f"Tensor factor, Tensor totals, {_LOSS}",
-    1,
-    calls.cross_entropy_backward,
+    _cross_entropy_backward,
     lambda factor, totals, logits, *_: logits.new_empty(logits.shape),
 )

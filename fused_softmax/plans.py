@@ -6,18 +6,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fused_softmax import calls
+from fused_softmax import ops
 from fused_softmax.checks import FLOATS, check_choice, check_dim, check_dtype, check_tensor
-from fused_softmax.execution import execute, task_of, tiling_for
-from fused_softmax.functional import SCANS, check_reducible
-from fused_softmax.geometry import Geometry, Placement, dense_strides, geometry_of
+from fused_softmax.execution import Request, describe, prepare, result_placement, result_shape
+from fused_softmax.functional import SCANS, check_reducible, reduced_dtype
+from fused_softmax.geometry import Placement, dense_strides, geometry_of
 from fused_softmax.loss import check_target
-from fused_softmax.runtime.targets import Target, target_of
-from fused_softmax.specs import CpuRows, CudaRows
+from fused_softmax.runtime.targets import VECTOR_BYTES, Target, target_of
+from fused_softmax.specs import REDUCTIONS, CpuRows, CudaRows
 from fused_softmax.tiling.common import LAYOUTS, STRATEGIES, Forced, Tiling
 
-_ELEMENTWISE = ("softmax", "log_softmax", *(f"cum{op}" for op in SCANS))
-_OPS = (*_ELEMENTWISE, "cross_entropy", *calls.REDUCTIONS)
+_OPS = ("softmax", "log_softmax", "cross_entropy", *REDUCTIONS, *(f"cum{op}" for op in SCANS))
 
 
 @dataclass(frozen=True, repr=False)
@@ -88,7 +87,8 @@ class Plan:
             check_target(target, x)
         if out is None:
             return
-        shape, dtype = _result(self.op, self.shape, self.dtype, self.dim)
+        shape = () if target is not None else result_shape(self.op, self.shape, self.dim)
+        dtype = reduced_dtype(self.op, self.dtype)
         self._check_matches("out", out, shape, dtype, f"make it {shape} {dtype} on {self._target}")
         if out.device != x.device or not out.is_contiguous() or out.is_neg():
             raise ValueError(f"out must be a plain contiguous tensor on {x.device}: make it with torch.empty")
@@ -99,17 +99,16 @@ class Plan:
         """Runs the operation with its default options. Autograd and `torch.compile` do not see it."""
         self.check(x, out, target=target)
         x = x.resolve_neg()
-        if out is None:
-            shape, dtype = _result(self.op, self.shape, self.dtype, self.dim)
-            out = x.new_empty(shape, dtype=dtype)
         if target is not None:
-            out.copy_(calls.cross_entropy(x, target.long(), None, -100, 0, "mean", x.dtype, self._forced)[0])
-        elif self.op in calls.REDUCTIONS:
-            calls.reduce_into(out, x, self.op, self.dim, forced=self._forced)
-        elif x.numel():
-            execute(self.op, self.dim, {"x": x, "out": out}, forced=self._forced)
+            result = ops.cross_entropy.real(x, target.long(), None, -100, 0, "mean", x.dtype, self._forced)[0]
+        else:
+            options = (ops.correction_for(self.op, 1), False, False, self._forced)
+            run = prepare(self.op, self.dim, reduced_dtype(self.op, x.dtype), *options, ("x",), describe(x))
+            result = run(x, out=out if out is not None and out.data_ptr() % VECTOR_BYTES == 0 else None)
+        if out is None:
+            return result
         torch.autograd.graph.increment_version(out)
-        return out
+        return out if result is out else out.copy_(result)
 
     def _check_matches(
         self, name: str, value: Tensor, shape: tuple[int, ...], dtype: torch.dtype, remedy: str
@@ -156,25 +155,18 @@ def plan(
     check_reducible(op, shape, dim)
 
     sizes = [max(size, 1) for size in shape]
-    placements = [Placement(name, dtype, sizes, dense_strides(sizes), 0) for name in ("x", "out")]
-    del placements[1 + (op in _ELEMENTWISE) :]
+    placements = (
+        Placement("x", dtype, sizes, dense_strides(sizes), 0),
+        result_placement(op, sizes, dim, reduced_dtype(op, dtype)),
+    )
     geometry = geometry_of(placements, dim, causal=False)
-    assert isinstance(geometry, Geometry)  # a contiguous tensor needs few axes
-    tiling = tiling_for(task_of(op, placements), geometry, forced, target, placements)
+    assert geometry  # a contiguous tensor needs few axes
+    tiling = Request(op, dim, placements, target, forced, ops.correction_for(op, 1)).tiling(geometry)
     return Plan(op, shape, dtype, dim, 8 * tiling.workspace_size(geometry), target, forced, tiling)
-
-
-def _result(
-    op: str, shape: tuple[int, ...], dtype: torch.dtype, dim: int
-) -> tuple[tuple[int, ...], torch.dtype]:
-    if op in calls.REDUCTIONS:
-        shape = tuple(calls.reduced_shape(shape, dim, keepdim=False))
-    return () if op == "cross_entropy" else shape, torch.int64 if op in ("argmax", "argmin") else dtype
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
     def end(x: Tensor) -> int:
-        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-        return x.data_ptr() + (last + 1) * x.element_size()
+        return x.data_ptr() + Placement("", *describe(x)[:4]).extent * x.element_size()
 
     return a.numel() > 0 and b.numel() > 0 and a.data_ptr() < end(b) and b.data_ptr() < end(a)

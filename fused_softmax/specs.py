@@ -1,6 +1,7 @@
 """The compile-time choices of the row kernels."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -12,6 +13,14 @@ ELEMENTWISE = (*INPUTS, "out")
 
 # An element is found by two outer indices, a row and a column. Columns are what is reduced.
 AXES = ("outer", "inner", "row", "column")
+
+# Each reduction, and its value for a row of no elements, if it has one.
+REDUCTIONS = {
+    **{"sum": 0.0, "mean": math.nan, "max": None, "min": None, "prod": 1.0, "norm2": 0.0},
+    **{"logsumexp": -math.inf, "var": math.nan, "std": math.nan, "argmax": None, "argmin": None},
+}
+# The first dimension of cross-entropy's operand "totals". engine/cross_entropy.py explains them.
+ROW_TOTALS = ("loss", "target_weight", "shift", "pull")
 
 # In float32, these would lose digits or overflow where PyTorch's CPU kernels do not.
 _WIDENING = ("sum", "mean", "prod", "norm2", "var", "std", "cumsum", "cumprod")
@@ -76,6 +85,7 @@ class CpuRows(RowKernel):
     program = "fused_softmax.cpu.row_kernel:row_kernel"
     schedule = "static"  # tasks are equal, and a thread finds its rows in its own cache
 
+    vector: ClassVar[int] = 16  # kAbreast in cpu/include/staging.h
     most_rows: ClassVar[int] = 256  # in a tile whose vectors lie across them
 
     capacity: int  # the most elements in a tile

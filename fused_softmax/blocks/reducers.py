@@ -113,12 +113,9 @@ class Extreme(Reducer):
     def identity(self) -> State:
         return (self.constant(-self.sign * math.inf),)
 
-    def beats(self, challenger: Expr, holder: Expr) -> Expr:
-        beyond = challenger > holder if self.sign > 0 else challenger < holder
-        return T.bitwise_or(beyond, T.isnan(challenger)) if self.heeds_nan else beyond
-
     def combine(self, a: State, b: State) -> State:
-        return choose(self.beats(b[0], a[0]), b, a)
+        further = choose(b[0] > a[0] if self.sign > 0 else b[0] < a[0], b, a)
+        return choose(T.isnan(b[0]), b, tuple(map(T.bind, further))) if self.heeds_nan else further
 
 
 class Position(Reducer):

@@ -9,14 +9,12 @@ import tilelang.language as T
 from fused_softmax.blocks.reducers import Reducer
 from fused_softmax.blocks.scalars import tiles_in
 from fused_softmax.blocks.states import State, States
-from fused_softmax.cpu.staging import StagedWalk
+from fused_softmax.cpu.staging import VECTOR, StagedWalk
 from fused_softmax.cpu.tiles import call, start_of
 from fused_softmax.engine.operands import Operands
 from fused_softmax.engine.walk import Element, Operation
 from fused_softmax.runtime.tracing import Expr, each_lane
 from fused_softmax.specs import CpuRows
-
-_STRIP = 16  # kAbreast in include/staging.h
 
 
 class Across(StagedWalk):
@@ -42,14 +40,14 @@ class Across(StagedWalk):
             call("stage_tile", start_of(staged), self._corner(name), *self._extent(name))
 
     def fold(self, reducer: Reducer, term: Callable[[Any], State]) -> States:
-        states, running = (States.like(reducer.identity, size) for size in (self.slots, _STRIP))
+        states, running = (States.like(reducer.identity, size) for size in (self.slots, VECTOR))
         with self._each_strip() as strip:
-            with each_lane(_STRIP) as lane:
+            with each_lane(VECTOR) as lane:
                 running[lane] = reducer.identity
             with self._each_element(strip) as (element, lane, _):
                 running[lane] = reducer.combine(running[lane], tuple(map(T.bind, term(element))))
-            with each_lane(_STRIP) as lane:
-                states[strip * _STRIP + lane] = running[lane]
+            with each_lane(VECTOR) as lane:
+                states[strip * VECTOR + lane] = running[lane]
         return states
 
     def write(self, result: Callable[[Element], Expr]) -> None:
@@ -66,12 +64,12 @@ class Across(StagedWalk):
 
     def _each_strip(self) -> Any:
         """The last strip's spare lanes compute on leftovers, and nothing comes of it."""
-        return T.serial(tiles_in(self._rows, _STRIP))
+        return T.serial(tiles_in(self._rows, VECTOR))
 
     @contextmanager
     def _each_element(self, strip: Expr) -> Iterator[tuple[Element, Expr, Expr]]:
-        with T.serial(self._count) as column, each_lane(_STRIP) as lane:
-            slot, index = strip * _STRIP + lane, (strip * self._count + column) * _STRIP + lane
+        with T.serial(self._count) as column, each_lane(VECTOR) as lane:
+            slot, index = strip * VECTOR + lane, (strip * self._count + column) * VECTOR + lane
             read = self.reader(self._staged, index, self._beyond(slot, column))
             place = (self._out, index) if self.keeps else None
             yield Element(slot, column, self.start, read, place), lane, index

@@ -9,15 +9,21 @@ from fused_softmax.engine.walk import Operation, Walk
 from fused_softmax.runtime.tracing import Buffer, Expr
 from fused_softmax.specs import CpuRows
 
+VECTOR = CpuRows.vector
+
 
 class StagedWalk(Walk):
     def __init__(self, spec: CpuRows, operands: Operands, operation: Operation) -> None:
         super().__init__(spec, operands, operation)
         self.tile_cols = operands.args.tile_cols
 
-    def staging_for(self, names: list[str], size: int) -> dict[str, Buffer]:
-        """Anything narrower is staged as float32, and widened in registers if need be."""
-        wide = {name for name in names if self.task.dtypes[name] == self.dtype == "float64"}
+    def staging_for(self, names: list[str], size: int, widens: tuple[str, ...] = ()) -> dict[str, Buffer]:
+        """Any dtype but float64 and those in `widens` is staged as float32, and widened later if need be."""
+        wide = {
+            name
+            for name in names
+            if self.dtype == "float64" and self.task.dtypes[name] in ("float64", *widens)
+        }
         return {name: T.alloc_local((size,), "float64" if name in wide else "float32") for name in names}
 
     def address(self, name: str, offset: Expr) -> Expr:

@@ -2,7 +2,8 @@
 
     -(1 - s) * w[target] * log p[target] - s / C * sum(w * log p).
 
-The forward pass leaves four values for each row, from which the backward pass makes p again.
+The forward pass leaves four totals for each row: that loss, w[target], the softmax's shift, and the *pull*,
+which is the factor of exp(x - shift) in the gradient. So the backward pass needs no probabilities.
 """
 
 import math
@@ -68,8 +69,7 @@ class CrossEntropy(_Loss):
             loss = (1 - self.args.smoothing) * loss + self.share * (state[2] * log_sum + state[3])
             pull = (1 - self.args.smoothing) * weight + self.share * state[2]
         results = (T.bind(loss), weight, shift, T.bind(pull / state[1]))
-        results = choose(target == self.args.ignore_index, (constant(0),) * 4, results)
-        row["loss"], row["target_weight"], row["shift"], row["pull"] = results
+        row.store("totals", *choose(target == self.args.ignore_index, (constant(0),) * 4, results))
         return ()
 
 
@@ -79,9 +79,10 @@ class CrossEntropyBackward(_Loss):
     reducer = None
 
     def conclude(self, row: Row, state: State) -> State:
-        weight = row["target_weight"] * (1 - self.args.smoothing) if self.smooths else row["target_weight"]
+        weight, shift, pull = (row.at("totals", column) for column in (1, 2, 3))
+        weight = weight * (1 - self.args.smoothing) if self.smooths else weight
         counts = T.cast(row["target"] != self.args.ignore_index, "int32")
-        return row["shift"], row["pull"], weight, row["factor"], row["target"], counts
+        return shift, pull, weight, row["factor"], row["target"], counts
 
     def result(self, element: Element, totals: State) -> Expr:
         shift, pull, target_weight, factor, target, counts = totals

@@ -38,7 +38,7 @@ class Reduction(Operation):
         self.reducer: Reducer = _REDUCERS[self.task.op.removeprefix("cum")](self.dtype, args)
 
     def conclude(self, row: Row, state: State) -> State:
-        row["result"] = self.reducer.finish(state, T.cast(self.args.cols, self.dtype))
+        row.store("result", self.reducer.finish(state, T.cast(self.args.cols, self.dtype)))
         return ()
 
 

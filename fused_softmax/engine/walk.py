@@ -51,10 +51,12 @@ class Row:
     def __getitem__(self, name: str) -> Expr:
         return self.at(name, 0)
 
-    def __setitem__(self, name: str, value: Expr) -> None:
+    def store(self, name: str, *values: Expr) -> None:
         buffer = self.operands.buffer(name)
         with when(self.writes):
-            T.buffer_store(buffer, narrowed(value, buffer.dtype), [self.operands.offset(name, self.index)])
+            for column, value in enumerate(values):
+                offset = self.operands.offset(name, self.index, column)
+                T.buffer_store(buffer, narrowed(value, buffer.dtype), [offset])
 
     def at(self, name: str, column: Expr) -> Expr:
         value = self.operands.buffer(name)[self.operands.offset(name, self.index, column)]

@@ -2,7 +2,7 @@
 
 import ctypes
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,14 @@ import torch
 
 from fused_softmax.runtime.cache import cached_json, digest
 from fused_softmax.runtime.cxx import build_library
-from fused_softmax.runtime.spec import Arguments, Kernel, Spec
+from fused_softmax.runtime.spec import Arguments, Spec
 
 _INCLUDE = Path(__file__).parents[1] / "cpu" / "include"
-# The last two let g++ vectorise selections and drop unused logarithms. Neither changes a result.
-_FLAGS = ("-O3", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math")
+_FLAGS = (
+    *("-O3", "-fopenmp", "-ffp-contract=fast"),
+    *("-fno-math-errno", "-fno-trapping-math"),  # lets g++ vectorise selections, and changes no result
+    "-fno-tree-loop-distribute-patterns",  # or clearing a few vectors becomes a slow memset
+)
 
 
 class CpuKernel:
@@ -34,18 +37,18 @@ class CpuKernel:
             words += (tensor.data_ptr(), *tensor.shape, *tensor.stride())
         self._entry(self._pack(*words), arguments["threads"])
 
-    def bound(self, scalars: Arguments) -> Kernel:
-        """A cheaper call that takes only the tensors, for a program whose tensors are all flat."""
+    def bound(self, scalars: Arguments) -> Callable[..., None]:
+        """A cheaper call that takes only the tensors, in order, for a program whose tensors are all flat."""
         head = self._pack(*[scalars[name] for name in self._scalars], *[0, 0, 0] * len(self._tensors))
         head = head[: 8 * len(self._scalars)]
-        addresses = struct.Struct("q16x" * len(self._tensors)).pack
-        entry, names, most_threads = self._entry, self._tensors, scalars["threads"]
-
-        def call(tensors: Arguments) -> None:
-            words = head + addresses(*[tensors[name].data_ptr() for name in names])
-            entry(words, min(most_threads, torch.get_num_threads()))
-
-        return call
+        addresses = struct.Struct("q16x" * len(self._tensors)).pack  # no such kernel reads a size or a stride
+        entry, most, address, allowed = (
+            self._entry,
+            scalars["threads"],
+            torch.Tensor.data_ptr,
+            torch.get_num_threads,
+        )
+        return lambda *tensors: entry(head + addresses(*map(address, tensors)), min(most, allowed()))
 
 
 def _generate(spec: Spec) -> dict[str, Any]:

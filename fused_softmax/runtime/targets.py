@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,17 +78,20 @@ def run(target: Target, spec: Spec, arguments: Arguments) -> None:
     _load(target, spec)(arguments)
 
 
-def bind(target: Target, spec: Spec, scalars: Arguments, extents: Mapping[str, int]) -> Kernel:
+def bind(target: Target, spec: Spec, scalars: Arguments, extents: Mapping[str, int]) -> Callable[..., None]:
     """For a kernel that sees each tensor as the `extents[name]` elements from its first on.
 
-    What this returns takes the tensors alone.
+    What this returns takes the tensors alone, in the order of `extents`, which is also the kernel's.
     """
     kernel = _load(target, spec)
     if isinstance(kernel, CpuKernel):
         return kernel.bound(scalars)
-    return lambda tensors: kernel(
-        {**scalars, **{name: tensors[name].as_strided((size,), (1,)) for name, size in extents.items()}}
-    )
+
+    def launch(*tensors: torch.Tensor) -> None:
+        pairs = zip(extents.items(), tensors, strict=True)
+        kernel({**scalars, **{name: tensor.as_strided((size,), (1,)) for (name, size), tensor in pairs}})
+
+    return launch
 
 
 @functools.cache

@@ -4,7 +4,7 @@ from fused_softmax.geometry import Geometry
 from fused_softmax.specs import CpuRows, Task
 from fused_softmax.tiling.common import Forced, Tiling, tiles_in
 
-_STRIP = 16  # rows in the widest vector
+_STRIP = CpuRows.vector
 _IN_L1 = 2**12  # elements
 _IN_L2 = 2**17  # holds a vocabulary
 _NARROW = 48  # shorter rows are transposed, which costs less than a reduction across lanes for each

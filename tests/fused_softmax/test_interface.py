@@ -44,7 +44,9 @@ def test_rows_that_fit_on_chip_get_a_tile_as_wide():
 
 
 def test_opcheck():
-    torch.library.opcheck(ops.softmax, (torch.randn(4, 5, 6).transpose(0, 1), 1, torch.float32, True))
+    torch.library.opcheck(
+        ops.softmax.overload, (torch.randn(4, 5, 6).transpose(0, 1), 1, torch.float32, True)
+    )
 
 
 def test_compiles_to_one_graph_for_all_sizes():

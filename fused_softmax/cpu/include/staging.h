@@ -5,51 +5,63 @@
 
 constexpr int kAbreast = 16;  // rows side by side in a staged tile: the widest vector
 
-template <class Staged, class Stored>
-INLINE Staged staged(Stored value) {
-  if constexpr (sizeof(Stored) == 2) return widen_one(value);
-  else return value;
-}
-
-// These two move the first `count` of `kLanes` elements. `count` is positive, and may be more than that.
+// Up to `kAbreast` elements at any stride. Out of line, these leave the registers of the callers' loops alone.
 
 template <class Staged, class Stored>
-INLINE void stage_vector(Staged* to, const Stored* from, int64_t stride, int count) {
-  if constexpr (sizeof(Stored) < 8) {
-    if (stride == 1) return store(to, load_first(from, count));
-    if (stride == 0) return store(to, splat(staged<float>(*from)));
-  } else if (stride == 1 && count >= kLanes) {
-#pragma omp simd
-    for (int i = 0; i < kLanes; i++) to[i] = from[i];
-    return;
-  }
-  for (int i = 0; i < kLanes; i++) to[i] = staged<Staged>(from[std::min(i, count - 1) * stride]);
+__attribute__((noinline)) void gather(Staged* to, const Stored* from, int64_t stride, int count) {
+  Stored raw[kAbreast];
+  UNROLL for (int i = 0; i < kAbreast; i++, from += i < count ? stride : 0) raw[i] = *from;
+  if constexpr (sizeof(Stored) == 8) std::copy_n(raw, kAbreast, to);
+  else UNROLL for (int i = 0; i < kAbreast; i += kLanes) store(to + i, load(raw + i));
 }
 
 template <class Stored, class Staged>
-INLINE void unstage_vector(Stored* to, const Staged* from, int64_t stride, int count) {
-  count = std::min(count, kLanes);
-  Stored narrowed[kLanes];
-  if constexpr (sizeof(Stored) < 8) {
-    if (stride == 1) return store_first(to, count, load(from));
-    store(narrowed, load(from));
-  } else {
-    if (stride == 1 && count == kLanes) return void(std::memcpy(to, from, sizeof narrowed));
-    std::memcpy(narrowed, from, sizeof narrowed);
-  }
-  for (int i = 0; i < count; i++) to[i * stride] = narrowed[i];
+__attribute__((noinline)) void scatter(Stored* to, const Staged* from, int64_t stride, int count) {
+  Stored raw[kAbreast];
+  if constexpr (sizeof(Stored) == 8) std::copy_n(from, kAbreast, raw);
+  else UNROLL for (int i = 0; i < kAbreast; i += kLanes) store(raw + i, load(from + i));
+  for (int i = 0; i < std::min(count, kAbreast); i++) to[i * stride] = raw[i];
 }
 
+// `kCount` adjacent elements.
+
 template <int kCount, class Staged, class Stored>
-INLINE void stage_run(Staged* to, const Stored* from, int64_t stride, int count) {
-  UNROLL for (int i = 0; i < kCount; i += kLanes)
-    if (i < count) stage_vector(to + i, from + i * stride, stride, count - i);
+INLINE void stage_whole(Staged* to, const Stored* from) {
+  if constexpr (sizeof(Stored) == 8) {
+#pragma omp simd
+    for (int i = 0; i < kCount; i++) to[i] = from[i];
+  } else if constexpr (sizeof(Staged) == 8) UNROLL for (int i = 0; i < kCount; i += kLanes / 2) double_up(to + i, from + i);
+  else UNROLL for (int i = 0; i < kCount; i += kLanes) store(to + i, load(from + i));
 }
 
 template <int kCount, class Stored, class Staged>
-INLINE void unstage_run(Stored* to, const Staged* from, int64_t stride, int count) {
-  UNROLL for (int i = 0; i < kCount; i += kLanes)
-    if (i < count) unstage_vector(to + i * stride, from + i, stride, count - i);
+INLINE void unstage_whole(Stored* to, const Staged* from) {
+  if constexpr (sizeof(Stored) == 8) stage_whole<kCount>(to, from);
+  else UNROLL for (int i = 0; i < kCount; i += kLanes) store(to + i, load(from + i));
+}
+
+// The first `count` of `kAbreast` elements. `count` is positive, and may be more than that.
+
+template <class Staged, class Stored>
+INLINE void stage_some(Staged* to, const Stored* from, int64_t stride, int count) {
+  if (stride == 1 && count >= kAbreast) return stage_whole<kAbreast>(to, from);
+  if constexpr (sizeof(Stored) < 8)
+    if (stride == 1) {
+      UNROLL for (int i = 0; i < kAbreast; i += kLanes) store(to + i, load_first(from + i, std::max(count - i, 0)));
+      return;
+    }
+  gather(to, from, stride, count);
+}
+
+template <class Stored, class Staged>
+INLINE void unstage_some(Stored* to, const Staged* from, int64_t stride, int count) {
+  if (stride == 1 && count >= kAbreast) return unstage_whole<kAbreast>(to, from);
+  if constexpr (sizeof(Stored) < 8)
+    if (stride == 1) {
+      UNROLL for (int i = 0; i < kAbreast; i += kLanes) store_first(to + i, std::max(count - i, 0), load(from + i));
+      return;
+    }
+  scatter(to, from, stride, count);
 }
 
 // `ahead` may lead anywhere.
@@ -61,41 +73,56 @@ INLINE void prefetch_run(const Stored* run, int64_t ahead) {
 // A staged tile is indexed [row / kAbreast][column][row % kAbreast].
 INLINE int in_tile(int row, int column, int cols) { return (row / kAbreast * cols + column) * kAbreast + row % kAbreast; }
 
+// Calls `move(row, column, rows, cols)` for each square of a tile, with constants for the size of a whole one.
+template <class Move>
+INLINE void each_square(int rows, int cols, Move move) {
+  for (int row = 0; row < rows; row += kLanes)
+    for (int column = 0; column < cols; column += kLanes)
+      if (row + kLanes <= rows && column + kLanes <= cols) move(row, column, kLanes, kLanes);
+      else if (row + kLanes <= rows) move(row, column, kLanes, cols - column);
+      else move(row, column, rows - row, cols - column);
+}
+
 template <class Staged, class Stored>
-INLINE void stage_tile(Staged* to, const Stored* from, int64_t row_stride, int64_t column_stride, int rows, int cols) {
+__attribute__((noinline)) void stage_tile(Staged* to, const Stored* from, int64_t row_stride, int64_t column_stride,
+                                          int rows, int cols) {
   if constexpr (sizeof(Stored) < 8)
-    if (column_stride == 1 && row_stride != 1) {
-      for (int row = 0; row < rows; row += kLanes)
-        for (int column = 0; column < cols; column += kLanes) {
-          Vec square[kLanes];
-          UNROLL for (int i = 0; i < kLanes; i++)
-            square[i] = load_first(from + std::min(row + i, rows - 1) * row_stride + column, cols - column);
-          transpose(square);
-          UNROLL for (int i = 0; i < kLanes; i++)
-            if (column + i < cols) store(to + in_tile(row, column + i, cols), square[i]);
-        }
-      return;
-    }
-  for (int column = 0; column < cols; column++)
-    for (int row = 0; row < rows; row += kAbreast)
-      stage_run<kAbreast>(to + in_tile(row, column, cols), from + row * row_stride + column * column_stride, row_stride, rows - row);
+    if (column_stride == 1 && row_stride != 1)
+      return each_square(rows, cols, [=](int row, int column, int height, int width) __attribute__((always_inline)) {
+        Vec square[kLanes] = {};
+        const Stored* line = from + row * row_stride + column;
+        UNROLL for (int i = 0; i < kLanes; i++, line += row_stride)
+          if (i < height) square[i] = load_first(line, width);
+        transpose(square);
+        Staged* corner = to + in_tile(row, column, cols);
+        UNROLL for (int i = 0; i < kLanes; i++)
+          if (i < width) store(corner + i * kAbreast, square[i]);
+      });
+  const int whole = row_stride == 1 ? rows / kAbreast * kAbreast : 0;
+  for (int column = 0; column < cols; column++, from += column_stride, to += kAbreast) {
+    for (int64_t row = 0; row < whole; row += kAbreast) stage_whole<kAbreast>(to + row * cols, from + row);
+    for (int64_t row = whole; row < rows; row += kAbreast) stage_some(to + row * cols, from + row * row_stride, row_stride, rows - row);
+  }
 }
 
 template <class Stored, class Staged>
-INLINE void unstage_tile(Stored* to, const Staged* from, int64_t row_stride, int64_t column_stride, int rows, int cols) {
+__attribute__((noinline)) void unstage_tile(Stored* to, const Staged* from, int64_t row_stride, int64_t column_stride,
+                                            int rows, int cols) {
   if constexpr (sizeof(Stored) < 8)
-    if (column_stride == 1 && row_stride != 1) {
-      for (int row = 0; row < rows; row += kLanes)
-        for (int column = 0; column < cols; column += kLanes) {
-          Vec square[kLanes];
-          UNROLL for (int i = 0; i < kLanes; i++) square[i] = load(from + in_tile(row, std::min(column + i, cols - 1), cols));
-          transpose(square);
-          UNROLL for (int i = 0; i < kLanes; i++)
-            if (row + i < rows) store_first(to + (row + i) * row_stride + column, cols - column, square[i]);
-        }
-      return;
-    }
-  for (int column = 0; column < cols; column++)
-    for (int row = 0; row < rows; row += kAbreast)
-      unstage_run<kAbreast>(to + row * row_stride + column * column_stride, from + in_tile(row, column, cols), row_stride, rows - row);
+    if (column_stride == 1 && row_stride != 1)
+      return each_square(rows, cols, [=](int row, int column, int height, int width) __attribute__((always_inline)) {
+        Vec square[kLanes] = {};
+        const Staged* corner = from + in_tile(row, column, cols);
+        UNROLL for (int i = 0; i < kLanes; i++)
+          if (i < width) square[i] = load(corner + i * kAbreast);
+        transpose(square);
+        Stored* line = to + row * row_stride + column;
+        UNROLL for (int i = 0; i < kLanes; i++, line += row_stride)
+          if (i < height) store_first(line, width, square[i]);
+      });
+  const int whole = row_stride == 1 ? rows / kAbreast * kAbreast : 0;
+  for (int column = 0; column < cols; column++, to += column_stride, from += kAbreast) {
+    for (int64_t row = 0; row < whole; row += kAbreast) unstage_whole<kAbreast>(to + row, from + row * cols);
+    for (int64_t row = whole; row < rows; row += kAbreast) unstage_some(to + row * row_stride, from + row * cols, row_stride, rows - row);
+  }
 }
