@@ -79,6 +79,7 @@ def reduce(x: Tensor, op: str, dim: int = -1, *, keepdim: bool = False, correcti
     var and std divide by the length minus `correction`.
     """
     check_floats("x", x)
+    check_choice("op", op, REDUCTIONS)
     if type(dim) is int and is_unobserved(x) and not (x.requires_grad or torch._C._is_any_autocast_enabled()):
         return _prepared_reduction(op, dim, keepdim, correction, describe(x))(x)
     dim = _check_reduction(op, x.shape, dim, keepdim, correction)
@@ -123,7 +124,6 @@ def reduced_dtype(op: str, dtype: torch.dtype) -> torch.dtype:
 
 
 def _check_reduction(op: str, shape: tuple[int, ...], dim: int, keepdim: bool, correction: float) -> int:
-    check_choice("op", op, REDUCTIONS)
     check_flag("keepdim", keepdim)
     check_number("correction", correction)
     if op not in ("var", "std") and correction != 1:

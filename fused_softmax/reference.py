@@ -1,19 +1,59 @@
-"""The row operations in plain float64 PyTorch, and the measure of error that the library is held to."""
+"""The row operations in plain PyTorch, and the measure of error that the library is held to."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import Tensor
 
 ROUNDING_UNITS = 4
 
 
-def softmax(x: torch.Tensor, dim: int = -1) -> torch.Tensor:
-    return torch.softmax(x.double(), dim)
+def _norm2(x: Tensor, dim: int, **options: Any) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=dim, **options)
 
 
-def log_softmax(x: torch.Tensor, dim: int = -1) -> torch.Tensor:
-    return torch.log_softmax(x.double(), dim)
+# PyTorch's function of (x, dim) for each operation that `plan` knows, but for cross-entropy.
+PYTORCH: dict[str, Callable[..., Tensor]] = {
+    **{name: getattr(torch, name) for name in ("softmax", "log_softmax", "logsumexp", "cumsum", "cumprod")},
+    **{name: getattr(torch, name) for name in ("sum", "mean", "prod", "var", "std", "argmax", "argmin")},
+    **{"max": torch.amax, "min": torch.amin, "norm2": _norm2},
+}
 
 
-def relative_error(actual: torch.Tensor, exact: torch.Tensor) -> float:
+def softmax(x: Tensor, dim: int = -1, **options: Any) -> Tensor:
+    return masked_softmax(x.double(), dim, log=False, **options)
+
+
+def log_softmax(x: Tensor, dim: int = -1, **options: Any) -> Tensor:
+    return masked_softmax(x.double(), dim, log=True, **options)
+
+
+def masked_softmax(
+    x: Tensor,
+    dim: int,
+    log: bool,
+    scale: float = 1.0,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    causal: bool = False,
+) -> Tensor:
+    """In the dtype of `x`."""
+    function, scores = torch.log_softmax if log else torch.softmax, x * scale
+    if mask is None and bias is None and not causal:
+        return function(scores, dim)
+    if bias is not None:
+        scores = scores + bias.to(x.dtype)
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -torch.inf)
+    if causal:
+        hidden = x.new_ones(x.shape[-2:], dtype=torch.bool).triu(x.shape[-1] - x.shape[-2] + 1)
+        scores = scores.masked_fill(hidden, -torch.inf)
+    empty = (scores == -torch.inf).all(dim, keepdim=True)
+    return function(scores.masked_fill(empty, 0), dim).masked_fill(empty, -torch.inf if log else 0)
+
+
+def relative_error(actual: Tensor, exact: Tensor) -> float:
     """The largest difference over the largest exact value; infinite if a NaN or an infinity is misplaced."""
     actual, exact = actual.detach().cpu().double(), exact.detach().cpu().double()
     if actual.shape != exact.shape:
@@ -25,7 +65,7 @@ def relative_error(actual: torch.Tensor, exact: torch.Tensor) -> float:
     return float(difference / exact.nan_to_num(0, 0, 0).abs().max())
 
 
-def allowed_error(plain: torch.Tensor, exact: torch.Tensor, factor: float = 2) -> float:
+def allowed_error(plain: Tensor, exact: Tensor, factor: float = 2) -> float:
     """`factor` times the error of `plain`, PyTorch's result at the same dtype, or a few units of rounding."""
     error = relative_error(plain, exact)
     if error == torch.inf:

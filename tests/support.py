@@ -15,6 +15,7 @@ from fused_softmax.runtime.targets import SIMD_LEVELS, Cpu, cpu_stand_in, suppor
 REAL_GPU = ["cuda"] if torch.cuda.is_available() else []
 GPUS = ["sm_80", "sm_90a", *REAL_GPU]
 BACKENDS = ["cpu", *GPUS]
+ONE_GPU = ["sm_80", *REAL_GPU]  # for the row kernels, whose code is the same on every architecture
 
 INF, NAN = torch.inf, torch.nan
 

@@ -1,19 +1,18 @@
 """A walk down many rows at once, one in each SIMD lane, so that no reduction crosses lanes."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import tilelang.language as T
 
-from fused_softmax.blocks.reducers import Reducer
-from fused_softmax.blocks.scalars import tiles_in
+from fused_softmax.blocks.reducers import Reducer, Sum
+from fused_softmax.blocks.scalars import quotient, tiles_in
 from fused_softmax.blocks.states import State, States
-from fused_softmax.cpu.staging import VECTOR, StagedWalk
+from fused_softmax.cpu.staging import VECTOR, StagedWalk, fold_halves
 from fused_softmax.cpu.tiles import call, start_of
 from fused_softmax.engine.operands import Operands
 from fused_softmax.engine.walk import Element, Operation
-from fused_softmax.runtime.tracing import Expr, each_lane
+from fused_softmax.runtime.tracing import Expr, each_lane, settled, when
 from fused_softmax.specs import CpuRows
 
 
@@ -40,19 +39,32 @@ class Across(StagedWalk):
             call("stage_tile", start_of(staged), self._corner(name), *self._extent(name))
 
     def fold(self, reducer: Reducer, term: Callable[[Any], State]) -> States:
-        states, running = (States.like(reducer.identity, size) for size in (self.slots, VECTOR))
+        # Several running results for each row hide latency, and keep a float32 sum as accurate as PyTorch's.
+        count = 8 if isinstance(reducer, Sum) and self.dtype == "float32" else 4
+        states, chains = (States.like(reducer.identity, size) for size in (self.slots, count * VECTOR))
+
+        def take_in(strip: Expr, column: Expr, chain: Expr) -> None:
+            with each_lane(VECTOR) as lane:
+                terms = tuple(map(T.bind, term(self._element(strip, column, lane))))
+                chains[chain * VECTOR + lane] = reducer.combine(chains[chain * VECTOR + lane], terms)
+
         with self._each_strip() as strip:
+            with each_lane(chains.slots) as lane:
+                chains[lane] = reducer.identity
+            rounds = settled(quotient(self._count, count))
+            with T.serial(rounds) as step, T.unroll(count) as chain:
+                take_in(strip, step * count + chain, chain)
+            with T.unroll(count - 1) as chain, when(rounds * count + chain < self._count):
+                take_in(strip, rounds * count + chain, chain)
+            fold_halves(chains, reducer, VECTOR)
             with each_lane(VECTOR) as lane:
-                running[lane] = reducer.identity
-            with self._each_element(strip) as (element, lane, _):
-                running[lane] = reducer.combine(running[lane], tuple(map(T.bind, term(element))))
-            with each_lane(VECTOR) as lane:
-                states[strip * VECTOR + lane] = running[lane]
+                states[strip * VECTOR + lane] = chains[lane]
         return states
 
     def write(self, result: Callable[[Element], Expr]) -> None:
-        with self._each_strip() as strip, self._each_element(strip) as (element, _, index):
-            T.buffer_store(self._out, T.cast(result(element), self._out.dtype), [index])
+        with self._each_strip() as strip, T.serial(self._count) as column, each_lane(VECTOR) as lane:
+            value = result(self._element(strip, column, lane))
+            T.buffer_store(self._out, T.cast(value, self._out.dtype), [self._index(strip, column, lane)])
         call("unstage_tile", self._corner("out"), start_of(self._out), *self._extent("out"))
 
     def scan(self, reducer: Reducer, carries: States) -> None:
@@ -66,13 +78,13 @@ class Across(StagedWalk):
         """The last strip's spare lanes compute on leftovers, and nothing comes of it."""
         return T.serial(tiles_in(self._rows, VECTOR))
 
-    @contextmanager
-    def _each_element(self, strip: Expr) -> Iterator[tuple[Element, Expr, Expr]]:
-        with T.serial(self._count) as column, each_lane(VECTOR) as lane:
-            slot, index = strip * VECTOR + lane, (strip * self._count + column) * VECTOR + lane
-            read = self.reader(self._staged, index, self._beyond(slot, column))
-            place = (self._out, index) if self.keeps else None
-            yield Element(slot, column, self.start, read, place), lane, index
+    def _index(self, strip: Expr, column: Expr, lane: Expr) -> Expr:
+        return (strip * self._count + column) * VECTOR + lane
+
+    def _element(self, strip: Expr, column: Expr, lane: Expr) -> Element:
+        slot, index = strip * VECTOR + lane, self._index(strip, column, lane)
+        read = self.reader(self._staged, index, self._beyond(slot, column))
+        return Element(slot, column, self.start, read, (self._out, index) if self.keeps else None)
 
     def _corner(self, name: str) -> Expr:
         return self.address(name, self.operands.offset(name, self.operands.first_row, self.start))

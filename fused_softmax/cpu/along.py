@@ -10,7 +10,7 @@ import tilelang.language as T
 from fused_softmax.blocks.reducers import Reducer
 from fused_softmax.blocks.scalars import all_of, quotient, tiles_in
 from fused_softmax.blocks.states import State, States, choose
-from fused_softmax.cpu.staging import VECTOR, StagedWalk
+from fused_softmax.cpu.staging import VECTOR, StagedWalk, fold_halves
 from fused_softmax.cpu.tiles import call, start_of
 from fused_softmax.engine.operands import Operands
 from fused_softmax.engine.walk import Element, Operation
@@ -70,11 +70,6 @@ class Along(StagedWalk):
                 terms = choose(run.count is None or lane < run.count, terms, reducer.identity)
                 subtotals[lane] = reducer.combine(subtotals[lane], terms)
 
-        def halve(states: States, least: int) -> None:
-            for half in [states.slots >> level for level in range(1, (states.slots // least).bit_length())]:
-                with each_lane(half) as lane:
-                    states[lane] = reducer.combine(states[lane], states[lane + half])
-
         with each_lane(VECTOR) as lane:
             totals[lane] = reducer.identity
         with T.serial(tiles_in(self._count, _STRETCH)) as stretch:
@@ -82,10 +77,10 @@ class Along(StagedWalk):
                 subtotals[lane] = reducer.identity
             count = settled(T.min(self._count - stretch * _STRETCH, _STRETCH))
             self._each_run(self.task.inputs, stretch * _STRETCH, count, take_in)
-            halve(subtotals, VECTOR)
+            fold_halves(subtotals, reducer, VECTOR)
             with each_lane(VECTOR) as lane:
                 totals[lane] = reducer.combine(totals[lane], subtotals[lane])
-        halve(totals, 1)
+        fold_halves(totals, reducer, 1)
         return self.map(lambda _: totals[0])
 
     def write(self, result: Callable[[Element], Expr]) -> None:

@@ -4,12 +4,21 @@ from collections.abc import Callable
 
 import tilelang.language as T
 
+from fused_softmax.blocks.reducers import Reducer
+from fused_softmax.blocks.states import States
 from fused_softmax.engine.operands import Operands
 from fused_softmax.engine.walk import Operation, Walk
-from fused_softmax.runtime.tracing import Buffer, Expr
+from fused_softmax.runtime.tracing import Buffer, Expr, each_lane
 from fused_softmax.specs import CpuRows
 
 VECTOR = CpuRows.vector
+
+
+def fold_halves(states: States, reducer: Reducer, left: int) -> None:
+    """Folds the upper half onto the lower, until only the first `left` count."""
+    for half in [states.slots >> level for level in range(1, (states.slots // left).bit_length())]:
+        with each_lane(half) as lane:
+            states[lane] = reducer.combine(states[lane], states[lane + half])
 
 
 class StagedWalk(Walk):

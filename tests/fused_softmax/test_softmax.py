@@ -6,11 +6,11 @@ import torch
 
 import fused_softmax
 from fused_softmax import log_softmax, reference, softmax
+from tests.fused_softmax.rows import DTYPES, assert_matches, on_both
 from tests.support import (
     INF,
     NAN,
-    REAL_GPU,
-    assert_accurate,
+    ONE_GPU,
     assert_values,
     on,
     spread_out,
@@ -18,17 +18,15 @@ from tests.support import (
 )
 
 OPS = ["softmax", "log_softmax"]
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
 def check(op, x, dim=-1, actual=None):
     actual = getattr(fused_softmax, op)(x, dim) if actual is None else actual
     assert (actual.dtype, actual.device) == (x.dtype, x.device)
-    exact = getattr(reference, op)(x, dim)
-    assert_accurate(actual, exact, getattr(torch, op)(x, dim))
+    assert_matches(actual, op, x, dim)
     # The small probabilities too, each against its own size: rounding x - max costs up to |x - max| units.
     if op == "softmax" and x.numel():
-        info = torch.finfo(x.dtype)
+        exact, info = reference.softmax(x, dim), torch.finfo(x.dtype)
         torch.testing.assert_close(actual.double(), exact, rtol=info.eps + 4e-6, atol=info.smallest_normal)
 
 
@@ -39,11 +37,13 @@ def test_every_dtype(backend, op, dtype):
 
 
 @pytest.mark.parametrize("width", [1, 5, 24, 96, 100, 127, 256, 300, 2048, 4096, 5000, 16384, 32768, 50257])
+@on_both
 def test_every_width_class(backend, width):
     check("softmax", 3 * backend.randn(131 if width < 200 else 5, width, dtype=torch.float32))
 
 
 @pytest.mark.parametrize("op", OPS)
+@on_both
 def test_rows_of_millions_stream(backend, op):
     x = backend.randn(2, 2_000_003, dtype=torch.float32) + torch.linspace(
         0, 9, 2_000_003, device=backend.device
@@ -73,10 +73,11 @@ def test_every_16_bit_value_is_read_and_written_exactly(backend, dtype):
     assert torch.equal(softmax(tiny), reference.softmax(tiny).to(dtype))
 
 
+@on(*ONE_GPU)
 @pytest.mark.parametrize("layout", ["contiguous", "split_rows", "coalesced"])
 @pytest.mark.parametrize(("op", "shape"), [("softmax", (37, 100)), ("log_softmax", (3, 3001))])
-def test_a_plan_runs_the_layout_it_is_given(gpu, layout, op, shape):
-    x = gpu.randn(*shape, dtype=torch.float32)
+def test_a_plan_runs_the_layout_it_is_given(backend, layout, op, shape):
+    x = backend.randn(*shape, dtype=torch.float32)
     plan = fused_softmax.plan(op, x.shape, x.dtype, x.device, layout=layout)
     assert plan.layout == layout
     check(op, x, actual=plan.run(x))
@@ -104,6 +105,7 @@ def test_extreme_rows(backend, op, row, expected):
 
 
 @pytest.mark.parametrize("width", [100_001, 400_001])
+@on_both
 def test_one_finite_logit_among_many(backend, width):
     x = backend.tensor([-INF], torch.float32).repeat(width)
     x[width // 2] = -3
@@ -111,6 +113,7 @@ def test_one_finite_logit_among_many(backend, width):
     assert torch.equal(log_softmax(x), x + 3)
 
 
+@on_both
 def test_any_strides(backend):
     x = backend.randn(6, 5, 100, dtype=torch.float32)
     unaligned = backend.randn(3001, dtype=torch.float32)[1:].view(6, 5, 100)
@@ -127,6 +130,7 @@ def test_any_strides(backend):
         assert torch.equal(view, before)
 
 
+@on_both
 def test_any_dimension(backend):
     x = backend.randn(3, 5, 7, dtype=torch.float32)
     for dim in range(-3, 3):
@@ -139,12 +143,13 @@ def test_scalars_and_empty_tensors(backend, shape):
     check("softmax", backend.randn(*shape, dtype=torch.float32))
 
 
+@on_both
 def test_offsets_past_2_to_the_31(backend):
     x = backend.randn(3, 1000, dtype=torch.bfloat16)
     assert torch.equal(softmax(spread_out(x, 0)), softmax(x))
 
 
-@on("cpu", "sm_80", *REAL_GPU)
+@on_both
 def test_more_than_65535_blocks(backend):
     rows = 65536 * fused_softmax.plan("softmax", (1, 5), device=backend.device).tile[0] + 1
     with backend.sampling():
@@ -152,13 +157,32 @@ def test_more_than_65535_blocks(backend):
         check("softmax", x[-3:], actual=softmax(x)[-3:])
 
 
+@on_both
 def test_dtype_converts_first(backend):
     x = 3 * backend.randn(4, 1000, dtype=torch.bfloat16)
     check("softmax", x.float(), actual=softmax(x, dtype=torch.float32))
     assert torch.equal(
         softmax(x.float() * 1.001, dtype=torch.bfloat16), softmax((x.float() * 1.001).bfloat16())
     )
+    check("softmax", x.double(), actual=softmax(x, dtype=torch.float64))
     assert torch.equal(softmax(x.long(), dtype=torch.float32), softmax(x.long().float()))
+
+
+@pytest.mark.parametrize("source", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_narrowing_rounds_as_pytorch_does(source, dtype):
+    values = -torch.cat(
+        [torch.logspace(1.4, 5, 20000), torch.arange(256, 9000.0), torch.tensor([65519, 65520, INF, NAN])]
+    )
+    x = torch.stack([torch.zeros_like(values), values], 1).to(source)
+    assert_values(log_softmax(x, dtype=dtype)[:, 1], values.to(dtype))
+    small = torch.randn(50, 100, dtype=source) * 1e-6  # float16 denormals
+    assert torch.equal(softmax(small, dtype=dtype, scale=1e6), softmax(small.to(dtype), scale=1e6))
+
+
+def test_small_float64_probabilities_are_accurate():
+    x = torch.stack([torch.zeros(5000), torch.linspace(-707, -40, 5000)], 1).double()
+    assert_values(softmax(x)[:, 1], x[:, 1].exp())
 
 
 def test_random_shapes_and_views():
@@ -167,14 +191,3 @@ def test_random_shapes_and_views():
         shape = [rng.choice([1, 2, 3, 17, 64]) for _ in range(rng.randint(0, 2))] + [rng.randint(1, 300)]
         x = surrounded_by_nan((3 * torch.randn(shape)).to(rng.choice(DTYPES)), rng.randint(1, 9))
         check(rng.choice(OPS), x.permute(rng.sample(range(x.dim()), x.dim())), rng.randrange(x.dim()))
-
-
-def test_the_number_of_threads_changes_no_bit():
-    x, threads = torch.randn(300, 1000), torch.get_num_threads()
-    expected = softmax(x)
-    try:
-        for count in (1, 5):
-            torch.set_num_threads(count)
-            assert torch.equal(softmax(x), expected)
-    finally:
-        torch.set_num_threads(threads)

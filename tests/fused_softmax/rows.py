@@ -1,0 +1,51 @@
+"""What the tests of the row operations share."""
+
+import pytest
+import torch
+
+import fused_softmax
+from fused_softmax.reference import PYTORCH, allowed_error, relative_error
+from tests.support import ONE_GPU, assert_accurate, on
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
+REDUCTIONS = ["sum", "mean", "max", "min", "prod", "norm2", "logsumexp", "var", "std", "argmax", "argmin"]
+SCANS = ["cumsum", "cumprod"]
+
+on_both = on("cpu", *ONE_GPU)
+for_every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+
+def ours(op, x, dim=-1, **options):
+    if op in REDUCTIONS:
+        return fused_softmax.reduce(x, op, dim, **options)
+    if op in SCANS:
+        return fused_softmax.scan(x, op.removeprefix("cum"), dim)
+    return getattr(fused_softmax, op)(x, dim, **options)
+
+
+def sample(op, shape, dtype=torch.float32, device="cpu"):
+    """Products stay near 1, and sums away from 0, where every method's relative error is large."""
+    x = torch.randn(shape, dtype=torch.float64)
+    x = 1 + x / max(shape, default=1) ** 0.5 / 4 if "prod" in op else 3 * x + 1
+    return x.to(device, dtype)
+
+
+def assert_close_to_float64(actual, exact, plain, factor=2, length=1):
+    """A float64 result has no better reference than PyTorch's, whose error grows with the row's `length`."""
+    if actual.dtype != torch.float64:
+        return assert_accurate(actual, exact, plain, factor)
+    assert relative_error(actual, exact) <= allowed_error(exact, exact) * (2 + length**0.5)
+
+
+def assert_matches(actual, op, x, dim=-1, **options):
+    plain, exact = (PYTORCH[op](x.to(dtype), dim, **options) for dtype in (x.dtype, torch.float64))
+    assert (actual.shape, actual.dtype, actual.device) == (plain.shape, plain.dtype, x.device)
+    assert actual.is_contiguous()
+    if op in ("max", "min", "argmax", "argmin"):
+        assert relative_error(actual, plain) == 0
+    else:
+        assert_close_to_float64(actual, exact, plain, length=x.shape[dim] if x.dim() else 1)
+
+
+def check(op, x, dim=-1, **options):
+    assert_matches(ours(op, x, dim, **options), op, x, dim, **options)
