@@ -115,7 +115,10 @@ class Extreme(Reducer):
 
     def combine(self, a: State, b: State) -> State:
         further = choose(b[0] > a[0] if self.sign > 0 else b[0] < a[0], b, a)
-        return choose(T.isnan(b[0]), b, tuple(map(T.bind, further))) if self.heeds_nan else further
+        if not self.heeds_nan:
+            return further
+        # In this form, g++ makes it one masked instruction.
+        return choose(T.isnan(b[0]), (self.constant(math.nan),), (T.bind(*further),))
 
 
 class Position(Reducer):

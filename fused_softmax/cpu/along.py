@@ -18,6 +18,8 @@ from fused_softmax.runtime.tracing import Buffer, Expr, each_lane, settled
 from fused_softmax.specs import CpuRows
 
 _RUN = 4 * VECTOR  # four vectors at a time hide the latency of an addition
+_AHEAD = 32 * _RUN  # how far a streaming pass prefetches
+_GROUP = 4  # a scan's columns for each step of its carry
 _STRETCH = 32 * _RUN  # columns in a subtotal; subtotals keep a long sum accurate
 
 
@@ -63,8 +65,7 @@ class Along(StagedWalk):
         self._passes += 1
 
         def take_in(run: _Run) -> None:
-            if self._passes == 2 and run.count is None:
-                self._prefetch(run)
+            self._prefetch(run)
             with each_lane(run.lanes) as lane:
                 terms = tuple(map(T.bind, term(self._element(run, lane))))
                 terms = choose(run.count is None or lane < run.count, terms, reducer.identity)
@@ -92,9 +93,14 @@ class Along(StagedWalk):
 
     def scan(self, reducer: Reducer, carries: States) -> None:
         def compute(run: _Run, out: Buffer) -> None:
-            with T.serial(_RUN if run.count is None else run.count) as lane:
-                carries[0] = reducer.combine(carries[0], (self._element(run, lane)["x"],))
-                T.buffer_store(out, T.cast(carries[0][0], out.dtype), [lane])
+            group = _GROUP if run.count is None else 1
+            with T.serial(_RUN // group if run.count is None else run.count) as step:
+                carry, prefix = tuple(map(T.bind, carries[0])), None
+                for lane in [step * group + i for i in range(group)]:
+                    term = (self._element(run, lane)["x"],)
+                    prefix = tuple(map(T.bind, reducer.combine(prefix, term) if prefix else term))
+                    carries[0] = reducer.combine(carry, prefix)
+                    T.buffer_store(out, T.cast(carries[0][0], out.dtype), [lane])
 
         self._write(self.task.inputs, compute)
 
@@ -102,6 +108,9 @@ class Along(StagedWalk):
         def write_run(run: _Run) -> None:
             out = self.staging_for(["out"], run.lanes)["out"]
             compute(run, out)
+            if self.streams and run.count is None:
+                for name in self._names:
+                    call(f"prefetch<{_RUN}, 1>", self._address(name, run), _AHEAD)
             self._move("unstage", "out", run, self._address("out", run), start_of(out))
 
         self._each_run(inputs, 0, self._count, write_run)
@@ -136,9 +145,11 @@ class Along(StagedWalk):
         return Element(0, column, self.start, read, (self._kept, column) if self.keeps else None)
 
     def _prefetch(self, run: _Run) -> None:
-        """A second pass finds its operands in the cache, so it has time to fetch what comes next."""
+        """A second pass finds its operands in the cache, so it has time to fetch a whole row ahead."""
+        if run.count is not None or self._passes != (1 if self.streams else 2):
+            return
         for name in self.task.inputs:
-            ahead = self._count if self.streams else self.operands.stride(name, "row")
-            call(f"prefetch_run<{_RUN}, false>", self._address(name, run), ahead)
-        if self.task.writes_elements and not self.streams:
-            call(f"prefetch_run<{_RUN}, true>", self._address("out", run), 0)
+            ahead = _AHEAD if self.streams else self.operands.stride(name, "row")
+            call(f"prefetch<{_RUN}, {1 if self.streams else 2}>", self._address(name, run), ahead)
+        if not self.streams:
+            call(f"prefetch<{_RUN}, 2>", self._address("out", run), 0)

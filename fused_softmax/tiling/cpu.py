@@ -7,7 +7,7 @@ from fused_softmax.tiling.common import Forced, Tiling, tiles_in
 _STRIP = CpuRows.vector
 _IN_L1 = 2**12  # elements
 _IN_L2 = 2**17  # holds a vocabulary
-_NARROW = 48  # shorter rows are transposed, which costs less than a reduction across lanes for each
+_NARROW = 128  # shorter rows are transposed, which costs less than a reduction across lanes for each
 _WIDEST_HELD_ACROSS = 1024
 _ENOUGH_TASKS = 8
 _SMALLEST_PART = 2**16  # elements
@@ -21,7 +21,7 @@ def choose(task: Task, geometry: Geometry, forced: Forced) -> Tiling:
         )
     if forced.strategy in ("warp", "block"):
         raise ValueError(f"strategy {forced.strategy!r} needs a GPU: on the CPU use 'thread' or 'split'")
-    transposes = geometry.rows >= _STRIP // 2 and (geometry.cols < _NARROW or task.scans)
+    transposes = geometry.rows >= _STRIP // 2 and geometry.cols < _NARROW
     across = geometry.interleaved or transposes
     widest_held = _WIDEST_HELD_ACROSS if across else _IN_L2
     streams = not task.rereads or geometry.cols > widest_held or forced.strategy == "split"
@@ -32,7 +32,8 @@ def choose(task: Task, geometry: Geometry, forced: Forced) -> Tiling:
 
     tasks = tiling.blocks(geometry)
     parts = min(_MOST_PARTS // tasks, min(rows, geometry.rows) * geometry.cols // _SMALLEST_PART)
-    pays = streams and tasks < _ENOUGH_TASKS and parts > 1
+    # Alone, a part's product can overflow, and turn into NaN what is 0 in PyTorch's cumprod.
+    pays = streams and tasks < _ENOUGH_TASKS and parts > 1 and task.op != "cumprod"
     return tiling.split(geometry, parts) if forced.splits(pays) else tiling
 
 

@@ -58,8 +58,9 @@ def test_other_simd_levels(backend, op, dtype):
 def test_every_triple_of_special_values(backend, op):
     """They meet in one lane, in neighbouring lanes and in distant ones."""
     triples = backend.tensor(list(itertools.product(SPECIAL, repeat=3)), torch.float32)
-    for columns in ([0, 1, 2], [0, 32, 64], [3, 50, 99]):
-        x = torch.full((len(triples), 100), -INF if op == "logsumexp" else 1.0, device=backend.device)
+    width = 200 if backend.is_cpu else 100  # the CPU would transpose narrower rows
+    for columns in ([0, 1, 2], [0, 32, 64], [3, 50, width - 1]):
+        x = torch.full((len(triples), width), -INF if op == "logsumexp" else 1.0, device=backend.device)
         x[:, columns] = triples
         for view in [x, x.T.contiguous().T][: 1 + backend.is_cpu]:
             check(op, view)
@@ -108,6 +109,12 @@ def test_a_float32_sum_is_correctly_rounded_despite_cancellation():
     torch.testing.assert_close(
         reduce(x, "sum"), torch.tensor([math.fsum(row) for row in x.tolist()]), rtol=1e-6, atol=0
     )
+
+
+def test_a_long_running_product_stays_zero():
+    x = torch.full((2**18,), 2.0)
+    x[5] = 0
+    assert torch.equal(scan(x, "prod"), x.cumprod(0))
 
 
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")

@@ -64,11 +64,16 @@ INLINE void unstage_some(Stored* to, const Staged* from, int64_t stride, int cou
   scatter(to, from, stride, count);
 }
 
-// `ahead` may lead anywhere.
-template <int kCount, bool kToWrite, class Stored>
-INLINE void prefetch_run(const Stored* run, int64_t ahead) {
-  UNROLL for (int i = 0; i < kCount; i += 64 / sizeof(Stored)) __builtin_prefetch(run + ahead + i, kToWrite, 2);
+// Brings `kCount` elements into the cache of level `kLevel`. `ahead` may lead anywhere.
+template <int kCount, int kLevel, class Stored>
+INLINE void prefetch(const Stored* run, int64_t ahead) {
+  UNROLL for (int i = 0; i < kCount; i += 64 / sizeof(Stored)) __builtin_prefetch(run + ahead + i, 0, 4 - kLevel);
 }
+
+constexpr int kColumnsAhead = 8;  // the processor's own prefetcher loses track at each stride
+
+// The distance to the tile that follows, where a row's elements are adjacent.
+INLINE int64_t next_tile(int64_t row_stride, int rows, int cols) { return cols < row_stride ? cols : rows * row_stride; }
 
 // A staged tile is indexed [row / kAbreast][column][row % kAbreast].
 INLINE int in_tile(int row, int column, int cols) { return (row / kAbreast * cols + column) * kAbreast + row % kAbreast; }
@@ -92,7 +97,7 @@ __attribute__((noinline)) void stage_tile(Staged* to, const Stored* from, int64_
         Vec square[kLanes] = {};
         const Stored* line = from + row * row_stride + column;
         UNROLL for (int i = 0; i < kLanes; i++, line += row_stride)
-          if (i < height) square[i] = load_first(line, width);
+          if (i < height) prefetch<kLanes, 2>(line, next_tile(row_stride, rows, cols)), square[i] = load_first(line, width);
         transpose(square);
         Staged* corner = to + in_tile(row, column, cols);
         UNROLL for (int i = 0; i < kLanes; i++)
@@ -100,7 +105,10 @@ __attribute__((noinline)) void stage_tile(Staged* to, const Stored* from, int64_
       });
   const int whole = row_stride == 1 ? rows / kAbreast * kAbreast : 0;
   for (int column = 0; column < cols; column++, from += column_stride, to += kAbreast) {
-    for (int64_t row = 0; row < whole; row += kAbreast) stage_whole<kAbreast>(to + row * cols, from + row);
+    for (int64_t row = 0; row < whole; row += kAbreast) {
+      prefetch<kAbreast, 2>(from + row, kColumnsAhead * column_stride);
+      stage_whole<kAbreast>(to + row * cols, from + row);
+    }
     for (int64_t row = whole; row < rows; row += kAbreast) stage_some(to + row * cols, from + row * row_stride, row_stride, rows - row);
   }
 }
@@ -118,11 +126,14 @@ __attribute__((noinline)) void unstage_tile(Stored* to, const Staged* from, int6
         transpose(square);
         Stored* line = to + row * row_stride + column;
         UNROLL for (int i = 0; i < kLanes; i++, line += row_stride)
-          if (i < height) store_first(line, width, square[i]);
+          if (i < height) prefetch<kLanes, 2>(line, next_tile(row_stride, rows, cols)), store_first(line, width, square[i]);
       });
   const int whole = row_stride == 1 ? rows / kAbreast * kAbreast : 0;
   for (int column = 0; column < cols; column++, to += column_stride, from += kAbreast) {
-    for (int64_t row = 0; row < whole; row += kAbreast) unstage_whole<kAbreast>(to + row, from + row * cols);
+    for (int64_t row = 0; row < whole; row += kAbreast) {
+      prefetch<kAbreast, 2>(to + row, kColumnsAhead * column_stride);
+      unstage_whole<kAbreast>(to + row, from + row * cols);
+    }
     for (int64_t row = whole; row < rows; row += kAbreast) unstage_some(to + row * row_stride, from + row * cols, row_stride, rows - row);
   }
 }
