@@ -1,13 +1,39 @@
 """Prints our time and PyTorch's for each workload, on the GPU if there is one."""
 
 import argparse
+from typing import Any
 
 import torch
 from tabulate import tabulate
 
-from benchmarks.timing import default_device, describe, median_seconds
-from benchmarks.workloads import standard
-from fused_softmax.reference import relative_error
+from benchmarks import attention_workloads, row_workloads
+from benchmarks.timing import default_device, describe
+from fused_softmax.runtime.spec import dtype_name
+
+Table = list[dict[str, Any]]
+
+
+def time_rows(only: str, dtype: torch.dtype, device: torch.device) -> Table:
+    def cell(name: str, shape: tuple[int, ...]) -> str:
+        ours, pytorch = row_workloads.rows(name, shape, dtype, device).milliseconds(dtype, device)
+        return f"{pytorch / ours:.2f} ({ours:.2f})"
+
+    return [
+        {f"Speed-up (our ms), {dtype_name(dtype)}": name}
+        | {" x ".join(map(str, shape)): cell(name, shape) for shape in row_workloads.shapes(device)}
+        for name in row_workloads.NAMES
+        if only in name
+    ]
+
+
+def time_attention(only: str, dtype: torch.dtype, device: torch.device) -> Table:
+    table = []
+    for work in attention_workloads.standard(dtype, device):
+        if only in work.name:
+            ours, pytorch = work.milliseconds(dtype, device)
+            times = {"Ours, ms": ours, "PyTorch, ms": pytorch, "Speed-up": pytorch / ours}
+            table.append({f"Work, {dtype_name(dtype)}": work.name} | times)
+    return table
 
 
 def main() -> None:
@@ -20,22 +46,14 @@ def main() -> None:
     device = options.device
 
     print(describe(device), flush=True)
-    table = []
-    for dtype in (torch.float16 if device.type == "cuda" else torch.float32, torch.bfloat16):
-        for work in standard(dtype, device):
-            if options.only not in work.name:
-                continue
-            if relative_error(work.ours(), work.pytorch()) > torch.finfo(dtype).eps ** 0.5:
-                raise SystemExit(
-                    f"{work.name} in {dtype}: the two sides disagree, so their times mean nothing"
-                )
-            ours, pytorch = median_seconds([work.ours, work.pytorch], device)
-            table.append(
-                (work.name, str(dtype).removeprefix("torch."), ours * 1e3, pytorch * 1e3, pytorch / ours)
-            )
-    if not table:
-        parser.error(f"--only {options.only!r} matches no workload: try softmax or attention")
-    print(tabulate(table, ("Work", "dtype", "Ours, ms", "PyTorch, ms", "Speed-up"), "github", floatfmt=".2f"))
+    matched = False
+    for family in (time_rows, time_attention):
+        for dtype in (torch.float16 if device.type == "cuda" else torch.float32, torch.bfloat16):
+            if table := family(options.only, dtype, device):
+                print("", tabulate(table, "keys", "github", floatfmt=".2f"), sep="\n", flush=True)
+                matched = True
+    if not matched:
+        parser.error(f"--only {options.only!r} matches no workload: try softmax, sum or attention")
 
 
 if __name__ == "__main__":

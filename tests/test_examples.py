@@ -20,7 +20,7 @@ def run(*arguments):
         ("examples.quickstart", "flash_attn_func, causal"),
         ("examples.custom_kernel", "It matches PyTorch"),
         ("examples.train_gpt", "The cache gives the same text"),
-        ("benchmarks --only log_softmax", "Speed-up"),
+        ("benchmarks --only cumsum", "Speed-up"),
     ],
 )
 def test_command(command, expected):

@@ -44,7 +44,7 @@ def test_every_dtype(poisoned, dtype):
 @pytest.mark.parametrize("smoothing", [0.0, 0.2, 1.0])
 @pytest.mark.parametrize("weighted", [False, True])
 def test_every_option(poisoned, reduction, smoothing, weighted):
-    for shape in [(100,), (9, 100), (3, 10, 5, 7)]:
+    for shape in [(100,), (9, 200), (3, 10, 5, 7)]:
         check(*problem(shape, weighted=weighted), reduction=reduction, label_smoothing=smoothing)
 
 

@@ -33,7 +33,7 @@ def test_all_options_together(backend, log, dim, keys):
 @pytest.mark.parametrize("backend", ["cpu", "avx2"], indirect=True)
 @for_every_dtype
 def test_every_dtype(backend, dtype):
-    for shape in [(2, 3, 20, 100), (2, 3, 50, 21)]:
+    for shape in [(2, 3, 20, 200), (2, 3, 50, 21)]:
         check(backend.randn(*shape, dtype=dtype), **everything(backend, dtype, shape))
 
 
@@ -76,7 +76,7 @@ def test_random_broadcasts_and_dimensions(poisoned):
     for _ in range(300):
         shape = [rng.choice([1, 2, 3]) for _ in range(rng.randint(0, 4))] + [
             rng.randint(1, 20),
-            rng.randint(1, 90),
+            rng.randint(1, 200),
         ]
         masks, biases = (
             [rng.choice([1, size]) for size in shape[rng.randint(0, len(shape)) :]] for _ in range(2)

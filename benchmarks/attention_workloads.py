@@ -1,27 +1,13 @@
-"""What is timed: each workload is our call and PyTorch's, on the same values."""
+"""Attention, beside PyTorch's `scaled_dot_product_attention`."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 
-import fused_softmax
 from attention import flash_attn_func, flash_attn_with_kvcache
-
-
-@dataclass(frozen=True)
-class Workload:
-    name: str
-    ours: Callable[[], torch.Tensor]
-    pytorch: Callable[[], torch.Tensor]
-
-
-def rows(op: str, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Workload:
-    x = torch.randn(shape, dtype=dtype, device=device)
-    ours, pytorch = (partial(getattr(library, op), x, -1) for library in (fused_softmax, torch))
-    return Workload(f"{op}, {shape[0]} x {shape[1]}", ours, pytorch)
+from benchmarks.workload import Workload, gradient
 
 
 def attention(length: int, dim: int, causal: bool, dtype: torch.dtype, device: torch.device) -> Workload:
@@ -36,9 +22,9 @@ def attention(length: int, dim: int, causal: bool, dtype: torch.dtype, device: t
 
 def training(length: int, dim: int, dtype: torch.dtype, device: torch.device) -> Workload:
     tensors = torch.randn(4, 8 if device.type == "cuda" else 1, length, 8, dim, dtype=dtype, device=device)
-    ours = partial(_gradient, partial(flash_attn_func, causal=True), *tensors)
+    ours = partial(gradient, partial(flash_attn_func, causal=True), *tensors)
     sdpa = partial(F.scaled_dot_product_attention, is_causal=True)
-    pytorch = partial(_gradient, sdpa, *tensors.transpose(2, 3).contiguous())
+    pytorch = partial(gradient, sdpa, *tensors.transpose(2, 3).contiguous())
     name = f"attention and backward, length {length}, dim {dim}, causal"
     return Workload(name, ours, lambda: pytorch().transpose(1, 2))
 
@@ -67,19 +53,8 @@ def decode(keys: int, dtype: torch.dtype, device: torch.device) -> Workload:
     )
 
 
-def _gradient(
-    function: Callable[..., torch.Tensor], dout: torch.Tensor, *inputs: torch.Tensor
-) -> torch.Tensor:
-    """Computes that of every input, and returns the first."""
-    leaves = [x.detach().requires_grad_() for x in inputs]
-    return torch.autograd.grad(function(*leaves), leaves, dout)[0]
-
-
 def standard(dtype: torch.dtype, device: torch.device) -> Iterator[Workload]:
     on_gpu = device.type == "cuda"
-    for op in ("softmax", "log_softmax"):
-        for shape in ((65536, 1024), (1024, 50304)) if on_gpu else ((4096, 1024), (64, 50257)):
-            yield rows(op, shape, dtype, device)
     for length, dim in ((2048, 64), (8192, 128)) if on_gpu else ((1024, 64), (2048, 64), (2048, 128)):
         for causal in (False, True):
             yield attention(length, dim, causal, dtype, device)
