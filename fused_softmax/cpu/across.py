@@ -22,6 +22,7 @@ class Across(StagedWalk):
     def __init__(self, spec: CpuRows, operands: Operands, operation: Operation) -> None:
         super().__init__(spec, operands, operation)
         self._rows = operands.row_count
+        self._names = [*self.task.inputs, *["out"] * self.task.writes_elements]
         self._staged = self.staging_for(self.task.inputs, spec.capacity)
         if self.task.writes_elements:
             self._out = self.staging_for(["out"], spec.capacity)["out"]
@@ -33,7 +34,10 @@ class Across(StagedWalk):
         return self.operands.first_row + slot, True
 
     def load(self, start: Expr, count: Expr) -> None:
-        self.start, self._count = start, count
+        self.start, self._count, self._passes = start, count, 0
+        self._corners = {
+            name: settled(self.operands.offset(name, self.operands.first_row, start)) for name in self._names
+        }
         self._beyond = self.operands.beyond_diagonal(self.operands.first_row, start)
         for name, staged in self._staged.items():
             call("stage_tile", start_of(staged), self._corner(name), *self._extent(name))
@@ -43,7 +47,11 @@ class Across(StagedWalk):
         count = 8 if isinstance(reducer, Sum) and self.dtype == "float32" else 4
         states, chains = (States.like(reducer.identity, size) for size in (self.slots, count * VECTOR))
 
+        self._passes += 1
+
         def take_in(strip: Expr, column: Expr, chain: Expr) -> None:
+            if self._passes == 1:
+                self._prefetch(strip, column)
             with each_lane(VECTOR) as lane:
                 terms = tuple(map(T.bind, term(self._element(strip, column, lane))))
                 chains[chain * VECTOR + lane] = reducer.combine(chains[chain * VECTOR + lane], terms)
@@ -87,7 +95,14 @@ class Across(StagedWalk):
         return Element(slot, column, self.start, read, (self._out, index) if self.keeps else None)
 
     def _corner(self, name: str) -> Expr:
-        return self.address(name, self.operands.offset(name, self.operands.first_row, self.start))
+        return self.address(name, self._corners[name])
+
+    def _prefetch(self, strip: Expr, column: Expr) -> None:
+        """Fetches the next tile while this one is computed."""
+        for name in self.task.inputs:
+            down, right, rows, cols = self._extent(name)
+            ahead = cols * right if self.streams else rows * down
+            call(f"prefetch<{VECTOR}, 2>", self._corner(name), ahead + strip * VECTOR * down + column * right)
 
     def _extent(self, name: str) -> tuple[Expr, ...]:
         return (
