@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
 from attention import planning
 from attention.specs import Variant
@@ -59,3 +60,20 @@ def test_softmax_reads_each_element_once_in_16_byte_loads(width, tmp_path):
     loads = re.findall(r"ld\.global\S*", ptx)
     assert all(".v4." in load for load in loads)
     assert 4 * len(loads) * spec.tile.threads == spec.tile.rows * spec.tile.cols
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "dtype"),
+    [
+        ("softmax", (512, 30001), torch.bfloat16),
+        ("softmax", (512, 16384), torch.float64),
+        ("log_softmax", (512, 50257), torch.bfloat16),
+        ("var", (64, 256, 4096), torch.float32),
+        ("cumsum", (512, 50257), torch.float32),
+    ],
+)
+def test_the_fullest_row_kernels_neither_spill_nor_use_atomics(op, shape, dtype, tmp_path):
+    with emulate("sm_90a"):
+        spec = plan(op, shape, dtype, dim=1)._spec
+    ptx, _ = assemble(spec, "sm_90a", tmp_path)
+    assert not re.search(r"\b(atom|red)\.", ptx)

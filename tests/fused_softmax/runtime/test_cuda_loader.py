@@ -75,6 +75,9 @@ def calls():
     yield fused_softmax.softmax(x)
     yield fused_softmax.softmax(x[:1])
     yield fused_softmax.softmax(x[0].expand(3, -1))
+    yield fused_softmax.softmax(x.double(), scale=0.1, mask=x[0] > 0, causal=True)
+    yield fused_softmax.reduce(x.repeat(1, 40)[:1], "argmax")  # split, through a workspace
+    yield fused_softmax.cross_entropy(x, torch.arange(9), ignore_index=3, label_smoothing=0.1)
     yield attention.flash_attn_func(q, q[:, :99, :1], q[:, 1:100, 1:], causal=True)
     yield attention.flash_attn_func(q[:1, :1], q[:1], q[1:])
     cache = torch.ones_like(q)
