@@ -39,9 +39,9 @@ def _softmax_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.op == "softmax":
             return (y * (dy - _per_row(dy * y, "sum", ctx.dim)) * scale).to(dtype)
         scores = dy - y.exp() * _per_row(dy, "sum", ctx.dim)
-        return ((scores if ctx.op == "log_softmax" else scores.masked_fill(y == -torch.inf, 0)) * scale).to(
-            dtype
-        )
+        if ctx.op == "masked_log_softmax":
+            scores = scores.masked_fill(y == -torch.inf, 0)
+        return (scores * scale).to(dtype)
 
     dx, dbias = of_scores(ctx.dtype, ctx.scale) if needs[0] else None, None
     if any(needs[1:]):

@@ -31,9 +31,8 @@ def execute(
 ) -> Tensor:
     """The first input is `x`, and specs.py explains the names. `dtype` is that of the result."""
     tensors = inputs.values()
-    return prepare(op, dim, dtype, scalars, causal, keepdim, forced, tuple(inputs), *map(describe, tensors))(
-        *tensors
-    )
+    run = prepare(op, dim, dtype, scalars, causal, keepdim, forced, tuple(inputs), *map(describe, tensors))
+    return run(*tensors)
 
 
 def describe(x: Tensor) -> tuple[Any, ...]:
@@ -109,13 +108,11 @@ class Request:
             seen = x.new_ones(x.shape[-2:], dtype=torch.uint8).tril(x.shape[-1] - x.shape[-2])
             inputs["mask"] = seen * inputs.get("mask", seen)
         for name, tensor in inputs.items():
-            inputs[name] = (
-                tensor.expand(x.shape) if name in INPUTS and name != "weight" else tensor
-            ).contiguous()
+            shape = x.shape if name in INPUTS and name != "weight" else tensor.shape
+            inputs[name] = tensor.expand(shape).contiguous()
         options = (self.scalars, False, False, self.forced, tuple(inputs))
-        prepare(self.op, self.dim, out.dtype, *options, *map(describe, inputs.values()))(
-            *inputs.values(), out=out
-        )
+        run = prepare(self.op, self.dim, out.dtype, *options, *map(describe, inputs.values()))
+        run(*inputs.values(), out=out)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -35,9 +35,8 @@ def cross_entropy(
         _check_weight(weight, logits)
     autocasts = torch.is_autocast_enabled("cuda" if logits.is_cuda else "cpu")
     dtype = torch.promote_types(logits.dtype, torch.float32) if autocasts else logits.dtype
-    return ops.cross_entropy(logits, target.long(), weight, ignore_index, label_smoothing, reduction, dtype)[
-        0
-    ]
+    options = (ignore_index, label_smoothing, reduction, dtype)
+    return ops.cross_entropy(logits, target.long(), weight, *options)[0]
 
 
 def check_target(target: Tensor, logits: Tensor) -> None:

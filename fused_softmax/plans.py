@@ -45,9 +45,8 @@ class Plan:
     @property
     def tile(self) -> tuple[int, int]:
         """The rows and columns that are on chip at a time."""
-        return self._tiling.rows if isinstance(
-            self._spec, CudaRows
-        ) or self._spec.across else 1, self._tiling.cols
+        row_by_row = isinstance(self._spec, CpuRows) and not self._spec.across
+        return 1 if row_by_row else self._tiling.rows, self._tiling.cols
 
     @property
     def vectors(self) -> str:
@@ -66,16 +65,14 @@ class Plan:
     @property
     def bit_stable(self) -> bool:
         """Whether every run gives the same bits. Each strategy combines in a fixed order, without atomics."""
-        return self.strategy in STRATEGIES
+        return True
 
     @property
     def _spec(self) -> CpuRows | CudaRows:
         return self._tiling.kernel
 
     def __repr__(self) -> str:
-        how = f"{self.strategy}, tile {self.tile}, vectors {self.vectors}" + (
-            f", {self.layout}" if self.layout else ""
-        )
+        how = f"{self.strategy}, tile {self.tile}, vectors {self.vectors}, layout {self.layout}"
         return f"<{self.op} over dim {self.dim} of {self.shape} {self.dtype} on {self._target}: {how}>"
 
     def check(self, x: Tensor, out: Tensor | None = None, *, target: Tensor | None = None) -> None:

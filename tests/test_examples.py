@@ -27,8 +27,8 @@ def test_command(command, expected):
     assert expected in run("-m", *command.split())
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/softmax.md", "docs/attention.md", "docs/serving.md"])
+@pytest.mark.parametrize("page", ["README", "docs/softmax", "docs/plans", "docs/attention", "docs/serving"])
 def test_the_code_in_the_docs(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"{page}.md").read_text(), re.DOTALL)
     assert blocks
     run("-c", "\n".join(blocks))

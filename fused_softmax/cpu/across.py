@@ -22,7 +22,6 @@ class Across(StagedWalk):
     def __init__(self, spec: CpuRows, operands: Operands, operation: Operation) -> None:
         super().__init__(spec, operands, operation)
         self._rows = operands.row_count
-        self._names = [*self.task.inputs, *["out"] * self.task.writes_elements]
         self._staged = self.staging_for(self.task.inputs, spec.capacity)
         if self.task.writes_elements:
             self._out = self.staging_for(["out"], spec.capacity)["out"]
@@ -35,9 +34,7 @@ class Across(StagedWalk):
 
     def load(self, start: Expr, count: Expr) -> None:
         self.start, self._count, self._passes = start, count, 0
-        self._corners = {
-            name: settled(self.operands.offset(name, self.operands.first_row, start)) for name in self._names
-        }
+        self._corners = self.offsets(self.operands.first_row, start)
         self._beyond = self.operands.beyond_diagonal(self.operands.first_row, start)
         for name, staged in self._staged.items():
             call("stage_tile", start_of(staged), self._corner(name), *self._extent(name))
@@ -46,7 +43,6 @@ class Across(StagedWalk):
         # Several running results for each row hide latency, and keep a float32 sum as accurate as PyTorch's.
         count = 8 if isinstance(reducer, Sum) and self.dtype == "float32" else 4
         states, chains = (States.like(reducer.identity, size) for size in (self.slots, count * VECTOR))
-
         self._passes += 1
 
         def take_in(strip: Expr, column: Expr, chain: Expr) -> None:
@@ -105,9 +101,5 @@ class Across(StagedWalk):
             call(f"prefetch<{VECTOR}, 2>", self._corner(name), ahead + strip * VECTOR * down + column * right)
 
     def _extent(self, name: str) -> tuple[Expr, ...]:
-        return (
-            self.operands.stride(name, "row"),
-            self.operands.stride(name, "column"),
-            self._rows,
-            self._count,
-        )
+        strides = (self.operands.stride(name, axis) for axis in ("row", "column"))
+        return *strides, self._rows, self._count

@@ -43,7 +43,6 @@ class Along(StagedWalk):
         super().__init__(spec, operands, operation)
         self._index = row
         self._kept = T.alloc_local((spec.capacity,), self.dtype) if self.keeps else None
-        self._names = [*self.task.inputs, *["out"] * self.task.writes_elements]
 
     @contextmanager
     def each_slot(self) -> Iterator[Expr]:
@@ -55,9 +54,7 @@ class Along(StagedWalk):
     def load(self, start: Expr, count: Expr) -> None:
         """Each pass reads the piece where it lies. The first brings it into the cache."""
         self.start, self._count, self._passes = start, count, 0
-        self._origins = {
-            name: settled(self.operands.offset(name, self._index, start)) for name in self._names
-        }
+        self._origins = self.offsets(self._index, start)
         self._beyond = self.operands.beyond_diagonal(self._index, start)
 
     def fold(self, reducer: Reducer, term: Callable[[Any], State]) -> States:
@@ -109,7 +106,7 @@ class Along(StagedWalk):
             out = self.staging_for(["out"], run.lanes)["out"]
             compute(run, out)
             if self.streams and run.count is None:
-                for name in self._names:
+                for name in self._origins:
                     call(f"prefetch<{_RUN}, 1>", self._address(name, run), _AHEAD)
             self._move("unstage", "out", run, self._address("out", run), start_of(out))
 
@@ -122,7 +119,7 @@ class Along(StagedWalk):
                 self._move("stage", name, run, start_of(staged), self._address(name, run))
             visit(run)
 
-        adjacent = all_of(*(self.operands.stride(name, "column") == 1 for name in self._names))
+        adjacent = all_of(*(self.operands.stride(name, "column") == 1 for name in self._origins))
         whole = settled(T.Select(adjacent, quotient(count, _RUN), 0))
         with T.serial(whole) as index:
             stage_and_visit(_Run(first + index * _RUN, None, {}))

@@ -8,7 +8,7 @@ from fused_softmax.blocks.reducers import Reducer
 from fused_softmax.blocks.states import States
 from fused_softmax.engine.operands import Operands
 from fused_softmax.engine.walk import Operation, Walk
-from fused_softmax.runtime.tracing import Buffer, Expr, each_lane
+from fused_softmax.runtime.tracing import Buffer, Expr, each_lane, settled
 from fused_softmax.specs import CpuRows
 
 VECTOR = CpuRows.vector
@@ -34,6 +34,11 @@ class StagedWalk(Walk):
             if self.dtype == "float64" and self.task.dtypes[name] in ("float64", *widens)
         }
         return {name: T.alloc_local((size,), "float64" if name in wide else "float32") for name in names}
+
+    def offsets(self, row: Expr, column: Expr) -> dict[str, Expr]:
+        """Of that element, in each operand that is staged."""
+        names = [*self.task.inputs, *["out"] * self.task.writes_elements]
+        return {name: settled(self.operands.offset(name, row, column)) for name in names}
 
     def address(self, name: str, offset: Expr) -> Expr:
         return T.address_of(self.operands.buffer(name)[offset])

@@ -114,11 +114,8 @@ class _Registers(Walk):
         def read(name: str) -> Expr:
             if name == "causal":
                 return self._beyond(row, column)
-            return (
-                self._raw[name][register]
-                if name == "mask"
-                else widened(self._raw[name][register], self.dtype)
-            )
+            raw = self._raw[name][register]
+            return raw if name == "mask" else widened(raw, self.dtype)
 
         place = (self._kept, register) if self.keeps else None
         return Element(self.seating.slot(register), column, self.start, read, place)

@@ -119,7 +119,7 @@ class Walk(ABC):
         """Writes the running result from `carries` on, and leaves the last in them."""
 
     def join_lanes(self, reducer: Reducer, shares: States) -> None:
-        """Turns each lane's share into the whole."""
+        """Turns each lane's share into the whole. A thread that has its rows to itself has it already."""
         return
 
     def map(self, function: Callable[[Expr], State]) -> States:

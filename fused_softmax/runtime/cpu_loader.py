@@ -42,12 +42,8 @@ class CpuKernel:
         head = self._pack(*[scalars[name] for name in self._scalars], *[0, 0, 0] * len(self._tensors))
         head = head[: 8 * len(self._scalars)]
         addresses = struct.Struct("q16x" * len(self._tensors)).pack  # no such kernel reads a size or a stride
-        entry, most, address, allowed = (
-            self._entry,
-            scalars["threads"],
-            torch.Tensor.data_ptr,
-            torch.get_num_threads,
-        )
+        entry, most = self._entry, scalars["threads"]
+        address, allowed = torch.Tensor.data_ptr, torch.get_num_threads  # looked up once, not at each call
         return lambda *tensors: entry(head + addresses(*map(address, tensors)), min(most, allowed()))
 
 

@@ -30,8 +30,11 @@ INLINE void stage_whole(Staged* to, const Stored* from) {
   if constexpr (sizeof(Stored) == 8) {
 #pragma omp simd
     for (int i = 0; i < kCount; i++) to[i] = from[i];
-  } else if constexpr (sizeof(Staged) == 8) UNROLL for (int i = 0; i < kCount; i += kLanes / 2) double_up(to + i, from + i);
-  else UNROLL for (int i = 0; i < kCount; i += kLanes) store(to + i, load(from + i));
+  } else if constexpr (sizeof(Staged) == 8) {
+    UNROLL for (int i = 0; i < kCount; i += kLanes / 2) double_up(to + i, from + i);
+  } else {
+    UNROLL for (int i = 0; i < kCount; i += kLanes) store(to + i, load(from + i));
+  }
 }
 
 template <int kCount, class Stored, class Staged>
@@ -73,10 +76,14 @@ INLINE void prefetch(const Stored* run, int64_t ahead) {
 constexpr int kColumnsAhead = 8;  // the processor's own prefetcher loses track at each stride
 
 // The distance to the tile that follows, where a row's elements are adjacent.
-INLINE int64_t next_tile(int64_t row_stride, int rows, int cols) { return cols < row_stride ? cols : rows * row_stride; }
+INLINE int64_t next_tile(int64_t row_stride, int rows, int cols) {
+  return cols < row_stride ? cols : rows * row_stride;
+}
 
 // A staged tile is indexed [row / kAbreast][column][row % kAbreast].
-INLINE int in_tile(int row, int column, int cols) { return (row / kAbreast * cols + column) * kAbreast + row % kAbreast; }
+INLINE int in_tile(int row, int column, int cols) {
+  return (row / kAbreast * cols + column) * kAbreast + row % kAbreast;
+}
 
 // Calls `move(row, column, rows, cols)` for each square of a tile, with constants for the size of a whole one.
 template <class Move>
@@ -109,7 +116,8 @@ __attribute__((noinline)) void stage_tile(Staged* to, const Stored* from, int64_
       prefetch<kAbreast, 2>(from + row, kColumnsAhead * column_stride);
       stage_whole<kAbreast>(to + row * cols, from + row);
     }
-    for (int64_t row = whole; row < rows; row += kAbreast) stage_some(to + row * cols, from + row * row_stride, row_stride, rows - row);
+    for (int64_t row = whole; row < rows; row += kAbreast)
+      stage_some(to + row * cols, from + row * row_stride, row_stride, rows - row);
   }
 }
 
@@ -134,6 +142,7 @@ __attribute__((noinline)) void unstage_tile(Stored* to, const Staged* from, int6
       prefetch<kAbreast, 2>(to + row, kColumnsAhead * column_stride);
       unstage_whole<kAbreast>(to + row, from + row * cols);
     }
-    for (int64_t row = whole; row < rows; row += kAbreast) unstage_some(to + row * row_stride, from + row * cols, row_stride, rows - row);
+    for (int64_t row = whole; row < rows; row += kAbreast)
+      unstage_some(to + row * row_stride, from + row * cols, row_stride, rows - row);
   }
 }
