@@ -10,19 +10,19 @@ from attention import ops
 from attention.problem import Problem
 from fused_softmax.dispatch import refuse
 
-_TENSORS = Problem._fields.index("appended")  # the fields before it are the tensors
+_TENSORS = Problem._fields.index("appended")  # the fields before it are tensors, and the last a list
 
 
 def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*output, *inputs[:_TENSORS])
-    ctx.scalars = inputs[_TENSORS:]
+    ctx.save_for_backward(*output, *inputs[:_TENSORS], *inputs[-1])
+    ctx.scalars = inputs[_TENSORS:-1]
     ctx.mark_non_differentiable(*output[2:])
     ctx.set_materialize_grads(False)
 
 
 def _attention_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: Any) -> tuple[Any, ...]:
     out, lse, shift, normaliser, *tensors = ctx.saved_tensors
-    problem = Problem(*tensors, *ctx.scalars)
+    problem = Problem._make((*tensors[:_TENSORS], *ctx.scalars, tensors[_TENSORS:]))
     mask_needs, sink_needs = ctx.needs_input_grad[3:5]
     dout = torch.zeros_like(out) if dout is None else dout
     record = "dmask" if mask_needs else ""
@@ -35,7 +35,7 @@ def _attention_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_:
         dmask = recorded.to(problem.attn_mask.dtype)
     if sink_needs and problem.sink is not None:  # it is a key whose value is 0
         dsink = -(_weights(problem.sink[:, None], lse) * delta).sum((0, 2))
-    return dq, dk, dv, dmask, dsink, *[None] * (len(ctx.needs_input_grad) - 5)
+    return dq, dk, dv, dmask, dsink, *[None] * (len(problem) - 6), [None] * len(problem.captured)
 
 
 def _no_second_derivative(ctx: Any, *grads: Tensor) -> NoReturn:

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attention import checks, ops
+from attention import calls, checks, ops
 from attention.autograd import without_gradient
 from attention.checks import PACKED
+from attention.mods.tracing import Mod
 from attention.options import Options, Window, autocast, with_options
 from attention.problem import Problem
 
@@ -27,20 +28,26 @@ def flash_attn_func(
     *,
     learnable_sink: Tensor | None = None,
     attn_mask: Tensor | None = None,
+    score_mod: Mod | None = None,
+    mask_mod: Mod | None = None,
     return_lse: bool = False,
 ) -> Any:
     """softmax(q k^T * softmax_scale) v on (batch, seq, heads, dim) tensors.
 
     Returns `out`, or `(out, lse)` with `return_lse`, or `(out, lse, probabilities)` with `return_attn_probs`.
     """
-    q, k, v = autocast(q), autocast(k), autocast(v)
-    checks.check_heads("q", q, q)
-    checks.check_keys(("k", "v"), k, v, q)
-    checks.check_batch("k", k.shape[0], q.shape[0])
-    problem = Problem(
-        q, k, v, max_seqlen_q=q.shape[1], max_seqlen_k=k.shape[1], deterministic=bool(deterministic)
+    problem = calls.dense_problem(q, k, v)._replace(deterministic=bool(deterministic))
+    options = Options(
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        alibi_slopes,
+        learnable_sink,
+        attn_mask,
+        score_mod,
+        mask_mod,
     )
-    options = Options(softmax_scale, causal, window_size, softcap, alibi_slopes, learnable_sink, attn_mask)
     out, lse, probabilities = _attend(with_options(problem, options), dropout_p, return_attn_probs)
     return (out, lse, probabilities) if return_attn_probs else (out, lse) if return_lse else out
 
@@ -65,6 +72,8 @@ def flash_attn_varlen_func(
     *,
     learnable_sink: Tensor | None = None,
     attn_mask: Tensor | None = None,
+    score_mod: Mod | None = None,
+    mask_mod: Mod | None = None,
     return_lse: bool = False,
 ) -> Any:
     """`flash_attn_func` on (total, heads, dim) tensors. Sequence `i` starts at token `cu_seqlens[i]`.
@@ -97,14 +106,24 @@ def flash_attn_varlen_func(
         max_seqlen_k=checks.check_count("max_seqlen_k", max_seqlen_k),
         deterministic=bool(deterministic),
     )
-    options = Options(softmax_scale, causal, window_size, softcap, alibi_slopes, learnable_sink, attn_mask)
+    options = Options(
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        alibi_slopes,
+        learnable_sink,
+        attn_mask,
+        score_mod,
+        mask_mod,
+    )
     out, lse, probabilities = _attend(with_options(problem, options), dropout_p, return_attn_probs)
     out, lse = out.squeeze(0), lse.squeeze(0)
     return (out, lse, probabilities) if return_attn_probs else (out, lse) if return_lse else out
 
 
 def _attend(problem: Problem, dropout_p: float, with_probabilities: bool) -> tuple[Tensor, Tensor, Any]:
-    q, dropout_p = problem.q, checks.check_number("dropout_p", dropout_p, 0, 1)
+    q, problem = problem.q, calls.with_dropout(problem, dropout_p)
     if problem.block_table is not None:
         if dropout_p > 0:
             raise ValueError("dropout_p must be 0 with block_table, which is for inference")
@@ -115,10 +134,6 @@ def _attend(problem: Problem, dropout_p: float, with_probabilities: bool) -> tup
         )
         return out, lse, q.new_empty(0)
 
-    if dropout_p > 0:
-        # PyTorch draws it on the device, so checkpointing restores it and a CUDA graph advances it.
-        seed = torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=q.device)
-        problem = problem._replace(seed=seed, dropout_p=dropout_p)
     out, lse, shift, normaliser = ops.attention(*problem)
     if not (with_probabilities and dropout_p > 0):  # as in flash-attn, whose users ask for it to get the LSE
         return out, lse, q.new_empty(0) if with_probabilities else None

@@ -1,5 +1,6 @@
 """The attention kernels as PyTorch custom ops, with their shapes for tracing and their gradients."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,10 @@ from attention.launch import backward, forward
 from attention.problem import Problem, Rotary
 from fused_softmax.dispatch import define
 
-_SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "SymInt", float: "float", bool: "bool"}
+_SCHEMA_TYPES: dict[Any, str] = {
+    **{Tensor: "Tensor", Tensor | None: "Tensor?", Sequence[Tensor]: "Tensor[]"},
+    **{int: "SymInt", float: "float", bool: "bool", str: "str"},
+}
 
 
 def _fields(record: type) -> str:

@@ -1,25 +1,28 @@
-"""The options that every flash-attn function shares, and how they become part of a problem."""
+"""The options that the front doors share, and how they become part of a problem."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from attention.checks import DTYPES, check_broadcast, check_companion, check_number, check_window
+from attention.mods.tracing import Mod, trace
 from attention.problem import Problem, batch_size
 
 Window = Sequence[int | None]
 
 
 class Options(NamedTuple):
-    softmax_scale: float | None
-    causal: bool
-    window_size: Window
-    softcap: float
-    alibi_slopes: Tensor | None
-    learnable_sink: Tensor | None
-    attn_mask: Tensor | None
+    softmax_scale: float | None = None
+    causal: bool = False
+    window_size: Window = (-1, -1)
+    softcap: float = 0.0
+    alibi_slopes: Tensor | None = None
+    learnable_sink: Tensor | None = None
+    attn_mask: Tensor | None = None
+    score_mod: Mod | None = None
+    mask_mod: Mod | None = None
 
 
 def with_options(problem: Problem, options: Options) -> Problem:
@@ -43,6 +46,8 @@ def with_options(problem: Problem, options: Options) -> Problem:
         if mask.numel() == 0:  # kernels need an element to clamp to
             mask = mask.new_zeros((1, 1, 1, 1))
     left, right = check_window(options.window_size, options.causal)
+    if options.score_mod is not None or options.mask_mod is not None:
+        problem = problem._replace(**_traced(options.score_mod, options.mask_mod, q.device))
     return problem._replace(
         attn_mask=mask,
         sink=sink,
@@ -52,6 +57,15 @@ def with_options(problem: Problem, options: Options) -> Problem:
         left=left,
         right=right,
     )
+
+
+def _traced(score_mod: Mod | None, mask_mod: Mod | None, device: torch.device) -> dict[str, Any]:
+    if torch.compiler.is_compiling():  # as a decorator, this would import the compiler with this module
+        return torch.compiler.disable(_traced)(score_mod, mask_mod, device)
+    captured: list[Tensor] = []
+    mods = {"score_mod": score_mod, "mask_mod": mask_mod}
+    programs = {name: trace(name, mod, device, captured) for name, mod in mods.items() if mod is not None}
+    return {**programs, "captured": captured}
 
 
 def autocast(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from attention import specs
+from attention.problem import LARGEST_TILE
 from attention.specs import CpuSpec, CudaSpec, Variant, tile_pitch
 from fused_softmax.runtime.targets import Cpu, Gpu, Target
 
@@ -22,11 +23,11 @@ _MOST_COPIES = 16  # of a gradient, in a deterministic backward pass
 
 def forward(variant: Variant, dims: tuple[int, int], target: Target) -> CpuSpec | CudaSpec:
     if isinstance(target, Cpu):
-        return specs.CpuForward(variant, _pairs(variant, target), queries=64, keys=96)
+        return specs.CpuForward(variant, _pairs(variant, target), *_cpu_tile(variant))
     # TMA fills with zeros only past the tensor's end, and a NaN past a sequence's end must not be loaded.
     ragged = ("cu_seqlens_k", "cache_seqlens", "cache_leftpad", "cache_batch_idx", "block_table")
-    tma = target.has_wgmma and not any(map(variant.has, ragged))
-    plain = not variant.optional and not variant.softcap
+    tma = target.has_wgmma and not any(map(variant.has, (*ragged, "visits")))
+    plain = not variant.optional and not variant.softcap and not variant.has_mods
     table = _FORWARD_WGMMA if target.has_wgmma else _FORWARD_MMA_PLAIN if plain else _FORWARD_MMA
     pitch, value_pitch = (tile_pitch(dim, target.has_wgmma) for dim in dims)
     per_query = pitch + (value_pitch if value_pitch > pitch else 0)
@@ -36,7 +37,7 @@ def forward(variant: Variant, dims: tuple[int, int], target: Target) -> CpuSpec 
 
 def backward(variant: Variant, dims: tuple[int, int], target: Target) -> CpuSpec | CudaSpec:
     if isinstance(target, Cpu):
-        return specs.CpuBackward(variant, _pairs(variant, target), queries=64, keys=96)
+        return specs.CpuBackward(variant, _pairs(variant, target), *_cpu_tile(variant))
     both = sum(map(tile_pitch, dims))  # besides: three floats a query, and two padded tiles of scores
     tiles = _fitting(_BACKWARD, dims, target, both + 6, both + 2 * specs.GPU_VECTOR, per_score=2)
     return specs.CudaBackward(variant, *dims, *tiles)
@@ -84,6 +85,10 @@ def exclusive_workers(batch: int, kv_heads: int, tiles: int, threads: int, targe
 def _splits_to_balance(tasks: int, threads: int) -> int:
     """The fewest that give each thread the same number of tasks, or at least four."""
     return min(threads // math.gcd(tasks, threads), math.ceil(4 * threads / tasks))
+
+
+def _cpu_tile(variant: Variant) -> tuple[int, int]:
+    return 64, LARGEST_TILE if variant.has("visits") else 96
 
 
 def _pairs(variant: Variant, cpu: Cpu) -> bool:

@@ -1,5 +1,6 @@
 """One attention call, after validation."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -7,6 +8,8 @@ from torch import Tensor
 MAX_HEAD_DIM = 256
 MAX_LENGTH = 10**9
 UNBOUNDED = 2**30  # a window's reach that no sequence exceeds, and that keeps positions within int32
+EMPTY, PARTIAL, FULL = range(3)  # the kinds of block. Only in a partial one is mask_mod asked
+LARGEST_TILE = 128  # with blocks, each side of a tile divides this
 
 
 class Problem(NamedTuple):
@@ -21,6 +24,8 @@ class Problem(NamedTuple):
     attn_mask: Tensor | None = None  # (batch, heads, queries, keys), any of which may be 1
     sink: Tensor | None = None  # float32 (heads,)
     alibi_slopes: Tensor | None = None  # float32 (batch or 1, heads)
+    key_mask: Tensor | None = None  # like attn_mask, but with one row for all queries, and no gradient
+    blocks: Tensor | None = None  # (batch or 1, heads or 1, query blocks, key blocks): the kind of each
     seed: Tensor | None = None  # int32 (2,), with dropout
 
     cu_seqlens_q: Tensor | None = None
@@ -36,9 +41,16 @@ class Problem(NamedTuple):
     scale: float = 1.0
     softcap: float = 0.0
     dropout_p: float = 0.0
-    left: int = UNBOUNDED  # how many keys a query sees before its diagonal
+    left: int = UNBOUNDED  # how many keys a query sees before its diagonal; negative moves the band
     right: int = UNBOUNDED
     deterministic: bool = False
+    has_all_keys: bool = True  # otherwise the backward pass gets the LSE of more keys than these
+
+    score_mod: str = ""  # see mods/program.py
+    mask_mod: str = ""
+    block_queries: int = 0
+    block_keys: int = 0
+    captured: Sequence[Tensor] = ()
 
 
 class Rotary(NamedTuple):
@@ -55,3 +67,10 @@ def batch_size(problem: Problem) -> int:
 def key_capacity(k: Tensor, block_table: Tensor | None) -> int:
     """The most keys that one sequence can have."""
     return k.shape[1] if block_table is None else k.shape[1] * block_table.shape[1]
+
+
+def scales_first(problem: Problem) -> bool:
+    """Otherwise the scale is folded into the exponential, which needs it positive and not flushed to zero."""
+    biases = (problem.alibi_slopes, problem.attn_mask, problem.key_mask)
+    is_biased = any(bias is not None and bias.is_floating_point() for bias in biases)
+    return is_biased or problem.softcap > 0 or problem.score_mod != "" or not problem.scale > 1e-30

@@ -1,6 +1,6 @@
 """Attention as its formula, in plain PyTorch. It takes quadratic memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ def attention(
     alibi_slopes: Tensor | None = None,
     learnable_sink: Tensor | None = None,
     attn_mask: Tensor | None = None,
+    score_mod: Callable[..., Tensor] | None = None,
+    mask_mod: Callable[..., Tensor] | None = None,
     dropout_p: float = 0.0,
     survivors: Tensor | None = None,
     dtype: torch.dtype = torch.float64,
@@ -34,6 +36,11 @@ def attention(
 
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
+    places = torch.meshgrid(*(torch.arange(size, device=q.device) for size in scores.shape), indexing="ij")
+    if score_mod is not None:
+        scores = torch.as_tensor(score_mod(scores.clone(), *places)).to(scores).expand(scores.shape)
+    if mask_mod is not None:
+        keeps = keeps & mask_mod(*places)
     if alibi_slopes is not None:
         scores = scores - alibi_slopes.to(dtype)[..., None, None] * ahead.abs()
     if attn_mask is not None and attn_mask.is_floating_point():

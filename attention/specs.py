@@ -16,6 +16,13 @@ class Variant:
     optional: tuple[tuple[str, str], ...] = ()  # (name, dtype) of each optional tensor that is given
     scales_first: bool = False  # the scale is applied to the scores, rather than for free inside exp
     softcap: bool = False
+    score_mod: str = ""
+    mask_mod: str = ""
+    captured: tuple[tuple[str, int], ...] = ()  # (dtype, rank) of each tensor that the mods read
+
+    @property
+    def has_mods(self) -> bool:
+        return bool(self.score_mod or self.mask_mod)
 
     def has(self, name: str) -> bool:
         return name in dict(self.optional)

@@ -1,5 +1,6 @@
 """Attention backward on the CPU. A tile of queries stays, transposed once, while the keys pass."""
 
+from functools import partial
 from typing import Any
 
 import tilelang.language as T
@@ -10,9 +11,11 @@ from attention.operands.gradients import QueryTotals, Worker, backpropagate, rec
 from attention.operands.scoring import Place, Scoring
 from attention.operands.sequences import RowSet
 from attention.operands.signature import backward_parameters
+from attention.operands.visits import Visits
 from attention.problem import MAX_HEAD_DIM
 from attention.specs import CpuBackward
 from fused_softmax.blocks import Span
+from fused_softmax.blocks.scalars import all_of, quotient
 from fused_softmax.cpu.columns import Columns
 from fused_softmax.cpu.panels import Packer, Panel, multiply, panel_of, unpack_columns
 from fused_softmax.runtime.tracing import Buffer, Expr, PrimFunc, program
@@ -73,17 +76,21 @@ def _query_tile(
     totals.load(args, rows)
 
     visible = scoring.keys_seen_by(queries)
-    for step in steps_over(visible, spec.keys):
-        keys = keys_of_step(visible, step, spec.keys)
+    visits = Visits.of(args, scoring.batch, head, quotient(queries.start, spec.queries))
+    for step in steps_over(visible, spec.keys, visits):
+        keys = keys_of_step(visible, step, spec.keys, visits)
         weights, grads = [tile.first(keys.stop - keys.start) for tile in tiles]
         key_rows = scoring.keys.rows(keys, kv_head)
         k_rows = gather(args.k, key_rows, spec.keys)
         multiply(pack.along_rows(k_rows), q_t, into=panel_of(weights))
         multiply(pack.along_rows(gather(args.v, key_rows, spec.keys)), dout_t, into=panel_of(grads))
+        corner = Place(head, queries.start, keys.start)
+        if scoring.asks_mask_mod(visits, step):
+            weights.apply(partial(_through_mask_mod, scoring, corner))
         if not scoring.mask.keeps_all(queries, keys):
             weights.scale_and_mask(mask=scoring.mask, origin=(queries.start, keys.start))
-        corner = Place(head, queries.start, keys.start)
-        if spec.variant.dtype == "float32" and weights.count == visible.stop - visible.start:
+        is_only_step = all_of(args.has_all_keys != 0, weights.count == visible.stop - visible.start)
+        if spec.variant.dtype == "float32" and is_only_step:
             _refine_delta(scoring, corner, weights, grads, totals)
         for j in T.serial(weights.count):
             for i in weights.each_slot():
@@ -115,6 +122,10 @@ def _refine_delta(
             sums[i] += probability * (dweights.buffer[j, i] * dropout)
     for i in products.each_slot():
         totals.delta[i] = sums[i] - totals.dlse[i]
+
+
+def _through_mask_mod(scoring: Scoring, corner: Place, product: Expr, i: Expr, j: Expr) -> Expr:
+    return scoring.through_mask_mod(product, corner.moved(i, j))
 
 
 def _sums(tensor: Buffer, split: Expr, rows: RowSet) -> Panel:

@@ -33,7 +33,7 @@ def decode(spec: CpuDecode) -> PrimFunc:
                 keys = keys_of_step(tile.keys, step, spec.keys)
                 scores = scratch.first(keys.stop - keys.start)
                 dot_rows(q, gather(args.k, tile.key_rows(keys), spec.keys), into=scores)
-                tile.score(scores, keys)
+                tile.score(scores, keys, step)
                 state.update(scores)
                 state.rescale(out)
                 add_weighted_rows(scores, gather(args.v, tile.key_rows(keys), spec.keys), into=out)

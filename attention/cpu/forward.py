@@ -28,12 +28,12 @@ def forward(spec: CpuForward) -> PrimFunc:
             q = pack.as_columns(gather(args.q, tile.rows, spec.queries))
             out.zero()
             state = OnlineSoftmax(scratch, tile.scoring.softmax_scale)
-            for step in steps_over(tile.keys, spec.keys):
-                keys = keys_of_step(tile.keys, step, spec.keys)
+            for step in steps_over(tile.keys, spec.keys, tile.visits):
+                keys = keys_of_step(tile.keys, step, spec.keys, tile.visits)
                 scores = scratch.first(keys.stop - keys.start)
                 k = pack.along_rows(gather(args.k, tile.key_rows(keys), spec.keys))
                 multiply(k, q, into=panel_of(scores))
-                tile.score(scores, keys)
+                tile.score(scores, keys, step)
                 state.update(scores)
                 state.rescale(out)
                 tile.drop_out(scores, keys)

@@ -5,19 +5,20 @@ from typing import Any
 import tilelang.language as T
 
 from attention.operands.sequences import RowSet
+from attention.operands.visits import Visits
 from fused_softmax.blocks import Span
 from fused_softmax.blocks.scalars import maximum, minimum, tiles_in
 from fused_softmax.cpu.panels import TensorRows, rows_of
 from fused_softmax.runtime.tracing import Buffer, Expr, settled
 
 
-def steps_over(keys: Span, size: int) -> Any:
-    return T.serial(tiles_in(maximum(keys.stop - keys.start, 0), size))
+def steps_over(keys: Span, size: int, visits: Visits | None = None) -> Any:
+    return T.serial(visits.count if visits else tiles_in(maximum(keys.stop - keys.start, 0), size))
 
 
-def keys_of_step(keys: Span, step: Expr, size: int) -> Span:
+def keys_of_step(keys: Span, step: Expr, size: int, visits: Visits | None = None) -> Span:
     """Unlike a GPU's tiles, these start at the first visible key and end with the last."""
-    start = settled(keys.start + step * size)
+    start = settled(visits.tile(step) * size if visits else keys.start + step * size)
     return Span(start, settled(minimum(start + size, keys.stop)))
 
 

@@ -12,6 +12,7 @@ from attention.operands.gradients import QueryTotals, Worker, backpropagate
 from attention.operands.scoring import Place, Scoring
 from attention.operands.sequences import RowSet
 from attention.operands.signature import backward_parameters
+from attention.operands.visits import Visits
 from attention.specs import CudaBackward
 from fused_softmax.blocks import Span
 from fused_softmax.blocks.scalars import quotient, remainder
@@ -47,9 +48,14 @@ class QueryStream:
         self.row_values = T.alloc_shared((3, self.size), "float32")
         tiles = scoring.queries_that_see(keys).tiles(self.size)
         self.first, self.per_head = settled(tiles.start), settled(tiles.stop - tiles.start)
-        self.steps = self.per_head * (heads.stop - heads.start)
+        group = heads.stop - heads.start
+        self.visits = Visits.of(
+            scoring.args, scoring.batch, quotient(heads.start, group), quotient(keys.start, spec.keys)
+        )
+        self.steps = self.visits.count if self.visits else self.per_head * group
 
     def at(self, step: Expr) -> tuple[Expr, Span]:
+        step = self.visits.tile(step) if self.visits else step
         start = settled((self.first + remainder(step, self.per_head)) * self.size)
         return settled(self.first_head + quotient(step, self.per_head)), Span(start, start + self.size)
 
@@ -90,6 +96,12 @@ def _key_tile(spec: CudaBackward, worker: Worker, scoring: Scoring, keys: Span, 
         await_loads(spec.wgmma)
         T.gemm(k, stream.q, products.buffer, transpose_B=True, clear_accum=True, policy=FULL_ROWS)
         T.gemm(v, stream.dout, dweights.buffer, transpose_B=True, clear_accum=True, policy=FULL_ROWS)
+        if scoring.asks_mask_mod(stream.visits, step):
+            for r in T.unroll(products.layout.registers):
+                j, i = products.position(r)
+                products[r] = scoring.through_mask_mod(
+                    products[r], Place(head, queries.start + i, keys.start + j)
+                )
         if not scoring.mask.keeps_all(queries, Span(keys.start, keys.start + spec.keys)):
             for r in T.unroll(products.layout.registers):
                 j, i = products.position(r)

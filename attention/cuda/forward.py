@@ -30,7 +30,7 @@ def attend(
         T.gemm(
             stream.q, stream.keys(step), scores.buffer, transpose_B=True, clear_accum=True, policy=FULL_ROWS
         )
-        tile.score(scores, stream.span(step))
+        tile.score(scores, stream.span(step), step)
         values = stream.values(step)
         state.update(scores)
         state.rescale(out)

@@ -20,10 +20,12 @@ class KeyStream:
         self.q = shared_tile(spec, spec.queries, spec.dim)
         self.k, self.v = shared_tile(spec, spec.keys, spec.dim), shared_tile(spec, spec.keys, spec.value_dim)
         tiles = tile.keys.tiles(spec.keys)
-        self.first, self.count = settled(tiles.start), settled(tiles.stop - tiles.start)
+        self.first = settled(tiles.start)
+        self.count = tile.visits.count if tile.visits else settled(tiles.stop - tiles.start)
 
     def span(self, step: Expr) -> Span:
-        return Span((self.first + step) * self.spec.keys, (self.first + step + 1) * self.spec.keys)
+        number = self.tile.visits.tile(step) if self.tile.visits else self.first + step
+        return Span(number * self.spec.keys, (number + 1) * self.spec.keys)
 
     def _rows(self, step: Expr) -> RowSet:
         return self.tile.key_rows(self.span(step))

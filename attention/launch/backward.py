@@ -9,6 +9,7 @@ import torch
 from attention import planning, specs
 from attention.launch import fitting
 from attention.launch.forward import Attended
+from attention.launch.visits import visits_of
 from attention.problem import Problem, batch_size
 from attention.specs import CpuSpec, CudaSpec
 from fused_softmax.runtime.spec import dtype_name
@@ -58,6 +59,7 @@ def backward(
     recorded = q.new_zeros(sizes, dtype=torch.float32)
 
     arguments |= {**dataclasses.asdict(workers), record: recorded, "threads": threads_for(workers.count)}
+    arguments["visits"] = visits_of(problem, spec)
     run_on = _run_on_cpu if isinstance(target, Cpu) else _run_on_gpu
     dq, dk, dv = run_on(problem, spec, target, arguments, workers.splits if exclusive else 1)
     return Gradients(dq, dk, dv, recorded.sum_to_size(shape), delta)
@@ -114,6 +116,8 @@ def _run_on_gpu(
     dtype = problem.q.dtype
     run(target, specs.CudaRowDots(dtype_name(dtype), specs.tile_width(spec.value_dim)), arguments)
     dk, dv = (fitting.new_result(problem, arguments[name].shape, dtype) for name in "kv")
+    if problem.cache_seqlens is not None:  # no tile has the keys past a sequence's end
+        dk, dv = dk.zero_(), dv.zero_()
     dq_sums = problem.q.new_zeros((copies, *arguments["q"].shape), dtype=torch.float32)
     run(target, spec, {**arguments, "dq_sums": dq_sums, "dk": dk, "dv": dv})
     dq = _total(dq_sums, problem.q, problem.scale)

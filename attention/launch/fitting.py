@@ -1,17 +1,20 @@
 """Turns a problem into a kernel's arguments, copying only what the kernel cannot read where it is."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from attention.problem import Problem, batch_size
+from attention.problem import Problem, batch_size, scales_first
 from attention.specs import DROPOUT_LEVELS, GPU_VECTOR, Variant
 from fused_softmax.runtime.spec import dtype_name
 from fused_softmax.runtime.targets import Cpu, Target, is_aligned, target_of
 
-_OPTIONAL = [name for name, default in Problem._field_defaults.items() if default is None]
+_OPTIONAL = [
+    name for name, default in Problem._field_defaults.items() if default is None and name != "blocks"
+]
 
 
 def target_for(q: torch.Tensor) -> Target:
@@ -26,19 +29,21 @@ def described(tensors: Mapping[str, torch.Tensor | None]) -> tuple[tuple[str, st
 
 
 def variant_of(problem: Problem, **more: torch.Tensor) -> Variant:
-    is_biased = problem.alibi_slopes is not None or (
-        problem.attn_mask is not None and problem.attn_mask.is_floating_point()
-    )
-    # Folding the scale into the exponential needs it positive, and not flushed to zero.
-    scales_first = is_biased or problem.softcap > 0 or not problem.scale > 1e-30
     optional = described({**{name: getattr(problem, name) for name in _OPTIONAL}, **more})
-    return Variant(dtype_name(problem.q.dtype), optional, scales_first, problem.softcap > 0)
+    optional += (("visits", "int32"),) * (problem.blocks is not None)
+    captured = tuple((dtype_name(tensor.dtype), max(tensor.dim(), 1)) for tensor in problem.captured)
+    mods = (problem.score_mod, problem.mask_mod, captured)
+    return Variant(dtype_name(problem.q.dtype), optional, scales_first(problem), problem.softcap > 0, *mods)
 
 
 def arguments_of(problem: Problem, target: Target) -> dict[str, Any]:
     return {
         **problem._asdict(),
         **{name: readable(getattr(problem, name), target) for name in "qkv"},
+        **{
+            f"captured{n}": torch.atleast_1d(x.detach().resolve_neg()) for n, x in enumerate(problem.captured)
+        },
+        "stray_score": math.nan,
         "batch": batch_size(problem),
         "drop_below": round(problem.dropout_p * DROPOUT_LEVELS),
         "survivor_scale": 1 / (1 - problem.dropout_p) if problem.dropout_p < 1 else 0.0,

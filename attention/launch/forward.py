@@ -1,16 +1,17 @@
 """The forward pass, in one piece or split along the keys and merged."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from attention import planning, specs
 from attention.launch import fitting
 from attention.launch.contents import check_contents
+from attention.launch.visits import visits_of
 from attention.problem import Problem, key_capacity
 from fused_softmax.runtime.spec import dtype_name
-from fused_softmax.runtime.targets import Cpu, run, target_of, threads_for
+from fused_softmax.runtime.targets import Cpu, Target, run, target_of, threads_for
 
 _MERGED_PER_THREAD = 2**15  # elements that are worth waking a thread for
 
@@ -39,7 +40,8 @@ def forward(problem: Problem) -> Attended:
     if not fitting.is_empty(problem):
         spec = planning.forward(fitting.variant_of(problem), dims, target)
         threads = threads_for(heads * max(slots * math.ceil(queries / spec.queries), arguments["batch"]))
-        run(target, spec, {**arguments, **results._asdict(), "threads": threads})
+        arguments |= {**results._asdict(), "visits": visits_of(problem, spec), "threads": threads}
+        _run_watching_mods(target, spec, arguments, results.lse)
     elif problem.sink is not None:
         results.lse.copy_(problem.sink[:, None])
     return results._replace(out=fitting.trimmed(out, problem.v.shape[3]))
@@ -47,7 +49,11 @@ def forward(problem: Problem) -> Attended:
 
 def cached(problem: Problem, num_splits: int) -> tuple[torch.Tensor, torch.Tensor]:
     target, (batch, queries, heads, _) = fitting.target_for(problem.q), problem.q.shape
-    if fitting.is_empty(problem) or not planning.decodes(queries, num_splits, target):
+    if (
+        fitting.is_empty(problem)
+        or problem.blocks is not None
+        or not planning.decodes(queries, num_splits, target)
+    ):
         return forward(problem)[:2]
     if isinstance(target, Cpu):
         check_contents(problem)
@@ -61,7 +67,7 @@ def cached(problem: Problem, num_splits: int) -> tuple[torch.Tensor, torch.Tenso
     outs = problem.q.new_empty((splits, batch, heads, queries, width), dtype=torch.float32)
     lses = problem.q.new_empty((splits, batch, heads, queries), dtype=torch.float32)
     parts = {"outs": outs.view(-1, rows, width), "lses": lses.view(-1, rows), "splits": splits}
-    run(target, spec, {**arguments, **parts, "threads": threads_for(tasks * splits)})
+    _run_watching_mods(target, spec, {**arguments, **parts, "threads": threads_for(tasks * splits)}, lses)
     return merge(outs.transpose(2, 3)[..., : problem.v.shape[3]], lses, problem.q.dtype)
 
 
@@ -76,3 +82,16 @@ def merge(outs: torch.Tensor, lses: torch.Tensor, dtype: torch.dtype) -> tuple[t
         arguments = {"outs": fitting.with_contiguous_rows(outs), "lses": lses, "out": out, "lse": lse}
         run(target, spec, {**arguments, "threads": threads_for(math.ceil(outs.numel() / _MERGED_PER_THREAD))})
     return out, lse
+
+
+def _run_watching_mods(target: Target, spec: Any, arguments: dict[str, Any], lse: torch.Tensor) -> None:
+    """A mod that strays makes its score NaN. On the CPU, a second run tells that from any other NaN."""
+    run(target, spec, arguments)
+    if spec.variant.has_mods and isinstance(target, Cpu) and (before := lse.isnan()).any():
+        run(target, spec, {**arguments, "stray_score": 0.0})
+        if (before & ~lse.isnan()).any():
+            shapes = ", ".join(str(tuple(tensor.shape)) for tensor in arguments["captured"])
+            raise IndexError(
+                f"score_mod or mask_mod indexes outside a captured tensor ({shapes}) or divides an "
+                "integer by 0: clamp the index or the divisor, or mask those places"
+            )

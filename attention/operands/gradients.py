@@ -29,7 +29,9 @@ class QueryTotals:
 def recompute(scoring: Scoring, at: Place, product: Expr, totals: QueryTotals) -> tuple[Expr, Expr]:
     """From q . k (-inf outside the band): the probability, and what dropout multiplies it by."""
     score = scoring.score(product, at)
-    in_band = product != MINUS_INFINITY if scoring.variant.scales_first else True
+    in_band = product != MINUS_INFINITY if scoring.variant.scales_first or scoring.variant.has_mods else True
+    if scoring.variant.has_mods:  # past the last query, they may give anything
+        in_band = T.And(in_band, totals.normaliser != 0)
     difference = T.Select(in_band, score - totals.shift, MINUS_INFINITY)
     # A huge score may round differently than it did in the forward pass, and must not overflow.
     power = scaled_exp(T.Select(difference > 0, 0.0, difference), scoring.softmax_scale)
@@ -48,7 +50,10 @@ def backpropagate(
     if scoring.variant.has("probabilities"):
         signed = T.Select(dropout > 0, probability, -probability)
         _record(scoring, at, scoring.args.probabilities, signed, add)
-    return probability * dropout, dscore * scoring.slope(product)
+    dproduct = dscore * scoring.slope(product, at)
+    if scoring.variant.has_mods:  # where there is no weight, the slope need not be finite
+        dproduct = T.Select(probability == 0, 0.0, dproduct)
+    return probability * dropout, dproduct
 
 
 @T.macro

@@ -8,6 +8,7 @@ import tilelang.language as T
 
 from attention.operands.scoring import Place, Scoring
 from attention.operands.sequences import RowSet, bounded
+from attention.operands.visits import Visits
 from attention.specs import Variant
 from fused_softmax.blocks import OnlineSoftmax, Predicate, Span
 from fused_softmax.blocks.online_softmax import Totals
@@ -28,6 +29,7 @@ class QueryTile:
     positions: Span
     keys: Span
     has_sink: Expr = True
+    visits: Visits | None = None
 
     @property
     def rows(self) -> RowSet:
@@ -37,11 +39,15 @@ class QueryTile:
         return self.scoring.keys.rows(keys, self.kv_head)
 
     @T.inline
-    def score(self, products: Scores, keys: Span) -> None:
+    def score(self, products: Scores, keys: Span, step: Expr) -> None:
         """Turns q k^T into the softmax's input. Only a tile on a boundary pays for the band."""
         scoring = self.scoring
         if scoring.changes_products:
             products.apply(lambda product, i, j: scoring.score(product, self._place(i, keys.start + j)))
+        if scoring.asks_mask_mod(self.visits, step):
+            products.apply(
+                lambda score, i, j: scoring.through_mask_mod(score, self._place(i, keys.start + j))
+            )
         if not scoring.mask.keeps_all(self.positions, keys):
             products.scale_and_mask(
                 mask=Predicate(lambda i, j: scoring.mask.keeps(self.position(i), keys.start + j))
@@ -111,8 +117,9 @@ def forward_tile(task: Expr, args: Any, variant: Variant, size: int) -> QueryTil
     positions = Span(start, settled(minimum(start + size, scoring.queries.length)))
     kv_head = settled(quotient(head, quotient(heads, args.k.shape[2])))
     keys = _settled_span(scoring.keys_seen_by(positions))
+    count, visits = positions.stop - start, Visits.of(args, batch, head, tile)
     return QueryTile(
-        scoring, kv_head, positions.stop - start, lambda i: start + i, lambda _: head, positions, keys
+        scoring, kv_head, count, lambda i: start + i, lambda _: head, positions, keys, True, visits
     )
 
 

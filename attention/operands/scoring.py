@@ -6,7 +6,9 @@ from typing import Any
 import tilelang.language as T
 
 from attention.operands.dropout import survives
+from attention.operands.mods import Evaluation
 from attention.operands.sequences import Sequence, key_sequence, query_sequence
+from attention.operands.visits import Visits
 from attention.specs import Variant
 from fused_softmax.blocks import Band, Bounds, Mask, Span
 from fused_softmax.blocks.scalars import minimum
@@ -66,29 +68,42 @@ class Scoring:
 
     @property
     def changes_products(self) -> bool:
-        return self.variant.scales_first or self.variant.has("attn_mask")
+        return self.variant.scales_first or self.variant.has("attn_mask") or self.variant.has("key_mask")
 
     def score(self, product: Expr, at: Place) -> Expr:
-        """Scaled, then capped, then biased, then masked by `attn_mask`."""
+        """Scaled, then capped, then through `score_mod`, then biased, then masked by the mask tensors."""
         args, variant = self.args, self.variant
-        score = product * args.scale if variant.scales_first else product
-        if variant.softcap:
-            score = args.softcap * self._squashed(product)
+        score = self._capped(product)
+        if variant.score_mod:
+            mod = self._evaluate(variant.score_mod, score, at)
+            score = self._unless_stray(mod, mod.result)
         if variant.has("alibi_slopes"):
             behind = at.query + self.band.offset - at.key
             distance = T.cast(T.max(behind, -behind), "float32")
             score -= _broadcast(args.alibi_slopes, self.batch, at.head) * distance
-        if variant.has("attn_mask"):
-            column = at.key + self.keys.start if variant.has("cache_leftpad") else at.key
-            entry = _broadcast(args.attn_mask, self.batch, at.head, at.query, column)
-            if dict(variant.optional)["attn_mask"] == "bool":
-                return T.Select(T.cast(entry, "bool"), score, MINUS_INFINITY)
-            return T.Select(widened(entry) == MINUS_INFINITY, MINUS_INFINITY, score + widened(entry))
+        column = at.key + self.keys.start if variant.has("cache_leftpad") else at.key
+        for name, query in (("attn_mask", at.query), ("key_mask", 0)):
+            if variant.has(name):
+                entry = _broadcast(getattr(args, name), self.batch, at.head, query, column)
+                if dict(variant.optional)[name] == "bool":
+                    score = T.Select(T.cast(entry, "bool"), score, MINUS_INFINITY)
+                else:
+                    score = T.Select(widened(entry) == MINUS_INFINITY, MINUS_INFINITY, score + widened(entry))
         return score
 
-    def slope(self, product: Expr) -> Expr:
+    def asks_mask_mod(self, visits: Visits | None, step: Expr) -> Expr:
+        return bool(self.variant.mask_mod) and (visits is None or visits.is_partial(step))
+
+    def through_mask_mod(self, value: Expr, at: Place) -> Expr:
+        mod = self._evaluate(self.variant.mask_mod, 0.0, at)
+        return self._unless_stray(mod, T.Select(mod.result != 0, value, MINUS_INFINITY))
+
+    def slope(self, product: Expr, at: Place) -> Expr:
         """The derivative of the score by the scaled product."""
-        return 1 - self._squashed(product) * self._squashed(product) if self.variant.softcap else 1.0
+        slope = 1 - self._squashed(product) * self._squashed(product) if self.variant.softcap else 1.0
+        if self.variant.score_mod:
+            return slope * self._evaluate(self.variant.score_mod, self._capped(product), at).slope
+        return slope
 
     def survives(self, at: Place) -> Expr:
         return (
@@ -98,6 +113,20 @@ class Scoring:
     @property
     def survivor_scale(self) -> Expr:
         return self.args.survivor_scale if self.variant.has("seed") else 1.0
+
+    def _evaluate(self, program: str, score: Expr, at: Place) -> Evaluation:
+        inputs = {"score": score, "batch": self.batch, "head": at.head, "query": at.query, "key": at.key}
+        return Evaluation(program, self.args, inputs)
+
+    def _unless_stray(self, mod: Evaluation, value: Expr) -> Expr:
+        return (
+            value if isinstance(mod.strays, int) else T.Select(mod.strays == 0, value, self.args.stray_score)
+        )
+
+    def _capped(self, product: Expr) -> Expr:
+        if self.variant.softcap:
+            return self.args.softcap * self._squashed(product)
+        return product * self.args.scale if self.variant.scales_first else product
 
     def _squashed(self, product: Expr) -> Expr:
         return T.tanh(product * (self.args.scale / self.args.softcap))

@@ -13,7 +13,7 @@ _OPTIONAL_RANKS = {
     **dict.fromkeys(("sink", "seed", "cu_seqlens_q", "cu_seqlens_k"), 1),
     **dict.fromkeys(("cache_seqlens", "cache_leftpad", "cache_batch_idx"), 1),
     **dict.fromkeys(("alibi_slopes", "block_table", "cos", "sin"), 2),
-    **dict.fromkeys(("attn_mask", "dmask", "probabilities"), 4),
+    **dict.fromkeys(("attn_mask", "key_mask", "visits", "dmask", "probabilities"), 4),
 }
 
 
@@ -30,10 +30,9 @@ class Declarer:
         return {name: self._tensor(name, rank, dtype, width, 1) for name in names.split()}
 
     def optional(self, variant: Variant) -> dict[str, Any]:
-        return {
-            name: self._tensor(name, _OPTIONAL_RANKS[name], dtype, None, None)
-            for name, dtype in variant.optional
-        }
+        tensors = [(name, dtype, _OPTIONAL_RANKS[name]) for name, dtype in variant.optional]
+        tensors += [(f"captured{number}", *kind) for number, kind in enumerate(variant.captured)]
+        return {name: self._tensor(name, rank, dtype, None, None) for name, dtype, rank in tensors}
 
     def _tensor(self, name: str, rank: int, dtype: str, width: Expr, last_stride: Expr) -> Any:
         shape = [T.dynamic(f"{name}_size{axis}", "int32") for axis in range(rank)]
@@ -72,6 +71,7 @@ def backward_parameters(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
     dtype = spec.variant.dtype
     if declare.on_cpu:
         own = {**declare.rows("out dq", 4, dtype), **declare.rows("dk_sums dv_sums", 5, "float32")}
+        own |= integers("has_all_keys")
     else:
         own = {**declare.rows("dk", 4, dtype, dim), **declare.rows("dv", 4, dtype, value_dim)}
         own |= declare.rows("dq_sums", 5, "float32", dim)
@@ -111,7 +111,7 @@ def _problem(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
         **declare.rows("v", 4, spec.variant.dtype, value_dim),
         **declare.optional(spec.variant),
         **integers("batch left right appended drop_below"),
-        **{name: T.float32() for name in ("scale", "softcap", "survivor_scale")},
+        **{name: T.float32() for name in ("scale", "softcap", "survivor_scale", "stray_score")},
     }
 
 

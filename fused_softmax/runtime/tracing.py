@@ -45,7 +45,7 @@ def program(
 
 
 def settled(value: Expr) -> Expr:
-    """An integer, computed once. TileLang would copy its formula into every use, and slowly simplify each."""
+    """A value, computed once. TileLang would copy its formula into every use, and slowly simplify each."""
     if isinstance(value, int):
         return value
     return T.alloc_var(value.dtype, init=value)[0]

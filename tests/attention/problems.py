@@ -59,6 +59,8 @@ def one_by_one(formula, lengths):
                     own[name] = own[name].expand(len(q), *own[name].shape[1:])[b, None, :, :queries, :keys]
             if "alibi_slopes" in own:
                 own["alibi_slopes"] = own["alibi_slopes"].expand(len(q), -1)[b]
+            for name in own.keys() & {"score_mod", "mask_mod"}:
+                own[name] = lambda *args, mod=own[name], b=b: mod(*args[:-4], args[-4] + b, *args[-3:])
             results.append(formula(q[b, None, :queries], k[b, None, :keys], v[b, None, :keys], **own))
         return _padded([out[0] for out, _ in results], [lse[0] for _, lse in results], q.shape[1])
 

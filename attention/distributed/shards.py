@@ -1,0 +1,101 @@
+"""Which tokens each rank holds, and how tensors travel between ranks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Piece:
+    """`length` tokens, from `start` on in the whole sequence and from `offset` on in their rank's shard."""
+
+    start: int
+    offset: int
+    length: int
+
+    def of(self, x: Tensor, dim: int = 1) -> Tensor:
+        return x.narrow(dim, self.offset, self.length)
+
+
+Sharding = list[list[Piece]]  # by rank
+
+
+def contiguous(lengths: Sequence[int]) -> Sharding:
+    return [
+        [Piece(start, 0, length)] for start, length in zip(accumulate([0, *lengths]), lengths, strict=False)
+    ]
+
+
+def zigzag(total: int, ranks: int) -> Sharding:
+    """Each rank has an early piece and a late one, so that under a causal mask all have the same work."""
+    spans = list(pairwise(total * cut // (2 * ranks) for cut in range(2 * ranks + 1)))
+    return [
+        [Piece(a, 0, b - a), Piece(c, b - a, d - c)]
+        for (a, b), (c, d) in zip(spans[:ranks], spans[::-1], strict=False)
+    ]
+
+
+def length_of(pieces: Sequence[Piece]) -> int:
+    return sum(piece.length for piece in pieces)
+
+
+class Exchange:
+    """Starts sending and receiving at once. Each entry is a rank in `group` and a contiguous tensor."""
+
+    def __init__(
+        self, group: Any, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]
+    ) -> None:
+        self._received = [tensor for _, tensor in receives]
+        self._operations = [
+            dist.P2POp(transfer, tensor, group=group, group_peer=peer)
+            for transfer, entries in ((dist.isend, sends), (dist.irecv, receives))
+            for peer, tensor in entries
+            if tensor.numel()
+        ]
+        self._requests = dist.batch_isend_irecv(self._operations) if self._operations else []
+
+    def wait(self) -> list[Tensor]:
+        for request in self._requests:
+            request.wait()
+        return self._received
+
+
+class Reshard(torch.autograd.Function):
+    """Moves dimension 1 from one sharding to another."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, source: Sharding, target: Sharding, group: Any) -> Tensor:
+        ctx.back, rank = (target, source, group), dist.get_rank(group)
+        sends = [
+            (peer, piece.of(x).contiguous())
+            for peer, wanted in enumerate(target)
+            for piece in _shared(source[rank], wanted)
+        ]
+        places = [(peer, piece) for peer, held in enumerate(source) for piece in _shared(target[rank], held)]
+        receives = [(peer, x.new_empty(len(x), piece.length, *x.shape[2:])) for peer, piece in places]
+        own = iter([tensor for peer, tensor in sends if peer == rank])
+        parts = [next(own) if peer == rank else tensor for peer, tensor in receives]
+        Exchange(group, *([entry for entry in side if entry[0] != rank] for side in (sends, receives))).wait()
+        moved = x.new_empty(len(x), length_of(target[rank]), *x.shape[2:])
+        for (_, piece), part in zip(places, parts, strict=True):
+            piece.of(moved).copy_(part)
+        return moved
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return Reshard.apply(grad, *ctx.back), None, None, None
+
+
+def _shared(own: Sequence[Piece], other: Sequence[Piece]) -> list[Piece]:
+    """The parts of `own` that `other` also has, in the sequence's order."""
+    spans = [
+        (a, max(a.start, b.start), min(a.start + a.length, b.start + b.length)) for a in own for b in other
+    ]
+    return [
+        Piece(start, a.offset + start - a.start, stop - start) for a, start, stop in spans if start < stop
+    ]

@@ -1,0 +1,140 @@
+"""`torch.nn.MultiheadAttention` on our kernels."""
+
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from attention import calls, checks
+from attention.flash import flash_attn_varlen_func
+from attention.options import Options, with_options
+from attention.sdpa import NAMES
+
+
+class MultiheadAttention(torch.nn.MultiheadAttention):
+    """It has PyTorch's arguments and parameters, but never forms the weights, and so cannot return them."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.register_forward_pre_hook(_keep_from_fast_path)
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = False,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, None]:
+        """As in PyTorch, True in a mask hides, and `is_causal` promises that `attn_mask` is causal."""
+        if need_weights:
+            raise NotImplementedError(
+                "need_weights=True asks for the weights, which fused attention never forms: pass "
+                "need_weights=False, or load this state dict into torch.nn.MultiheadAttention"
+            )
+        self._check_inputs(query, key, value)
+        if query.is_nested:
+            if key_padding_mask is not None or attn_mask is not None or self.bias_k is not None:
+                raise ValueError("query is nested, which goes with no mask and no add_bias_kv: pad it")
+            return self._attend_nested(query, key, value, is_causal), None
+
+        q, k, v = (self._batch_first(x) for x in self._projections(query, key, value))
+        (batch, queries, heads, _), keys = q.shape, k.shape[1]
+        shapes = {(batch, keys)[3 - query.dim() :]: (batch, 1, 1, keys)}
+        padding = self._as_ours("key_padding_mask", key_padding_mask, shapes, q)
+        shapes = {
+            (queries, keys): (1, 1, queries, keys),
+            (batch * heads, queries, keys): (batch, heads, queries, keys),
+        }
+        mask = None if is_causal else self._as_ours("attn_mask", attn_mask, shapes, q)
+        if padding is not None and padding.requires_grad:  # only attn_mask gets a gradient
+            mask, padding = padding if mask is None else _both(mask, padding), None
+        if self.bias_k is not None and self.bias_v is not None:  # in front, where the causal band sees it
+            k, v = (
+                torch.cat([extra.to(x.dtype).view(1, 1, *x.shape[2:]).expand(batch, -1, -1, -1), x], 1)
+                for extra, x in ((self.bias_k, k), (self.bias_v, v))
+            )
+
+        problem = calls.dense_problem(q, k, v, NAMES)
+        problem = with_options(problem, Options(learnable_sink=self._sink(q), attn_mask=mask))
+        problem = problem._replace(key_mask=padding, right=queries - keys if is_causal else problem.right)
+        out = calls.attend(calls.with_dropout(problem, self.dropout * self.training))[0].flatten(2)
+        out = out[0] if query.dim() == 2 else out if self.batch_first else out.transpose(0, 1)
+        return self.out_proj(out), None
+
+    def _check_inputs(self, *inputs: Tensor) -> None:
+        for name, x, width in zip(NAMES, inputs, (self.embed_dim, self.kdim, self.vdim), strict=True):
+            if not isinstance(x, Tensor):
+                raise TypeError(f"{name} must be a torch.Tensor, not {type(x).__name__}")
+            if x.dim() not in (2, 3) or (x.dim(), x.is_nested) != (inputs[0].dim(), inputs[0].is_nested):
+                raise ValueError(
+                    f"{name} has {x.dim()} dimensions: give all inputs 3, or all 2, in one layout"
+                )
+            if x.size(-1) != width:
+                raise ValueError(f"{name} must have {width} features, not {x.size(-1)}")
+
+    def _projections(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        """Each is (..., heads, dim)."""
+        packed, bias = self.in_proj_weight, self.in_proj_bias
+        if packed is not None and query is key and key is value:
+            projected = list(F.linear(query, packed, bias).chunk(3, -1))
+        else:
+            weights = (
+                (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
+                if packed is None
+                else packed.chunk(3)
+            )
+            biases = [None] * 3 if bias is None else bias.chunk(3)
+            projected = [
+                F.linear(*operands) for operands in zip((query, key, value), weights, biases, strict=True)
+            ]
+        return [x.unflatten(-1, (self.num_heads, self.head_dim)) for x in projected]
+
+    def _batch_first(self, x: Tensor) -> Tensor:
+        return x[None] if x.dim() == 3 else x if self.batch_first else x.transpose(0, 1)
+
+    def _as_ours(
+        self, name: str, mask: Tensor | None, shapes: Mapping[tuple[int, ...], tuple[int, ...]], q: Tensor
+    ) -> Tensor | None:
+        """`shapes` maps those that PyTorch takes to (batch, heads, queries, keys)."""
+        if mask is None:
+            return None
+        checks.check_companion(name, mask, q, (torch.bool, *checks.DTYPES))
+        if tuple(mask.shape) not in shapes:
+            raise ValueError(f"{name} must be {' or '.join(map(str, shapes))}, not {tuple(mask.shape)}")
+        mask = mask.reshape(shapes[tuple(mask.shape)])
+        mask = mask if self.bias_k is None else F.pad(mask, (1, 0))
+        return mask if mask.is_floating_point() else ~mask
+
+    def _sink(self, q: Tensor) -> Tensor | None:
+        """A key of zeros scores 0, and its value adds nothing."""
+        return q.new_zeros(self.num_heads) if self.add_zero_attn else None
+
+    def _attend_nested(self, query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> Tensor:
+        """`nn.TransformerEncoder` nests padded batches in inference."""
+        lengths = [[len(sequence) for sequence in x.unbind()] for x in (query, key, value)]
+        if lengths[1] != lengths[2] or (is_causal and lengths[0] != lengths[1]):
+            raise ValueError("key and value, and if is_causal also query, must nest the same lengths")
+        q, k, v = self._projections(*(torch.cat(x.unbind()) for x in (query, key, value)))
+        edges = [q.new_tensor([0, *accumulate(side)], dtype=torch.int32) for side in lengths[:2]]
+        out = flash_attn_varlen_func(
+            *(q, k, v, edges[0], edges[1], max(lengths[0]), max(lengths[1]), self.dropout * self.training),
+            causal=is_causal,
+            learnable_sink=self._sink(q),
+        )
+        sequences = self.out_proj(out.flatten(1)).split(lengths[0])
+        return torch.nested.as_nested_tensor(list(sequences), layout=query.layout)
+
+
+def _both(mask: Tensor, bias: Tensor) -> Tensor:
+    return mask + bias if mask.is_floating_point() else torch.where(mask, bias, -torch.inf)
+
+
+def _keep_from_fast_path(*_: Any) -> None:
+    """In inference, `nn.TransformerEncoderLayer` bypasses its attention module unless it finds a hook."""

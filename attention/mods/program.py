@@ -1,0 +1,30 @@
+"""A traced function as data. It travels through the custom ops as JSON, and names no more than this file."""
+
+import json
+from typing import NamedTuple
+
+INPUTS = ("score", "batch", "head", "query", "key")
+
+# PyTorch's names. operands/mods.py has the formula and the derivative of each.
+REAL = ("div", "exp2", "expm1", "log", "log1p", "sqrt", "pow", "tanh", "sigmoid", "erf", "sin", "cos")
+ARITHMETIC = ("add", "sub", "mul", "neg", "abs", "maximum", "minimum", "fmod", "floor", "round", "detach")
+BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift")
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+class Step(NamedTuple):
+    """`op` is one of the above, "constant", "load", "cast", "where" or "quotient", which truncates."""
+
+    op: str
+    dtype: str  # of the result. All floating point is float32
+    operands: tuple[int, ...] = ()  # earlier steps
+    value: float = 0  # of a constant, or the number of the captured tensor that a load reads
+
+
+def encode(steps: list[Step]) -> str:
+    """The last step is the result."""
+    return json.dumps(steps, separators=(",", ":"))
+
+
+def decode(program: str) -> list[Step]:
+    return [Step(op, dtype, tuple(operands), value) for op, dtype, operands, value in json.loads(program)]

@@ -1,0 +1,87 @@
+"""ATen operations that are written in terms of others, and so need no formula or derivative of their own."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, where
+
+
+def _fmod(a: Any, b: Any) -> Tensor:
+    return torch.fmod(a if isinstance(a, Tensor) else torch.zeros_like(b) + a, b)
+
+
+def _clamp(x: Tensor, least: Any = None, most: Any = None) -> Tensor:
+    x = x if least is None else where(x < least, least, x)
+    return x if most is None else where(x > most, most, x)
+
+
+def _wraps(rest: Tensor, divisor: Any) -> Tensor:
+    """Whether division that truncates has rounded up."""
+    return (rest != 0) & ((rest < 0) != (divisor < 0))
+
+
+def _remainder(a: Any, b: Any) -> Tensor:
+    rest = _fmod(a, b)
+    return where(_wraps(rest, b), rest + b, rest)
+
+
+def _floor_divide(a: Any, b: Any) -> Tensor:
+    rest = _fmod(a, b)
+    whole = (
+        torch.div(a - rest, b).round() if rest.is_floating_point() else torch.div(a, b, rounding_mode="trunc")
+    )
+    return whole - _wraps(rest, b).to(whole.dtype)
+
+
+def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    if approximate == "tanh":
+        return x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
+    return 0.5 * x * (1 + torch.erf(x * math.sqrt(0.5)))
+
+
+def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
+    return torch.maximum(a, b) + where(a == b, 0.0, -(a - b).abs()).exp().log1p()
+
+
+def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
+    return where(x * beta > threshold, x, (x * beta).exp().log1p() / beta)
+
+
+REWRITES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("clamp", "clamp_min"), _clamp),
+    "clamp_max": lambda x, most: _clamp(x, None, most),
+    "hardtanh": lambda x, least=-1, most=1: where(x <= least, least, where(x >= most, most, x)),
+    "relu": lambda x: where(x <= 0, 0, x),
+    "leaky_relu": lambda x, slope=0.01: where(x > 0, x, x * slope),
+    "masked_fill": lambda x, mask, value: where(mask, value, x).to(x.dtype),
+    "sign": lambda x: (x > 0).to(torch.promote_types(x.dtype, torch.int8)) - (x < 0).int(),
+    "rsub": lambda a, b, alpha=1: -(a * alpha) + b,
+    "reciprocal": lambda x: torch.div(1, x),
+    "rsqrt": lambda x: torch.div(1, x.sqrt()),
+    "lerp": lambda a, b, weight: a + weight * (b - a),
+    "remainder": _remainder,
+    "floor_divide": _floor_divide,
+    "ceil": lambda x: -(-x).floor(),
+    "trunc": lambda x: where(x < 0, x.ceil(), x.floor()),
+    "exp": lambda x: (x * math.log2(math.e)).exp2(),
+    "log2": lambda x: x.log() / math.log(2),
+    "log10": lambda x: x.log() / math.log(10),
+    "tan": lambda x: x.sin() / x.cos(),
+    "sinh": lambda x: (x.expm1() - (-x).expm1()) / 2,
+    "cosh": lambda x: (x.exp() + (-x).exp()) / 2,
+    "silu": lambda x: x * x.sigmoid(),
+    "gelu": _gelu,
+    "softplus": _softplus,
+    "log_sigmoid_forward": lambda x: (-F.softplus(-x), x),
+    "logaddexp": _logaddexp,
+    "isnan": lambda x: x != x,
+    "isinf": lambda x: x.abs() == math.inf,
+    "bitwise_not": lambda x: x == 0 if x.dtype == torch.bool else x ^ -1,
+    "logical_not": lambda x: x == 0,
+    "logical_and": lambda a, b: a.bool() & b.bool(),
+    "logical_or": lambda a, b: a.bool() | b.bool(),
+    "logical_xor": lambda a, b: a.bool() ^ b.bool(),
+}

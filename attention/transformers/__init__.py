@@ -1,0 +1,1 @@
+"""Attention for Hugging Face transformers, which is imported only by `register_transformers`."""

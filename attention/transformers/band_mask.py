@@ -1,0 +1,80 @@
+"""A mask that a model can carry from its mask function to its attention, without being dense."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from attention.problem import UNBOUNDED
+
+
+class Reach(NamedTuple):
+    """As in a `Problem`."""
+
+    left: int = UNBOUNDED
+    right: int = UNBOUNDED
+
+
+class BandMask(Tensor):
+    """A boolean (batch, 1, queries, keys) tensor, which turns dense if a model computes with it."""
+
+    reach: Reach
+    padding: Tensor | None  # (batch, 1, 1, keys), True for tokens
+    lengths: Tensor | None  # int32 (batch,): how much of a static cache is in use
+    edges: Tensor | None  # int32: where packed sequences start and end, with the batch's rows joined
+
+    @staticmethod
+    def __new__(cls: Any, shape: Any, device: torch.device, *_: Any, **__: Any) -> Any:
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=device)
+
+    def __init__(
+        self,
+        shape: Any,
+        device: torch.device,
+        reach: Reach,
+        padding: Tensor | None = None,
+        lengths: Tensor | None = None,
+        edges: Tensor | None = None,
+    ) -> None:
+        self.reach, self.padding, self.lengths, self.edges = reach, padding, lengths, edges
+
+    def dense(self) -> Tensor:
+        batch, _, queries, keys = self.shape
+        rows, columns = (torch.arange(size, device=self.device) for size in (queries, keys))
+        length = keys if self.lengths is None else self.lengths.view(-1, 1, 1, 1)
+        ahead = columns - (rows[:, None] + length - queries)
+        keeps = (ahead >= -self.reach.left) & (ahead <= self.reach.right) & (columns < length)
+        if self.padding is not None:
+            keeps = keeps & self.padding
+        if self.edges is not None:
+            tokens = torch.arange(batch * keys, device=self.device).view(batch, 1, 1, keys)
+            sequences = torch.bucketize(tokens, self.edges, right=True)
+            keeps = keeps & (sequences == sequences.mT)
+        return keeps.expand(self.shape).contiguous()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"BandMask({tuple(self.shape)}, {self.reach})"
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.aten.detach.default:  # checkpointing asks for this
+            mask = args[0]
+            return cls(mask.shape, mask.device, mask.reach, mask.padding, mask.lengths, mask.edges)
+        if func._schema.is_mutable and isinstance(args[0], cls):
+            raise NotImplementedError(f"this model changes its mask in place, with {func}: use 'sdpa' for it")
+        args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    # These two let it into a compiled model, as generation with a static cache does on a GPU.
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        names = [name for name in ("padding", "lengths", "edges") if getattr(self, name) is not None]
+        return names, (self.device, self.reach)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        tensors: dict[str, Tensor], context: Any, shape: Any, strides: Any
+    ) -> "BandMask":
+        return BandMask(shape, context[0], context[1], **tensors)
