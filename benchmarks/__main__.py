@@ -1,12 +1,13 @@
 """Prints our time and PyTorch's for each workload, on the GPU if there is one."""
 
 import argparse
+from functools import partial
 from typing import Any
 
 import torch
 from tabulate import tabulate
 
-from benchmarks import attention_workloads, row_workloads
+from benchmarks import attention_workloads, flex_workloads, row_workloads
 from benchmarks.timing import default_device, describe
 from fused_softmax.runtime.spec import dtype_name
 
@@ -26,9 +27,9 @@ def time_rows(only: str, dtype: torch.dtype, device: torch.device) -> Table:
     ]
 
 
-def time_attention(only: str, dtype: torch.dtype, device: torch.device) -> Table:
+def time_attention(workloads: Any, only: str, dtype: torch.dtype, device: torch.device) -> Table:
     table = []
-    for work in attention_workloads.standard(dtype, device):
+    for work in workloads.standard(dtype, device):
         if only in work.name:
             ours, pytorch = work.milliseconds(dtype, device)
             times = {"Ours, ms": ours, "PyTorch, ms": pytorch, "Speed-up": pytorch / ours}
@@ -47,13 +48,17 @@ def main() -> None:
 
     print(describe(device), flush=True)
     matched = False
-    for family in (time_rows, time_attention):
+    for family in (
+        time_rows,
+        partial(time_attention, attention_workloads),
+        partial(time_attention, flex_workloads),
+    ):
         for dtype in (torch.float16 if device.type == "cuda" else torch.float32, torch.bfloat16):
             if table := family(options.only, dtype, device):
                 print("", tabulate(table, "keys", "github", floatfmt=".2f"), sep="\n", flush=True)
                 matched = True
     if not matched:
-        parser.error(f"--only {options.only!r} matches no workload: try softmax, sum or attention")
+        parser.error(f"--only {options.only!r} matches no workload: try softmax, sum, attention or flex")
 
 
 if __name__ == "__main__":

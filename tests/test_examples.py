@@ -20,6 +20,11 @@ def run(*arguments):
         ("examples.quickstart", "flash_attn_func, causal"),
         ("examples.custom_kernel", "It matches PyTorch"),
         ("examples.train_gpt", "The cache gives the same text"),
+        ("examples.generate --tokens 3", "tokens per second"),
+        (
+            "torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m examples.ring",
+            "Rank 1 of 2",
+        ),
         ("benchmarks --only cumsum", "Speed-up"),
     ],
 )
@@ -27,7 +32,18 @@ def test_command(command, expected):
     assert expected in run("-m", *command.split())
 
 
-@pytest.mark.parametrize("page", ["README", "docs/softmax", "docs/plans", "docs/attention", "docs/serving"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README",
+        "docs/softmax",
+        "docs/plans",
+        "docs/attention",
+        "docs/serving",
+        "docs/models",
+        "docs/variants",
+    ],
+)
 def test_the_code_in_the_docs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"{page}.md").read_text(), re.DOTALL)
     assert blocks

@@ -24,6 +24,13 @@ def _real(value: float) -> Expr:
     return tirx.const(value, "float32")
 
 
+def _constant(value: float, dtype: str = "float32") -> Expr:
+    """By its bits, because TileLang prints too few digits."""
+    word = dtype.replace("float", "int")
+    bits = torch.tensor(value, dtype=torch.float64).to(getattr(torch, dtype)).view(getattr(torch, word))
+    return T.reinterpret(settled(tirx.const(bits.item(), word)), dtype)
+
+
 def _exp2(x: Expr) -> Expr:
     return T.Select(x > 128, _real(math.inf), T.exp2(x))  # the CPU's does not overflow by itself
 
@@ -31,6 +38,21 @@ def _exp2(x: Expr) -> Expr:
 def _library(name: str) -> Callable[..., Expr]:
     """TileLang would spell some of these out, less accurately."""
     return lambda *operands: T.call_pure_extern("float32", f"{name}f", *operands)
+
+
+def _sine(x: Expr, half_turns: float = 0) -> Expr:
+    """Accurate up to 1e8. The libraries' go further, with a table that no vector or register can hold."""
+    angle = settled(T.cast(x, "float64") * _constant(1 / math.pi, "float64") + half_turns)
+    whole, even = (settled(T.call_pure_extern("float64", "rint", each)) for each in (angle, angle / 2))
+    rest = settled(T.cast(angle - whole, "float32") * _constant(math.pi))
+    series = _real(1)
+    for order in range(13, 1, -2):
+        series = settled(1 - rest * rest * series * (1 / (order * (order - 1))))
+    return T.Select(whole == 2 * even, rest * series, -rest * series)
+
+
+def _cosine(x: Expr) -> Expr:
+    return _sine(x, 0.5)
 
 
 def _extreme(beats: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
@@ -57,7 +79,9 @@ def _integer_power(base: Expr, exponent: Expr) -> Expr:
 
 _FORMULAS: dict[str, Callable[..., Expr]] = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "eq", "lt", "le", "gt", "ge")},
-    **{op: _library(op) for op in ("expm1", "log", "log1p", "sqrt", "erf", "sin", "cos", "fmod")},
+    **{op: _library(op) for op in ("expm1", "log", "log1p", "sqrt", "erf", "fmod")},
+    "sin": _sine,
+    "cos": _cosine,
     "ne": lambda a, b: 1 - T.cast(a == b, "int32"),
     "div": operator.truediv,
     "pow": lambda a, b: (_library("pow") if a.dtype == "float32" else _integer_power)(a, b),
@@ -100,8 +124,8 @@ _DERIVATIVES: dict[str, Any] = {
     "tanh": lambda y, _: (1 - y * y,),
     "sigmoid": lambda y, _: (y * (1 - y),),
     "erf": lambda _, x: (T.exp2(x * x * -LOG2_E) * (2 / math.sqrt(math.pi)),),
-    "sin": lambda _, x: (_library("cos")(x),),
-    "cos": lambda _, x: (-_library("sin")(x),),
+    "sin": lambda _, x: (_cosine(x),),
+    "cos": lambda _, x: (-_sine(x),),
     "abs": lambda _, x: (2 * _share(x, _real(0)) - 1,),
     "maximum": lambda _, a, b: (_share(a, b), _share(b, a)),
     "minimum": lambda _, a, b: (_share(b, a), _share(a, b)),
@@ -140,6 +164,8 @@ class Evaluation:
         dtype, bound = getattr(torch, step.dtype), _bound(step, operands)
         held = "float32" if dtype.is_floating_point else "int32" if bound < 2**31 else "int64"
         exprs = [operand.expr for operand in operands]
+        if len(set(step.operands)) < len(exprs):  # x == x would become true, and x - x 0
+            exprs = list(map(settled, exprs))
         if step.op == "constant":
             result = _constant(step.value) if held == "float32" else tirx.const(step.value, "int64")
         elif step.op == "load":
@@ -179,12 +205,6 @@ class Evaluation:
         if op == "fmod":
             return T.truncmod(dividend, safe)
         return T.Select(divisor == -1, -dividend, T.truncdiv(dividend, safe))
-
-
-def _constant(value: float) -> Expr:
-    """By its bits, because TileLang prints too few digits."""
-    bits = torch.tensor(value, dtype=torch.float64).float().view(torch.int32).item()
-    return T.reinterpret(settled(tirx.const(bits, "int32")), "float32")
 
 
 def _bound(step: Step, operands: list[_Value]) -> float:

@@ -37,13 +37,13 @@ def make_mask(
         sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
         return patterns.sdpa_mask(*sizes, mask_function, attention_mask, local_size, **options)
 
-    if not isinstance(in_use, Tensor):
+    if isinstance(in_use, Tensor):
+        lengths = in_use.int().expand(batch_size) if reach.right == 0 else None
+    elif in_use != kv_length and reach != Reach():
         left, right, unused = *reach, kv_length - in_use
         reach = Reach(
             left if left == UNBOUNDED else left + unused, right if right == UNBOUNDED else right - unused
         )
-    elif reach.right == 0:
-        lengths = in_use.int().expand(batch_size)
     return BandMask(shape, device, reach, _padding(attention_mask, kv_length, kv_offset), lengths)
 
 

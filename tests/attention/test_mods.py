@@ -77,7 +77,7 @@ FORMULAS = [
     lambda x, n: torch.logical_xor(torch.logical_and(n, x), torch.logical_or(n < 0, torch.logical_not(x))),
     lambda x, n: (x / x).isnan() + 2 * (1 / x.detach()).isinf() + 4 * ~(x / x > 0) + (x * 99).exp().isinf(),
     lambda x, n: (
-        TABLE.to(n.device)[n % 2][n % 3 - 2] + TABLE.to(n.device)[..., 1:][1, n % 2] * n.new_ones(())
+        TABLE.to(n.device)[n % 2, n % 3 - 2] + TABLE.to(n.device)[..., 1:][1, n % 2] * n.new_ones(())
     ),
 ]
 
@@ -151,6 +151,12 @@ def test_a_changed_closure_is_seen_and_new_values_compile_nothing():
     assert targets._load.cache_info().currsize == kernels
     for out, values in results:
         torch.testing.assert_close(out, flash_attn_func(q, k, v, attn_mask=values))
+
+
+def test_indexing_in_steps_and_through_slices():
+    (q, k, v), bias = inputs(CPU, 20, 30), torch.randn(30, 2, 21)
+    out = flash_attn_func(q, k, v, score_mod=lambda s, b, h, i, j: s + bias[:, h][..., 1:][j][i])
+    torch.testing.assert_close(out, flash_attn_func(q, k, v, attn_mask=bias.permute(1, 2, 0)[:, 1:]))
 
 
 def test_in_place_operators_and_scalar_tensors():

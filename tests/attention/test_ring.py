@@ -1,0 +1,106 @@
+"""Gloo processes on loopback, against one process."""
+
+import os
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from attention import ops, reference, ring_attention
+from tests.attention.problems import inputs, random_gradients, with_gradients
+from tests.support import Backend, assert_accurate
+
+
+def check(shards, backend=None, dtype=None, group=None, layout="contiguous", **options):
+    """`shards` lists the tokens of each rank."""
+    torch.manual_seed(0)
+    total, own = sum(map(len, shards)), torch.tensor(shards[dist.get_rank(group)], dtype=torch.int64)
+    q, k, v = inputs(backend or Backend("cpu"), total, total, heads=4, batch=2, dtype=dtype)
+    dout, dlse = random_gradients(q, v)
+
+    def ring(q, k, v):
+        return ring_attention(q, k, v, group=group, layout=layout, return_lse=True, **options)
+
+    actual = with_gradients(ring, [x[:, own] for x in (q, k, v)], {}, dout[:, own], dlse[..., own])
+    exact, plain, single = (
+        with_gradients(reference.attention, (q, k, v), options | {"dtype": each}, dout, dlse, each)
+        for each in (torch.float64, q.dtype, torch.float32)
+    )
+    for name, result in actual.items():
+        axis = 2 if name == "lse" else 1
+        whole = exact[name].index_copy(axis, own, result.double())
+        assert_accurate(
+            whole, exact[name], (single if axis == 2 else plain)[name], 3 if name[0] == "d" else 2, name
+        )
+
+
+def stretches(*lengths):
+    return [shard.tolist() for shard in torch.arange(sum(lengths)).split(lengths)]
+
+
+def results(rank, ranks):
+    even, uneven = stretches(*[110] * ranks), stretches(*[131, 7, 0, 60][:ranks])
+    for shards in (even, uneven):
+        for options in ({}, {"causal": True}, {"window_size": (40, 9)}, {"window_size": (0, -1)}):
+            check(shards, **options)
+    check(even, dtype=torch.bfloat16, causal=True)
+    check(even, causal=True, softcap=3.0, softmax_scale=0.3)
+    pieces = stretches(*[45] * 2 * ranks)
+    check([pieces[each] + pieces[-1 - each] for each in range(ranks)], layout="zigzag", causal=True)
+    for members in ([0], [*range(1, ranks)]):
+        group = dist.new_group(members)
+        if rank in members:
+            check(even[: len(members)], group=group, causal=True)
+
+
+def on_a_gpu(rank, ranks):
+    with Backend("sm_80").active() as backend:
+        check(stretches(70, 90), backend, causal=True)
+
+
+def work_and_memory(rank, ranks):
+    """Each rank computes an equal share of the scores, and keeps no other rank's keys for backward."""
+    x, saved = torch.randn(1, 64, 2, 64, requires_grad=True), []
+    hooks = torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: saved.append(tensor) or tensor, lambda x: x
+    )
+    with mock.patch.object(ops, "attention", wraps=ops.attention) as calls, hooks:
+        ring_attention(x, x, x, causal=True)
+    assert [call.args[0].shape[1] * call.args[1].shape[1] for call in calls.call_args_list] == [32 * 32] * (
+        2 * ranks + 1
+    )
+    assert sum(tensor.numel() for tensor in saved) < 4.1 * x.numel()
+
+
+def refusals(rank, ranks):
+    x = torch.randn(1, 5, 2 + rank, 8)
+    with pytest.raises(ValueError, match="all ranks the same batch, heads"):
+        ring_attention(x, x, x)
+    with pytest.raises(ValueError, match="'zigzag' needs one even length"):
+        ring_attention(*[x[:, :, :2]] * 3, layout="zigzag")
+
+
+def main(rank, ranks, store, jobs):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", timedelta(minutes=10), ranks, rank)
+    for job in jobs:
+        job(rank, ranks)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("ranks", "jobs"),
+    [(2, [results, refusals]), (4, [results, work_and_memory]), (2, [on_a_gpu])],
+    ids=["2", "4", "sm_80"],
+)
+def test_ranks(ranks, jobs, tmp_path):
+    torch.multiprocessing.spawn(main, (ranks, tmp_path / "store", jobs), ranks)
+
+
+def test_a_process_group_is_needed():
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        ring_attention(*[torch.ones(1, 1, 1, 8)] * 3)

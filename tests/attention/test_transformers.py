@@ -1,0 +1,243 @@
+"""Models with our attention, against the same with `eager`."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+
+from attention import register_transformers
+from attention.transformers.band_mask import BandMask
+from fused_softmax.reference import relative_error
+from tests.support import ONE_GPU, assert_accurate, on
+
+register_transformers()
+
+TINY = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2}
+TINY |= {"num_attention_heads": 4, "pad_token_id": 0, "initializer_range": 0.15}
+GROUPED = TINY | {"num_key_value_heads": 2, "head_dim": 64}
+ALTERNATING = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
+DECODERS = {
+    "llama": GROUPED,
+    "mistral": GROUPED | {"sliding_window": 7},
+    "gemma2": GROUPED | ALTERNATING | {"attn_logit_softcapping": 0.7},
+    "gpt_oss": GROUPED | ALTERNATING | {"num_local_experts": 2, "num_experts_per_tok": 2},
+    "gpt2": TINY
+    | {"attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0, "scale_attn_by_inverse_layer_idx": True},
+}
+CHUNKED = GROUPED | {"attention_chunk_size": 8, "intermediate_size_mlp": 32, "moe_layers": []}
+ENCODERS = {
+    "bert": TINY | {"attention_probs_dropout_prob": 0, "hidden_dropout_prob": 0},
+    "modernbert": TINY | {"local_attention": 8, "global_attn_every_n_layers": 2},
+}
+SEQ2SEQ = {
+    "t5": {"vocab_size": 99, "d_model": 64, "d_kv": 16, "d_ff": 32, "num_layers": 2, "dropout_rate": 0},
+    "bart": {"vocab_size": 99, "d_model": 64, "encoder_layers": 1, "decoder_layers": 1, "dropout": 0},
+}
+
+
+def pair(auto, family, options):
+    config = AutoConfig.for_model(family, **options)
+    ours, eager = (
+        auto.from_config(copy.deepcopy(config), attn_implementation=name)
+        for name in ("fused_softmax", "eager")
+    )
+    ours.load_state_dict(eager.state_dict())
+    return ours, eager
+
+
+def batch(side, length=24):
+    is_token = torch.arange(length) < torch.tensor([[length], [5], [length - 3]])
+    return {
+        "input_ids": torch.randint(3, 99, (3, length)),
+        "attention_mask": (is_token if side == "right" else is_token.flip(1)).long(),
+    }
+
+
+def assert_agree(actual, expected):
+    """A wrong mask is off by a tenth or more."""
+    assert relative_error(actual, expected) < 5e-5
+
+
+def assert_train_alike(models, real, **inputs):
+    """On the `real` tokens."""
+    results = []
+    for model in models:
+        out = model.train()(**inputs)[0][real]
+        out.sin().sum().backward()
+        results.append((out, torch.cat([x.grad.flatten() for x in model.parameters() if x.grad is not None])))
+    for sides in zip(*results, strict=True):
+        assert_agree(*sides)
+
+
+def assert_generate_alike(models, **inputs):
+    options = {
+        "max_new_tokens": 9,
+        "min_new_tokens": 9,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    ours, eager = (model.eval().generate(**inputs, **options, do_sample=False) for model in models)
+    assert torch.equal(ours.sequences, eager.sequences)
+    assert_agree(torch.stack(ours.logits), torch.stack(eager.logits))
+
+
+@pytest.fixture
+def no_dense_mask(monkeypatch):
+    def attend(module, query, key, value, attention_mask, **options):
+        assert isinstance(attention_mask, BandMask)
+        return ours(module, query, key, value, attention_mask, **options)
+
+    functions = transformers.AttentionInterface._global_mapping
+    ours = functions["fused_softmax"]
+    monkeypatch.setitem(functions, "fused_softmax", attend)
+    monkeypatch.setattr(BandMask, "dense", None)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("family", DECODERS)
+def test_training_with_padding(no_dense_mask, family, side):
+    inputs = batch(side)
+    assert_train_alike(
+        pair(AutoModelForCausalLM, family, DECODERS[family]), inputs["attention_mask"] > 0, **inputs
+    )
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("family", DECODERS)
+def test_generation(no_dense_mask, family, cache):
+    models = pair(AutoModelForCausalLM, family, DECODERS[family])
+    assert_generate_alike(models, **batch("left"), cache_implementation=cache)
+    assert_generate_alike(models, input_ids=torch.randint(3, 99, (1, 3)), cache_implementation=cache)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_packed_sequences_with_checkpointing(no_dense_mask, family):
+    models = pair(AutoModelForCausalLM, family, DECODERS[family])
+    models[0].gradient_checkpointing_enable({"use_reentrant": family == "llama"})
+    positions = torch.tensor([[*range(10), 0, *range(13)], [*range(24)]])
+    assert_train_alike(
+        models, ..., input_ids=torch.randint(99, (2, 24)), position_ids=positions, use_cache=False
+    )
+
+
+def test_packing_by_cumulative_lengths():
+    ours, eager = pair(AutoModelForCausalLM, "llama", DECODERS["llama"])
+    sequences = [{"input_ids": torch.randint(99, (length,)).tolist()} for length in (9, 20)]
+    inputs = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(sequences)
+    assert_agree(
+        ours(**inputs).logits, torch.cat([eager(torch.tensor([x["input_ids"]])).logits for x in sequences], 1)
+    )
+
+
+def test_other_patterns_and_given_masks_are_dense():
+    models, inputs = pair(AutoModelForCausalLM, "llama4_text", CHUNKED), batch("left")
+    assert_train_alike(models, inputs["attention_mask"] > 0, **inputs)
+    assert_generate_alike(models, **inputs)
+    mask = torch.randn(3, 1, 24, 24)
+    assert_train_alike(
+        pair(AutoModel, "llama", GROUPED), ..., input_ids=inputs["input_ids"], attention_mask=mask
+    )
+
+
+@pytest.mark.parametrize("family", ENCODERS)
+def test_encoders(no_dense_mask, family):
+    inputs = batch("right")
+    assert_train_alike(pair(AutoModel, family, ENCODERS[family]), inputs["attention_mask"] > 0, **inputs)
+
+
+@pytest.mark.parametrize("family", SEQ2SEQ)
+def test_cross_attention_and_position_bias(no_dense_mask, family):
+    models = pair(AutoModelForSeq2SeqLM, family, SEQ2SEQ[family] | {"decoder_start_token_id": 2})
+    assert_train_alike(models, ..., **batch("right"), decoder_input_ids=torch.randint(3, 99, (3, 19)))
+    for cache in ("dynamic", "static"):
+        assert_generate_alike(models, **batch("right"), cache_implementation=cache)
+
+
+@pytest.mark.parametrize(
+    "pattern", ["causal", "sliding_window_causal", "bidirectional", "bidirectional_sliding_window"]
+)
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_model_that_computes_with_the_mask_gets_the_dense_one(pattern, packed):
+    create = getattr(transformers.masking_utils, f"create_{pattern}_mask")
+    options = {"attention_mask": batch("left")["attention_mask"]}
+    if packed:
+        options = {"attention_mask": None, "position_ids": torch.arange(72).view(3, 24) % 7}
+    ours, sdpa = (
+        create(
+            AutoConfig.for_model("mistral", sliding_window=5, attn_implementation=name),
+            torch.ones(3, 24, 1),
+            **options,
+            cache=None,
+        )
+        for name in ("fused_softmax", "sdpa")
+    )
+    assert isinstance(ours, BandMask) and torch.equal(ours[:, 0], sdpa[:, 0])
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_a_compiled_model(cache):
+    ours, eager = pair(AutoModelForCausalLM, "gemma2", DECODERS["gemma2"])
+    torch.compiler.reset()
+    ours.forward = torch.compile(ours.forward, fullgraph=True, backend="aot_eager")
+    assert_generate_alike((ours, eager), **batch("left"), cache_implementation=cache)
+
+
+@on(*ONE_GPU)
+@torch.no_grad()
+def test_a_static_cache_on_a_gpu(backend):
+    models, inputs = pair(AutoModelForCausalLM, "llama", GROUPED), batch("left", 40)
+    tokens, is_token = (x.to(backend.device) for x in inputs.values())
+
+    def logits(model, dtype):
+        model, cache = (
+            copy.deepcopy(model).to(backend.device, dtype),
+            transformers.StaticCache(model.config, 64),
+        )
+        steps = [
+            model(tokens[:, a:b], is_token[:, :b], past_key_values=cache) for a, b in ((0, 39), (39, 40))
+        ]
+        return torch.cat([step.logits for step in steps], 1)[is_token > 0]
+
+    assert_accurate(
+        logits(models[0], torch.bfloat16), logits(models[1], torch.float32), logits(models[1], torch.bfloat16)
+    )
+
+
+def test_weights_are_refused():
+    with pytest.raises(NotImplementedError, match="output_attentions cannot be fused"):
+        pair(AutoModel, "llama", GROUPED)[0](**batch("left"), output_attentions=True)
+
+
+def pretrained(auto, name):
+    models = [
+        auto.from_pretrained(name, attn_implementation=each, dtype=torch.float32)
+        for each in ("fused_softmax", "eager")
+    ]
+    tokenizer = AutoTokenizer.from_pretrained(
+        name, padding_side="left" if auto is AutoModelForCausalLM else "right"
+    )
+    texts = [
+        "The capital of France is",
+        "translate English to German: The house is small, but it has a garden.",
+    ]
+    return models, tokenizer(texts, padding=True, return_tensors="pt")
+
+
+@pytest.mark.parametrize(
+    ("auto", "name"),
+    [
+        (AutoModelForCausalLM, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        (AutoModelForSeq2SeqLM, "google-t5/t5-small"),
+    ],
+)
+def test_real_weights_give_the_same_tokens(auto, name):
+    models, inputs = pretrained(auto, name)
+    assert_generate_alike(models, **inputs)
+
+
+@torch.no_grad()
+def test_real_bert_gives_the_same_outputs():
+    models, inputs = pretrained(AutoModel, "google-bert/bert-base-uncased")
+    assert_agree(*(model(**inputs)[0][inputs["attention_mask"] > 0] for model in models))
