@@ -6,7 +6,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from attention import flash_attn_func, flash_attn_with_kvcache
+from attention import flash_attn_func, flash_attn_with_kvcache, scaled_dot_product_attention
 from benchmarks.workload import Workload, gradient
 
 
@@ -40,6 +40,14 @@ def window(length: int, reach: int, dtype: torch.dtype, device: torch.device) ->
     )
 
 
+def masked(length: int, dtype: torch.dtype, device: torch.device) -> Workload:
+    q, k, v = torch.randn(3, 1, 8, length, 64, dtype=dtype, device=device)
+    mask = torch.rand(length, length, device=device) < 0.8
+    sides = (scaled_dot_product_attention, F.scaled_dot_product_attention)
+    ours, pytorch = (partial(side, q, k, v, mask) for side in sides)
+    return Workload(f"attention, length {length}, dim 64, random mask", ours, pytorch)
+
+
 def decode(keys: int, dtype: torch.dtype, device: torch.device) -> Workload:
     """PyTorch gets each group of heads as one sequence of queries, which is its fastest form."""
     batch = 16 if device.type == "cuda" else 1
@@ -60,4 +68,5 @@ def standard(dtype: torch.dtype, device: torch.device) -> Iterator[Workload]:
             yield attention(length, dim, causal, dtype, device)
         yield training(length, dim, dtype, device)
     yield window(4096, 256, dtype, device)
+    yield masked(2048, dtype, device)
     yield decode(8192, dtype, device)

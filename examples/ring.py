@@ -21,7 +21,7 @@ def main() -> None:
     torch.manual_seed(0)  # every rank makes the whole sequence, only to check its share against it
     whole = torch.randn(3, 1, ranks * TOKENS_PER_RANK, 8, 64)
     whole = (whole.cuda().bfloat16() if on_gpu else whole).requires_grad_()
-    flash_attn_func(*whole, causal=True).square().sum().backward()
+    flash_attn_func(whole[0], whole[1], whole[2], causal=True).square().sum().backward()
     assert whole.grad is not None
 
     own = whole.detach().chunk(ranks, 2)[rank].requires_grad_()

@@ -6,6 +6,7 @@ from typing import Any
 import tilelang.language as T
 from tilelang.cpu.language import Kernel
 
+from attention.cpu.mask_tiles import with_mask_tile
 from attention.cpu.steps import gather, keys_of_step, steps_over
 from attention.operands.gradients import QueryTotals, Worker, backpropagate, recompute
 from attention.operands.scoring import Place, Scoring
@@ -89,13 +90,14 @@ def _query_tile(
             weights.apply(partial(_through_mask_mod, scoring, corner))
         if not scoring.mask.keeps_all(queries, keys):
             weights.scale_and_mask(mask=scoring.mask, origin=(queries.start, keys.start))
+        here = with_mask_tile(spec, scoring, head, queries, keys)
         is_only_step = all_of(args.has_all_keys != 0, weights.count == visible.stop - visible.start)
         if spec.variant.dtype == "float32" and is_only_step:
-            _refine_delta(scoring, corner, weights, grads, totals)
+            _refine_delta(here, corner, weights, grads, totals)
         for j in T.serial(weights.count):
             for i in weights.each_slot():
                 weight, grad = backpropagate(
-                    scoring, corner.moved(i, j), weights.buffer[j, i], grads.buffer[j, i], totals[i], _add
+                    here, corner.moved(i, j), weights.buffer[j, i], grads.buffer[j, i], totals[i], _add
                 )
                 weights.buffer[j, i] = weight
                 grads.buffer[j, i] = grad * args.scale

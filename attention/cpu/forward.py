@@ -1,9 +1,11 @@
 """Attention forward on the CPU. Scores are computed transposed, so that each query has a SIMD lane."""
 
+from dataclasses import replace
 from typing import Any
 
 from tilelang.cpu.language import Kernel
 
+from attention.cpu.mask_tiles import with_mask_tile
 from attention.cpu.steps import gather, keys_of_step, steps_over
 from attention.operands.query_tiles import forward_tasks, forward_tile
 from attention.operands.signature import forward_parameters
@@ -33,7 +35,8 @@ def forward(spec: CpuForward) -> PrimFunc:
                 scores = scratch.first(keys.stop - keys.start)
                 k = pack.along_rows(gather(args.k, tile.key_rows(keys), spec.keys))
                 multiply(k, q, into=panel_of(scores))
-                tile.score(scores, keys, step)
+                scoring = with_mask_tile(spec, tile.scoring, tile.head(0), tile.positions, keys)
+                replace(tile, scoring=scoring).score(scores, keys, step)
                 state.update(scores)
                 state.rescale(out)
                 tile.drop_out(scores, keys)

@@ -189,12 +189,12 @@ class Evaluation:
     def _load(self, tensor: Buffer, indices: list[Expr], held: str) -> Expr:
         safe = []
         for index, size in zip(indices, tensor.shape, strict=False):
-            index = settled(T.Select(index < 0, index + size, index))
+            index = settled(index + T.cast(index < 0, "int32") * size)
             within = settled(
                 T.cast(T.cast(index, f"u{index.dtype}") < T.cast(size, f"u{index.dtype}"), "int32")
             )
             self.strays = settled(self.strays | (1 - within))
-            safe.append(settled(T.Select(within != 0, T.cast(index, "int32"), 0)))
+            safe.append(settled(T.cast(index, "int32") & -within))
         element = tensor[tuple(safe or [0])]
         return widened(element) if held == "float32" else element
 

@@ -1,5 +1,6 @@
 """What happens to a score on its way from q . k to a weight, and its derivative."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +39,7 @@ class Scoring:
     batch: Expr
     queries: Sequence
     keys: Sequence
+    read_mask: Callable[[Place], Expr] | None = None  # from a copy of attn_mask that is quicker to read
 
     @classmethod
     def of(cls, args: Any, variant: Variant, batch: Expr) -> "Scoring":
@@ -81,15 +83,20 @@ class Scoring:
             behind = at.query + self.band.offset - at.key
             distance = T.cast(T.max(behind, -behind), "float32")
             score -= _broadcast(args.alibi_slopes, self.batch, at.head) * distance
-        column = at.key + self.keys.start if variant.has("cache_leftpad") else at.key
-        for name, query in (("attn_mask", at.query), ("key_mask", 0)):
+        for name, read in (("attn_mask", self.read_mask), ("key_mask", None)):
             if variant.has(name):
-                entry = _broadcast(getattr(args, name), self.batch, at.head, query, column)
+                entry = read(at) if read else self.mask_entry(name, at)
                 if dict(variant.optional)[name] == "bool":
                     score = T.Select(T.cast(entry, "bool"), score, MINUS_INFINITY)
                 else:
                     score = T.Select(widened(entry) == MINUS_INFINITY, MINUS_INFINITY, score + widened(entry))
         return score
+
+    def mask_entry(self, name: str, at: Place) -> Expr:
+        column = at.key + self.keys.start if self.variant.has("cache_leftpad") else at.key
+        return _broadcast(
+            getattr(self.args, name), self.batch, at.head, at.query if name == "attn_mask" else 0, column
+        )
 
     def asks_mask_mod(self, visits: Visits | None, step: Expr) -> Expr:
         return bool(self.variant.mask_mod) and (visits is None or visits.is_partial(step))
