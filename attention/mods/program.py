@@ -6,7 +6,7 @@ from typing import NamedTuple
 INPUTS = ("score", "batch", "head", "query", "key")
 
 # PyTorch's names. operands/mods.py has the formula and the derivative of each.
-REAL = ("div", "exp2", "expm1", "log", "log1p", "sqrt", "pow", "tanh", "sigmoid", "erf", "sin", "cos")
+REAL = ("div", "exp2", "expm1", "log", "log1p", "sqrt", "pow", "tanh", "sigmoid", "erf", "sin", "cos", "atan")
 ARITHMETIC = ("add", "sub", "mul", "neg", "abs", "maximum", "minimum", "fmod", "floor", "round", "detach")
 BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift")
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")

@@ -46,6 +46,14 @@ def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
     return torch.maximum(a, b) + where(a == b, 0.0, -(a - b).abs()).exp().log1p()
 
 
+def _nan_to_num(x: Tensor, *replacements: float | None) -> Tensor:
+    largest, result = torch.finfo(torch.float32).max, x
+    cases = ((x.isnan(), 0.0), (x == math.inf, largest), (x == -math.inf, -largest))
+    for (applies, default), given in zip(cases, (*replacements, None, None, None), strict=False):
+        result = where(applies, default if given is None else given, result)
+    return result if x.is_floating_point() else x
+
+
 def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
     return where(x * beta > threshold, x, (x * beta).exp().log1p() / beta)
 
@@ -62,6 +70,10 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "reciprocal": lambda x: torch.div(1, x),
     "rsqrt": lambda x: torch.div(1, x.sqrt()),
     "lerp": lambda a, b, weight: a + weight * (b - a),
+    "addcmul": lambda a, b, c, value=1: a + value * b * c,
+    "fmax": lambda a, b: where((a >= b) | b.isnan(), a, b),
+    "fmin": lambda a, b: where((a <= b) | b.isnan(), a, b),
+    "nan_to_num": _nan_to_num,
     "remainder": _remainder,
     "floor_divide": _floor_divide,
     "ceil": lambda x: -(-x).floor(),
@@ -73,6 +85,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "sinh": lambda x: (x.expm1() - (-x).expm1()) / 2,
     "cosh": lambda x: (x.exp() + (-x).exp()) / 2,
     "silu": lambda x: x * x.sigmoid(),
+    "elu": lambda x, alpha=1, scale=1, inner=1: scale * where(x > 0, x, alpha * (x * inner).expm1()),
     "gelu": _gelu,
     "softplus": _softplus,
     "log_sigmoid_forward": lambda x: (-F.softplus(-x), x),

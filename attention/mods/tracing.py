@@ -108,8 +108,7 @@ class _Recorder:
             self._refuse(
                 f"a value of shape {tuple(getattr(value, 'shape', ()))}", "index it down to one element"
             )
-        if value.dim() or not isinstance(value, Symbol):
-            value = self.index(value, (0,) * value.dim())
+        value = self._loaded(value)
         return value.step if value.dtype == dtype else self._append("cast", dtype, (value.step,))
 
     def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -117,6 +116,9 @@ class _Recorder:
         op, in_place = _SYNONYMS.get(name, name), func._schema.is_mutable
         if in_place and ("out" in kwargs or not isinstance(args[0], Symbol)):
             self._refuse(f"{name} into a tensor", "assign the result to a variable")
+        if op == "embedding":
+            return self.index(args[0], args[1:2])
+        args = [self._loaded(value) for value in args]  # first, because autograd is blind in here
         result = self._apply(op, *args, **kwargs)
         if result is None and (result := func.decompose(*args, **kwargs)) is NotImplemented:
             self._refuse(f"the operation {name}", "write it with those that docs/variants.md lists")
@@ -146,13 +148,23 @@ class _Recorder:
         steps = [self.step_of(index, torch.int64) for index in indices]
         return self.record("load", _common_dtype(table), *steps, value=self._capture(table))
 
+    def _loaded(self, value: Any) -> Any:
+        """A tensor of one element as a scalar symbol. Anything else stays as it is."""
+        if (
+            isinstance(value, Tensor)
+            and value.numel() == 1
+            and (value.dim() or not isinstance(value, Symbol))
+        ):
+            return self.index(value, (0,) * value.dim())
+        return value
+
     def _apply(self, op: str, *args: Any, **options: Any) -> Any:
         """None for an unknown operation."""
         if op in ("local_scalar_dense", "is_nonzero", "item"):
             self._refuse(
                 "a branch or Python number that depends on its arguments", "use torch.where, & and |"
             )
-        if op in ("to_copy", "clone", "alias") or op in _FILLS:
+        if op in ("to_copy", "clone", "alias", "squeeze") or op in _FILLS:
             dtype = options.get("dtype") or args[0].dtype
             dtype, fill = torch.float32 if dtype in FLOATS else dtype, _FILLS.get(op, args[0])
             check_dtype(f"a conversion in {self.name}", dtype, (torch.float32, *_INTEGERS))

@@ -79,7 +79,7 @@ def _integer_power(base: Expr, exponent: Expr) -> Expr:
 
 _FORMULAS: dict[str, Callable[..., Expr]] = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "eq", "lt", "le", "gt", "ge")},
-    **{op: _library(op) for op in ("expm1", "log", "log1p", "sqrt", "erf", "fmod")},
+    **{op: _library(op) for op in ("expm1", "log", "log1p", "sqrt", "erf", "atan", "fmod")},
     "sin": _sine,
     "cos": _cosine,
     "ne": lambda a, b: 1 - T.cast(a == b, "int32"),
@@ -126,6 +126,7 @@ _DERIVATIVES: dict[str, Any] = {
     "erf": lambda _, x: (T.exp2(x * x * -LOG2_E) * (2 / math.sqrt(math.pi)),),
     "sin": lambda _, x: (_cosine(x),),
     "cos": lambda _, x: (-_sine(x),),
+    "atan": lambda _, x: (1 / (1 + x * x),),
     "abs": lambda _, x: (2 * _share(x, _real(0)) - 1,),
     "maximum": lambda _, a, b: (_share(a, b), _share(b, a)),
     "minimum": lambda _, a, b: (_share(b, a), _share(a, b)),

@@ -17,7 +17,10 @@ class Reach(NamedTuple):
 
 
 class BandMask(Tensor):
-    """A boolean (batch, 1, queries, keys) tensor, which turns dense if a model computes with it."""
+    """A (batch, 1, queries, keys) tensor, which turns dense if a model computes with it.
+
+    It is then additive, like `eager`'s, because that is what a model with its own attention code expects.
+    """
 
     reach: Reach
     padding: Tensor | None  # (batch, 1, 1, keys), True for tokens
@@ -25,12 +28,13 @@ class BandMask(Tensor):
     edges: Tensor | None  # int32: where packed sequences start and end, with the batch's rows joined
 
     @staticmethod
-    def __new__(cls: Any, shape: Any, device: torch.device, *_: Any, **__: Any) -> Any:
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=device)
+    def __new__(cls: Any, shape: Any, dtype: torch.dtype, device: torch.device, *_: Any, **__: Any) -> Any:
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
     def __init__(
         self,
         shape: Any,
+        dtype: torch.dtype,
         device: torch.device,
         reach: Reach,
         padding: Tensor | None = None,
@@ -51,7 +55,8 @@ class BandMask(Tensor):
             tokens = torch.arange(batch * keys, device=self.device).view(batch, 1, 1, keys)
             sequences = torch.bucketize(tokens, self.edges, right=True)
             keeps = keeps & (sequences == sequences.mT)
-        return keeps.expand(self.shape).contiguous()
+        zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+        return zeros.masked_fill_(~keeps, torch.finfo(self.dtype).min)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"BandMask({tuple(self.shape)}, {self.reach})"
@@ -62,7 +67,9 @@ class BandMask(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is torch.ops.aten.detach.default:  # checkpointing asks for this
             mask = args[0]
-            return cls(mask.shape, mask.device, mask.reach, mask.padding, mask.lengths, mask.edges)
+            return cls(
+                mask.shape, mask.dtype, mask.device, mask.reach, mask.padding, mask.lengths, mask.edges
+            )
         if func._schema.is_mutable and isinstance(args[0], cls):
             raise NotImplementedError(f"this model changes its mask in place, with {func}: use 'sdpa' for it")
         args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs or {}))
@@ -71,10 +78,11 @@ class BandMask(Tensor):
     # These two let it into a compiled model, as generation with a static cache does on a GPU.
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         names = [name for name in ("padding", "lengths", "edges") if getattr(self, name) is not None]
-        return names, (self.device, self.reach)
+        return names, (self.dtype, self.device, self.reach)
 
     @staticmethod
     def __tensor_unflatten__(
         tensors: dict[str, Tensor], context: Any, shape: Any, strides: Any
     ) -> "BandMask":
-        return BandMask(shape, context[0], context[1], **tensors)
+        dtype, device, reach = context
+        return BandMask(shape, dtype, device, reach, **tensors)

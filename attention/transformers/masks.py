@@ -23,6 +23,7 @@ def make_mask(
     mask_function: Callable[..., Any] = patterns.causal_mask_function,
     attention_mask: Tensor | None = None,
     local_size: int | None = None,
+    dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     **options: Any,
 ) -> Tensor:
@@ -30,12 +31,12 @@ def make_mask(
     shape, device = (batch_size, 1, q_length, kv_length), torch.empty(0, device=device).device
     reach, sequences = _recognise(mask_function, local_size, device)
     if reach is not None and sequences is not None:
-        return BandMask(shape, device, reach, edges=_edges(sequences))
+        return BandMask(shape, dtype, device, reach, edges=_edges(sequences))
     in_use, lengths = q_offset + q_length - kv_offset, None  # the keys up to the last query
     if reach is None or (isinstance(in_use, Tensor) and 0 < reach.right < UNBOUNDED):
-        options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False, "device": device}
+        options |= {"allow_is_bidirectional_skip": False, "local_size": local_size, "device": device}
         sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
-        return patterns.sdpa_mask(*sizes, mask_function, attention_mask, local_size, **options)
+        return patterns.eager_mask(*sizes, mask_function, attention_mask, dtype, **options)
 
     if isinstance(in_use, Tensor):
         lengths = in_use.int().expand(batch_size) if reach.right == 0 else None
@@ -44,7 +45,7 @@ def make_mask(
         reach = Reach(
             left if left == UNBOUNDED else left + unused, right if right == UNBOUNDED else right - unused
         )
-    return BandMask(shape, device, reach, _padding(attention_mask, kv_length, kv_offset), lengths)
+    return BandMask(shape, dtype, device, reach, _padding(attention_mask, kv_length, kv_offset), lengths)
 
 
 def _recognise(

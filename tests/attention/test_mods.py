@@ -58,6 +58,8 @@ FORMULAS = [
     *(lambda x, n, f=f: f(x * x + 1) for f in (torch.log, torch.log2, torch.log10, torch.log1p, torch.rsqrt)),
     *(lambda x, n, f=f: f(x) * x for f in (torch.floor, torch.ceil, torch.round, torch.trunc, torch.sign)),
     *(lambda x, n, f=f: f(x) for f in (F.relu, F.leaky_relu, F.hardtanh, F.silu, F.softplus, F.logsigmoid)),
+    lambda x, n: x.atan() + F.elu(x, 0.5) + torch.addcmul(x, x, x, value=2),
+    lambda x, n: torch.fmax(x, 1 - x) - 2 * torch.fmin(x, -x) + x.detach().log().nan_to_num(3, neginf=-5),
     lambda x, n: F.gelu(x) - F.gelu(x / 2, approximate="tanh"),
     lambda x, n: x.clamp(-1, 2) + x.clamp_min(0) + x.clamp_max(n) + x.masked_fill(n > 2, 7),
     lambda x, n: torch.maximum(x, n) - 2 * torch.min(x, n.to(x.dtype)),
@@ -240,7 +242,12 @@ def test_refusals(options, error, message):
 def test_a_captured_tensor_that_needs_a_gradient_is_refused():
     bias = torch.nn.Parameter(torch.randn(20, 30))
     q, k, v = inputs(CPU, 20, 30)
-    for mod in (lambda s, b, h, i, j: s + bias[i, j], lambda s, b, h, i, j: s + (2 * bias).T[j][i]):
+    for mod in (
+        lambda s, b, h, i, j: s + bias[i, j],
+        lambda s, b, h, i, j: s + (2 * bias).T[j][i],
+        lambda s, b, h, i, j: s + F.embedding(i, bias)[j],
+        lambda s, b, h, i, j: torch.add(s, bias[0, 0], alpha=2),
+    ):
         with pytest.raises(NotImplementedError, match="gets no gradient: detach it"):
             flash_attn_func(q, k, v, score_mod=mod)
     with torch.inference_mode():

@@ -164,16 +164,16 @@ def test_a_model_that_computes_with_the_mask_gets_the_dense_one(pattern, packed)
     options = {"attention_mask": batch("left")["attention_mask"]}
     if packed:
         options = {"attention_mask": None, "position_ids": torch.arange(72).view(3, 24) % 7}
-    ours, sdpa = (
+    ours, eager = (
         create(
             AutoConfig.for_model("mistral", sliding_window=5, attn_implementation=name),
             torch.ones(3, 24, 1),
             **options,
             cache=None,
         )
-        for name in ("fused_softmax", "sdpa")
+        for name in ("fused_softmax", "eager")
     )
-    assert isinstance(ours, BandMask) and torch.equal(ours[:, 0], sdpa[:, 0])
+    assert isinstance(ours, BandMask) and torch.equal(ours[:, 0], eager[:, 0])
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -203,6 +203,17 @@ def test_a_static_cache_on_a_gpu(backend):
     assert_accurate(
         logits(models[0], torch.bfloat16), logits(models[1], torch.float32), logits(models[1], torch.bfloat16)
     )
+
+
+def test_a_model_with_attention_code_of_its_own_is_still_right():
+    inputs = batch("left")
+    assert_train_alike(pair(AutoModel, "bloom", {"vocab_size": 99}), inputs["attention_mask"] > 0, **inputs)
+
+
+def test_a_compiled_model_trains():
+    models, inputs = pair(AutoModel, "llama", GROUPED), batch("right")
+    models[0].forward = torch.compile(models[0].forward, fullgraph=True, backend="aot_eager")
+    assert_train_alike(models, inputs["attention_mask"] > 0, **inputs, use_cache=False)
 
 
 def test_weights_are_refused():

@@ -80,6 +80,8 @@ def calls():
     yield fused_softmax.cross_entropy(x, torch.arange(9), ignore_index=3, label_smoothing=0.1)
     yield attention.flash_attn_func(q, q[:, :99, :1], q[:, 1:100, 1:], causal=True)
     yield attention.flash_attn_func(q[:1, :1], q[:1], q[1:])
+    flags = x[0] > 0
+    yield attention.flash_attn_func(q, q, q, mask_mod=lambda b, h, i, j: flags[j] | (i == j) | flags[0])
     cache = torch.ones_like(q)
     yield attention.flash_attn_with_kvcache(q[:, :1], cache, cache, q[:, 1:2], q[:, 1:2], cache_seqlens=9)
     out = attention.flash_attn_func(q.requires_grad_(), q, q, deterministic=True)
