@@ -123,9 +123,9 @@ def flash_attn_varlen_func(
 
 
 def _attend(problem: Problem, dropout_p: float, with_probabilities: bool) -> tuple[Tensor, Tensor, Any]:
-    q, problem = problem.q, calls.with_dropout(problem, dropout_p)
+    q = problem.q
     if problem.block_table is not None:
-        if dropout_p > 0:
+        if checks.check_number("dropout_p", dropout_p, 0, 1) > 0:
             raise ValueError("dropout_p must be 0 with block_table, which is for inference")
         with torch.no_grad():
             out, lse, _, _ = ops.attention(*problem)
@@ -134,6 +134,7 @@ def _attend(problem: Problem, dropout_p: float, with_probabilities: bool) -> tup
         )
         return out, lse, q.new_empty(0)
 
+    problem = calls.with_dropout(problem, dropout_p)
     out, lse, shift, normaliser = ops.attention(*problem)
     if not (with_probabilities and dropout_p > 0):  # as in flash-attn, whose users ask for it to get the LSE
         return out, lse, q.new_empty(0) if with_probabilities else None

@@ -8,7 +8,7 @@ from torch import Tensor
 from attention import calls, ops
 from attention.mods.tracing import Mod
 from attention.options import Options, with_options
-from attention.problem import EMPTY, FULL, LARGEST_TILE, PARTIAL, Problem, scales_first
+from attention.problem import EMPTY, FULL, LARGEST_TILE, PARTIAL, Problem, shift_scale
 from attention.sdpa import NAMES, heads_first, laid_out_like
 from fused_softmax.checks import check_tensor
 
@@ -44,8 +44,7 @@ def flex_attention(
     max_scores = None
     if return_aux is not None and return_aux.max_scores:
         out, lse, shift, _ = ops.attention(*problem)
-        max_scores = shift * (1.0 if scales_first(problem) else problem.scale)
-        max_scores = max_scores.masked_fill(lse == -torch.inf, -torch.inf)
+        max_scores = (shift * shift_scale(problem)).masked_fill(lse == -torch.inf, -torch.inf)
     else:
         out, lse = calls.attend(problem)
     out = laid_out_like(query, out)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attention import calls, checks
 from attention.flash import flash_attn_varlen_func
-from attention.options import Options, with_options
+from attention.options import Options, with_bias, with_options
 from attention.sdpa import NAMES
 
 
@@ -54,7 +54,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         }
         mask = None if is_causal else self._as_ours("attn_mask", attn_mask, shapes, q)
         if padding is not None and padding.requires_grad:  # only attn_mask gets a gradient
-            mask, padding = padding if mask is None else _both(mask, padding), None
+            mask, padding = padding if mask is None else with_bias(mask, padding), None
         if self.bias_k is not None and self.bias_v is not None:  # in front, where the causal band sees it
             k, v = (
                 torch.cat([extra.to(x.dtype).view(1, 1, *x.shape[2:]).expand(batch, -1, -1, -1), x], 1)
@@ -130,10 +130,6 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         )
         sequences = self.out_proj(out.flatten(1)).split(lengths[0])
         return torch.nested.as_nested_tensor(list(sequences), layout=query.layout)
-
-
-def _both(mask: Tensor, bias: Tensor) -> Tensor:
-    return mask + bias if mask.is_floating_point() else torch.where(mask, bias, -torch.inf)
 
 
 def _keep_from_fast_path(*_: Any) -> None:

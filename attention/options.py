@@ -59,6 +59,11 @@ def with_options(problem: Problem, options: Options) -> Problem:
     )
 
 
+def with_bias(mask: Tensor, bias: Tensor) -> Tensor:
+    """One additive mask in place of both."""
+    return mask + bias if mask.is_floating_point() else torch.where(mask, bias, -torch.inf)
+
+
 def _traced(score_mod: Mod | None, mask_mod: Mod | None, device: torch.device) -> dict[str, Any]:
     if torch.compiler.is_compiling():  # as a decorator, this would import the compiler with this module
         return torch.compiler.disable(_traced)(score_mod, mask_mod, device)

@@ -74,3 +74,8 @@ def scales_first(problem: Problem) -> bool:
     biases = (problem.alibi_slopes, problem.attn_mask, problem.key_mask)
     is_biased = any(bias is not None and bias.is_floating_point() for bias in biases)
     return is_biased or problem.softcap > 0 or problem.score_mod != "" or not problem.scale > 1e-30
+
+
+def shift_scale(problem: Problem) -> float:
+    """What turns a kernel's `shift` into the largest score."""
+    return 1.0 if scales_first(problem) else problem.scale

@@ -11,7 +11,7 @@ from torch import Tensor
 from attention import calls, ops
 from attention.distributed.shards import Exchange, Piece, Reshard, Sharding, contiguous, length_of, zigzag
 from attention.options import Options, Window, with_options
-from attention.problem import UNBOUNDED, Problem, scales_first
+from attention.problem import UNBOUNDED, Problem, shift_scale
 from fused_softmax.checks import check_choice
 
 
@@ -116,13 +116,15 @@ class _Ring:
                 )
                 if queries.length and keys.length and left > -queries.length and right > -keys.length:
                     problem = self.options._replace(
-                        q=queries.of(q), k=keys.of(k), v=keys.of(v), left=left, right=right
+                        q=queries.of(q),
+                        k=keys.of(k),
+                        v=keys.of(v),
+                        left=left,
+                        right=right,
+                        max_seqlen_q=queries.length,
+                        max_seqlen_k=keys.length,
                     )
-                    yield (
-                        queries,
-                        keys,
-                        problem._replace(max_seqlen_q=queries.length, max_seqlen_k=keys.length),
-                    )
+                    yield queries, keys, problem
 
 
 class _RingAttention(torch.autograd.Function):
@@ -145,9 +147,7 @@ class _RingAttention(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
         """A shard's gradients follow it round the ring, a turn behind, and so arrive back at its owner."""
         (q, k, v, out, lse), ring = ctx.saved_tensors, ctx.ring
-        shift = lse.nan_to_num(torch.nan, neginf=0) / (
-            1 if scales_first(ring.options) else ring.options.scale
-        )
+        shift = lse.nan_to_num(torch.nan, neginf=0) / shift_scale(ring.options)
         per_query = (dlse, lse, shift, (lse != -torch.inf).float())
         dq = torch.zeros_like(q, dtype=torch.float32)
         exchange: Exchange | None = None

@@ -71,19 +71,21 @@ class Reshard(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, source: Sharding, target: Sharding, group: Any) -> Tensor:
         ctx.back, rank = (target, source, group), dist.get_rank(group)
+        moved = x.new_empty(len(x), length_of(target[rank]), *x.shape[2:])
+        peers = [peer for peer in range(len(source)) if peer != rank]
         sends = [
             (peer, piece.of(x).contiguous())
-            for peer, wanted in enumerate(target)
-            for piece in _shared(source[rank], wanted)
+            for peer in peers
+            for piece in _shared(source[rank], target[peer])
         ]
-        places = [(peer, piece) for peer, held in enumerate(source) for piece in _shared(target[rank], held)]
-        receives = [(peer, x.new_empty(len(x), piece.length, *x.shape[2:])) for peer, piece in places]
-        own = iter([tensor for peer, tensor in sends if peer == rank])
-        parts = [next(own) if peer == rank else tensor for peer, tensor in receives]
-        Exchange(group, *([entry for entry in side if entry[0] != rank] for side in (sends, receives))).wait()
-        moved = x.new_empty(len(x), length_of(target[rank]), *x.shape[2:])
-        for (_, piece), part in zip(places, parts, strict=True):
-            piece.of(moved).copy_(part)
+        places = [(peer, piece.of(moved)) for peer in peers for piece in _shared(target[rank], source[peer])]
+        exchange = Exchange(group, sends, [(peer, x.new_empty(place.shape)) for peer, place in places])
+        for old, new in zip(
+            _shared(source[rank], target[rank]), _shared(target[rank], source[rank]), strict=True
+        ):
+            new.of(moved).copy_(old.of(x))
+        for (_, place), part in zip(places, exchange.wait(), strict=True):
+            place.copy_(part)
         return moved
 
     @staticmethod

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attention import calls, checks
-from attention.options import Options, with_options
+from attention.options import Options, with_bias, with_options
 from attention.problem import Problem
 from attention.transformers.band_mask import BandMask
 
@@ -73,9 +73,9 @@ def _masked(
     checks.check_companion("attention_mask", mask, problem.q, (torch.bool, *checks.DTYPES))
     scores = (batch, heads, queries, keys)
     mask = checks.check_broadcast("attention_mask", mask[..., :keys], scores, "batch, heads, queries, keys")
-    if (bias := problem.attn_mask) is not None:
-        mask = bias + mask if mask.is_floating_point() else torch.where(mask, bias, -torch.inf)
-    return problem._replace(attn_mask=mask)
+    return problem._replace(
+        attn_mask=mask if problem.attn_mask is None else with_bias(mask, problem.attn_mask)
+    )
 
 
 def _without_mask(problem: Problem, module: torch.nn.Module, extras: dict[str, Any]) -> Problem:
