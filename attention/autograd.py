@@ -35,7 +35,9 @@ def _attention_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_:
         dmask = recorded.to(problem.attn_mask.dtype)
     if sink_needs and problem.sink is not None:  # it is a key whose value is 0
         dsink = -(_weights(problem.sink[:, None], lse) * delta).sum((0, 2))
-    return dq, dk, dv, dmask, dsink, *[None] * (len(problem) - 6), [None] * len(problem.captured)
+    # The dispatcher wants a list for a list of tensors, and a plain autograd function None.
+    dcaptured = [None] * len(problem.captured) if isinstance(ctx.needs_input_grad[-1], list | tuple) else None
+    return dq, dk, dv, dmask, dsink, *[None] * (len(problem) - 6), dcaptured
 
 
 def _no_second_derivative(ctx: Any, *grads: Tensor) -> NoReturn:
@@ -61,7 +63,7 @@ def _weights(scores: Tensor, lse: Tensor) -> Tensor:
     return (scores - lse.masked_fill(lse == -torch.inf, torch.inf)).exp()
 
 
-torch.library.register_autograd(ops.attention, _attention_gradients, setup_context=_save_attention)
+ops.attention.register_autograd(_save_attention, _attention_gradients)
 torch.library.register_autograd(ops.attention_backward, _no_second_derivative)
 torch.library.register_autograd(ops.merge, _merge_gradients, setup_context=_save_merge)
 

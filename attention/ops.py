@@ -9,7 +9,7 @@ from torch import Tensor
 from attention.launch import append as appending
 from attention.launch import backward, forward
 from attention.problem import Problem, Rotary
-from fused_softmax.dispatch import define
+from fused_softmax.dispatch import Op, define
 
 _SCHEMA_TYPES: dict[Any, str] = {
     **{Tensor: "Tensor", Tensor | None: "Tensor?", Sequence[Tensor]: "Tensor[]"},
@@ -52,7 +52,7 @@ def _append_shape(new_k: Tensor, new_v: Tensor, *rest: Any) -> Tensor:
     return q.new_empty(0 if Rotary(*rest[:4]).cos is None else q.shape)
 
 
-attention = define("attention", _fields(Problem), 4, _attention, _attention_shapes)
+attention = Op("attention", _fields(Problem), _attention, _attention_shapes, results=4)
 attention_backward = define(
     "attention_backward",
     f"Tensor dout, Tensor? dlse, str record, {_fields(forward.Attended)}, {_fields(Problem)}",

@@ -46,9 +46,8 @@ class Op:
         self, name: str, parameters: str, real: Callable[..., Any], fake: Callable[..., Any], results: int = 1
     ) -> None:
         self.overload, self.real = define(name, parameters, results, real, fake), real
-        self._tensors = [
-            i for i, parameter in enumerate(parameters.split(", ")) if parameter.startswith("Tensor")
-        ]
+        kinds = (parameter.split()[0] for parameter in parameters.split(", "))
+        self._tensors = [i for i, kind in enumerate(kinds) if kind in ("Tensor", "Tensor?")]
         self._recorded = self.overload
 
     def __call__(self, *arguments: Any) -> Any:

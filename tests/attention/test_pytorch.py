@@ -32,7 +32,7 @@ def problem(requires_grad=False):
 
 
 def test_opcheck_of_training():
-    torch.library.opcheck(ops.attention, tuple(problem(requires_grad=True)))
+    torch.library.opcheck(ops.attention.overload, tuple(problem(requires_grad=True)))
     saved = ops.attention(*problem())
     torch.library.opcheck(ops.attention_backward, (*saved[:2], "dmask", *saved, *problem()))
     torch.library.opcheck(ops.merge, tuple(torch.stack([x, x / 2]).requires_grad_() for x in saved[:2]))
