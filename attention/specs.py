@@ -6,6 +6,7 @@ from fused_softmax.runtime.spec import Spec
 
 GPU_VECTOR = 8  # 16-bit elements in a load
 DROPOUT_LEVELS = 2**24  # the resolution of dropout_p
+_RAGGED = ("cu_seqlens_k", "cache_seqlens", "cache_leftpad", "cache_batch_idx", "block_table")
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,11 @@ class Variant:
     @property
     def has_mods(self) -> bool:
         return bool(self.score_mod or self.mask_mod)
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether a sequence's keys can end before their tensor does, with anything at all after them."""
+        return any(map(self.has, _RAGGED))
 
     def has(self, name: str) -> bool:
         return name in dict(self.optional)
@@ -70,6 +76,23 @@ class CudaBackward(CudaSpec):
 
 class CudaDecode(CudaSpec):
     program = "attention.cuda.decode:decode"
+
+
+@dataclass(frozen=True)
+class HopperSpec(CudaSpec):
+    """`threads` counts the consumers. The producer warpgroup comes on top."""
+
+    wgmma: bool = True
+    tma: bool = True
+    stages: int = 2
+
+
+class HopperForward(HopperSpec):
+    program = "attention.cuda.hopper.forward:forward"
+
+
+class HopperBackward(HopperSpec):
+    program = "attention.cuda.hopper.backward:backward"
 
 
 @dataclass(frozen=True)

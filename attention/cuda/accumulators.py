@@ -5,14 +5,14 @@ import tilelang.language as T
 from fused_softmax.blocks import Fragment, FragmentLayout, Tile
 from fused_softmax.blocks.lanes import WARP
 from fused_softmax.blocks.layout import MMA_ROWS
-from fused_softmax.runtime.tracing import Buffer, Expr
+from fused_softmax.runtime.tracing import Buffer, Expr, threads_here
 
 
 class Accumulator(Fragment):
     """Like `MmaFragment`, but warps that find no rows take strips of the columns, as under `FullRow`."""
 
     def __init__(self, rows: int, cols: int) -> None:
-        threads = T.get_thread_extent()
+        threads = threads_here()
         lanes = min(threads, int(rows) // MMA_ROWS * WARP)
         self.shape, width = (int(rows), int(cols)), int(cols) * lanes // threads
         self._first_column = T.get_thread_binding() // lanes * width

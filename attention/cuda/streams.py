@@ -12,23 +12,31 @@ from fused_softmax.blocks import Span
 from fused_softmax.runtime.tracing import Buffer, Expr, settled
 
 
-class KeyStream:
-    """Call `start()`. Then, in each of `steps()`, ask for `keys(step)` and after them for `values(step)`."""
+class KeyTiles:
+    """The `count` tiles of keys that a tile of queries visits, one in each step."""
 
-    def __init__(self, spec: CudaSpec, tile: QueryTile) -> None:
-        self.spec, self.tile, self.args = spec, tile, tile.scoring.args
-        self.q = shared_tile(spec, spec.queries, spec.dim)
-        self.k, self.v = shared_tile(spec, spec.keys, spec.dim), shared_tile(spec, spec.keys, spec.value_dim)
-        tiles = tile.keys.tiles(spec.keys)
+    def __init__(self, tile: QueryTile, size: int) -> None:
+        self.tile, self.size = tile, size
+        tiles = tile.keys.tiles(size)
         self.first = settled(tiles.start)
         self.count = tile.visits.count if tile.visits else settled(tiles.stop - tiles.start)
 
     def span(self, step: Expr) -> Span:
         number = self.tile.visits.tile(step) if self.tile.visits else self.first + step
-        return Span(number * self.spec.keys, (number + 1) * self.spec.keys)
+        return Span(number * self.size, (number + 1) * self.size)
 
-    def _rows(self, step: Expr) -> RowSet:
+    def rows(self, step: Expr) -> RowSet:
         return self.tile.key_rows(self.span(step))
+
+
+class KeyStream(KeyTiles):
+    """Call `start()`. Then, in each of `steps()`, ask for `keys(step)` and after them for `values(step)`."""
+
+    def __init__(self, spec: CudaSpec, tile: QueryTile) -> None:
+        self.spec, self.args = spec, tile.scoring.args
+        self.q = shared_tile(spec, spec.queries, spec.dim)
+        self.k, self.v = shared_tile(spec, spec.keys, spec.dim), shared_tile(spec, spec.keys, spec.value_dim)
+        super().__init__(tile, spec.keys)
 
 
 class TmaStream(KeyStream):
@@ -44,11 +52,11 @@ class TmaStream(KeyStream):
         return T.Pipelined(T.max(self.count, 1), num_stages=2)
 
     def keys(self, step: Expr) -> Buffer:
-        load_by_tma(self.args.k, self._rows(step), self.k)
+        load_by_tma(self.args.k, self.rows(step), self.k)
         return self.k
 
     def values(self, step: Expr) -> Buffer:
-        load_by_tma(self.args.v, self._rows(step), self.v)
+        load_by_tma(self.args.v, self.rows(step), self.v)
         return self.v
 
 
@@ -59,19 +67,19 @@ class AsyncStream(KeyStream):
     def start(self) -> None:
         if self.count > 0:
             start_load(self.args.q, self.tile.rows, self.q)
-            start_load(self.args.k, self._rows(0), self.k)
+            start_load(self.args.k, self.rows(0), self.k)
 
     def steps(self) -> Any:
         return T.serial(self.count)
 
     def keys(self, step: Expr) -> Buffer:
         await_loads(self.spec.wgmma)
-        start_load(self.args.v, self._rows(step), self.v)
+        start_load(self.args.v, self.rows(step), self.v)
         return self.k
 
     @T.inline
     def values(self, step: Expr) -> Buffer:
         await_loads(self.spec.wgmma)
         if step + 1 < self.count:
-            start_load(self.args.k, self._rows(step + 1), self.k)
+            start_load(self.args.k, self.rows(step + 1), self.k)
         return self.v

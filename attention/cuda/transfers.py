@@ -5,16 +5,18 @@ from collections.abc import Callable
 import tilelang.language as T
 
 from attention.operands.sequences import RowSet
-from attention.specs import GPU_VECTOR, CudaSpec, tile_pitch, tile_width
+from attention.specs import GPU_VECTOR, CudaSpec, HopperSpec, tile_pitch, tile_width
 from fused_softmax.blocks.scalars import all_of
-from fused_softmax.runtime.tracing import Buffer, Expr
+from fused_softmax.runtime.tracing import Buffer, Expr, threads_here
 
 
 def pass_options(spec: CudaSpec) -> dict[str, bool]:
+    automatic = spec.tma and not isinstance(spec, HopperSpec)  # other kernels place their own barriers
     return {
         "tl.disable_safe_memory_legalize": True,  # transfers check their own bounds
-        "tl.disable_thread_storage_sync": not spec.tma,  # with cp.async, kernels place their own barriers
-        "tl.disable_warp_specialized": not spec.tma,
+        "tl.disable_thread_storage_sync": not automatic,
+        "tl.disable_warp_specialized": not automatic,
+        "tl.disable_shared_memory_reuse": isinstance(spec, HopperSpec),  # its roles run side by side
         "tl.disable_wgmma": not spec.wgmma,
     }
 
@@ -82,7 +84,7 @@ def _each_vector(tile: Buffer, visit: Callable[[Expr, Expr], None]) -> None:
     """A thread keeps its place in the row for as long as it can, which leaves few addresses to compute."""
     rows, vectors = T.meta_var((int(tile.shape[0]), int(tile.shape[1]) // GPU_VECTOR))
     across = 4 if vectors % 8 else 8
-    down = T.get_thread_extent() // across
+    down = threads_here() // across
     for band in T.unroll(T.ceildiv(rows, down)):
         row = band * down + T.get_thread_binding() // across
         if row < rows:

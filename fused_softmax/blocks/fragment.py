@@ -14,7 +14,7 @@ from fused_softmax.blocks.scores import MINUS_INFINITY, Elementwise, Scores, sca
 from fused_softmax.blocks.states import States
 from fused_softmax.blocks.tile import Tile
 from fused_softmax.runtime.targets import VECTOR_BYTES
-from fused_softmax.runtime.tracing import Buffer, Expr
+from fused_softmax.runtime.tracing import Buffer, Expr, threads_here
 
 Combine = Callable[[Expr, Expr], Expr]
 
@@ -27,7 +27,8 @@ class Fragment(Scores):
     """
 
     def __init__(self, layout: FragmentLayout, dtype: str = "float32") -> None:
-        if T.get_thread_extent() % layout.lanes or T.get_thread_extents()[1:] != [1, 1]:
+        divides = T.get_thread_extent() % layout.lanes == 0 or threads_here() % layout.lanes == 0
+        if not divides or T.get_thread_extents()[1:] != [1, 1]:
             raise ValueError(
                 f"the kernel's threads must be a multiple of the layout's {layout.lanes} lanes, along x"
             )
@@ -160,14 +161,14 @@ class Fragment(Scores):
 
 
 class MmaFragment(Fragment):
-    """A fragment on all of the block's threads, whose `buffer` is an accumulator or left operand of `T.gemm`.
+    """A fragment on all the threads that make it. `buffer` is an accumulator or left operand of `T.gemm`.
 
     Use `GemmWarpPolicy.FullRow`, and give `buffer` to nothing but `T.gemm`: under automatic warp
     specialisation on sm_90a, TileLang silently drops its other operations on a pinned layout.
     """
 
     def __init__(self, rows: int, cols: int, dtype: str = "float32") -> None:
-        super().__init__(FragmentLayout.tensor_core(rows, cols, T.get_thread_extent()), dtype)
+        super().__init__(FragmentLayout.tensor_core(rows, cols, threads_here()), dtype)
 
     def _allocate(self) -> Buffer:
         buffer = T.alloc_fragment((self.layout.rows, self.layout.cols), self.dtype)

@@ -88,6 +88,12 @@ def paths_by_thread() -> list[tuple[str, ...] | None]:
     return [path(index) for index in range(T.get_thread_extent())]
 
 
+def threads_here() -> int:
+    """All of the block's threads, or inside `if thread < count` that many."""
+    arriving = [thread for thread, path in enumerate(paths_by_thread()) if path is not None]
+    return len(arriving) if arriving and arriving[-1] < len(arriving) else T.get_thread_extent()
+
+
 def _enclosing_conditions() -> Iterator[Expr]:
     stack = Builder.current().frames
     for outer, inner in zip(stack, [*stack[1:], None], strict=True):
