@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fused_softmax.runtime.spec import Spec
 
 GPU_VECTOR = 8  # 16-bit elements in a load
+TOTALS = 4  # floats for each query in a GPU's backward: a `QueryTotals`, padded to one load
 DROPOUT_LEVELS = 2**24  # the resolution of dropout_p
 _RAGGED = ("cu_seqlens_k", "cache_seqlens", "cache_leftpad", "cache_batch_idx", "block_table")
 
@@ -85,6 +86,10 @@ class HopperSpec(CudaSpec):
     wgmma: bool = True
     tma: bool = True
     stages: int = 2
+
+    @property
+    def launched(self) -> int:
+        return self.threads + 128
 
 
 class HopperForward(HopperSpec):

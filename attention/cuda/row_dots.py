@@ -1,4 +1,4 @@
-"""The first step of the backward pass on a GPU: adds out . dout to each query's delta."""
+"""The first step of the backward pass on a GPU: adds out . dout to each query's delta, and packs its totals."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import tilelang.language as T
 
 from attention.cuda.transfers import assume_aligned
 from attention.operands.signature import Declarer
-from attention.specs import GPU_VECTOR, CudaRowDots
+from attention.specs import GPU_VECTOR, TOTALS, CudaRowDots
 from fused_softmax.blocks import Fragment, FragmentLayout, Tile
 from fused_softmax.blocks.scalars import quotient, remainder, tiles_in
 from fused_softmax.runtime.tracing import PrimFunc, program, settled
@@ -16,7 +16,7 @@ QUERIES, THREADS = 32, 128
 
 def row_dots(spec: CudaRowDots) -> PrimFunc:
     declare = Declarer(on_cpu=False)
-    parameters = {**declare.rows("out dout", 4, spec.dtype), **declare.rows("delta", 3, "float32")}
+    parameters = {**declare.rows("out dout", 4, spec.dtype), **declare.rows("shift normaliser delta", 3, "float32"), **declare.rows("totals", 4, "float32", TOTALS),}
 
     @program(parameters, {"tl.disable_safe_memory_legalize": True})
     def row_dots(args: Any) -> None:
@@ -33,7 +33,10 @@ def row_dots(spec: CudaRowDots) -> PrimFunc:
             for register in T.unroll(layout.registers):
                 out[register] *= dout[register]
             dots = out.row_sum()
-            if out.leads_its_rows and first + out.row(0) < queries:
-                args.delta[slot, head, first + out.row(0)] += dots[0]
+            query = first + out.row(0)
+            if out.leads_its_rows and query < queries:
+                args.delta[slot, head, query] += dots[0]
+                for kind, tensor in [(0, args.shift), (1, args.normaliser), (2, args.delta), (3, args.delta)]:
+                    args.totals[slot, query, head, kind] = tensor[slot, head, query]
 
     return row_dots

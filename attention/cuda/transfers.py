@@ -7,6 +7,7 @@ import tilelang.language as T
 from attention.operands.sequences import RowSet
 from attention.specs import GPU_VECTOR, CudaSpec, HopperSpec, tile_pitch, tile_width
 from fused_softmax.blocks.scalars import all_of
+from fused_softmax.runtime.targets import VECTOR_BYTES
 from fused_softmax.runtime.tracing import Buffer, Expr, threads_here
 
 
@@ -25,7 +26,7 @@ def assume_aligned(*tensors: Buffer) -> None:
     """Without this, run-time strides make every access scalar. The launcher makes it true."""
     for tensor in tensors:
         for stride in tensor.strides[:-1]:
-            T.evaluate(T.assume(stride % GPU_VECTOR == 0))
+            T.evaluate(T.assume(stride % (VECTOR_BYTES // tensor.dtype.bytes) == 0))
 
 
 def shared_tile(spec: CudaSpec, rows: int, dim: int) -> Buffer:

@@ -114,6 +114,9 @@ def _run_on_gpu(
     problem: Problem, spec: Any, target: Target, arguments: dict[str, Any], copies: int
 ) -> list[torch.Tensor]:
     dtype = problem.q.dtype
+    slots, queries, heads, _ = problem.q.shape
+    totals = problem.q.new_empty((slots, heads, queries, specs.TOTALS), dtype=torch.float32)
+    arguments = {**arguments, "totals": totals.transpose(1, 2)}
     run(target, specs.CudaRowDots(dtype_name(dtype), specs.tile_width(spec.value_dim)), arguments)
     dk, dv = (fitting.new_result(problem, arguments[name].shape, dtype) for name in "kv")
     if problem.cache_seqlens is not None:  # no tile has the keys past a sequence's end

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attention.problem import EMPTY, FULL, Problem
-from attention.specs import CpuSpec, CudaBackward, CudaSpec
+from attention.specs import CpuSpec, CudaBackward, CudaSpec, HopperBackward
 
 
 def visits_of(problem: Problem, spec: CpuSpec | CudaSpec) -> Tensor | None:
@@ -18,7 +18,7 @@ def visits_of(problem: Problem, spec: CpuSpec | CudaSpec) -> Tensor | None:
     flags = torch.stack([problem.blocks != EMPTY, problem.blocks != FULL])
     flags = _any_in_tile(flags.mT, problem.block_queries, spec.queries, problem.q.shape[1]).mT
     flags = _any_in_tile(flags, problem.block_keys, spec.keys, problem.k.shape[1])
-    if isinstance(spec, CudaBackward):
+    if isinstance(spec, CudaBackward | HopperBackward):
         group = problem.q.shape[2] // problem.k.shape[2]
         flags = flags.expand(-1, -1, max(flags.shape[2], group), -1, -1).unflatten(2, (-1, group))
         flags = flags.flatten(3, 4).mT

@@ -24,6 +24,11 @@ class QueryTotals:
     normaliser: Expr
     delta: Expr  # out . dout - dlse
 
+    @classmethod
+    def at(cls, packed: Buffer, *query: Expr) -> "QueryTotals":
+        """On a GPU, a query's totals lie side by side."""
+        return cls(*(packed[(*query, kind)] for kind in range(3)))
+
 
 @T.macro
 def recompute(scoring: Scoring, at: Place, product: Expr, totals: QueryTotals) -> tuple[Expr, Expr]:
@@ -44,6 +49,16 @@ def backpropagate(
 ) -> Any:
     """From q . k and dout . v: the weight, and the scaled product's gradient."""
     probability, dropout = recompute(scoring, at, product, totals)
+    dproduct = differentiate(scoring, at, product, (probability, dropout), dweight, totals, add)
+    return probability * dropout, dproduct
+
+
+@T.macro
+def differentiate(
+    scoring: Scoring, at: Place, product: Expr, recomputed: Any, dweight: Expr, totals: QueryTotals, add: Add
+) -> Expr:
+    """The half of `backpropagate` that needs dout . v."""
+    probability, dropout = recomputed
     dscore = probability * (dweight * dropout - totals.delta)
     if scoring.variant.has("dmask"):
         _record(scoring, at, scoring.args.dmask, dscore, add)
@@ -53,7 +68,7 @@ def backpropagate(
     dproduct = dscore * scoring.slope(product, at)
     if scoring.variant.has_mods:  # where there is no weight, the slope need not be finite
         dproduct = T.Select(probability == 0, 0.0, dproduct)
-    return probability * dropout, dproduct
+    return dproduct
 
 
 @T.macro
@@ -96,14 +111,14 @@ class Worker:
 
     @property
     def units(self) -> Expr:
-        return quotient(self.args.batch, self.args.batch_workers) * self._heads
+        return quotient(self.args.batch, self.args.batch_workers) * self._heads if self._shares_sums else 1
 
     def unit(self, number: Expr) -> tuple[Scoring, Expr]:
         """A sequence and a key head."""
-        batch = settled(self.first_batch + quotient(number, self._heads))
-        return Scoring.of(self.args, self.variant, batch), settled(
-            self.first_head + remainder(number, self._heads)
-        )
+        batch, head = self.first_batch, self.first_head
+        if self._shares_sums:
+            batch, head = batch + quotient(number, self._heads), head + remainder(number, self._heads)
+        return Scoring.of(self.args, self.variant, settled(batch)), settled(head)
 
     def turns(self, length: Expr, size: int) -> Expr:
         return quotient(tiles_in(length, size) + self.args.splits - 1 - self.split, self.args.splits)
@@ -111,6 +126,11 @@ class Worker:
     def tile(self, turn: Expr, length: Expr, size: int) -> Span:
         start = settled((turn * self.args.splits + self.split) * size)
         return Span(start, settled(minimum(start + size, length)))
+
+    @property
+    def _shares_sums(self) -> bool:
+        """Only a mask's gradient can be common to several sequences or key heads."""
+        return self.variant.has("dmask")
 
     @property
     def _heads(self) -> Expr:

@@ -5,7 +5,7 @@ from typing import Any
 
 import tilelang.language as T
 
-from attention.specs import CpuSpec, CudaSpec, Variant
+from attention.specs import TOTALS, CpuSpec, CudaSpec, Variant
 from fused_softmax.runtime.storage import stored_as
 from fused_softmax.runtime.tracing import Expr
 
@@ -71,14 +71,13 @@ def backward_parameters(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
     dtype = spec.variant.dtype
     if declare.on_cpu:
         own = {**declare.rows("out dq", 4, dtype), **declare.rows("dk_sums dv_sums", 5, "float32")}
-        own |= integers("has_all_keys")
+        own |= declare.rows("shift normaliser delta", 3, "float32") | integers("has_all_keys")
     else:
         own = {**declare.rows("dk", 4, dtype, dim), **declare.rows("dv", 4, dtype, value_dim)}
-        own |= declare.rows("dq_sums", 5, "float32", dim)
+        own |= declare.rows("dq_sums", 5, "float32", dim) | declare.rows("totals", 4, "float32", TOTALS)
     return {
         **_problem(spec),
         **declare.rows("dout", 4, dtype, value_dim),
-        **declare.rows("shift normaliser delta", 3, "float32"),
         **own,
         **integers("batch_workers head_workers splits"),
     }

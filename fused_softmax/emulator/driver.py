@@ -55,9 +55,8 @@ def encode_tensor_map(dtype: int, rank: int, base: int, *rest: int) -> bytes:
             "unsupported: a tensor map with interleave, NaN fill, steps or a partial swizzle"
         )
     padded = [value for values in (extents, strides, box) for value in (*values, *[0] * (5 - rank))]
-    return struct.pack("11Q5H3B", base, *padded, rank, element, line).ljust(
-        128, b"\0"
-    )  # TensorMap in copies.h
+    fields = struct.pack("11Q5H4B", base, *padded, rank, element, line, dtype)  # TensorMap in copies.h
+    return fields.ljust(128, b"\0")
 
 
 def _require(subject: str, rules: dict[str, bool]) -> None:

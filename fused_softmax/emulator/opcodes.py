@@ -92,6 +92,7 @@ _RULES = {
     "cp.async.bulk.global.shared::cta.bulk_groupHINT": "linear_store",
     "cp.async.bulk.tensor.(?P<count>[1-5])d.shared::(?:cta|cluster).global.COMPLETEHINT": "tensor_load",
     "cp.async.bulk.tensor.(?P<count>[1-5])d.global.shared::cta.bulk_groupHINT": "tensor_store",
+    "cp.reduce.async.bulk.tensor.(?P<count>[1-5])d.global.shared::cta.add.bulk_group": "tensor_add",
     "(?P<op>(?:ld|st)matrix).sync.alignedMATRICES.shared.b16": "{op}",
     "mma.sync.aligned.m16n8k16.row.col.f32.(?P<type>b?f16).(?P=type).f32": "mma",
     "wgmma.mma_async.sync.aligned.m64n(?P<count>[0-9]+)k16.f32.(?P<type>b?f16).(?P=type)": "wgmma",

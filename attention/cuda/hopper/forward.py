@@ -5,7 +5,7 @@ from typing import Any
 import tilelang.language as T
 
 from attention.cuda.hopper.pipelines import TileRing
-from attention.cuda.hopper.roles import Roles, await_product, pin, start_product
+from attention.cuda.hopper.roles import Roles, await_product, pin
 from attention.cuda.streams import KeyTiles
 from attention.cuda.transfers import assume_aligned, pass_options, store
 from attention.operands.query_tiles import QueryTile, forward_tasks, forward_tile
@@ -16,11 +16,10 @@ from fused_softmax.runtime.tracing import PrimFunc, program
 
 
 def forward(spec: HopperForward) -> PrimFunc:
-    roles = Roles(spec.threads)
-
     @program(forward_parameters(spec), pass_options(spec))
     def forward(args: Any) -> None:
-        with T.Kernel(forward_tasks(args, spec.variant, spec.queries), threads=roles.threads) as block:
+        with T.Kernel(forward_tasks(args, spec.variant, spec.queries), threads=spec.launched) as block:
+            roles = Roles(spec.threads)
             assume_aligned(args.out)
             tile = forward_tile(block, args, spec.variant, spec.queries)
             rings = Rings(spec, roles, tile)
@@ -66,15 +65,15 @@ def _consume(spec: HopperForward, roles: Roles, tile: QueryTile, rings: Rings) -
 
     if rings.count > 0:
         roles.start_turns()
-        start_product(scores, rings.q.arrived(0), rings.k.arrived(0), transpose_B=True, clear_accum=True)
+        roles.start_product(scores, rings.q.arrived(0), rings.k.arrived(0), transpose_b=True, clear=True)
         await_product(scores)
         _softmax(tile, rings, 0, scores, state)
         scores.copy_to(weights)
 
         for step in T.serial(1, rings.count):
             roles.await_turn()
-            start_product(scores, rings.q[0], rings.k[step], transpose_B=True, clear_accum=True)
-            start_product(out, weights.buffer, rings.v.arrived(step - 1))
+            roles.start_product(scores, rings.q[0], rings.k[step], transpose_b=True, clear=True)
+            roles.start_product(out, weights.buffer, rings.v.arrived(step - 1))
             roles.pass_turn()
             await_product(scores, later=1)
             _softmax(tile, rings, step, scores, state)
@@ -86,12 +85,12 @@ def _consume(spec: HopperForward, roles: Roles, tile: QueryTile, rings: Rings) -
         last = rings.count - 1
         if spec.variant.is_ragged:
             rings.v.clear_from(last, rings.rows(last).count)
-        start_product(out, weights.buffer, rings.v.arrived(last))
+        roles.start_product(out, weights.buffer, rings.v.arrived(last))
         await_product(out)
 
     totals = tile.finish(state, out)
     roles.sync_consumers()
-    out.store(Tile(rings.q.buffer, vector=2))
+    T.copy(out.buffer, rings.q.buffer)
     roles.sync_consumers()
     store(rings.q.buffer, tile.scoring.args.out, tile.rows)
     tile.store_totals(out, state, totals)

@@ -10,6 +10,7 @@ from attention.cuda.hopper.roles import Roles
 from attention.operands.sequences import RowSet
 from fused_softmax.blocks.lanes import WARP
 from fused_softmax.runtime.tracing import Buffer, Expr, when
+from fused_softmax.runtime.wgmma import operand_tile
 
 
 class Pipeline:
@@ -53,7 +54,8 @@ class TileRing(Pipeline):
     def __init__(self, roles: Roles, stages: int, rows: int, width: int, dtype: str) -> None:
         super().__init__(stages, 1, roles.consumer_warps)
         self.roles, self.rows, self.width = roles, rows, width
-        self.buffer = T.alloc_shared((stages, rows, width) if stages > 1 else (rows, width), dtype)
+        allocate = T.alloc_shared if dtype == "float32" else operand_tile
+        self.buffer = allocate((stages, rows, width) if stages > 1 else (rows, width), dtype)
 
     def load(self, step: Expr, tensor: Buffer, rows: RowSet) -> None:
         """The rows must be consecutive. What lies beyond the tensor becomes zero."""

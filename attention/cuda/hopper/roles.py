@@ -1,36 +1,25 @@
 """Which warps of a block do what, and how its consumers share the tensor cores."""
 
-from dataclasses import dataclass
-from typing import Any
-
 import tilelang.language as T
 
 from fused_softmax.blocks import Fragment
 from fused_softmax.blocks.lanes import WARP, WARPGROUP
-from fused_softmax.runtime.tracing import Buffer, Expr, when
+from fused_softmax.runtime.tracing import Buffer, Expr, settled, when
+from fused_softmax.runtime.wgmma import start_wgmma
 
 # Consumer threads -> registers of (a consumer, a helper). Together they are what the block is launched with.
-_REGISTERS = {256: (240, 24), 384: (160, 32)}
+_REGISTERS = {256: (232, 40), 384: (160, 32)}
 _ALL_CONSUMERS, _FIRST_TURN = 1, 2  # named barriers; 0 is the whole block's
 
 
-@dataclass(frozen=True)
 class Roles:
     """`consumers` threads, and after them a warpgroup of helper warps that move data."""
 
-    consumers: int
-
-    @property
-    def threads(self) -> int:
-        return self.consumers + WARPGROUP
-
-    @property
-    def consumer_warps(self) -> int:
-        return self.consumers // WARP
-
-    @property
-    def is_consumer(self) -> Expr:
-        return T.get_thread_binding() < self.consumers
+    def __init__(self, consumers: int) -> None:
+        self.consumers, self.consumer_warps = consumers, consumers // WARP
+        self.is_consumer = T.get_thread_binding() < consumers
+        # The shuffle shows ptxas that the whole warp has one value, which can go in a uniform register.
+        self._warpgroup = settled(T.shfl_sync(T.get_thread_binding() // WARPGROUP, 0))
 
     def is_helper(self, number: int) -> Expr:
         first, thread = self.consumers + number * WARP, T.get_thread_binding()
@@ -45,6 +34,9 @@ class Roles:
     def sync_consumers(self) -> None:
         T.evaluate(T.sync_threads(_ALL_CONSUMERS, self.consumers))
 
+    def start_product(self, result: Fragment, a: Buffer, b: Buffer, **options: bool) -> None:
+        start_wgmma(a, b, result.buffer, self.consumers // WARPGROUP, self._warpgroup, **options)
+
     # Warpgroups start their products in turn, so that one's softmax falls under the next one's products.
     # Each has a barrier, where it meets the one before it.
 
@@ -53,19 +45,12 @@ class Roles:
             self.pass_turn()
 
     def await_turn(self) -> None:
-        T.evaluate(T.call_extern("handle", "tl::__sync_thread_partial", _FIRST_TURN + self._warpgroup, 2 * WARPGROUP))
+        barrier = _FIRST_TURN + self._warpgroup  # T.sync_threads takes only a constant
+        T.evaluate(T.call_extern("handle", "tl::__sync_thread_partial", barrier, 2 * WARPGROUP))
 
     def pass_turn(self) -> None:
         following = (self._warpgroup + 1) % (self.consumers // WARPGROUP)
         T.evaluate(T.named_barrier_arrive(_FIRST_TURN + following, 2 * WARPGROUP))
-
-    @property
-    def _warpgroup(self) -> Expr:
-        return T.get_thread_binding() // WARPGROUP
-
-
-def start_product(result: Fragment, a: Buffer, b: Buffer, **options: Any) -> None:
-    T.evaluate(T.wgmma_gemm(a, b, result.buffer, policy=T.GemmWarpPolicy.FullRow, **options))
 
 
 def await_product(result: Fragment, later: int = 0) -> None:

@@ -73,7 +73,7 @@ inline u32 swizzled(u32 address, u32 width) { return address ^ (address >> 7 & (
 struct TensorMap {  // mirrored in driver.py
   u64 base, extent[5], stride[5];
   u16 box[5];
-  u8 rank, element_bytes, swizzle_bytes;
+  u8 rank, element_bytes, swizzle_bytes, data_type;
 };
 
 // The part of a tensor that one TMA instruction moves.
@@ -123,6 +123,17 @@ HANDLER(tensor_store) {
   bulk_store(t, box.address, box.bytes(), 128, [box, &t] {
     box.each(t, [size = box.map.element_bytes](u8* shared, u8* global) {
       if (global) std::memcpy(global, shared, size);
+    });
+  });
+}
+
+HANDLER(tensor_add) {
+  constexpr int kFloat32 = 7;  // CUtensorMapDataType
+  Box box(t, 0, t.address(2 + t.now->count));
+  if (box.map.data_type != kFloat32) fail(t, "unsupported: a TMA reduction of anything but float32");
+  bulk_store(t, box.address, box.bytes(), 128, [box, &t] {
+    box.each(t, [](u8* shared, u8* global) {
+      if (global) *(float*)global += *(float*)shared;
     });
   });
 }
