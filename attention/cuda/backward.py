@@ -7,7 +7,7 @@ import tilelang.language as T
 from attention.cuda import transfers
 from attention.cuda.accumulators import Accumulator
 from attention.cuda.forward import FULL_ROWS
-from attention.cuda.key_tiles import KeyTile, add_atomically, each_key_tile
+from attention.cuda.key_tiles import KeyTile, Step, add_atomically, each_key_tile
 from attention.cuda.transfers import await_loads, publish_shared, shared_tile, start_load
 from attention.operands.gradients import QueryTotals, Worker, backpropagate
 from attention.operands.sequences import RowSet
@@ -35,7 +35,7 @@ class QueryStream:
         self.totals = T.alloc_shared((self.size, TOTALS), "float32")
 
     @T.inline
-    def fetch(self, step: Expr) -> None:
+    def fetch(self, step: Step) -> None:
         """Rows past the last query get a normaliser of 0."""
         args, rows, i = self.tile.scoring.args, self.tile.query_rows(step), T.get_thread_binding()
         start_load(args.q, rows, self.q)
@@ -56,18 +56,17 @@ def _key_tile(spec: CudaBackward, tile: KeyTile) -> None:
     if tile.steps > 0:
         start_load(args.k, tile.rows, k)
         start_load(args.v, tile.rows, v)
-        stream.fetch(0)
+        stream.fetch(tile.step(0))
     dk.zero()
     dv.zero()
-    for step in T.serial(tile.steps):
-        head, queries = tile.queries(step)
+    with tile.each_step() as step:
         await_loads(spec.wgmma)
         T.gemm(k, stream.q, products.buffer, transpose_B=True, clear_accum=True, policy=FULL_ROWS)
         T.gemm(v, stream.dout, dweights.buffer, transpose_B=True, clear_accum=True, policy=FULL_ROWS)
-        tile.mask(products, step, head, queries)
+        tile.mask(products, step)
         for r in T.unroll(products.layout.registers):
             j, i = products.position(r)
-            at, totals = tile.place(head, queries, (j, i)), QueryTotals.at(stream.totals, i)
+            at, totals = step.place(tile.keys, (j, i)), QueryTotals.at(stream.totals, i)
             products[r], dweights[r] = backpropagate(tile.scoring, at, products[r], dweights[r], totals, add_atomically)
         products.store_shared(weights)
         dweights.store_shared(grads)
@@ -76,10 +75,10 @@ def _key_tile(spec: CudaBackward, tile: KeyTile) -> None:
         T.gemm(weights, stream.dout, dv.buffer, policy=FULL_ROWS)
         T.gemm(grads, stream.q, dk.buffer, policy=FULL_ROWS)
         T.sync_threads()
-        if step + 1 < tile.steps:
-            stream.fetch(step + 1)
+        if step.number + 1 < tile.steps:
+            stream.fetch(tile.after(step))
         T.gemm(grads, k, dq.buffer, transpose_A=True, clear_accum=True, policy=FULL_ROWS)
-        _add_rows(dq, args.dq_sums, tile.dq_copy, tile.scoring.queries.rows(queries, head))
+        _add_rows(dq, args.dq_sums, tile.dq_copy, tile.query_rows(step))
 
     dk.scale_rows(dk.row_values(args.scale))
     T.sync_threads()

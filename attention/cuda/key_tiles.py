@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import tilelang.language as T
 
@@ -18,6 +19,17 @@ from fused_softmax.blocks.states import States
 from fused_softmax.runtime.tracing import Buffer, Expr, settled
 
 
+@dataclass(frozen=True)
+class Step:
+    number: Expr
+    head: Expr
+    queries: Span
+
+    def place(self, keys: Span, position: tuple[Expr, Expr]) -> Place:
+        """Tiles of scores are transposed: keys by queries."""
+        return Place(self.head, self.queries.start + position[1], keys.start + position[0])
+
+
 class KeyTile:
     """It takes `steps`: one for each tile of queries, of each head of the group in turn."""
 
@@ -31,33 +43,52 @@ class KeyTile:
         self._visits = Visits.of(scoring.args, scoring.batch, kv_head, quotient(keys.start, spec.keys))
         self.steps = self._visits.count if self._visits else settled(self._per_head * worker.group)
 
-    def queries(self, step: Expr) -> tuple[Expr, Span]:
-        """With their head."""
-        step, size = self._visits.tile(step) if self._visits else step, self.spec.queries
-        start = settled((self._first + remainder(step, self._per_head)) * size)
-        return settled(self._first_head + quotient(step, self._per_head)), Span(start, start + size)
+    def step(self, number: Expr) -> Step:
+        place = self._visits.tile(number) if self._visits else number
+        head, tile = quotient(place, self._per_head), remainder(place, self._per_head)
+        return self._step(number, self._first_head + head, self._first + tile)
 
-    def query_rows(self, step: Expr) -> RowSet:
-        head, queries = self.queries(step)
-        return self.scoring.queries.rows(queries, head)
+    def after(self, step: Step) -> Step:
+        """Without a division, for whose reciprocal there is no register."""
+        if self._visits:
+            return self.step(step.number + 1)
+        tile = quotient(step.queries.stop, self.spec.queries)
+        wraps = tile == self._first + self._per_head
+        return self._step(step.number + 1, step.head + T.Cast("int32", wraps), T.Select(wraps, self._first, tile))
 
-    def place(self, head: Expr, queries: Span, position: tuple[Expr, Expr]) -> Place:
-        """Tiles of scores are transposed: keys by queries."""
-        return Place(head, queries.start + position[1], self.keys.start + position[0])
+    @contextmanager
+    def each_step(self) -> Iterator[Step]:
+        head, start = settled(self._first_head), settled(self._first * self.spec.queries)
+        with T.unroll(self.steps, unroll_factor=1) as number:  # nvcc would unroll a helper's loop, and spill
+            if self._visits:
+                yield self.step(number)
+                return
+            step = Step(number, head, Span(start, start + self.spec.queries))
+            yield step
+            following = self.after(step)
+            T.buffer_store(head.buffer, following.head, [0])
+            T.buffer_store(start.buffer, following.queries.start, [0])
+
+    def query_rows(self, step: Step) -> RowSet:
+        return self.scoring.queries.rows(step.queries, step.head)
 
     @T.inline
-    def mask(self, products: Accumulator, step: Expr, head: Expr, queries: Span) -> None:
+    def mask(self, products: Accumulator, step: Step) -> None:
         """Only a tile on a boundary pays for the band."""
         scoring = self.scoring
-        if scoring.asks_mask_mod(self._visits, step):
+        if scoring.asks_mask_mod(self._visits, step.number):
             for r in T.unroll(products.layout.registers):
-                products[r] = scoring.through_mask_mod(products[r], self.place(head, queries, products.position(r)))
-        if not scoring.mask.keeps_all(queries, Span(self.keys.start, self.keys.start + self.spec.keys)):
-            seen_by = T.meta_var(self._seen_by(products, queries))
+                products[r] = scoring.through_mask_mod(products[r], step.place(self.keys, products.position(r)))
+        if not scoring.mask.keeps_all(step.queries, Span(self.keys.start, self.keys.start + self.spec.keys)):
+            seen_by = T.meta_var(self._seen_by(products, step.queries))
             for r in T.unroll(products.layout.registers):
                 first, stop = T.meta_var(seen_by[products.layout.slot(r)])
                 column = T.meta_var(products.layout.position(0, r)[1])
                 products[r] = T.Select(T.bitwise_and(first <= column, column < stop), products[r], MINUS_INFINITY)
+
+    def _step(self, number: Expr, head: Expr, tile: Expr) -> Step:
+        start = settled(tile * self.spec.queries)
+        return Step(number, settled(head), Span(start, start + self.spec.queries))
 
     def _seen_by(self, products: Accumulator, queries: Span) -> States:
         """For each of a thread's keys, the span of queries, counted from the thread's first."""

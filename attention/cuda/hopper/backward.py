@@ -7,7 +7,7 @@ import tilelang.language as T
 from attention.cuda.accumulators import Accumulator
 from attention.cuda.hopper.pipelines import Pipeline, TileRing
 from attention.cuda.hopper.roles import Roles, await_product
-from attention.cuda.key_tiles import KeyTile, add_atomically, each_key_tile
+from attention.cuda.key_tiles import KeyTile, Step, add_atomically, each_key_tile
 from attention.cuda.transfers import assume_aligned, pass_options, store
 from attention.operands.gradients import QueryTotals, Worker, differentiate, recompute
 from attention.operands.signature import backward_parameters
@@ -63,30 +63,25 @@ def _on_each_tile(spec: HopperBackward, worker: Worker, shared: Shared, work: An
         past_steps += tile.steps
 
 
-def _rolled(count: Expr) -> Any:
-    """nvcc would unroll the loop, and a helper has no registers for that."""
-    return T.unroll(count, unroll_factor=1)
-
-
 @T.macro
 def _produce(tile: KeyTile, shared: Shared, past_tiles: Expr, past_steps: Expr) -> None:
     args = tile.scoring.args
     shared.k.load(past_tiles, args.k, tile.rows)
     shared.v.load(past_tiles, args.v, tile.rows)
-    for step in _rolled(tile.steps):
+    with tile.each_step() as step:
         rows = tile.query_rows(step)
         for ring, tensor in [(shared.q, args.q), (shared.totals, args.totals), (shared.dout, args.dout)]:
-            ring.load(past_steps + step, tensor, rows)
+            ring.load(past_steps + step.number, tensor, rows)
 
 
 @T.macro
 def _add_dq(tile: KeyTile, shared: Shared, past_tiles: Expr, past_steps: Expr) -> None:
     sums, (rows, width) = T.meta_var((tile.scoring.args.dq_sums, shared.dq.shape))
-    for step in _rolled(tile.steps):
+    with tile.each_step() as step:
         slot, first, head = tile.query_rows(step).index(0)
-        shared.dq_handover.wait(past_steps + step)
+        shared.dq_handover.wait(past_steps + step.number)
         T.atomic_add(sums[tile.dq_copy, slot, first : first + rows, head, 0:width], shared.dq, use_tma=True)
-        shared.dq_handover.release(past_steps + step)
+        shared.dq_handover.release(past_steps + step.number)
     T.tma_store_wait(read=False)  # the next tile adds to the same elements, and the order must be fixed
 
 
@@ -100,8 +95,8 @@ def _consume(tile: KeyTile, shared: Shared, past_tiles: Expr, past_steps: Expr) 
         ring.wait(past_tiles)
         if spec.variant.is_ragged:
             ring.clear_from(past_tiles, tile.rows.count)
-    for step in T.serial(tile.steps):
-        _step(tile, shared, step, past_steps + step, dk, dv)
+    with tile.each_step() as step:
+        _step(tile, shared, step, past_steps + step.number, dk, dv)
 
     dk.scale_rows(dk.row_values(args.scale))
     shared.roles.sync_consumers()
@@ -116,13 +111,12 @@ def _consume(tile: KeyTile, shared: Shared, past_tiles: Expr, past_steps: Expr) 
 
 
 @T.macro
-def _step(tile: KeyTile, shared: Shared, step: Expr, n: Expr, dk: MmaFragment, dv: MmaFragment) -> None:
+def _step(tile: KeyTile, shared: Shared, step: Step, n: Expr, dk: MmaFragment, dv: MmaFragment) -> None:
     """Each pass over the registers runs under a product that was started before it. Rings are at step `n`."""
     spec, scoring, roles, q, dout = tile.spec, tile.scoring, shared.roles, shared.q, shared.dout
     products, dweights, probabilities = [Accumulator(spec.keys, spec.queries) for _ in range(3)]
     weights, grads = [MmaFragment(spec.keys, spec.queries, spec.variant.dtype) for _ in range(2)]
-    dq, (head, queries) = Accumulator(q.rows, q.width), tile.queries(step)
-    count = scoring.queries.rows(queries, head).count
+    dq, count = Accumulator(q.rows, q.width), tile.query_rows(step).count
     if spec.variant.has("cu_seqlens_q"):
         for ring in [q, shared.totals, dout]:
             ring.clear_from(n, count)
@@ -131,10 +125,10 @@ def _step(tile: KeyTile, shared: Shared, step: Expr, n: Expr, dk: MmaFragment, d
     roles.start_product(dweights, shared.v.buffer, dout.arrived(n), transpose_b=True, clear=True)
     stage = shared.totals.wait(n)
     await_product(products, later=1)
-    tile.mask(products, step, head, queries)
+    tile.mask(products, step)
     for r in T.unroll(products.layout.registers):
         j, i = products.position(r)
-        at, totals = tile.place(head, queries, (j, i)), QueryTotals.at(shared.totals.buffer, stage, i)
+        at, totals = step.place(tile.keys, (j, i)), QueryTotals.at(shared.totals.buffer, stage, i)
         probability, dropout = recompute(scoring, at, products[r], totals)
         probabilities[r], weights[r] = probability, probability * dropout
 
@@ -142,7 +136,7 @@ def _step(tile: KeyTile, shared: Shared, step: Expr, n: Expr, dk: MmaFragment, d
     await_product(dweights, later=1)
     for r in T.unroll(products.layout.registers):
         j, i = products.position(r)
-        at, totals = tile.place(head, queries, (j, i)), QueryTotals.at(shared.totals.buffer, stage, i)
+        at, totals = step.place(tile.keys, (j, i)), QueryTotals.at(shared.totals.buffer, stage, i)
         recomputed = T.meta_var((probabilities[r], T.Select(scoring.survives(at), scoring.survivor_scale, 0.0)))
         grads[r] = differentiate(scoring, at, products[r], recomputed, dweights[r], totals, add_atomically)
     shared.totals.release(n)

@@ -8,7 +8,7 @@ from fused_softmax.runtime.tracing import Buffer, Expr, settled, when
 from fused_softmax.runtime.wgmma import start_wgmma
 
 # Consumer threads -> registers of (a consumer, a helper). Together they are what the block is launched with.
-_REGISTERS = {256: (232, 40), 384: (160, 32)}
+_REGISTERS = {256: (240, 24), 384: (160, 32)}
 _ALL_CONSUMERS, _FIRST_TURN = 1, 2  # named barriers; 0 is the whole block's
 
 
