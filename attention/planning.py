@@ -25,8 +25,7 @@ def forward(variant: Variant, dims: tuple[int, int], target: Target) -> CpuSpec 
     if isinstance(target, Cpu):
         return specs.CpuForward(variant, _pairs(variant, target), *_cpu_tile(variant))
     # TMA fills with zeros only past the tensor's end, and a NaN past a sequence's end must not be loaded.
-    ragged = ("cu_seqlens_k", "cache_seqlens", "cache_leftpad", "cache_batch_idx", "block_table")
-    tma = target.has_wgmma and not any(map(variant.has, (*ragged, "visits")))
+    tma = target.has_wgmma and not variant.is_ragged and not variant.has("visits")
     plain = not variant.optional and not variant.softcap and not variant.has_mods
     table = _FORWARD_WGMMA if target.has_wgmma else _FORWARD_MMA_PLAIN if plain else _FORWARD_MMA
     pitch, value_pitch = (tile_pitch(dim, target.has_wgmma) for dim in dims)
@@ -38,8 +37,8 @@ def forward(variant: Variant, dims: tuple[int, int], target: Target) -> CpuSpec 
 def backward(variant: Variant, dims: tuple[int, int], target: Target) -> CpuSpec | CudaSpec:
     if isinstance(target, Cpu):
         return specs.CpuBackward(variant, _pairs(variant, target), *_cpu_tile(variant))
-    both = sum(map(tile_pitch, dims))  # besides: three floats a query, and two padded tiles of scores
-    tiles = _fitting(_BACKWARD, dims, target, both + 6, both + 2 * specs.GPU_VECTOR, per_score=2)
+    both = sum(map(tile_pitch, dims))  # besides: a query's totals, and two padded tiles of scores
+    tiles = _fitting(_BACKWARD, dims, target, both + 2 * specs.TOTALS, both + 2 * specs.GPU_VECTOR, per_score=2)
     return specs.CudaBackward(variant, *dims, *tiles)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tilelang.language as T
 
@@ -103,9 +103,16 @@ class KeyTile:
 @contextmanager
 def each_key_tile(spec: CudaSpec, worker: Worker) -> Iterator[KeyTile]:
     with T.serial(worker.units) as unit:
-        scoring, kv_head = worker.unit(unit)
-        with T.serial(worker.turns(scoring.keys.length, spec.keys)) as turn:
-            yield KeyTile(spec, worker, scoring, kv_head, worker.tile(turn, scoring.keys.length, spec.keys))
+        length = worker.unit(unit)[0].keys.length
+        with T.serial(worker.turns(length, spec.keys)) as turn:
+            scoring, kv_head = (worker if spec.tma else _afresh(worker)).unit(unit)
+            yield KeyTile(spec, worker, scoring, kv_head, worker.tile(turn, length, spec.keys))
+
+
+def _afresh(worker: Worker) -> Worker:
+    """nvcc cannot lift a shuffle out of a loop. It would otherwise keep every tensor's address, and spill."""
+    batch, head = (settled(T.shfl_sync(first, 0)) for first in (worker.first_batch, worker.first_head))
+    return replace(worker, first_batch=batch, first_head=head)
 
 
 @T.macro
