@@ -1,6 +1,8 @@
 """Chooses kernels, their tiles and the division of work, from shapes and the machine alone."""
 
+import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from attention import specs
@@ -8,45 +10,77 @@ from attention.problem import LARGEST_TILE
 from attention.specs import CpuSpec, CudaSpec, Variant, tile_pitch
 from fused_softmax.runtime.targets import Cpu, Gpu, Target
 
-# The widest head of a class -> (queries, keys, threads). The first that fits the shared memory is taken.
+# The widest head of a class -> (queries, keys, threads). The first that fits the shared memory is the default.
 Tiles = dict[int, list[tuple[int, int, int]]]
 _FORWARD_WGMMA: Tiles = {128: [(128, 128, 256)], 256: [(128, 64, 256), (128, 32, 256)]}
 _FORWARD_MMA: Tiles = {256: [(128, 64, 256), (64, 64, 128), (64, 32, 128)]}
 _FORWARD_MMA_PLAIN: Tiles = {96: [(128, 64, 128)], **_FORWARD_MMA}  # 32 rows a warp leave no spare register
 _BACKWARD: Tiles = {128: [(64, 128, 256), (64, 64, 256)], 256: [(64, 64, 256), (32, 32, 128)]}
-_DECODE: Tiles = {256: [(64, 64, 128), (64, 32, 128)]}
+_DECODE: Tiles = {128: [(64, 64, 128), (64, 128, 128)], 256: [(64, 64, 128), (64, 32, 128)]}
+# These have not passed on real hardware, so only a tuning table selects them.
+_HOPPER_FORWARD = {
+    64: [(192, 128, 384), (128, 128, 256)],
+    128: [(128, 128, 256), (128, 176, 256)],
+    256: [(128, 80, 256), (128, 64, 256)],
+}
+_HOPPER_BACKWARD = {64: [(128, 128, 256)], 128: [(64, 128, 256)]}
+
+# The optional tensors of the variants that the tuner tries. No other variant takes their winners.
+TUNED_STORAGE = {
+    "dense": (),
+    "packed": (("cu_seqlens_q", "int32"), ("cu_seqlens_k", "int32")),
+    "cached": (("cache_seqlens", "int32"),),
+}
 
 _GPU_BLOCKS = 512  # enough to fill any GPU a few times
+_L2_BYTES = 2**25  # that keys and values may take
 _MOST_SPLITS = 64
 _MOST_COPIES = 16  # of a gradient, in a deterministic backward pass
 
 
-def forward(variant: Variant, dims: tuple[int, int], target: Target) -> CpuSpec | CudaSpec:
+def forward(
+    variant: Variant, dims: tuple[int, int], target: Target, banded: bool = False
+) -> CpuSpec | CudaSpec:
     if isinstance(target, Cpu):
         return specs.CpuForward(variant, _pairs(variant, target), *_cpu_tile(variant))
-    # TMA fills with zeros only past the tensor's end, and a NaN past a sequence's end must not be loaded.
-    tma = target.has_wgmma and not variant.is_ragged and not variant.has("visits")
-    plain = not variant.optional and not variant.softcap and not variant.has_mods
-    table = _FORWARD_WGMMA if target.has_wgmma else _FORWARD_MMA_PLAIN if plain else _FORWARD_MMA
-    pitch, value_pitch = (tile_pitch(dim, target.has_wgmma) for dim in dims)
-    per_query = pitch + (value_pitch if value_pitch > pitch else 0)
-    tiles = _fitting(table, dims, target, per_query, per_key=(pitch + value_pitch) * (2 if tma else 1))
-    return specs.CudaForward(variant, *dims, *tiles, wgmma=target.has_wgmma, tma=tma)
+    return _chosen("forward", variant, dims, target, banded)
 
 
-def backward(variant: Variant, dims: tuple[int, int], target: Target) -> CpuSpec | CudaSpec:
+def backward(
+    variant: Variant, dims: tuple[int, int], target: Target, banded: bool = False
+) -> CpuSpec | CudaSpec:
     if isinstance(target, Cpu):
         return specs.CpuBackward(variant, _pairs(variant, target), *_cpu_tile(variant))
-    both = sum(map(tile_pitch, dims))  # besides: a query's totals, and two padded tiles of scores
-    tiles = _fitting(_BACKWARD, dims, target, both + 2 * specs.TOTALS, both + 2 * specs.GPU_VECTOR, per_score=2)
-    return specs.CudaBackward(variant, *dims, *tiles)
+    return _chosen("backward", variant, dims, target, banded)
 
 
 def decode(variant: Variant, dims: tuple[int, int], target: Target) -> CpuSpec | CudaSpec:
     if isinstance(target, Cpu):
         return specs.CpuDecode(variant, paired=False, queries=8, keys=256)
-    pitch, value_pitch = map(tile_pitch, dims)
-    return specs.CudaDecode(variant, *dims, *_fitting(_DECODE, dims, target, pitch, pitch + value_pitch))
+    return _chosen("decode", variant, dims, target, False)
+
+
+def case_name(program: str, variant: Variant, dims: tuple[int, int], banded: bool) -> str:
+    """The entry of a tuning table, if there can be one. It has no length: a new one must compile nothing."""
+    for storage, optional in TUNED_STORAGE.items():
+        if variant == Variant(variant.dtype, optional) and dims[0] == dims[1]:
+            return f"attention {program}, {variant.dtype}, dim {dims[0]}, {storage}, {'causal' if banded else 'full'}"
+    return ""
+
+
+def candidates(program: str, variant: Variant, dims: tuple[int, int], gpu: Gpu) -> dict[str, CudaSpec]:
+    """By the names that tuning tables store. The first is the default."""
+    kernels = {"forward": _gpu_forward, "backward": _gpu_backward, "decode": _gpu_decode}[program]
+    return {
+        f"{'hand-scheduled' if isinstance(spec, specs.HopperSpec) else 'portable'} "
+        f"{spec.queries}x{spec.keys} on {spec.threads}": spec
+        for spec in kernels(variant, dims, gpu)
+    }
+
+
+def heads_abreast(heads: int, bytes_per_head: float) -> int:
+    """How many heads' tiles a GPU takes in order of length: as many as share the L2, in equal sections."""
+    return math.ceil(heads / math.ceil(heads / max(_L2_BYTES // bytes_per_head, 1)))
 
 
 def decodes(queries: int, num_splits: int, target: Target) -> bool:
@@ -94,11 +128,46 @@ def _pairs(variant: Variant, cpu: Cpu) -> bool:
     return variant.dtype == "bfloat16" and cpu.simd == "avx512_bf16"
 
 
+@functools.lru_cache(maxsize=256)
+def _chosen(program: str, variant: Variant, dims: tuple[int, int], gpu: Gpu, banded: bool) -> CudaSpec:
+    if fitting := candidates(program, variant, dims, gpu):
+        return gpu.choose(case_name(program, variant, dims, banded), fitting)
+    raise RuntimeError(f"{gpu} has too little shared memory for heads of {max(dims)}: use smaller heads")
+
+
+def _gpu_forward(variant: Variant, dims: tuple[int, int], gpu: Gpu) -> Iterator[CudaSpec]:
+    # TMA fills with zeros only past the tensor's end, and a NaN past a sequence's end must not be loaded.
+    tma = gpu.has_wgmma and not variant.is_ragged and not variant.has("visits")
+    plain = not variant.optional and not variant.softcap and not variant.has_mods
+    table = _FORWARD_WGMMA if gpu.has_wgmma else _FORWARD_MMA_PLAIN if plain else _FORWARD_MMA
+    pitch, value_pitch = (tile_pitch(dim, gpu.has_wgmma) for dim in dims)
+    per_query = pitch + (value_pitch if value_pitch > pitch else 0)
+    for tiles in _fitting(table, dims, gpu, per_query, per_key=(pitch + value_pitch) * (2 if tma else 1)):
+        yield specs.CudaForward(variant, *dims, *tiles, wgmma=gpu.has_wgmma, tma=tma)
+    if gpu.has_wgmma:
+        yield from (specs.HopperForward(variant, *dims, *tiles) for tiles in _HOPPER_FORWARD.get(dims[0], ()))
+
+
+def _gpu_backward(variant: Variant, dims: tuple[int, int], gpu: Gpu) -> Iterator[CudaSpec]:
+    both = sum(map(tile_pitch, dims))  # besides: a query's totals, and two padded tiles of scores
+    for tiles in _fitting(_BACKWARD, dims, gpu, both + 2 * specs.TOTALS, both + 2 * specs.GPU_VECTOR, 2):
+        yield specs.CudaBackward(variant, *dims, *tiles)
+    if gpu.has_wgmma:
+        yield from (
+            specs.HopperBackward(variant, *dims, *tiles) for tiles in _HOPPER_BACKWARD.get(dims[0], ())
+        )
+
+
+def _gpu_decode(variant: Variant, dims: tuple[int, int], gpu: Gpu) -> Iterator[CudaSpec]:
+    pitch, value_pitch = map(tile_pitch, dims)
+    for tiles in _fitting(_DECODE, dims, gpu, pitch, pitch + value_pitch):
+        yield specs.CudaDecode(variant, *dims, *tiles)
+
+
 def _fitting(
     table: Tiles, dims: tuple[int, int], gpu: Gpu, per_query: int, per_key: int, per_score: int = 0
-) -> tuple[int, int, int]:
+) -> Iterator[tuple[int, int, int]]:
     """The counts are of 16-bit elements in shared memory."""
     for queries, keys, threads in next(tiles for widest, tiles in table.items() if max(dims) <= widest):
         if 2 * (queries * per_query + keys * per_key + queries * keys * per_score) <= gpu.shared_bytes:
-            return queries, keys, threads
-    raise RuntimeError(f"{gpu} has too little shared memory for heads of {max(dims)}: use smaller heads")
+            yield queries, keys, threads

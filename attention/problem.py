@@ -79,3 +79,8 @@ def scales_first(problem: Problem) -> bool:
 def shift_scale(problem: Problem) -> float:
     """What turns a kernel's `shift` into the largest score."""
     return 1.0 if scales_first(problem) else problem.scale
+
+
+def is_banded(problem: Problem) -> bool:
+    """Causal, or with a window."""
+    return min(problem.left, problem.right) < UNBOUNDED

@@ -163,6 +163,6 @@ def _sizes_and_strides(geometry: Geometry, tiling: Tiling) -> dict[str, float]:
         "tile_cols": tiling.cols,
         "parts": tiling.parts,
         "part_cols": tiling.part_cols,
-        "copies": tiling.parts,
+        "copies": tiling.copies,
         "threads": min(busy, tiling.blocks(geometry) * tiling.parts),
     }

@@ -46,7 +46,8 @@ class Plan:
     def tile(self) -> tuple[int, int]:
         """The rows and columns that are on chip at a time."""
         row_by_row = isinstance(self._spec, CpuRows) and not self._spec.across
-        return 1 if row_by_row else self._tiling.rows, self._tiling.cols
+        blocks = self._spec.cluster if isinstance(self._spec, CudaRows) else 1
+        return 1 if row_by_row else self._tiling.rows, self._tiling.cols * blocks
 
     @property
     def vectors(self) -> str:

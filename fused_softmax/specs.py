@@ -108,3 +108,5 @@ class CudaRows(RowKernel):
     vector: int
     aligned: tuple[str, ...]  # the operands that move in vectors
     bounds: str  # which tiles test for the end of the row: "none", all ("masked") or the last ("branched")
+    peels: bool = False  # rows begin or end inside a vector, and those few elements move one to a lane
+    cluster: int = 1  # the blocks that share a row, with one tile each

@@ -14,6 +14,12 @@ def seeded():
 
 
 @pytest.fixture
+def tables(tmp_path, monkeypatch):
+    """An empty folder of tuning tables."""
+    monkeypatch.setenv("FUSED_SOFTMAX_TUNING", str(tmp_path))
+
+
+@pytest.fixture
 def poisoned(monkeypatch):
     """Outputs start as NaN, so that an element that no kernel writes is seen."""
     new_empty = torch.Tensor.new_empty

@@ -26,6 +26,7 @@ def run(*arguments):
             "Rank 1 of 2",
         ),
         ("benchmarks --only cumsum", "Speed-up"),
+        ("fused_softmax tune --emulate sm_90a --only 1024", "nothing is stored"),
     ],
 )
 def test_command(command, expected):

@@ -67,7 +67,9 @@ def _key_tile(spec: CudaBackward, tile: KeyTile) -> None:
         for r in T.unroll(products.layout.registers):
             j, i = products.position(r)
             at, totals = step.place(tile.keys, (j, i)), QueryTotals.at(stream.totals, i)
-            products[r], dweights[r] = backpropagate(tile.scoring, at, products[r], dweights[r], totals, add_atomically)
+            products[r], dweights[r] = backpropagate(
+                tile.scoring, at, products[r], dweights[r], totals, add_atomically
+            )
         products.store_shared(weights)
         dweights.store_shared(grads)
         publish_shared(spec.wgmma)

@@ -54,7 +54,9 @@ class KeyTile:
             return self.step(step.number + 1)
         tile = quotient(step.queries.stop, self.spec.queries)
         wraps = tile == self._first + self._per_head
-        return self._step(step.number + 1, step.head + T.Cast("int32", wraps), T.Select(wraps, self._first, tile))
+        return self._step(
+            step.number + 1, step.head + T.Cast("int32", wraps), T.Select(wraps, self._first, tile)
+        )
 
     @contextmanager
     def each_step(self) -> Iterator[Step]:
@@ -78,13 +80,17 @@ class KeyTile:
         scoring = self.scoring
         if scoring.asks_mask_mod(self._visits, step.number):
             for r in T.unroll(products.layout.registers):
-                products[r] = scoring.through_mask_mod(products[r], step.place(self.keys, products.position(r)))
+                products[r] = scoring.through_mask_mod(
+                    products[r], step.place(self.keys, products.position(r))
+                )
         if not scoring.mask.keeps_all(step.queries, Span(self.keys.start, self.keys.start + self.spec.keys)):
             seen_by = T.meta_var(self._seen_by(products, step.queries))
             for r in T.unroll(products.layout.registers):
                 first, stop = T.meta_var(seen_by[products.layout.slot(r)])
                 column = T.meta_var(products.layout.position(0, r)[1])
-                products[r] = T.Select(T.bitwise_and(first <= column, column < stop), products[r], MINUS_INFINITY)
+                products[r] = T.Select(
+                    T.bitwise_and(first <= column, column < stop), products[r], MINUS_INFINITY
+                )
 
     def _step(self, number: Expr, head: Expr, tile: Expr) -> Step:
         start = settled(tile * self.spec.queries)
@@ -92,7 +98,10 @@ class KeyTile:
 
     def _seen_by(self, products: Accumulator, queries: Span) -> States:
         """For each of a thread's keys, the span of queries, counted from the thread's first."""
-        spans, origin = States.like((queries.start,) * 2, products.slots), queries.start + products.position(0)[1]
+        spans, origin = (
+            States.like((queries.start,) * 2, products.slots),
+            queries.start + products.position(0)[1],
+        )
         with products.each_slot() as slot:
             key = self.keys.start + products.row(slot)
             span = self.scoring.queries_that_see(Span(key, key + 1))

@@ -16,7 +16,11 @@ QUERIES, THREADS = 32, 128
 
 def row_dots(spec: CudaRowDots) -> PrimFunc:
     declare = Declarer(on_cpu=False)
-    parameters = {**declare.rows("out dout", 4, spec.dtype), **declare.rows("shift normaliser delta", 3, "float32"), **declare.rows("totals", 4, "float32", TOTALS),}
+    parameters = {
+        **declare.rows("out dout", 4, spec.dtype),
+        **declare.rows("shift normaliser delta", 3, "float32"),
+        **declare.rows("totals", 4, "float32", TOTALS),
+    }
 
     @program(parameters, {"tl.disable_safe_memory_legalize": True})
     def row_dots(args: Any) -> None:

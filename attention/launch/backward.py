@@ -10,7 +10,7 @@ from attention import planning, specs
 from attention.launch import fitting
 from attention.launch.forward import Attended
 from attention.launch.visits import visits_of
-from attention.problem import Problem, batch_size
+from attention.problem import Problem, batch_size, is_banded
 from attention.specs import CpuSpec, CudaSpec
 from fused_softmax.runtime.spec import dtype_name
 from fused_softmax.runtime.targets import Cpu, Target, run, threads_for
@@ -42,7 +42,7 @@ def backward(
     arguments = {**fitting.arguments_of(problem, target), **saved._asdict(), "delta": delta}
     arguments |= {"out": fitting.readable(saved.out, target), "dout": fitting.readable(dout, target)}
     variant = fitting.variant_of(problem, **({record: delta} if record else {}))
-    spec = planning.backward(variant, fitting.head_dims(arguments), target)
+    spec = planning.backward(variant, fitting.head_dims(arguments), target, is_banded(problem))
     exclusive = (
         isinstance(target, Cpu) or problem.deterministic or torch.are_deterministic_algorithms_enabled()
     )

@@ -9,7 +9,7 @@ from attention import planning, specs
 from attention.launch import fitting
 from attention.launch.contents import check_contents
 from attention.launch.visits import visits_of
-from attention.problem import Problem, key_capacity
+from attention.problem import Problem, batch_size, is_banded, key_capacity
 from fused_softmax.runtime.spec import dtype_name
 from fused_softmax.runtime.targets import Cpu, Target, run, target_of, threads_for
 
@@ -38,9 +38,10 @@ def forward(problem: Problem) -> Attended:
     ]
     results = Attended(out, *rows)
     if not fitting.is_empty(problem):
-        spec = planning.forward(fitting.variant_of(problem), dims, target)
+        spec = planning.forward(fitting.variant_of(problem), dims, target, is_banded(problem))
         threads = threads_for(heads * max(slots * math.ceil(queries / spec.queries), arguments["batch"]))
         arguments |= {**results._asdict(), "visits": visits_of(problem, spec), "threads": threads}
+        arguments["heads_abreast"] = _heads_abreast(problem, target)
         _run_watching_mods(target, spec, arguments, results.lse)
     elif problem.sink is not None:
         results.lse.copy_(problem.sink[:, None])
@@ -82,6 +83,18 @@ def merge(outs: torch.Tensor, lses: torch.Tensor, dtype: torch.dtype) -> tuple[t
         arguments = {"outs": fitting.with_contiguous_rows(outs), "lses": lses, "out": out, "lse": lse}
         run(target, spec, {**arguments, "threads": threads_for(math.ceil(outs.numel() / _MERGED_PER_THREAD))})
     return out, lse
+
+
+def _heads_abreast(problem: Problem, target: Target) -> int:
+    if isinstance(target, Cpu) or not is_banded(problem):
+        return 1
+    k, v, heads = problem.k, problem.v, problem.q.shape[2]
+    per_head = (
+        max(problem.max_seqlen_k, 1) * (k.shape[3] + v.shape[3]) * k.element_size() * k.shape[2] / heads
+    )
+    return planning.heads_abreast(
+        heads * (batch_size(problem) if problem.cu_seqlens_q is None else 1), per_head
+    )
 
 
 def _run_watching_mods(target: Target, spec: Any, arguments: dict[str, Any], lse: torch.Tensor) -> None:

@@ -100,16 +100,15 @@ def forward_tasks(args: Any, variant: Variant, size: int) -> Expr:
 
 
 def forward_tile(task: Expr, args: Any, variant: Variant, size: int) -> QueryTile:
-    """Neighbouring tasks share their keys, and a sequence's last tile, the longest if causal, comes first."""
+    """A sequence's last tile, the longest if causal, comes first."""
     queries, heads = args.q.shape[1:3]
     if variant.has("cu_seqlens_q"):
-        per_head = quotient(queries, size) + args.batch
-        head, number = settled(quotient(task, per_head)), settled(remainder(task, per_head))
+        head, number = _in_sections(task, heads, quotient(queries, size) + args.batch, args.heads_abreast)
         batch = _sequence_with_tile(args, number, size)
         from_end = number - _first_tile(args, batch, size)
     else:
-        from_end, rest = remainder(task, tiles_in(queries, size)), quotient(task, tiles_in(queries, size))
-        batch, head = settled(quotient(rest, heads)), settled(remainder(rest, heads))
+        entry, from_end = _in_sections(task, args.batch * heads, tiles_in(queries, size), args.heads_abreast)
+        batch, head = settled(quotient(entry, heads)), settled(remainder(entry, heads))
 
     scoring = Scoring.of(args, variant, batch)
     tile = tiles_in(scoring.queries.length, size) - 1 - from_end
@@ -164,6 +163,13 @@ def decode_tile(
         entry,
         first,
     )
+
+
+def _in_sections(task: Expr, heads: Expr, tiles: Expr, abreast: Expr) -> tuple[Expr, Expr]:
+    """A head and a tile of it. The heads of a section all get a tile before any gets its next."""
+    first = settled(quotient(task, abreast * tiles) * abreast)
+    place, count = settled(task - first * tiles), settled(minimum(abreast, heads - first))
+    return settled(first + remainder(place, count)), settled(quotient(place, count))
 
 
 def _first_tile(args: Any, batch: Expr, size: int) -> Expr:

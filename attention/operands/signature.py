@@ -51,6 +51,7 @@ def forward_parameters(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
         **_problem(spec),
         **declare.rows("out", 4, spec.variant.dtype, value_dim),
         **declare.rows("lse shift normaliser", 3, "float32"),
+        **integers("heads_abreast"),
     }
 
 

@@ -1,8 +1,7 @@
 """Any row operation on a GPU. A piece is a tile in registers."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import tilelang.language as T
@@ -11,20 +10,27 @@ from fused_softmax.blocks.collectives import all_reduce, exclusive_scan
 from fused_softmax.blocks.reducers import Reducer
 from fused_softmax.blocks.scalars import all_of, quotient
 from fused_softmax.blocks.states import State, States, choose
-from fused_softmax.cuda.seating import Seating
+from fused_softmax.cuda.cluster import Cluster
+from fused_softmax.cuda.seating import Seating, Stretch
 from fused_softmax.engine.operands import Operands, block_count, parameters
 from fused_softmax.engine.operations import operation_for
 from fused_softmax.engine.walk import Element, Walk
 from fused_softmax.runtime.storage import narrowed, widened
 from fused_softmax.runtime.targets import VECTOR_BYTES
-from fused_softmax.runtime.tracing import Expr, PrimFunc, program, settled, when
+from fused_softmax.runtime.tracing import Buffer, Expr, PrimFunc, program, settled, when
 from fused_softmax.specs import CudaRows
 
 
 def row_kernel(spec: CudaRows) -> PrimFunc:
-    @program(parameters(spec), {"tl.disable_safe_memory_legalize": True})  # the walk checks its own bounds
+    options = {
+        "tl.disable_safe_memory_legalize": True,  # the walk checks its own bounds
+        "tl.disable_shared_memory_reuse": spec.cluster > 1,  # a peer may write before its turn here
+    }
+
+    @program(parameters(spec), options)
     def row_kernel(args: Any) -> None:
-        with T.Kernel(T.cast(block_count(spec, args), "int32"), threads=spec.tile.threads) as block:
+        blocks = T.cast(block_count(spec, args), "int32")
+        with T.Kernel(blocks, threads=spec.tile.threads, cluster_dims=spec.cluster) as block:
             _Registers(spec, args, block).run()
 
     return row_kernel
@@ -37,7 +43,9 @@ class _Registers(Walk):
         self.slots, self.lanes, self.place = self.seating.slots, spec.tile.lanes, self.seating.place
         self.tile_cols, self._masked = spec.tile.cols, spec.bounds == "masked"
         self._rows = self.operands.row_count
-        self._kept = T.alloc_local((self.seating.registers,), self.dtype) if self.keeps else None
+        self._registers = self.seating.registers + spec.peels
+        self._kept = T.alloc_local((self._registers,), self.dtype) if self.keeps else None
+        self._cluster = Cluster(spec.cluster) if spec.cluster > 1 else None
 
     def each_slot(self) -> Any:
         return T.unroll(self.slots)
@@ -56,16 +64,10 @@ class _Registers(Walk):
 
     def load(self, start: Expr, count: Expr) -> None:
         """Nothing is converted before the last load, so that all are in flight together."""
-        self.start, self._count, self._raw = start, count, {}
+        first = self.operands.offset("x", self.row(0)[0], start) if self.spec.peels else 0
+        self.start, self._stretch = start, Stretch(self.spec, self.seating, first, count, self._masked)
         self._beyond = self.operands.beyond_diagonal(self.operands.first_row, start)
-        for name in self.task.inputs:
-            buffer = self.operands.buffer(name)
-            raw = self._raw[name] = T.alloc_local((self.seating.registers,), buffer.dtype)
-            with self._each_vector(name) as (first, width, offset, exists):
-                with T.unroll(width) as i:
-                    T.buffer_store(raw, T.cast(0, raw.dtype), [first + i])
-                with when(exists), T.vectorized(width) as i:
-                    T.buffer_store(raw, buffer[offset + i], [first + i])
+        self._raw = {name: self._load(name) for name in self.task.inputs}
 
     def fold(self, reducer: Reducer, term: Callable[[Any], State]) -> States:
         states = self._fold_own(reducer, term)
@@ -75,15 +77,20 @@ class _Registers(Walk):
 
     def join_lanes(self, reducer: Reducer, shares: States) -> None:
         all_reduce(shares, reducer.combine, self.lanes, self.seating.stride)
+        if self._cluster:
+            self._cluster.all_reduce(shares, reducer.combine)
 
     def write(self, result: Callable[[Element], Expr]) -> None:
         buffer = self.operands.buffer("out")
-        with self._each_vector("out") as (first, width, offset, exists):
+
+        def store(first: Expr, width: int, offset: Expr, exists: Expr) -> None:
             raw = T.alloc_local((width,), buffer.dtype)
             with T.unroll(width) as i:
                 T.buffer_store(raw, narrowed(result(self._element(first + i)), buffer.dtype), [i])
             with when(exists), T.vectorized(width) as i:
                 T.buffer_store(buffer, raw[i], [offset + i])
+
+        self._each_vector("out", store)
 
     def scan(self, reducer: Reducer, carries: States) -> None:
         """A lane's columns are adjacent, and its registers hold them in order."""
@@ -99,17 +106,30 @@ class _Registers(Walk):
 
         self.write(advance)
 
+    def _load(self, name: str) -> Buffer:
+        buffer = self.operands.buffer(name)
+        raw = T.alloc_local((self._registers,), buffer.dtype)
+
+        def load(first: Expr, width: int, offset: Expr, exists: Expr) -> None:
+            with T.unroll(width) as i:
+                T.buffer_store(raw, T.cast(0, raw.dtype), [first + i])
+            with when(exists), T.vectorized(width) as i:
+                T.buffer_store(raw, buffer[offset + i], [first + i])
+
+        self._each_vector(name, load)
+        return raw
+
     def _fold_own(self, reducer: Reducer, term: Callable[[Any], State]) -> States:
         states = States.filled(reducer.identity, self.slots)
-        with T.unroll(self.seating.registers) as register:
+        with T.unroll(self._registers) as register:
             element = self._element(register)
             terms = tuple(map(T.bind, term(element)))
-            terms = choose(self._has_column(register), terms, reducer.identity)
+            terms = choose(self._stretch.has(register), terms, reducer.identity)
             states[element.slot] = reducer.combine(states[element.slot], terms)
         return states
 
     def _element(self, register: Expr) -> Element:
-        row, column = self.seating.position(register)
+        row, column = self._stretch.position(register)
 
         def read(name: str) -> Expr:
             if name == "causal":
@@ -118,30 +138,27 @@ class _Registers(Walk):
             return raw if name == "mask" else widened(raw, self.dtype)
 
         place = (self._kept, register) if self.keeps else None
-        return Element(self.seating.slot(register), column, self.start, read, place)
+        slot = self.seating.slot(register) if self.slots > 1 else 0
+        return Element(slot, column, self.start, read, place)
 
-    def _has_column(self, register: Expr) -> Expr:
-        """If any operand moves in vectors along the row, the row ends where a vector does."""
-        if self.spec.aligned and not self.spec.across:
-            register = register // self.spec.vector * self.spec.vector
-        return not self._masked or self.seating.position(register)[1] < self._count
-
-    @contextmanager
-    def _each_vector(self, name: str) -> Iterator[tuple[Expr, int, Expr, Expr]]:
-        """Gives a vector's first register, its width, its offset in the operand, and whether it exists."""
-        spec, operands, width = self.spec, self.operands, 1
+    def _each_vector(self, name: str, move: Callable[[Expr, int, Expr, Expr], None]) -> None:
+        """`move` gets a vector's first register, its width, its offset in the operand, and if it exists."""
+        spec, operands, stretch, width = self.spec, self.operands, self._stretch, 1
         steps = [operands.stride(name, "row"), operands.stride(name, "column")]
         if name in spec.aligned:
             width = math.gcd(spec.vector, VECTOR_BYTES // operands.buffer(name).dtype.bytes)
-            steps = [settled(quotient(step, width)) * width for step in steps]  # shows TileLang the alignment
+            if not spec.peels:  # shows TileLang the alignment
+                steps = [settled(quotient(step, width)) * width for step in steps]
             steps[0 if spec.across else 1] = 1
-        own_row, own_column = self.seating.position(0)
-        corner = (
-            operands.offset(name, operands.first_row, self.start) + own_row * steps[0] + own_column * steps[1]
-        )
-        corner = settled(quotient(corner, width)) * width
+        own_row, own_column = stretch.position(0)
+        row_start = operands.offset(name, operands.first_row, self.start) + own_row * steps[0]
+        corner = settled(quotient(row_start + own_column * steps[1], width)) * width
         with T.unroll(self.seating.registers // width) as vector:
             first = vector * width
             rows, columns = self.seating.from_first(first)
-            exists = all_of(own_row + rows < self._rows, self._has_column(first))
-            yield first, width, corner + rows * steps[0] + columns * steps[1], exists
+            exists = all_of(own_row + rows < self._rows, stretch.has(first))
+            move(first, width, corner + rows * steps[0] + columns * steps[1], exists)
+        if spec.peels:
+            last = self.seating.registers
+            offset = row_start + stretch.position(last)[1] * steps[1]
+            move(last, 1, offset, all_of(own_row < self._rows, stretch.has(last)))

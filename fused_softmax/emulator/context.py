@@ -10,12 +10,13 @@ from fused_softmax.emulator.host import HostProgram
 from fused_softmax.emulator.machine import ORDERS, Schedule
 from fused_softmax.runtime.cache import cached_json, digest
 from fused_softmax.runtime.spec import Kernel, Spec
+from fused_softmax.runtime.tables import winners_for
 from fused_softmax.runtime.targets import Gpu, cpu_stand_in
 
 
 @dataclass(frozen=True)
 class EmulatedGpu(Gpu):
-    schedule: Schedule
+    schedule: Schedule = Schedule()  # noqa: RUF009 (it is frozen)
 
     def load(self, spec: Spec) -> Kernel:
         return functools.partial(_host_program(spec, self.arch).run, self, self.schedule)
@@ -31,7 +32,9 @@ def emulate(arch: str, *, schedule: str = "forward", seed: int = 0) -> Iterator[
     gpu = Gpu.named(arch)
     if schedule not in ORDERS:
         raise ValueError(f"schedule must be one of {', '.join(ORDERS)}, not {schedule!r}")
-    token = cpu_stand_in.set(EmulatedGpu(gpu.arch, gpu.shared_bytes, Schedule(schedule, seed)))
+    name = f"emulated {arch}"
+    gpu = EmulatedGpu(arch, gpu.shared_bytes, gpu.cluster, name, winners_for(name), Schedule(schedule, seed))
+    token = cpu_stand_in.set(gpu)
     try:
         yield
     finally:

@@ -24,6 +24,8 @@ def check_launch(gpu: Gpu, kernel: PtxKernel, geometry: Geometry) -> None:
             f"a block has at most {threads} threads, 64 along z": math.prod(block) <= threads
             and block[2] <= 64,
             f"{gpu.arch} gives a block at most {gpu.shared_bytes} shared bytes": shared <= gpu.shared_bytes,
+            f"a cluster of {gpu.arch} has at most {gpu.cluster} blocks": geometry.cluster <= gpu.cluster,
+            "the grid must be whole clusters": grid[0] % geometry.cluster == 0,
             "static shared memory is at most 48 KiB": kernel.static_shared_bytes <= 48 * 1024,
         },
     )

@@ -3,6 +3,7 @@
 import math
 import operator
 import struct
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -42,6 +43,9 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 _FLOAT_FORMATS = {"float16": "e", "float32": "f", "float64": "d"}
 _GEOMETRY_TAGS = [f"{level}.{axis}" for level in ("blockIdx", "threadIdx") for axis in "xyz"]
 _SHARED_TAG = "tirx.use_dyn_shared_memory"
+_CLUSTER_TAGS = [f"tir.cluster_dim_{axis}" for axis in "xyz"]
+
+traffic: Counter[str] = Counter()  # the global bytes that all launches have moved, by parameter name
 
 
 class HostProgram:
@@ -55,7 +59,8 @@ class HostProgram:
     def run(self, gpu: Gpu, schedule: Schedule, arguments: Arguments) -> None:
         given = [arguments[parameter["name"]] for parameter in self.parameters]
         variables = _bind(self.parameters, given)
-        regions = [_addresses(value) for value in given if isinstance(value, torch.Tensor)]
+        tensors = [parameter["name"] for parameter in self.parameters if "shape" in parameter]
+        regions = [_addresses(arguments[name]) for name in tensors]
         for name, *operands in self.calls:
             if name == "__tvm_tensormap_create_tiled":
                 variables[operands[0][2]] = encode_tensor_map(
@@ -67,7 +72,10 @@ class HostProgram:
                 values = [_evaluate(operand, variables) for operand in operands]
                 geometry = _geometry(self.launch_tags[name], values[count:])
                 check_launch(gpu, executable.kernel, geometry)
-                executable.run(geometry, _pack(executable.kernel, operands, values), regions, schedule)
+                params = _pack(executable.kernel, operands, values)
+                traffic.update(
+                    dict(zip(tensors, executable.run(geometry, params, regions, schedule), strict=True))
+                )
             else:
                 raise EmulationError(f"unsupported: the host call {name}")
 
@@ -133,11 +141,14 @@ def _addresses(tensor: torch.Tensor) -> range:
 
 
 def _geometry(tags: list[str], values: list[int]) -> Geometry:
-    if unknown := set(tags) - {*_GEOMETRY_TAGS, _SHARED_TAG}:
+    if unknown := set(tags) - {*_GEOMETRY_TAGS, *_CLUSTER_TAGS, _SHARED_TAG}:
         raise EmulationError(f"unsupported: the launch attributes {sorted(unknown)}")
     given = dict(zip(tags, values, strict=True))
     extents = tuple(given.get(tag, 1) for tag in _GEOMETRY_TAGS)
-    return Geometry(extents[:3], extents[3:], given.get(_SHARED_TAG, 0))
+    cluster, *other_axes = (given.get(tag, 1) for tag in _CLUSTER_TAGS)
+    if other_axes != [1, 1]:
+        raise EmulationError("unsupported: a cluster along y or z")
+    return Geometry(extents[:3], extents[3:], given.get(_SHARED_TAG, 0), cluster)
 
 
 def _pack(kernel: PtxKernel, operands: list[Expression], values: list[Any]) -> bytes:

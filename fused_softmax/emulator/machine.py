@@ -1,4 +1,4 @@
-"""Hands a parsed kernel to the interpreter in native/, one block at a time."""
+"""Hands a parsed kernel to the interpreter in native/, one cluster of blocks at a time."""
 
 import ctypes
 import functools
@@ -37,6 +37,7 @@ class Geometry:
     grid: tuple[int, ...]
     block: tuple[int, ...]
     dynamic_shared_bytes: int
+    cluster: int = 1  # blocks, along x
 
 
 class _Instruction(ctypes.Structure):
@@ -56,9 +57,11 @@ class _Launch(ctypes.Structure):
         ("params", c_char_p),
         ("param_bytes", c_int64),
         ("regions", POINTER(c_uint64)),
+        ("traffic", POINTER(c_uint64)),
         ("region_count", c_int64),
         ("block", c_int64 * 3),
         ("grid", c_int64 * 3),
+        ("cluster", c_int64),
         ("shared_end", c_int64),
         ("local_bytes", c_int64),
     )
@@ -69,8 +72,8 @@ def _interpreter() -> ctypes.CDLL:
     flags = ["-O3", "-ffp-contract=off", "-fwrapv"]
     library = build_library('#include "entry.h"', Path(__file__).parent / "native", flags)
     library.find_handler.argtypes, library.find_handler.restype = [c_char_p], c_void_p
-    library.run_block.argtypes = [POINTER(_Launch), c_int64, c_int, c_uint64, POINTER(c_int)]
-    library.run_block.restype = c_char_p
+    library.run_cluster.argtypes = [POINTER(_Launch), c_int64, c_int, c_uint64, POINTER(c_int)]
+    library.run_cluster.restype = c_char_p
     return library
 
 
@@ -89,8 +92,11 @@ class Executable:
                 run, ctypes.addressof(operands), len(operands), *where, *modifiers
             )
 
-    def run(self, geometry: Geometry, params: bytes, regions: Sequence[range], schedule: Schedule) -> None:
-        """`regions` are the addresses that the kernel may touch."""
+    def run(
+        self, geometry: Geometry, params: bytes, regions: Sequence[range], schedule: Schedule
+    ) -> list[int]:
+        """`regions` are the addresses that the kernel may touch. Returns the bytes that it moved in each."""
+        traffic = (c_uint64 * len(regions))()
         bounds = [bound for region in regions for bound in (region.start, region.stop)]
         launch = _Launch(
             code=self._code,
@@ -99,20 +105,24 @@ class Executable:
             params=params,
             param_bytes=len(params),
             regions=(c_uint64 * len(bounds))(*bounds),
+            traffic=traffic,
             region_count=len(regions),
             block=geometry.block,
             grid=geometry.grid,
+            cluster=geometry.cluster,
             shared_end=self.kernel.shared.end + geometry.dynamic_shared_bytes,
             local_bytes=self.kernel.local.end,
         )
-        order, where = ORDERS.index(schedule.order), (c_int * 2)()
-        for index in schedule.blocks(math.prod(geometry.grid)):
+        order, where = ORDERS.index(schedule.order), (c_int * 3)()
+        for index in schedule.blocks(math.prod(geometry.grid) // geometry.cluster):
             with _machine_in_use:
-                fault = _interpreter().run_block(launch, index, order, hash((schedule.seed, index)), where)
+                fault = _interpreter().run_cluster(launch, index, order, hash((schedule.seed, index)), where)
             if fault:
-                x, y, _ = geometry.grid
-                block = (index % x, index // x % y, index // (x * y))
+                (x, y, _), (rank, thread, line) = geometry.grid, where
+                number = index * geometry.cluster + rank
                 raise EmulationError(
-                    f"{fault.decode()}\n  in {self.kernel.name}, block {block}, "
-                    f"thread {where[0]}, at {self.kernel.lines[where[1]]}"
+                    f"{fault.decode()}\n  in {self.kernel.name}, "
+                    f"block {number % x, number // x % y, number // (x * y)}, "
+                    f"thread {thread}, at {self.kernel.lines[line]}"
                 )
+        return list(traffic)

@@ -9,7 +9,7 @@ from fused_softmax.emulator.opcodes import Opcode, decode
 
 SHARED_START = 1024  # kSharedStart in native/machine.h
 _SPECIALS = [f"%{name}.{axis}" for name in ("tid", "ntid", "ctaid", "nctaid") for axis in "xyz"]
-_SPECIALS += ["%laneid", "%warpid"]
+_SPECIALS += ["%laneid", "%warpid", "%cluster_ctarank", "%cluster_nctarank"]
 _UNWRITTEN = 0x7FF87FF8_7FF87FF8  # NaN in every float format
 
 _VARIABLE = re.compile(r"(?:\.align\s+(\d+)\s+)?\.[busf](\d+)(?:\s+\.\w+|\s+\d+)*\s+([\w$]+)(?:\[(\d*)\])?")

@@ -46,7 +46,7 @@ class Operands:
     def __init__(self, spec: RowKernel, args: Any, block: Expr) -> None:
         self.args, self._causal = args, spec.task.causal
         self.part, self.first_column, self.stop_column = 0, T.int64(0), args.cols
-        if spec.phase != "whole":
+        if spec.phase != "whole" or (isinstance(spec, CudaRows) and spec.cluster > 1):
             self.part, block = _peel(block, args.copies)
             self.first_column = settled(self.part * T.cast(args.part_cols, "int64"))
             self.stop_column = settled(T.min(self.first_column + args.part_cols, args.cols))

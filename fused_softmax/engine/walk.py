@@ -132,7 +132,8 @@ class Walk(ABC):
     def run(self) -> None:
         operation, reducer = self.operation, self.operation.reducer
         if not self.streams:
-            self.load(T.int64(0), T.cast(self.operands.args.cols, "int32"))
+            first, stop = self.operands.first_column, self.operands.stop_column
+            self.load(first, T.cast(stop - first, "int32"))
         states = self._reduce(reducer) if reducer else None
         if self.phase == "fold" and states:
             self._save(states)

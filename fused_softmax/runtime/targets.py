@@ -4,14 +4,17 @@ import functools
 import os
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from fused_softmax.runtime.cpu_loader import CpuKernel
 from fused_softmax.runtime.spec import Arguments, Kernel, Spec
+from fused_softmax.runtime.tables import Winners, winners_for
+
+Choice = TypeVar("Choice")
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512dq", "avx512bw", "avx512vl")
@@ -20,8 +23,11 @@ SIMD_LEVELS = {"avx512_bf16": (*_AVX512, "avx512_bf16"), "avx512": _AVX512, "avx
 
 VECTOR_BYTES = 16  # a GPU thread's widest load
 
-# The most shared memory that one block can ask for.
-SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90a": 227, "sm_100": 227, "sm_120": 99}
+# The most KiB of shared memory that one block can ask for, and the most blocks in a cluster.
+ARCHITECTURES = {
+    **{"sm_80": (163, 1), "sm_86": (99, 1), "sm_89": (99, 1), "sm_90a": (227, 16)},
+    **{"sm_100": (227, 16), "sm_100a": (227, 16), "sm_120": (99, 8), "sm_120a": (99, 8)},
+}
 
 
 @dataclass(frozen=True)
@@ -39,12 +45,16 @@ class Cpu:
 class Gpu:
     arch: str
     shared_bytes: int
+    cluster: int  # the most blocks in one
+    name: str = ""
+    winners: Winners = frozenset()  # of its tuning table
 
     @classmethod
     def named(cls, arch: str) -> "Gpu":
-        if arch not in SHARED_KIB:
-            raise ValueError(f"arch must be one of {', '.join(SHARED_KIB)}, not {arch!r}")
-        return cls(arch, SHARED_KIB[arch] * 1024)
+        if arch not in ARCHITECTURES:
+            raise ValueError(f"arch must be one of {', '.join(ARCHITECTURES)}, not {arch!r}")
+        shared_kib, cluster = ARCHITECTURES[arch]
+        return cls(arch, shared_kib * 1024, cluster)
 
     def __str__(self) -> str:
         return self.arch
@@ -52,6 +62,13 @@ class Gpu:
     @property
     def has_wgmma(self) -> bool:
         return self.arch == "sm_90a"
+
+    def choose(self, case: str, candidates: Mapping[str, Choice]) -> Choice:
+        """The case's winner, or else the first."""
+        return candidates[max(candidates, key=lambda name: (case, name) in self.winners)]
+
+    def preferring(self, case: str, candidate: str) -> "Gpu":
+        return replace(self, winners=frozenset({(case, candidate)}))
 
     def load(self, spec: Spec) -> Kernel:
         from fused_softmax.runtime.cuda_loader import CudaKernel
@@ -129,4 +146,9 @@ def _cuda_gpu(index: int) -> Gpu:
     arch = f"sm_{device.major}{device.minor}"
     if device.major < 8:
         raise RuntimeError(f"{device.name} is {arch}: use an sm_80 (Ampere) or later GPU, or CPU tensors")
-    return Gpu("sm_90a" if arch == "sm_90" else arch, device.shared_memory_per_block_optin)
+    # A cluster must fit one of the chip's 8 groups of processors. Above 112, some group has 16.
+    cluster = (
+        1 if device.major < 9 else 16 if device.major <= 10 and device.multi_processor_count > 112 else 8
+    )
+    arch = "sm_90a" if arch == "sm_90" else arch
+    return Gpu(arch, device.shared_memory_per_block_optin, cluster, device.name, winners_for(device.name))

@@ -52,7 +52,9 @@ def start_wgmma(
     for k in range(0, right.depth, _DEPTH):
         rest = (right.descriptor(k), 0, result.data, 0, int(k > 0 or not clear), 1, 1)
         if left:
-            T.evaluate(T.ptx_wgmma_ss(*form, left.k_major, right.k_major, *types, left.descriptor(k), 0, *rest))
+            T.evaluate(
+                T.ptx_wgmma_ss(*form, left.k_major, right.k_major, *types, left.descriptor(k), 0, *rest)
+            )
         else:
             T.evaluate(T.ptx_wgmma_rs(*form, right.k_major, *types, a.data, k // 2, *rest))
     T.evaluate(T.warpgroup_commit_batch())

@@ -29,6 +29,11 @@ class Tiling:
     parts: int = 1
     part_cols: int = 0
 
+    @property
+    def copies(self) -> int:
+        """The blocks that share a row."""
+        return self.parts * (self.kernel.cluster if isinstance(self.kernel, CudaRows) else 1)
+
     def blocks(self, geometry: Geometry) -> int:
         """For each part."""
         return geometry.outers * geometry.inners * tiles_in(geometry.rows, self.rows)

@@ -2,20 +2,41 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from fused_softmax.geometry import Geometry, Placement
 from fused_softmax.runtime.targets import VECTOR_BYTES, Gpu
 from fused_softmax.specs import CudaRows, Task, TileShape
-from fused_softmax.tiling.common import Forced, Tiling
+from fused_softmax.tiling.common import Forced, Tiling, tiles_in
 
 _WARP = 32
 _REGISTERS = 64  # for a thread's elements: half of what it has in a block of 512
 _BLOCKS_PER_PROCESSOR = 4  # which share its shared memory
 _ENOUGH_BLOCKS = 256  # two for each processor of an H100
+_NARROWEST_PEELED = 129  # its tile has a lane for each element of two vectors
+# (most blocks, widest tile), best first: a processor has room for two such blocks, and a GPU for few of 16.
+_CLUSTERS = ((8, 16384), (8, 32768), (16, 32768))
 _LANES = {"thread": (1,), "warp": (2, 4, 8, 16, 32), "block": (64, 96, 128, 160, 192, 256, 320, 384, 512)}
 _WIDTH_CLASSES = (8, 32, *(2**power for power in range(7, 16)))
 _EXACT_WIDTHS = sorted(factor * 2**power for factor in (2, 3, 5) for power in range(5, 15))
+
+
+class _Preference(NamedTuple):
+    elements: int = 0  # for a thread; 0 follows the width
+    widest: int = _WIDTH_CLASSES[-1]  # of a block's tiles
+
+
+# The tuner's candidates. Tables store these names.
+PREFERENCES = {
+    "usual": _Preference(),
+    **{f"{count} to a thread": _Preference(elements=count) for count in (16, 64)},
+    **{f"{cols} to a block": _Preference(widest=cols) for cols in (8192, 16384)},
+}
+
+
+def case_name(op: str, dtype: str, cols: int) -> str:
+    return f"{op}, {dtype}, up to {2 ** (cols - 1).bit_length()} columns"
 
 
 def choose(
@@ -27,29 +48,45 @@ def choose(
         )
     across = geometry.interleaved and not forced.layout
     layout = forced.layout or ("contiguous" if task.scans and not across else "coalesced")
-    search = _Search(task, geometry, gpu, across, layout, *_vectors(task, geometry, across, placements))
+    may_peel = layout == "coalesced" and not across and forced.strategy != "thread"
+    vectors = _vectors(task, geometry, across, placements, peels=False)
+    if not vectors.aligned and may_peel and geometry.cols >= _NARROWEST_PEELED:
+        vectors = _vectors(task, geometry, across, placements, peels=True)
+    is_plain = set(task.dtypes) <= {"x", "grad", "out"} and not across and forced == Forced()
+    case = case_name(task.op, task.dtypes["x"], geometry.cols) if is_plain else ""
+    search = _Search(task, geometry, gpu, gpu.choose(case, PREFERENCES), across, layout, *vectors)
 
     whole = search.best(forced.strategy)
+    wants_cluster = whole.kernel.streams and task.rereads and layout == "coalesced" and not across
+    if wants_cluster and forced.strategy in (None, "block") and (clustered := search.clustered()):
+        return clustered
     parts = 2 * _ENOUGH_BLOCKS // whole.blocks(geometry)
     pays = parts > 2 and geometry.cols > 3 * whole.cols
     return search.best("split").split(geometry, parts) if forced.splits(pays) else whole
 
 
+class _Vectors(NamedTuple):
+    width: int
+    aligned: tuple[str, ...]  # the operands that move in vectors
+    peels: bool
+
+
 def _vectors(
-    task: Task, geometry: Geometry, across: bool, placements: Sequence[Placement]
-) -> tuple[int, tuple[str, ...]]:
-    """The elements in a vector, and the operands that can move in vectors. Unless `x` can, none does."""
+    task: Task, geometry: Geometry, across: bool, placements: Sequence[Placement], peels: bool
+) -> _Vectors:
+    """Unless `x` can move in vectors, no operand does. Peeled rows must all begin at `x`'s place in one."""
     axis, length = (2, geometry.rows) if across else (3, geometry.cols)
     vector = min(VECTOR_BYTES // placements[0].dtype.itemsize, 4 if across else 8)  # across, each is a slot
 
     def is_aligned(operand: Placement) -> bool:
-        size, strides = operand.dtype.itemsize, list(geometry.strides[operand.name])
-        step = strides.pop(axis)
-        starts = math.gcd(operand.misalignment // size, *strides)
-        return step == 1 and length % vector == 0 and starts % min(vector, VECTOR_BYTES // size) == 0
+        size, strides = operand.dtype.itemsize, geometry.strides[operand.name]
+        drifts = [own - peels * x for own, x in zip(strides, geometry.strides["x"], strict=True)]
+        starts = math.gcd(operand.misalignment // size, *drifts[:axis], *drifts[axis + 1 :])
+        ends = peels or length % vector == 0
+        return strides[axis] == 1 and ends and starts % min(vector, VECTOR_BYTES // size) == 0
 
     aligned = tuple(p.name for p in placements if p.name in (*task.inputs, "out") and is_aligned(p))
-    return (vector, aligned) if "x" in aligned else (1, ())
+    return _Vectors(vector, aligned, peels) if "x" in aligned else _Vectors(1, (), False)
 
 
 @dataclass(frozen=True)
@@ -59,21 +96,37 @@ class _Search:
     task: Task
     geometry: Geometry
     gpu: Gpu
+    prefers: _Preference
     across: bool
     layout: str
     vector: int
     aligned: tuple[str, ...]
+    peels: bool
 
     def best(self, strategy: str | None) -> Tiling:
         tile = next(filter(self._fits, self._across(strategy) if self.across else self._along(strategy)))
         streams = self.geometry.cols > tile.cols
         bounds = "none" if self.geometry.cols % tile.cols == 0 else "branched" if streams else "masked"
-        kernel = CudaRows(
-            self.task, self.across, streams, "whole", tile, self.layout, self.vector, self.aligned, bounds
-        )
+        access = (self.layout, self.vector, self.aligned, "masked" if self.peels else bounds, self.peels)
+        kernel = CudaRows(self.task, self.across, streams, "whole", tile, *access)
         span = tile.threads if self.across else tile.lanes
         scope = "thread" if tile.lanes == 1 else "warp" if span <= _WARP else "block"
         return Tiling(scope, kernel, tile.rows, tile.cols)
+
+    def clustered(self) -> Tiling | None:
+        """Equal parts of the row, one for each of the fewest blocks that hold it."""
+        cols = self.geometry.cols
+        for most, widest in _CLUSTERS:
+            for blocks in (2**power for power in range(1, min(most, self.gpu.cluster).bit_length())):
+                share = tiles_in(cols, blocks * self.vector) * self.vector
+                part = replace(self, geometry=replace(self.geometry, cols=share)).best("block")
+                assert isinstance(part.kernel, CudaRows)
+                if share <= part.cols <= widest and part.rows == 1:
+                    bounds = part.kernel.bounds if share * blocks == cols else "masked"
+                    return replace(
+                        part, kernel=replace(part.kernel, cluster=blocks, bounds=bounds), part_cols=share
+                    )
+        return None
 
     def _fits(self, tile: TileShape) -> bool:
         task = self.task
@@ -88,15 +141,16 @@ class _Search:
         slots = 2 if self.layout == "split_rows" else 1
         for cols in self._widths(strategy):
             usual = 8 if cols <= 64 else 16 if cols <= 512 or not self.task.rereads else 32  # for a thread
+            usual = self.prefers.elements or usual
             for lanes in sorted(choices, key=lambda lanes: abs(math.log(cols / lanes / usual))):
-                if cols % (lanes * self.vector) == 0:
+                if cols % (lanes * self.vector) == 0 and lanes >= 2 * self.vector * self.peels:
                     threads = lanes if 128 % lanes else 128
                     yield TileShape(threads // lanes * slots, cols, threads, lanes)
 
     def _widths(self, strategy: str | None) -> Iterator[int]:
         """The row's own, then the class that holds it, then ever narrower ones that stream it."""
         width = self.geometry.cols
-        widest = _WIDTH_CLASSES[-1] if self.task.rereads and strategy != "split" else 4096
+        widest = self.prefers.widest if self.task.rereads and strategy != "split" else 4096
         if width <= widest and strategy != "split":
             yield from [width] * (width in _EXACT_WIDTHS)
             yield next(cols for cols in _WIDTH_CLASSES if cols >= width)

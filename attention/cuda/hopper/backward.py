@@ -12,7 +12,7 @@ from attention.cuda.transfers import assume_aligned, pass_options, store
 from attention.operands.gradients import QueryTotals, Worker, differentiate, recompute
 from attention.operands.signature import backward_parameters
 from attention.specs import TOTALS, HopperBackward, tile_width
-from fused_softmax.blocks import MmaFragment, Span, Tile
+from fused_softmax.blocks import MmaFragment
 from fused_softmax.runtime.tracing import Expr, PrimFunc, program
 from fused_softmax.runtime.wgmma import operand_tile
 
@@ -137,7 +137,9 @@ def _step(tile: KeyTile, shared: Shared, step: Step, n: Expr, dk: MmaFragment, d
     for r in T.unroll(products.layout.registers):
         j, i = products.position(r)
         at, totals = step.place(tile.keys, (j, i)), QueryTotals.at(shared.totals.buffer, stage, i)
-        recomputed = T.meta_var((probabilities[r], T.Select(scoring.survives(at), scoring.survivor_scale, 0.0)))
+        recomputed = T.meta_var(
+            (probabilities[r], T.Select(scoring.survives(at), scoring.survivor_scale, 0.0))
+        )
         grads[r] = differentiate(scoring, at, products[r], recomputed, dweights[r], totals, add_atomically)
     shared.totals.release(n)
     shared.dq_handover.wait(n - 1)  # so no warpgroup still multiplies with the last `grads`

@@ -11,7 +11,7 @@ from attention.cuda.transfers import assume_aligned, pass_options, store
 from attention.operands.query_tiles import QueryTile, forward_tasks, forward_tile
 from attention.operands.signature import forward_parameters
 from attention.specs import HopperForward, tile_width
-from fused_softmax.blocks import MmaFragment, OnlineSoftmax, Tile
+from fused_softmax.blocks import MmaFragment, OnlineSoftmax
 from fused_softmax.runtime.tracing import PrimFunc, program
 
 

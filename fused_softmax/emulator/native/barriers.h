@@ -61,13 +61,6 @@ HANDLER(branch) {
   block.warps[t.warp()].napping |= lane_bit(t);
 }
 
-HANDLER(exit) {
-  suspend(t, "");
-  block.warps[t.warp()].alive &= ~lane_bit(t);
-  block.alive--;
-  for (Barrier& barrier : block.barriers) release_if_complete(barrier);
-}
-
 inline MBarrier& mbarrier_at(Thread& t, u32 address) {
   auto found = block.mbarriers.find(address);
   if (found == block.mbarriers.end()) fail(t, "an mbarrier is used before its initialisation");
@@ -96,7 +89,7 @@ HANDLER(mbarrier_init) {
   write_shared(t, t.address(0), 8, 8);
   MBarrier& barrier = block.mbarriers[t.address(0)];
   int agent = barrier.agent ? barrier.agent : kWarp + block.mbarriers.size() - 1;
-  if (agent >= kAgents) fail(t, "unsupported: more than " + std::to_string(kAgents - kWarp) + " mbarriers");
+  if (agent >= kPeers) fail(t, "unsupported: more than " + std::to_string(kPeers - kWarp) + " mbarriers");
   barrier = {};
   barrier.agent = agent;
   barrier.expected = barrier.pending = t[2];

@@ -2,11 +2,8 @@
 #pragma once
 #include "scheduler.h"
 
-inline void start_block(const Launch& launch, i64 index) {
+inline void start_block(const Launch& launch, i64 index, int rank, u64* registers) {
   const int count = launch.block[0] * launch.block[1] * launch.block[2];
-  static std::vector<u64> registers;
-  registers.resize(count * launch.register_count);
-
   block = {};
   block.launch = &launch;
   block.threads.resize(count);
@@ -18,7 +15,7 @@ inline void start_block(const Launch& launch, i64 index) {
 
   for (int id = 0; id < count; id++) {
     Thread& t = block.threads[id];
-    t.id = id;
+    t.rank = rank, t.id = id;
     t.registers = &registers[id * launch.register_count];
     std::copy_n(launch.registers, launch.register_count, t.registers);
     t.local.assign(launch.local_bytes, 0xff);
@@ -29,24 +26,38 @@ inline void start_block(const Launch& launch, i64 index) {
       t.registers[kCtaid + d] = block_rest % launch.grid[d];
       t.registers[kNctaid + d] = launch.grid[d];
     }
+    t.registers[kRank] = rank;
+    t.registers[kRanks] = launch.cluster;
     t.registers[kLaneId] = t.lane();
     t.registers[kWarpId] = t.warp();
     block.warps[t.warp()].runnable = block.warps[t.warp()].alive |= lane_bit(t);
   }
 }
 
+inline void start_cluster(const Launch& launch, i64 index) {
+  const i64 threads = launch.block[0] * launch.block[1] * launch.block[2], each = threads * launch.register_count;
+  static std::vector<u64> registers;
+  registers.resize(launch.cluster * each);
+  cluster = {};
+  cluster.blocks.resize(launch.cluster);
+  cluster.arriving.resize(launch.cluster);
+  cluster.missing = launch.cluster * threads;
+  for (int rank = 0; rank < launch.cluster; rank++)
+    switch_to(rank), start_block(launch, index * launch.cluster + rank, rank, &registers[rank * each]);
+}
+
 extern "C" Handler find_handler(const char* name) { return handlers().at(name); }
 
-// Returns null, or what went wrong; `where` then gets the thread and its source line.
-extern "C" const char* run_block(const Launch* launch, i64 index, int order, u64 seed, int where[2]) {
+// Returns null, or what went wrong; `where` then gets the block's rank, the thread and its source line.
+extern "C" const char* run_cluster(const Launch* launch, i64 index, int order, u64 seed, int where[3]) {
   static Fault fault;
   try {
-    start_block(*launch, index);
+    start_cluster(*launch, index);
     Scheduler(order, seed).run();
     return nullptr;
   } catch (Fault& caught) {
     fault = caught;
-    where[0] = fault.thread, where[1] = fault.line;
+    where[0] = fault.rank, where[1] = fault.thread, where[2] = fault.line;
     return fault.message.c_str();
   }
 }

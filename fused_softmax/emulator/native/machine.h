@@ -1,4 +1,4 @@
-// The emulated machine: one block at a time, each thread a register file and a program counter.
+// The emulated machine: one cluster at a time, each thread a register file and a program counter.
 #pragma once
 #include <array>
 #include <cstdint>
@@ -7,6 +7,7 @@
 #include <functional>
 #include <map>
 #include <string>
+#include <utility>
 #include <vector>
 
 using u8 = uint8_t;
@@ -22,7 +23,7 @@ enum Kind { kUnsigned, kSigned, kFloat, kBFloat };
 enum Space { kGeneric, kGlobal, kShared, kLocal, kParam };
 enum Rounding { kNearest, kTowardZero, kDown, kUp };
 enum Flag { kFlush = 1, kSaturate = 2, kIntegral = 4, kTransposed = 8, kKeepNaN = 16 };
-enum Special { kTid = 0, kNtid = 3, kCtaid = 6, kNctaid = 9, kLaneId = 12, kWarpId = 13 };
+enum Special { kTid = 0, kNtid = 3, kCtaid = 6, kNctaid = 9, kLaneId = 12, kWarpId = 13, kRank = 14, kRanks = 15 };
 
 struct Type {  // mirrored
   int kind, bits, packed;
@@ -46,13 +47,14 @@ struct Launch {  // mirrored
   u8* params;
   i64 param_bytes;
   const u64* regions;  // first and past-the-end address of each tensor
+  u64* traffic;  // the bytes moved so far, for each tensor
   i64 region_count;
-  i64 block[3], grid[3], shared_end, local_bytes;
+  i64 block[3], grid[3], cluster, shared_end, local_bytes;
 };
 
 struct Fault {
   std::string message;
-  int thread, line;
+  int rank, thread, line;
 };
 
 // Work that the hardware does in the background. It is carried out as late as the program allows.
@@ -71,7 +73,7 @@ struct Backlog {
 struct Thread {
   u64* registers;
   const Instruction* now = nullptr;
-  int id, pc = 0;
+  int rank, id, pc = 0;
   u64 jumps = 0;
   const char* waiting_for = "";
   u32 members = 0;  // the lanes of the collective it has arrived at
@@ -79,6 +81,8 @@ struct Thread {
   Backlog copies, bulk_stores, products;
   std::vector<u32> written_by_product;  // per register, the number of the last wgmma to write it
   u32 products_issued = 0, products_retired = 0;
+  u32 cluster_arrivals = 0, cluster_waits = 0;
+  Backlog::Group peer_accesses;
 
   int warp() const { return id / kWarp; }
   int lane() const { return id % kWarp; }
@@ -86,9 +90,9 @@ struct Thread {
   u64 address(int operand) { return (*this)[operand] + (*this)[operand + 1]; }
 };
 
-// Shared memory has two kinds of users, warps and the copy engine (one agent per mbarrier). For each
-// agent, a Clock holds the latest time up to which its accesses are known to have happened.
-constexpr int kAgents = 96;
+// Shared memory's users are the warps, the copy engine (one agent per mbarrier), and the cluster's other
+// blocks. For each agent, a Clock holds the latest time up to which its accesses are known to have happened.
+constexpr int kAgents = 96, kPeers = kAgents - 1;
 using Clock = std::array<u32, kAgents>;
 
 struct Warp {
@@ -127,7 +131,8 @@ struct Block {
   std::map<u32, MBarrier> mbarriers;
   std::vector<u8> shared;
   std::vector<SharedByte> history;
-  u32 time, proxy_fence_time;
+  u32 time, proxy_fence_time, peer_accesses;
+  std::vector<int> cluster_waiters;
 };
 
 // The block being run. One launch runs at a time.
@@ -135,11 +140,13 @@ static Block block;
 
 // Shared addresses start here, so that a null one faults.
 constexpr u32 kSharedStart = 1024;
+// Above these bits, an address in a peer's shared memory holds its rank plus 1.
+constexpr int kRankShift = 24;
 // Generic addresses of shared, local and parameter memory; no tensor can lie there.
 constexpr u64 window(int space) { return space > kGlobal ? u64(0x7000 + space) << 48 : 0; }
 
 [[noreturn]] inline void fail(const Thread& t, const std::string& message) {
-  throw Fault{message, t.id, t.now->line};
+  throw Fault{message, t.rank, t.id, t.now->line};
 }
 
 inline std::map<std::string, Handler>& handlers() {

@@ -12,7 +12,8 @@ inline u8* global_bytes(Thread& t, u64 address, u64 size, u64 alignment) {
   check_aligned(t, address, alignment, "global");
   const u64* region = block.launch->regions;
   for (int i = 0; i < block.launch->region_count; i++, region += 2)
-    if (address >= region[0] && address < region[1] && size <= region[1] - address) return (u8*)address;
+    if (address >= region[0] && address < region[1] && size <= region[1] - address)
+      return block.launch->traffic[i] += size, (u8*)address;
   fail(t, "out-of-bounds access: " + std::to_string(size) + " global bytes lie outside every tensor argument");
 }
 
@@ -46,7 +47,7 @@ inline u8* read_shared(Thread& t, u32 address, u32 size, u32 alignment) {
 
 inline void check_overwritable(Thread& t, const SharedByte& byte) {
   if (byte.in_flight) fail(t, "shared memory is written while an asynchronous copy into it is in flight");
-  if (byte.async_readers) fail(t, "shared memory is written while wgmma or a bulk store still reads it");
+  if (byte.async_readers) fail(t, "shared memory is written while wgmma, a bulk store or a peer still reads it");
   if (!byte.readers) return;
   bool ordered = happened_before(t, byte.last_reader, byte.last_read_time);
   for (u32 rest = byte.readers; rest; rest &= rest - 1)
@@ -95,6 +96,8 @@ inline u8* private_bytes(Thread& t, u8* start, u64 capacity, u64 offset, u64 siz
   return start + offset;
 }
 
+inline u8* peer_bytes(Thread& t, int rank, u32 address, u32 size, bool write);  // cluster.h
+
 inline u8* access(Thread& t, int space, u64 address, u32 size, bool write) {
   if (space == kGeneric) {
     space = kGlobal;
@@ -103,7 +106,11 @@ inline u8* access(Thread& t, int space, u64 address, u32 size, bool write) {
     address -= window(space);
   }
   switch (space) {
-    case kShared: return (write ? write_shared : read_shared)(t, address, size, size);
+    case kShared: {
+      const int rank = int(u32(address) >> kRankShift) - 1, offset = low_bits(address, kRankShift);
+      if (rank >= 0 && rank != t.rank && rank < block.launch->cluster) return peer_bytes(t, rank, offset, size, write);
+      return (write ? write_shared : read_shared)(t, rank == t.rank ? offset : address, size, size);
+    }
     case kLocal: return private_bytes(t, t.local.data(), t.local.size(), address, size, "local");
     case kParam: return private_bytes(t, block.launch->params, block.launch->param_bytes, address, size, "parameter");
     default: return global_bytes(t, address, size, size);

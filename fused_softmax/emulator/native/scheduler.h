@@ -1,34 +1,53 @@
-// Runs one block to its end. A thread keeps running until it has to wait, so that the order of
+// Runs one cluster to its end. A thread keeps running until it has to wait, so that the order of
 // threads is as lopsided as the program allows.
 #pragma once
 #include <numeric>
 #include <random>
-#include <utility>
 
+#include "cluster.h"
 #include "tensor_cores.h"
 
 enum Order { kForward, kReverse, kRandom };  // mirrored
 
 class Scheduler {
  public:
-  Scheduler(int order, u64 seed) : order_(order), random_(seed), warps_(block.warps.size()) {
-    std::iota(warps_.begin(), warps_.end(), 0);
-    if (order == kReverse) std::reverse(warps_.begin(), warps_.end());
-  }
+  Scheduler(int order, u64 seed)
+      : order_(order), random_(seed), warps_(in_order(block.warps.size())), ranks_(in_order(cluster.blocks.size())) {}
 
   void run() {
-    while (block.alive) {
-      if (order_ == kRandom) std::shuffle(warps_.begin(), warps_.end(), random_);
-      auto next = std::find_if(warps_.begin(), warps_.end(), [](int warp) { return block.warps[warp].runnable; });
-      if (next != warps_.end()) run_warp(*next);
-      else if (!land_awaited_copy() && !end_naps()) report_deadlock();
+    for (bool moved = true; std::exchange(moved, false);) {
+      if (order_ == kRandom) std::shuffle(ranks_.begin(), ranks_.end(), random_);
+      for (int rank : ranks_) switch_to(rank), moved |= run_block();
     }
-    for (Thread& t : block.threads) check_finished(t);
-    for (auto& [address, barrier] : block.mbarriers)
-      if (!barrier.copies.empty()) fail(block.threads[0], "the block exits while a copy into its shared memory is in flight");
+    for (int rank : ranks_) {
+      switch_to(rank);
+      if (block.alive) report_deadlock();
+      for (Thread& t : block.threads) check_finished(t);
+      for (auto& [address, barrier] : block.mbarriers)
+        if (!barrier.copies.empty()) fail(block.threads[0], "the block exits while a copy into its shared memory is in flight");
+    }
   }
 
  private:
+  std::vector<int> in_order(int count) const {
+    std::vector<int> numbers(count);
+    std::iota(numbers.begin(), numbers.end(), 0);
+    if (order_ == kReverse) std::reverse(numbers.begin(), numbers.end());
+    return numbers;
+  }
+
+  // For as long as it can go. Returns whether it went at all.
+  bool run_block() {
+    bool moved = false;
+    for (; block.alive; moved = true) {
+      if (order_ == kRandom) std::shuffle(warps_.begin(), warps_.end(), random_);
+      auto next = std::find_if(warps_.begin(), warps_.end(), [](int warp) { return block.warps[warp].runnable; });
+      if (next != warps_.end()) run_warp(*next);
+      else if (!land_awaited_copy() && !end_naps()) break;
+    }
+    return moved;
+  }
+
   void run_warp(int index) {
     const Warp& warp = block.warps[index];
     int start = order_ == kRandom ? random_() % kWarp : 0;
@@ -82,5 +101,5 @@ class Scheduler {
 
   int order_;
   std::mt19937_64 random_;
-  std::vector<int> warps_;  // by priority
+  std::vector<int> warps_, ranks_;  // by priority
 };

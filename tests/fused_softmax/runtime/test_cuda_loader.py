@@ -28,7 +28,7 @@ def on_launch(name, geometry, values):
     params = bytearray(executable.kernel.params.end)
     for index, (address, size) in enumerate(executable.kernel.params.variables):
         params[address : address + size] = ctypes.string_at(values[index], size)
-    shape = Geometry(tuple(geometry[:3]), tuple(geometry[3:6]), geometry[6])
+    shape = Geometry(tuple(geometry[:3]), tuple(geometry[3:6]), geometry[6], geometry[7])
     executable.run(shape, bytes(params), [range(2**63)], Schedule())
     running["launched"] = True
     return 0
@@ -76,6 +76,7 @@ def calls():
     yield fused_softmax.softmax(x[:1])
     yield fused_softmax.softmax(x[0].expand(3, -1))
     yield fused_softmax.softmax(x.double(), scale=0.1, mask=x[0] > 0, causal=True)
+    yield fused_softmax.softmax(x.repeat(1, 50).bfloat16()[:2])  # a cluster, where there are any
     yield fused_softmax.reduce(x.repeat(1, 40)[:1], "argmax")  # split, through a workspace
     yield fused_softmax.cross_entropy(x, torch.arange(9), ignore_index=3, label_smoothing=0.1)
     yield attention.flash_attn_func(q, q[:, :99, :1], q[:, 1:100, 1:], causal=True)

@@ -2,9 +2,19 @@
 #include <cstdint>
 #include <cstring>
 
+struct Attribute {
+  int id;
+  alignas(8) unsigned value[16];
+};
+
 struct LaunchConfig {
   unsigned geometry[7];  // grid, block, shared bytes
+  void* stream;
+  Attribute* attributes;
+  unsigned attribute_count;
 };
+
+constexpr int kMostSharedBytes = 8, kClusterShape = 4;  // as the driver numbers these attributes
 
 struct Function {
   char* name;
@@ -22,7 +32,11 @@ int cudaPeekAtLastError() { return 0; }
 int cudaGetLastError() { return 0; }
 int cuModuleLoadData(void** module, const void* image) { return *module = (void*)image, 0; }
 int cuModuleUnload(void*) { return 0; }
-int cuFuncSetAttribute(Function* function, int, int shared_bytes) { return function->shared_limit = shared_bytes, 0; }
+
+int cuFuncSetAttribute(Function* function, int attribute, int value) {
+  if (attribute == kMostSharedBytes) function->shared_limit = value;
+  return 0;
+}
 
 int cuModuleGetFunction(Function** function, void*, const char* name) {
   return *function = new Function{strdup(name), 48 * 1024}, 0;
@@ -30,7 +44,11 @@ int cuModuleGetFunction(Function** function, void*, const char* name) {
 
 int cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** params, void**) {
   if (config->geometry[6] > function->shared_limit) return 1;
-  return on_launch(function->name, config->geometry, params);
+  unsigned geometry[8] = {0, 0, 0, 0, 0, 0, 0, 1};  // and the blocks of a cluster
+  memcpy(geometry, config->geometry, sizeof config->geometry);
+  for (unsigned i = 0; i < config->attribute_count; i++)
+    if (config->attributes[i].id == kClusterShape) geometry[7] = config->attributes[i].value[0];
+  return on_launch(function->name, geometry, params);
 }
 
 int cuLaunchKernel(Function* function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,

@@ -1,0 +1,94 @@
+// Blocks that run side by side, meet at the cluster's barrier, and reach each other's shared memory.
+// An access to a peer is in flight until a barrier that its thread releases has completed.
+#pragma once
+#include "barriers.h"
+
+struct Cluster {
+  std::vector<Block> blocks;  // the running one is swapped out, into `block`
+  int running = 0;
+  int missing;  // the live threads that have not arrived
+  std::vector<Clock> arriving;                // by rank
+  std::vector<std::vector<Clock>> completed;  // by phase, then rank
+  Backlog released;
+};
+
+static Cluster cluster;
+
+inline int switch_to(int rank) {
+  if (rank == cluster.running) return rank;
+  std::swap(block, cluster.blocks[cluster.running]);
+  std::swap(block, cluster.blocks[rank]);
+  return std::exchange(cluster.running, rank);
+}
+
+inline void pass_cluster_barrier() {
+  if (--cluster.missing) return;
+  const int running = cluster.running;
+  cluster.released.commit(), cluster.released.wait(0);
+  for (size_t rank = 0; rank < cluster.blocks.size(); rank++) {
+    switch_to(rank);
+    cluster.arriving[rank][kPeers] = block.time++;
+    cluster.missing += block.alive;
+    resume_all(block.cluster_waiters);
+  }
+  cluster.completed.push_back(cluster.arriving);
+  switch_to(running);
+}
+
+HANDLER(cluster_arrive_relaxed) {
+  if (t.cluster_arrivals++ > t.cluster_waits) fail(t, "a thread arrives at the cluster's barrier twice, with no wait between");
+  pass_cluster_barrier();
+}
+
+HANDLER(cluster_arrive) {
+  publish(t, cluster.arriving[t.rank]);
+  for (auto& finish : std::exchange(t.peer_accesses, {})) cluster.released.open.push_back(finish);
+  handle_cluster_arrive_relaxed(t);
+}
+
+HANDLER(cluster_wait) {
+  if (t.cluster_waits < cluster.completed.size())
+    return absorb(block.warps[t.warp()].seen, cluster.completed[t.cluster_waits++][t.rank]);
+  suspend(t, "the cluster's barrier");
+  block.cluster_waiters.push_back(t.id);
+  t.pc--;
+}
+
+HANDLER(exit) {
+  suspend(t, "");
+  block.warps[t.warp()].alive &= ~lane_bit(t);
+  if (!--block.alive && block.peer_accesses) fail(t, "a block exits while a peer uses its shared memory");
+  for (Barrier& barrier : block.barriers) release_if_complete(barrier);
+  if (t.cluster_arrivals == cluster.completed.size()) pass_cluster_barrier();
+}
+
+HANDLER(map_to_peer) {
+  if (u32(t[2]) >= cluster.blocks.size()) fail(t, "out-of-bounds access: the cluster has no block " + std::to_string(u32(t[2])));
+  t[0] = (t[1] & ~(u64(0xff) << kRankShift)) | u64(u32(t[2]) + 1) << kRankShift;
+}
+
+inline u8* peer_bytes(Thread& t, int rank, u32 address, u32 size, bool write) {
+  if (!t.cluster_waits) fail(t, "a peer's shared memory is used before a cluster barrier shows that it has started");
+  const Clock& seen = cluster.completed[t.cluster_waits - 1][rank];
+  switch_to(rank);
+  if (!block.alive) fail(t, "a block exits while a peer uses its shared memory");
+  SharedByte* first = shared_history(t, address, size, size);
+  for (SharedByte* byte = first; byte < first + size; byte++) {
+    if (!write && !byte->written) fail(t, "read of uninitialised shared memory");
+    bool ordered = !byte->in_flight && byte->write_time <= seen[byte->writer];
+    if (write) ordered &= !byte->async_readers && byte->last_read_time <= seen[byte->last_reader];
+    if (!ordered) fail(t, "race: two blocks use the same shared memory, with no cluster barrier between");
+    write ? void(byte->in_flight = true) : void(byte->async_readers++);
+  }
+  block.peer_accesses++;
+  t.peer_accesses.push_back([=] {
+    switch_to(rank);
+    block.peer_accesses--;
+    if (write) return mark_written(address, size, kPeers);
+    for (SharedByte* byte = first; byte < first + size; byte++)
+      byte->async_readers--, byte->last_reader = kPeers, byte->last_read_time = block.time;
+  });
+  u8* data = &block.shared[address];
+  switch_to(t.rank);
+  return data;
+}

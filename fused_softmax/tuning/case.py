@@ -1,0 +1,36 @@
+"""What the tuner needs to know about one entry of a tuning table."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from fused_softmax.reference import allowed_error, relative_error
+from fused_softmax.runtime.spec import Spec
+from fused_softmax.runtime.targets import Gpu
+
+
+class Case(ABC):
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """As the planner looks it up."""
+
+    @abstractmethod
+    def candidates(self, gpu: Gpu) -> dict[str, Spec]:
+        """The first is the default."""
+
+    @abstractmethod
+    def checked_call(self, device: torch.device, tiny: bool) -> Callable[[], object]:
+        """A call of a public function, to be timed. Raises if its results are wrong."""
+
+
+def require_accurate(
+    results: Sequence[Tensor], exact: Sequence[Tensor], plain: Sequence[Tensor], factor: int
+) -> None:
+    """`plain` is the same formula in PyTorch, and `exact` that in float64."""
+    for number, (ours, truth, peer) in enumerate(zip(results, exact, plain, strict=True)):
+        error, allowed = relative_error(ours, truth), allowed_error(peer, truth, factor)
+        if not error <= allowed:
+            raise ArithmeticError(f"result {number} is wrong: its error is {error:.3g}, over {allowed:.3g}")

@@ -1,0 +1,68 @@
+"""Runs work in a process of its own: a kernel that faults or hangs takes the CUDA context with it."""
+
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+from fused_softmax.runtime.spec import Spec
+from fused_softmax.runtime.targets import Target
+
+Result = TypeVar("Result")
+_COMPILE_SECONDS = 600
+
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(["fused_softmax", "tilelang"])  # once, rather than in every process
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: str
+
+
+def isolated(work: Callable[[], Result], seconds: float) -> Result | Failure:
+    receiver, sender = _processes.Pipe(duplex=False)
+    process = _processes.Process(target=_report, args=(work, sender), daemon=True)
+    process.start()
+    sender.close()
+    try:
+        return receiver.recv() if receiver.poll(seconds) else Failure(f"it hung for {seconds:g} s")
+    except EOFError:
+        process.join()
+        code = process.exitcode or 0
+        return Failure(f"it crashed: {signal.strsignal(-code) if code < 0 else f'exit status {code}'}")
+    finally:
+        process.kill()
+        process.join()
+
+
+def on_all_cores(works: Iterable[Callable[[], Result]], title: str) -> list[Result | Failure]:
+    works = list(works)
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        results = pool.map(partial(isolated, seconds=_COMPILE_SECONDS), works)
+        return list(tqdm(results, title, len(works), leave=False))
+
+
+def compile_all(target: Target, specs: Iterable[Spec]) -> dict[Spec, Failure]:
+    """Fills the caches on disk. Returns those that do not compile."""
+    specs = list(dict.fromkeys(specs))
+    results = on_all_cores((partial(_compile, target, spec) for spec in specs), "Compiling")
+    return {spec: result for spec, result in zip(specs, results, strict=True) if result}
+
+
+def _compile(target: Target, spec: Spec) -> None:
+    target.load(spec)
+
+
+def _report(work: Callable[[], Any], sender: Connection) -> None:
+    try:
+        sender.send(work())
+    except Exception as error:
+        sender.send(Failure(f"{type(error).__name__}: {error}"))

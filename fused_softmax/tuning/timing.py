@@ -1,0 +1,50 @@
+"""Times calls in turns, so that a change in the machine's speed hits all of them alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+Call = Callable[[], object]
+
+_BURST_SECONDS = 0.02  # long enough to hide the clock
+_SWEPT_BYTES = 2**30  # reading them empties the L2, and lasts until Python has launched the next call
+
+
+def median_seconds(calls: Sequence[Call], device: torch.device, rounds: int = 11) -> list[float]:
+    """On a GPU, by device events and from a cold L2."""
+    for call in calls:
+        call()  # compiles
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            return _on_gpu(calls, 3 * rounds)
+    counts = [max(round(_BURST_SECONDS / _burst(call, 1)), 1) for call in calls]
+    samples = [list(map(_burst, calls, counts)) for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*samples, strict=True)]
+
+
+def _burst(call: Call, count: int) -> float:
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    return (time.perf_counter() - start) / count
+
+
+def _on_gpu(calls: Sequence[Call], rounds: int) -> list[float]:
+    swept = torch.zeros(_SWEPT_BYTES // 4, device="cuda")
+
+    def between_events(call: Call) -> tuple[torch.cuda.Event, torch.cuda.Event]:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        swept.sum()  # writing instead would leave dirty lines for the call to pay for
+        start.record()
+        call()
+        end.record()
+        return start, end
+
+    samples = [list(map(between_events, calls)) for _ in range(rounds)]
+    torch.cuda.synchronize()
+    return [
+        statistics.median(start.elapsed_time(end) for start, end in column) / 1e3
+        for column in zip(*samples, strict=True)
+    ]

@@ -1,0 +1,64 @@
+"""Each rule of clusters is broken on purpose, and must be caught."""
+
+import pytest
+import tilelang.language as T
+import torch
+
+from fused_softmax import EmulationError, emulate, launch
+from fused_softmax.runtime.tracing import program
+from tests.fused_softmax.emulator.test_faults import UNGUARDED
+
+PEER = (
+    "TL_DEVICE float* peer(float* own, int rank) { return (float*)__cluster_map_shared_rank(own, rank); }\n"
+)
+PEER += "TL_DEVICE float get(float* own, int rank) { return *peer(own, rank); }\n"
+PEER += "TL_DEVICE void put(float* own, int rank, float value) { *peer(own, rank) = value; }\n"
+
+
+@program({"x": T.Tensor((256,), "float32"), "blocks": T.int32(), "bug": T.int32()}, UNGUARDED)
+def pass_around(args):
+    """Each block reads from the next one, then writes to it. Bug n leaves out the nth barrier."""
+    with T.Kernel(args.blocks, threads=64, cluster_dims=2) as block:
+        T.import_source(PEER)
+        thread, shared = T.get_thread_binding(), T.alloc_shared((2, 64), "float32")
+        other, value = 1 - T.block_rank_in_cluster() + 2 * (args.bug == 4), T.alloc_var("float32")
+        shared[0, thread] = args.x[block * 64 + thread]
+        if args.bug != 0:
+            T.cluster_sync()
+        value = T.call_extern("float32", "get", T.access_ptr(shared[0, thread], "r"), other)
+        if args.bug != 1:
+            T.cluster_sync()
+        shared[0, thread] = 0
+        T.call_extern("handle", "put", T.access_ptr(shared[1, thread], "w"), other, value + block)
+        if args.bug == 5:
+            T.cluster_arrive()
+        if args.bug != 2 and (args.bug != 3 or block % 2 == 0):
+            T.cluster_sync()
+        if args.bug != 3:
+            args.x[block * 64 + thread] = shared[1, thread]
+
+
+@pytest.mark.parametrize("schedule", ["forward", "reverse", "random"])
+def test_blocks_reach_their_own_clusters_memory(schedule):
+    x = torch.arange(256.0)
+    with emulate("sm_90a", schedule=schedule):
+        launch(pass_around, x, 4, -1)
+    assert torch.equal(x, torch.arange(256.0) + torch.tensor([1, 0, 3, 2]).repeat_interleave(64))
+
+
+@pytest.mark.parametrize(
+    ("blocks", "bug", "message"),
+    [
+        (4, 0, "before a cluster barrier shows that it has started"),
+        (4, 1, "still reads it|race"),
+        (4, 2, "uninitialised|before its wait"),
+        (4, 3, "exits while a peer uses its shared memory"),
+        (4, 4, "the cluster has no block"),
+        (4, 5, "twice, with no wait between"),
+        (3, -1, "the grid must be whole clusters"),
+    ],
+)
+def test_a_bug_is_caught_under_every_schedule(blocks, bug, message):
+    for schedule in ("forward", "reverse", "random"):
+        with emulate("sm_90a", schedule=schedule), pytest.raises(EmulationError, match=message):
+            launch(pass_around, torch.zeros(256), blocks, bug)
