@@ -10,7 +10,7 @@ from attention.problem import LARGEST_TILE
 from attention.specs import CpuSpec, CudaSpec, Variant, tile_pitch
 from fused_softmax.runtime.targets import Cpu, Gpu, Target
 
-# The widest head of a class -> (queries, keys, threads). The first that fits the shared memory is the default.
+# The widest head of a class -> (queries, keys, threads). The default is the first that fits in memory.
 Tiles = dict[int, list[tuple[int, int, int]]]
 _FORWARD_WGMMA: Tiles = {128: [(128, 128, 256)], 256: [(128, 64, 256), (128, 32, 256)]}
 _FORWARD_MMA: Tiles = {256: [(128, 64, 256), (64, 64, 128), (64, 32, 128)]}
@@ -64,7 +64,8 @@ def case_name(program: str, variant: Variant, dims: tuple[int, int], banded: boo
     """The entry of a tuning table, if there can be one. It has no length: a new one must compile nothing."""
     for storage, optional in TUNED_STORAGE.items():
         if variant == Variant(variant.dtype, optional) and dims[0] == dims[1]:
-            return f"attention {program}, {variant.dtype}, dim {dims[0]}, {storage}, {'causal' if banded else 'full'}"
+            shape = f"dim {dims[0]}, {storage}, {'causal' if banded else 'full'}"
+            return f"attention {program}, {variant.dtype}, {shape}"
     return ""
 
 

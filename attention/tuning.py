@@ -81,8 +81,8 @@ class AttentionCase(Case):
         edges = lengths.cumsum(0).int()
 
         def packed(*qkv: Tensor) -> Tensor:
-            tokens = (x.flatten(0, 1) for x in qkv)
-            return flash_attn_varlen_func(*tokens, edges, edges, keys, keys, causal=self.causal).view_as(
+            q, k, v = (x.flatten(0, 1) for x in qkv)
+            return flash_attn_varlen_func(q, k, v, edges, edges, keys, keys, causal=self.causal).view_as(
                 qkv[0]
             )
 

@@ -1,64 +1,59 @@
-"""Prints our time and PyTorch's for each workload, on the GPU if there is one."""
+"""Checks the kernels, then times them beside every peer that is present. It uses the GPU if there is one."""
 
 import argparse
-from functools import partial
-from typing import Any
+from contextlib import nullcontext
+from datetime import datetime
+from pathlib import Path
 
 import torch
-from tabulate import tabulate
 
-from benchmarks import attention_workloads, flex_workloads, row_workloads
-from benchmarks.timing import default_device, describe
-from fused_softmax.runtime.spec import dtype_name
-
-Table = list[dict[str, Any]]
-
-
-def time_rows(only: str, dtype: torch.dtype, device: torch.device) -> Table:
-    def cell(name: str, shape: tuple[int, ...]) -> str:
-        ours, pytorch = row_workloads.rows(name, shape, dtype, device).milliseconds(dtype, device)
-        return f"{pytorch / ours:.2f} ({ours:.2f})"
-
-    return [
-        {f"Speed-up (our ms), {dtype_name(dtype)}": name}
-        | {" x ".join(map(str, shape)): cell(name, shape) for shape in row_workloads.shapes(device)}
-        for name in row_workloads.NAMES
-        if only in name
-    ]
-
-
-def time_attention(workloads: Any, only: str, dtype: torch.dtype, device: torch.device) -> Table:
-    table = []
-    for work in workloads.standard(dtype, device):
-        if only in work.name:
-            ours, pytorch = work.milliseconds(dtype, device)
-            times = {"Ours, ms": ours, "PyTorch, ms": pytorch, "Speed-up": pytorch / ours}
-            table.append({f"Work, {dtype_name(dtype)}": work.name} | times)
-    return table
+import fused_softmax
+from benchmarks.machine import default_device, describe
+from benchmarks.parts import PARTS, Run
+from benchmarks.results import Results
+from benchmarks.workload import Setting
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--device", type=torch.device, default=default_device())
     parser.add_argument(
-        "--only", default="", metavar="TEXT", help="time the workloads whose name has this text"
+        "--part", choices=PARTS, action="append", help="repeat it for several; by default all"
+    )
+    parser.add_argument("--only", default="", metavar="TEXT", help="the workloads whose name has this text")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("build/benchmarks", f"{datetime.now():%Y%m%d-%H%M%S}"),
+        help="the folder for the results; what it already holds is not measured again",
+    )
+    parser.add_argument(
+        "--rehearse", action="store_true", help="run the GPU's parts, tiny, under the emulator"
     )
     options = parser.parse_args()
-    device = options.device
 
-    print(describe(device), flush=True)
-    matched = False
-    for family in (
-        time_rows,
-        partial(time_attention, attention_workloads),
-        partial(time_attention, flex_workloads),
+    setting = Setting(
+        torch.device("cpu") if options.rehearse else options.device, torch.bfloat16, options.rehearse
+    )
+    torch.manual_seed(0)
+    with (
+        fused_softmax.emulate("sm_90a") if options.rehearse else nullcontext(),
+        torch.cuda.device(setting.device) if setting.device.type == "cuda" else nullcontext(),
     ):
-        for dtype in (torch.float16 if device.type == "cuda" else torch.float32, torch.bfloat16):
-            if table := family(options.only, dtype, device):
-                print("", tabulate(table, "keys", "github", floatfmt=".2f"), sep="\n", flush=True)
-                matched = True
-    if not matched:
+        machine = "Emulated, so no time means anything. " * options.rehearse + describe(setting.device)
+        print(machine, flush=True)
+        results, unfinished = Results(options.out, machine), []
+        for part in (part for part in PARTS if part in (options.part or PARTS)):
+            if not Run(setting, options.only, results).part(part):
+                unfinished.append(part)
+            if table := results.report(part):
+                print(f"\n{table}", flush=True)
+
+    if not results.data["timed"] and not results.data["passed"] and not unfinished:
         parser.error(f"--only {options.only!r} matches no workload: try softmax, sum, attention or flex")
+    print(f"\n{len(results.data['passed'])} checks passed. The results are in {options.out}")
+    if unfinished:
+        raise SystemExit(f"Time ran out in {', '.join(unfinished)}: run it again with --out {options.out}")
 
 
 if __name__ == "__main__":

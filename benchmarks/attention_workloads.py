@@ -1,72 +1,121 @@
-"""Attention, beside PyTorch's `scaled_dot_product_attention`."""
+"""Attention, beside PyTorch's back ends and the GPU libraries. Each side gets its own layout."""
 
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from attention import flash_attn_func, flash_attn_with_kvcache, scaled_dot_product_attention
-from benchmarks.workload import Workload, gradient
+from benchmarks import peers
+from benchmarks.workload import PYTORCH, Call, Entry, Setting, Workload, compiled, gradient
 
 
-def attention(length: int, dim: int, causal: bool, dtype: torch.dtype, device: torch.device) -> Workload:
-    q, k, v = torch.randn(3, 8 if device.type == "cuda" else 1, length, 8, dim, dtype=dtype, device=device)
-    q_t, k_t, v_t = [x.transpose(1, 2).contiguous() for x in (q, k, v)]  # each side gets its own layout
+class Shape(NamedTuple):
+    batch: int
+    length: int
+    heads: int
+    dim: int
+
+    def __str__(self) -> str:
+        return f"{self.batch} x {self.heads} heads, length {self.length}, dim {self.dim}"
+
+
+def forward(setting: Setting) -> Iterator[Entry]:
+    for shape in _shapes(setting):
+        yield Entry("attention", str(shape), partial(attention, shape, setting, causal=False))
+        yield Entry("attention, causal", str(shape), partial(attention, shape, setting, causal=True))
+    shape = setting.sized(Shape(1, 4096, 8, 64), Shape(4, 8192, 16, 128), Shape(1, 300, 1, 128))
+    yield Entry("attention, window 256", str(shape), partial(window, shape, 256, setting))
+    shape = shape._replace(length=shape.length // 2)
+    yield Entry("attention, random mask", str(shape), partial(masked, shape, setting))
+
+
+def training(setting: Setting) -> Iterator[Entry]:
+    for shape in _shapes(setting):
+        for causal in (False, True) if setting.on_gpu else (True,):
+            name = "attention and backward" + ", causal" * causal
+            yield Entry(name, str(shape), partial(attention, shape, setting, causal, backward=True))
+
+
+def decoding(setting: Setting) -> Iterator[Entry]:
+    for batch, keys in setting.sized([(1, 8192), (4, 8192)], [(32, 8192), (1, 131072)], [(1, 300)]):
+        yield Entry(
+            "decode", f"{batch} x 32/8 heads, {keys} keys, dim 128", partial(decode, batch, keys, setting)
+        )
+
+
+def attention(shape: Shape, setting: Setting, causal: bool, backward: bool = False) -> Workload:
+    tensors = setting.randn(4, *shape)
+    by_head = tensors.transpose(2, 3).contiguous()
+
+    def side(function: peers.Function, heads_first: bool) -> Call:
+        dout, *qkv = by_head if heads_first else tensors
+        call = partial(gradient, function, dout, *qkv) if backward else partial(function, *qkv)
+        return (lambda: call().transpose(1, 2)) if heads_first else call
+
+    others = {
+        name: side(partial(f, is_causal=causal), True) for name, f in peers.sdpa(setting.on_gpu).items()
+    }
+    if setting.on_gpu:
+        sizes = (None, None, shape.length, shape.length, setting.device)
+        blocks = create_block_mask(lambda b, h, i, j: i >= j, *sizes) if causal else None
+        others["FlexAttention"] = side(partial(compiled(flex_attention), block_mask=blocks), True)
+        for name, function in peers.flash_attn("flash_attn_func").items():
+            others[name] = side(partial(function, causal=causal), False)
+        if not backward:
+            others["TileOPs"] = side(peers.tileops_attention(tensors[0], causal), False)
+    flops = 4 * tensors[0].numel() * shape.length / (1 + causal) * (3.5 if backward else 1)
+    return Workload(side(partial(flash_attn_func, causal=causal), False), others, flops=flops)
+
+
+def window(shape: Shape, reach: int, setting: Setting) -> Workload:
+    tensors = setting.randn(3, *shape)
+    (q, k, v), (q_t, k_t, v_t) = tensors, tensors.transpose(2, 3).contiguous()
+    mask = torch.ones(shape.length, shape.length, dtype=torch.bool, device=setting.device).tril().triu(-reach)
+    others: dict[str, Call] = {
+        PYTORCH: lambda: F.scaled_dot_product_attention(q_t, k_t, v_t, mask).transpose(1, 2)
+    }
+    for name, function in peers.flash_attn("flash_attn_func").items() if setting.on_gpu else ():
+        others[name] = partial(function, q, k, v, window_size=(reach, 0))
     return Workload(
-        f"attention, length {length}, dim {dim}{', causal' if causal else ''}",
-        lambda: flash_attn_func(q, k, v, causal=causal),
-        lambda: F.scaled_dot_product_attention(q_t, k_t, v_t, is_causal=causal).transpose(1, 2),
+        partial(flash_attn_func, q, k, v, window_size=(reach, 0)), others, flops=4 * q.numel() * reach
     )
 
 
-def training(length: int, dim: int, dtype: torch.dtype, device: torch.device) -> Workload:
-    tensors = torch.randn(4, 8 if device.type == "cuda" else 1, length, 8, dim, dtype=dtype, device=device)
-    ours = partial(gradient, partial(flash_attn_func, causal=True), *tensors)
-    sdpa = partial(F.scaled_dot_product_attention, is_causal=True)
-    pytorch = partial(gradient, sdpa, *tensors.transpose(2, 3).contiguous())
-    name = f"attention and backward, length {length}, dim {dim}, causal"
-    return Workload(name, ours, lambda: pytorch().transpose(1, 2))
-
-
-def window(length: int, reach: int, dtype: torch.dtype, device: torch.device) -> Workload:
-    q, k, v = torch.randn(3, 1, length, 8, 64, dtype=dtype, device=device)
-    q_t, k_t, v_t = [x.transpose(1, 2).contiguous() for x in (q, k, v)]
-    mask = torch.ones(length, length, dtype=torch.bool, device=device).tril().triu(-reach)
-    return Workload(
-        f"attention, length {length}, dim 64, window {reach}",
-        lambda: flash_attn_func(q, k, v, window_size=(reach, 0)),
-        lambda: F.scaled_dot_product_attention(q_t, k_t, v_t, mask).transpose(1, 2),
-    )
-
-
-def masked(length: int, dtype: torch.dtype, device: torch.device) -> Workload:
-    q, k, v = torch.randn(3, 1, 8, length, 64, dtype=dtype, device=device)
-    mask = torch.rand(length, length, device=device) < 0.8
+def masked(shape: Shape, setting: Setting) -> Workload:
+    q, k, v = setting.randn(3, shape.batch, shape.heads, shape.length, shape.dim)
+    mask = torch.rand(shape.length, shape.length, device=setting.device) < 0.8
     sides = (scaled_dot_product_attention, F.scaled_dot_product_attention)
     ours, pytorch = (partial(side, q, k, v, mask) for side in sides)
-    return Workload(f"attention, length {length}, dim 64, random mask", ours, pytorch)
+    return Workload(ours, {PYTORCH: pytorch}, flops=4 * q.numel() * shape.length)
 
 
-def decode(keys: int, dtype: torch.dtype, device: torch.device) -> Workload:
+def decode(batch: int, keys: int, setting: Setting) -> Workload:
     """PyTorch gets each group of heads as one sequence of queries, which is its fastest form."""
-    batch = 16 if device.type == "cuda" else 1
-    q = torch.randn(batch, 1, 32, 128, dtype=dtype, device=device)
-    k, v = torch.randn(2, batch, keys, 8, 128, dtype=dtype, device=device)
-    k_t, v_t = [x.transpose(1, 2).contiguous() for x in (k, v)]
+    q, cache = setting.randn(batch, 1, 32, 128), setting.randn(2, batch, keys, 8, 128)
+    (k, v), by_head = cache, cache.transpose(2, 3).contiguous().unbind()
+    lengths = torch.full((batch,), keys, dtype=torch.int32, device=setting.device)
+
+    def folded(function: peers.Function) -> Tensor:
+        return function(q.view(batch, 8, 4, 128), *by_head).reshape(q.shape)
+
+    others: dict[str, Call] = {name: partial(folded, f) for name, f in peers.sdpa(setting.on_gpu).items()}
+    for name, function in peers.flash_attn("flash_attn_with_kvcache").items() if setting.on_gpu else ():
+        others[name] = partial(function, q, k, v, cache_seqlens=lengths)
     return Workload(
-        f"decode, {keys} keys, 32/8 heads, dim 128",
-        lambda: flash_attn_with_kvcache(q, k, v),
-        lambda: F.scaled_dot_product_attention(q.view(batch, 8, 4, 128), k_t, v_t).reshape(q.shape),
+        partial(flash_attn_with_kvcache, q, k, v, cache_seqlens=lengths), others, bytes=cache.nbytes
     )
 
 
-def standard(dtype: torch.dtype, device: torch.device) -> Iterator[Workload]:
-    on_gpu = device.type == "cuda"
-    for length, dim in ((2048, 64), (8192, 128)) if on_gpu else ((1024, 64), (2048, 64), (2048, 128)):
-        for causal in (False, True):
-            yield attention(length, dim, causal, dtype, device)
-        yield training(length, dim, dtype, device)
-    yield window(4096, 256, dtype, device)
-    yield masked(2048, dtype, device)
-    yield decode(8192, dtype, device)
+def _shapes(setting: Setting) -> list[Shape]:
+    cpu = [
+        Shape(1, length, heads, dim)
+        for dim in (64, 128)
+        for length, heads in ((512, 8), (2048, 8), (8192, 2))
+    ]
+    gpu = [Shape(16384 // length, length, 2048 // dim, dim) for dim in (64, 128) for length in (2048, 8192)]
+    return setting.sized(cpu, gpu, [Shape(1, 256, 1, 128)])

@@ -9,32 +9,34 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as pytorch
 
 from attention import flex_attention
-from benchmarks.workload import Workload
+from benchmarks.workload import PYTORCH, Entry, Setting, Workload, compiled
 
-_HEADS = 8
+_DIM = 64
 
 
-def standard(dtype: torch.dtype, device: torch.device) -> Iterator[Workload]:
-    batch, length = (4, 8192) if device.type == "cuda" else (1, 2048)
-    q, k, v = torch.randn(3, batch, _HEADS, length, 64, dtype=dtype, device=device)
-    slopes = torch.exp2(-torch.arange(1, _HEADS + 1, device=device))
-    relative = torch.randn(_HEADS, 2 * length, device=device)
+def variants(setting: Setting) -> Iterator[Entry]:
+    (batch, heads, length), device = setting.sized((1, 8, 2048), (4, 8, 8192), (1, 1, 256)), setting.device
+    slopes = torch.exp2(-torch.arange(1, heads + 1, device=device))
+    relative = torch.randn(heads, 2 * length, device=device)
 
-    def workload(name: str, score_mod: Any = None, mask_mod: Any = None) -> Workload:
+    def workload(score_mod: Any, mask_mod: Any) -> Workload:
+        q, k, v = setting.randn(3, batch, heads, length, _DIM)
         blocks = mask_mod and pytorch.create_block_mask(mask_mod, None, None, length, length, device)
-        name += f", {100 - blocks.sparsity():.0f}% of blocks" if blocks else ""
-        torch.compiler.reset()  # or PyTorch would stop compiling after a few variants
-        compiled = torch.compile(pytorch.flex_attention, dynamic=False)
-        ours, theirs = (partial(side, q, k, v, score_mod, blocks) for side in (flex_attention, compiled))
-        return Workload(f"flex, {name}", ours, theirs)
+        density = 1 - blocks.sparsity() / 100 if blocks else 1
+        sides = (flex_attention, compiled(pytorch.flex_attention))
+        ours, theirs = (partial(side, q, k, v, score_mod, blocks) for side in sides)
+        return Workload(ours, {PYTORCH: theirs}, flops=4 * q.numel() * length * density)
+
+    def entry(name: str, score_mod: Any = None, mask_mod: Any = None) -> Entry:
+        return Entry(f"flex, {name}", f"length {length}, dim {_DIM}", partial(workload, score_mod, mask_mod))
 
     def documents(count: int) -> Callable[..., Tensor]:
         ids = torch.arange(length, device=device) * count // length
         return lambda b, h, i, j: ids[i] == ids[j]
 
-    yield workload("no mod")
-    yield workload("softcap", lambda s, b, h, i, j: 20 * torch.tanh(s / 20))
-    yield workload("relative bias", lambda s, b, h, i, j: s + relative[h, i - j + length])
-    yield workload("ALiBi, causal", lambda s, b, h, i, j: s + slopes[h] * (j - i), lambda b, h, i, j: i >= j)
-    for count in (1, 3, 7, 15):
-        yield workload(f"documents: {count}", mask_mod=documents(count))
+    yield entry("ALiBi, causal", lambda s, b, h, i, j: s + slopes[h] * (j - i), lambda b, h, i, j: i >= j)
+    if not setting.rehearses:
+        yield entry("no mod")
+        yield entry("softcap", lambda s, b, h, i, j: 20 * torch.tanh(s / 20))
+        yield entry("relative bias", lambda s, b, h, i, j: s + relative[h, i - j + length])
+        yield from (entry(f"documents: {count}", mask_mod=documents(count)) for count in (1, 3, 7, 15))

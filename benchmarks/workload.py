@@ -1,30 +1,86 @@
-"""What is timed: our call and PyTorch's, on the same values."""
+"""What is timed: our call and each peer's, on the same values."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from benchmarks.timing import median_seconds
 from fused_softmax.reference import relative_error
+from fused_softmax.tuning.timing import median_seconds
+
+Call = Callable[[], Tensor]
+Size = TypeVar("Size")
+OURS, PYTORCH = "ours", "PyTorch"
+
+
+@dataclass(frozen=True)
+class Setting:
+    device: torch.device
+    dtype: torch.dtype
+    rehearses: bool = False  # the GPU's workloads, tiny, under the emulator
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.rehearses or self.device.type == "cuda"
+
+    def sized(self, cpu: Size, gpu: Size, tiny: Size) -> Size:
+        return tiny if self.rehearses else gpu if self.on_gpu else cpu
+
+    def randn(self, *shape: int) -> Tensor:
+        return torch.randn(shape, dtype=self.dtype, device=self.device)
 
 
 @dataclass(frozen=True)
 class Workload:
-    name: str
-    ours: Callable[[], Tensor]
-    pytorch: Callable[[], Tensor]
-    exact: Callable[[], Tensor] | None = None  # for where PyTorch's own result is too rough to check ours
+    """`flops` or `bytes`, whichever limits it, is the least that the work takes."""
 
-    def milliseconds(self, dtype: torch.dtype, device: torch.device) -> list[float]:
-        """Ours and PyTorch's."""
-        if relative_error(self.ours(), (self.exact or self.pytorch)()) > torch.finfo(dtype).eps ** 0.5:
-            raise SystemExit(f"{self.name} in {dtype}: the two sides disagree, so their times mean nothing")
-        return [seconds * 1e3 for seconds in median_seconds([self.ours, self.pytorch], device)]
+    ours: Call
+    peers: dict[str, Call]
+    exact: Call | None = None  # for where PyTorch's own result is too rough to check the others
+    flops: float = 0
+    bytes: float = 0
+
+    def measure(self, setting: Setting) -> dict[str, Any]:
+        """A peer that is missing, fails or is wrong gets no time, and the reason is kept."""
+        expected, sides, untimed = (self.exact or self.peers[PYTORCH])(), {OURS: self.ours}, {}
+        tolerance = torch.finfo(setting.dtype).eps ** 0.5
+        if _error(self.ours(), expected) > tolerance:
+            raise ArithmeticError("our result is wrong, so its time would mean nothing")
+        for name, call in self.peers.items():
+            try:
+                if _error(call(), expected) > tolerance and name != PYTORCH:
+                    raise ArithmeticError("its result is wrong")
+                sides[name] = call
+            except Exception as error:
+                untimed[name] = f"{type(error).__name__}: {error}".splitlines()[0][:120]
+        seconds = median_seconds(list(sides.values()), setting.device, 1 if setting.rehearses else 11)
+        times = {name: each * 1e3 for name, each in zip(sides, seconds, strict=True)}
+        return {"ms": times, "untimed": untimed, "flops": self.flops, "bytes": self.bytes}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A workload that has not taken its memory yet."""
+
+    name: str
+    size: str
+    build: Callable[[], Workload]
 
 
 def gradient(function: Callable[..., Tensor], dout: Tensor, *inputs: Tensor) -> Tensor:
     """Computes that of every input, and returns the first."""
     leaves = [x.detach().requires_grad_() for x in inputs]
     return torch.autograd.grad(function(*leaves), leaves, dout)[0]
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Tensor]:
+    torch.compiler.reset()  # or PyTorch would stop compiling after a few shapes
+    return torch.compile(function, dynamic=False)
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    """On a million elements, spread evenly: copying gigabytes to the host would take most of the run."""
+    step = expected.numel() // 2**20 | 1
+    return relative_error(actual.flatten()[::step], expected.flatten()[::step])

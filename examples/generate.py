@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import attention
-from benchmarks.timing import default_device, describe
+from benchmarks.machine import default_device, describe
 
 
 def generate(model: Any, inputs: Any, tokens: int) -> tuple[list[int], float]:

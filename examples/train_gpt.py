@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from attention import flash_attn_func, flash_attn_with_kvcache
-from benchmarks.timing import default_device
+from benchmarks.machine import default_device
 
 TEXT = b"".join(b"%d plus %d is %d. " % (a, b, a + b) for a in range(10) for b in range(10))
 LAYERS, HEADS, DIM, CONTEXT, STEPS = 2, 4, 16, 96, 200

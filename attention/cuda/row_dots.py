@@ -1,4 +1,4 @@
-"""The first step of the backward pass on a GPU: adds out . dout to each query's delta, and packs its totals."""
+"""The first step of a GPU's backward pass: adds out . dout to each query's delta, and packs its totals."""
 
 from typing import Any
 

@@ -5,7 +5,7 @@ import struct
 
 from fused_softmax.emulator.errors import EmulationError
 from fused_softmax.emulator.machine import Geometry
-from fused_softmax.emulator.ptx import SHARED_START, PtxKernel
+from fused_softmax.emulator.ptx import PtxKernel
 from fused_softmax.runtime.targets import Gpu
 
 _ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4)  # by CUtensorMapDataType
@@ -14,7 +14,7 @@ _SWIZZLE_BYTES = (16, 32, 64, 128)  # by CUtensorMapSwizzle; 16 is no swizzle
 
 def check_launch(gpu: Gpu, kernel: PtxKernel, geometry: Geometry) -> None:
     grid, block = geometry.grid, geometry.block
-    shared = kernel.shared.end - SHARED_START + geometry.dynamic_shared_bytes
+    shared = kernel.shared_bytes(geometry.dynamic_shared_bytes)
     threads = min(kernel.max_threads, 1024)
     _require(
         f"the launch of {kernel.name} with grid {grid}, block {block} and {shared} shared bytes",

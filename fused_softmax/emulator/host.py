@@ -56,6 +56,14 @@ class HostProgram:
             name: Executable(PtxKernel(translation["ptx"], name)) for name in self.launch_tags
         }
 
+    def block_needs(self) -> tuple[int, int]:
+        """The threads and shared bytes of the last launch's blocks, which no argument changes."""
+        name, *operands = self.calls[-1]
+        kernel, tags = self.executables[name].kernel, self.launch_tags[name]
+        values = [operand[2] if operand[0] == "Constant" else 1 for operand in operands[-len(tags) :]]
+        geometry = _geometry(tags, values)
+        return math.prod(geometry.block), kernel.shared_bytes(geometry.dynamic_shared_bytes)
+
     def run(self, gpu: Gpu, schedule: Schedule, arguments: Arguments) -> None:
         given = [arguments[parameter["name"]] for parameter in self.parameters]
         variables = _bind(self.parameters, given)

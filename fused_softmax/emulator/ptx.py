@@ -82,6 +82,9 @@ class PtxKernel:
         for declaration, slot in zip(dynamic, slots, strict=True):  # it follows every static variable
             self.registers[slot] = self.shared.place(declaration)[1]
 
+    def shared_bytes(self, dynamic: int) -> int:
+        return self.shared.end - SHARED_START + dynamic
+
     def _parse_body(self, body: str) -> None:
         for statement in _STATEMENT.finditer(body):
             text = statement["text"]

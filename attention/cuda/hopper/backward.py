@@ -55,7 +55,7 @@ class Shared:
 
 @T.macro
 def _on_each_tile(spec: HopperBackward, worker: Worker, shared: Shared, work: Any) -> None:
-    """The rings go on from one tile of keys to the next, so `work` learns how many tiles and steps are past."""
+    """The rings go on from one tile of keys to the next, so `work` gets the tiles and steps so far."""
     past_tiles, past_steps = T.alloc_var("int32", init=0), T.alloc_var("int32", init=0)
     with each_key_tile(spec, worker) as tile:
         work(tile, shared, past_tiles, past_steps)

@@ -21,7 +21,8 @@ tuner = Tuner(torch.device("cpu"), "sm_90a", patience=8)
 
 # A table as it was first released. Every later release must honour it.
 VERSION_1 = """{"device": "emulated sm_90a", "version": 1, "winners": {
- "attention forward, bfloat16, dim 128, dense, causal": {"candidate": "hand-scheduled 128x176 on 256", "ms": 1.5},
+ "attention forward, bfloat16, dim 128, dense, causal":
+  {"candidate": "hand-scheduled 128x176 on 256", "ms": 1.5},
  "softmax, bfloat16, up to 32768 columns": {"candidate": "8192 to a block", "ms": 0.2}}}"""
 
 
@@ -97,10 +98,10 @@ def test_an_unknown_candidate_leaves_the_default():
 )
 def test_a_damaged_table_is_reported_and_left_as_it_is(tables, damage):
     table_path(DEVICE).write_text(damage, "latin-1")
-    with pytest.warns(UserWarning, match="cannot be read.*move it away"), emulate("sm_90a"):
+    with pytest.warns(UserWarning, match=r"cannot be read.*move it away"), emulate("sm_90a"):
         assert plan("softmax", (99, 32768), torch.bfloat16)._spec.cluster == 1
     for change in (lambda: tuner.tune([]), lambda: store_winner(DEVICE, "case", ("name", 1.0))):
-        with pytest.raises(TableError, match="emulated.sm_90a.json"):
+        with pytest.raises(TableError, match=r"emulated\+sm_90a\.json"):
             change()
     assert table_path(DEVICE).read_text("latin-1") == damage
 

@@ -1,0 +1,95 @@
+"""Compiles the default GPU kernels and the tuner's main candidates, and reports what needs no GPU to know."""
+
+import argparse
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from tabulate import tabulate
+
+from attention.tuning import AttentionCase
+from benchmarks.sass import Assembly, assemble
+from fused_softmax import emulate, plan
+from fused_softmax.runtime.spec import Spec
+from fused_softmax.runtime.targets import ARCHITECTURES, Gpu
+from fused_softmax.specs import CudaRows
+from fused_softmax.tuning.isolation import Failure, on_all_cores
+from fused_softmax.tuning.rows import RowCase
+
+_ARCHES = ("sm_90a", "sm_80", "sm_86", "sm_89", "sm_100a", "sm_120a")
+_PROCESSOR_REGISTERS, _RESERVED_SHARED = 2**16, 1024
+
+
+def kernels(arch: str) -> Iterator[tuple[str, Spec]]:
+    """Candidates beyond the default are for Hopper alone."""
+    gpu, dtype, is_hopper = Gpu.named(arch), torch.bfloat16, arch == "sm_90a"
+    for program, storage in (("forward", "dense"), ("backward", "dense"), ("decode", "cached")):
+        for dim in (64, 128, 256):
+            candidates = list(AttentionCase(program, dtype, dim, storage, False).candidates(gpu).items())
+            for number, (name, spec) in enumerate(candidates):
+                if number == 0 or (is_hopper and name.startswith("hand")):
+                    yield f"{program} {dim}, {name}", spec
+    ops = ("softmax", "log_softmax", "softmax_backward", "log_softmax_backward")
+    for op in ops if is_hopper else ops[:1]:
+        for cols in (2**power for power in range(10, 19, 2 if is_hopper else 4)):
+            yield f"{op} {cols}", RowCase(op, dtype, cols).candidates(gpu)["usual"]
+    with emulate(arch):
+        yield "softmax 50257", plan("softmax", (4096, 50257), dtype)._spec
+
+
+def faults(spec: Spec, assembly: Assembly, gpu: Gpu) -> list[str]:
+    narrow = sum(count for width, count in assembly.loads.items() if width not in ("16", "TMA"))
+    # A peeled row's loose ends are one load for each pass over a tile, which is full or the last.
+    loose = spec.peels * (4 if spec.streams else 1) if isinstance(spec, CudaRows) else 0
+    found = {
+        f"it spills {assembly.spilled_bytes} bytes": assembly.spilled_bytes,
+        f"its main loop has {narrow} narrow loads": narrow > loose,
+        "it has too much shared memory": assembly.shared_bytes > gpu.shared_bytes,
+    }
+    return [fault for fault, holds in found.items() if holds] + assembly.complaints
+
+
+def blocks_per_processor(assembly: Assembly, gpu: Gpu) -> int:
+    registers = (assembly.registers + -assembly.registers % 8) * assembly.threads
+    shared = (gpu.shared_bytes + _RESERVED_SHARED) // (assembly.shared_bytes + _RESERVED_SHARED)
+    threads = 2048 if gpu.shared_bytes > 100 * 1024 else 1536
+    return min(_PROCESSOR_REGISTERS // registers, shared, threads // assembly.threads)
+
+
+def _line(assembly: Assembly, gpu: Gpu) -> dict[str, object]:
+    blocks, mix = blocks_per_processor(assembly, gpu), assembly.mix
+    return {
+        "Registers": assembly.registers,
+        "Spilled": assembly.spilled_bytes,
+        "Shared KiB": round(assembly.shared_bytes / 1024),
+        "Blocks x warps": f"{blocks} x {assembly.threads // 32}",
+        "Loads, by bytes": ", ".join(f"{count} x {width}" for width, count in assembly.loads.most_common()),
+        "Main loop": f"{mix.total()}: " + ", ".join(f"{count} {name}" for name, count in mix.most_common(8)),
+        "Products": mix["HGMMA"] + mix["HMMA"],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.codegen", description=__doc__)
+    parser.add_argument(
+        "--arch", choices=ARCHITECTURES, action="append", help=f"by default {', '.join(_ARCHES)}"
+    )
+    parser.add_argument("--only", default="", metavar="TEXT", help="the kernels whose name has this text")
+    options, failures = parser.parse_args(), []
+    for arch in options.arch or _ARCHES:
+        gpu, chosen = Gpu.named(arch), {name: spec for name, spec in kernels(arch) if options.only in name}
+        if not chosen:
+            parser.error(f"--only {options.only!r} matches no kernel of {arch}: try forward or softmax")
+        table = []
+        assemblies = on_all_cores((partial(assemble, spec, arch) for spec in chosen.values()), arch)
+        for (name, spec), assembly in zip(chosen.items(), assemblies, strict=True):
+            found = [assembly.reason] if isinstance(assembly, Failure) else faults(spec, assembly, gpu)
+            failures += [f"{arch}, {name}: {fault}" for fault in found]
+            table += [] if isinstance(assembly, Failure) else [{arch: name} | _line(assembly, gpu)]
+        print(tabulate(table, "keys", "github"), end="\n\n", flush=True)
+    if failures:
+        raise SystemExit("\n".join(failures))
+
+
+if __name__ == "__main__":
+    main()

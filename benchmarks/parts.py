@@ -1,0 +1,110 @@
+"""Runs one part of the benchmark, within its time."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from unittest import mock
+
+import torch
+
+from benchmarks import attention_workloads, ceilings, correctness, flex_workloads, row_workloads
+from benchmarks.results import Results
+from benchmarks.workload import Entry, Setting
+from fused_softmax import execution
+from fused_softmax.runtime import targets
+from fused_softmax.runtime.spec import Spec, dtype_name
+from fused_softmax.tuning.isolation import compile_all
+
+_ROW_PARTS: dict[str, Callable[[Setting], Iterator[Entry]]] = {
+    **{op: partial(row_workloads.softmaxes, op) for op in ("softmax", "log_softmax")},
+    **{"losses": row_workloads.losses, "reductions": row_workloads.reductions},
+}
+_TIMED = {
+    **{"attention": attention_workloads.forward, "training": attention_workloads.training},
+    **{"decode": attention_workloads.decoding, **_ROW_PARTS, "flex": flex_workloads.variants},
+}
+PARTS = ("correctness", *_TIMED)
+_SECONDS = 7 * 60  # after which a part starts nothing new, so that it ends within 8 minutes
+
+Step = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Run:
+    setting: Setting
+    only: str
+    results: Results
+
+    def part(self, part: str) -> bool:
+        """Skips what the results already hold. Returns whether it got to its end."""
+        deadline = time.monotonic() + _SECONDS
+        steps = list(self._checks() if part == "correctness" else self._timings(part))
+        if steps:
+            compile_all(targets.target_of(self.setting.device), _kernels_of(ours for _, ours, _ in steps))
+        for name, _, step in steps:
+            if time.monotonic() > deadline:
+                return False
+            try:
+                step()
+            except ArithmeticError as error:
+                raise SystemExit(f"{name}: {error}") from None
+            self.results.save()
+        return True
+
+    def _checks(self) -> Iterator[tuple[str, Step, Step]]:
+        def passes(name: str, check: Step) -> None:
+            check()
+            self.results.data["passed"].append(name)
+
+        for name, check in correctness.checks(self.setting):
+            if self.only in name and name not in self.results.data["passed"]:
+                yield name, check, partial(passes, name, check)
+
+    def _timings(self, part: str) -> Iterator[tuple[str, Step, Step]]:
+        """Each one's name, our side of it alone, and the whole."""
+        for setting in self._settings(part):
+            for entry in _TIMED[part](setting):
+                key = {
+                    "part": part,
+                    "name": entry.name,
+                    "size": entry.size,
+                    "dtype": dtype_name(setting.dtype),
+                }
+                name = f"{entry.name}, {entry.size}, {key['dtype']}"
+                if self.only in name and not self.results.has(key):
+                    yield name, partial(_our_side, entry), partial(self._time, entry, setting, key)
+
+    def _time(self, entry: Entry, setting: Setting, key: dict[str, str]) -> None:
+        data = self.results.data
+        if key["dtype"] not in data["ceilings"]:
+            data["ceilings"][key["dtype"]] = ceilings.measure(setting)
+        data["timed"].append(key | entry.build().measure(setting))
+
+    def _settings(self, part: str) -> list[Setting]:
+        other = torch.float16 if self.setting.on_gpu and part not in _ROW_PARTS else torch.float32
+        return (
+            [self.setting] if self.setting.rehearses else [replace(self.setting, dtype=other), self.setting]
+        )
+
+
+def _our_side(entry: Entry) -> None:
+    entry.build().ours()
+
+
+def _kernels_of(calls: Iterable[Step]) -> list[Spec]:
+    """Found by a run that launches nothing, so that they can be compiled side by side."""
+    specs = []
+
+    def note(_: targets.Target, spec: Spec) -> Callable[..., None]:
+        specs.append(spec)
+        return lambda _: None
+
+    execution.prepare.cache_clear()
+    with mock.patch.object(targets, "_load", note):
+        for call in calls:
+            with suppress(ArithmeticError):
+                call()
+    execution.prepare.cache_clear()
+    return specs
