@@ -1,13 +1,11 @@
 """Checks the kernels, then times them beside every peer that is present. It uses the GPU if there is one."""
 
 import argparse
-from contextlib import nullcontext
 from datetime import datetime
 from pathlib import Path
 
 import torch
 
-import fused_softmax
 from benchmarks.machine import default_device, describe
 from benchmarks.parts import PARTS, Run
 from benchmarks.results import Results
@@ -36,10 +34,7 @@ def main() -> None:
         torch.device("cpu") if options.rehearse else options.device, torch.bfloat16, options.rehearse
     )
     torch.manual_seed(0)
-    with (
-        fused_softmax.emulate("sm_90a") if options.rehearse else nullcontext(),
-        torch.cuda.device(setting.device) if setting.device.type == "cuda" else nullcontext(),
-    ):
+    with setting.active():
         machine = "Emulated, so no time means anything. " * options.rehearse + describe(setting.device)
         print(machine, flush=True)
         results, unfinished = Results(options.out, machine), []

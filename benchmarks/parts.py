@@ -1,7 +1,7 @@
 """Runs one part of the benchmark, within its time."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,13 +9,12 @@ from unittest import mock
 
 import torch
 
-from benchmarks import attention_workloads, ceilings, correctness, flex_workloads, row_workloads
+from benchmarks import attention_workloads, ceilings, corners, correctness, flex_workloads, row_workloads
 from benchmarks.results import Results
 from benchmarks.workload import Entry, Setting
-from fused_softmax import execution
 from fused_softmax.runtime import targets
 from fused_softmax.runtime.spec import Spec, dtype_name
-from fused_softmax.tuning.isolation import compile_all
+from fused_softmax.tuning.isolation import Failure, compile_all, isolated
 
 _ROW_PARTS: dict[str, Callable[[Setting], Iterator[Entry]]] = {
     **{op: partial(row_workloads.softmaxes, op) for op in ("softmax", "log_softmax")},
@@ -24,6 +23,7 @@ _ROW_PARTS: dict[str, Callable[[Setting], Iterator[Entry]]] = {
 _TIMED = {
     **{"attention": attention_workloads.forward, "training": attention_workloads.training},
     **{"decode": attention_workloads.decoding, **_ROW_PARTS, "flex": flex_workloads.variants},
+    **{"corners": corners.odd_shapes, "calls": corners.small_calls},
 }
 PARTS = ("correctness", *_TIMED)
 _SECONDS = 7 * 60  # after which a part starts nothing new, so that it ends within 8 minutes
@@ -40,9 +40,9 @@ class Run:
     def part(self, part: str) -> bool:
         """Skips what the results already hold. Returns whether it got to its end."""
         deadline = time.monotonic() + _SECONDS
-        steps = list(self._checks() if part == "correctness" else self._timings(part))
-        if steps:
-            compile_all(targets.target_of(self.setting.device), _kernels_of(ours for _, ours, _ in steps))
+        steps = self._steps(part)
+        if steps and not isinstance(kernels := isolated(partial(self._kernels, part), _SECONDS), Failure):
+            compile_all(targets.target_of(self.setting.device), kernels)
         for name, _, step in steps:
             if time.monotonic() > deadline:
                 return False
@@ -52,6 +52,24 @@ class Run:
                 raise SystemExit(f"{name}: {error}") from None
             self.results.save()
         return True
+
+    def _steps(self, part: str) -> list[tuple[str, Step, Step]]:
+        """Each one's name, our side of it alone, and the whole."""
+        return list(self._checks() if part == "correctness" else self._timings(part))
+
+    def _kernels(self, part: str) -> list[Spec]:
+        """Found by a run that launches nothing, and spoils its process, so as to compile them side by side."""
+        specs = []
+
+        def note(_: targets.Target, spec: Spec) -> Callable[..., None]:
+            specs.append(spec)
+            return lambda _: None
+
+        with self.setting.active(), mock.patch.object(targets, "_load", note):
+            for _, ours, _ in self._steps(part):
+                with suppress(ArithmeticError):
+                    ours()
+        return specs
 
     def _checks(self) -> Iterator[tuple[str, Step, Step]]:
         def passes(name: str, check: Step) -> None:
@@ -63,7 +81,6 @@ class Run:
                 yield name, check, partial(passes, name, check)
 
     def _timings(self, part: str) -> Iterator[tuple[str, Step, Step]]:
-        """Each one's name, our side of it alone, and the whole."""
         for setting in self._settings(part):
             for entry in _TIMED[part](setting):
                 key = {
@@ -91,20 +108,3 @@ class Run:
 
 def _our_side(entry: Entry) -> None:
     entry.build().ours()
-
-
-def _kernels_of(calls: Iterable[Step]) -> list[Spec]:
-    """Found by a run that launches nothing, so that they can be compiled side by side."""
-    specs = []
-
-    def note(_: targets.Target, spec: Spec) -> Callable[..., None]:
-        specs.append(spec)
-        return lambda _: None
-
-    execution.prepare.cache_clear()
-    with mock.patch.object(targets, "_load", note):
-        for call in calls:
-            with suppress(ArithmeticError):
-                call()
-    execution.prepare.cache_clear()
-    return specs

@@ -15,7 +15,7 @@ from fused_softmax.emulator.host import HostProgram
 from fused_softmax.runtime.lowering import nvcc_identity
 from fused_softmax.runtime.spec import Spec
 
-PRODUCTS = ("HGMMA", "HMMA")
+_WORK = (("HGMMA", "HMMA"), "MUFU.EX2")
 _STATEMENT = re.compile(
     r"^(?:(?P<label>\.L\w+):|\s+/\*\w+\*/\s+(?P<guard>@\S+\s+)?(?P<opcode>[\w.]+)(?P<rest>[^;]*);)", re.M
 )
@@ -28,7 +28,7 @@ class Assembly:
     threads: int
     shared_bytes: int
     opcodes: list[str]
-    main_loop: list[str]  # the innermost loop with products; without any, the whole kernel
+    main_loop: list[str]  # the innermost loop with products and exponentials, or else the whole kernel
 
     @property
     def registers(self) -> int:
@@ -100,7 +100,7 @@ def _flow(statements: list[re.Match[str]]) -> networkx.DiGraph:
 def _main_loop(flow: networkx.DiGraph, opcodes: list[str]) -> set[int]:
     """Taking a loop's first instruction away leaves the loops inside it."""
     for loop in networkx.strongly_connected_components(flow):
-        if len(loop) > 1 and any(opcodes[at].startswith(PRODUCTS) for at in loop):
+        if len(loop) > 1 and all(any(opcodes[at].startswith(kind) for at in loop) for kind in _WORK):
             return _main_loop(flow.subgraph(loop - {min(loop)}), opcodes)
     return set(flow)
 

@@ -1,12 +1,14 @@
 """What is timed: our call and each peer's, on the same values."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from fused_softmax import emulate
 from fused_softmax.reference import relative_error
 from fused_softmax.tuning.timing import median_seconds
 
@@ -24,6 +26,11 @@ class Setting:
     @property
     def on_gpu(self) -> bool:
         return self.rehearses or self.device.type == "cuda"
+
+    def active(self) -> AbstractContextManager[object]:
+        if self.rehearses:
+            return emulate("sm_90a")
+        return torch.cuda.device(self.device) if self.on_gpu else nullcontext()
 
     def sized(self, cpu: Size, gpu: Size, tiny: Size) -> Size:
         return tiny if self.rehearses else gpu if self.on_gpu else cpu

@@ -1,65 +1,73 @@
-"""What the compiler made of the default GPU kernels."""
+"""What the compiler made of the GPU kernels. `python -m benchmarks.codegen` covers more of them."""
 
 import re
-import subprocess
-from pathlib import Path
+from dataclasses import replace
 
 import pytest
 import torch
 
 from attention import planning
-from attention.specs import Variant
+from attention.specs import HopperBackward, HopperForward, Variant
+from benchmarks import codegen, sass
 from fused_softmax import emulate, plan
-from fused_softmax.emulator.context import translation
-from fused_softmax.runtime.lowering import nvcc_identity
 from fused_softmax.runtime.targets import Gpu
 
 PLAIN = Variant("bfloat16")
 
 
-def assemble(spec, arch, folder):
-    """Returns the PTX and the registers per thread, once ptxas has taken it without a spill or a warning."""
-    ptx = translation(spec, arch)["ptx"]
-    (folder / "kernel.ptx").write_text(ptx)
-    command = [Path(nvcc_identity()[0]).with_name("ptxas"), "-v", f"-arch={arch}", "kernel.ptx"]
-    log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
-    assert "0 bytes stack frame, 0 bytes spill stores" in log
-    assert not re.search("Performance Loss|warning", log)
-    return ptx, int(re.search(r"Used (\d+) registers", log)[1])
+def assemble(spec, arch):
+    assembly = sass.assemble(spec, arch)
+    assert codegen.faults(spec, assembly, Gpu.named(arch)) == []
+    return assembly
 
 
-@pytest.mark.parametrize("dim", [64, 80, 128, 256])
-def test_ampere_attention_uses_mma_and_16_byte_copies(dim, tmp_path):
-    ptx, _ = assemble(planning.forward(PLAIN, (dim, dim), Gpu.named("sm_80")), "sm_80", tmp_path)
-    assert "mma.sync" in ptx
-    assert set(re.findall(r"cp\.async\.c[ag]\S* \[.*?\], \[.*?\], (\d+)", ptx)) == {"16"}
-    assert "ld.global" not in ptx
+def row_spec(op, shape, dtype=torch.float32, arch="sm_90a", **options):
+    with emulate(arch):
+        return plan(op, shape, dtype, dim=1, **options)._spec
 
 
-@pytest.mark.parametrize("dim", [64, 80, 128, 256])
-def test_hopper_attention_uses_wgmma_and_tma(dim, tmp_path):
-    ptx, registers = assemble(planning.forward(PLAIN, (dim, dim), Gpu.named("sm_90a")), "sm_90a", tmp_path)
-    assert "wgmma.mma_async" in ptx and "cp.async.bulk.tensor" in ptx
-    assert "mma.sync" not in ptx and "ld.global" not in ptx
+@pytest.mark.parametrize(
+    ("arch", "dim"),
+    [*(("sm_80", dim) for dim in (64, 80, 128, 256)), ("sm_86", 256), ("sm_100a", 128), ("sm_120a", 128)],
+)
+def test_portable_attention_uses_mma_and_16_byte_copies(arch, dim):
+    assembly = assemble(planning.forward(PLAIN, (dim, dim), Gpu.named(arch)), arch)
+    assert assembly.mix["HMMA"] and set(assembly.loads) == {"16"}
+    assert "ld.global" not in assembly.ptx
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        *(planning.forward(PLAIN, (dim, dim), Gpu.named("sm_90a")) for dim in (64, 80, 128, 256)),
+        *(HopperForward(PLAIN, *sizes) for sizes in [(64, 64, 192, 128, 384), (128, 128, 128, 128, 256)]),
+        *(HopperBackward(PLAIN, *sizes) for sizes in [(64, 64, 128, 128, 256), (128, 128, 64, 128, 256)]),
+    ],
+    ids=lambda spec: f"{type(spec).__name__}-{spec.dim}",
+)
+def test_hopper_attention_uses_wgmma_and_tma(spec):
+    assembly = assemble(spec, "sm_90a")
+    assert assembly.mix["HGMMA"] and not assembly.mix["HMMA"] and set(assembly.loads) == {"TMA"}
     # setmaxnreg would wait for ever for registers that the block was not launched with.
-    producer, consumer = map(int, re.findall(r"setmaxnreg\S+ (\d+)", ptx))
-    assert producer + 2 * consumer <= 3 * registers
+    producer, consumer = sorted(map(int, re.findall(r"setmaxnreg\S+ (\d+)", assembly.ptx)))
+    assert producer * 128 + consumer * spec.threads <= assembly.registers * assembly.threads
 
 
-@pytest.mark.parametrize(("program", "dim"), [(planning.backward, 64), (planning.decode, 128)])
-def test_backward_and_decode_use_tensor_cores(program, dim, tmp_path):
-    ptx, _ = assemble(program(PLAIN, (dim, dim), Gpu.named("sm_90a")), "sm_90a", tmp_path)
-    assert "mma.sync" in ptx and "cp.async" in ptx
+def test_the_hand_scheduled_forward_exponentiates_under_a_product():
+    loop = " ".join(assemble(HopperForward(PLAIN, 128, 128, 128, 128, 256), "sm_90a").main_loop)
+    _, between_the_waits, _ = loop.split("WARPGROUP.DEPBAR")
+    assert between_the_waits.count("MUFU.EX2") == loop.count("MUFU.EX2") >= 64
+
+
+@pytest.mark.parametrize(("program", "dim"), [(planning.backward, 128), (planning.decode, 128)])
+def test_backward_and_decode_use_tensor_cores(program, dim):
+    assert assemble(program(PLAIN, (dim, dim), Gpu.named("sm_90a")), "sm_90a").mix["HMMA"]
 
 
 @pytest.mark.parametrize("width", [96, 4096, 32768])
-def test_softmax_reads_each_element_once_in_16_byte_loads(width, tmp_path):
-    with emulate("sm_80"):
-        spec = plan("softmax", (5, width))._spec
-    ptx, _ = assemble(spec, "sm_80", tmp_path)
-    loads = re.findall(r"ld\.global\S*", ptx)
-    assert all(".v4." in load for load in loads)
-    assert 4 * len(loads) * spec.tile.threads == spec.tile.rows * spec.tile.cols
+def test_softmax_reads_each_element_once_in_16_byte_loads(width):
+    spec = row_spec("softmax", (5, width), arch="sm_80")
+    assert assemble(spec, "sm_80").loads == {"16": spec.tile.rows * spec.tile.cols // spec.tile.threads // 4}
 
 
 @pytest.mark.parametrize(
@@ -72,8 +80,19 @@ def test_softmax_reads_each_element_once_in_16_byte_loads(width, tmp_path):
         ("cumsum", (512, 50257), torch.float32),
     ],
 )
-def test_the_fullest_row_kernels_neither_spill_nor_use_atomics(op, shape, dtype, tmp_path):
-    with emulate("sm_90a"):
-        spec = plan(op, shape, dtype, dim=1)._spec
-    ptx, _ = assemble(spec, "sm_90a", tmp_path)
-    assert not re.search(r"\b(atom|red)\.", ptx)
+def test_the_fullest_row_kernels_neither_spill_nor_use_atomics(op, shape, dtype):
+    assembly = sass.assemble(row_spec(op, shape, dtype), "sm_90a")
+    assert not assembly.spilled_bytes and not re.search(r"\b(atom|red)\.", assembly.ptx)
+
+
+def test_each_kind_of_fault_is_reported():
+    spec, gpu = row_spec("softmax", (5, 101)), Gpu.named("sm_90a")
+    assembly = sass.assemble(spec, "sm_90a")
+    assert codegen.faults(spec, assembly, gpu) == ["its main loop has 16 narrow loads"]
+    remarks = [
+        "(C7510) Potential Performance Loss: wgmma.mma_async instructions are serialized",
+        "(C7508) 'setmaxnreg' ignored; unable to determine register count at entry",
+    ]
+    log = "\n".join([assembly.log.replace("0 bytes spill stores", "8 bytes spill stores"), *remarks])
+    faults = codegen.faults(spec, replace(assembly, log=log, main_loop=[], shared_bytes=2**18), gpu)
+    assert faults == ["it spills 8 bytes", "it has too much shared memory", *remarks]

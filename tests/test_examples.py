@@ -1,4 +1,5 @@
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -25,12 +26,15 @@ def run(*arguments):
             "torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m examples.ring",
             "Rank 1 of 2",
         ),
-        ("benchmarks --only cumsum", "Speed-up"),
-        ("fused_softmax tune --emulate sm_90a --only 1024", "nothing is stored"),
+        ("benchmarks.codegen --arch sm_89 --only 50257", "softmax 50257"),
+        (
+            "fused_softmax tune --emulate sm_90a --only 'log_softmax, bfloat16, up to 1024'",
+            "nothing is stored",
+        ),
     ],
 )
 def test_command(command, expected):
-    assert expected in run("-m", *command.split())
+    assert expected in run("-m", *shlex.split(command))
 
 
 @pytest.mark.parametrize(

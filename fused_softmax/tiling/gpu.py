@@ -15,8 +15,9 @@ _REGISTERS = 64  # for a thread's elements: half of what it has in a block of 51
 _BLOCKS_PER_PROCESSOR = 4  # which share its shared memory
 _ENOUGH_BLOCKS = 256  # two for each processor of an H100
 _NARROWEST_PEELED = 129  # its tile has a lane for each element of two vectors
-# (most blocks, widest tile), best first: a processor has room for two such blocks, and a GPU for few of 16.
-_CLUSTERS = ((8, 16384), (8, 32768), (16, 32768))
+# (most blocks, widest tile), best first. Narrow blocks share a processor, so that one loads while another
+# reduces, and a GPU has room for few clusters of 16.
+_CLUSTERS = ((8, 8192), (8, 16384), (8, 32768), (16, 32768))
 _LANES = {"thread": (1,), "warp": (2, 4, 8, 16, 32), "block": (64, 96, 128, 160, 192, 256, 320, 384, 512)}
 _WIDTH_CLASSES = (8, 32, *(2**power for power in range(7, 16)))
 _EXACT_WIDTHS = sorted(factor * 2**power for factor in (2, 3, 5) for power in range(5, 15))

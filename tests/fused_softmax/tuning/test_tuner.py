@@ -96,6 +96,7 @@ def test_an_unknown_candidate_leaves_the_default():
     [VERSION_1[:99], "", "[]", "\xff", VERSION_1.replace('"version": 1', '"version": 2'), '{"version": 1}'],
     ids=range(6),
 )
+@pytest.mark.filterwarnings("ignore:the tuning table")
 def test_a_damaged_table_is_reported_and_left_as_it_is(tables, damage):
     table_path(DEVICE).write_text(damage, "latin-1")
     with pytest.warns(UserWarning, match=r"cannot be read.*move it away"), emulate("sm_90a"):
