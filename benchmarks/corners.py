@@ -79,7 +79,7 @@ def _one_token(name: str, setting: Setting) -> Workload:
         "flash_attn_func": partial(flash_attn_func, q, k, v),
         "flash_attn_with_kvcache": partial(flash_attn_with_kvcache, q, k, v, cache_seqlens=lengths[1:]),
     }.get(name, partial(flash_attn_with_kvcache, q, k, v, new_k, new_v, cache_seqlens=lengths[:1]))
-    by_head = [x.transpose(1, 2) for x in (q, k, v)]
+    by_head = (q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
     return Workload(
         ours,
         {PYTORCH: partial(F.scaled_dot_product_attention, *by_head, enable_gqa=True)},

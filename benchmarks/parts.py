@@ -58,7 +58,7 @@ class Run:
         return list(self._checks() if part == "correctness" else self._timings(part))
 
     def _kernels(self, part: str) -> list[Spec]:
-        """Found by a run that launches nothing, and spoils its process, so as to compile them side by side."""
+        """To be compiled side by side. Finding them launches nothing, and spoils the process's caches."""
         specs = []
 
         def note(_: targets.Target, spec: Spec) -> Callable[..., None]:
