@@ -7,7 +7,7 @@ import tilelang.language as T
 from tilelang.cpu.language import Kernel
 
 from attention.cpu.mask_tiles import with_mask_tile
-from attention.cpu.steps import gather, keys_of_step, steps_over
+from attention.cpu.steps import gather, keys_after, keys_of_step, steps_over
 from attention.operands.gradients import QueryTotals, Worker, backpropagate, recompute
 from attention.operands.scoring import Place, Scoring
 from attention.operands.sequences import RowSet
@@ -82,9 +82,9 @@ def _query_tile(
         keys = keys_of_step(visible, step, spec.keys, visits)
         weights, grads = [tile.first(keys.stop - keys.start) for tile in tiles]
         key_rows = scoring.keys.rows(keys, kv_head)
-        k_rows = gather(args.k, key_rows, spec.keys)
-        multiply(pack.along_rows(k_rows), q_t, into=panel_of(weights))
-        multiply(pack.along_rows(gather(args.v, key_rows, spec.keys)), dout_t, into=panel_of(grads))
+        k, v = [gather(tensor, key_rows, spec.keys) for tensor in (args.k, args.v)]
+        multiply(pack.along_rows(k), q_t, into=panel_of(weights), fetch=v)
+        multiply(pack.along_rows(v), dout_t, into=panel_of(grads))
         corner = Place(head, queries.start, keys.start)
         if scoring.asks_mask_mod(visits, step):
             weights.apply(partial(_through_mask_mod, scoring, corner))
@@ -108,7 +108,8 @@ def _query_tile(
         multiply(
             pack.along_lines(grads, rows.count), q, _sums(args.dk_sums, split, key_rows), accumulate=True
         )
-        multiply(pack.across_rows(k_rows).t, pack.across_lines(grads), panel_of(dq), accumulate=True)
+        later = gather(args.k, scoring.keys.rows(keys_after(visible, step, spec.keys, visits), kv_head), spec.keys)
+        multiply(pack.across_rows(k).t, pack.across_lines(grads), panel_of(dq), accumulate=True, fetch=later)
     unpack_columns(dq, into=gather(args.dq, rows, spec.queries))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from tilelang.cpu.language import Kernel
 
 from attention.cpu.mask_tiles import with_mask_tile
-from attention.cpu.steps import gather, keys_of_step, steps_over
+from attention.cpu.steps import gather, keys_after, keys_of_step, steps_over
 from attention.operands.query_tiles import forward_tasks, forward_tile
 from attention.operands.signature import forward_parameters
 from attention.problem import MAX_HEAD_DIM
@@ -33,15 +33,16 @@ def forward(spec: CpuForward) -> PrimFunc:
             for step in steps_over(tile.keys, spec.keys, tile.visits):
                 keys = keys_of_step(tile.keys, step, spec.keys, tile.visits)
                 scores = scratch.first(keys.stop - keys.start)
-                k = pack.along_rows(gather(args.k, tile.key_rows(keys), spec.keys))
-                multiply(k, q, into=panel_of(scores))
+                k, v = [gather(tensor, tile.key_rows(keys), spec.keys) for tensor in (args.k, args.v)]
+                multiply(pack.along_rows(k), q, into=panel_of(scores), fetch=v)
                 scoring = with_mask_tile(spec, tile.scoring, tile.head(0), tile.positions, keys)
                 replace(tile, scoring=scoring).score(scores, keys, step)
                 state.update(scores)
                 state.rescale(out)
                 tile.drop_out(scores, keys)
-                v = pack.across_rows(gather(args.v, tile.key_rows(keys), spec.keys))
-                multiply(v.t, pack.across_lines(scores), into=panel_of(out), accumulate=True)
+                later = tile.key_rows(keys_after(tile.keys, step, spec.keys, tile.visits))
+                operands = (pack.across_rows(v).t, pack.across_lines(scores))
+                multiply(*operands, into=panel_of(out), accumulate=True, fetch=gather(args.k, later, spec.keys))
 
             totals = tile.finish(state, out)
             unpack_columns(out, into=gather(args.out, tile.rows, spec.queries))

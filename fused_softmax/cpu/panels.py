@@ -65,11 +65,14 @@ def panel_of(tile: Columns) -> Panel:
     return Panel(start_of(tile.buffer), tile.slots, tile.count, tile.slots)
 
 
-def multiply(a: Panel, b: Panel, into: Panel, accumulate: bool = False) -> None:
-    """Only `a` may be transposed. Lines of `b` and `into` must have room for whole vectors."""
+def multiply(a: Panel, b: Panel, into: Panel, accumulate: bool = False, fetch: TensorRows | None = None) -> None:
+    """Only `a` may be transposed. Lines of `b` and `into` must have room for whole vectors.
+
+    Meanwhile, `fetch` comes into the cache.
+    """
     a_steps = (1, a.pitch) if a.transposed else (a.pitch, 1)
     operands = (into.address, into.pitch, a.address, *a_steps, b.address, b.pitch)
-    call(f"multiply<{int(a.paired)}>", *operands, a.rows, b.cols, a.cols, accumulate)
+    call(f"multiply<{int(a.paired)}>", *operands, a.rows, b.cols, a.cols, accumulate, *(fetch.arguments if fetch else ()))
 
 
 def dot_rows(a: Panel, b: TensorRows, into: Rows) -> None:
