@@ -56,7 +56,7 @@ def backward(
 
 def decode(variant: Variant, dims: tuple[int, int], target: Target) -> CpuSpec | CudaSpec:
     if isinstance(target, Cpu):
-        return specs.CpuDecode(variant, paired=False, queries=8, keys=256)
+        return specs.CpuDecode(variant, _pairs(variant, target), queries=32, keys=256)
     return _chosen("decode", variant, dims, target, False)
 
 
@@ -87,6 +87,12 @@ def heads_abreast(heads: int, bytes_per_head: float) -> int:
 def decodes(queries: int, num_splits: int, target: Target) -> bool:
     """Whether a call on a KV cache takes the decode program rather than the forward one."""
     return num_splits > 1 or queries <= (16 if isinstance(target, Cpu) else 32)
+
+
+def kv_heads_abreast(kv_heads: int, room: int, tasks_per_head: int, threads: int) -> int:
+    """For a CPU's decode task: as many as it has `room` for, while every thread still gets a task."""
+    most = min(room, kv_heads * tasks_per_head // threads, kv_heads)
+    return next((count for count in range(most, 1, -1) if kv_heads % count == 0), 1)
 
 
 def decode_splits(tasks: int, capacity: int, threads: int, target: Target) -> int:

@@ -6,23 +6,25 @@ import tilelang.language as T
 from tilelang.cpu.language import Kernel
 
 from attention.cpu.steps import gather, keys_of_step, steps_over
-from attention.operands.query_tiles import decode_tasks, decode_tile
+from attention.operands.query_tiles import decode_tasks, decode_tile, kv_heads_abreast
 from attention.operands.signature import decode_parameters
 from attention.problem import MAX_HEAD_DIM
 from attention.specs import CpuDecode
-from fused_softmax.blocks import OnlineSoftmax
-from fused_softmax.cpu.panels import Packer, add_weighted_rows, dot_rows
+from fused_softmax.blocks import OnlineSoftmax, Span
+from fused_softmax.blocks.scalars import minimum
+from fused_softmax.cpu.panels import ROWS_AHEAD, Packer, add_weighted_rows, dot_rows
 from fused_softmax.cpu.rows import Rows
 from fused_softmax.runtime.tracing import PrimFunc, program
 
 
 def decode(spec: CpuDecode) -> PrimFunc:
-    pack = Packer(paired=False, max_dim=MAX_HEAD_DIM)
+    pack = Packer(spec.paired, MAX_HEAD_DIM)
 
     @program(decode_parameters(spec))
     def decode(args: Any) -> None:
         with Kernel(decode_tasks(args, spec.queries)) as task:
             tile, entry, first = decode_tile(task, args, spec.variant, spec.queries, spec.keys)
+            heads = kv_heads_abreast(args)
             scratch = Rows(spec.queries, spec.keys, tile.count)
             out = Rows(spec.queries, MAX_HEAD_DIM, tile.count).first(args.v.shape[3])
 
@@ -32,11 +34,13 @@ def decode(spec: CpuDecode) -> PrimFunc:
             for step in steps_over(tile.keys, spec.keys):
                 keys = keys_of_step(tile.keys, step, spec.keys)
                 scores = scratch.first(keys.stop - keys.start)
-                dot_rows(q, gather(args.k, tile.key_rows(keys), spec.keys), into=scores)
+                rows = tile.key_rows(Span(keys.start, minimum(keys.stop + ROWS_AHEAD, tile.keys.stop)))
+                k, v = [gather(tensor, rows, spec.keys + ROWS_AHEAD) for tensor in (args.k, args.v)]
+                dot_rows(q, k, heads, into=scores)
                 tile.score(scores, keys, step)
                 state.update(scores)
                 state.rescale(out)
-                add_weighted_rows(scores, gather(args.v, tile.key_rows(keys), spec.keys), into=out)
+                add_weighted_rows(scores, v, heads, into=out)
 
             totals = tile.finish(state, out)
             for slot in out.each_slot():

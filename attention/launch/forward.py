@@ -61,9 +61,12 @@ def cached(problem: Problem, num_splits: int) -> tuple[torch.Tensor, torch.Tenso
     arguments = fitting.arguments_of(problem, target)
     spec = planning.decode(fitting.variant_of(problem), fitting.head_dims(arguments), target)
 
-    rows, width = heads // problem.k.shape[2] * queries, arguments["v"].shape[3]
-    tasks = batch * problem.k.shape[2] * math.ceil(rows / spec.queries)
-    capacity = key_capacity(problem.k, problem.block_table)
+    kv_heads, capacity = problem.k.shape[2], key_capacity(problem.k, problem.block_table)
+    rows, width = heads // kv_heads * queries, arguments["v"].shape[3]
+    if isinstance(target, Cpu):
+        per_head = batch * (num_splits or math.ceil(capacity / spec.keys))
+        rows *= planning.kv_heads_abreast(kv_heads, spec.queries // rows, per_head, torch.get_num_threads())
+    tasks = batch * heads * queries // rows * math.ceil(rows / spec.queries)
     splits = num_splits or planning.decode_splits(tasks, capacity, torch.get_num_threads(), target)
     outs = problem.q.new_empty((splits, batch, heads, queries, width), dtype=torch.float32)
     lses = problem.q.new_empty((splits, batch, heads, queries), dtype=torch.float32)

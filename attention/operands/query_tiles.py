@@ -127,19 +127,26 @@ def decode_tasks(args: Any, size: int) -> Expr:
     return entries * tiles_in(rows, size)
 
 
+def kv_heads_abreast(args: Any) -> Expr:
+    """Those of one entry. More than one only on the CPU, and only if all their rows fit one tile."""
+    return settled(quotient(args.lses.shape[1], quotient(args.q.shape[2], args.k.shape[2]) * args.q.shape[1]))
+
+
 def decode_tile(
     task: Expr, args: Any, variant: Variant, size: int, key_tile: int
 ) -> tuple[QueryTile, Expr, Expr]:
-    """The queries of all the heads that share a key head, against one split of its keys.
+    """The queries of all the heads that share `kv_heads_abreast` key heads, against one split of the keys.
 
     Also returns the entry and the first row of its results.
     """
-    queries, kv_heads, rows = args.q.shape[1], args.k.shape[2], args.lses.shape[1]
+    queries, rows = args.q.shape[1], args.lses.shape[1]
+    sections = settled(quotient(args.q.shape[2] * queries, rows))
     entry, first = (
         settled(quotient(task, tiles_in(rows, size))),
         settled(remainder(task, tiles_in(rows, size)) * size),
     )
-    kv_head, rest = settled(remainder(entry, kv_heads)), quotient(entry, kv_heads)
+    section, rest = settled(remainder(entry, sections)), quotient(entry, sections)
+    kv_head = settled(section * kv_heads_abreast(args))
     scoring, split = (
         Scoring.of(args, variant, settled(remainder(rest, args.batch))),
         quotient(rest, args.batch),
@@ -155,7 +162,7 @@ def decode_tile(
         return remainder(first + i, queries)
 
     def head(i: Expr) -> Expr:
-        return kv_head * quotient(rows, queries) + quotient(first + i, queries)
+        return section * quotient(rows, queries) + quotient(first + i, queries)
 
     count = settled(minimum(rows - first, size))
     return (

@@ -56,7 +56,7 @@ def forward_parameters(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
 
 
 def decode_parameters(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
-    """The results have an entry per (split, sequence, key head), and in it a row per (head, query)."""
+    """The results have an entry per (split, sequence, section of heads), in it a row per (head, query)."""
     declare, _, value_dim = _declarer_and_widths(spec)
     return {
         **_problem(spec),

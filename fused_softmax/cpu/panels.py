@@ -11,6 +11,7 @@ from fused_softmax.cpu.tiles import call, start_of
 from fused_softmax.runtime.tracing import Buffer, Expr
 
 WIDEST_VECTOR = 16
+ROWS_AHEAD = 16  # that a thin product fetches
 
 
 @dataclass(frozen=True)
@@ -75,15 +76,19 @@ def multiply(a: Panel, b: Panel, into: Panel, accumulate: bool = False, fetch: T
     call(f"multiply<{int(a.paired)}>", *operands, a.rows, b.cols, a.cols, accumulate, *(fetch.arguments if fetch else ()))
 
 
-def dot_rows(a: Panel, b: TensorRows, into: Rows) -> None:
-    """into = a b^T, for an `a` of few rows. It reads `b` where it lies."""
-    call("dot_rows", start_of(into.buffer), into.capacity, a.address, a.pitch, a.rows, *b.arguments)
+def dot_rows(a: Panel, b: TensorRows, heads: Expr, into: Rows) -> None:
+    """into = a b^T, for an `a` of few rows, which `heads` neighbouring heads of `b` share out equally.
+
+    It reads `b` where it lies. Any rows beyond those that `into` has room for are only fetched.
+    """
+    panels = (start_of(into.buffer), into.capacity, a.address, a.pitch, a.rows)
+    call(f"dot_rows<{int(a.paired)}>", *panels, *b.arguments, into.count, heads, b.tensor.strides[-2])
 
 
-def add_weighted_rows(weights: Rows, b: TensorRows, into: Rows) -> None:
-    """into += weights b, for few rows of weights. It reads `b` where it lies."""
-    panels = (start_of(into.buffer), into.capacity, start_of(weights.buffer), weights.capacity)
-    call("add_weighted_rows", *panels, weights.in_use, *b.arguments)
+def add_weighted_rows(weights: Rows, b: TensorRows, heads: Expr, into: Rows) -> None:
+    """into += weights b, in the manner of `dot_rows`."""
+    panels = (start_of(into.buffer), into.capacity, start_of(weights.buffer), weights.capacity, weights.in_use)
+    call("add_weighted_rows", *panels, *b.arguments, weights.count, heads, b.tensor.strides[-2])
 
 
 @dataclass(frozen=True)
