@@ -7,22 +7,20 @@ import torch
 from torch import Tensor
 
 from attention import ops
-from attention.problem import Problem
+from attention.problem import TENSORS, Problem
 from fused_softmax.dispatch import refuse
-
-_TENSORS = Problem._fields.index("appended")  # the fields before it are tensors, and the last a list
 
 
 def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*output, *inputs[:_TENSORS], *inputs[-1])
-    ctx.scalars = inputs[_TENSORS:-1]
+    ctx.save_for_backward(*output, *inputs[:TENSORS], *inputs[-1])
+    ctx.scalars = inputs[TENSORS:-1]
     ctx.mark_non_differentiable(*output[2:])
     ctx.set_materialize_grads(False)
 
 
 def _attention_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: Any) -> tuple[Any, ...]:
     out, lse, shift, normaliser, *tensors = ctx.saved_tensors
-    problem = Problem._make((*tensors[:_TENSORS], *ctx.scalars, tensors[_TENSORS:]))
+    problem = Problem._make((*tensors[:TENSORS], *ctx.scalars, tensors[TENSORS:]))
     mask_needs, sink_needs = ctx.needs_input_grad[3:5]
     dout = torch.zeros_like(out) if dout is None else dout
     record = "dmask" if mask_needs else ""

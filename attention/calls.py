@@ -1,9 +1,13 @@
 """From a checked problem to the custom ops: what the front doors share."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from attention import autograd, checks, ops  # noqa: F401 (importing autograd registers gradients)
+from attention import autograd, checks, ops, repeats  # noqa: F401 (importing autograd registers gradients)
+from attention.launch import decode
 from attention.options import autocast
 from attention.problem import Problem
 
@@ -31,3 +35,16 @@ def attend(problem: Problem) -> tuple[Tensor, Tensor]:
     if learns or problem.seed is not None or problem.cu_seqlens_q is not None:
         return ops.attention(*problem)[:2]
     return ops.cached_attention(0, *problem)
+
+
+def attend_repeatedly(
+    given: Problem, options: tuple[Any, ...], check: Callable[[], Problem]
+) -> tuple[Tensor, Tensor]:
+    """`attend(check())`, where `check` depends on nothing but the tensors of `given` and on `options`."""
+    key, repeat = repeats.look_up(given, options)
+    if repeat is None:
+        problem = check()
+        if not repeats.can_remember(key, given, problem):
+            return attend(problem)
+        repeat = repeats.remember(key, repeats.Repeat(problem, decode.prepare(problem, 0)))
+    return repeat.attend(repeat.problem(given))

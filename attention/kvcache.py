@@ -1,14 +1,18 @@
 """flash-attn 2's function for serving. docs/serving.md has the meaning of each argument."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attention import checks, ops
+from attention import checks, ops, repeats
 from attention.autograd import without_gradient
+from attention.launch import decode
+from attention.launch.append import Appender
 from attention.options import Options, Window, autocast, with_options
-from attention.problem import UNBOUNDED, Problem, Rotary, key_capacity
+from attention.problem import Problem, Rotary, is_banded, key_capacity
+from fused_softmax.checks import check_tensor
 
 _MOST_SPLITS = 256
 _NO_GRADIENT = "flash_attn_with_kvcache has no backward: train with flash_attn_func"
@@ -40,41 +44,78 @@ def flash_attn_with_kvcache(
     return_lse: bool = False,
 ) -> Any:
     """Writes k and v into the cache after its `cache_seqlens` tokens, and attends to the result."""
-    checks.check_heads("k_cache", k_cache, k_cache)
-    q = autocast(q, k_cache.dtype)
-    checks.check_heads("q", q, q)
-    checks.check_keys(("k_cache", "v_cache"), k_cache, v_cache, q)
-    problem = Problem(
-        q,
-        k_cache,
-        v_cache,
-        cache_batch_idx=cache_batch_idx,
+    options = Options(softmax_scale, causal, window_size, softcap, alibi_slopes, learnable_sink, attn_mask)
+    given = Problem(
+        *(q, k_cache, v_cache, attn_mask, learnable_sink, alibi_slopes),
+        cache_seqlens=_as_tensor(cache_seqlens, q),
         cache_leftpad=cache_leftpad,
+        cache_batch_idx=cache_batch_idx,
         block_table=block_table,
     )
-    if k is not None and v is not None and cache_seqlens is not None:
-        k, v = autocast(k, k_cache.dtype), autocast(v, k_cache.dtype)
+    length = None if isinstance(cache_seqlens, Tensor) else cache_seqlens
+    settings = ("kvcache", options[:4], length, rotary_interleaved, num_splits)
+    key, repeat = repeats.look_up(given, settings, (k, v, rotary_cos, rotary_sin))
+    if repeat is None:
+        problem, k, v = _checked(given, k, v, length, options)
+        rotary = _rotary(problem, rotary_cos, rotary_sin, rotary_interleaved)
+        _check_rotary(rotary, problem.q, k)
+        num_splits = checks.check_count("num_splits", num_splits, _MOST_SPLITS)
+        if not repeats.can_remember(key, given, problem):
+            out, lse = _through_ops(problem, k, v, rotary, num_splits)
+            return (out, lse) if return_softmax_lse or return_lse else out
+        append = None if k is None else Appender(problem, k, rotary)
+        repeat = repeats.remember(key, repeats.Repeat(problem, decode.prepare(problem, num_splits), append))
+
+    problem = repeat.problem(given)
+    if k is not None:
+        rotated_q = repeat.append(problem, k, v, _rotary(problem, rotary_cos, rotary_sin, rotary_interleaved))
+        problem = problem if rotary_cos is None else problem._replace(q=rotated_q)
+    out, lse = repeat.attend(problem)
+    return (out, lse) if return_softmax_lse or return_lse else out
+
+
+def _as_tensor(cache_seqlens: Any, q: Tensor) -> Any:
+    if cache_seqlens is None or isinstance(cache_seqlens, Tensor):
+        return cache_seqlens
+    check_tensor("q", q)
+    length = checks.check_count("cache_seqlens", cache_seqlens)
+    return q.new_full(q.shape[:1], length, dtype=torch.int32)
+
+
+def _checked(
+    given: Problem, k: Tensor | None, v: Tensor | None, length: int | None, options: Options
+) -> tuple[Problem, Tensor | None, Tensor | None]:
+    checks.check_heads("k_cache", given.k, given.k)
+    q = autocast(given.q, given.k.dtype)
+    checks.check_heads("q", q, q)
+    checks.check_keys(("k_cache", "v_cache"), given.k, given.v, q)
+    problem = given._replace(q=q)
+    if k is not None and v is not None and given.cache_seqlens is not None:
+        k, v = autocast(k, q.dtype), autocast(v, q.dtype)
         _check_new_tokens(k, v, problem)
         problem = problem._replace(appended=k.shape[1])
     elif k is not None or v is not None:
         raise ValueError("to append, pass all of k, v and cache_seqlens")
-    options = Options(softmax_scale, causal, window_size, softcap, alibi_slopes, learnable_sink, attn_mask)
-    problem = with_options(_with_lengths(problem, cache_seqlens), options)
-    is_banded = problem.left != UNBOUNDED or problem.right != UNBOUNDED
-    rotary = Rotary(rotary_cos, rotary_sin, bool(rotary_interleaved), bool(is_banded))
-    _check_rotary(rotary, q, k)
-    num_splits = checks.check_count("num_splits", num_splits, _MOST_SPLITS)
+    return with_options(_with_lengths(problem, length), options), k, v
 
+
+def _rotary(problem: Problem, cos: Tensor | None, sin: Tensor | None, interleaved: bool) -> Rotary:
+    return Rotary(cos, sin, bool(interleaved), bool(is_banded(problem)))
+
+
+def _through_ops(
+    problem: Problem, k: Tensor | None, v: Tensor | None, rotary: Rotary, num_splits: int
+) -> Sequence[Tensor]:
+    inputs = (k, v, *problem[:5])
     with torch.no_grad():
         if k is not None:
             rotated_q = ops.append(k, v, *rotary, *problem)
-            problem = problem if rotary_cos is None else problem._replace(q=rotated_q)
+            problem = problem if rotary.cos is None else problem._replace(q=rotated_q)
         results = ops.cached_attention(num_splits, *problem)
-    out, lse = without_gradient(results, (q, k, v, k_cache, v_cache, learnable_sink, attn_mask), _NO_GRADIENT)
-    return (out, lse) if return_softmax_lse or return_lse else out
+    return without_gradient(results, inputs, _NO_GRADIENT)
 
 
-def _with_lengths(problem: Problem, cache_seqlens: int | Tensor | None) -> Problem:
+def _with_lengths(problem: Problem, length: int | None) -> Problem:
     q, table = problem.q, problem.block_table
     if table is not None:
         checks.check_block_table(table, problem.k, q)
@@ -83,22 +124,19 @@ def _with_lengths(problem: Problem, cache_seqlens: int | Tensor | None) -> Probl
         raise ValueError(f"{name} holds {slots} sequences, but q has {q.shape[0]}: enlarge it")
 
     capacity = key_capacity(problem.k, table)
-    if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
-        length = checks.check_count("cache_seqlens", cache_seqlens)
-        if length + problem.appended > capacity:
-            raise ValueError(
-                f"cache_seqlens is {length} and {problem.appended} are appended: the cache holds {capacity}"
-            )
-        cache_seqlens = torch.full((q.shape[0],), length, dtype=torch.int32, device=q.device)
+    if length is not None and length + problem.appended > capacity:
+        raise ValueError(
+            f"cache_seqlens is {length} and {problem.appended} are appended: the cache holds {capacity}"
+        )
     for name, tensor in (
-        ("cache_seqlens", cache_seqlens),
+        ("cache_seqlens", problem.cache_seqlens),
         ("cache_batch_idx", problem.cache_batch_idx),
         ("cache_leftpad", problem.cache_leftpad),
     ):
         if tensor is not None:
             checks.check_indices(name, tensor, q)
             checks.check_batch(name, tensor.shape[0], q.shape[0])
-    return problem._replace(cache_seqlens=cache_seqlens, max_seqlen_q=q.shape[1], max_seqlen_k=capacity)
+    return problem._replace(max_seqlen_q=q.shape[1], max_seqlen_k=capacity)
 
 
 def _check_new_tokens(k: Tensor, v: Tensor, problem: Problem) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attention.launch import append as appending
-from attention.launch import backward, forward
+from attention.launch import backward, decode, forward
+from attention.launch.append import Appender
 from attention.problem import Problem, Rotary
 from fused_softmax.dispatch import Op, define
 
@@ -41,10 +41,14 @@ def _backward_shapes(dout: Tensor, dlse: Tensor | None, record: str, *rest: Any)
     return *(x.new_empty(x.shape) for x in problem[:3]), recorded, lse.new_empty(lse.shape)
 
 
+def _cached_attention(num_splits: int, *fields: Any) -> tuple[Tensor, Tensor]:
+    problem = Problem(*fields)
+    return decode.prepare(problem, num_splits)(problem)
+
+
 def _append(new_k: Tensor, new_v: Tensor, *rest: Any) -> Tensor:
-    problem = Problem(*rest[4:])
-    torch.autograd.graph.increment_version((problem.k, problem.v))
-    return appending.append(problem, new_k, new_v, Rotary(*rest[:4]))
+    problem, rotary = Problem(*rest[4:]), Rotary(*rest[:4])
+    return Appender(problem, new_k, rotary)(problem, new_k, new_v, rotary)
 
 
 def _append_shape(new_k: Tensor, new_v: Tensor, *rest: Any) -> Tensor:
@@ -60,18 +64,17 @@ attention_backward = define(
     _attention_backward,
     _backward_shapes,
 )
-cached_attention = define(
+cached_attention = Op(
     "cached_attention",
     f"int num_splits, {_fields(Problem)}",
-    2,
-    lambda num_splits, *fields: forward.cached(Problem(*fields), num_splits),
+    _cached_attention,
     lambda num_splits, *fields: _attention_shapes(*fields)[:2],
+    results=2,
 )
-append = define(
+append = Op(
     "append",
     f"Tensor new_k, Tensor new_v, {_fields(Rotary)}, "
     + _fields(Problem).replace("Tensor k, Tensor v", "Tensor(a!) k, Tensor(b!) v"),
-    1,
     _append,
     _append_shape,
 )
@@ -79,6 +82,6 @@ merge = define(
     "merge",
     "Tensor outs, Tensor lses",
     2,
-    lambda outs, lses: forward.merge(outs, lses, outs.dtype),
+    lambda outs, lses: decode.merge(outs, lses, outs.dtype),
     lambda outs, lses: (outs.new_empty(outs.shape[1:]), lses.new_empty(lses.shape[1:])),
 )

@@ -4,11 +4,12 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from attention import specs
 from attention.problem import LARGEST_TILE
 from attention.specs import CpuSpec, CudaSpec, Variant, tile_pitch
-from fused_softmax.runtime.targets import Cpu, Gpu, Target
+from fused_softmax.runtime.targets import Cpu, Gpu, Target, threads_for
 
 # The widest head of a class -> (queries, keys, threads). The default is the first that fits in memory.
 Tiles = dict[int, list[tuple[int, int, int]]]
@@ -34,6 +35,8 @@ TUNED_STORAGE = {
 
 _GPU_BLOCKS = 512  # enough to fill any GPU a few times
 _L2_BYTES = 2**25  # that keys and values may take
+_PRODUCTS_PER_THREAD = 2**19  # that are worth waking a thread and merging its result
+_FEWEST_AT_ONCE = 2048  # keys, that are worth a pass over the queries
 _MOST_SPLITS = 64
 _MOST_COPIES = 16  # of a gradient, in a deterministic backward pass
 
@@ -89,15 +92,29 @@ def decodes(queries: int, num_splits: int, target: Target) -> bool:
     return num_splits > 1 or queries <= (16 if isinstance(target, Cpu) else 32)
 
 
-def kv_heads_abreast(kv_heads: int, room: int, tasks_per_head: int, threads: int) -> int:
-    """For a CPU's decode task: as many as it has `room` for, while every thread still gets a task."""
-    most = min(room, kv_heads * tasks_per_head // threads, kv_heads)
-    return next((count for count in range(most, 1, -1) if kv_heads % count == 0), 1)
+class DecodeShape(NamedTuple):
+    batch: int
+    queries: int
+    heads: int
+    kv_heads: int
+    keys: int  # at most
+    dims: int  # of a key and a value together
 
 
-def decode_splits(tasks: int, capacity: int, threads: int, target: Target) -> int:
+def decode_grid(
+    shape: DecodeShape, splits: int, spec: CpuSpec | CudaSpec, target: Target
+) -> tuple[int, int, int]:
+    """The rows of an entry (see `decode_parameters`), the splits unless they are given, and CPU threads."""
+    all_rows, rows = shape.batch * shape.heads * shape.queries, shape.heads // shape.kv_heads * shape.queries
+    most_splits = min(math.ceil(shape.keys / 256), _MOST_SPLITS)
+    threads = threads_for(max(all_rows * shape.keys * shape.dims // _PRODUCTS_PER_THREAD, 1))
+    if isinstance(target, Cpu):  # as many key heads as a task has room for, while every thread still gets one
+        most = min(spec.queries // rows, all_rows // rows * (splits or most_splits) // threads)
+        rows *= next((count for count in range(most, 1, -1) if shape.kv_heads % count == 0), 1)
+    tasks = all_rows // rows * math.ceil(rows / spec.queries)
     wanted = _splits_to_balance(tasks, threads) if isinstance(target, Cpu) else math.ceil(_GPU_BLOCKS / tasks)
-    return min(wanted, math.ceil(capacity / 256), _MOST_SPLITS)
+    splits = splits or min(wanted, most_splits)
+    return rows, splits, min(threads, tasks * splits)
 
 
 @dataclass(frozen=True)
@@ -120,6 +137,11 @@ def exclusive_workers(batch: int, kv_heads: int, tiles: int, threads: int, targe
         _splits_to_balance(tasks, threads) if isinstance(target, Cpu) else math.ceil(_GPU_BLOCKS / 2 / tasks)
     )
     return Workers(batch, kv_heads, min(wanted, tiles, _MOST_COPIES))
+
+
+def keys_at_once(keys: int, copies: int) -> int:
+    """For a CPU's backward: so few that all `copies` of their sums take half the room of one for all keys."""
+    return keys if copies == 1 else min(max(math.ceil(keys / (2 * copies)), _FEWEST_AT_ONCE), keys)
 
 
 def _splits_to_balance(tasks: int, threads: int) -> int:

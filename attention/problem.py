@@ -53,6 +53,9 @@ class Problem(NamedTuple):
     captured: Sequence[Tensor] = ()
 
 
+TENSORS = Problem._fields.index("appended")  # how many fields are tensors. They come first
+
+
 class Rotary(NamedTuple):
     cos: Tensor | None = None
     sin: Tensor | None = None
@@ -83,4 +86,4 @@ def shift_scale(problem: Problem) -> float:
 
 def is_banded(problem: Problem) -> bool:
     """Causal, or with a window."""
-    return min(problem.left, problem.right) < UNBOUNDED
+    return problem.left != UNBOUNDED or problem.right != UNBOUNDED

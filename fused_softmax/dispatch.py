@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
-from torch.autograd import profiler
+from torch.autograd import forward_ad, profiler
 from torch.overrides import has_torch_function
 
 
@@ -39,6 +39,16 @@ def is_unobserved(*tensors: Tensor) -> bool:
     return not keys & _UNUSUAL
 
 
+def is_inference(*values: Any) -> bool:
+    """Whether these are tensors, and nothing at all cares about a call on them: not autograd, nor autocast."""
+    for value in values:
+        if not isinstance(value, Tensor):
+            return False
+    if not is_unobserved(*values) or torch._C._is_any_autocast_enabled() or forward_ad._current_level >= 0:
+        return False
+    return not (torch.is_grad_enabled() and torch._C._any_requires_grad(*values))
+
+
 class Op:
     """A custom op that skips the dispatcher where it can, since that takes as long as summing a megabyte."""
 
@@ -47,7 +57,9 @@ class Op:
     ) -> None:
         self.overload, self.real = define(name, parameters, results, real, fake), real
         kinds = (parameter.split()[0] for parameter in parameters.split(", "))
-        self._tensors = [i for i, kind in enumerate(kinds) if kind in ("Tensor", "Tensor?")]
+        self._tensors = [
+            i for i, kind in enumerate(kinds) if kind.startswith("Tensor") and kind != "Tensor[]"
+        ]
         self._recorded = self.overload
 
     def __call__(self, *arguments: Any) -> Any:

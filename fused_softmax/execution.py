@@ -1,6 +1,7 @@
 """Runs a row operation on tensors that have been checked. A repeated call finds all its planning cached."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fused_softmax.geometry import Geometry, Placement, dense_strides, geometry_of
+from fused_softmax.runtime.pages import LARGE_BYTES, on_huge_pages
 from fused_softmax.runtime.spec import dtype_name
 from fused_softmax.runtime.targets import VECTOR_BYTES, Cpu, Target, bind, cpu_stand_in, target_of
 from fused_softmax.specs import AXES, INPUTS, REDUCTIONS, ROW_TOTALS, Task
@@ -132,10 +134,12 @@ def prepare(
     result = result_placement(op, inputs[0].shape, dim, dtype, keepdim)
     target, size = target_of(described[0][4]), result.shape
     fill = Request(op, dim, (*inputs, result), target, forced or Forced(), scalars, causal).filler()
+    is_large = math.prod(size) * dtype.itemsize >= LARGE_BYTES
 
     def run(*tensors: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
             out = tensors[0].new_empty(size=size, dtype=dtype)  # by keyword, PyTorch parses the size faster
+            out = on_huge_pages(out) if is_large else out
         fill(*tensors, out)
         return out
 

@@ -20,7 +20,7 @@ from fused_softmax.checks import (
     check_number,
     check_tensor,
 )
-from fused_softmax.dispatch import is_unobserved
+from fused_softmax.dispatch import is_inference
 from fused_softmax.execution import describe, prepare
 from fused_softmax.runtime.spec import Prebuilt
 from fused_softmax.runtime.targets import Gpu, run, target_of
@@ -78,10 +78,10 @@ def reduce(x: Tensor, op: str, dim: int = -1, *, keepdim: bool = False, correcti
 
     var and std divide by the length minus `correction`.
     """
+    if type(dim) is int and type(op) is str and is_inference(x):
+        return _prepared_reduction(op, dim, keepdim, correction, describe(x))(x)
     check_floats("x", x)
     check_choice("op", op, REDUCTIONS)
-    if type(dim) is int and is_unobserved(x) and not (x.requires_grad or torch._C._is_any_autocast_enabled()):
-        return _prepared_reduction(op, dim, keepdim, correction, describe(x))(x)
     dim = _check_reduction(op, x.shape, dim, keepdim, correction)
     return ops.reduce(x, op, dim, keepdim, correction, reduced_dtype(op, _result_dtype(x, op)))
 
@@ -139,8 +139,18 @@ def _prepared_reduction(
 ) -> Callable[..., Tensor]:
     """A sum is so quick that even the checks count."""
     dtype, shape, *_ = x
+    check_dtype("x", dtype, FLOATS)
+    check_choice("op", op, REDUCTIONS)
     dim, scalars = _check_reduction(op, shape, dim, keepdim, correction), ops.correction_for(op, correction)
     return prepare(op, dim, reduced_dtype(op, dtype), scalars, False, keepdim, None, ("x",), x)
+
+
+@functools.lru_cache(maxsize=1024)
+def _prepared_softmax(log: bool, dim: int, scale: float, x: tuple[Any, ...]) -> Callable[..., Tensor]:
+    dtype, shape, *_ = x
+    check_dtype("x", dtype, FLOATS)
+    op, dim = "log_softmax" if log else "softmax", check_dim(dim, len(shape))
+    return prepare(op, dim, dtype, ops.scaled(scale), False, False, None, ("x",), x)
 
 
 def _softmax(
@@ -153,6 +163,9 @@ def _softmax(
     bias: Tensor | None,
     causal: bool,
 ) -> Tensor:
+    is_plain = dtype is None and mask is None and bias is None and causal is False and type(scale) is float
+    if is_plain and type(dim) is int and is_inference(x):
+        return _prepared_softmax(log, dim, scale, describe(x))(x)
     check_tensor("x", x)
     if dtype is None:
         check_dtype("x", x.dtype, FLOATS)

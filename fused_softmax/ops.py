@@ -20,7 +20,7 @@ def correction_for(op: str, correction: float) -> Scalars:
     return (("correction", float(correction)),) if op in ("var", "std") else ()
 
 
-def _scaled(scale: float) -> Scalars:
+def scaled(scale: float) -> Scalars:
     return () if scale == 1 else (("scale", float(scale)),)
 
 
@@ -39,13 +39,13 @@ def _softmax(
         inputs["mask"] = mask.view(torch.uint8)
     if bias is not None:
         inputs["bias"] = bias
-    return execute("log_softmax" if log else "softmax", dim, dtype, inputs, _scaled(scale), causal)
+    return execute("log_softmax" if log else "softmax", dim, dtype, inputs, scaled(scale), causal)
 
 
 def _softmax_backward(
     grad: Tensor, result: Tensor, dim: int, dtype: torch.dtype, op: str, scale: float
 ) -> Tensor:
-    return execute(f"{op}_backward", dim, dtype, {"x": result, "grad": grad}, _scaled(scale))
+    return execute(f"{op}_backward", dim, dtype, {"x": result, "grad": grad}, scaled(scale))
 
 
 def _reduce(x: Tensor, op: str, dim: int, keepdim: bool, correction: float, dtype: torch.dtype) -> Tensor:

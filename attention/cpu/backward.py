@@ -16,10 +16,10 @@ from attention.operands.visits import Visits
 from attention.problem import MAX_HEAD_DIM
 from attention.specs import CpuBackward
 from fused_softmax.blocks import Span
-from fused_softmax.blocks.scalars import all_of, quotient
+from fused_softmax.blocks.scalars import all_of, maximum, minimum, quotient
 from fused_softmax.cpu.columns import Columns
 from fused_softmax.cpu.panels import Packer, Panel, multiply, panel_of, unpack_columns
-from fused_softmax.runtime.tracing import Buffer, Expr, PrimFunc, program
+from fused_softmax.runtime.tracing import Buffer, Expr, PrimFunc, program, settled
 
 
 def backward(spec: CpuBackward) -> PrimFunc:
@@ -76,7 +76,8 @@ def _query_tile(
     totals = TileTotals(dq)
     totals.load(args, rows)
 
-    visible = scoring.keys_seen_by(queries)
+    seen = scoring.keys_seen_by(queries)
+    visible = Span(settled(maximum(seen.start, args.first_key)), settled(minimum(seen.stop, args.stop_key)))
     visits = Visits.of(args, scoring.batch, head, quotient(queries.start, spec.queries))
     for step in steps_over(visible, spec.keys, visits):
         keys = keys_of_step(visible, step, spec.keys, visits)
@@ -103,12 +104,20 @@ def _query_tile(
                 grads.buffer[j, i] = grad * args.scale
 
         multiply(
-            pack.along_lines(weights, rows.count), dout, _sums(args.dv_sums, split, key_rows), accumulate=True
+            pack.along_lines(weights, rows.count),
+            dout,
+            _sums(args.dv_sums, split, key_rows, args.first_key),
+            accumulate=True,
         )
         multiply(
-            pack.along_lines(grads, rows.count), q, _sums(args.dk_sums, split, key_rows), accumulate=True
+            pack.along_lines(grads, rows.count),
+            q,
+            _sums(args.dk_sums, split, key_rows, args.first_key),
+            accumulate=True,
         )
-        later = gather(args.k, scoring.keys.rows(keys_after(visible, step, spec.keys, visits), kv_head), spec.keys)
+        later = gather(
+            args.k, scoring.keys.rows(keys_after(visible, step, spec.keys, visits), kv_head), spec.keys
+        )
         multiply(pack.across_rows(k).t, pack.across_lines(grads), panel_of(dq), accumulate=True, fetch=later)
     unpack_columns(dq, into=gather(args.dq, rows, spec.queries))
 
@@ -131,8 +140,9 @@ def _through_mask_mod(scoring: Scoring, corner: Place, product: Expr, i: Expr, j
     return scoring.through_mask_mod(product, corner.moved(i, j))
 
 
-def _sums(tensor: Buffer, split: Expr, rows: RowSet) -> Panel:
-    first = T.address_of(tensor[(split, *rows.index(0), 0)])
+def _sums(tensor: Buffer, split: Expr, rows: RowSet, first_key: Expr) -> Panel:
+    slot, row, head = rows.index(0)
+    first = T.address_of(tensor[split, slot, row - first_key, head, 0])
     return Panel(first, tensor.strides[2], rows.count, tensor.shape[4])
 
 

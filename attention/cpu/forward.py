@@ -42,7 +42,9 @@ def forward(spec: CpuForward) -> PrimFunc:
                 tile.drop_out(scores, keys)
                 later = tile.key_rows(keys_after(tile.keys, step, spec.keys, tile.visits))
                 operands = (pack.across_rows(v).t, pack.across_lines(scores))
-                multiply(*operands, into=panel_of(out), accumulate=True, fetch=gather(args.k, later, spec.keys))
+                multiply(
+                    *operands, into=panel_of(out), accumulate=True, fetch=gather(args.k, later, spec.keys)
+                )
 
             totals = tile.finish(state, out)
             unpack_columns(out, into=gather(args.out, tile.rows, spec.queries))

@@ -12,6 +12,7 @@ from attention.launch.forward import Attended
 from attention.launch.visits import visits_of
 from attention.problem import Problem, batch_size, is_banded
 from attention.specs import CpuSpec, CudaSpec
+from fused_softmax.runtime.pages import on_huge_pages
 from fused_softmax.runtime.spec import dtype_name
 from fused_softmax.runtime.targets import Cpu, Target, run, threads_for
 
@@ -42,7 +43,7 @@ def backward(
     arguments = {**fitting.arguments_of(problem, target), **saved._asdict(), "delta": delta}
     arguments |= {"out": fitting.readable(saved.out, target), "dout": fitting.readable(dout, target)}
     variant = fitting.variant_of(problem, **({record: delta} if record else {}))
-    spec = planning.backward(variant, fitting.head_dims(arguments), target, is_banded(problem))
+    spec = planning.backward(variant, fitting.head_dims(problem, target), target, is_banded(problem))
     exclusive = (
         isinstance(target, Cpu) or problem.deterministic or torch.are_deterministic_algorithms_enabled()
     )
@@ -98,16 +99,37 @@ def _workers(
 def _run_on_cpu(
     problem: Problem, spec: Any, target: Target, arguments: dict[str, Any], copies: int
 ) -> list[torch.Tensor]:
-    def new_sums(like: torch.Tensor) -> torch.Tensor:
-        slots, rows, heads, dim = like.shape  # a head's rows are kept together, for the cache's sake
-        return like.new_zeros(
-            (copies, slots, heads, rows, dim + -dim % _CPU_VECTOR), dtype=torch.float32
-        ).transpose(2, 3)
+    keys = problem.k.shape[1]
+    in_sequence = problem.cu_seqlens_k is None and problem.blocks is None  # a key's row is its position
+    stretch = planning.keys_at_once(keys, copies) if in_sequence else keys
+    dq, dk, dv = (fitting.new_result(problem, x.shape, x.dtype) for x in problem[:3])
 
-    dq = fitting.new_result(problem, problem.q.shape, problem.q.dtype)
-    sums = [new_sums(problem.k), new_sums(problem.v)]
-    run(target, spec, {**arguments, "dq": dq, "dk_sums": sums[0], "dv_sums": sums[1]})
-    return [dq, *(_total(sums.pop(0), like, 1.0) for like in (problem.k, problem.v))]
+    def run_stretch(first: int, more: dict[str, Any]) -> None:
+        parts = {"dk_sums": dk[:, first : first + stretch], "dv_sums": dv[:, first : first + stretch]}
+        sums = {name: _new_sums(part, copies) for name, part in parts.items()}
+        run(
+            target,
+            spec,
+            arguments | sums | more | {"dq": dq, "first_key": first, "stop_key": first + stretch},
+        )
+        for name, part in parts.items():
+            part.copy_(_total(sums.pop(name))[..., : part.shape[3]])
+
+    if stretch == keys:
+        run_stretch(0, {})
+        return [dq, dk, dv]
+    dq_sum, delta = torch.zeros_like(dq, dtype=torch.float32), arguments["delta"].clone()
+    for first in range(0, keys, stretch):
+        run_stretch(first, {"has_all_keys": False, "delta": arguments["delta"].copy_(delta)})
+        for total, part in zip(dq_sum.split(stretch, 1), dq.split(stretch, 1), strict=True):
+            total += part  # in pieces, because PyTorch first converts all of `part`
+    return [dq.copy_(dq_sum), dk, dv]
+
+
+def _new_sums(like: torch.Tensor, copies: int) -> torch.Tensor:
+    slots, rows, heads, dim = like.shape  # a head's rows are kept together, for the cache's sake
+    sums = like.new_empty((copies, slots, heads, rows, dim + -dim % _CPU_VECTOR), dtype=torch.float32)
+    return on_huge_pages(sums).zero_().transpose(2, 3)
 
 
 def _run_on_gpu(
@@ -123,10 +145,10 @@ def _run_on_gpu(
         dk, dv = dk.zero_(), dv.zero_()
     dq_sums = problem.q.new_zeros((copies, *arguments["q"].shape), dtype=torch.float32)
     run(target, spec, {**arguments, "dq_sums": dq_sums, "dk": dk, "dv": dv})
-    dq = _total(dq_sums, problem.q, problem.scale)
+    total = _total(dq_sums)[..., : problem.q.shape[3]]
+    dq = torch.mul(total, problem.scale, out=problem.q.new_empty(problem.q.shape))
     return [dq, fitting.trimmed(dk, problem.k.shape[3]), fitting.trimmed(dv, problem.v.shape[3])]
 
 
-def _total(sums: torch.Tensor, like: torch.Tensor, scale: float) -> torch.Tensor:
-    total = sums[0] if len(sums) == 1 else sums.sum(0)
-    return torch.mul(total[..., : like.shape[3]], scale, out=like.new_empty(like.shape))
+def _total(sums: torch.Tensor) -> torch.Tensor:
+    return sums[0] if len(sums) == 1 else sums.sum(0)

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from attention.problem import Problem, batch_size, scales_first
+from attention.problem import TENSORS, Problem, batch_size, scales_first
 from attention.specs import DROPOUT_LEVELS, GPU_VECTOR, Variant
+from fused_softmax.runtime.pages import on_huge_pages
 from fused_softmax.runtime.spec import dtype_name
 from fused_softmax.runtime.targets import Cpu, Target, is_aligned, target_of
 
-_OPTIONAL = [
-    name for name, default in Problem._field_defaults.items() if default is None and name != "blocks"
-]
+_TENSOR_NAMES = Problem._fields[:TENSORS]
+_OPTIONAL = [name for name in _TENSOR_NAMES[3:] if name != "blocks"]
 
 
 def target_for(q: torch.Tensor) -> Target:
@@ -37,12 +37,12 @@ def variant_of(problem: Problem, **more: torch.Tensor) -> Variant:
 
 
 def arguments_of(problem: Problem, target: Target) -> dict[str, Any]:
+    return scalars_of(problem) | tensors_of(problem, target)
+
+
+def scalars_of(problem: Problem) -> dict[str, Any]:
     return {
-        **problem._asdict(),
-        **{name: readable(getattr(problem, name), target) for name in "qkv"},
-        **{
-            f"captured{n}": torch.atleast_1d(x.detach().resolve_neg()) for n, x in enumerate(problem.captured)
-        },
+        **dict(zip(Problem._fields[TENSORS:-1], problem[TENSORS:-1], strict=True)),
         "stray_score": math.nan,
         "batch": batch_size(problem),
         "drop_below": round(problem.dropout_p * DROPOUT_LEVELS),
@@ -50,8 +50,23 @@ def arguments_of(problem: Problem, target: Target) -> dict[str, Any]:
     }
 
 
-def head_dims(arguments: Mapping[str, Any]) -> tuple[int, int]:
-    return arguments["k"].shape[-1], arguments["v"].shape[-1]
+def tensors_of(problem: Problem, target: Target) -> dict[str, Any]:
+    tensors: dict[str, Any] = dict(zip(_TENSOR_NAMES, problem, strict=False))
+    for name in "qkv":
+        tensors[name] = readable(tensors[name], target)
+    for number, tensor in enumerate(problem.captured):
+        tensors[f"captured{number}"] = torch.atleast_1d(tensor.detach().resolve_neg())
+    return tensors
+
+
+def head_dims(problem: Problem, target: Target) -> tuple[int, int]:
+    """Of keys and of values, once they are `readable`."""
+    step, dim, value_dim = (
+        1 if isinstance(target, Cpu) else GPU_VECTOR,
+        problem.k.shape[3],
+        problem.v.shape[3],
+    )
+    return dim + -dim % step, value_dim + -value_dim % step
 
 
 def is_empty(problem: Problem) -> bool:
@@ -61,7 +76,7 @@ def is_empty(problem: Problem) -> bool:
 
 def new_result(problem: Problem, shape: tuple[int, ...], dtype: torch.dtype, fill: float = 0) -> torch.Tensor:
     """Packed tokens outside every sequence are in no kernel's tile, and keep `fill`."""
-    result = problem.q.new_empty(shape, dtype=dtype)
+    result = on_huge_pages(problem.q.new_empty(shape, dtype=dtype))
     return result.fill_(fill) if problem.cu_seqlens_q is not None or is_empty(problem) else result
 
 
@@ -80,7 +95,7 @@ def readable(x: torch.Tensor, target: Target) -> torch.Tensor:
 
 
 def with_contiguous_rows(x: torch.Tensor) -> torch.Tensor:
-    return x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
+    return x if x.stride()[-1] == 1 else x.clone(memory_format=torch.contiguous_format)
 
 
 def trimmed(x: torch.Tensor, dim: int) -> torch.Tensor:

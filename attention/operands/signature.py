@@ -72,7 +72,9 @@ def backward_parameters(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
     dtype = spec.variant.dtype
     if declare.on_cpu:
         own = {**declare.rows("out dq", 4, dtype), **declare.rows("dk_sums dv_sums", 5, "float32")}
-        own |= declare.rows("shift normaliser delta", 3, "float32") | integers("has_all_keys")
+        own |= declare.rows("shift normaliser delta", 3, "float32") | integers(
+            "has_all_keys first_key stop_key"
+        )
     else:
         own = {**declare.rows("dk", 4, dtype, dim), **declare.rows("dv", 4, dtype, value_dim)}
         own |= declare.rows("dq_sums", 5, "float32", dim) | declare.rows("totals", 4, "float32", TOTALS)

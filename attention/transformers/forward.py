@@ -42,11 +42,19 @@ def attend(
     """Takes (batch, heads, seq, dim) tensors, and returns (batch, seq, heads, dim) and no weights."""
     _refuse_what_is_not_fused(extras)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    problem = calls.dense_problem(q, k, v, ("query", "key", "value"))
-    options = Options(scaling, softcap=softcap or 0.0, learnable_sink=s_aux, attn_mask=position_bias)
-    problem = calls.with_dropout(with_options(problem, options), dropout)
-    problem = _masked(problem, attention_mask, module, extras)
-    return calls.attend(problem)[0].view(*q.shape[:3], v.shape[3]), None
+
+    def check() -> Problem:
+        problem = calls.dense_problem(q, k, v, ("query", "key", "value"))
+        options = Options(scaling, softcap=softcap or 0.0, learnable_sink=s_aux, attn_mask=position_bias)
+        problem = calls.with_dropout(with_options(problem, options), dropout)
+        return _masked(problem, attention_mask, module, extras)
+
+    mask = attention_mask
+    if isinstance(mask, BandMask) and mask.edges is None and extras.get("cu_seq_lens_q") is None:
+        given = Problem(q, k, v, position_bias, s_aux, key_mask=mask.padding, cache_seqlens=mask.lengths)
+        settings = ("transformers", scaling, softcap, dropout, mask.reach, mask.shape)
+        return calls.attend_repeatedly(given, settings, check)[0], None
+    return calls.attend(check())[0].view(*q.shape[:3], v.shape[3]), None
 
 
 def _refuse_what_is_not_fused(extras: dict[str, Any]) -> None:

@@ -66,14 +66,24 @@ def panel_of(tile: Columns) -> Panel:
     return Panel(start_of(tile.buffer), tile.slots, tile.count, tile.slots)
 
 
-def multiply(a: Panel, b: Panel, into: Panel, accumulate: bool = False, fetch: TensorRows | None = None) -> None:
+def multiply(
+    a: Panel, b: Panel, into: Panel, accumulate: bool = False, fetch: TensorRows | None = None
+) -> None:
     """Only `a` may be transposed. Lines of `b` and `into` must have room for whole vectors.
 
     Meanwhile, `fetch` comes into the cache.
     """
     a_steps = (1, a.pitch) if a.transposed else (a.pitch, 1)
     operands = (into.address, into.pitch, a.address, *a_steps, b.address, b.pitch)
-    call(f"multiply<{int(a.paired)}>", *operands, a.rows, b.cols, a.cols, accumulate, *(fetch.arguments if fetch else ()))
+    call(
+        f"multiply<{int(a.paired)}>",
+        *operands,
+        a.rows,
+        b.cols,
+        a.cols,
+        accumulate,
+        *(fetch.arguments if fetch else ()),
+    )
 
 
 def dot_rows(a: Panel, b: TensorRows, heads: Expr, into: Rows) -> None:
@@ -87,7 +97,13 @@ def dot_rows(a: Panel, b: TensorRows, heads: Expr, into: Rows) -> None:
 
 def add_weighted_rows(weights: Rows, b: TensorRows, heads: Expr, into: Rows) -> None:
     """into += weights b, in the manner of `dot_rows`."""
-    panels = (start_of(into.buffer), into.capacity, start_of(weights.buffer), weights.capacity, weights.in_use)
+    panels = (
+        start_of(into.buffer),
+        into.capacity,
+        start_of(weights.buffer),
+        weights.capacity,
+        weights.in_use,
+    )
     call("add_weighted_rows", *panels, *b.arguments, weights.count, heads, b.tensor.strides[-2])
 
 

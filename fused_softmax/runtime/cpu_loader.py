@@ -1,6 +1,5 @@
 """Runs a program on CPU tensors: its generated C++ is built with g++ and called through ctypes."""
 
-import ctypes
 import struct
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -27,24 +26,29 @@ class CpuKernel:
         generated = cached_json(digest(spec.identity(), "cpu"), lambda: _generate(spec))
         self._tensors, self._scalars = generated["tensors"], generated["scalars"]
         self._pack = struct.Struct(generated["format"]).pack
-        self._entry = build_library(generated["source"], _INCLUDE, [*_FLAGS, *flags]).entry
-        self._entry.argtypes, self._entry.restype = [ctypes.c_char_p, ctypes.c_int], None
+        self._pack_addresses = struct.Struct("q" * len(self._tensors)).pack
+        self.entry = build_library(generated["source"], _INCLUDE, [*_FLAGS, *flags]).entry
+        self.entry.restype = None
 
     def __call__(self, arguments: Arguments) -> None:
+        self.entry(self.words(arguments), self.addresses(arguments), arguments["threads"])
+
+    def words(self, arguments: Arguments) -> bytes:
         words = [arguments[name] for name in self._scalars]
         for name in self._tensors:
-            tensor = arguments[name]
-            words += (tensor.data_ptr(), *tensor.shape, *tensor.stride())
-        self._entry(self._pack(*words), arguments["threads"])
+            words += (*arguments[name].shape, *arguments[name].stride())
+        return self._pack(*words)
+
+    def addresses(self, arguments: Arguments) -> bytes:
+        return self._pack_addresses(*[arguments[name].data_ptr() for name in self._tensors])
 
     def bound(self, scalars: Arguments) -> Callable[..., None]:
         """A cheaper call that takes only the tensors, in order, for a program whose tensors are all flat."""
-        head = self._pack(*[scalars[name] for name in self._scalars], *[0, 0, 0] * len(self._tensors))
-        head = head[: 8 * len(self._scalars)]
-        addresses = struct.Struct("q16x" * len(self._tensors)).pack  # no such kernel reads a size or a stride
-        entry, most = self._entry, scalars["threads"]
+        unread = [0, 0] * len(self._tensors)  # their sizes and strides
+        words = self._pack(*[scalars[name] for name in self._scalars], *unread)
+        entry, pack, most = self.entry, self._pack_addresses, scalars["threads"]
         address, allowed = torch.Tensor.data_ptr, torch.get_num_threads  # looked up once, not at each call
-        return lambda *tensors: entry(head + addresses(*map(address, tensors)), min(most, allowed()))
+        return lambda *tensors: entry(words, pack(*map(address, tensors)), min(most, allowed()))
 
 
 def _generate(spec: Spec) -> dict[str, Any]:

@@ -14,7 +14,7 @@ _LIBRARY = """\
 
 static {kernel}
 
-extern "C" void entry(const Word* words, int threads) {{
+extern "C" void entry(const Word* words, void* const* addresses, int threads) {{
 #pragma omp parallel num_threads(threads)
   {name}({arguments});
 }}
@@ -22,12 +22,12 @@ extern "C" void entry(const Word* words, int threads) {{
 
 
 def generate(func: Any, schedule: str = "dynamic") -> dict[str, Any]:
-    """The source, and the words of a call: the scalars, then each tensor's address, shape and strides."""
+    """The source, and the words of a call: the scalars, then each tensor's shape and strides."""
     scalars = [parameter for parameter in func.params if parameter not in func.buffer_map]
     tensors = [func.buffer_map[parameter] for parameter in func.params if parameter in func.buffer_map]
     words = [
         *scalars,
-        *(word for tensor in tensors for word in (tensor.data, *tensor.shape, *tensor.strides)),
+        *(word for tensor in tensors for word in (*tensor.shape, *tensor.strides)),
     ]
     is_real = [str(word.dtype).startswith("float") for word in words]
     values = {
@@ -35,6 +35,7 @@ def generate(func: Any, schedule: str = "dynamic") -> dict[str, Any]:
         for index, word in enumerate(words)
         if isinstance(word, tvm.tirx.Var)
     }
+    values |= {tensor.data.name: f"addresses[{index}]" for index, tensor in enumerate(tensors)}
 
     # The kernel comes last, after declarations that clash with the templates of the headers.
     kernel = lower_for_cpu(func).kernel_source.rpartition("#endif\n")[2].strip()

@@ -95,6 +95,20 @@ def run(target: Target, spec: Spec, arguments: Arguments) -> None:
     _load(target, spec)(arguments)
 
 
+class Launcher:
+    """Like `run`, for tensors that have the same shapes and strides in every call."""
+
+    def __init__(self, target: Target, spec: Spec, scalars: Arguments) -> None:
+        self._kernel, self._scalars, self._words = _load(target, spec), scalars, b""
+
+    def __call__(self, tensors: Arguments) -> None:
+        kernel = self._kernel
+        if not isinstance(kernel, CpuKernel):
+            return kernel({**self._scalars, **tensors})
+        self._words = self._words or kernel.words({**self._scalars, **tensors})
+        kernel.entry(self._words, kernel.addresses(tensors), self._scalars["threads"])
+
+
 def bind(target: Target, spec: Spec, scalars: Arguments, extents: Mapping[str, int]) -> Callable[..., None]:
     """For a kernel that sees each tensor as the `extents[name]` elements from its first on.
 
