@@ -33,7 +33,7 @@ _remembered: dict[Hashable, Repeat] = {}
 
 def look_up(given: Problem, options: tuple[Any, ...], more: Sequence[Any] = ()) -> tuple[Any, Repeat | None]:
     """`given` has the caller's tensors, unchecked. The key is None if the call must go the long way."""
-    arguments = (*given[:TENSORS], *more)
+    arguments: tuple[Any, ...] = (*given[:TENSORS], *more)
     present = [x for x in arguments if x is not None]
     if not is_inference(*present):
         return None, None

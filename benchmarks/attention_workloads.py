@@ -115,7 +115,7 @@ def _shapes(setting: Setting) -> list[Shape]:
     cpu = [
         Shape(1, length, heads, dim)
         for dim in (64, 128)
-        for length, heads in ((512, 8), (2048, 8), (8192, 2))
+        for length, heads in ((512, 8), (2048, 8), (8192, 1))
     ]
     gpu = [Shape(16384 // length, length, 2048 // dim, dim) for dim in (64, 128) for length in (2048, 8192)]
     return setting.sized(cpu, gpu, [Shape(1, 256, 1, 128)])

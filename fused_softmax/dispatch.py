@@ -40,7 +40,7 @@ def is_unobserved(*tensors: Tensor) -> bool:
 
 
 def is_inference(*values: Any) -> bool:
-    """Whether these are tensors, and nothing at all cares about a call on them: not autograd, nor autocast."""
+    """Whether these are tensors, and nothing cares about a call on them, not even autograd or autocast."""
     for value in values:
         if not isinstance(value, Tensor):
             return False
@@ -81,7 +81,8 @@ class Op:
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
         function: Any = type(self.overload.name().replace("::", "_"), (torch.autograd.Function,), methods)
-        self._recorded = function.apply
+        # Function.apply itself only adds the care for transforms, which never come this way.
+        self._recorded = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def _refuse(grad: Tensor, message: str) -> NoReturn:

@@ -21,7 +21,7 @@ def run(*arguments):
         ("examples.quickstart", "flash_attn_func, causal"),
         ("examples.custom_kernel", "It matches PyTorch"),
         ("examples.train_gpt", "The cache gives the same text"),
-        ("examples.generate --tokens 3", "tokens per second"),
+        ("examples.generate --tokens 3 --prefill 40", "tokens per second"),
         (
             "torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m examples.ring",
             "Rank 1 of 2",

@@ -62,7 +62,7 @@ class Along(StagedWalk):
         self._passes += 1
 
         def take_in(run: _Run) -> None:
-            self._prefetch(run)
+            self._prefetch_in_fold(run)
             with each_lane(run.lanes) as lane:
                 terms = tuple(map(T.bind, term(self._element(run, lane))))
                 terms = choose(run.count is None or lane < run.count, terms, reducer.identity)
@@ -105,9 +105,10 @@ class Along(StagedWalk):
         def write_run(run: _Run) -> None:
             out = self.staging_for(["out"], run.lanes)["out"]
             compute(run, out)
-            if self.streams and run.count is None:
-                for name in self._origins:
-                    call(f"prefetch<{_RUN}, 1>", self._address(name, run), _AHEAD)
+            if self.streams:
+                self._prefetch(run, list(self._origins), lambda _: _AHEAD, level=1)
+            elif self._passes == 1:
+                self._prefetch_next_row(run)
             self._move("unstage", "out", run, self._address("out", run), start_of(out))
 
         self._each_run(inputs, 0, self._count, write_run)
@@ -141,12 +142,18 @@ class Along(StagedWalk):
         read = self.reader(run.staged, lane, self._beyond(0, column))
         return Element(0, column, self.start, read, (self._kept, column) if self.keeps else None)
 
-    def _prefetch(self, run: _Run) -> None:
-        """A second pass finds its operands in the cache, so it has time to fetch a whole row ahead."""
-        if run.count is not None or self._passes != (1 if self.streams else 2):
-            return
-        for name in self.task.inputs:
-            ahead = _AHEAD if self.streams else self.operands.stride(name, "row")
-            call(f"prefetch<{_RUN}, {1 if self.streams else 2}>", self._address(name, run), ahead)
-        if not self.streams:
-            call(f"prefetch<{_RUN}, 2>", self._address("out", run), 0)
+    def _prefetch_in_fold(self, run: _Run) -> None:
+        """Every pass keeps memory busy: one that finds its operands in the cache fetches for a later one."""
+        if self.streams and self._passes == 1:
+            self._prefetch(run, self.task.inputs, lambda _: _AHEAD, level=1)
+        if not self.streams and self._passes == 2:
+            self._prefetch_next_row(run)
+        if not self.streams and self._passes == self.task.state_size:
+            self._prefetch(run, ["out"], lambda _: 0, level=2)
+
+    def _prefetch_next_row(self, run: _Run) -> None:
+        self._prefetch(run, self.task.inputs, lambda name: self.operands.stride(name, "row"), level=2)
+
+    def _prefetch(self, run: _Run, names: list[str], ahead: Callable[[str], Expr], level: int) -> None:
+        for name in names if run.count is None else ():
+            call(f"prefetch<{_RUN}, {level}>", self._address(name, run), ahead(name))

@@ -11,8 +11,8 @@ from fused_softmax.runtime.cache import cached_json, digest
 from fused_softmax.runtime.cxx import build_library
 from fused_softmax.runtime.spec import Arguments, Spec
 
-_INCLUDE = Path(__file__).parents[1] / "cpu" / "include"
-_FLAGS = (
+INCLUDE = Path(__file__).parents[1] / "cpu" / "include"
+FLAGS = (
     *("-O3", "-fopenmp", "-ffp-contract=fast"),
     *("-fno-math-errno", "-fno-trapping-math"),  # lets g++ vectorise selections, and changes no result
     "-fno-tree-loop-distribute-patterns",  # or clearing a few vectors becomes a slow memset
@@ -27,7 +27,7 @@ class CpuKernel:
         self._tensors, self._scalars = generated["tensors"], generated["scalars"]
         self._pack = struct.Struct(generated["format"]).pack
         self._pack_addresses = struct.Struct("q" * len(self._tensors)).pack
-        self.entry = build_library(generated["source"], _INCLUDE, [*_FLAGS, *flags]).entry
+        self.entry = build_library(generated["source"], INCLUDE, flags).entry
         self.entry.restype = None
 
     def __call__(self, arguments: Arguments) -> None:

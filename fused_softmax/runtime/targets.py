@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from fused_softmax.runtime.cpu_loader import CpuKernel
+from fused_softmax.runtime.cpu_loader import FLAGS, CpuKernel
 from fused_softmax.runtime.spec import Arguments, Kernel, Spec
 from fused_softmax.runtime.tables import Winners, winners_for
 
@@ -37,8 +37,12 @@ class Cpu:
     def __str__(self) -> str:
         return f"the CPU ({self.simd})"
 
+    @property
+    def flags(self) -> list[str]:
+        return [*FLAGS, *(f"-m{feature.replace('_', '')}" for feature in SIMD_LEVELS[self.simd])]
+
     def load(self, spec: Spec) -> Kernel:
-        return CpuKernel(spec, [f"-m{feature.replace('_', '')}" for feature in SIMD_LEVELS[self.simd]])
+        return CpuKernel(spec, self.flags)
 
 
 @dataclass(frozen=True)

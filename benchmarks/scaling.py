@@ -1,0 +1,69 @@
+"""What takes a fresh process to measure: start-up, and time and memory at ten times the length."""
+
+import json
+import resource
+import subprocess
+import sys
+import time
+from functools import partial
+
+import torch
+
+from attention import flash_attn_func
+from fused_softmax.tuning.isolation import Failure, isolated
+
+_START_UP = """
+import json, sys, time, torch
+x = torch.randn(1, 64, 2, 64)
+start = time.perf_counter()
+import attention, fused_softmax
+fused_softmax.softmax(x), attention.flash_attn_func(x, x, x)
+print(json.dumps([time.perf_counter() - start, list(sys.modules)]))
+"""
+
+
+def start_up() -> tuple[float, list[str]]:
+    """The seconds beyond `import torch` with a warm cache, and the modules that were imported."""
+    runs = [subprocess.check_output([sys.executable, "-c", _START_UP]) for _ in range(3)]
+    return min(json.loads(printed) for printed in runs[1:])
+
+
+def growth(length: int, reach: int = -1, threads: int | None = None) -> tuple[float, float]:
+    """One head's causal forward and backward: seconds, and peak memory over that of its 8 tensors."""
+    work = partial(_train, length, reach, threads or torch.get_num_threads())
+    isolated(partial(_train, 64, reach, 1), 600)  # compiles
+    result = isolated(work, 600)
+    if isinstance(result, Failure):
+        raise RuntimeError(result.reason)
+    return result
+
+
+def _train(length: int, reach: int, threads: int) -> tuple[float, float]:
+    def step(tokens: int) -> float:
+        dout, q, k, v = (
+            torch.randn(1, tokens, 1, 128, dtype=torch.bfloat16, requires_grad=True) for _ in range(4)
+        )
+        start = time.perf_counter()
+        torch.autograd.grad(flash_attn_func(q, k, v, causal=True, window_size=(reach, 0)), (q, k, v), dout)
+        return time.perf_counter() - start
+
+    torch.set_num_threads(threads)
+    step(2500)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    seconds = step(length)
+    return seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / (
+        8 * length * 128 * 2
+    )
+
+
+def main() -> None:
+    print(f"Importing both packages and making a first call of each: {start_up()[0]:.2f} s")
+    (short, _), (long, memory) = growth(6554), growth(65536)
+    print(
+        f"6,554 tokens: {short:.2f} s. 65,536 tokens, 100 times the work: {long:.1f} s, {long / short:.0f} times"
+    )
+    print(f"Its peak memory is {memory:.2f} times its inputs, outputs and gradients")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""How the CPU divides its work, and what that costs in memory and imports."""
+
+import random
+
+import pytest
+import torch
+
+from attention import flash_attn_with_kvcache, planning, reference
+from attention.specs import Variant
+from benchmarks import scaling
+from fused_softmax.runtime.targets import native_cpu
+from tests.attention.problems import check_with_gradients, inputs
+from tests.support import SIMD_LEVELS, assert_accurate, on
+
+
+@on(*SIMD_LEVELS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_decode_task_that_takes_several_key_heads(backend, dtype):
+    rng, abreast = random.Random(0), set()
+    for _ in range(30):
+        kv_heads, group, queries = (
+            rng.choice([1, 2, 6, 8]),
+            rng.choice([1, 3, 4, 7]),
+            rng.choice([1, 1, 2, 5]),
+        )
+        keys, dim = rng.randrange(5, 600), rng.choice([7, 40, 64, 131])
+        q, k, v = inputs(backend, queries, keys, dim, kv_heads * group, kv_heads, 2, dtype)
+        exact, plain = (
+            reference.attention(q, k, v, causal=True, dtype=to)[0] for to in (torch.float64, dtype)
+        )
+        assert_accurate(flash_attn_with_kvcache(q, k, v, causal=True), exact, plain)
+        shape = planning.DecodeShape(2, queries, kv_heads * group, kv_heads, keys, 2 * dim)
+        spec = planning.decode(Variant("float32"), (dim, dim), native_cpu())
+        abreast.add(planning.decode_grid(shape, 0, spec, native_cpu())[0] // (group * queries))
+    assert len(abreast) > 3
+
+
+@on("cpu")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"causal": True}, {"window_size": (70, 9), "learnable_sink": torch.ones(2)}]
+)
+def test_a_backward_that_takes_the_keys_in_stretches(backend, monkeypatch, dtype, options):
+    monkeypatch.setattr(planning, "_splits_to_balance", lambda tasks, threads: 3)
+    monkeypatch.setattr(planning, "_FEWEST_AT_ONCE", 50)
+    assert planning.keys_at_once(333, 3) == 56
+    mask = {"attn_mask": backend.randn(1, 1, 1, 333, dtype=dtype)} if not options else {}
+    check_with_gradients(*inputs(backend, 300, 333, 40, kv_heads=1, dtype=dtype), **options, **mask)
+
+
+@pytest.mark.parametrize("threads", [2, 16])
+def test_64k_tokens_need_under_twice_their_tensors(threads):
+    """A window saves time, and no memory."""
+    assert 0.9 < scaling.growth(65536, reach=64, threads=threads)[1] < 2
+
+
+def test_a_warm_start_imports_no_compiler():
+    assert not {"tilelang", "tvm", "torch._dynamo", "transformers"} & set(scaling.start_up()[1])
