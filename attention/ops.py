@@ -22,7 +22,8 @@ def _fields(record: type) -> str:
 
 
 def _attention(*fields: Any) -> tuple[Tensor, ...]:
-    return tuple(forward.forward(Problem(*fields)))
+    problem = Problem(*fields)
+    return tuple(forward.Forward(problem)(problem))
 
 
 def _attention_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...]:

@@ -35,7 +35,7 @@ TUNED_STORAGE = {
 
 _GPU_BLOCKS = 512  # enough to fill any GPU a few times
 _L2_BYTES = 2**25  # that keys and values may take
-_PRODUCTS_PER_THREAD = 2**19  # that are worth waking a thread and merging its result
+_PRODUCTS_PER_THREAD, _PRODUCTS_PER_SPLIT = 2**15, 2**21  # that are worth waking a thread for, and a merge
 _FEWEST_AT_ONCE = 2048  # keys, that are worth a pass over the queries
 _MOST_SPLITS = 64
 _MOST_COPIES = 16  # of a gradient, in a deterministic backward pass
@@ -106,9 +106,10 @@ def decode_grid(
 ) -> tuple[int, int, int]:
     """The rows of an entry (see `decode_parameters`), the splits unless they are given, and CPU threads."""
     all_rows, rows = shape.batch * shape.heads * shape.queries, shape.heads // shape.kv_heads * shape.queries
-    most_splits = min(math.ceil(shape.keys / 256), _MOST_SPLITS)
-    threads = threads_for(max(all_rows * shape.keys * shape.dims // _PRODUCTS_PER_THREAD, 1))
+    products, most_splits = all_rows * shape.keys * shape.dims, min(math.ceil(shape.keys / 256), _MOST_SPLITS)
+    threads = threads_for(max(products // _PRODUCTS_PER_THREAD, 1))
     if isinstance(target, Cpu):  # as many key heads as a task has room for, while every thread still gets one
+        most_splits = min(most_splits, max(products // _PRODUCTS_PER_SPLIT, 1))
         most = min(spec.queries // rows, all_rows // rows * (splits or most_splits) // threads)
         rows *= next((count for count in range(most, 1, -1) if shape.kv_heads % count == 0), 1)
     tasks = all_rows // rows * math.ceil(rows / spec.queries)
@@ -140,8 +141,8 @@ def exclusive_workers(batch: int, kv_heads: int, tiles: int, threads: int, targe
 
 
 def keys_at_once(keys: int, copies: int) -> int:
-    """For a CPU's backward: so few that all `copies` of their sums take half the room of one for all keys."""
-    return keys if copies == 1 else min(max(math.ceil(keys / (2 * copies)), _FEWEST_AT_ONCE), keys)
+    """For a CPU's backward: so few that all `copies` of their sums take a quarter of one for all keys."""
+    return keys if copies == 1 else min(max(math.ceil(keys / (4 * copies)), _FEWEST_AT_ONCE), keys)
 
 
 def _splits_to_balance(tasks: int, threads: int) -> int:

@@ -22,12 +22,12 @@ double spin(int threads) {
     UNROLL for (int i = 0; i < kChains; i++) sums[i] = splat(i + threads);
     for (int step = 0; step < kSteps; step++)
       UNROLL for (Vec& sum : sums) sum = multiply_add<Paired>(sum, sum, tiny);
-    UNROLL for (Vec sum : sums) { [[maybe_unused]] volatile Vec kept = sum; }
+    asm volatile("" : : "m"(sums));
   }
   return 2.0 * threads * kSteps * kChains * (kLanes << Paired);
 }
 
-extern "C" double flops(int threads, int paired) { return paired ? spin<true>(threads) : spin<false>(threads); }
+extern "C" double flops(int threads, int paired) { return (paired ? spin<true> : spin<false>)(threads); }
 """
 
 

@@ -59,9 +59,7 @@ def _train(length: int, reach: int, threads: int) -> tuple[float, float]:
 def main() -> None:
     print(f"Importing both packages and making a first call of each: {start_up()[0]:.2f} s")
     (short, _), (long, memory) = growth(6554), growth(65536)
-    print(
-        f"6,554 tokens: {short:.2f} s. 65,536 tokens, 100 times the work: {long:.1f} s, {long / short:.0f} times"
-    )
+    print(f"65,536 tokens take {long:.1f} s: {long / short:.0f} times as long as a tenth of them")
     print(f"Its peak memory is {memory:.2f} times its inputs, outputs and gradients")
 
 

@@ -40,7 +40,8 @@ def backward(
         dq, dk, dv = (x.new_zeros(x.shape) for x in problem[:3])
         return Gradients(dq, dk, dv, q.new_zeros(shape, dtype=torch.float32), delta)
 
-    arguments = {**fitting.arguments_of(problem, target), **saved._asdict(), "delta": delta}
+    arguments = fitting.scalars_of(problem) | fitting.tensors_of(problem, target)
+    arguments |= {**saved._asdict(), "delta": delta}
     arguments |= {"out": fitting.readable(saved.out, target), "dout": fitting.readable(dout, target)}
     variant = fitting.variant_of(problem, **({record: delta} if record else {}))
     spec = planning.backward(variant, fitting.head_dims(problem, target), target, is_banded(problem))

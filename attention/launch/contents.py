@@ -4,10 +4,14 @@ from itertools import pairwise
 
 import torch
 
-from attention.problem import Problem, Rotary, batch_size, key_capacity
+from attention.problem import TENSORS, Problem, Rotary, batch_size, key_capacity
+
+_INDEX_TENSORS = slice(Problem._fields.index("cu_seqlens_q"), TENSORS)
 
 
 def check_contents(problem: Problem) -> None:
+    if all(tensor is None for tensor in problem[_INDEX_TENSORS]):
+        return
     capacity, table = key_capacity(problem.k, problem.block_table), problem.block_table
     slots = list(range(batch_size(problem)))
     starts, stops = [0] * len(slots), [capacity] * len(slots)

@@ -9,10 +9,10 @@ from torch import Tensor
 from attention import planning, specs
 from attention.launch import fitting
 from attention.launch.contents import check_contents
-from attention.launch.forward import forward, run_watching_mods
+from attention.launch.forward import Forward, launcher_for
 from attention.problem import Problem, key_capacity
 from fused_softmax.runtime.spec import dtype_name
-from fused_softmax.runtime.targets import Cpu, Launcher, run, target_of, threads_for
+from fused_softmax.runtime.targets import Cpu, run, target_of, threads_for
 
 Results = tuple[Tensor, Tensor]  # out and the LSE
 _MERGED_PER_THREAD = 2**15  # elements that are worth waking a thread for
@@ -23,6 +23,7 @@ def prepare(problem: Problem, num_splits: int) -> Callable[[Problem], Results]:
     target = fitting.target_for(problem.q)
     decodes = planning.decodes(problem.q.shape[1], num_splits, target)
     if not decodes or fitting.is_empty(problem) or problem.blocks is not None:
+        forward = Forward(problem)
         return lambda problem: forward(problem)[:2]
     return _Decoder(problem, num_splits)
 
@@ -36,9 +37,9 @@ class _Decoder:
         shape = planning.DecodeShape(batch, queries, heads, problem.k.shape[2], capacity, sum(dims))
         rows, splits, threads = planning.decode_grid(shape, num_splits, spec, target)
 
-        self._target, self._spec, self._on_cpu = target, spec, isinstance(target, Cpu)
-        self._scalars = {**fitting.scalars_of(problem), "splits": splits, "threads": threads}
-        self._launch = Launcher(target, spec, self._scalars)
+        self._target, self._on_cpu = target, isinstance(target, Cpu)
+        grid = {"splits": splits, "threads": threads}
+        self._launch = launcher_for(target, spec, fitting.scalars_of(problem) | grid, "lses")
         self._is_whole = splits == 1 and queries == 1 and dims[1] == problem.v.shape[3]
         self._lses = (batch, heads, 1) if self._is_whole else (splits, batch, heads, queries)
         self._outs = (batch, 1, heads, dims[1]) if self._is_whole else (*self._lses, dims[1])
@@ -51,10 +52,7 @@ class _Decoder:
         outs = q.new_empty(size=self._outs, dtype=torch.float32)
         lses = outs.new_empty(size=self._lses)
         tensors["outs"], tensors["lses"] = outs.view(-1, self._rows, self._width), lses.view(-1, self._rows)
-        if self._spec.variant.has_mods:
-            run_watching_mods(self._target, self._spec, self._scalars | tensors, lses)
-        else:
-            self._launch(tensors)
+        self._launch(tensors)
         if self._is_whole:
             return outs if q.dtype == outs.dtype else outs.to(dtype=q.dtype), lses
         return merge(outs.transpose(2, 3)[..., : problem.v.shape[3]], lses, q.dtype)

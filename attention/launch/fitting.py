@@ -36,10 +36,6 @@ def variant_of(problem: Problem, **more: torch.Tensor) -> Variant:
     return Variant(dtype_name(problem.q.dtype), optional, scales_first(problem), problem.softcap > 0, *mods)
 
 
-def arguments_of(problem: Problem, target: Target) -> dict[str, Any]:
-    return scalars_of(problem) | tensors_of(problem, target)
-
-
 def scalars_of(problem: Problem) -> dict[str, Any]:
     return {
         **dict(zip(Problem._fields[TENSORS:-1], problem[TENSORS:-1], strict=True)),
@@ -74,10 +70,12 @@ def is_empty(problem: Problem) -> bool:
     return no_pages or 0 in (problem.q.numel(), problem.k.numel(), batch_size(problem))
 
 
-def new_result(problem: Problem, shape: tuple[int, ...], dtype: torch.dtype, fill: float = 0) -> torch.Tensor:
+def new_result(
+    problem: Problem, shape: tuple[int, ...], dtype: torch.dtype, is_empty: bool = False, fill: float = 0
+) -> torch.Tensor:
     """Packed tokens outside every sequence are in no kernel's tile, and keep `fill`."""
-    result = on_huge_pages(problem.q.new_empty(shape, dtype=dtype))
-    return result.fill_(fill) if problem.cu_seqlens_q is not None or is_empty(problem) else result
+    result = on_huge_pages(problem.q.new_empty(size=shape, dtype=dtype))
+    return result.fill_(fill) if is_empty or problem.cu_seqlens_q is not None else result
 
 
 def readable(x: torch.Tensor, target: Target) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """The forward pass."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,8 @@ from attention.launch import fitting
 from attention.launch.contents import check_contents
 from attention.launch.visits import visits_of
 from attention.problem import Problem, batch_size, is_banded
-from fused_softmax.runtime.targets import Cpu, Target, run, threads_for
+from attention.specs import CpuSpec, CudaSpec
+from fused_softmax.runtime.targets import Cpu, Launcher, Target, run, threads_for
 
 
 class Attended(NamedTuple):
@@ -22,27 +24,47 @@ class Attended(NamedTuple):
     normaliser: torch.Tensor
 
 
-def forward(problem: Problem) -> Attended:
-    target = fitting.target_for(problem.q)
-    if isinstance(target, Cpu):
-        check_contents(problem)
-    arguments = fitting.arguments_of(problem, target)
-    (slots, queries, heads, _), dims = problem.q.shape, fitting.head_dims(problem, target)
-    out = fitting.new_result(problem, (slots, queries, heads, dims[1]), problem.q.dtype)
-    rows = [
-        fitting.new_result(problem, (slots, heads, queries), torch.float32, fill)
-        for fill in (-math.inf, 0, 0)
-    ]
-    results = Attended(out, *rows)
-    if not fitting.is_empty(problem):
-        spec = planning.forward(fitting.variant_of(problem), dims, target, is_banded(problem))
-        threads = threads_for(heads * max(slots * math.ceil(queries / spec.queries), arguments["batch"]))
-        arguments |= {**results._asdict(), "visits": visits_of(problem, spec), "threads": threads}
-        arguments["heads_abreast"] = _heads_abreast(problem, target)
-        run_watching_mods(target, spec, arguments, results.lse)
-    elif problem.sink is not None:
-        results.lse.copy_(problem.sink[:, None])
-    return results._replace(out=fitting.trimmed(out, problem.v.shape[3]))
+class Forward:
+    """Serves this problem, and any other that differs only in its tensors' values."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._target = target = fitting.target_for(problem.q)
+        (slots, queries, heads, _), dims = problem.q.shape, fitting.head_dims(problem, target)
+        self._out, self._rows = (slots, queries, heads, dims[1]), (slots, heads, queries)
+        self._launch = None
+        if not fitting.is_empty(problem):
+            self._spec = spec = planning.forward(
+                fitting.variant_of(problem), dims, target, is_banded(problem)
+            )
+            threads = threads_for(heads * max(slots * math.ceil(queries / spec.queries), batch_size(problem)))
+            grid = {"threads": threads, "heads_abreast": _heads_abreast(problem, target)}
+            self._launch = launcher_for(target, spec, fitting.scalars_of(problem) | grid, "lse")
+
+    def __call__(self, problem: Problem) -> Attended:
+        if isinstance(self._target, Cpu):
+            check_contents(problem)
+        is_empty, tensors = self._launch is None, fitting.tensors_of(problem, self._target)
+        out = tensors["out"] = fitting.new_result(problem, self._out, problem.q.dtype, is_empty)
+        rows = [
+            fitting.new_result(problem, self._rows, torch.float32, is_empty, fill)
+            for fill in (-math.inf, 0, 0)
+        ]
+        if self._launch:
+            tensors["lse"], tensors["shift"], tensors["normaliser"] = rows
+            tensors["visits"] = visits_of(problem, self._spec)
+            self._launch(tensors)
+        elif problem.sink is not None:
+            rows[0].copy_(problem.sink[:, None])
+        return Attended(fitting.trimmed(out, problem.v.shape[3]), *rows)
+
+
+def launcher_for(
+    target: Target, spec: CpuSpec | CudaSpec, scalars: dict[str, Any], lse: str
+) -> Callable[[dict[str, Any]], None]:
+    """`lse` names the result in which a mod's mistake would show."""
+    if spec.variant.has_mods and isinstance(target, Cpu):
+        return lambda tensors: _run_watching_mods(target, spec, scalars | tensors, tensors[lse])
+    return Launcher(target, spec, scalars)
 
 
 def _heads_abreast(problem: Problem, target: Target) -> int:
@@ -57,10 +79,10 @@ def _heads_abreast(problem: Problem, target: Target) -> int:
     )
 
 
-def run_watching_mods(target: Target, spec: Any, arguments: dict[str, Any], lse: torch.Tensor) -> None:
-    """A mod that strays makes its score NaN. On the CPU, a second run tells that from any other NaN."""
+def _run_watching_mods(target: Target, spec: Any, arguments: dict[str, Any], lse: torch.Tensor) -> None:
+    """A mod that strays makes its score NaN. A second run tells that from any other NaN."""
     run(target, spec, arguments)
-    if spec.variant.has_mods and isinstance(target, Cpu) and (before := lse.isnan()).any():
+    if (before := lse.isnan()).any():
         run(target, spec, {**arguments, "stray_score": 0.0})
         if (before & ~lse.isnan()).any():
             shapes = ", ".join(

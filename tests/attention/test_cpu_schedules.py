@@ -42,7 +42,7 @@ def test_a_decode_task_that_takes_several_key_heads(backend, dtype):
 )
 def test_a_backward_that_takes_the_keys_in_stretches(backend, monkeypatch, dtype, options):
     monkeypatch.setattr(planning, "_splits_to_balance", lambda tasks, threads: 3)
-    monkeypatch.setattr(planning, "_FEWEST_AT_ONCE", 50)
+    monkeypatch.setattr(planning, "_FEWEST_AT_ONCE", 56)
     assert planning.keys_at_once(333, 3) == 56
     mask = {"attn_mask": backend.randn(1, 1, 1, 333, dtype=dtype)} if not options else {}
     check_with_gradients(*inputs(backend, 300, 333, 40, kv_heads=1, dtype=dtype), **options, **mask)
