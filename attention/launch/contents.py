@@ -6,11 +6,11 @@ import torch
 
 from attention.problem import TENSORS, Problem, Rotary, batch_size, key_capacity
 
-_INDEX_TENSORS = slice(Problem._fields.index("cu_seqlens_q"), TENSORS)
+_FIRST_INDEX = Problem._fields.index("cu_seqlens_q")  # the tensors from here on hold indices
 
 
 def check_contents(problem: Problem) -> None:
-    if all(tensor is None for tensor in problem[_INDEX_TENSORS]):
+    if all(tensor is None for tensor in problem[_FIRST_INDEX:TENSORS]):
         return
     capacity, table = key_capacity(problem.k, problem.block_table), problem.block_table
     slots = list(range(batch_size(problem)))
