@@ -22,7 +22,7 @@ def dense_problem(q: Tensor, k: Tensor, v: Tensor, names: tuple[str, str, str] =
 
 
 def with_dropout(problem: Problem, dropout_p: float) -> Problem:
-    if checks.check_number("dropout_p", dropout_p, 0, 1) == 0:
+    if checks.check_real("dropout_p", dropout_p, 0, 1) == 0:
         return problem
     # PyTorch draws it on the device, so checkpointing restores it and a CUDA graph advances it.
     seed = torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=problem.q.device)

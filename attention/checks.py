@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attention.problem import MAX_HEAD_DIM, MAX_LENGTH, UNBOUNDED
-from fused_softmax.checks import check_dtype, check_tensor
+from fused_softmax.checks import check_device, check_dtype, check_tensor
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 DENSE, PACKED = ("batch", "seq", "heads", "dim"), ("total", "heads", "dim")
@@ -17,8 +17,7 @@ _LARGEST = torch.finfo(torch.float32).max / 2
 def check_companion(name: str, tensor: Tensor, q: Tensor, dtypes: Collection[torch.dtype]) -> None:
     check_tensor(name, tensor)
     check_dtype(name, tensor.dtype, dtypes)
-    if tensor.device != q.device:
-        raise ValueError(f"{name} is on {tensor.device} but q is on {q.device}: move them to one device")
+    check_device(name, tensor, q.device)
 
 
 def check_heads(name: str, tensor: Tensor, q: Tensor, axes: tuple[str, ...] = DENSE) -> None:
@@ -79,7 +78,7 @@ def check_count(name: str, value: int, most: int = MAX_LENGTH) -> int:
     return value
 
 
-def check_number(name: str, value: float, least: float = -_LARGEST, most: float = _LARGEST) -> float:
+def check_real(name: str, value: float, least: float = -_LARGEST, most: float = _LARGEST) -> float:
     if not isinstance(value, Real | torch.SymFloat | torch.SymInt):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not least <= value <= most:

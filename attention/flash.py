@@ -125,7 +125,7 @@ def flash_attn_varlen_func(
 def _attend(problem: Problem, dropout_p: float, with_probabilities: bool) -> tuple[Tensor, Tensor, Any]:
     q = problem.q
     if problem.block_table is not None:
-        if checks.check_number("dropout_p", dropout_p, 0, 1) > 0:
+        if checks.check_real("dropout_p", dropout_p, 0, 1) > 0:
             raise ValueError("dropout_p must be 0 with block_table, which is for inference")
         with torch.no_grad():
             out, lse, _, _ = ops.attention(*problem)

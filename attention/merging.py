@@ -8,7 +8,7 @@ from torch import Tensor
 from attention import autograd, ops  # noqa: F401 (importing autograd registers the gradient)
 from attention.checks import DTYPES
 from attention.problem import MAX_HEAD_DIM
-from fused_softmax.checks import check_dtype, check_tensor
+from fused_softmax.checks import check_device, check_dtype, check_tensor
 
 
 def merge_attention_states(
@@ -29,8 +29,7 @@ def merge_attention_states(
     wanted = (*outs.shape[:-3], outs.shape[-2], outs.shape[-3])
     if lses.shape != wanted:
         raise ValueError(f"lses must stack to {wanted}, with heads before tokens, not to {tuple(lses.shape)}")
-    if lses.device != outs.device:
-        raise ValueError(f"lses is on {lses.device} but outs is on {outs.device}: move them to one device")
+    check_device("lses", lses, outs.device)
     if outs.dim() == 5:
         return ops.merge(outs, lses)
     out, lse = ops.merge(outs[:, None], lses[:, None])

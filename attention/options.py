@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attention.checks import DTYPES, check_broadcast, check_companion, check_number, check_window
+from attention.checks import DTYPES, check_broadcast, check_companion, check_real, check_window
 from attention.mods.tracing import Mod, trace
 from attention.problem import Problem, batch_size
 
@@ -52,8 +52,8 @@ def with_options(problem: Problem, options: Options) -> Problem:
         attn_mask=mask,
         sink=sink,
         alibi_slopes=slopes,
-        scale=q.shape[3] ** -0.5 if scale is None else check_number("softmax_scale", scale),
-        softcap=check_number("softcap", options.softcap, least=0),
+        scale=q.shape[3] ** -0.5 if scale is None else check_real("softmax_scale", scale),
+        softcap=check_real("softcap", options.softcap, least=0),
         left=left,
         right=right,
     )

@@ -30,9 +30,9 @@ def attention(
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
     scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * scale
     queries, keys = scores.shape[-2:]
-    ahead = torch.arange(keys, device=q.device) - torch.arange(keys - queries, keys, device=q.device)[:, None]
-    left, right = window_size[0], 0 if causal else window_size[1]
-    keeps = ((ahead >= -left) | (left < 0)) & ((ahead <= right) | (right < 0))
+    ahead = ahead_of_diagonal(queries, keys, keys, q.device)
+    sides = (window_size[0], 0 if causal else window_size[1])
+    keeps = in_band(ahead, *(queries + keys if side < 0 else side for side in sides))
 
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
@@ -61,6 +61,15 @@ def attention(
     return torch.einsum("bhqk,bkhd->bqhd", weights, v), scores.logsumexp(-1).masked_fill(
         empty[..., 0], -torch.inf
     )
+
+
+def ahead_of_diagonal(queries: int, keys: int, length: int | Tensor, device: torch.device) -> Tensor:
+    """How far each key is past each query's diagonal, which ends at the last of `length` keys."""
+    return torch.arange(keys, device=device) - (torch.arange(-queries, 0, device=device)[:, None] + length)
+
+
+def in_band(ahead: Tensor, left: int, right: int) -> Tensor:
+    return (ahead >= -left) & (ahead <= right)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:

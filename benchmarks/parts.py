@@ -12,7 +12,7 @@ import torch
 from benchmarks import attention_workloads, ceilings, corners, correctness, flex_workloads, row_workloads
 from benchmarks.results import Results
 from benchmarks.workload import Entry, Setting
-from fused_softmax.runtime import targets
+from fused_softmax.runtime import launching, targets
 from fused_softmax.runtime.spec import Spec, dtype_name
 from fused_softmax.tuning.isolation import Failure, compile_all, isolated
 
@@ -65,7 +65,7 @@ class Run:
             specs.append(spec)
             return lambda _: None
 
-        with self.setting.active(), mock.patch.object(targets, "_load", note):
+        with self.setting.active(), mock.patch.object(launching, "load", note):
             for _, ours, _ in self._steps(part):
                 with suppress(ArithmeticError):
                     ours()

@@ -12,7 +12,7 @@ import networkx
 
 from fused_softmax.emulator.context import translation
 from fused_softmax.emulator.host import HostProgram
-from fused_softmax.runtime.lowering import nvcc_identity
+from fused_softmax.runtime.lowering import find_nvcc
 from fused_softmax.runtime.spec import Spec
 
 _WORK = (("HGMMA", "HMMA"), "MUFU.EX2")
@@ -69,7 +69,7 @@ def assemble(spec: Spec, arch: str) -> Assembly:
             )
 
         Path(folder, "kernel.ptx").write_text(translated["ptx"])
-        ptxas = Path(nvcc_identity()[0]).with_name("ptxas")
+        ptxas = Path(find_nvcc()).with_name("ptxas")
         log = run(ptxas, "-v", f"-arch={arch}", "kernel.ptx", "-o", "kernel.cubin").stderr
         statements = list(_STATEMENT.finditer(run(_nvdisasm(), "-c", "kernel.cubin").stdout))
     opcodes = [statement["opcode"] or "" for statement in statements]

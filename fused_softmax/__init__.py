@@ -3,9 +3,10 @@
 import importlib
 from types import ModuleType
 
+from fused_softmax.custom import launch
 from fused_softmax.emulator.context import emulate
 from fused_softmax.emulator.errors import EmulationError
-from fused_softmax.functional import launch, log_softmax, logsumexp, reduce, scan, softmax
+from fused_softmax.functional import log_softmax, logsumexp, reduce, scan, softmax
 from fused_softmax.loss import cross_entropy
 from fused_softmax.plans import plan
 

@@ -1,14 +1,45 @@
-"""The command line: `python -m fused_softmax tune`."""
+"""The command line: `python -m fused_softmax info`, `compile` and `tune`."""
 
 import argparse
 import os
 import tempfile
+from collections.abc import Callable
 
 import torch
 
+from fused_softmax.info import report
+from fused_softmax.precompile import usual_kernels
+from fused_softmax.runtime.cache import cache_directory, make_writable
 from fused_softmax.runtime.tables import TableError, table_path
-from fused_softmax.runtime.targets import ARCHITECTURES
+from fused_softmax.runtime.targets import ARCHITECTURES, Gpu, target_of
+from fused_softmax.tuning.isolation import compile_all
 from fused_softmax.tuning.tuner import Tuner, all_cases, winner
+
+_DTYPES = ("bfloat16", "float16", "float32")
+_SHAPES = [(4096, 1024), (4096, 50257)]
+
+
+def info(options: argparse.Namespace) -> None:
+    """Shows the devices, compilers, SIMD level, cache and tuning table in use."""
+    print(*report(), sep="\n")
+
+
+def precompile(options: argparse.Namespace) -> None:
+    """Compiles plain softmax, log_softmax, cross-entropy and attention, with gradients, on all cores."""
+    device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        make_writable(cache_directory())
+        target = Gpu.named(device) if device in ARCHITECTURES else target_of(torch.device(device))
+        specs = usual_kernels(
+            target, getattr(torch, options.dtype), options.rows or _SHAPES, options.head_dims
+        )
+    except OSError as error:
+        raise SystemExit(f"{error}: set FUSED_SOFTMAX_CACHE to a folder that can be written") from None
+    except (RuntimeError, ValueError) as error:
+        raise SystemExit(str(error)) from None
+    if failures := compile_all(target, specs):
+        raise SystemExit("\n".join({failure.reason for failure in failures.values()}))
+    print(f"{len(specs)} {options.dtype} kernels for {target} are in {cache_directory()}")
 
 
 def tune(options: argparse.Namespace) -> None:
@@ -41,11 +72,34 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m fused_softmax")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    command = commands.add_parser("tune", help=tune.__doc__, description=tune.__doc__)
+    def add(name: str, run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
+        command.set_defaults(run=run)
+        return command
+
+    add("info", info)
+
+    command = add("compile", precompile)
+    command.add_argument(
+        "--device", choices=("cpu", "cuda", *ARCHITECTURES), help="by default this machine's GPU, or its CPU"
+    )
+    command.add_argument("--dtype", choices=_DTYPES, default="bfloat16")
+    command.add_argument(
+        "--rows",
+        type=int,
+        nargs=2,
+        action="append",
+        metavar=("COUNT", "WIDTH"),
+        help=f"a shape for the row operations; repeat it for several; by default {_SHAPES}",
+    )
+    command.add_argument(
+        "--head-dims", type=int, nargs="*", default=[64, 128], metavar="DIM", help="by default 64 and 128"
+    )
+
+    command = add("tune", tune)
     command.add_argument("--only", default="", metavar="TEXT", help="the cases whose name has this text")
-    command.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
+    command.add_argument("--dtype", choices=_DTYPES, default="bfloat16")
     command.add_argument("--emulate", choices=ARCHITECTURES, help="rehearse on tiny problems, without a GPU")
-    command.set_defaults(run=tune)
 
     options = parser.parse_args()
     options.run(options)

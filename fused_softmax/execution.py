@@ -4,37 +4,40 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fused_softmax.geometry import Geometry, Placement, dense_strides, geometry_of
+from fused_softmax.runtime.launching import bind
 from fused_softmax.runtime.pages import LARGE_BYTES, on_huge_pages
 from fused_softmax.runtime.spec import dtype_name
-from fused_softmax.runtime.targets import VECTOR_BYTES, Cpu, Target, bind, cpu_stand_in, target_of
+from fused_softmax.runtime.targets import VECTOR_BYTES, Cpu, Target, cpu_stand_in, target_of
 from fused_softmax.specs import AXES, INPUTS, REDUCTIONS, ROW_TOTALS, Task
 from fused_softmax.tiling import cpu, gpu
-from fused_softmax.tiling.common import Forced, Tiling
+from fused_softmax.tiling.common import UNFORCED, Forced, Tiling
 
 Scalars = tuple[tuple[str, float], ...]
 _ELEMENTS_PER_THREAD = 2**15  # on a CPU, waking another thread for less is a loss
 
 
-def execute(
-    op: str,
-    dim: int,
-    dtype: torch.dtype,
-    inputs: dict[str, Tensor],
-    scalars: Scalars = (),
-    causal: bool = False,
-    keepdim: bool = False,
-    forced: Forced | None = None,
-) -> Tensor:
-    """The first input is `x`, and specs.py explains the names. `dtype` is that of the result."""
+class Call(NamedTuple):
+    """Everything but the tensors. `dtype` is that of the result."""
+
+    op: str
+    dim: int
+    dtype: torch.dtype
+    scalars: Scalars = ()
+    causal: bool = False
+    keepdim: bool = False
+    forced: Forced = UNFORCED
+
+
+def execute(call: Call, inputs: dict[str, Tensor]) -> Tensor:
+    """The first input is `x`, and specs.py explains the names."""
     tensors = inputs.values()
-    run = prepare(op, dim, dtype, scalars, causal, keepdim, forced, tuple(inputs), *map(describe, tensors))
-    return run(*tensors)
+    return prepare(call, tuple(inputs), *map(describe, tensors))(*tensors)
 
 
 def describe(x: Tensor) -> tuple[Any, ...]:
@@ -54,34 +57,33 @@ def result_shape(op: str, shape: Sequence[int], dim: int, keepdim: bool = False)
 class Request:
     """One operation on tensors of known shapes and strides. The last placement is the result's."""
 
-    op: str
-    dim: int
+    call: Call
     placements: tuple[Placement, ...]
     target: Target
-    forced: Forced
-    scalars: Scalars = ()
-    causal: bool = False
 
     @property
     def task(self) -> Task:
         operands = tuple((placement.name, dtype_name(placement.dtype)) for placement in self.placements)
-        return Task(self.op, operands, tuple(name for name, _ in self.scalars), self.causal)
+        return Task(self.call.op, operands, tuple(name for name, _ in self.call.scalars), self.call.causal)
 
     def tiling(self, geometry: Geometry) -> Tiling:
         if isinstance(self.target, Cpu):
-            return cpu.choose(self.task, geometry, self.forced)
-        return gpu.choose(self.task, geometry, self.forced, self.target, self.placements)
+            return cpu.choose(self.task, geometry, self.call.forced)
+        return gpu.choose(self.task, geometry, self.call.forced, self.target, self.placements)
 
     def filler(self) -> Callable[..., object]:
         """A function of the inputs and the result."""
         if 0 in self.placements[0].shape:
-            return lambda *tensors: tensors[-1].fill_(REDUCTIONS.get(self.op) or 0)
-        geometry = geometry_of(self.placements, self.dim, self.causal)
+            return lambda *tensors: tensors[-1].fill_(REDUCTIONS.get(self.call.op) or 0)
+        geometry = geometry_of(self.placements, self.call.dim, self.call.causal)
         return self._from_copies if geometry is None else self._launcher(geometry, self.tiling(geometry))
 
     def _launcher(self, geometry: Geometry, tiling: Tiling) -> Callable[..., None]:
-        values, shape = dict(self.scalars) | _sizes_and_strides(geometry, tiling), self.placements[0].shape
-        if self.causal:
+        values, shape = (
+            dict(self.call.scalars) | _sizes_and_strides(geometry, tiling),
+            self.placements[0].shape,
+        )
+        if self.call.causal:
             values["diagonal"] = shape[-1] - shape[-2]
         extents = {placement.name: placement.extent for placement in self.placements}
         if tiling.parts == 1:
@@ -106,34 +108,23 @@ class Request:
         inputs = {
             placement.name: tensor for placement, tensor in zip(self.placements, tensors[:-1], strict=False)
         }
-        if self.causal:
+        if self.call.causal:
             seen = x.new_ones(x.shape[-2:], dtype=torch.uint8).tril(x.shape[-1] - x.shape[-2])
             inputs["mask"] = seen * inputs.get("mask", seen)
         for name, tensor in inputs.items():
             shape = x.shape if name in INPUTS and name != "weight" else tensor.shape
             inputs[name] = tensor.expand(shape).contiguous()
-        options = (self.scalars, False, False, self.forced, tuple(inputs))
-        run = prepare(self.op, self.dim, out.dtype, *options, *map(describe, inputs.values()))
+        run = prepare(self.call._replace(causal=False), tuple(inputs), *map(describe, inputs.values()))
         run(*inputs.values(), out=out)
 
 
 @functools.lru_cache(maxsize=1024)
-def prepare(
-    op: str,
-    dim: int,
-    dtype: torch.dtype,
-    scalars: Scalars,
-    causal: bool,
-    keepdim: bool,
-    forced: Forced | None,
-    names: tuple[str, ...],
-    *described: tuple[Any, ...],
-) -> Callable[..., Tensor]:
+def prepare(call: Call, names: tuple[str, ...], *described: tuple[Any, ...]) -> Callable[..., Tensor]:
     """A function from the inputs, and optionally a contiguous and aligned `out`, to the result."""
     inputs = [Placement(name, *fields[:4]) for name, fields in zip(names, described, strict=True)]
-    result = result_placement(op, inputs[0].shape, dim, dtype, keepdim)
-    target, size = target_of(described[0][4]), result.shape
-    fill = Request(op, dim, (*inputs, result), target, forced or Forced(), scalars, causal).filler()
+    result = result_placement(call, inputs[0].shape)
+    fill = Request(call, (*inputs, result), target_of(described[0][4])).filler()
+    size, dtype = result.shape, call.dtype
     is_large = math.prod(size) * dtype.itemsize >= LARGE_BYTES
 
     def run(*tensors: Tensor, out: Tensor | None = None) -> Tensor:
@@ -146,12 +137,10 @@ def prepare(
     return run
 
 
-def result_placement(
-    op: str, shape: Sequence[int], dim: int, dtype: torch.dtype, keepdim: bool = False
-) -> Placement:
-    name = "totals" if op == "cross_entropy" else "result" if op in REDUCTIONS else "out"
-    shape = result_shape(op, shape, dim, keepdim)
-    return Placement(name, dtype, shape, dense_strides(shape), 0)
+def result_placement(call: Call, shape: Sequence[int]) -> Placement:
+    name = "totals" if call.op == "cross_entropy" else "result" if call.op in REDUCTIONS else "out"
+    shape = result_shape(call.op, shape, call.dim, call.keepdim)
+    return Placement(name, call.dtype, shape, dense_strides(shape), 0)
 
 
 def _sizes_and_strides(geometry: Geometry, tiling: Tiling) -> dict[str, float]:

@@ -21,9 +21,7 @@ from fused_softmax.checks import (
     check_tensor,
 )
 from fused_softmax.dispatch import is_inference
-from fused_softmax.execution import describe, prepare
-from fused_softmax.runtime.spec import Prebuilt
-from fused_softmax.runtime.targets import Gpu, run, target_of
+from fused_softmax.execution import Call, describe, prepare
 from fused_softmax.specs import REDUCTIONS
 
 SCANS = ("sum", "prod")
@@ -93,25 +91,6 @@ def scan(x: Tensor, op: str, dim: int = -1) -> Tensor:
     return ops.scan(x, op, check_dim(dim, x.dim()), _result_dtype(x, f"cum{op}"))
 
 
-def launch(kernel: Any, *arguments: Any) -> None:
-    """Runs your own `T.prim_func` on CUDA tensors, or inside `emulate` on CPU tensors.
-
-    Pass every parameter in order, the outputs too.
-    """
-    from fused_softmax.runtime.lowering import parameter_names
-
-    names = parameter_names(kernel)
-    if len(arguments) != len(names):
-        raise TypeError(f"the kernel takes {len(names)} arguments ({', '.join(names)}), not {len(arguments)}")
-    devices = {value.device for value in arguments if isinstance(value, torch.Tensor)}
-    if len(devices) != 1:
-        raise ValueError(f"arguments must have tensors on exactly one device, not on {len(devices)}")
-    target = target_of(devices.pop())
-    if not isinstance(target, Gpu):
-        raise ValueError("arguments are CPU tensors: move them to a GPU, or launch inside emulate('sm_80')")
-    run(target, Prebuilt(kernel), dict(zip(names, arguments, strict=True)))
-
-
 def check_reducible(op: str, shape: tuple[int, ...], dim: int) -> None:
     if REDUCTIONS.get(op, 0) is None and shape and shape[dim] == 0:
         raise IndexError(
@@ -142,7 +121,7 @@ def _prepared_reduction(
     check_dtype("x", dtype, FLOATS)
     check_choice("op", op, REDUCTIONS)
     dim, scalars = _check_reduction(op, shape, dim, keepdim, correction), ops.correction_for(op, correction)
-    return prepare(op, dim, reduced_dtype(op, dtype), scalars, False, keepdim, None, ("x",), x)
+    return prepare(Call(op, dim, reduced_dtype(op, dtype), scalars, keepdim=keepdim), ("x",), x)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -150,7 +129,7 @@ def _prepared_softmax(log: bool, dim: int, scale: float, x: tuple[Any, ...]) -> 
     dtype, shape, *_ = x
     check_dtype("x", dtype, FLOATS)
     op, dim = "log_softmax" if log else "softmax", check_dim(dim, len(shape))
-    return prepare(op, dim, dtype, ops.scaled(scale), False, False, None, ("x",), x)
+    return prepare(Call(op, dim, dtype, ops.scaled(scale)), ("x",), x)
 
 
 def _softmax(

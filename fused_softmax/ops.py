@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from fused_softmax.dispatch import Op
-from fused_softmax.execution import Scalars, execute, result_shape
+from fused_softmax.execution import Call, Scalars, execute, result_shape
 from fused_softmax.runtime.targets import Cpu, target_of
-from fused_softmax.tiling.common import Forced
+from fused_softmax.tiling.common import UNFORCED, Forced
 
 
 def class_dim(rank: int) -> int:
@@ -39,17 +39,17 @@ def _softmax(
         inputs["mask"] = mask.view(torch.uint8)
     if bias is not None:
         inputs["bias"] = bias
-    return execute("log_softmax" if log else "softmax", dim, dtype, inputs, scaled(scale), causal)
+    return execute(Call("log_softmax" if log else "softmax", dim, dtype, scaled(scale), causal), inputs)
 
 
 def _softmax_backward(
     grad: Tensor, result: Tensor, dim: int, dtype: torch.dtype, op: str, scale: float
 ) -> Tensor:
-    return execute(f"{op}_backward", dim, dtype, {"x": result, "grad": grad}, scaled(scale))
+    return execute(Call(f"{op}_backward", dim, dtype, scaled(scale)), {"x": result, "grad": grad})
 
 
 def _reduce(x: Tensor, op: str, dim: int, keepdim: bool, correction: float, dtype: torch.dtype) -> Tensor:
-    return execute(op, dim, dtype, {"x": x}, correction_for(op, correction), False, keepdim)
+    return execute(Call(op, dim, dtype, correction_for(op, correction), keepdim=keepdim), {"x": x})
 
 
 def _cross_entropy(
@@ -60,15 +60,14 @@ def _cross_entropy(
     smoothing: float,
     reduction: str,
     dtype: torch.dtype,
-    forced: Forced | None = None,
+    forced: Forced = UNFORCED,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The loss, the `ROW_TOTALS`, and the sum of each over the rows."""
     dim, wide = class_dim(logits.dim()), torch.promote_types(dtype, torch.float32)
-    operands = _loss_operands(logits, target, weight, ignore_index, smoothing)
-    totals = execute("cross_entropy", dim, wide, *operands, forced=forced)
-    sums = execute(
-        "sum", 1, wide, {"x": totals if totals.dim() == 2 else totals.view(len(totals), target.numel())}
-    )
+    inputs, scalars = _loss_operands(logits, target, weight, ignore_index, smoothing)
+    totals = execute(Call("cross_entropy", dim, wide, scalars, forced=forced), inputs)
+    by_row = totals if totals.dim() == 2 else totals.view(len(totals), target.numel())
+    sums = execute(Call("sum", 1, wide), {"x": by_row})
     # The kernel gives a bad target the weight NaN. On a GPU, looking would cost a sync.
     if isinstance(target_of(logits.device), Cpu) and (math.isnan(sums.tolist()[1]) or not logits.numel()):
         _refuse_bad_targets(target, logits.shape[dim], ignore_index)
@@ -88,7 +87,7 @@ def _loss_shapes(logits: Tensor, target: Tensor, *rest: Any) -> tuple[Tensor, Te
 def _cross_entropy_backward(factor: Tensor, totals: Tensor, logits: Tensor, *rest: Any) -> Tensor:
     inputs, scalars = _loss_operands(logits, *rest)
     inputs |= {"factor": factor, "totals": totals}
-    return execute("cross_entropy_backward", class_dim(logits.dim()), logits.dtype, inputs, scalars)
+    return execute(Call("cross_entropy_backward", class_dim(logits.dim()), logits.dtype, scalars), inputs)
 
 
 def _loss_operands(
@@ -130,13 +129,13 @@ reduce = Op(
 logsumexp_backward = Op(
     "logsumexp_backward",
     "Tensor grad, Tensor x, int dim",
-    lambda grad, x, dim: execute("softmax", dim, x.dtype, {"x": x, "factor": grad}),
+    lambda grad, x, dim: execute(Call("softmax", dim, x.dtype), {"x": x, "factor": grad}),
     lambda grad, x, dim: x.new_empty(x.shape),
 )
 scan = Op(
     "scan",
     "Tensor x, str op, int dim, ScalarType dtype",
-    lambda x, op, dim, dtype: execute(f"cum{op}", dim, dtype, {"x": x}),
+    lambda x, op, dim, dtype: execute(Call(f"cum{op}", dim, dtype), {"x": x}),
     lambda x, op, dim, dtype: x.new_empty(x.shape, dtype=dtype),
 )
 cross_entropy = Op(

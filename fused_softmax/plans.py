@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fused_softmax import ops
 from fused_softmax.checks import FLOATS, check_choice, check_dim, check_dtype, check_tensor
-from fused_softmax.execution import Request, describe, prepare, result_placement, result_shape
+from fused_softmax.execution import Call, Request, describe, prepare, result_placement, result_shape
 from fused_softmax.functional import SCANS, check_reducible, reduced_dtype
 from fused_softmax.geometry import Placement, dense_strides, geometry_of
 from fused_softmax.loss import check_target
@@ -29,7 +29,7 @@ class Plan:
     dim: int
     workspace_bytes: int
     _target: Target
-    _forced: Forced
+    _call: Call
     _tiling: Tiling
 
     @property
@@ -98,10 +98,10 @@ class Plan:
         self.check(x, out, target=target)
         x = x.resolve_neg()
         if target is not None:
-            result = ops.cross_entropy.real(x, target.long(), None, -100, 0, "mean", x.dtype, self._forced)[0]
+            defaults = (None, -100, 0, "mean", x.dtype)
+            result = ops.cross_entropy.real(x, target.long(), *defaults, self._call.forced)[0]
         else:
-            options = (ops.correction_for(self.op, 1), False, False, self._forced)
-            run = prepare(self.op, self.dim, reduced_dtype(self.op, x.dtype), *options, ("x",), describe(x))
+            run = prepare(self._call, ("x",), describe(x))
             result = run(x, out=out if out is not None and out.data_ptr() % VECTOR_BYTES == 0 else None)
         if out is None:
             return result
@@ -153,14 +153,12 @@ def plan(
     check_reducible(op, shape, dim)
 
     sizes = [max(size, 1) for size in shape]
-    placements = (
-        Placement("x", dtype, sizes, dense_strides(sizes), 0),
-        result_placement(op, sizes, dim, reduced_dtype(op, dtype)),
-    )
+    call = Call(op, dim, reduced_dtype(op, dtype), ops.correction_for(op, 1), forced=forced)
+    placements = (Placement("x", dtype, sizes, dense_strides(sizes), 0), result_placement(call, sizes))
     geometry = geometry_of(placements, dim, causal=False)
     assert geometry  # a contiguous tensor needs few axes
-    tiling = Request(op, dim, placements, target, forced, ops.correction_for(op, 1)).tiling(geometry)
-    return Plan(op, shape, dtype, dim, 8 * tiling.workspace_size(geometry), target, forced, tiling)
+    tiling = Request(call, placements, target).tiling(geometry)
+    return Plan(op, shape, dtype, dim, 8 * tiling.workspace_size(geometry), target, call, tiling)
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:

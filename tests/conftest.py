@@ -1,10 +1,12 @@
 import os
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # test processes share the cores
+os.environ.pop("FUSED_SOFTMAX_QUIET", None)
 
 import pytest
 import torch
 
+from tests.guards import Guards
 from tests.support import BACKENDS, GPUS, Backend
 
 
@@ -41,3 +43,12 @@ def backend(request, poisoned):
 def gpu(request, poisoned):
     with Backend(request.param).active() as backend:
         yield backend
+
+
+@pytest.fixture
+def guards(poisoned, monkeypatch):
+    """Every result and workspace gets a band on each side."""
+    guards = Guards()
+    monkeypatch.setattr(torch.Tensor, "new_empty", guards.allocator(255))
+    monkeypatch.setattr(torch.Tensor, "new_zeros", guards.allocator(0))
+    return guards

@@ -1,7 +1,11 @@
 """The back ends that the suite runs on, and its measure of accuracy."""
 
+import os
+import subprocess
+import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -18,6 +22,18 @@ BACKENDS = ["cpu", *GPUS]
 ONE_GPU = ["sm_80", *REAL_GPU]  # for the row kernels, whose code is the same on every architecture
 
 INF, NAN = torch.inf, torch.nan
+ROOT = Path(__file__).parents[1]
+
+exhaustive = pytest.mark.exhaustive
+
+
+def python(*arguments, cwd=ROOT, prefix=(), fails=False, **environment):
+    """Runs a fresh interpreter, which must succeed, or with `fails` must not."""
+    command = [*prefix, sys.executable, *arguments]
+    environment = os.environ | {name: str(value) for name, value in environment.items()}
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=3000)
+    assert bool(done.returncode) == fails, done.stdout[-3000:] + done.stderr[-3000:]
+    return done
 
 
 def on(*names):

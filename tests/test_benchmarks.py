@@ -8,13 +8,13 @@ import torch
 from benchmarks import parts
 from benchmarks.results import Results
 from benchmarks.workload import Entry, Setting, Workload
-from tests.test_examples import run
+from tests.support import python
 
 CPU = Setting(torch.device("cpu"), torch.bfloat16)
 
 
 def test_the_rehearsal_runs_every_part(tmp_path):
-    printed = run("-m", "benchmarks", "--rehearse", "--out", tmp_path)
+    printed = python("-m", "benchmarks", "--rehearse", "--out", tmp_path).stdout
     data = json.loads((tmp_path / "results.json").read_text())
     timed = {record["part"] for record in data["timed"]}
     assert data["passed"] and timed == set(parts.PARTS) - {"correctness", "corners", "calls"}
@@ -23,9 +23,8 @@ def test_the_rehearsal_runs_every_part(tmp_path):
 
 
 def test_the_cpu_comparison(tmp_path):
-    assert "Speed-up" in run(
-        "-m", "benchmarks", "--device", "cpu", "--only", "cumsum, 512", "--out", tmp_path
-    )
+    done = python("-m", "benchmarks", "--device", "cpu", "--only", "cumsum, 512", "--out", tmp_path)
+    assert "Speed-up" in done.stdout
 
 
 def test_a_wrong_or_missing_peer_gets_no_time_and_a_wrong_result_of_ours_stops_the_run():

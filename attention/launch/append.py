@@ -10,8 +10,9 @@ from attention import specs
 from attention.launch import fitting
 from attention.launch.contents import check_contents, check_rotary_positions
 from attention.problem import Problem, Rotary, key_capacity
+from fused_softmax.runtime.launching import Launcher
 from fused_softmax.runtime.spec import dtype_name
-from fused_softmax.runtime.targets import Cpu, Launcher, threads_for
+from fused_softmax.runtime.targets import Cpu, threads_for
 
 _COPIED_PER_THREAD = 2**15  # elements that are worth waking a thread for
 

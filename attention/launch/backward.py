@@ -12,9 +12,10 @@ from attention.launch.forward import Attended
 from attention.launch.visits import visits_of
 from attention.problem import Problem, batch_size, is_banded
 from attention.specs import CpuSpec, CudaSpec
+from fused_softmax.runtime.launching import run
 from fused_softmax.runtime.pages import on_huge_pages
 from fused_softmax.runtime.spec import dtype_name
-from fused_softmax.runtime.targets import Cpu, Target, run, threads_for
+from fused_softmax.runtime.targets import Cpu, Target, threads_for
 
 _CPU_VECTOR = 16  # floats in the widest
 

@@ -11,8 +11,9 @@ from attention.launch import fitting
 from attention.launch.contents import check_contents
 from attention.launch.forward import Forward, launcher_for
 from attention.problem import Problem, key_capacity
+from fused_softmax.runtime.launching import run
 from fused_softmax.runtime.spec import dtype_name
-from fused_softmax.runtime.targets import Cpu, run, target_of, threads_for
+from fused_softmax.runtime.targets import Cpu, target_of, threads_for
 
 Results = tuple[Tensor, Tensor]  # out and the LSE
 _MERGED_PER_THREAD = 2**15  # elements that are worth waking a thread for

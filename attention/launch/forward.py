@@ -12,7 +12,8 @@ from attention.launch.contents import check_contents
 from attention.launch.visits import visits_of
 from attention.problem import Problem, batch_size, is_banded
 from attention.specs import CpuSpec, CudaSpec
-from fused_softmax.runtime.targets import Cpu, Launcher, Target, run, threads_for
+from fused_softmax.runtime.launching import Launcher, run
+from fused_softmax.runtime.targets import Cpu, Target, threads_for
 
 
 class Attended(NamedTuple):

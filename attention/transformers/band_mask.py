@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from attention.problem import UNBOUNDED
+from attention.reference import ahead_of_diagonal, in_band
 
 
 class Reach(NamedTuple):
@@ -45,10 +46,9 @@ class BandMask(Tensor):
 
     def dense(self) -> Tensor:
         batch, _, queries, keys = self.shape
-        rows, columns = (torch.arange(size, device=self.device) for size in (queries, keys))
         length = keys if self.lengths is None else self.lengths.view(-1, 1, 1, 1)
-        ahead = columns - (rows[:, None] + length - queries)
-        keeps = (ahead >= -self.reach.left) & (ahead <= self.reach.right) & (columns < length)
+        keeps = in_band(ahead_of_diagonal(queries, keys, length, self.device), *self.reach)
+        keeps = keeps & (torch.arange(keys, device=self.device) < length)
         if self.padding is not None:
             keeps = keeps & self.padding
         if self.edges is not None:

@@ -85,7 +85,7 @@ class OnlineSoftmax:
         for slot in self._rows.each_slot():
             normaliser[slot] = self._pair.normaliser(total[slot], empty_is_nan)
             log_sum[slot] = self._pair.log_sum(total[slot], empty_is_nan)
-            lse[slot] = self.shift[slot] * self.scale + T.log(total[slot])
+            lse[slot] = self._pair.lse(self.shift[slot], total[slot])
         return Totals(normaliser, log_sum, lse)
 
     @T.inline

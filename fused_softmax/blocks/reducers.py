@@ -248,8 +248,11 @@ class MaxAndSum(Reducer):
     def log_sum(self, total: Expr, empty_is_nan: bool) -> Expr:
         return T.log(total) if empty_is_nan else T.Select(total == 0, self.constant(0), T.log(total))
 
+    def lse(self, shift: Expr, total: Expr) -> Expr:
+        return shift * self.scale + T.log(total)
+
     def finish(self, state: State, count: Expr) -> Expr:
-        return self.shift(state[0]) * self.scale + T.log(state[1])
+        return self.lse(self.shift(state[0]), state[1])
 
 
 class LogSumExp(MaxAndSum):

@@ -43,9 +43,9 @@ def emulate(arch: str, *, schedule: str = "forward", seed: int = 0) -> Iterator[
 
 def translation(spec: Spec, arch: str) -> dict[str, Any]:
     from fused_softmax.emulator.translate import translate
-    from fused_softmax.runtime.lowering import nvcc_identity
+    from fused_softmax.runtime.lowering import toolchain
 
-    return cached_json(digest(spec.identity(), arch, nvcc_identity()), lambda: translate(spec.build(), arch))
+    return cached_json(digest(spec.identity(), arch, toolchain()), lambda: translate(spec.build(), arch))
 
 
 @functools.cache

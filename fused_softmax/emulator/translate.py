@@ -1,33 +1,32 @@
 """Turns a TileLang program into PTX, plus a JSON account of what its host code does before a launch."""
 
+import re
 from typing import Any
 
 from tilelang.contrib import nvcc
 from tvm import tirx
 
 from fused_softmax.emulator.errors import EmulationError
-from fused_softmax.runtime.cache import cached_file, digest
-from fused_softmax.runtime.lowering import cuda_options, lower_for_cuda, nvcc_identity
+from fused_softmax.runtime.cache import cached_bytes, digest
+from fused_softmax.runtime.lowering import check_nvcc_can_run, cuda_options, lower_for_cuda, toolchain
 
 
 def translate(func: Any, arch: str) -> dict[str, Any]:
-    compiler = nvcc_identity()
+    check_nvcc_can_run()
     options = cuda_options(func)
     # Line directives make the PTX refer to the Python source.
     lowered = lower_for_cuda(func, arch, {**options, "tl.emit_line_directives": True})
+    source = _with_plain_paths(lowered.kernel_source)
     flags = nvcc.default_compile_options(list(options["tl.device_compile_flags"]))
     flags += ["--use_fast_math"] if options.get("tl.enable_fast_math") else []
-    ptx = cached_file(
-        digest(lowered.kernel_source, arch, flags, compiler),
-        ".ptx",
-        lambda path: path.write_bytes(
-            nvcc.compile_cuda(lowered.kernel_source, "ptx", [f"-arch={arch}"], flags)
-        ),
+    ptx = cached_bytes(
+        f"{digest(source, arch, flags, toolchain())}.ptx",
+        lambda: bytes(nvcc.compile_cuda(source, "ptx", [f"-arch={arch}"], flags)),
     )
     describe = _Describer()
     (host,) = lowered.host_mod.functions.values()
     return {
-        "ptx": ptx.read_text(),
+        "ptx": ptx.decode(),
         "parameters": [describe.parameter(func.buffer_map.get(p, p)) for p in func.params],
         "calls": describe.calls(host.body),
         "launch_tags": {
@@ -35,6 +34,15 @@ def translate(func: Any, arch: str) -> dict[str, Any]:
             for name, kernel in lowered.device_mod.functions.items()
         },
     }
+
+
+def _with_plain_paths(source: str) -> str:
+    """TileLang does not escape a line break in a path, and what follows it would be compiled."""
+
+    def plain(directive: re.Match[str]) -> str:
+        return directive[1] + re.sub(r"[^\w ./-]", "_", directive[2], flags=re.ASCII)
+
+    return re.sub(r'^(#line \d+ ")((?:[^"\\]|\\.)*)', plain, source, flags=re.MULTILINE | re.DOTALL)
 
 
 class _Describer:

@@ -1,13 +1,16 @@
 """Lowers a TileLang program to C++ or CUDA source, the same way for real and for emulated devices."""
 
+import os
+import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import tilelang
 from tilelang import tvm
 from tilelang.contrib import nvcc
 
-from fused_softmax.runtime.cxx import tool_identity
+from fused_softmax.runtime.cxx import find_compiler
 
 # Flushing denormals makes exp2 one instruction. Division and log stay exact, unlike under fast math.
 _CUDA_OPTIONS = {"tl.device_compile_flags": ["-ftz=true"], "tl.disable_vectorize_256": True}
@@ -33,14 +36,28 @@ def cuda_options(func: Any) -> dict[str, Any]:
     return {**_CUDA_OPTIONS, **_own_options(func)}
 
 
-def nvcc_identity() -> tuple[str, int, int]:
-    try:
-        return tool_identity(nvcc.get_nvcc_compiler())
-    except (RuntimeError, FileNotFoundError) as error:
-        raise RuntimeError(
-            "nvcc was not found: install this package's `nvcc` extra (pip install '.[nvcc]' in its "
-            "checkout), or put the nvcc of CUDA 13.0 on PATH"
-        ) from error
+def find_nvcc() -> str:
+    with suppress(RuntimeError):
+        if os.path.exists(path := nvcc.get_nvcc_compiler()):
+            return path
+    raise RuntimeError(
+        "nvcc was not found: install this package's `nvcc` extra (pip install '.[nvcc]' in its "
+        "checkout), or put the nvcc of CUDA 13.0 on PATH"
+    )
+
+
+def toolchain() -> tuple[str, str]:
+    """The versions of TileLang and nvcc."""
+    find_nvcc()
+    return tilelang.__version__, ".".join(map(str, nvcc.get_nvcc_version()))
+
+
+def check_nvcc_can_run() -> None:
+    """It needs a C++ compiler, and hands the paths that it is given to a shell, in double quotes."""
+    paths = {"TMPDIR": tempfile.gettempdir(), "TileLang's folder": tilelang.__path__[0]}
+    for name, path in (paths | {"CXX": find_compiler(), "nvcc's path": find_nvcc()}).items():
+        if set(path) & set('$`"\\\n'):
+            raise RuntimeError(f"{name} is {path!r}, which nvcc would run as shell code: use a plainer path")
 
 
 def lower_for_cuda(func: Any, arch: str, options: Mapping[str, Any]) -> Any:

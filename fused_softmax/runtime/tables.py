@@ -23,9 +23,12 @@ class TableError(ValueError):
     pass
 
 
+def tables_directory() -> Path:
+    return Path(os.environ.get("FUSED_SOFTMAX_TUNING") or user_data_dir("fused-softmax"))
+
+
 def table_path(device: str) -> Path:
-    folder = os.environ.get("FUSED_SOFTMAX_TUNING") or user_data_dir("fused-softmax")
-    return Path(folder) / f"{quote_plus(device)}.json"
+    return tables_directory() / f"{quote_plus(device)}.json"
 
 
 def read_table(device: str) -> dict[str, Any]:

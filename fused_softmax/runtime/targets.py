@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from fused_softmax.runtime.cpu_loader import FLAGS, CpuKernel
-from fused_softmax.runtime.spec import Arguments, Kernel, Spec
+from fused_softmax.runtime.spec import Kernel, Spec
 from fused_softmax.runtime.tables import Winners, winners_for
 
 Choice = TypeVar("Choice")
@@ -92,46 +92,6 @@ def target_of(device: torch.device) -> Target:
     if device.type == "cuda" and torch.version.hip is None:
         return _cuda_gpu(torch.cuda.current_device() if device.index is None else device.index)
     raise ValueError(f"device {device} is not supported: move the tensors to the CPU or to an NVIDIA GPU")
-
-
-def run(target: Target, spec: Spec, arguments: Arguments) -> None:
-    """Launches a kernel, compiling it on first use. Arguments that it does not declare are ignored."""
-    _load(target, spec)(arguments)
-
-
-class Launcher:
-    """Like `run`, for tensors that have the same shapes and strides in every call."""
-
-    def __init__(self, target: Target, spec: Spec, scalars: Arguments) -> None:
-        self._kernel, self._scalars, self._words = _load(target, spec), scalars, b""
-
-    def __call__(self, tensors: Arguments) -> None:
-        kernel = self._kernel
-        if not isinstance(kernel, CpuKernel):
-            return kernel({**self._scalars, **tensors})
-        self._words = self._words or kernel.words({**self._scalars, **tensors})
-        kernel.entry(self._words, kernel.addresses(tensors), self._scalars["threads"])
-
-
-def bind(target: Target, spec: Spec, scalars: Arguments, extents: Mapping[str, int]) -> Callable[..., None]:
-    """For a kernel that sees each tensor as the `extents[name]` elements from its first on.
-
-    What this returns takes the tensors alone, in the order of `extents`, which is also the kernel's.
-    """
-    kernel = _load(target, spec)
-    if isinstance(kernel, CpuKernel):
-        return kernel.bound(scalars)
-
-    def launch(*tensors: torch.Tensor) -> None:
-        pairs = zip(extents.items(), tensors, strict=True)
-        kernel({**scalars, **{name: tensor.as_strided((size,), (1,)) for (name, size), tensor in pairs}})
-
-    return launch
-
-
-@functools.cache
-def _load(target: Target, spec: Spec) -> Kernel:
-    return target.load(spec)
 
 
 def threads_for(tasks: int) -> int:

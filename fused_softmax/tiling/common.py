@@ -1,6 +1,7 @@
 """What a choice of tile comes to, on either back end."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from fused_softmax.geometry import Geometry
 from fused_softmax.specs import CpuRows, CudaRows
@@ -9,8 +10,7 @@ STRATEGIES = ("thread", "warp", "block", "split")
 LAYOUTS = ("coalesced", "contiguous", "split_rows")
 
 
-@dataclass(frozen=True)
-class Forced:
+class Forced(NamedTuple):
     """What the user has chosen in the planner's place."""
 
     strategy: str | None = None
@@ -18,6 +18,9 @@ class Forced:
 
     def splits(self, pays: bool) -> bool:
         return self.strategy == "split" if self.strategy else pays
+
+
+UNFORCED = Forced()
 
 
 @dataclass(frozen=True)

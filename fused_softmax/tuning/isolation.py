@@ -62,6 +62,7 @@ def _compile(target: Target, spec: Spec) -> None:
 
 
 def _report(work: Callable[[], Any], sender: Connection) -> None:
+    os.environ["FUSED_SOFTMAX_QUIET"] = "1"  # there is a progress bar
     try:
         sender.send(work())
     except Exception as error:

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from fused_softmax import functional
-from fused_softmax.execution import Request, result_placement
+from fused_softmax.execution import Call, Request, result_placement
 from fused_softmax.geometry import geometry_of
 from fused_softmax.reference import PYTORCH
 from fused_softmax.runtime.spec import Spec, dtype_name
 from fused_softmax.runtime.targets import Gpu
 from fused_softmax.tiling import gpu as tiling
-from fused_softmax.tiling.common import Forced
 from fused_softmax.tuning.case import Case, require_accurate
 
 _ELEMENTS = 2**27  # several times the largest L2
@@ -36,13 +35,14 @@ class RowCase(Case):
         return tiling.case_name(self.op, dtype_name(self.dtype), self.cols)
 
     def candidates(self, gpu: Gpu) -> dict[str, Spec]:
-        out = result_placement(self.op, (_ELEMENTS // self.cols, self.cols), 1, self.dtype)
+        call = Call(self.op, 1, self.dtype)
+        out = result_placement(call, (_ELEMENTS // self.cols, self.cols))
         inputs = ("x", "grad") if self.op.endswith("backward") else ("x",)
         placements = (*(out._replace(name=name) for name in inputs), out)
         geometry, names = geometry_of(placements, 1, causal=False), dict[Spec, str]()
         assert geometry
         for name in tiling.PREFERENCES:
-            request = Request(self.op, 1, placements, gpu.preferring(self.name, name), Forced())
+            request = Request(call, placements, gpu.preferring(self.name, name))
             names.setdefault(request.tiling(geometry).kernel, name)
         return {name: spec for spec, name in names.items()}
 

@@ -7,7 +7,7 @@ import fused_softmax
 from attention import flash_attn_func, flash_attn_varlen_func, planning, reference
 from attention.specs import HopperSpec, Variant
 from attention.tuning import cases
-from fused_softmax.runtime import targets
+from fused_softmax.runtime import launching, targets
 from fused_softmax.runtime.tables import store_winner
 from fused_softmax.runtime.targets import Gpu
 from tests.attention.problems import boundaries, check_with_gradients, inputs
@@ -19,8 +19,8 @@ HOPPER, EMULATED = Gpu.named("sm_90a"), Backend("sm_90a")
 @pytest.fixture
 def select(tables, poisoned, monkeypatch):
     """Makes each case's `nth` hand-scheduled candidate its winner. Returns the list of those launched."""
-    launched, load = [], targets._load
-    monkeypatch.setattr(targets, "_load", lambda target, spec: launched.append(spec) or load(target, spec))
+    launched, load = [], launching.load
+    monkeypatch.setattr(launching, "load", lambda target, spec: launched.append(spec) or load(target, spec))
 
     def select(dtype=torch.bfloat16, nth=0):
         for case in cases(dtype):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from attention import flash_attn_func, flash_attn_with_kvcache, reference
-from fused_softmax.runtime import targets
+from fused_softmax.runtime import launching
 from tests.attention.problems import inputs, int32, one_by_one, scalars
 from tests.support import NAN, assert_accurate, assert_values, on, spread_out, surrounded_by_nan
 
@@ -146,10 +146,10 @@ def test_a_sequence_depends_neither_on_its_neighbours_nor_on_strides(backend):
 def test_a_decode_loop_compiles_nothing_after_its_first_step(backend):
     decoder = Decoder(backend, ["paged", "halves"], [0, 1])
     decoder.check_step(1, 1)
-    loaded = targets._load.cache_info().misses
+    loaded = launching.load.cache_info().misses
     for new in (1, 200, 1, 130):
         decoder.check_step(1, new)
-    assert targets._load.cache_info().misses == loaded
+    assert launching.load.cache_info().misses == loaded
 
 
 HOSTILE = [

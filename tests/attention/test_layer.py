@@ -80,8 +80,8 @@ def test_our_kernel_runs_inside_an_encoder(monkeypatch, training, padded):
     ours = pickle.loads(pickle.dumps(nn.TransformerEncoder(layer, 2))).train(training)
     ours.load_state_dict(theirs.state_dict())
 
-    launches, run = [], forward.run
-    monkeypatch.setattr(forward, "run", lambda *arguments: launches.append(run(*arguments)))
+    launches, run = [], forward.Forward.__call__
+    monkeypatch.setattr(forward.Forward, "__call__", lambda *arguments: launches.append(1) or run(*arguments))
     x, padding = torch.randn(3, 40, 128), torch.arange(40) >= torch.tensor([[40], [3], [25]])
     with torch.set_grad_enabled(training):
         torch.testing.assert_close(*(model(x, None, padding if padded else None) for model in (ours, theirs)))

@@ -13,10 +13,14 @@
 #define tanhf(x) tanh_of(x)
 
 // An array for each thread. Hiding the pointer's origin stops g++ from looking it up again in inner loops.
+#ifdef __SANITIZE_ADDRESS__  // which does not watch thread-local arrays
+#define SCRATCH(Type, name, size) alignas(64) Type name[size]
+#else
 #define SCRATCH(Type, name, size)                                \
   alignas(64) static thread_local Type name##_storage[size];     \
   Type* __restrict name = name##_storage;                        \
   asm("" : "+r"(name))
+#endif
 
 // One argument of a call, as runtime/cpu_loader.py packs it.
 union Word {

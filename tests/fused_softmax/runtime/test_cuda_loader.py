@@ -3,7 +3,6 @@ whose launches the emulator executes. The driver must be loaded before TileLang,
 """
 
 import ctypes
-import subprocess
 import sys
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from fused_softmax.emulator import context, driver
 from fused_softmax.emulator.machine import Geometry, Schedule
 from fused_softmax.runtime.cxx import build_library
 from fused_softmax.runtime.targets import Gpu, cpu_stand_in
+from tests.support import ROOT, python
 
 running = {}
 
@@ -60,13 +60,15 @@ def labelled_as_cuda(value):
 class FakeGpu(Gpu):
     def load(self, spec):
         kernel = super().load(spec)
+        module = kernel.module
 
-        def call(arguments):
+        def call(*values):
             running["host"] = context._host_program(spec, self.arch)
-            kernel({name: labelled_as_cuda(value) for name, value in arguments.items()})
+            module(*map(labelled_as_cuda, values))
             assert running.pop("launched")
 
-        return call
+        kernel.module = call
+        return kernel
 
 
 def calls():
@@ -103,8 +105,8 @@ def main(arch):
 @pytest.mark.skipif(torch.version.cuda is not None, reason="this PyTorch loads the real CUDA runtime first")
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 def test_tilelangs_runtime_launches_what_the_emulator_does(arch):
-    done = subprocess.run([sys.executable, __file__, arch], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    done = python(__file__, arch, PYTHONPATH=ROOT, FUSED_SOFTMAX_QUIET=1)
+    assert done.stdout + done.stderr == ""
 
 
 if __name__ == "__main__":

@@ -1,44 +1,32 @@
-import os
-import subprocess
-import sys
+from types import SimpleNamespace
 
 import pytest
 import tilelang.language as T
+import torch
 from tilelang.cpu.language import Kernel
 
-from fused_softmax.runtime.cache import cached_file
+from fused_softmax import info
+from fused_softmax.runtime import targets
 from fused_softmax.runtime.cpu_source import generate
 from fused_softmax.runtime.cxx import build_library
+from fused_softmax.runtime.tables import table_path
 from fused_softmax.runtime.tracing import program
+from tests.support import python
+
+SOFTMAX = "import torch, fused_softmax as f; f.softmax(torch.ones(3))"
 
 
 @pytest.fixture
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("FUSED_SOFTMAX_CACHE", str(tmp_path / "cache"))
-
-
-def python(code, **environment):
-    return subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, env=os.environ | environment
-    )
-
-
-def test_an_interrupted_write_leaves_no_entry(cache):
-    def fail(path):
-        path.write_text("half")
-        raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        cached_file("key", ".txt", fail)
-    assert cached_file("key", ".txt", lambda path: path.write_text("whole")).read_text() == "whole"
-    assert cached_file("key", ".txt", fail).read_text() == "whole"
-
-
-def test_a_changed_header_or_flag_is_built_again(cache, tmp_path):
-    (include := tmp_path / "include").mkdir()
-    for header, flag in [(10, 1), (20, 1), (20, 2)]:
-        (include / "a.h").write_text(f'extern "C" int answer() {{ return {header} + FLAG; }}')
-        assert build_library('#include "a.h"', include, [f"-DFLAG={flag}"]).answer() == header + flag
+def gpus(monkeypatch, tables):
+    """What PyTorch would say of an H100 and a T4."""
+    sizes = {"multi_processor_count": 132, "shared_memory_per_block_optin": 232448}
+    devices = [
+        SimpleNamespace(name="NVIDIA H100", major=9, minor=0, **sizes),
+        SimpleNamespace(name="Tesla T4", major=7, minor=5, **sizes),
+    ]
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(devices))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", devices.__getitem__)
+    monkeypatch.setattr(targets, "_cuda_gpu", targets._cuda_gpu.__wrapped__)
 
 
 def test_a_missing_compiler_names_the_remedy(monkeypatch, tmp_path):
@@ -47,16 +35,35 @@ def test_a_missing_compiler_names_the_remedy(monkeypatch, tmp_path):
         build_library("", tmp_path, [])
 
 
-def test_a_warm_call_neither_imports_tilelang_nor_prints():
-    code = "import sys, torch, attention, fused_softmax as f; f.softmax(torch.ones(3))\n"
-    code += "print('tilelang' in sys.modules)"
-    python(code)
-    assert python(code).stdout == "False\n"
+def test_a_missing_nvcc_names_the_remedy(tmp_path):
+    code = "import fused_softmax as f, torch\nwith f.emulate('sm_80'): f.softmax(torch.ones(3))"
+    assert "install this package's `nvcc` extra" in python("-c", code, fails=True, CUDA_HOME=tmp_path).stderr
+
+
+def test_an_old_gpu_names_the_remedy(gpus):
+    with pytest.raises(RuntimeError, match="Tesla T4 is sm_75: use an sm_80"):
+        targets.target_of(torch.device("cuda", 1))
 
 
 def test_an_unknown_simd_level_names_the_choices():
-    done = python("import torch, fused_softmax as f; f.softmax(torch.ones(3))", FUSED_SOFTMAX_SIMD="mmx")
+    done = python("-c", SOFTMAX, fails=True, FUSED_SOFTMAX_SIMD="mmx")
     assert "FUSED_SOFTMAX_SIMD is 'mmx'; unset it, or pick one of" in done.stderr
+
+
+def test_info_works_with_no_compiler_at_all(tmp_path):
+    nothing = {"CXX": "no-such-compiler", "CUDA_HOME": tmp_path, "FUSED_SOFTMAX_CACHE": tmp_path}
+    done = python("-m", "fused_softmax", "info", FUSED_SOFTMAX_SIMD="portable", **nothing)
+    for expected in ("SIMD level portable", "install g++", "`nvcc` extra", f"{tmp_path}, 0 entries"):
+        assert expected in done.stdout
+    assert done.stderr == ""
+
+
+def test_info_shows_each_gpu_and_its_table(gpus):
+    table_path("Tesla T4").write_text("{")
+    lines = {line[:10].strip(): line[10:] for line in info.report()}
+    assert lines["GPU 0"] == "NVIDIA H100, sm_90a" and "use an sm_80" in lines["GPU 1"]
+    assert str(table_path("NVIDIA H100")) in lines["Tuning 0"] and "cannot be read" in lines["Tuning 1"]
+    assert "unusable" not in lines["C++"] + lines["nvcc"]
 
 
 def test_a_maximum_that_tilelang_would_miscompile_is_refused():

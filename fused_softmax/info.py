@@ -1,0 +1,80 @@
+"""What `python -m fused_softmax info` shows. Whatever is missing is a line with its remedy, not an error."""
+
+import os
+import platform
+import subprocess
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import metadata
+
+import torch
+
+from fused_softmax.runtime.cache import cache_directory
+from fused_softmax.runtime.cxx import find_compiler
+from fused_softmax.runtime.lowering import find_nvcc, toolchain
+from fused_softmax.runtime.tables import read_table, table_path, tables_directory
+from fused_softmax.runtime.targets import native_cpu, supported_simd_levels, target_of
+
+
+def report() -> Iterator[str]:
+    gpus = range(torch.cuda.device_count())
+    topics: dict[str, Callable[[], str]] = {
+        "Versions": _versions,
+        "CPU": _cpu,
+        "C++": _compiler,
+        "nvcc": _nvcc,
+    }
+    topics |= {"Cache": _cache} if gpus else {"Cache": _cache, "GPU": _no_gpu, "Tuning": _no_table}
+    for index in gpus:
+        topics |= {f"GPU {index}": partial(_gpu, index), f"Tuning {index}": partial(_table, index)}
+    for topic, describe in topics.items():
+        try:
+            text = describe()
+        except (RuntimeError, ValueError, OSError, subprocess.CalledProcessError) as error:
+            text = f"unusable: {error}"
+        yield f"{topic:10}{text}"
+
+
+def _versions() -> str:
+    wanted = {name: metadata.distributions(name=name) for name in ("fused-softmax", "tilelang")}
+    installed = [f"{name} {each.version}" for name, found in wanted.items() for each in list(found)[:1]]
+    return ", ".join([*installed, f"PyTorch {torch.__version__}", f"Python {platform.python_version()}"])
+
+
+def _cpu() -> str:
+    level = f"SIMD level {native_cpu().simd} (of {', '.join(supported_simd_levels())})"
+    return f"{platform.machine()}, {torch.get_num_threads()} threads, {level}"
+
+
+def _gpu(index: int) -> str:
+    return f"{torch.cuda.get_device_name(index)}, {target_of(torch.device('cuda', index))}"
+
+
+def _no_gpu() -> str:
+    return "none found" if torch.version.cuda else "none: this PyTorch is not built for CUDA"
+
+
+def _compiler() -> str:
+    version = subprocess.check_output([find_compiler(), "--version"], text=True).partition("\n")[0]
+    return f"{find_compiler()}, {version}"
+
+
+def _nvcc() -> str:
+    return f"{find_nvcc()}, {toolchain()[1]}"
+
+
+def _cache() -> str:
+    folder = cache_directory()
+    entries = [path for path in folder.glob("*") if path.suffix in (".so", ".json", ".ptx")]
+    size = f"{len(entries)} entries, {sum(path.stat().st_size for path in entries) / 1e6:.0f} MB"
+    return f"{folder}, {size}" + ", read-only" * (folder.exists() and not os.access(folder, os.W_OK))
+
+
+def _table(index: int) -> str:
+    name = torch.cuda.get_device_name(index)
+    cases = len(read_table(name)["winners"])
+    return f"{table_path(name)}, {f'{cases} cases' if cases else 'none yet: python -m fused_softmax tune'}"
+
+
+def _no_table() -> str:
+    return f"only GPUs have tables, in {tables_directory()}"

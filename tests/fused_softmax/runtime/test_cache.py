@@ -1,0 +1,148 @@
+"""The cache under abuse. Each process here sums three ones, which takes the cheapest kernel."""
+
+import os
+import shutil
+
+import pytest
+
+from fused_softmax.runtime.cache import cached_bytes
+from fused_softmax.runtime.cxx import build_library, find_compiler
+from fused_softmax.runtime.targets import supported_simd_levels
+from tests.support import exhaustive, python
+
+SETUP = """
+import os, sys, threading, torch, attention, fused_softmax
+def call(*_): assert fused_softmax.reduce(torch.ones(3), "sum") == 3
+"""
+CALL = SETUP + "call()\n"
+EIGHT_PROCESSES = """
+import multiprocessing
+with multiprocessing.get_context("fork").Pool(8) as pool: pool.map(call, range(8), 1)
+"""
+EIGHT_THREADS = """
+import concurrent.futures
+threading.stack_size(2**16)
+with concurrent.futures.ThreadPoolExecutor(8) as pool: list(pool.map(call, range(8)))
+assert threading.stack_size() == 2**16
+"""
+# Root may write anywhere, until it gives up that right.
+OBEYING_PERMISSIONS = ("setpriv", "--bounding-set=-dac_override") if os.geteuid() == 0 else ()
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSED_SOFTMAX_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="module")
+def first_call(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("first")
+    return folder, python("-c", CALL, FUSED_SOFTMAX_CACHE=folder)
+
+
+@pytest.fixture
+def filled(first_call, cache):
+    return shutil.copytree(first_call[0], cache)
+
+
+def compiler_that(line, folder):
+    """It does this in a shell, and then compiles."""
+    script = folder / "compiler"
+    script.write_text(f'#!/bin/sh\ncd "$(dirname "$0")"\n{line}\nexec {find_compiler()} "$@"\n')
+    script.chmod(0o755)
+    return script
+
+
+def test_a_first_call_says_one_line(first_call):
+    folder, done = first_call
+    (line,) = done.stderr.splitlines()
+    assert "compiling" in line and str(folder) in line and "FUSED_SOFTMAX_QUIET" in line and not done.stdout
+
+
+def test_a_warm_call_needs_no_compiler_and_prints_nothing(filled):
+    done = python("-c", CALL + "assert 'tilelang' not in sys.modules", PATH="")
+    assert done.stdout + done.stderr == ""
+
+
+@pytest.mark.parametrize("rivals", [EIGHT_PROCESSES, EIGHT_THREADS], ids=["processes", "small threads"])
+def test_eight_at_once_compile_once(cache, tmp_path, rivals):
+    done = python("-c", SETUP + rivals, CXX=compiler_that("echo >> runs", tmp_path), FUSED_SOFTMAX_QUIET=1)
+    assert (tmp_path / "runs").read_text() == "\n" and done.stdout + done.stderr == ""
+
+
+def test_a_process_that_is_killed_while_compiling_hinders_no_other(filled, tmp_path):
+    compiler = compiler_that("mkdir once && kill -9 $PPID", tmp_path)
+    assert python("-c", CALL, fails=True, CXX=compiler, TMPDIR=tmp_path).returncode == -9
+    python("-c", CALL, CXX=compiler)
+
+
+def test_truncated_entries_are_made_again(filled):
+    sizes = {path: path.stat().st_size for path in filled.iterdir() if path.suffix != ".lock"}
+    assert {path.suffix for path in sizes} == {".json", ".so"}
+    for path, size in sizes.items():
+        os.truncate(path, size // 2)
+    python("-c", CALL)
+    assert all(path.stat().st_size == size for path, size in sizes.items())
+
+
+def test_any_damage_is_noticed(cache):
+    assert cached_bytes("entry", lambda: b"whole") == cached_bytes("entry", lambda: b"other") == b"whole"
+    whole = (cache / "entry").read_bytes()
+    for damaged in (*(whole[:size] for size in range(len(whole))), b"W" + whole[1:], whole + b"\0"):
+        (cache / "entry").write_bytes(damaged)
+        assert cached_bytes("entry", lambda: b"again") == b"again"
+
+
+def test_a_read_only_cache_serves_what_it_has_and_says_what_it_cannot_keep(filled):
+    def run():
+        before = sorted(filled.iterdir())
+        filled.chmod(0o555)
+        done = python("-c", CALL, prefix=OBEYING_PERMISSIONS)
+        filled.chmod(0o755)
+        assert sorted(filled.iterdir()) == before
+        return done.stderr
+
+    assert run() == ""
+    next(filled.glob("*.so")).unlink()
+    (line,) = run().splitlines()
+    assert "not kept" in line and "set FUSED_SOFTMAX_CACHE" in line
+
+
+@pytest.mark.skipif(len(supported_simd_levels()) == 1, reason="this processor has one SIMD level")
+def test_a_lesser_processor_does_not_take_this_ones_library(filled):
+    python("-c", CALL, FUSED_SOFTMAX_SIMD="portable")
+    assert len({path.read_bytes() for path in filled.glob("*.so")}) == 2
+
+
+def test_a_changed_header_flag_or_machine_is_built_again(cache, tmp_path, monkeypatch):
+    (include := tmp_path / "include").mkdir()
+    for header, flag, machine in [
+        (10, 1, "x86_64"),
+        (20, 1, "x86_64"),
+        (20, 2, "x86_64"),
+        (20, 2, "aarch64"),
+    ]:
+        monkeypatch.setattr("platform.machine", lambda name=machine: name)
+        (include / "a.h").write_text(f'extern "C" int answer() {{ return {header} + FLAG; }}')
+        assert build_library('#include "a.h"', include, [f"-DFLAG={flag}"]).answer() == header + flag
+    assert len(list(cache.glob("*.so"))) == 4
+
+
+def test_after_compiling_ahead_of_time_the_usual_calls_need_no_compiler():
+    python("-m", "fused_softmax", "compile", "--device", "cpu", "--dtype", "float32")
+    calls = """
+x, q = torch.randn(70, 300, requires_grad=True), torch.randn(2, 90, 4, 40, requires_grad=True)
+(fused_softmax.softmax(x).sum() + fused_softmax.cross_entropy(x, torch.arange(70))).backward()
+attention.flash_attn_func(q, q, q, window_size=(9, 0)).sum().backward()
+attention.flash_attn_with_kvcache(q[:, :1], *torch.zeros(2, 2, 9, 4, 40), q[:, :1], q[:, :1], cache_seqlens=3)
+"""
+    assert python("-c", SETUP + calls, PATH="").stderr == ""
+
+
+@exhaustive
+def test_compiling_ahead_of_time_for_an_absent_gpu(cache):
+    arguments = ("-m", "fused_softmax", "compile", "--device", "sm_86", "--rows", "9", "64", "--head-dims")
+    count = int(python(*arguments).stdout.split()[0])
+    assert len(list(cache.glob("*.so"))) == count > 0
+    assert "`nvcc` extra" in python(*arguments, fails=True, CUDA_HOME=cache).stderr
