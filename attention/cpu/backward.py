@@ -118,7 +118,13 @@ def _query_tile(
         later = gather(
             args.k, scoring.keys.rows(keys_after(visible, step, spec.keys, visits), kv_head), spec.keys
         )
-        multiply(pack.across_rows(k).t, pack.across_lines(grads), panel_of(dq), accumulate=True, fetch=later)
+        multiply(
+            pack.across_rows(k).t,
+            pack.across_lines(grads, rows.count),
+            panel_of(dq),
+            accumulate=True,
+            fetch=later,
+        )
     unpack_columns(dq, into=gather(args.dq, rows, spec.queries))
 
 

@@ -41,7 +41,7 @@ def forward(spec: CpuForward) -> PrimFunc:
                 state.rescale(out)
                 tile.drop_out(scores, keys)
                 later = tile.key_rows(keys_after(tile.keys, step, spec.keys, tile.visits))
-                operands = (pack.across_rows(v).t, pack.across_lines(scores))
+                operands = (pack.across_rows(v).t, pack.across_lines(scores, tile.count))
                 multiply(
                     *operands, into=panel_of(out), accumulate=True, fetch=gather(args.k, later, spec.keys)
                 )

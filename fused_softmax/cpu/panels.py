@@ -123,17 +123,19 @@ class Packer:
         return self._pack("pack_deep", rows, _whole_vectors(rows.dim))
 
     def as_columns(self, rows: TensorRows) -> Panel:
-        """The rows' transpose, filled up to their capacity with zeros, for a product that sums along them."""
-        capacity = rows.offsets.shape[0]
-        return replace(self._pack("pack_columns", rows, capacity), rows=rows.dim, cols=capacity)
+        """The rows' transpose, filled up to a whole vector with zeros, for a product that sums along them."""
+        return replace(
+            self._pack("pack_columns", rows, rows.offsets.shape[0]), rows=rows.dim, cols=rows.count
+        )
 
-    def across_lines(self, tile: Columns) -> Panel:
-        """A tile as it is stored, for a product that sums across its lines."""
+    def across_lines(self, tile: Columns, slots: Expr) -> Panel:
+        """The first `slots` of a tile as it is stored, for a product that sums across its lines."""
+        panel = replace(panel_of(tile), cols=slots)
         if not self.paired:
-            return panel_of(tile)
+            return panel
         words = start_of(T.alloc_local((tile.capacity // 2 * tile.slots,), "float32"))
         call("pair_lines", words, start_of(tile.buffer), tile.slots, tile.count)
-        return replace(panel_of(tile), address=words, paired=True)
+        return replace(panel, address=words, paired=True)
 
     def along_lines(self, tile: Columns, slots: Expr) -> Panel:
         """A tile as it is stored, for a product that sums along the first `slots` of its lines."""

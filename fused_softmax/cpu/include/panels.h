@@ -35,10 +35,10 @@ void pack_deep(float* panel, int pitch, const Stored* base, const int64_t* rows,
     }
 }
 
-// The transpose of pack_rows. Lines are filled up with zeros.
+// The transpose of pack_rows. A line's last vector is filled up with zeros.
 template <bool Paired, class Stored>
 void pack_columns(float* panel, int pitch, const Stored* base, const int64_t* rows, int count, int dim) {
-  for (int row = 0; row < pitch; row += kLanes)
+  for (int row = 0; row < count; row += kLanes)
     for (int word = 0; word << Paired < dim; word += kLanes) {
       Vec square[kLanes];
       UNROLL for (int i = 0; i < kLanes; i++)
