@@ -95,6 +95,25 @@ def assert_accurate(actual, exact, plain, factor=2, what="the result"):
     assert error <= allowed, f"{what} has error {error:.3g}, over {allowed:.3g}"
 
 
+class Sweep:
+    """`assert_accurate` for many small float32 problems taken as one: our worst against PyTorch's worst.
+
+    Alone, one or two in a hundred would fail, where PyTorch's few roundings happen to cancel.
+    """
+
+    def __init__(self):
+        self._worst = {}
+
+    def __call__(self, actual, exact, plain, factor=2, what="the result"):
+        if plain.dtype != torch.float32:
+            return assert_accurate(actual, exact, plain, factor, what)
+        errors = relative_error(actual, exact), allowed_error(plain, exact, factor)
+        self._worst[what] = tuple(map(max, errors, self._worst.get(what, errors)))
+
+    def check(self):
+        assert {what: pair for what, pair in self._worst.items() if not pair[0] <= pair[1]} == {}
+
+
 def assert_values(actual, expected):
     """Each element is within a few units of rounding of its own expected value."""
     expected = torch.as_tensor(expected, dtype=torch.float64).expand(actual.shape)

@@ -15,7 +15,7 @@ from fused_softmax.runtime.cxx import find_compiler
 from tests.attention.problems import check_with_gradients, inputs, int32
 from tests.attention.test_options import COMBINATIONS, problem_with, survivors_of
 from tests.fused_softmax.rows import REDUCTIONS, SCANS, assert_close_to_float64, check, on_both, sample
-from tests.support import INF, exhaustive, on, python, spread_out
+from tests.support import INF, Sweep, exhaustive, on, python, spread_out
 
 
 def with_gradient(function, x, upstream):
@@ -24,15 +24,18 @@ def with_gradient(function, x, upstream):
     return result, *torch.autograd.grad(result, x, upstream.to(x.dtype))
 
 
-def check_row_function(ours, pytorch, x, upstream, length):
+def check_row_function(sweep, ours, pytorch, x, upstream):
     sides = [(ours, x), (pytorch, x.double()), (pytorch, x)]
-    results = zip(*(with_gradient(*side, upstream) for side in sides), strict=True)
-    for factor, (actual, exact, plain) in enumerate(results, 2):
-        assert_close_to_float64(actual, exact, plain, factor, length)
+    results, gradients = zip(*(with_gradient(*side, upstream) for side in sides), strict=True)
+    assert_close_to_float64(*results, 2, x.shape[1])
+    if x.dtype == torch.float64:
+        assert_close_to_float64(*gradients, 3, x.shape[1])
+    else:
+        sweep(*gradients, 3, ours.func.__name__)
 
 
 def check_random_rows(backend, guards, seed, count, dtype, kinds):
-    rng = random.Random(seed)
+    rng, sweep = random.Random(seed), Sweep()
     for _ in range(count):
         scatter = partial(guards.scattered, rng=rng)
         shape = [rng.choice([1, 2, 3, 5, 16, 17]) for _ in range(rng.randint(2, 3))]
@@ -44,22 +47,23 @@ def check_random_rows(backend, guards, seed, count, dtype, kinds):
             options = {
                 "target": scatter(target),
                 "reduction": "none",
-                "label_smoothing": rng.choice([0, 0.1]),
+                "label_smoothing": rng.choice([0, 0.1]) * (dtype != torch.float64),  # PyTorch's is too rough
             }
             sides = (partial(side, **options) for side in (cross_entropy, F.cross_entropy))
-            check_row_function(*sides, x, scatter(torch.rand_like(x[:, 0]) + 1), length)
+            check_row_function(sweep, *sides, x, scatter(torch.rand_like(x[:, 0]) + 1))
         elif op == "masked":
             mask, bias = torch.rand_like(x[:1]) < 0.9, torch.randn_like(x)
             mask[:, 0] = True
             ours = partial(softmax, dim=dim, scale=0.5, mask=scatter(mask), bias=scatter(bias))
             plain = partial(masked_softmax, mask=mask, bias=bias)
-            check_row_function(ours, plain, x, scatter(torch.randn_like(x)), length)
+            check_row_function(sweep, ours, plain, x, scatter(torch.randn_like(x)))
         elif op == "log_softmax":
             sides = (partial(side, dim=dim) for side in (log_softmax, torch.log_softmax))
-            check_row_function(*sides, x, scatter(torch.randn_like(x)), length)
+            check_row_function(sweep, *sides, x, scatter(torch.randn_like(x)))
         else:
             check(op, x, dim)
         guards.check()
+    sweep.check()
 
 
 def masked_softmax(x, mask, bias):
@@ -93,7 +97,7 @@ def test_random_rows_on_a_gpu(backend, guards, seed):
 @pytest.mark.parametrize("words", ["", *COMBINATIONS])
 def test_random_attention(backend, guards, words):
     """The options' values and the shapes vary. Which options are given does not, as that takes a kernel."""
-    rng = random.Random(words)
+    rng, sweep = random.Random(words), Sweep()
     (q, _, v), given = problem_with(backend, words.split())
     for _ in range(12 if backend.is_cpu else 2):
         scatter, options = partial(guards.scattered, rng=rng), dict(given)
@@ -111,8 +115,9 @@ def test_random_attention(backend, guards, words):
         if "attn_mask" in options:
             options["attn_mask"] = options["attn_mask"][..., :queries, :keys]
         options = {name: scatter(x) if torch.is_tensor(x) else x for name, x in options.items()}
-        check_with_gradients(*map(scatter, tensors), **options)
+        check_with_gradients(*map(scatter, tensors), judge=sweep, **options)
         guards.check()
+    sweep.check()
 
 
 def test_random_decoding(backend, guards):

@@ -89,7 +89,7 @@ def random_gradients(q, v):
     return dout, torch.randn(q.shape[0], q.shape[2], q.shape[1]).to(q.device, q.dtype)
 
 
-def check_with_gradients(q, k, v, lengths=None, survivors=None, **options):
+def check_with_gradients(q, k, v, lengths=None, survivors=None, judge=assert_accurate, **options):
     """Returns the results. Any dropout is seeded with 0."""
     upstream = random_gradients(q, v)
     with torch.random.fork_rng():
@@ -104,5 +104,5 @@ def check_with_gradients(q, k, v, lengths=None, survivors=None, **options):
     )
     for name, result in actual.items():
         peer = single if name == "lse" else plain
-        assert_accurate(result, exact[name], peer[name], 3 if name.startswith("d") else 2, name)
+        judge(result, exact[name], peer[name], 3 if name.startswith("d") else 2, name)
     return actual
