@@ -49,7 +49,7 @@ def test_the_arguments_are_flash_attns(name):
         ({"q": None}, TypeError, "q must be a torch.Tensor"),
         ({"q": X.double()}, TypeError, "q is torch.float64: use one of"),
         ({"k": X.half()}, TypeError, "k is torch.float16 but q is torch.float32"),
-        ({"v": X.to("meta")}, ValueError, "v is on meta but q is on cpu"),
+        ({"v": X.to("meta")}, ValueError, "v is on meta: move it to cpu"),
         ({"k": X[0]}, ValueError, r"k must be \(batch, seq, heads, dim\)"),
         ({"k": X[:1], "v": X[:1]}, ValueError, "k must have q's batch size"),
         ({"v": X[:, :3]}, ValueError, "v must have k's"),

@@ -41,8 +41,8 @@ def test_opcheck_of_training():
 @pytest.mark.parametrize("rotary", [Rotary(), Rotary(*torch.ones(2, 9, 4))], ids=["plain", "rotary"])
 def test_opcheck_of_serving(rotary):
     cached = problem()._replace(cache_seqlens=torch.tensor([0, 4], dtype=torch.int32), appended=1)
-    torch.library.opcheck(ops.append, (cached.k[:, :1] + 1, cached.v[:, :1] + 1, *rotary, *cached))
-    torch.library.opcheck(ops.cached_attention, (2, *cached))
+    torch.library.opcheck(ops.append.overload, (cached.k[:, :1] + 1, cached.v[:, :1] + 1, *rotary, *cached))
+    torch.library.opcheck(ops.cached_attention.overload, (2, *cached))
 
 
 def assert_trains_alike(function, calls):
