@@ -158,11 +158,11 @@ def decode_tile(
     start, stop = ((tiles.start + n * share) * key_tile for n in (split, split + 1))
     keys = _settled_span(Span(maximum(start, visible.start), minimum(stop, visible.stop)))
 
-    def position(i: Expr) -> Expr:
-        return remainder(first + i, queries)
+    def position(i: Expr) -> Expr:  # settled, or TileLang spends minutes on these divisions
+        return settled(remainder(first + i, queries))
 
     def head(i: Expr) -> Expr:
-        return section * quotient(rows, queries) + quotient(first + i, queries)
+        return settled(section * quotient(rows, queries) + quotient(first + i, queries))
 
     count = settled(minimum(rows - first, size))
     return (
