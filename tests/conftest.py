@@ -1,4 +1,5 @@
 import os
+import re
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # test processes share the cores
 os.environ.pop("FUSED_SOFTMAX_QUIET", None)
@@ -8,6 +9,13 @@ import torch
 
 from tests.guards import Guards
 from tests.support import BACKENDS, GPUS, Backend
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (usual := item.get_closest_marker("usually")) and not re.search(*usual.args, item.callspec.id):
+            item.add_marker("exhaustive")
 
 
 @pytest.fixture(autouse=True)

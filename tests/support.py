@@ -24,7 +24,7 @@ ONE_GPU = ["sm_80", *REAL_GPU]  # for the row kernels, whose code is the same on
 INF, NAN = torch.inf, torch.nan
 ROOT = Path(__file__).parents[1]
 
-exhaustive = pytest.mark.exhaustive
+exhaustive, usually = pytest.mark.exhaustive, pytest.mark.usually
 
 
 def python(*arguments, cwd=ROOT, prefix=(), fails=False, **environment):

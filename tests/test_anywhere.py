@@ -13,9 +13,9 @@ from attention import flash_attn_func, flash_attn_with_kvcache, merge_attention_
 from fused_softmax import cross_entropy, log_softmax, softmax
 from fused_softmax.runtime.cxx import find_compiler
 from tests.attention.problems import check_with_gradients, inputs, int32
-from tests.attention.test_options import COMBINATIONS, problem_with, survivors_of
+from tests.attention.test_options import COMBINATIONS, USUAL_COMBINATIONS, problem_with, survivors_of
 from tests.fused_softmax.rows import REDUCTIONS, SCANS, assert_close_to_float64, check, on_both, sample
-from tests.support import INF, Sweep, exhaustive, on, python, spread_out
+from tests.support import INF, Sweep, exhaustive, on, python, spread_out, usually
 
 
 def with_gradient(function, x, upstream):
@@ -76,8 +76,9 @@ KINDS = ["softmax", "log_softmax", "masked", "cross_entropy"]
 @on("cpu")
 @pytest.mark.parametrize(
     "dtype",
-    ["float32", *(pytest.param(name, marks=exhaustive) for name in ("bfloat16", "float16", "float64"))],
+    ["float32", "bfloat16", "float16", "float64"],
 )
+@usually("float32")
 def test_random_rows(backend, guards, dtype):
     check_random_rows(backend, guards, 0, 150, getattr(torch, dtype), [*KINDS * 3, "sum", "argmax", "cumsum"])
 
@@ -89,12 +90,14 @@ def test_random_reductions(backend, guards):
 
 
 @on("sm_80")
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=exhaustive) for seed in (1, 2, 3))])
+@pytest.mark.parametrize("seed", range(4))
+@usually("^0")
 def test_random_rows_on_a_gpu(backend, guards, seed):
     check_random_rows(backend, guards, seed, 4, [torch.bfloat16, torch.float32][seed % 2], KINDS)
 
 
 @pytest.mark.parametrize("words", ["", *COMBINATIONS])
+@usually(f"-$|{USUAL_COMBINATIONS}")
 def test_random_attention(backend, guards, words):
     """The options' values and the shapes vary. Which options are given does not, as that takes a kernel."""
     rng, sweep = random.Random(words), Sweep()

@@ -8,11 +8,12 @@ import torch
 from benchmarks import parts
 from benchmarks.results import Results
 from benchmarks.workload import Entry, Setting, Workload
-from tests.support import python
+from tests.support import exhaustive, python
 
 CPU = Setting(torch.device("cpu"), torch.bfloat16)
 
 
+@exhaustive
 def test_the_rehearsal_runs_every_part(tmp_path):
     printed = python("-m", "benchmarks", "--rehearse", "--out", tmp_path).stdout
     data = json.loads((tmp_path / "results.json").read_text())

@@ -11,6 +11,7 @@ from attention.specs import HopperBackward, HopperForward, Variant
 from benchmarks import codegen, sass
 from fused_softmax import emulate, plan
 from fused_softmax.runtime.targets import Gpu
+from tests.support import exhaustive, usually
 
 PLAIN = Variant("bfloat16")
 
@@ -30,6 +31,7 @@ def row_spec(op, shape, dtype=torch.float32, arch="sm_90a", **options):
     ("arch", "dim"),
     [*(("sm_80", dim) for dim in (64, 80, 128, 256)), ("sm_86", 256), ("sm_100a", 128), ("sm_120a", 128)],
 )
+@usually("sm_80-64")
 def test_portable_attention_uses_mma_and_16_byte_copies(arch, dim):
     assembly = assemble(planning.forward(PLAIN, (dim, dim), Gpu.named(arch)), arch)
     assert assembly.mix["HMMA"] and set(assembly.loads) == {"16"}
@@ -45,6 +47,7 @@ def test_portable_attention_uses_mma_and_16_byte_copies(arch, dim):
     ],
     ids=lambda spec: f"{type(spec).__name__}-{spec.dim}",
 )
+@usually("128")
 def test_hopper_attention_uses_wgmma_and_tma(spec):
     assembly = assemble(spec, "sm_90a")
     assert assembly.mix["HGMMA"] and not assembly.mix["HMMA"] and set(assembly.loads) == {"TMA"}
@@ -60,6 +63,7 @@ def test_the_hand_scheduled_forward_exponentiates_under_a_product():
 
 
 @pytest.mark.parametrize(("program", "dim"), [(planning.backward, 128), (planning.decode, 128)])
+@exhaustive
 def test_backward_and_decode_use_tensor_cores(program, dim):
     assert assemble(program(PLAIN, (dim, dim), Gpu.named("sm_90a")), "sm_90a").mix["HMMA"]
 
@@ -80,6 +84,7 @@ def test_softmax_reads_each_element_once_in_16_byte_loads(width):
         ("cumsum", (512, 50257), torch.float32),
     ],
 )
+@exhaustive
 def test_the_fullest_row_kernels_neither_spill_nor_use_atomics(op, shape, dtype):
     assembly = sass.assemble(row_spec(op, shape, dtype), "sm_90a")
     assert not assembly.spilled_bytes and not re.search(r"\b(atom|red)\.", assembly.ptx)

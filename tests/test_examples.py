@@ -6,7 +6,7 @@ import pytest
 import attention
 import fused_softmax
 from fused_softmax import blocks
-from tests.support import ROOT, python
+from tests.support import ROOT, python, usually
 
 COMMANDS = [
     ("examples.quickstart", "flash_attn_func, causal"),
@@ -26,6 +26,7 @@ COMMANDS = [
 
 
 @pytest.mark.parametrize(("command", "expected"), COMMANDS)
+@usually("examples")
 def test_command(command, expected):
     assert expected in python("-m", *shlex.split(command)).stdout
 

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.support import ROOT, exhaustive, python
+from tests.support import ROOT, python, usually
 
 MAIN_JOB = """
 import os, torch, attention, fused_softmax
@@ -29,9 +29,8 @@ def committed(checkout, _):
     return f"git+file://{checkout}"
 
 
-@pytest.mark.parametrize(
-    "kind", ["sdist", *(pytest.param(kind, marks=exhaustive) for kind in ("wheel", "git"))]
-)
+@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+@usually("sdist")
 def test_the_main_job_runs_outside_the_checkout(tmp_path, kind):
     litter = shutil.ignore_patterns(".git", ".venv", ".*_cache", "build", "dist", "*.egg-info", "__pycache__")
     checkout, site = shutil.copytree(ROOT, tmp_path / "checkout", ignore=litter), tmp_path / "site"

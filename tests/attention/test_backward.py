@@ -15,7 +15,7 @@ from tests.attention.problems import (
     scalars,
     with_gradients,
 )
-from tests.support import INF, NAN, assert_values, on, spread_out, surrounded_by_nan
+from tests.support import INF, NAN, assert_values, exhaustive, on, spread_out, surrounded_by_nan, usually
 
 
 @pytest.fixture
@@ -35,6 +35,7 @@ def test_against_float64(backend, queries, keys, band):
     ("dim", "value_dim", "dtype"),
     [(1, 3, "bfloat16"), (40, 136, "float16"), (128, 128, "bfloat16"), (256, 256, "bfloat16")],
 )
+@usually("cpu|sm_80-40|sm_90a-128")
 def test_head_dimensions_and_dtypes(backend, dim, value_dim, dtype):
     dtype = getattr(torch, dtype)
     q, k, _ = inputs(backend, 140, 150, dim, heads=1, kv_heads=1, dtype=dtype)
@@ -42,6 +43,7 @@ def test_head_dimensions_and_dtypes(backend, dim, value_dim, dtype):
 
 
 @on("sm_86")
+@exhaustive
 def test_the_widest_head_fits_a_small_shared_memory(backend):
     check_with_gradients(*inputs(backend, 70, 90, 256, heads=1, kv_heads=1), causal=True)
 
@@ -59,6 +61,7 @@ def check_random_problems(backend, dtype):
 
 @on("cpu", "avx2", "portable")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@usually("cpu|avx2")
 def test_random_problems(backend, dtype):
     check_random_problems(backend, dtype)
 
@@ -81,6 +84,7 @@ def test_any_number_of_threads(backend, threads, count):
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 @pytest.mark.parametrize("mask", [(1, 1, 1, 1), (1, 1, 70, 1), (1, 1, 70, 400)], ids=str)
+@usually(r"70, 1\)-sm_80")
 def test_deterministic_gradients_do_not_depend_on_the_order_of_blocks(arch, mask):
     q, k, v = torch.randn(3, 3, 400, 2, 32, dtype=torch.bfloat16)
     tensors, upstream = (q[:, :70], k, v), random_gradients(q[:, :70], v)
@@ -108,6 +112,7 @@ def test_the_gradient_of_the_lse_alone(backend):
     assert_values(q.grad, 2)
 
 
+@usually("cpu|sm_80")
 def test_one_key_beside_a_sink(backend):
     q, v = scalars(backend, [0], 32), scalars(backend, [2], 32)
     sink, bias = backend.tensor([0]).requires_grad_(), backend.tensor([0]).requires_grad_()

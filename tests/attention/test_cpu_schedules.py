@@ -10,11 +10,12 @@ from attention.specs import Variant
 from benchmarks import scaling
 from fused_softmax.runtime.targets import native_cpu
 from tests.attention.problems import check_with_gradients, inputs
-from tests.support import SIMD_LEVELS, assert_accurate, on
+from tests.support import SIMD_LEVELS, assert_accurate, on, usually
 
 
 @on(*SIMD_LEVELS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@usually("avx512_bf16|float32-avx2")
 def test_a_decode_task_that_takes_several_key_heads(backend, dtype):
     rng, abreast = random.Random(0), set()
     for _ in range(30):
@@ -40,6 +41,7 @@ def test_a_decode_task_that_takes_several_key_heads(backend, dtype):
 @pytest.mark.parametrize(
     "options", [{}, {"causal": True}, {"window_size": (70, 9), "learnable_sink": torch.ones(2)}]
 )
+@usually("options0|options1-torch.float32")
 def test_a_backward_that_takes_the_keys_in_stretches(backend, monkeypatch, dtype, options):
     monkeypatch.setattr(planning, "_splits_to_balance", lambda tasks, threads: 3)
     monkeypatch.setattr(planning, "_FEWEST_AT_ONCE", 56)
@@ -49,6 +51,7 @@ def test_a_backward_that_takes_the_keys_in_stretches(backend, monkeypatch, dtype
 
 
 @pytest.mark.parametrize("threads", [2, 16])
+@usually("16")
 def test_64k_tokens_need_under_twice_their_tensors(threads):
     """A window saves time, and no memory."""
     assert 0.9 < scaling.growth(65536, reach=64, threads=threads)[1] < 2

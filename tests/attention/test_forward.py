@@ -14,9 +14,11 @@ from tests.support import (
     REAL_GPU,
     assert_accurate,
     assert_values,
+    exhaustive,
     on,
     spread_out,
     surrounded_by_nan,
+    usually,
 )
 
 
@@ -61,16 +63,19 @@ def test_no_worse_than_flash_attns_kernel(backend, causal):
     ("dim", "dtype"),
     [(32, "float16"), (77, "bfloat16"), (128, "bfloat16"), (192, "float16"), (256, "bfloat16")],
 )
+@usually("cpu|sm_80-77|sm_90a-128")
 def test_head_dimensions_and_dtypes(backend, dim, dtype):
     check(*inputs(backend, 140, 300, dim, heads=1, kv_heads=1, dtype=getattr(torch, dtype)), causal=True)
 
 
 @on("sm_86")
+@exhaustive
 def test_the_widest_head_fits_a_small_shared_memory(backend):
     check(*inputs(backend, 70, 150, 256, heads=1, kv_heads=1), causal=True)
 
 
 @on("sm_100", "sm_120")
+@exhaustive
 def test_later_architectures_get_the_portable_kernel(backend):
     check(*inputs(backend, 140, 150), causal=True)
 
@@ -81,12 +86,14 @@ def test_grouped_heads(backend, heads, kv_heads):
 
 
 @pytest.mark.parametrize("scale", [0.3, 0.0, -0.2, 1e-40])
+@usually("cpu|sm_80")
 def test_any_scale(backend, scale):
     check(*inputs(backend, 70, 140), softmax_scale=scale, causal=True)
 
 
 @on("cpu", "avx512", "avx2", "portable")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@usually("cpu|dtype0-avx2|dtype1-portable")
 def test_random_problems(backend, dtype):
     rng = random.Random(0)
     for _ in range(40):

@@ -11,7 +11,7 @@ from fused_softmax.runtime import launching, targets
 from fused_softmax.runtime.tables import store_winner
 from fused_softmax.runtime.targets import Gpu
 from tests.attention.problems import boundaries, check_with_gradients, inputs
-from tests.support import NAN, Backend, assert_accurate
+from tests.support import NAN, Backend, assert_accurate, exhaustive, usually
 
 HOPPER, EMULATED = Gpu.named("sm_90a"), Backend("sm_90a")
 
@@ -47,6 +47,7 @@ def test_every_pipeline_wraps_twice_under_every_schedule(select, dim, schedule):
 
 
 @pytest.mark.parametrize(("dim", "nth"), [(64, 1), (128, 1), (256, 0), (256, 1)])
+@exhaustive
 def test_the_other_forward_tiles(select, dim, nth):
     launched = select(nth=nth)
     q, k, v = inputs(EMULATED, 200, 900, dim, heads=1, kv_heads=1)
@@ -112,6 +113,7 @@ def test_only_a_table_selects_them_and_only_for_what_was_tried(select):
 
 
 @pytest.mark.parametrize("packed", [False, True])
+@usually("sm_80-False|sm_90a-False")
 def test_heads_in_unequal_sections(gpu, monkeypatch, packed):
     monkeypatch.setattr(planning, "heads_abreast", lambda heads, _: 2)
     lengths = [(200, 200)] if packed else None

@@ -7,7 +7,7 @@ from torch import nn
 
 from attention import MultiheadAttention
 from attention.launch import forward
-from tests.support import INF, ONE_GPU, assert_accurate, on
+from tests.support import INF, ONE_GPU, assert_accurate, on, usually
 
 
 def pair(**options):
@@ -50,6 +50,7 @@ def test_self_attention_with_padding(backend):
     [{}, {"bias": False, "kdim": 24, "vdim": 40}, {"add_bias_kv": True, "add_zero_attn": True}],
     ids=str,
 )
+@usually("add_bias_kv")
 def test_cross_attention_with_every_form_of_mask(options):
     layers = pair(**options)
     inputs = [

@@ -12,11 +12,12 @@ from attention.mods import program, rewrites
 from attention.mods.tracing import trace
 from fused_softmax.runtime import launching
 from tests.attention.problems import check_with_gradients, inputs, scalars
-from tests.support import INF, NAN, ONE_GPU, Backend, assert_values, on
+from tests.support import INF, NAN, ONE_GPU, Backend, assert_values, exhaustive, on, usually
 
 CPU = Backend("cpu")
 
 
+@usually("cpu|sm_80")
 def test_mods_with_captured_tensors(backend):
     slopes, relative = backend.randn(4, dtype=torch.float32) / 20, backend.randn(4, 400, dtype=torch.bfloat16)
     documents = torch.arange(170, device=backend.device) // backend.tensor([[50], [99]], torch.int64)
@@ -28,6 +29,7 @@ def test_mods_with_captured_tensors(backend):
 
 
 @on("cpu", *ONE_GPU)
+@usually("cpu")
 def test_mods_compose_with_every_option_on_packed_sequences(backend):
     q, k, v = inputs(backend, 70, 90, heads=4, batch=2)
     options = {"causal": True, "window_size": (50, 0), "softcap": 4.0}
@@ -37,6 +39,7 @@ def test_mods_compose_with_every_option_on_packed_sequences(backend):
     check_with_gradients(q, k, v, [(70, 90), (33, 20)], learnable_sink=sink, **options)
 
 
+@exhaustive
 def test_mods_compose_with_dropout_and_biases():
     q, k, v = inputs(CPU, 70, 90)
     options = {"score_mod": lambda s, b, h, i, j: s.sin(), "mask_mod": lambda b, h, i, j: i % 9 != j % 4}
@@ -98,6 +101,7 @@ def by_head(formulas):
 
 @on("cpu", *ONE_GPU)
 @pytest.mark.parametrize("part", range(4))
+@usually("cpu")
 def test_each_operation_and_its_derivative(backend, part):
     """With one key, the LSE is the modified score."""
     formulas = FORMULAS[part::4]

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from attention import ops, reference, ring_attention
 from tests.attention.problems import inputs, random_gradients, with_gradients
-from tests.support import Backend, assert_accurate
+from tests.support import Backend, assert_accurate, usually
 
 
 def check(shards, backend=None, dtype=None, group=None, layout="contiguous", **options):
@@ -97,6 +97,7 @@ def main(rank, ranks, store, jobs):
     [(2, [results, refusals]), (4, [results, work_and_memory]), (2, [on_a_gpu])],
     ids=["2", "4", "sm_80"],
 )
+@usually("2")
 def test_ranks(ranks, jobs, tmp_path):
     torch.multiprocessing.spawn(main, (ranks, tmp_path / "store", jobs), ranks)
 

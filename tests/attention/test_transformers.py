@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelF
 from attention import register_transformers
 from attention.transformers.band_mask import BandMask
 from fused_softmax.reference import relative_error
-from tests.support import ONE_GPU, assert_accurate, on
+from tests.support import ONE_GPU, assert_accurate, exhaustive, on, usually
 
 register_transformers()
 
@@ -106,6 +106,7 @@ def test_training_with_padding(no_dense_mask, family, side):
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("family", DECODERS)
+@usually("llama|mistral")
 def test_generation(no_dense_mask, family, cache):
     models = pair(AutoModelForCausalLM, family, DECODERS[family])
     assert_generate_alike(models, **batch("left"), cache_implementation=cache)
@@ -148,6 +149,7 @@ def test_encoders(no_dense_mask, family):
 
 
 @pytest.mark.parametrize("family", SEQ2SEQ)
+@usually("t5")
 def test_cross_attention_and_position_bias(no_dense_mask, family):
     models = pair(AutoModelForSeq2SeqLM, family, SEQ2SEQ[family] | {"decoder_start_token_id": 2})
     assert_train_alike(models, ..., **batch("right"), decoder_input_ids=torch.randint(3, 99, (3, 19)))
@@ -177,6 +179,7 @@ def test_a_model_that_computes_with_the_mask_gets_the_dense_one(pattern, packed)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
+@exhaustive
 def test_a_compiled_model(cache):
     ours, eager = pair(AutoModelForCausalLM, "gemma2", DECODERS["gemma2"])
     torch.compiler.reset()
@@ -186,6 +189,7 @@ def test_a_compiled_model(cache):
 
 @on(*ONE_GPU)
 @torch.no_grad()
+@exhaustive
 def test_a_static_cache_on_a_gpu(backend):
     models, inputs = pair(AutoModelForCausalLM, "llama", GROUPED), batch("left", 40)
     tokens, is_token = (x.to(backend.device) for x in inputs.values())

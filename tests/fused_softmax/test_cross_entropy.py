@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from fused_softmax import cross_entropy
 from tests.fused_softmax.rows import assert_close_to_float64, for_every_dtype, on_both
-from tests.support import INF, NAN, ONE_GPU, assert_values, on, surrounded_by_nan
+from tests.support import INF, NAN, ONE_GPU, assert_values, on, surrounded_by_nan, usually
 
 
 def problem(shape, dtype=torch.float32, device="cpu", weighted=False):
@@ -35,6 +35,7 @@ def check(logits, target, weight=None, **options):
 
 
 @for_every_dtype
+@usually("float32|bfloat16")
 def test_every_dtype(poisoned, dtype):
     check(*problem((9, 1001), dtype))
     check(*problem((9, 1001), dtype, weighted=True), label_smoothing=0.1)
@@ -53,6 +54,7 @@ def test_every_option(poisoned, reduction, smoothing, weighted):
     ("shape", "dtype", "smoothing"),
     [((9, 1000), torch.bfloat16, 0), ((3, 128_256), torch.float32, 0.1), ((3, 100, 40), torch.float32, 0.1)],
 )
+@usually("shape[01]")
 def test_every_back_end(backend, shape, dtype, smoothing):
     check(*problem(shape, dtype, backend.device, weighted=bool(smoothing)), label_smoothing=smoothing)
 

@@ -8,6 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fused_softmax import cross_entropy, emulate, log_softmax, logsumexp, ops, plan, reduce, scan, softmax
 from fused_softmax.reference import PYTORCH
 from tests.fused_softmax.rows import ours
+from tests.support import usually
 
 X, TARGET = torch.ones(2, 3), torch.tensor([0, 2])
 
@@ -93,6 +94,7 @@ def everything(x, target):
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@usually("aot_eager")
 def test_compiles_to_one_graph_for_all_sizes(compiler):
     torch.compiler.reset()
     compiled = torch.compile(everything, fullgraph=True, dynamic=True, backend=compiler)

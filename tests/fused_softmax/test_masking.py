@@ -8,7 +8,7 @@ import torch
 from fused_softmax import log_softmax, softmax
 from fused_softmax.reference import masked_softmax
 from tests.fused_softmax.rows import assert_close_to_float64, for_every_dtype, on_both
-from tests.support import INF, NAN, assert_values
+from tests.support import INF, NAN, assert_values, usually
 
 
 def check(x, dim=-1, log=False, **options):
@@ -25,6 +25,7 @@ def everything(backend, dtype, shape):
 
 @on_both
 @pytest.mark.parametrize(("log", "dim", "keys"), [(False, -1, 104), (True, -1, 101), (False, 2, 24)])
+@usually("cpu|True")
 def test_all_options_together(backend, log, dim, keys):
     shape = (2, 3, 30, keys)
     check(backend.randn(*shape, dtype=torch.bfloat16), dim, log, **everything(backend, torch.bfloat16, shape))
@@ -32,6 +33,7 @@ def test_all_options_together(backend, log, dim, keys):
 
 @pytest.mark.parametrize("backend", ["cpu", "avx2"], indirect=True)
 @for_every_dtype
+@usually("bfloat16-cpu")
 def test_every_dtype(backend, dtype):
     for shape in [(2, 3, 20, 200), (2, 3, 50, 21)]:
         check(backend.randn(*shape, dtype=dtype), **everything(backend, dtype, shape))

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from fused_softmax import emulate, plan
 from fused_softmax.runtime import launching, targets
 from tests.fused_softmax.rows import DTYPES, REDUCTIONS, SCANS, assert_matches, ours, sample
-from tests.support import ONE_GPU, assert_values, on
+from tests.support import ONE_GPU, assert_values, exhaustive, on, usually
 
 STRATEGIES = ["thread", "warp", "block", "split"]
 
@@ -43,6 +43,7 @@ GPU_CASES = [
 
 @on(*ONE_GPU)
 @pytest.mark.parametrize(("op", "shape", "dim", "strategy", "vectors", "bounds"), GPU_CASES, ids=str)
+@usually("^(softmax|cumsum)")
 def test_each_gpu_strategy_direction_and_bounds_mode(backend, op, shape, dim, strategy, vectors, bounds):
     chosen = plan(op, shape, device=backend.device, dim=dim, strategy=strategy)
     assert (chosen.strategy, chosen.vectors, chosen.bounds) == (strategy, vectors, bounds)
@@ -52,6 +53,7 @@ def test_each_gpu_strategy_direction_and_bounds_mode(backend, op, shape, dim, st
 
 @on(*ONE_GPU)
 @pytest.mark.parametrize(("op", "dim"), [("cumsum", 1), ("argmax", 1), ("softmax", 0)])
+@exhaustive
 def test_two_rows_to_a_lane(backend, op, dim):
     x = sample(op, (37, 1200), device=backend.device)
     assert_matches(plan(op, x.shape, device=x.device, dim=dim, layout="split_rows").run(x), op, x, dim)
@@ -61,6 +63,7 @@ def test_two_rows_to_a_lane(backend, op, dim):
 @pytest.mark.parametrize(
     ("shape", "dim", "vectors"), [((2, 20001), 1, "along"), ((2, 1500, 300), 1, "across")]
 )
+@usually("-(softmax|cumsum)")
 def test_each_cpu_strategy_and_direction(poisoned, op, shape, dim, vectors):
     x = sample(op, shape)
     for strategy in ("thread", "split"):
@@ -141,6 +144,7 @@ def test_planning_compiles_nothing(monkeypatch):
 
 @pytest.mark.parametrize("op", ["softmax", "var", "cumsum"])
 @pytest.mark.parametrize(("shape", "dim"), [((300, 1000), 1), ((2, 300_000), 1), ((3000, 200), 0)])
+@usually("softmax")
 def test_the_number_of_threads_changes_no_bit(op, shape, dim):
     x, threads = torch.randn(shape), torch.get_num_threads()
     chosen, expected = plan(op, shape, dim=dim), ours(op, x, dim)

@@ -17,7 +17,17 @@ from tests.fused_softmax.rows import (
     ours,
     sample,
 )
-from tests.support import INF, NAN, ONE_GPU, assert_values, on, spread_out, surrounded_by_nan
+from tests.support import (
+    INF,
+    NAN,
+    ONE_GPU,
+    assert_values,
+    exhaustive,
+    on,
+    spread_out,
+    surrounded_by_nan,
+    usually,
+)
 
 OPS = [*REDUCTIONS, *SCANS]
 SPECIAL = [0.0, 1.0, -2.0, INF, -INF, NAN]
@@ -25,6 +35,7 @@ SPECIAL = [0.0, 1.0, -2.0, INF, -INF, NAN]
 
 @for_every_dtype
 @pytest.mark.parametrize("op", OPS)
+@usually("float32")
 def test_every_kind_and_dtype(poisoned, op, dtype):
     check(op, sample(op, (7, 1001), dtype))
     check(op, sample(op, (3, 300, 37), dtype), 1)
@@ -40,6 +51,7 @@ def test_every_kind_on_a_gpu(backend, op):
 @pytest.mark.parametrize(
     ("op", "dtype"), [("mean", torch.float16), ("cumsum", torch.bfloat16), ("std", torch.float64)]
 )
+@exhaustive
 def test_other_dtypes_on_a_gpu(backend, op, dtype):
     check(op, sample(op, (9, 1000), dtype, backend.device))
 
@@ -48,6 +60,7 @@ def test_other_dtypes_on_a_gpu(backend, op, dtype):
 @pytest.mark.parametrize(
     ("op", "dtype"), [("sum", torch.float32), ("argmin", torch.float16), ("cumsum", torch.bfloat16)]
 )
+@exhaustive
 def test_other_simd_levels(backend, op, dtype):
     for shape, dim in itertools.product([(3, 77), (21, 13), (50, 130)], [0, 1]):
         check(op, surrounded_by_nan(sample(op, shape, dtype)), dim)
@@ -55,6 +68,7 @@ def test_other_simd_levels(backend, op, dtype):
 
 @on_both
 @pytest.mark.parametrize("op", OPS)
+@usually("cpu|^(max|argmax|var)-")
 def test_every_triple_of_special_values(backend, op):
     """They meet in one lane, in neighbouring lanes and in distant ones."""
     triples = backend.tensor(list(itertools.product(SPECIAL, repeat=3)), torch.float32)
@@ -68,6 +82,7 @@ def test_every_triple_of_special_values(backend, op):
 
 @on_both
 @pytest.mark.parametrize("op", ["max", "argmax", "logsumexp", "var"])
+@usually("^argmax")
 def test_special_values_in_different_parts_of_a_split_row(backend, op):
     pairs = backend.tensor(list(itertools.product(SPECIAL, repeat=2)), torch.float32)
     x = torch.full((len(pairs), 9000), 1.0 if op == "var" else -INF, device=backend.device)

@@ -17,7 +17,7 @@ from fused_softmax.emulator import context, driver
 from fused_softmax.emulator.machine import Geometry, Schedule
 from fused_softmax.runtime.cxx import build_library
 from fused_softmax.runtime.targets import Gpu, cpu_stand_in
-from tests.support import ROOT, python
+from tests.support import ROOT, python, usually
 
 running = {}
 
@@ -104,6 +104,7 @@ def main(arch):
 
 @pytest.mark.skipif(torch.version.cuda is not None, reason="this PyTorch loads the real CUDA runtime first")
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+@usually("sm_90a")
 def test_tilelangs_runtime_launches_what_the_emulator_does(arch):
     done = python(__file__, arch, PYTHONPATH=ROOT, FUSED_SOFTMAX_QUIET=1)
     assert done.stdout + done.stderr == ""

@@ -15,6 +15,7 @@ from fused_softmax.runtime.targets import Gpu, target_of
 from fused_softmax.tuning.case import Case, require_accurate
 from fused_softmax.tuning.isolation import Failure
 from fused_softmax.tuning.tuner import Tuner, all_cases, winner
+from tests.support import usually
 
 DEVICE = "emulated sm_90a"
 tuner = Tuner(torch.device("cpu"), "sm_90a", patience=8)
@@ -130,6 +131,7 @@ def test_cases_have_distinct_names_and_candidates():
         "softmax_backward, bfloat16, up to 1024 columns",
     ],
 )
+@usually("forward")
 def test_a_case_runs_the_candidate_that_is_on_trial(tables, monkeypatch, name):
     from fused_softmax.runtime import launching
 
