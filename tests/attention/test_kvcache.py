@@ -191,6 +191,17 @@ def test_bad_indices_raise_on_the_cpu_and_stay_in_bounds_on_a_gpu(backend, name,
     assert_values(memory, 1)
 
 
+@on("sm_80")
+@pytest.mark.parametrize("paged", [False, True])
+def test_a_gpu_drops_the_tokens_that_do_not_fit(backend, paged):
+    caches, (q, k, v) = backend.randn(2, 1, 8, 2, 64), inputs(backend, 3, 3)
+    expected = caches.clone()
+    expected[:, :, 7] = torch.stack([k, v])[:, :, 0]
+    table = int32(backend, [[0]]) if paged else None
+    flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=int32(backend, [7]), block_table=table)
+    assert torch.equal(caches, expected)
+
+
 def test_a_gradient_is_refused_but_a_model_with_parameters_can_generate():
     x = torch.randn(1, 1, 2, 8, requires_grad=True)
     caches = torch.zeros(2, 1, 4, 2, 8)
