@@ -36,7 +36,6 @@ def flash_attn_func(
 
     Returns `out`, or `(out, lse)` with `return_lse`, or `(out, lse, probabilities)` with `return_attn_probs`.
     """
-    problem = calls.dense_problem(q, k, v)._replace(deterministic=bool(deterministic))
     options = Options(
         softmax_scale,
         causal,
@@ -48,7 +47,9 @@ def flash_attn_func(
         score_mod,
         mask_mod,
     )
-    out, lse, probabilities = _attend(with_options(problem, options), dropout_p, return_attn_probs)
+    # A mod breaks a compiled graph, and PyTorch 2.11 cannot carry a result of _replace across that.
+    problem = with_options(calls.dense_problem(q, k, v), options)._replace(deterministic=bool(deterministic))
+    out, lse, probabilities = _attend(problem, dropout_p, return_attn_probs)
     return (out, lse, probabilities) if return_attn_probs else (out, lse) if return_lse else out
 
 

@@ -30,6 +30,10 @@ def flex_attention(
 
     `kernel_options` tune PyTorch's own kernels, and have no effect here.
     """
+    if torch.compiler.is_compiling() and (score_mod is not None or block_mask is not None):
+        # A mod breaks the graph, and PyTorch 2.11 fails if that happens part of the way through.
+        arguments = (query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse)
+        return torch.compiler.disable(flex_attention)(*arguments, return_aux=return_aux)
     for name, tensor in zip(NAMES, (query, key, value), strict=True):
         check_tensor(name, tensor)
         if tensor.dim() != 4:

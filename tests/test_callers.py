@@ -4,6 +4,7 @@ import importlib.util
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -19,14 +20,14 @@ from tests.support import python
 HOSTILE = "a b'\"; touch owned; $(touch owned) `touch owned` */\n#error owned\n\\"
 
 
-def everything(seed):
+def everything(seed, learns=True):
     """The largest tiles of each kind of CPU program."""
     generator = torch.Generator().manual_seed(seed)
     x, q = (
         torch.randn(shape, generator=generator).requires_grad_() for shape in [(9, 50000), (2, 150, 2, 256)]
     )
     results = [softmax(x), softmax(x, 0), cross_entropy(x, torch.arange(9)), flash_attn_func(q, q, q)]
-    gradients = torch.autograd.grad(results, (x, q), results)
+    gradients = torch.autograd.grad(results, (x, q), results) if learns else ()
     with torch.no_grad():
         return [*(result.detach() for result in results), *gradients, flash_attn_with_kvcache(q[:, :2], q, q)]
 
@@ -44,8 +45,9 @@ def test_eight_threads_with_small_stacks():
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded, use of fork")
 def test_dataloader_workers_after_the_parent_has_used_its_threads():
-    expected = [everything(seed) for seed in range(4)]
-    loader = DataLoader(range(4), None, num_workers=2, collate_fn=everything, timeout=120)
+    forward = partial(everything, learns=False)  # PyTorch's CUDA builds refuse a backward pass after a fork
+    expected = list(map(forward, range(4)))
+    loader = DataLoader(range(4), None, num_workers=2, collate_fn=forward, timeout=120)
     torch.testing.assert_close(list(loader), expected)
 
 

@@ -6,8 +6,9 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.flex_attention import create_block_mask
 
-from attention import flash_attn_func
+from attention import flash_attn_func, flash_attn_varlen_func, flex_attention
 from attention.mods import program, rewrites
 from attention.mods.tracing import trace
 from fused_softmax.runtime import launching
@@ -267,10 +268,18 @@ def test_changing_a_captured_tensor_before_backward_is_an_error():
         out.sum().backward()
 
 
-def test_under_torch_compile():
+@pytest.mark.parametrize("door", ["dense", "packed", "flex"])
+def test_under_torch_compile(door):
     def attend(q, bias):
-        return flash_attn_func(q, q, q, score_mod=lambda s, b, h, i, j: s + bias[i, j]).sin()
+        mod = {"score_mod": lambda s, b, h, i, j: s + bias[i, j]}
+        if door == "flex":
+            return flex_attention(*[q.transpose(1, 2)] * 3, **mod, block_mask=blocks).sin()
+        if door == "packed":
+            return flash_attn_varlen_func(q[0], q[0], q[0], edges, edges, 20, 20, **mod).sin()
+        return flash_attn_func(q, q, q, **mod).sin()
 
+    edges = torch.tensor([0, 20], dtype=torch.int32)
+    blocks = create_block_mask(lambda b, h, i, j: i >= j, None, None, 20, 20, "cpu")
     graph = torch.compile(attend, backend="aot_eager")
     for _ in range(2):
         q, bias = torch.randn(1, 20, 2, 64, requires_grad=True), torch.randn(20, 20)
