@@ -23,6 +23,7 @@ def test_the_rehearsal_runs_every_part(tmp_path):
     assert "Emulated" in (tmp_path / "results.md").read_text() and "cuDNN was not timed" in printed
 
 
+@exhaustive
 def test_the_cpu_comparison(tmp_path):
     done = python("-m", "benchmarks", "--device", "cpu", "--only", "cumsum, 512", "--out", tmp_path)
     assert "Speed-up" in done.stdout

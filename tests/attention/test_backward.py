@@ -35,7 +35,7 @@ def test_against_float64(backend, queries, keys, band):
     ("dim", "value_dim", "dtype"),
     [(1, 3, "bfloat16"), (40, 136, "float16"), (128, 128, "bfloat16"), (256, 256, "bfloat16")],
 )
-@usually("cpu|sm_80-40|sm_90a-128")
+@usually("cpu|sm_80-40")
 def test_head_dimensions_and_dtypes(backend, dim, value_dim, dtype):
     dtype = getattr(torch, dtype)
     q, k, _ = inputs(backend, 140, 150, dim, heads=1, kv_heads=1, dtype=dtype)
@@ -84,7 +84,7 @@ def test_any_number_of_threads(backend, threads, count):
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 @pytest.mark.parametrize("mask", [(1, 1, 1, 1), (1, 1, 70, 1), (1, 1, 70, 400)], ids=str)
-@usually(r"70, 1\)-sm_80")
+@usually("400.-sm_80")
 def test_deterministic_gradients_do_not_depend_on_the_order_of_blocks(arch, mask):
     q, k, v = torch.randn(3, 3, 400, 2, 32, dtype=torch.bfloat16)
     tensors, upstream = (q[:, :70], k, v), random_gradients(q[:, :70], v)

@@ -50,7 +50,7 @@ def test_self_attention_with_padding(backend):
     [{}, {"bias": False, "kdim": 24, "vdim": 40}, {"add_bias_kv": True, "add_zero_attn": True}],
     ids=str,
 )
-@usually("add_bias_kv")
+@usually("{}")
 def test_cross_attention_with_every_form_of_mask(options):
     layers = pair(**options)
     inputs = [

@@ -149,7 +149,7 @@ def test_encoders(no_dense_mask, family):
 
 
 @pytest.mark.parametrize("family", SEQ2SEQ)
-@usually("t5")
+@exhaustive
 def test_cross_attention_and_position_bias(no_dense_mask, family):
     models = pair(AutoModelForSeq2SeqLM, family, SEQ2SEQ[family] | {"decoder_start_token_id": 2})
     assert_train_alike(models, ..., **batch("right"), decoder_input_ids=torch.randint(3, 99, (3, 19)))

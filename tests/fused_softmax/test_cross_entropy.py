@@ -54,7 +54,7 @@ def test_every_option(poisoned, reduction, smoothing, weighted):
     ("shape", "dtype", "smoothing"),
     [((9, 1000), torch.bfloat16, 0), ((3, 128_256), torch.float32, 0.1), ((3, 100, 40), torch.float32, 0.1)],
 )
-@usually("shape[01]")
+@usually("shape0|shape1.*cpu")
 def test_every_back_end(backend, shape, dtype, smoothing):
     check(*problem(shape, dtype, backend.device, weighted=bool(smoothing)), label_smoothing=smoothing)
 

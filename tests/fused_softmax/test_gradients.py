@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from fused_softmax import log_softmax, logsumexp, reduce, softmax
 from fused_softmax.reference import PYTORCH, masked_softmax
 from tests.fused_softmax.rows import assert_close_to_float64, for_every_dtype, on_both, ours, sample
-from tests.support import INF, assert_values, usually
+from tests.support import INF, assert_values, exhaustive, usually
 
 FUSED = ["softmax", "log_softmax", "logsumexp"]
 BY_FORMULA = ["sum", "mean", "max", "min", "norm2", "var", "std", "cumsum"]
@@ -87,6 +87,7 @@ def test_gradcheck(op, shape, dim):
 
 @pytest.mark.parametrize("function", [softmax, log_softmax])
 @pytest.mark.parametrize(("scale", "bias_shape"), [(1, (2, 4, 3)), (0.3, (3,))])
+@exhaustive
 def test_gradcheck_with_options(function, scale, bias_shape):
     mask = torch.tensor([True, False, True])
 

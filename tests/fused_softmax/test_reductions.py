@@ -43,6 +43,7 @@ def test_every_kind_and_dtype(poisoned, op, dtype):
 
 @on(*ONE_GPU)
 @pytest.mark.parametrize("op", OPS)
+@usually("^(sum|max|var|argmax|logsumexp|cumsum)-")
 def test_every_kind_on_a_gpu(backend, op):
     check(op, sample(op, (9, 100), device=backend.device))
 
