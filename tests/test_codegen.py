@@ -47,7 +47,7 @@ def test_portable_attention_uses_mma_and_16_byte_copies(arch, dim):
     ],
     ids=lambda spec: f"{type(spec).__name__}-{spec.dim}",
 )
-@usually("128")
+@usually("Forward-128")
 def test_hopper_attention_uses_wgmma_and_tma(spec):
     assembly = assemble(spec, "sm_90a")
     assert assembly.mix["HGMMA"] and not assembly.mix["HMMA"] and set(assembly.loads) == {"TMA"}

@@ -38,6 +38,7 @@ def hand_scheduled(launched):
 
 @pytest.mark.parametrize("schedule", ["forward", "reverse", "random"])
 @pytest.mark.parametrize("dim", [64, 128])
+@usually("128")
 def test_every_pipeline_wraps_twice_under_every_schedule(select, dim, schedule):
     launched = select()
     with fused_softmax.emulate("sm_90a", schedule=schedule):

@@ -130,7 +130,7 @@ def test_a_changed_header_flag_or_machine_is_built_again(cache, tmp_path, monkey
 
 
 def test_after_compiling_ahead_of_time_the_usual_calls_need_no_compiler():
-    python("-m", "fused_softmax", "compile", "--device", "cpu", "--dtype", "float32")
+    python("-m", "fused_softmax", "compile", "--device", "cpu", "--dtype", "float32", "--rows", "70", "300")
     calls = """
 x, q = torch.randn(70, 300, requires_grad=True), torch.randn(2, 90, 4, 40, requires_grad=True)
 (fused_softmax.softmax(x).sum() + fused_softmax.cross_entropy(x, torch.arange(70))).backward()

@@ -6,6 +6,7 @@ import ctypes
 import sys
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -74,14 +75,14 @@ class FakeGpu(Gpu):
 def calls():
     torch.manual_seed(0)
     x, q = torch.randn(9, 1000), torch.randn(2, 150, 2, 64, dtype=torch.bfloat16)
+    yield fused_softmax.softmax(x.repeat(1, 50).bfloat16()[:2])  # a cluster, where there are any
+    yield attention.flash_attn_func(q, q[:, :99, :1], q[:, 1:100, 1:], causal=True)
     yield fused_softmax.softmax(x)
     yield fused_softmax.softmax(x[:1])
     yield fused_softmax.softmax(x[0].expand(3, -1))
     yield fused_softmax.softmax(x.double(), scale=0.1, mask=x[0] > 0, causal=True)
-    yield fused_softmax.softmax(x.repeat(1, 50).bfloat16()[:2])  # a cluster, where there are any
     yield fused_softmax.reduce(x.repeat(1, 40)[:1], "argmax")  # split, through a workspace
     yield fused_softmax.cross_entropy(x, torch.arange(9), ignore_index=3, label_smoothing=0.1)
-    yield attention.flash_attn_func(q, q[:, :99, :1], q[:, 1:100, 1:], causal=True)
     yield attention.flash_attn_func(q[:1, :1], q[:1], q[1:])
     flags = x[0] > 0
     yield attention.flash_attn_func(q, q, q, mask_mod=lambda b, h, i, j: flags[j] | (i == j) | flags[0])
@@ -91,24 +92,25 @@ def calls():
     yield from torch.autograd.grad(out, q, q)
 
 
-def main(arch):
+def main(arch, which):
+    count = {"few": 3, "all": None}[which]
     fake = build_library('#include "driver.h"', Path(__file__).parent / "fake_driver", [])
     ctypes.CDLL(fake._name, ctypes.RTLD_GLOBAL)
     for name, callback in [("on_launch", on_launch), ("on_tensor_map", on_tensor_map)]:
         c_void_p.in_dll(fake, name).value = ctypes.cast(callback, c_void_p).value
     with fused_softmax.emulate(arch):
-        expected = list(calls())
+        expected = list(islice(calls(), count))
     cpu_stand_in.set(FakeGpu.named(arch))
-    assert all(map(torch.equal, calls(), expected))
+    assert all(map(torch.equal, islice(calls(), count), expected))
 
 
 @pytest.mark.skipif(torch.version.cuda is not None, reason="this PyTorch loads the real CUDA runtime first")
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
-@usually("sm_90a")
-def test_tilelangs_runtime_launches_what_the_emulator_does(arch):
-    done = python(__file__, arch, PYTHONPATH=ROOT, FUSED_SOFTMAX_QUIET=1)
+@pytest.mark.parametrize(("arch", "which"), [("sm_90a", "few"), ("sm_90a", "all"), ("sm_80", "all")])
+@usually("few")
+def test_tilelangs_runtime_launches_what_the_emulator_does(arch, which):
+    done = python(__file__, arch, which, PYTHONPATH=ROOT, FUSED_SOFTMAX_QUIET=1)
     assert done.stdout + done.stderr == ""
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])
