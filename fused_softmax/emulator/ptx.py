@@ -163,6 +163,12 @@ class PtxKernel:
         return len(self.registers) - 1
 
     def _slot(self, operand: str) -> int:
+        if operand[0] == "!":
+            negation = [self._new_slot(0), self._slot(operand[1:])]
+            self.instructions.append(
+                Instruction(decode("not.pred"), negation, self._slot("1"), False, self._line)
+            )
+            return negation[0]
         if operand[0] in "-0123456789":
             is_float = operand[:2].lower() in ("0f", "0d")
             value = int(operand[2:], 16) if is_float else int(operand.rstrip("U"), 0)
@@ -199,6 +205,12 @@ def _split_operand(text: str) -> list[str]:
 
 def _fit_to_operands(opcode: Opcode, groups: list[list[str]], text: str) -> tuple[Opcode, list[list[str]]]:
     """Settles the forms that PTX tells apart by their operands alone."""
+    if ".L2::cache_hint" in text:
+        groups = groups[:-1]
+    if opcode.handler == "create_policy":
+        return opcode, groups[:1]
+    if opcode.handler.startswith("compare") and len(groups) == 4:
+        return opcode, [groups[0][:1], *groups[1:], groups[0][1:] or ["_"]]
     if opcode.handler == "move" and max(map(len, groups)) > 1:
         return replace(opcode, handler="unpack" if len(groups[0]) > 1 else "pack"), groups
     if opcode.handler.startswith("shuffle") and len(groups[0]) == 1:

@@ -34,6 +34,12 @@ HANDLER(copy_then_arrive) {
   });
 }
 
+// Without .noinc, the arrival is one more than the mbarrier was set up to expect.
+HANDLER(copy_holds_phase) {
+  mbarrier_at(t, t.address(0)).pending++;
+  handle_copy_then_arrive(t);
+}
+
 inline void bulk_load(Thread& t, u32 address, u32 size, u32 alignment, u32 mbarrier, std::function<void()> copy) {
   MBarrier& barrier = mbarrier_at(t, mbarrier);
   begin_async_write(t, address, size, alignment);
@@ -65,6 +71,14 @@ HANDLER(linear_store) {
   u32 address = t.address(2), size = t[4];
   u8* destination = bulk_source(t, t.address(0), size);
   bulk_store(t, address, size, 16, [=] { std::copy_n(&block.shared[address], size, destination); });
+}
+
+HANDLER(linear_add) {
+  u32 address = t.address(2), size = t[4];
+  float* sums = (float*)bulk_source(t, t.address(0), size);
+  bulk_store(t, address, size, 16, [=] {
+    for (u32 i = 0; i < size / 4; i++) sums[i] += ((float*)&block.shared[address])[i];
+  });
 }
 
 // Permutes the 16-byte chunks of each `width`-byte line. Width 16 leaves them in place.

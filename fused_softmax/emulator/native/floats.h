@@ -1,5 +1,5 @@
 // Floating-point instructions. Each computes in a wider type and rounds once; the ".approx" ones
-// therefore come out more exact than on hardware.
+// therefore come out more exact than on hardware, except for tanh.
 #pragma once
 #include <cmath>
 #include <limits>
@@ -78,6 +78,15 @@ inline double larger(Thread& t, double a, double b) {
   return t.now->flags & kKeepNaN && std::isunordered(a, b) ? NAN : std::fmax(a, b);
 }
 
+// tanh.approx may be off by 2^-11 of its result, which is enough to matter. So it always is, here, in a
+// direction that a hash of the input picks. Subnormal inputs and saturated results stay exact.
+inline double coarse_tanh(double x) {
+  const double exact = std::tanh(x);
+  if (!std::isnormal(float(x)) || std::fabs(float(exact)) == 1) return exact;
+  const bool upward = bit_cast<u32>(std::fabs(float(x))) * 0x9e3779b97f4a7c15 >> 63;
+  return std::clamp(exact * (upward ? 1 + 0x1p-11 : 1 - 0x1p-11), -1.0, 1.0);
+}
+
 FLOAT(add, in(1) + in(2))
 FLOAT(sub, in(1) - in(2))
 FLOAT(mul, in(1) * in(2))
@@ -95,9 +104,9 @@ FLOAT(ex2, std::exp2(in(1)))
 FLOAT(lg2, std::log2(in(1)))
 FLOAT(sin, std::sin(in(1)))
 FLOAT(cos, std::cos(in(1)))
-FLOAT(tanh, std::tanh(in(1)))
+FLOAT(tanh, coarse_tanh(in(1)))
 
-HANDLER(compare_float) { t[0] = compare(t, read_float(t, 1, t.now->type), read_float(t, 2, t.now->type)); }
+COMPARE(compare_float, compare(t, read_float(t, 1, t.now->type), read_float(t, 2, t.now->type)))
 
 HANDLER(convert_float) {
   u64 result = 0;

@@ -85,6 +85,28 @@ HANDLER(insert_field) {
   t[0] = low_bits((t[2] & ~field) | (t[1] << position & field), t.now->type.bits);
 }
 
+// Operands: result, three inputs, and the truth table.
+HANDLER(look_up_bits) {
+  u32 result = 0;
+  for (int row = 0; row < 8; row++)
+    if (t[4] >> row & 1) result |= (row & 4 ? t[1] : ~t[1]) & (row & 2 ? t[2] : ~t[2]) & (row & 1 ? t[3] : ~t[3]);
+  t[0] = result;
+}
+
+inline u32 bit_mask(u32 position, u32 width) { return low_bits(~u64(0), width) << position; }
+HANDLER(mask_wrap) { t[0] = bit_mask(t[1] & 31, t[2] & 31); }
+HANDLER(mask_clamp) { t[0] = bit_mask(std::min(u32(t[1]), 32u), std::min(u32(t[2]), 32u)); }
+
+// The highest bit that differs from the sign, or -1.
+inline int highest_bit(Thread& t) {
+  Wide value = integer(t[1], t.now->type);
+  u64 bits = value < 0 ? ~value : value;
+  return bits ? 63 - __builtin_clzll(bits) : -1;
+}
+
+HANDLER(find_bit) { t[0] = u32(highest_bit(t)); }
+HANDLER(find_shift) { t[0] = highest_bit(t) < 0 ? ~0u : t.now->type.bits - 1 - highest_bit(t); }
+
 inline u64 joined(Thread& t) { return t[2] << 32 | u32(t[1]); }
 HANDLER(funnel_l_wrap) { t[0] = joined(t) << (t[3] & 31) >> 32; }
 HANDLER(funnel_r_wrap) { t[0] = u32(joined(t) >> (t[3] & 31)); }
@@ -110,4 +132,17 @@ bool compare(Thread& t, Number a, Number b) {
   return t.now->count & (a < b ? kLess : a == b ? kEqual : a > b ? kGreater : kUnordered);
 }
 
-HANDLER(compare_int) { t[0] = compare(t, integer(t[1], t.now->type), integer(t[2], t.now->type)); }
+// With a boolean operator, the operands after the two numbers are a predicate and the complement's result.
+#define COMPARE_AND_COMBINE(name, outcome, op)   \
+  HANDLER(name) {                                \
+    const bool holds = outcome, other = t[3] & 1; \
+    t[0] = holds op other, t[4] = (!holds) op other; \
+  }
+
+#define COMPARE(name, outcome)                \
+  HANDLER(name) { t[0] = outcome; }           \
+  COMPARE_AND_COMBINE(name##_and, outcome, &) \
+  COMPARE_AND_COMBINE(name##_or, outcome, |)  \
+  COMPARE_AND_COMBINE(name##_xor, outcome, ^)
+
+COMPARE(compare_int, compare(t, integer(t[1], t.now->type), integer(t[2], t.now->type)))

@@ -148,6 +148,7 @@ HANDLER(store) {
   for (int i = 0; i < count; i++) std::memcpy(data + i * size, &t[2 + i], size);
 }
 
+HANDLER(create_policy) { t[0] = 0; }
 HANDLER(to_generic) { t[0] = t[1] + window(t.now->space); }
 HANDLER(from_generic) { t[0] = t[1] - window(t.now->space); }
 
@@ -188,3 +189,5 @@ ATOMIC(and, a & b)
 ATOMIC(or, a | b)
 ATOMIC(xor, a ^ b)
 ATOMIC(exch, b)
+ATOMIC(inc, a >= u32(b) ? 0 : a + 1)
+ATOMIC(dec, a == 0 || a > u32(b) ? b : a - 1)

@@ -67,6 +67,25 @@ void vote(Thread& t, Verdict verdict) {
 HANDLER(vote_ballot) { vote(t, [](u32 ayes, u32) { return ayes; }); }
 HANDLER(vote_any) { vote(t, [](u32 ayes, u32) { return ayes != 0; }); }
 HANDLER(vote_all) { vote(t, [](u32 ayes, u32 members) { return ayes == members; }); }
+HANDLER(vote_uni) { vote(t, [](u32 ayes, u32 members) { return !ayes || ayes == members; }); }
+
+// redux. Operands: result, value, members.
+template <class Combine>
+void reduce(Thread& t, Combine combine) {
+  u32 members = existing(t, t[2]);
+  Thread* lanes = gather(t, members);
+  if (!lanes) return;
+  i64 total = extend(t[1], t.now->type);
+  FOR_LANES(lane, members & ~lane_bit(t)) total = combine(total, extend(lanes[lane][1], t.now->type));
+  FOR_LANES(lane, members) lanes[lane][0] = u32(total);
+}
+
+HANDLER(reduce_add) { reduce(t, std::plus()); }
+HANDLER(reduce_min) { reduce(t, [](i64 a, i64 b) { return std::min(a, b); }); }
+HANDLER(reduce_max) { reduce(t, [](i64 a, i64 b) { return std::max(a, b); }); }
+HANDLER(reduce_and) { reduce(t, std::bit_and()); }
+HANDLER(reduce_or) { reduce(t, std::bit_or()); }
+HANDLER(reduce_xor) { reduce(t, std::bit_xor()); }
 
 HANDLER(elect) {
   u32 members = existing(t, t[2]);

@@ -1,0 +1,42 @@
+"""Runs a few lines of PTX as one block, with nothing to compile."""
+
+import struct
+
+import torch
+
+from fused_softmax.emulator.machine import ORDERS, Executable, Geometry, Schedule
+from fused_softmax.emulator.ptx import PtxKernel
+
+_KERNEL = """
+.extern .shared .align 1024 .b8 tile[];
+.entry handwritten(.param .u64 address) {directives} {{
+    .reg .pred %p<9>, %first;
+    .reg .b32 %r<99>, %thread, %warp, %group, %mine;
+    .reg .b64 %rd<9>, %x, %word;
+    ld.param.u64 %x, [address];
+    mov.u32 %thread, %tid.x;
+    shr.u32 %warp, %thread, 5;
+    shr.u32 %group, %thread, 7;
+    setp.eq.u32 %first, %thread, 0;
+    mad.wide.u32 %word, %thread, 4, %x;
+    mad.lo.u32 %mine, %thread, 4, tile;
+    {body}
+    ret;
+}}
+"""
+
+
+def run(body, x=None, threads=32, order="forward", directives=""):
+    """Returns `x` afterwards. %x is its address, %word the thread's word of it, and %mine that of `tile`."""
+    x = torch.zeros(threads, dtype=torch.int32) if x is None else x.clone()
+    kernel = PtxKernel(_KERNEL.format(body=body, directives=directives), "handwritten")
+    region = range(x.data_ptr(), x.data_ptr() + x.nbytes)
+    geometry = Geometry((1, 1, 1), (threads, 1, 1), 8192)
+    Executable(kernel).run(geometry, struct.pack("Q", region.start), [region], Schedule(order))
+    return x
+
+
+def run_in_every_order(body, x=None, **options):
+    first, *others = (run(body, x, order=order, **options) for order in ORDERS)
+    assert all(torch.equal(first, other) for other in others)
+    return first
