@@ -10,8 +10,10 @@ from ctypes import POINTER, c_char_p, c_int, c_int64, c_uint64, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 
+from fused_softmax.emulator.banks import counted_conflicts
 from fused_softmax.emulator.errors import EmulationError
 from fused_softmax.emulator.ptx import PtxKernel
+from fused_softmax.emulator.registers import fragments, fragments_of, registers_at_launch
 from fused_softmax.runtime.cxx import build_library
 
 ORDERS = ("forward", "reverse", "random")  # enum Order in native/scheduler.h
@@ -46,6 +48,8 @@ class _Instruction(ctypes.Structure):
         *((name, c_int) for name in ("operand_count", "guard", "guard_negated", "line")),
         *((name, c_int * 3) for name in ("type", "source")),
         *((name, c_int) for name in ("space", "count", "rounding", "flags")),
+        ("fragments", POINTER(c_int)),
+        *((name, c_int) for name in ("fragment_count", "fragments_written")),
     )
 
 
@@ -64,6 +68,9 @@ class _Launch(ctypes.Structure):
         ("cluster", c_int64),
         ("shared_end", c_int64),
         ("local_bytes", c_int64),
+        ("fragment_count", c_int64),
+        ("launch_registers", c_int64),
+        ("bank_conflicts", POINTER(c_int64)),
     )
 
 
@@ -83,13 +90,16 @@ class Executable:
         self._operands = [(c_int * len(each.operands))(*each.operands) for each in kernel.instructions]
         self._registers = (c_uint64 * len(kernel.registers))(*kernel.registers)
         self._code = (_Instruction * len(kernel.instructions))()
+        self._fragments, self._launch_registers = fragments(kernel), registers_at_launch(kernel)
         for index, (each, operands) in enumerate(zip(kernel.instructions, self._operands, strict=True)):
             op = each.opcode
             run = _interpreter().find_handler(op.handler.encode())
             where = (each.guard, each.guard_negated, each.line)
             modifiers = (op.type, op.source, op.space, op.count, op.rounding, op.flags)
+            numbers, written = fragments_of(each, self._fragments)
+            watched = ((c_int * len(numbers))(*numbers) if numbers else None, len(numbers), written)
             self._code[index] = _Instruction(
-                run, ctypes.addressof(operands), len(operands), *where, *modifiers
+                run, ctypes.addressof(operands), len(operands), *where, *modifiers, *watched
             )
 
     def run(
@@ -98,6 +108,8 @@ class Executable:
         """`regions` are the addresses that the kernel may touch. Returns the bytes that it moved in each."""
         traffic = (c_uint64 * len(regions))()
         bounds = [bound for region in regions for bound in (region.start, region.stop)]
+        conflicts, lines = counted_conflicts.get(), self.kernel.lines
+        by_line = None if conflicts is None else (c_int64 * len(lines))(*[-1] * len(lines))
         launch = _Launch(
             code=self._code,
             registers=self._registers,
@@ -112,6 +124,9 @@ class Executable:
             cluster=geometry.cluster,
             shared_end=self.kernel.shared.end + geometry.dynamic_shared_bytes,
             local_bytes=self.kernel.local.end,
+            fragment_count=len(self._fragments),
+            launch_registers=self._launch_registers,
+            bank_conflicts=by_line,
         )
         order, where = ORDERS.index(schedule.order), (c_int * 3)()
         for index in schedule.blocks(math.prod(geometry.grid) // geometry.cluster):
@@ -125,4 +140,8 @@ class Executable:
                     f"block {number % x, number // x % y, number // (x * y)}, "
                     f"thread {thread}, at {self.kernel.lines[line]}"
                 )
+        if conflicts is not None:
+            for source, count in zip(lines, by_line or (), strict=True):
+                if count >= 0:
+                    conflicts[source] += count
         return list(traffic)

@@ -13,7 +13,7 @@ from fused_softmax.emulator.errors import EmulationError
 _KINDS = {"b": 0, "u": 0, "s": 1, "f": 2, "bf": 3}
 _SPACES = {None: 0, "global": 1, "shared": 2, "local": 3, "param": 4}
 _ROUNDINGS = {None: 0, "rn": 0, "rz": 1, "rm": 2, "rp": 3}
-_FLAGS = {"ftz": 1, "sat": 2, "integral": 4, "trans": 8, "nan": 16}
+_FLAGS = {"ftz": 1, "sat": 2, "integral": 4, "trans": 8, "nan": 16, "release": 32}
 _OUTCOMES = {"lt": 1, "eq": 2, "le": 3, "gt": 4, "ne": 5, "ge": 6, "lo": 1, "ls": 3, "hi": 4, "hs": 6}
 _OUTCOMES |= {f"{name}u": outcomes | 8 for name, outcomes in _OUTCOMES.items()} | {"num": 7, "nan": 8}
 
@@ -38,6 +38,8 @@ _PIECES = {
     "ORDER": "(?:.(?:volatile|weak|relaxed|acquire|release|acq_rel|sc|cta|cluster|gpu|sys))*",
     "CACHE": "(?:.(?:nc|ca|cg|cs|lu|cv|wb|wt|L[12]::(?:evict_[a-z]+|no_allocate|cache_hint|[0-9]+B)))*",
     "HINT": "(?:.L2::cache_hint)?",
+    "TENSOR": "tensor.(?P<count>[1-5])d",
+    "TILE": "(?:.tile)?",
     "COMPLETE": "mbarrier::complete_tx::bytes",
 }
 
@@ -89,6 +91,7 @@ _RULES = {
     "vote.sync.(?P<mode>ballot|any|all|uni).(?:b32|pred)": "vote_{mode}",
     "redux.sync.(?P<op>add|min|max|and|or|xor).(?P<type>[bus]32)": "reduce_{op}",
     "elect.sync": "elect",
+    "setmaxnreg.(?P<op>inc|dec).sync.aligned.u32": "registers_{op}",
     "mbarrier.init.SHARED.b64": "mbarrier_init",
     "mbarrier.arriveORDER.SHARED.b64": "mbarrier_arrive",
     "mbarrier.arrive.expect_txORDER.SHARED.b64": "mbarrier_arrive_expect",
@@ -97,26 +100,26 @@ _RULES = {
     "fence.proxy.async(?:.shared::(?:cta|cluster))?": "proxy_fence",
     "fence.proxy.async.global": "nothing",
     "fenceORDER|membar.(?:cta|gl|sys)|fence.mbarrier_init.release.cluster": "nothing",
-    "wgmma.fence.sync.aligned": "nothing",
-    "prefetch.tensormap|nanosleep.u32|setmaxnreg.(?:inc|dec).sync.aligned.u32": "nothing",
+    "prefetch.tensormap|nanosleep.u32": "nothing",
     "prefetch(?:.global)?.L(?:1|2|2::evict_last|2::evict_normal)": "nothing",
-    "cp.async.bulk.prefetch(?:.tensor.[1-5]d)?.L2.global(?:.tile)?HINT": "nothing",
+    "cp.async.bulk.prefetch(?:.tensor.[1-5]d)?.L2.globalTILEHINT": "nothing",
     "createpolicy.(?:fractional|range(?:.global)?)(?:.L2::evict_[a-z]+){1,2}.b64": "create_policy",
     "cp.async.c[ag].SHARED.globalCACHE": "copy_async",
     "cp.async.(?P<op>commit_group|wait_group|wait_all)": "copy_{op}",
     "cp.async.mbarrier.arrive.noinc.SHARED.b64": "copy_then_arrive",
     "cp.async.mbarrier.arrive.SHARED.b64": "copy_holds_phase",
-    "cp.async.bulk.(?P<op>commit_group|wait_group)(?:.read)?": "bulk_{op}",
+    "cp.async.bulk.(?P<op>commit_group|wait_group)": "bulk_{op}",
+    "cp.async.bulk.wait_group.read": "bulk_wait_for_reads",
     "cp.async.bulk.shared::(?:cta|cluster).global.COMPLETEHINT": "linear_load",
     "cp.async.bulk.global.shared::cta.bulk_groupHINT": "linear_store",
     "cp.reduce.async.bulk.global.shared::cta.bulk_groupHINT.add.f32HINT": "linear_add",
-    "cp.async.bulk.tensor.(?P<count>[1-5])d.shared::(?:cta|cluster).global.COMPLETEHINT": "tensor_load",
-    "cp.async.bulk.tensor.(?P<count>[1-5])d.global.shared::cta.bulk_groupHINT": "tensor_store",
-    "cp.reduce.async.bulk.tensor.(?P<count>[1-5])d.global.shared::cta.add.bulk_group": "tensor_add",
+    "cp.async.bulk.TENSOR.shared::(?:cta|cluster).globalTILE.COMPLETEHINT": "tensor_load",
+    "cp.async.bulk.TENSOR.global.shared::ctaTILE.bulk_groupHINT": "tensor_store",
+    "cp.reduce.async.bulk.TENSOR.global.shared::cta.addTILE.bulk_groupHINT": "tensor_add",
     "(?P<op>(?:ld|st)matrix).sync.alignedMATRICES.shared.b16": "{op}",
     "mma.sync.aligned.m16n8k16.row.col.f32.(?P<type>b?f16).(?P=type).f32": "mma",
     "wgmma.mma_async.sync.aligned.m64n(?P<count>[0-9]+)k16.f32.(?P<type>b?f16).(?P=type)": "wgmma",
-    "wgmma.(?P<op>commit_group|wait_group).sync.aligned": "wgmma_{op}",
+    "wgmma.(?P<op>fence|commit_group|wait_group).sync.aligned": "wgmma_{op}",
 }
 
 
@@ -136,6 +139,7 @@ def decode(opcode: str) -> Opcode:
     for pattern, handler in _compiled_rules():
         if match := pattern.fullmatch(opcode):
             found = match.groupdict()
+            found["release"] = "".join(re.findall(r"\.(?:release|acq_rel)", opcode))
             return Opcode(
                 handler=handler.format(**found),
                 type=_type(found.get("type") or "b32"),

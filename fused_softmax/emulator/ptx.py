@@ -27,6 +27,7 @@ class Instruction:
     guard: int
     guard_negated: bool
     line: int  # an index into PtxKernel.lines
+    results: int = 1  # how many of the first operands it writes
 
 
 @dataclass
@@ -54,10 +55,11 @@ class PtxKernel:
         header = re.search(rf"\.entry {re.escape(name)}\((.*?)\)(.*?)\{{", module, re.DOTALL)
         if header is None:
             raise EmulationError(f"the PTX has no kernel named {name}")
-        bound = re.search(r"\.maxntid ([\d, ]+)", header[2])
+        bound = re.search(r"\.(?:max|req)ntid ([\d, ]+)", header[2])
 
         self.name = name
         self.max_threads = math.prod(map(int, bound[1].split(","))) if bound else 1024
+        self.directives = header[2]
         self.params, self.shared, self.local = Segment(), Segment(SHARED_START), Segment()
         self.registers = [0] * len(_SPECIALS)
         self.instructions: list[Instruction] = []
@@ -84,6 +86,10 @@ class PtxKernel:
 
     def shared_bytes(self, dynamic: int) -> int:
         return self.shared.end - SHARED_START + dynamic
+
+    def is_register(self, slot: int) -> bool:
+        """Constants, addresses and special registers have slots too."""
+        return self.registers[slot] == _UNWRITTEN
 
     def _parse_body(self, body: str) -> None:
         for statement in _STATEMENT.finditer(body):
@@ -139,7 +145,7 @@ class PtxKernel:
             raise EmulationError(f"{error} at {self.lines[self._line]}") from None
 
         if opcode.handler == "branch":
-            operands = [self._new_slot(0)]
+            operands, results = [self._new_slot(0)], 0
             self._scopes[-1].jumps.append((rest.strip(), operands[0]))
         else:
             groups = [
@@ -149,8 +155,9 @@ class PtxKernel:
             if opcode.handler == "load" and self._used_bytes:
                 opcode, groups = replace(opcode, handler="load_in_part"), [*groups, [self._used_bytes.pop()]]
             operands = [self._slot(operand) for group in groups for operand in group]
+            results = len(groups[0]) if groups and not rest.startswith("[") else 0
         self.instructions.append(
-            Instruction(opcode, operands, self._slot(guard or "1"), bool(negated), self._line)
+            Instruction(opcode, operands, self._slot(guard or "1"), bool(negated), self._line, results)
         )
 
     def _declare(self, segment: Segment, declaration: str) -> int:

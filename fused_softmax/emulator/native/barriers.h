@@ -15,7 +15,7 @@ inline void resume_all(std::vector<int>& waiters) {
 }
 
 inline void absorb(Clock& into, const Clock& from) {
-  for (int agent = 0; agent < kAgents; agent++) into[agent] = std::max(into[agent], from[agent]);
+  for (size_t agent = 0; agent < into.size(); agent++) into[agent] = std::max(into[agent], from[agent]);
 }
 
 // Whoever absorbs `into` afterwards is ordered after all that this thread's warp has done or seen.
@@ -25,30 +25,67 @@ inline void publish(Thread& t, Clock& into) {
 }
 
 inline void release_if_complete(Barrier& barrier) {
-  if (!barrier.arrived || barrier.arrived < (barrier.expected ? barrier.expected : block.alive)) return;
-  for (int id : barrier.waiters) absorb(block.warps[id / kWarp].seen, barrier.seen);
-  resume_all(barrier.waiters);
+  auto is_alive = [](const Warp& warp) { return warp.alive != 0; };
+  if (!barrier.arrived) return;
+  if (barrier.arrived < (barrier.expected ? barrier.expected : std::count_if(block.warps.begin(), block.warps.end(), is_alive))) return;
+  for (int index : barrier.waiters) {
+    Warp& warp = block.warps[index];
+    absorb(warp.seen, barrier.seen);
+    warp.runnable |= warp.alive;
+  }
   barrier = {};
 }
 
-inline void arrive_at_barrier(Thread& t, bool wait) {
-  u32 id = t[0], expected = t.now->operand_count > 1 ? t[1] : 0;
-  if (id >= block.barriers.size() || expected % kWarp)
+static void handle_barrier_sync(Thread& t);
+
+// A barrier counts warps. One arrives when all its live lanes have.
+inline void arrive_if_gathered(int index) {
+  Warp& warp = block.warps[index];
+  if (!warp.at_barrier || warp.at_barrier != warp.alive) return;
+  warp.at_barrier = 0;
+  count_bank_conflicts(warp);
+  Thread& t = block.threads[index * kWarp + __builtin_ctz(warp.alive)];
+  for (u32 rest = warp.alive; rest; rest &= rest - 1) {
+    Thread& other = block.threads[index * kWarp + __builtin_ctz(rest)];
+    if (other.now->run != t.now->run || u32(other[0]) != u32(t[0])) fail(other, "the lanes of a warp arrive at different barriers");
+  }
+  const bool waits = t.now->run == handle_barrier_sync;
+  const u32 id = t[0], threads = t.now->operand_count > 1 ? t[1] : 0;
+  if (id >= block.barriers.size() || threads % kWarp || !(threads || waits))
     fail(t, "a barrier needs an id below 16 and a thread count that is a multiple of 32");
   Barrier& barrier = block.barriers[id];
-  if (barrier.arrived && barrier.expected != expected) fail(t, "a barrier is used with two thread counts at once");
-  barrier.expected = expected;
+  if (barrier.arrived && barrier.expected != threads / kWarp) fail(t, "a barrier is used with two thread counts at once");
+  barrier.expected = threads / kWarp;
   barrier.arrived++;
   publish(t, barrier.seen);
-  if (wait) suspend(t, "a barrier"), barrier.waiters.push_back(t.id);
+  if (waits) {
+    barrier.waiters.push_back(index);
+  } else {
+    // The manual also warns against bar.arrive and then bar.sync, but FlashAttention 4 counts on that.
+    if (barrier.passed >> index & 1) fail(t, "a warp arrives twice in one phase of a barrier");
+    barrier.passed |= 1u << index;
+    warp.runnable |= warp.alive;
+  }
   release_if_complete(barrier);
 }
 
-HANDLER(barrier_sync) { arrive_at_barrier(t, true); }
-HANDLER(barrier_arrive) { arrive_at_barrier(t, false); }
+inline void reach_barrier(Thread& t) {
+  suspend(t, "a barrier");
+  block.warps[t.warp()].at_barrier |= lane_bit(t);
+  arrive_if_gathered(t.warp());
+}
+
+HANDLER(barrier_sync) { reach_barrier(t); }
+HANDLER(barrier_arrive) { reach_barrier(t); }
 HANDLER(nothing) {}
 HANDLER(trap) { fail(t, "the kernel trapped"); }
-HANDLER(proxy_fence) { block.proxy_fence_time = block.time++; }
+
+// It covers the warp's own writes and those ordered before it, and barriers pass that on.
+HANDLER(proxy_fence) {
+  Clock& seen = block.warps[t.warp()].seen;
+  for (int warp = 0; warp < kWarp; warp++) seen[kProxyFenced + warp] = std::max(seen[kProxyFenced + warp], seen[warp]);
+  seen[kProxyFenced + t.warp()] = block.time++;
+}
 
 constexpr u64 kJumpsPerTurn = 1 << 12, kJumpLimit = 1 << 25;
 
@@ -68,7 +105,12 @@ inline MBarrier& mbarrier_at(Thread& t, u32 address) {
   return found->second;
 }
 
+constexpr i64 kMostCounted = (1 << 20) - 1;  // by an mbarrier, in arrivals or in bytes
+
 inline void update(Thread& t, MBarrier& barrier, int arrivals, int bytes) {
+  if (arrivals && barrier.phase_seen != barrier.phase)
+    fail(t, "an arrival at an mbarrier comes before any wait has seen its previous phase complete");
+  if (std::abs(i64(barrier.bytes_pending) + bytes) > kMostCounted) fail(t, "an mbarrier's transaction count exceeds 2^20 - 1");
   barrier.pending -= arrivals;
   barrier.bytes_pending += bytes;
   if (barrier.pending < 0) fail(t, "more threads arrive at an mbarrier than it expects");
@@ -86,6 +128,7 @@ inline void arrive(Thread& t, u32 address, int arrivals, int bytes) {
 }
 
 HANDLER(mbarrier_init) {
+  if (!u32(t[2]) || u32(t[2]) > kMostCounted) fail(t, "an mbarrier expects 1 to 2^20 - 1 arrivals");
   write_shared(t, t.address(0), 8, 8);
   MBarrier& barrier = block.mbarriers[t.address(0)];
   int agent = barrier.agent ? barrier.agent : kWarp + block.mbarriers.size() - 1;
@@ -103,6 +146,7 @@ HANDLER(mbarrier_wait) {
   MBarrier& barrier = mbarrier_at(t, t.address(1));
   if ((barrier.phase ^ t[3]) & 1) {  // TileLang leaves the parity's upper bits set
     absorb(block.warps[t.warp()].seen, barrier.completed);
+    barrier.phase_seen = barrier.phase;
     t[0] = 1;
   } else {
     suspend(t, "an mbarrier");

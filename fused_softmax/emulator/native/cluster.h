@@ -24,7 +24,7 @@ inline int switch_to(int rank) {
 inline void pass_cluster_barrier() {
   if (--cluster.missing) return;
   const int running = cluster.running;
-  cluster.released.commit(), cluster.released.wait(0);
+  for (auto& finish : std::exchange(cluster.released, {})) finish();
   for (size_t rank = 0; rank < cluster.blocks.size(); rank++) {
     switch_to(rank);
     cluster.arriving[rank][kPeers] = block.time++;
@@ -42,7 +42,7 @@ HANDLER(cluster_arrive_relaxed) {
 
 HANDLER(cluster_arrive) {
   publish(t, cluster.arriving[t.rank]);
-  for (auto& finish : std::exchange(t.peer_accesses, {})) cluster.released.open.push_back(finish);
+  for (auto& finish : std::exchange(t.peer_accesses, {})) cluster.released.push_back(finish);
   handle_cluster_arrive_relaxed(t);
 }
 
@@ -58,7 +58,11 @@ HANDLER(exit) {
   suspend(t, "");
   block.warps[t.warp()].alive &= ~lane_bit(t);
   if (!--block.alive && block.peer_accesses) fail(t, "a block exits while a peer uses its shared memory");
-  for (Barrier& barrier : block.barriers) release_if_complete(barrier);
+  arrive_if_gathered(t.warp());
+  if (!block.warps[t.warp()].alive) {
+    count_bank_conflicts(block.warps[t.warp()]);
+    for (Barrier& barrier : block.barriers) release_if_complete(barrier);
+  }
   if (t.cluster_arrivals == cluster.completed.size()) pass_cluster_barrier();
 }
 
@@ -72,21 +76,22 @@ inline u8* peer_bytes(Thread& t, int rank, u32 address, u32 size, bool write) {
   const Clock& seen = cluster.completed[t.cluster_waits - 1][rank];
   switch_to(rank);
   if (!block.alive) fail(t, "a block exits while a peer uses its shared memory");
-  SharedByte* first = shared_history(t, address, size, size);
-  for (SharedByte* byte = first; byte < first + size; byte++) {
-    if (!write && !byte->written) fail(t, "read of uninitialised shared memory");
-    bool ordered = !byte->in_flight && byte->write_time <= seen[byte->writer];
-    if (write) ordered &= !byte->async_readers && byte->last_read_time <= seen[byte->last_reader];
+  check_shared(t, address, size, size);
+  each_history(address, size, [&](History& bytes) {
+    if (!write && !bytes.written) fail(t, "read of uninitialised shared memory");
+    bool ordered = !bytes.in_flight && bytes.write_time <= seen[bytes.writer];
+    if (write) ordered &= !bytes.async_readers && bytes.last_read_time <= seen[bytes.last_reader];
     if (!ordered) fail(t, "race: two blocks use the same shared memory, with no cluster barrier between");
-    write ? void(byte->in_flight = true) : void(byte->async_readers++);
-  }
+    write ? void(bytes.in_flight = true) : void(bytes.async_readers++);
+  });
   block.peer_accesses++;
   t.peer_accesses.push_back([=] {
     switch_to(rank);
     block.peer_accesses--;
     if (write) return mark_written(address, size, kPeers);
-    for (SharedByte* byte = first; byte < first + size; byte++)
-      byte->async_readers--, byte->last_reader = kPeers, byte->last_read_time = block.time;
+    each_history(address, size, [](History& bytes) {
+      bytes.async_readers--, bytes.last_reader = kPeers, bytes.last_read_time = block.time;
+    });
   });
   u8* data = &block.shared[address];
   switch_to(t.rank);

@@ -10,7 +10,8 @@ inline void start_block(const Launch& launch, i64 index, int rank, u64* register
   block.warps.resize((count + kWarp - 1) / kWarp);
   block.alive = count;
   block.shared.resize(launch.shared_end);
-  block.history.resize(launch.shared_end);
+  block.chunks.resize((launch.shared_end + kChunk - 1) / kChunk);
+  block.bytes.reset(new History[block.chunks.size() * kChunk]);
   block.time = 1;
 
   for (int id = 0; id < count; id++) {
@@ -19,6 +20,7 @@ inline void start_block(const Launch& launch, i64 index, int rank, u64* register
     t.registers = &registers[id * launch.register_count];
     std::copy_n(launch.registers, launch.register_count, t.registers);
     t.local.assign(launch.local_bytes, 0xff);
+    t.fragments.resize(launch.fragment_count);
     i64 thread_rest = id, block_rest = index;
     for (int d = 0; d < 3; thread_rest /= launch.block[d], block_rest /= launch.grid[d], d++) {
       t.registers[kTid + d] = thread_rest % launch.block[d];

@@ -6,6 +6,7 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <memory>
 #include <string>
 #include <utility>
 #include <vector>
@@ -16,13 +17,13 @@ using u32 = uint32_t;
 using u64 = uint64_t;
 using i64 = int64_t;
 
-constexpr int kWarp = 32;
+constexpr int kWarp = 32, kWarpgroup = 4;  // in lanes, and in warps
 
 // These enums and the structs marked "mirrored" have twins in opcodes.py, ptx.py and machine.py.
 enum Kind { kUnsigned, kSigned, kFloat, kBFloat };
 enum Space { kGeneric, kGlobal, kShared, kLocal, kParam };
 enum Rounding { kNearest, kTowardZero, kDown, kUp };
-enum Flag { kFlush = 1, kSaturate = 2, kIntegral = 4, kTransposed = 8, kKeepNaN = 16 };
+enum Flag { kFlush = 1, kSaturate = 2, kIntegral = 4, kTransposed = 8, kKeepNaN = 16, kRelease = 32 };
 enum Special { kTid = 0, kNtid = 3, kCtaid = 6, kNctaid = 9, kLaneId = 12, kWarpId = 13, kRank = 14, kRanks = 15 };
 
 struct Type {  // mirrored
@@ -38,6 +39,9 @@ struct Instruction {  // mirrored
   int operand_count, guard, guard_negated, line;
   Type type, source;
   int space, count, rounding, flags;
+  // The operands that a wgmma may hold, as indices of Thread::fragments. Those that it writes come first.
+  const int* fragments;
+  int fragment_count, fragments_written;
 };
 
 struct Launch {  // mirrored
@@ -50,6 +54,9 @@ struct Launch {  // mirrored
   u64* traffic;  // the bytes moved so far, for each tensor
   i64 region_count;
   i64 block[3], grid[3], cluster, shared_end, local_bytes;
+  i64 fragment_count;
+  i64 launch_registers;  // what each thread has before any setmaxnreg; 0 if ptxas cannot tell
+  i64* bank_conflicts;   // by source line, from -1 for no access; null unless they are counted
 };
 
 struct Fault {
@@ -58,16 +65,43 @@ struct Fault {
 };
 
 // Work that the hardware does in the background. It is carried out as late as the program allows.
-struct Backlog {
-  using Group = std::vector<std::function<void()>>;
-  Group open;
-  std::deque<Group> committed;
+using Backlog = std::vector<std::function<void()>>;
 
-  void commit() { committed.emplace_back().swap(open); }
-  void wait(size_t leave) {
-    for (; committed.size() > leave; committed.pop_front())
-      for (auto& finish : committed.front()) finish();
-  }
+struct AsyncCopy {
+  const u8* source;
+  u32 destination, size, read;
+  bool tracked;  // by an mbarrier
+};
+
+// A bulk store or reduction. It reads shared memory, and only later writes global memory.
+struct BulkStore {
+  struct Row {
+    u8* global;
+    u32 offset, size;  // within `data`
+  };
+  u32 address, size, swizzle_bytes;
+  bool adds;
+  std::vector<Row> rows;
+  std::vector<u8> data;
+};
+
+// Operations in order of issue, which commit_group gathers and wait_group completes.
+template <class Operation>
+struct Groups {
+  std::vector<Operation> operations;
+  std::vector<size_t> ends;  // of the committed groups
+  size_t done = 0;
+
+  void commit() { ends.push_back(operations.size()); }
+  // How many operations come before the last `leave` groups.
+  size_t before(size_t leave) const { return ends.size() > leave ? ends[ends.size() - leave - 1] : 0; }
+};
+
+// What has happened to a register that a wgmma may hold. Fences and products are numbered within the warp.
+struct Fragment {
+  u32 read_after_fence, written_after_fence;
+  u32 written_by_product, read_by_product;
+  u32 columns;  // of the product that wrote it, or 0 for any other instruction
 };
 
 struct Thread {
@@ -78,11 +112,13 @@ struct Thread {
   const char* waiting_for = "";
   u32 members = 0;  // the lanes of the collective it has arrived at
   std::vector<u8> local;
-  Backlog copies, bulk_stores, products;
-  std::vector<u32> written_by_product;  // per register, the number of the last wgmma to write it
-  u32 products_issued = 0, products_retired = 0;
+  Groups<AsyncCopy> copies;
+  Groups<BulkStore> bulk_stores;
+  size_t bulk_stores_read = 0;
+  bool awaited_bulk_writes = false;  // since its warp's last release
+  std::vector<Fragment> fragments;
   u32 cluster_arrivals = 0, cluster_waits = 0;
-  Backlog::Group peer_accesses;
+  Backlog peer_accesses;
 
   int warp() const { return id / kWarp; }
   int lane() const { return id % kWarp; }
@@ -92,34 +128,55 @@ struct Thread {
 
 // Shared memory's users are the warps, the copy engine (one agent per mbarrier), and the cluster's other
 // blocks. For each agent, a Clock holds the latest time up to which its accesses are known to have happened.
-constexpr int kAgents = 96, kPeers = kAgents - 1;
-using Clock = std::array<u32, kAgents>;
+// From kProxyFenced on, it holds for each warp the time up to which a fence.proxy.async covers its writes.
+constexpr int kAgents = 96, kPeers = kAgents - 1, kProxyFenced = kAgents;
+using Clock = std::array<u32, kAgents + kWarp>;
+
+struct SharedAccess {
+  const Instruction* instruction;
+  u32 lane, address, size;
+};
 
 struct Warp {
-  u32 alive = 0, runnable = 0, napping = 0, arrived = 0;
+  u32 alive = 0, runnable = 0, napping = 0, arrived = 0, at_barrier = 0;
   Clock seen{};
+  Groups<std::vector<u32>> products;  // for each wgmma, the addresses of the 16-byte chunks that it reads
+  u32 product_fences = 0;
+  std::vector<int> register_counts;  // that its setmaxnreg have asked for
+  u32 register_time = 0;             // of the last one
+  std::vector<SharedAccess> accesses;  // since its lanes last met, if bank conflicts are counted
 };
 
 struct Barrier {
-  u32 arrived = 0, expected = 0;  // expected is 0 for "every live thread"
+  u32 arrived = 0, expected = 0;  // in warps; expected is 0 for "every live warp"
+  u32 passed = 0;                 // a bit for each warp that has arrived without waiting
   std::vector<int> waiters;
   Clock seen{};
 };
 
 struct MBarrier {
   int agent = 0, expected = 0, pending = 0, bytes_pending = 0;
-  u32 phase = 0;
+  u32 phase = 0, phase_seen = 0;
   std::vector<int> waiters;
   std::deque<std::function<void()>> copies;  // in flight, in order of issue
   Clock arriving{}, completed{};
 };
 
-struct SharedByte {
-  bool written, in_flight;
+// What has happened to some bytes of shared memory.
+struct History {
+  bool written, in_flight, needs_proxy_fence;
   u8 writer, last_reader;
   u32 async_readers;
   u32 readers;  // a bit for each warp that has read since the last write
   u32 write_time, first_read_time, last_read_time;
+};
+
+// Most accesses are of whole 16-byte chunks, so a chunk's bytes share one history until they differ.
+constexpr u32 kChunk = 16;
+
+struct Chunk {
+  History whole;
+  bool split;
 };
 
 struct Block {
@@ -130,8 +187,13 @@ struct Block {
   std::array<Barrier, 16> barriers;
   std::map<u32, MBarrier> mbarriers;
   std::vector<u8> shared;
-  std::vector<SharedByte> history;
-  u32 time, proxy_fence_time, peer_accesses;
+  std::vector<Chunk> chunks;
+  std::unique_ptr<History[]> bytes;  // of the chunks that are split
+  u32 time, peer_accesses;
+  std::multimap<const u8*, u32> unwritten;  // the rows that bulk stores have yet to write, with their sizes
+  u32 longest_unwritten;
+  int spare_registers;  // in the pool, for each lane of a warp
+  std::vector<int> register_waiters;
   std::vector<int> cluster_waiters;
 };
 

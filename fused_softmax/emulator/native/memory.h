@@ -1,5 +1,6 @@
 // Checked memory, and the loads, stores and atomics on it.
 #pragma once
+#include "banks.h"
 #include "floats.h"
 
 inline void check_aligned(Thread& t, u64 address, u64 alignment, const char* space) {
@@ -17,77 +18,111 @@ inline u8* global_bytes(Thread& t, u64 address, u64 size, u64 alignment) {
   fail(t, "out-of-bounds access: " + std::to_string(size) + " global bytes lie outside every tensor argument");
 }
 
-inline SharedByte* shared_history(Thread& t, u32 address, u32 size, u32 alignment) {
+inline void check_not_being_stored(Thread& t, const u8* bytes, u64 size) {
+  if (block.unwritten.empty()) return;
+  auto row = block.unwritten.upper_bound(bytes - block.longest_unwritten);
+  for (; row != block.unwritten.end() && row->first < bytes + size; row++)
+    if (row->first + row->second > bytes)
+      fail(t, "global memory is used while a bulk store to it is in flight: only a wait without .read completes one");
+}
+
+// Readers of a semaphore run in other blocks, where the stale data would not show. So the release is checked.
+inline void check_release(Thread& t) {
+  Thread* lanes = &t - t.lane();
+  for (int lane = 0; lane < kWarp && t.warp() * kWarp + lane < int(block.threads.size()); lane++)
+    if (!std::exchange(lanes[lane].awaited_bulk_writes, false) && lanes[lane].bulk_stores_read > lanes[lane].bulk_stores.done)
+      fail(t, "a release follows a bulk store that is still in flight: only a wait without .read completes one");
+}
+
+inline void check_shared(Thread& t, u32 address, u32 size, u32 alignment) {
   check_aligned(t, address, alignment, "shared");
   if (address < kSharedStart || u64(address) + size > block.shared.size())
     fail(t, "out-of-bounds access: shared byte " + std::to_string(int(address - kSharedStart)) + " of " +
                 std::to_string(block.shared.size() - kSharedStart));
-  return &block.history[address];
+}
+
+template <class Visit>
+void each_history(u32 address, u32 size, Visit visit) {
+  for (const u32 end = address + size; address < end;) {
+    Chunk& chunk = block.chunks[address / kChunk];
+    const u32 start = address / kChunk * kChunk, stop = std::min(start + kChunk, end);
+    if (!chunk.split && stop - address == kChunk) {
+      visit(chunk.whole), address = stop;
+      continue;
+    }
+    if (!std::exchange(chunk.split, true)) std::fill_n(&block.bytes[start], kChunk, chunk.whole);
+    for (; address < stop; address++) visit(block.bytes[address]);
+  }
 }
 
 inline bool happened_before(Thread& t, int agent, u32 time) {
   return agent == t.warp() || time <= block.warps[t.warp()].seen[agent];
 }
 
+inline void record_read(Thread& t, History& bytes) {
+  if (bytes.in_flight) fail(t, "asynchronous data read before its wait");
+  if (!bytes.written) fail(t, "read of uninitialised shared memory");
+  if (!happened_before(t, bytes.writer, bytes.write_time))
+    fail(t, bytes.writer >= kWarp ? "asynchronous data read before its wait"
+                                  : "race: shared memory is read after another warp's write, with no barrier between");
+  if (!bytes.readers) bytes.first_read_time = block.time;
+  bytes.readers |= 1u << t.warp();
+  bytes.last_reader = t.warp();
+  bytes.last_read_time = block.time;
+}
+
 inline u8* read_shared(Thread& t, u32 address, u32 size, u32 alignment) {
-  SharedByte* first = shared_history(t, address, size, alignment);
-  for (SharedByte* byte = first; byte < first + size; byte++) {
-    if (byte->in_flight) fail(t, "asynchronous data read before its wait");
-    if (!byte->written) fail(t, "read of uninitialised shared memory");
-    if (!happened_before(t, byte->writer, byte->write_time))
-      fail(t, byte->writer >= kWarp ? "asynchronous data read before its wait"
-                                    : "race: shared memory is read after another warp's write, with no barrier between");
-    if (!byte->readers) byte->first_read_time = block.time;
-    byte->readers |= 1u << t.warp();
-    byte->last_reader = t.warp();
-    byte->last_read_time = block.time;
-  }
+  check_shared(t, address, size, alignment);
+  each_history(address, size, [&](History& bytes) { record_read(t, bytes); });
   return &block.shared[address];
 }
 
-inline void check_overwritable(Thread& t, const SharedByte& byte) {
-  if (byte.in_flight) fail(t, "shared memory is written while an asynchronous copy into it is in flight");
-  if (byte.async_readers) fail(t, "shared memory is written while wgmma, a bulk store or a peer still reads it");
-  if (!byte.readers) return;
-  bool ordered = happened_before(t, byte.last_reader, byte.last_read_time);
-  for (u32 rest = byte.readers; rest; rest &= rest - 1)
-    ordered &= happened_before(t, __builtin_ctz(rest), byte.first_read_time);
+inline void check_overwritable(Thread& t, const History& bytes) {
+  if (bytes.in_flight) fail(t, "shared memory is written while an asynchronous copy into it is in flight");
+  if (bytes.async_readers) fail(t, "shared memory is written while wgmma, a bulk store or a peer still reads it");
+  if (!bytes.readers) return;
+  bool ordered = happened_before(t, bytes.last_reader, bytes.last_read_time);
+  for (u32 rest = bytes.readers; rest; rest &= rest - 1)
+    ordered &= happened_before(t, __builtin_ctz(rest), bytes.first_read_time);
   if (!ordered) fail(t, "race: shared memory is written after another warp's read, with no barrier between");
 }
 
-inline void mark_written(u32 address, u32 size, int agent) {
-  SharedByte fresh{};
-  fresh.written = true, fresh.writer = agent, fresh.write_time = block.time;
-  std::fill_n(&block.history[address], size, fresh);
+inline void mark_written(u32 address, u32 size, int agent, bool needs_proxy_fence = false) {
+  History fresh{};
+  fresh.written = true, fresh.needs_proxy_fence = needs_proxy_fence, fresh.writer = agent, fresh.write_time = block.time;
+  for (u32 chunk = (address + kChunk - 1) / kChunk; chunk < (address + size) / kChunk; chunk++) block.chunks[chunk].split = false;
+  each_history(address, size, [&](History& bytes) { bytes = fresh; });
 }
 
 inline u8* write_shared(Thread& t, u32 address, u32 size, u32 alignment) {
-  SharedByte* first = shared_history(t, address, size, alignment);
-  for (SharedByte* byte = first; byte < first + size; byte++) check_overwritable(t, *byte);
-  mark_written(address, size, t.warp());
+  check_shared(t, address, size, alignment);
+  each_history(address, size, [&](History& bytes) { check_overwritable(t, bytes); });
+  mark_written(address, size, t.warp(), true);
   return &block.shared[address];
 }
 
 // The bytes are off limits until mark_written.
 inline void begin_async_write(Thread& t, u32 address, u32 size, u32 alignment) {
-  SharedByte* first = shared_history(t, address, size, alignment);
-  for (SharedByte* byte = first; byte < first + size; byte++) check_overwritable(t, *byte), byte->in_flight = true;
+  check_shared(t, address, size, alignment);
+  each_history(address, size, [&](History& bytes) { check_overwritable(t, bytes), bytes.in_flight = true; });
 }
 
 // The bytes are read-only until end_async_read.
 inline u8* begin_async_read(Thread& t, u32 address, u32 size, u32 alignment) {
-  u8* data = read_shared(t, address, size, alignment);
-  for (SharedByte *byte = &block.history[address], *end = byte + size; byte < end; byte++) {
-    if (byte->writer < kWarp && byte->write_time > block.proxy_fence_time)
-      fail(t, "wgmma or a bulk store reads what a thread wrote, with no fence.proxy.async between");
-    byte->async_readers++;
-  }
-  return data;
+  check_shared(t, address, size, alignment);
+  each_history(address, size, [&](History& bytes) {
+    record_read(t, bytes);
+    if (bytes.needs_proxy_fence && bytes.write_time > block.warps[t.warp()].seen[kProxyFenced + bytes.writer])
+      fail(t, "wgmma or a bulk store reads what a thread wrote, with no fence.proxy.async ordered between");
+    bytes.async_readers++;
+  });
+  return &block.shared[address];
 }
 
 inline void end_async_read(Thread& t, u32 address, u32 size) {
-  for (SharedByte *byte = &block.history[address], *end = byte + size; byte < end; byte++)
-    byte->async_readers--, byte->last_reader = t.warp(), byte->last_read_time = block.time;
+  each_history(address, size, [&](History& bytes) {
+    bytes.async_readers--, bytes.last_reader = t.warp(), bytes.last_read_time = block.time;
+  });
 }
 
 inline u8* private_bytes(Thread& t, u8* start, u64 capacity, u64 offset, u64 size, const char* space) {
@@ -109,11 +144,15 @@ inline u8* access(Thread& t, int space, u64 address, u32 size, bool write) {
     case kShared: {
       const int rank = int(u32(address) >> kRankShift) - 1, offset = low_bits(address, kRankShift);
       if (rank >= 0 && rank != t.rank && rank < block.launch->cluster) return peer_bytes(t, rank, offset, size, write);
+      note_banks(t, offset, size);
       return (write ? write_shared : read_shared)(t, rank == t.rank ? offset : address, size, size);
     }
     case kLocal: return private_bytes(t, t.local.data(), t.local.size(), address, size, "local");
     case kParam: return private_bytes(t, block.launch->params, block.launch->param_bytes, address, size, "parameter");
-    default: return global_bytes(t, address, size, size);
+    default:
+      if (t.now->flags & kRelease) check_release(t);
+      check_not_being_stored(t, (u8*)address, size);
+      return global_bytes(t, address, size, size);
   }
 }
 
@@ -134,12 +173,19 @@ HANDLER(load_in_part) {
   int count = t.now->count, size = element_bytes(t);
   u64 address = t.address(count), used = t[count + 2];
   check_aligned(t, address, count * size, "vector's");
+  std::vector<SharedAccess>& accesses = block.warps[t.warp()].accesses;
+  const size_t earlier = accesses.size();
   for (int i = 0; i < count; i++) {
     u64 value = 0;
     for (int byte = 0; byte < size; byte++, address++, used >>= 1)
       value |= u64(used & 1 ? *access(t, t.now->space, address, 1, false) : 0xff) << 8 * byte;
     t[i] = t.now->type.kind == kSigned ? extend(value, t.now->type) : value;
   }
+  if (accesses.size() == earlier) return;
+  // The banks see one wide load.
+  const u32 start = accesses[earlier].address / (count * size) * (count * size);
+  accesses.resize(earlier);
+  note_banks(t, start, count * size);
 }
 
 HANDLER(store) {
@@ -160,8 +206,14 @@ void atomic(Thread& t, Update update) {
   u64 address = t.address(results);
   bool shared = t.now->space == kShared || address >> 48 == window(kShared) >> 48;
   // Atomics do not race with each other, so shared ones skip the ordering checks.
-  if (shared && !shared_history(t, address, count * size, count * size)->written)
-    fail(t, "read of uninitialised shared memory");
+  if (shared) {
+    check_shared(t, address, count * size, count * size);
+    each_history(address, count * size, [&](History& bytes) {
+      if (!bytes.written) fail(t, "read of uninitialised shared memory");
+    });
+  } else if (t.now->flags & kRelease) {
+    check_release(t);
+  }
   u8* data = shared ? &block.shared[u32(address)] : global_bytes(t, address, count * size, count * size);
   for (int i = 0; i < count; i++) {
     u64 old = 0;

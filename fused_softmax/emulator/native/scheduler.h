@@ -5,6 +5,7 @@
 #include <random>
 
 #include "cluster.h"
+#include "register_pool.h"
 #include "tensor_cores.h"
 
 enum Order { kForward, kReverse, kRandom };  // mirrored
@@ -22,7 +23,7 @@ class Scheduler {
     for (int rank : ranks_) {
       switch_to(rank);
       if (block.alive) report_deadlock();
-      for (Thread& t : block.threads) check_finished(t);
+      for (Thread& t : block.threads) finish(t);
       for (auto& [address, barrier] : block.mbarriers)
         if (!barrier.copies.empty()) fail(block.threads[0], "the block exits while a copy into its shared memory is in flight");
     }
@@ -61,7 +62,7 @@ class Scheduler {
     const Instruction& instruction = block.launch->code[t.pc++];
     if (int(t.registers[instruction.guard] & 1) == instruction.guard_negated) return;
     t.now = &instruction;
-    if (t.products_issued != t.products_retired) check_accumulators_untouched(t);
+    if (instruction.fragment_count && instruction.run != handle_wgmma) access_fragments(t);
     instruction.run(t);
   }
 
@@ -91,12 +92,13 @@ class Scheduler {
     fail(*first, message);
   }
 
-  static void check_finished(Thread& t) {
-    if (t.products_issued != block.threads[t.id / 128 * 128].products_issued)
+  static void finish(Thread& t) {
+    const Warp &warp = block.warps[t.warp()], &first = block.warps[t.warp() / kWarpgroup * kWarpgroup];
+    if (warp.products.operations.size() != first.products.operations.size())
       fail(t, "the warps of a warpgroup issue different numbers of wgmma");
-    t.bulk_stores.commit();
-    for (auto& group : t.bulk_stores.committed)
-      if (!group.empty()) fail(t, "the block exits while a bulk store still reads its shared memory");
+    if (!t.lane() && warp.register_counts != first.register_counts) fail(t, "the warps of a warpgroup do not execute the same setmaxnreg");
+    if (t.bulk_stores_read < t.bulk_stores.operations.size()) fail(t, "the block exits while a bulk store still reads its shared memory");
+    write_bulk_stores(t, t.bulk_stores_read);
   }
 
   int order_;

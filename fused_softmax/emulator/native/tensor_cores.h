@@ -1,6 +1,7 @@
 // mma.sync and wgmma on 16-bit inputs, summed in ordinary float32.
 #pragma once
 #include "copies.h"
+#include "fragments.h"
 #include "warp.h"
 
 constexpr int kRows = 16, kDepth = 16, kMaxColumns = 256;
@@ -101,35 +102,29 @@ HANDLER(wgmma) {
   Descriptor(t, t[b], t[last]).read(t, 0, columns, chunks, [&](int column, int k, float value) { product.b[k][column] = value; });
   product.multiply(columns);
 
+  Warp& warp = block.warps[t.warp()];
+  warp.products.operations.push_back(std::move(chunks));
   float sign = int(t[b + 2]) * int(t[b + 3]);
   FOR_LANES(lane, kAllLanes) {
     Thread& each = lanes[lane];
-    u32 number = ++each.products_issued;
-    each.written_by_product.resize(block.launch->register_count);
-    for (int i = 0; i < held; i++) {
-      float addend = each[b + 1] & 1 ? bit_cast<float>(each[i]) : 0;
-      each[i] = bit_cast<u32>(addend + sign * product.held_by(lane, i));
-      each.written_by_product[each.now->operands[i]] = number;
-    }
-    each.products.open.push_back([&each, number] { each.products_retired = number; });
+    hand_over_fragments(each, warp);
+    const bool accumulates = each[b + 1] & 1;
+    for (int i = 0; i < held; i++)
+      each[i] = bit_cast<u32>((accumulates ? bit_cast<float>(each[i]) : 0) + sign * product.held_by(lane, i));
   }
-  lanes[0].products.open.push_back([lanes, chunks = std::move(chunks)] {
-    for (u32 address : chunks) end_async_read(lanes[0], address, 16);
-  });
 }
 
-HANDLER(wgmma_commit_group) { t.products.commit(); }
+HANDLER(wgmma_fence) {
+  if (gather(t, kAllLanes)) block.warps[t.warp()].product_fences++;
+}
+
+HANDLER(wgmma_commit_group) {
+  if (gather(t, kAllLanes)) block.warps[t.warp()].products.commit();
+}
 
 HANDLER(wgmma_wait_group) {
-  if (Thread* lanes = gather(t, kAllLanes)) FOR_LANES(lane, kAllLanes) lanes[lane].products.wait(t[0]);
-}
-
-// Called before each instruction while a wgmma is in flight. A move only renames a register.
-inline void check_accumulators_untouched(Thread& t) {
-  const int* operands = t.now->operands;
-  if (t.now->run == handle_move) t.written_by_product[operands[0]] = t.written_by_product[operands[1]];
-  else if (t.now->run != handle_wgmma)
-    for (int i = 0; i < t.now->operand_count; i++)
-      if (t.written_by_product[operands[i]] > t.products_retired)
-        fail(t, "asynchronous data read before its wait: a wgmma accumulator");
+  if (!gather(t, kAllLanes)) return;
+  auto& products = block.warps[t.warp()].products;
+  for (const size_t count = products.before(t[0]); products.done < count; products.done++)
+    for (u32 address : std::exchange(products.operations[products.done], {})) end_async_read(t, address, kChunk);
 }

@@ -21,6 +21,7 @@ inline Thread* gather(Thread& t, u32 members) {
     if (lanes[lane].members != members || lanes[lane].now->run != t.now->run) return nullptr;
   warp.arrived &= ~members;
   warp.runnable |= members;
+  if (members == warp.alive) count_bank_conflicts(warp);
   return lanes;
 }
 
@@ -101,8 +102,10 @@ inline void move_matrices(Thread& t, bool store) {
   if (!lanes) return;
   int count = t.now->count, address = store ? 0 : count, first = store ? 2 : 0;
   u16* rows[kWarp];
-  for (int lane = 0; lane < 8 * count; lane++)
+  for (int lane = 0; lane < 8 * count; lane++) {
     rows[lane] = (u16*)(store ? write_shared : read_shared)(lanes[lane], lanes[lane].address(address), 16, 16);
+    note_banks(lanes[lane], lanes[lane].address(address), 16);
+  }
   for (int matrix = 0; matrix < count; matrix++)
     FOR_LANES(lane, kAllLanes) {
       auto element = [&](int half) -> u16& {

@@ -2,8 +2,10 @@
 
 import struct
 
+import pytest
 import torch
 
+from fused_softmax import EmulationError
 from fused_softmax.emulator.machine import ORDERS, Executable, Geometry, Schedule
 from fused_softmax.emulator.ptx import PtxKernel
 
@@ -40,3 +42,12 @@ def run_in_every_order(body, x=None, **options):
     first, *others = (run(body, x, order=order, **options) for order in ORDERS)
     assert all(torch.equal(first, other) for other in others)
     return first
+
+
+def check(correct, faulty, message, x=None, **options):
+    """The first program, if there is one, runs in every order, and the second is reported in every order."""
+    if correct:
+        run_in_every_order(correct, x, **options)
+    for order in ORDERS:
+        with pytest.raises(EmulationError, match=message):
+            run(faulty, x, order=order, **options)
