@@ -20,6 +20,7 @@ class Cluster:
         self.blocks, self._all_started = blocks, False
         T.import_source(_STORE_IN_PEER)
         T.evaluate(T.cluster_arrive_relaxed())
+        T.evaluate(T.pdl_sync())  # TileLang lets every cluster start before the previous kernel has finished
 
     def all_reduce(self, states: States, combine: Combine) -> None:
         """Each block has one state, in all its threads.

@@ -51,7 +51,7 @@ traffic: Counter[str] = Counter()  # the global bytes that all launches have mov
 class HostProgram:
     def __init__(self, translation: dict[str, Any]) -> None:
         self.parameters, self.calls = translation["parameters"], translation["calls"]
-        self.launch_tags = translation["launch_tags"]
+        self.launch_tags, self.programmatic = translation["launch_tags"], translation["programmatic"]
         self.executables = {
             name: Executable(PtxKernel(translation["ptx"], name)) for name in self.launch_tags
         }
@@ -61,7 +61,7 @@ class HostProgram:
         name, *operands = self.calls[-1]
         kernel, tags = self.executables[name].kernel, self.launch_tags[name]
         values = [operand[2] if operand[0] == "Constant" else 1 for operand in operands[-len(tags) :]]
-        geometry = _geometry(tags, values)
+        geometry = _geometry(tags, values, name in self.programmatic)
         return math.prod(geometry.block), kernel.shared_bytes(geometry.dynamic_shared_bytes)
 
     def run(self, gpu: Gpu, schedule: Schedule, arguments: Arguments) -> None:
@@ -78,7 +78,7 @@ class HostProgram:
                 executable = self.executables[name]
                 count = len(executable.kernel.params.variables)
                 values = [_evaluate(operand, variables) for operand in operands]
-                geometry = _geometry(self.launch_tags[name], values[count:])
+                geometry = _geometry(self.launch_tags[name], values[count:], name in self.programmatic)
                 check_launch(gpu, executable.kernel, geometry)
                 params = _pack(executable.kernel, operands, values)
                 traffic.update(
@@ -148,7 +148,7 @@ def _addresses(tensor: torch.Tensor) -> range:
     )
 
 
-def _geometry(tags: list[str], values: list[int]) -> Geometry:
+def _geometry(tags: list[str], values: list[int], programmatic: bool) -> Geometry:
     if unknown := set(tags) - {*_GEOMETRY_TAGS, *_CLUSTER_TAGS, _SHARED_TAG}:
         raise EmulationError(f"unsupported: the launch attributes {sorted(unknown)}")
     given = dict(zip(tags, values, strict=True))
@@ -156,7 +156,8 @@ def _geometry(tags: list[str], values: list[int]) -> Geometry:
     cluster, *other_axes = (given.get(tag, 1) for tag in _CLUSTER_TAGS)
     if other_axes != [1, 1]:
         raise EmulationError("unsupported: a cluster along y or z")
-    return Geometry(extents[:3], extents[3:], given.get(_SHARED_TAG, 0), cluster)
+    programmatic |= cluster > 1  # TileLang's runtime sets it for every cluster
+    return Geometry(extents[:3], extents[3:], given.get(_SHARED_TAG, 0), cluster, programmatic)
 
 
 def _pack(kernel: PtxKernel, operands: list[Expression], values: list[Any]) -> bytes:

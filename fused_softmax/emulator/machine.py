@@ -38,6 +38,7 @@ class Geometry:
     block: tuple[int, ...]
     dynamic_shared_bytes: int
     cluster: int = 1  # blocks, along x
+    programmatic: bool = False  # programmatic stream serialisation: it may overlap the previous kernel
 
 
 class _Instruction(ctypes.Structure):
@@ -64,6 +65,7 @@ class _Launch(ctypes.Structure):
         ("cluster", c_int64),
         ("shared_end", c_int64),
         ("local_bytes", c_int64),
+        ("programmatic", c_int64),
     )
 
 
@@ -112,6 +114,7 @@ class Executable:
             cluster=geometry.cluster,
             shared_end=self.kernel.shared.end + geometry.dynamic_shared_bytes,
             local_bytes=self.kernel.local.end,
+            programmatic=geometry.programmatic,
         )
         order, where = ORDERS.index(schedule.order), (c_int * 3)()
         for index in schedule.blocks(math.prod(geometry.grid) // geometry.cluster):

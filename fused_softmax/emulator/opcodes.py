@@ -75,6 +75,8 @@ _RULES = {
     "barrier.cluster.arrive.relaxed(?:.aligned)?": "cluster_arrive_relaxed",
     "barrier.cluster.wait(?:.acquire)?(?:.aligned)?": "cluster_wait",
     "mapa(?:.shared::cluster)?.u(?:32|64)": "map_to_peer",
+    "griddepcontrol.wait": "await_previous_kernel",
+    "griddepcontrol.launch_dependents": "nothing",
     "bar.warp.sync": "sync_warp",
     "shfl.sync.(?P<mode>up|down|bfly|idx).b32": "shuffle_{mode}",
     "vote.sync.(?P<mode>ballot|any|all).(?:b32|pred)": "vote_{mode}",

@@ -16,6 +16,10 @@ def translate(func: Any, arch: str) -> dict[str, Any]:
     options = cuda_options(func)
     # Line directives make the PTX refer to the Python source.
     lowered = lower_for_cuda(func, arch, {**options, "tl.emit_line_directives": True})
+    # TileLang's runtime makes launch attributes of a kernel's tags, and of two attributes read here.
+    kernels = {name.name_hint: kernel.attrs for name, kernel in lowered.device_mod.functions.items()}
+    if any(attributes.get("use_cooperative_groups") for attributes in kernels.values()):
+        raise EmulationError("unsupported: the launch attribute of a cooperative launch")
     source = _with_plain_paths(lowered.kernel_source)
     flags = nvcc.default_compile_options(list(options["tl.device_compile_flags"]))
     flags += ["--use_fast_math"] if options.get("tl.enable_fast_math") else []
@@ -30,9 +34,10 @@ def translate(func: Any, arch: str) -> dict[str, Any]:
         "parameters": [describe.parameter(func.buffer_map.get(p, p)) for p in func.params],
         "calls": describe.calls(host.body),
         "launch_tags": {
-            name.name_hint: [str(tag) for tag in kernel.attrs["tirx.kernel_launch_params"]]
-            for name, kernel in lowered.device_mod.functions.items()
+            name: [str(tag) for tag in attributes["tirx.kernel_launch_params"]]
+            for name, attributes in kernels.items()
         },
+        "programmatic": [name for name, attributes in kernels.items() if attributes.get("has_cuda_pdl_sync")],
     }
 
 

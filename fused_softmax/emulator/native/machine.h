@@ -50,6 +50,7 @@ struct Launch {  // mirrored
   u64* traffic;  // the bytes moved so far, for each tensor
   i64 region_count;
   i64 block[3], grid[3], cluster, shared_end, local_bytes;
+  i64 programmatic;  // it may start before the previous kernel of the stream has finished
 };
 
 struct Fault {
@@ -82,6 +83,7 @@ struct Thread {
   std::vector<u32> written_by_product;  // per register, the number of the last wgmma to write it
   u32 products_issued = 0, products_retired = 0;
   u32 cluster_arrivals = 0, cluster_waits = 0;
+  bool awaited_previous_kernel = false;
   Backlog::Group peer_accesses;
 
   int warp() const { return id / kWarp; }

@@ -8,7 +8,16 @@ inline void check_aligned(Thread& t, u64 address, u64 alignment, const char* spa
                 std::to_string(alignment));
 }
 
+HANDLER(await_previous_kernel) { t.awaited_previous_kernel = true; }
+
+inline void check_previous_kernel_done(Thread& t) {
+  if (block.launch->programmatic && !t.awaited_previous_kernel)
+    fail(t, "race with the previous kernel: this launch has programmatic stream serialisation, as every cluster's does, "
+            "and global memory is used before griddepcontrol.wait (T.pdl_sync)");
+}
+
 inline u8* global_bytes(Thread& t, u64 address, u64 size, u64 alignment) {
+  check_previous_kernel_done(t);
   check_aligned(t, address, alignment, "global");
   const u64* region = block.launch->regions;
   for (int i = 0; i < block.launch->region_count; i++, region += 2)

@@ -1,4 +1,4 @@
-"""Each rule of clusters is broken on purpose, and must be caught."""
+"""Each rule of clusters and of launch attributes is broken on purpose, and must be caught."""
 
 import pytest
 import tilelang.language as T
@@ -22,6 +22,8 @@ def pass_around(args):
         T.import_source(PEER)
         thread, shared = T.get_thread_binding(), T.alloc_shared((2, 64), "float32")
         other, value = 1 - T.block_rank_in_cluster() + 2 * (args.bug == 4), T.alloc_var("float32")
+        if args.bug != 6:
+            T.pdl_sync()
         shared[0, thread] = args.x[block * 64 + thread]
         if args.bug != 0:
             T.cluster_sync()
@@ -55,6 +57,7 @@ def test_blocks_reach_their_own_clusters_memory(schedule):
         (4, 3, "exits while a peer uses its shared memory"),
         (4, 4, "the cluster has no block"),
         (4, 5, "twice, with no wait between"),
+        (4, 6, "race with the previous kernel"),
         (3, -1, "the grid must be whole clusters"),
     ],
 )
@@ -62,3 +65,47 @@ def test_a_bug_is_caught_under_every_schedule(blocks, bug, message):
     for schedule in ("forward", "reverse", "random"):
         with emulate("sm_90a", schedule=schedule), pytest.raises(EmulationError, match=message):
             launch(pass_around, torch.zeros(256), blocks, bug)
+
+
+@program({"x": T.Tensor((64,), "float32"), "bug": T.int32()}, UNGUARDED)
+def add_one(args):
+    """It has no cluster, and the wait alone makes its launch programmatic."""
+    with T.Kernel(1, threads=64):
+        thread, step = T.get_thread_binding(), T.alloc_var("float32", init=1)
+        if args.bug == 0:
+            step = args.x[thread]
+        if args.bug == 1:
+            args.x[thread] = 0
+        if args.bug != 2 or thread < 32:
+            T.pdl_sync()
+        args.x[thread] += step
+
+
+def test_every_thread_waits_for_the_previous_kernel_before_it_reads_or_writes():
+    with emulate("sm_90a"):
+        launch(add_one, x := torch.zeros(64), -1)
+        assert (x == 1).all()
+        for bug in range(3):
+            with pytest.raises(EmulationError, match="race with the previous kernel"):
+                launch(add_one, x, bug)
+
+
+def test_a_cluster_is_launched_programmatically_though_it_never_waits():
+    @program({"x": T.Tensor((64,), "float32")}, UNGUARDED)
+    def fill(args):
+        with T.Kernel(2, threads=32, cluster_dims=2) as block:
+            args.x[block * 32 + T.get_thread_binding()] = 1
+
+    with emulate("sm_90a"), pytest.raises(EmulationError, match="race with the previous kernel"):
+        launch(fill, torch.zeros(64))
+
+
+def test_a_launch_attribute_that_is_not_modelled_is_refused():
+    @program({"x": T.Tensor((32,), "float32")}, UNGUARDED)
+    def fill(args):
+        with T.Kernel(1, threads=32):
+            args.x[T.get_thread_binding()] = 1
+            T.sync_grid()
+
+    with emulate("sm_90a"), pytest.raises(EmulationError, match="attribute of a cooperative launch"):
+        launch(fill, torch.zeros(32))

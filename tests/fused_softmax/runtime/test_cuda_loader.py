@@ -8,6 +8,7 @@ from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_uint, c_uint64, c_void
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ import torch
 import attention
 import fused_softmax
 from fused_softmax.emulator import context, driver
-from fused_softmax.emulator.machine import Geometry, Schedule
+from fused_softmax.emulator.machine import Executable, Geometry, Schedule
 from fused_softmax.runtime.cxx import build_library
 from fused_softmax.runtime.targets import Gpu, cpu_stand_in
 from tests.support import ROOT, python, usually
@@ -29,7 +30,7 @@ def on_launch(name, geometry, values):
     params = bytearray(executable.kernel.params.end)
     for index, (address, size) in enumerate(executable.kernel.params.variables):
         params[address : address + size] = ctypes.string_at(values[index], size)
-    shape = Geometry(tuple(geometry[:3]), tuple(geometry[3:6]), geometry[6], geometry[7])
+    shape = Geometry(tuple(geometry[:3]), tuple(geometry[3:6]), geometry[6], geometry[7], bool(geometry[8]))
     executable.run(shape, bytes(params), [range(2**63)], Schedule())
     running["launched"] = True
     return 0
@@ -72,12 +73,17 @@ class FakeGpu(Gpu):
         return kernel
 
 
-def calls():
+def calls(arch):
     torch.manual_seed(0)
     x, q = torch.randn(9, 1000), torch.randn(2, 150, 2, 64, dtype=torch.bfloat16)
     yield fused_softmax.softmax(x.repeat(1, 50).bfloat16()[:2])  # a cluster, where there are any
     yield attention.flash_attn_func(q, q[:, :99, :1], q[:, 1:100, 1:], causal=True)
     yield fused_softmax.softmax(x)
+    if arch == "sm_90a":
+        from tests.fused_softmax.emulator.test_clusters import add_one  # it imports TileLang
+
+        fused_softmax.launch(add_one, ones := torch.zeros(64), -1)
+        yield ones
     yield fused_softmax.softmax(x[:1])
     yield fused_softmax.softmax(x[0].expand(3, -1))
     yield fused_softmax.softmax(x.double(), scale=0.1, mask=x[0] > 0, causal=True)
@@ -93,15 +99,22 @@ def calls():
 
 
 def main(arch, which):
-    count = {"few": 3, "all": None}[which]
+    count = {"few": 4, "all": None}[which]
     fake = build_library('#include "driver.h"', Path(__file__).parent / "fake_driver", [])
     ctypes.CDLL(fake._name, ctypes.RTLD_GLOBAL)
     for name, callback in [("on_launch", on_launch), ("on_tensor_map", on_tensor_map)]:
         c_void_p.in_dll(fake, name).value = ctypes.cast(callback, c_void_p).value
+
+    def results_and_launches():
+        with mock.patch.object(Executable, "run", autospec=True, side_effect=Executable.run) as run:
+            return list(islice(calls(arch), count)), [call.args[1] for call in run.call_args_list]
+
     with fused_softmax.emulate(arch):
-        expected = list(islice(calls(), count))
+        expected, expected_launches = results_and_launches()
     cpu_stand_in.set(FakeGpu.named(arch))
-    assert all(map(torch.equal, islice(calls(), count), expected))
+    results, launches = results_and_launches()
+    assert launches == expected_launches
+    assert all(map(torch.equal, results, expected))
 
 
 @pytest.mark.skipif(torch.version.cuda is not None, reason="this PyTorch loads the real CUDA runtime first")

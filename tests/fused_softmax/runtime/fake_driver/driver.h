@@ -1,5 +1,7 @@
 // As much of the CUDA driver as TileLang's runtime calls. Launches and tensor maps go to Python.
 #include <cstdint>
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
 
 struct Attribute {
@@ -14,7 +16,7 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 
-constexpr int kMostSharedBytes = 8, kClusterShape = 4;  // as the driver numbers these attributes
+constexpr int kMostSharedBytes = 8, kClusterShape = 4, kProgrammaticSerialisation = 6;  // as in cuda.h
 
 struct Function {
   char* name;
@@ -44,10 +46,16 @@ int cuModuleGetFunction(Function** function, void*, const char* name) {
 
 int cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** params, void**) {
   if (config->geometry[6] > function->shared_limit) return 1;
-  unsigned geometry[8] = {0, 0, 0, 0, 0, 0, 0, 1};  // and the blocks of a cluster
+  unsigned geometry[9] = {0, 0, 0, 0, 0, 0, 0, 1, 0};  // then the blocks of a cluster, and the serialisation
   memcpy(geometry, config->geometry, sizeof config->geometry);
-  for (unsigned i = 0; i < config->attribute_count; i++)
-    if (config->attributes[i].id == kClusterShape) geometry[7] = config->attributes[i].value[0];
+  for (unsigned i = 0; i < config->attribute_count; i++) {
+    const Attribute& attribute = config->attributes[i];
+    if (attribute.id != kClusterShape && attribute.id != kProgrammaticSerialisation) {
+      fprintf(stderr, "the emulator does not model launch attribute %d\n", attribute.id);
+      exit(1);
+    }
+    geometry[attribute.id == kClusterShape ? 7 : 8] = attribute.value[0];
+  }
   return on_launch(function->name, geometry, params);
 }
 
