@@ -40,6 +40,7 @@ class Geometry:
     block: tuple[int, ...]
     dynamic_shared_bytes: int
     cluster: int = 1  # blocks, along x
+    programmatic: bool = False  # programmatic stream serialisation: it may overlap the previous kernel
 
 
 class _Instruction(ctypes.Structure):
@@ -71,6 +72,7 @@ class _Launch(ctypes.Structure):
         ("fragment_count", c_int64),
         ("launch_registers", c_int64),
         ("bank_conflicts", POINTER(c_int64)),
+        ("programmatic", c_int64),
     )
 
 
@@ -127,6 +129,7 @@ class Executable:
             fragment_count=len(self._fragments),
             launch_registers=self._launch_registers,
             bank_conflicts=by_line,
+            programmatic=geometry.programmatic,
         )
         order, where = ORDERS.index(schedule.order), (c_int * 3)()
         for index in schedule.blocks(math.prod(geometry.grid) // geometry.cluster):

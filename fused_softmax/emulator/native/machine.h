@@ -57,6 +57,7 @@ struct Launch {  // mirrored
   i64 fragment_count;
   i64 launch_registers;  // what each thread has before any setmaxnreg; 0 if ptxas cannot tell
   i64* bank_conflicts;   // by source line, from -1 for no access; null unless they are counted
+  i64 programmatic;      // it may start before the previous kernel of the stream has finished
 };
 
 struct Fault {
@@ -119,6 +120,7 @@ struct Thread {
   std::vector<Fragment> fragments;
   u32 cluster_arrivals = 0, cluster_waits = 0;
   Backlog peer_accesses;
+  bool awaited_previous_kernel = false;
 
   int warp() const { return id / kWarp; }
   int lane() const { return id % kWarp; }

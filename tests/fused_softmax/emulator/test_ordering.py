@@ -25,6 +25,7 @@ STEPS = {
     "sync": "bar.sync 0;",
     "sync_1": "bar.sync 1, 96;",
     "pass_1": "bar.arrive 1, 96;",
+    "pair_1": "bar.sync 1, 64;",
 }
 
 
@@ -89,6 +90,7 @@ def test_a_bulk_store_writes_what_it_read_by_the_exit():
     ("correct", "faulty", "message"),
     [
         ("0:pass_1 12:sync_1 sync 0:pass_1 12:sync_1", "0:pass_1 0:pass_1 sync 1:sync_1", "arrives twice"),
+        ("0:pass_1 sync 12:sync_1", "0:pass_1 sync 12:pair_1", "two thread counts at once"),
         ("01:pass_1 0:sync_1", "0:pass_1 0:sync_1", "deadlock"),  # as in FlashAttention 4's epilogue
         ("0:pass_1", "0:sync_1", "deadlock"),  # its ping-pong also ends on an arrival that nobody awaits
         ("arrive await_0 sync arrive", "arrive sync arrive", "before any wait has seen its previous phase"),
@@ -96,6 +98,11 @@ def test_a_bulk_store_writes_what_it_read_by_the_exit():
 )
 def test_the_phases_of_a_barrier(correct, faulty, message):
     check_steps(correct, faulty, message)
+
+
+def test_an_mbarrier_takes_no_more_arrivals_than_it_expects():
+    code = "mbarrier.init.shared.b64 [tile], 2; mbarrier.arrive.shared.b64 _, [tile], {};"
+    check(code.format(2), code.format(3), "more threads arrive", threads=1)
 
 
 def test_a_barrier_counts_warps():
