@@ -86,6 +86,7 @@ _RULES = {
     "barrier.cluster.arrive.relaxed(?:.aligned)?": "cluster_arrive_relaxed",
     "barrier.cluster.wait(?:.acquire)?(?:.aligned)?": "cluster_wait",
     "mapa(?:.shared::cluster)?.u(?:32|64)": "map_to_peer",
+    "st.async(?:.weak)?.shared::cluster.COMPLETE.(?P<type>[bf](?:32|64))": "store_async",
     "griddepcontrol.wait": "await_previous_kernel",
     "griddepcontrol.launch_dependents": "nothing",
     "bar.warp.sync": "sync_warp",

@@ -66,6 +66,26 @@ HANDLER(exit) {
   if (t.cluster_arrivals == cluster.completed.size()) pass_cluster_barrier();
 }
 
+// Operands: destination, value, mbarrier. The value lands at once, but only a wait on the mbarrier may see it.
+HANDLER(store_async) {
+  const u32 destination = t.address(0), mbarrier = t.address(3), size = t.now->type.bits / 8;
+  const u32 address = low_bits(destination, kRankShift), mapped = destination >> kRankShift;
+  const u64 value = t[2];
+  if (mbarrier >> kRankShift != mapped) fail(t, "st.async's destination and mbarrier are in different blocks");
+  if (!t.cluster_waits) fail(t, "a peer's shared memory is used before a cluster barrier shows that it has started");
+  switch_to(mapped ? mapped - 1 : t.rank);
+  if (!block.alive) fail(t, "a block exits while a peer uses its shared memory");
+  auto found = block.mbarriers.find(low_bits(mbarrier, kRankShift));
+  if (found == block.mbarriers.end()) fail(t, "an mbarrier is used before its initialisation");
+  MBarrier& barrier = found->second;
+  begin_async_write(t, address, size, size);
+  std::memcpy(&block.shared[address], &value, size);
+  mark_written(address, size, barrier.agent);
+  barrier.arriving[barrier.agent] = block.time++;
+  update(t, barrier, 0, -int(size));
+  switch_to(t.rank);
+}
+
 HANDLER(map_to_peer) {
   if (u32(t[2]) >= cluster.blocks.size()) fail(t, "out-of-bounds access: the cluster has no block " + std::to_string(u32(t[2])));
   t[0] = (t[1] & ~(u64(0xff) << kRankShift)) | u64(u32(t[2]) + 1) << kRankShift;
