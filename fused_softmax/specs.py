@@ -110,3 +110,5 @@ class CudaRows(RowKernel):
     bounds: str  # which tiles test for the end of the row: "none", all ("masked") or the last ("branched")
     peels: bool = False  # rows begin or end inside a vector, and those few elements move one to a lane
     cluster: int = 1  # the blocks that share a row, with one tile each
+    flat: bool = False  # the outer and inner axes have size 1, so a block finds its rows without dividing
+    resident: int = 1  # ptxas leaves registers for this many blocks on a processor

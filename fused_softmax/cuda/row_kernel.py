@@ -7,10 +7,12 @@ from typing import Any
 import tilelang.language as T
 
 from fused_softmax.blocks.collectives import all_reduce, exclusive_scan
+from fused_softmax.blocks.lanes import WARP
 from fused_softmax.blocks.reducers import Reducer
-from fused_softmax.blocks.scalars import all_of, quotient
+from fused_softmax.blocks.scalars import all_of
 from fused_softmax.blocks.states import State, States, choose
-from fused_softmax.cuda.cluster import Cluster
+from fused_softmax.cuda.arithmetic import UNPACK_SOURCE, combine_of, unpacked
+from fused_softmax.cuda.exchange import EXCHANGE_SOURCE, Exchange
 from fused_softmax.cuda.seating import Seating, Stretch
 from fused_softmax.engine.operands import Operands, block_count, parameters
 from fused_softmax.engine.operations import operation_for
@@ -25,12 +27,15 @@ def row_kernel(spec: CudaRows) -> PrimFunc:
     options = {
         "tl.disable_safe_memory_legalize": True,  # the walk checks its own bounds
         "tl.disable_shared_memory_reuse": spec.cluster > 1,  # a peer may write before its turn here
+        "tl.disable_buffer_init_check": spec.cluster > 1,  # it does not see what peers write
     }
 
     @program(parameters(spec), options)
     def row_kernel(args: Any) -> None:
         blocks = T.cast(block_count(spec, args), "int32")
         with T.Kernel(blocks, threads=spec.tile.threads, cluster_dims=spec.cluster) as block:
+            if spec.resident > 1:
+                T.annotate_min_blocks_per_sm(spec.resident)
             _Registers(spec, args, block).run()
 
     return row_kernel
@@ -42,17 +47,20 @@ class _Registers(Walk):
         self.spec, self.seating = spec, Seating(spec, T.get_thread_binding())
         self.slots, self.lanes, self.place = self.seating.slots, spec.tile.lanes, self.seating.place
         self.tile_cols, self._masked = spec.tile.cols, spec.bounds == "masked"
-        self._rows = self.operands.row_count
+        self._rows = self.operands.row_count if spec.tile.rows > 1 else 1
         self._registers = self.seating.registers + spec.peels
         self._kept = T.alloc_local((self._registers,), self.dtype) if self.keeps else None
-        self._cluster = Cluster(spec.cluster) if spec.cluster > 1 else None
+        # Each warp then reduces its share of the row alone, and they meet once.
+        holds_row = self.task.rereads and not (spec.streams or spec.across) and spec.phase == "whole"
+        self._exchange = Exchange(spec) if holds_row and self.slots == 1 and self.lanes > WARP else None
+        T.import_source(UNPACK_SOURCE + EXCHANGE_SOURCE * (spec.cluster > 1))  # a kernel can import only once
 
     def each_slot(self) -> Any:
         return T.unroll(self.slots)
 
     def row(self, slot: Expr) -> tuple[Expr, Expr]:
         row = self.seating.row(slot)
-        return self.operands.first_row + T.min(row, self._rows - 1), row < self._rows
+        return self.operands.first_row + T.min(row, self._rows - 1), self._has_row(row)
 
     def visit_piece(self, start: Expr, count: Expr, visit: Callable[[], None]) -> None:
         if self.spec.bounds != "branched":
@@ -76,17 +84,25 @@ class _Registers(Walk):
         return states
 
     def join_lanes(self, reducer: Reducer, shares: States) -> None:
-        all_reduce(shares, reducer.combine, self.lanes, self.seating.stride)
-        if self._cluster:
-            self._cluster.all_reduce(shares, reducer.combine)
+        all_reduce(shares, combine_of(reducer), WARP if self._exchange else self.lanes, self.seating.stride)
+
+    def conclude(self, states: States | None) -> States:
+        operation = self.operation
+        if not (self._exchange and operation.reducer and states):
+            return super().conclude(states)
+        totals = super().conclude(self._exchange.all_reduce(operation.reducer, states[0]))
+        if self.keeps:
+            totals[0] = operation.rescaled(totals[0], states[0])
+        return totals
 
     def write(self, result: Callable[[Element], Expr]) -> None:
         buffer = self.operands.buffer("out")
+        again = "grad" in self.task.inputs and self.seating.registers > 32  # too many to keep as float32
 
         def store(first: Expr, width: int, offset: Expr, exists: Expr) -> None:
             raw = T.alloc_local((width,), buffer.dtype)
             with T.unroll(width) as i:
-                T.buffer_store(raw, narrowed(result(self._element(first + i)), buffer.dtype), [i])
+                T.buffer_store(raw, narrowed(result(self._element(first + i, again)), buffer.dtype), [i])
             with when(exists), T.vectorized(width) as i:
                 T.buffer_store(buffer, raw[i], [offset + i])
 
@@ -108,11 +124,11 @@ class _Registers(Walk):
 
     def _load(self, name: str) -> Buffer:
         buffer = self.operands.buffer(name)
-        raw = T.alloc_local((self._registers,), buffer.dtype)
+        raw = T.alloc_local((self._registers + self._registers % 2,), buffer.dtype)  # whole pairs
+        with T.unroll(raw.shape[0]) as i:
+            T.buffer_store(raw, T.cast(0 if name == "mask" else self.operation.padding or 0, raw.dtype), [i])
 
         def load(first: Expr, width: int, offset: Expr, exists: Expr) -> None:
-            with T.unroll(width) as i:
-                T.buffer_store(raw, T.cast(0, raw.dtype), [first + i])
             with when(exists), T.vectorized(width) as i:
                 T.buffer_store(raw, buffer[offset + i], [first + i])
 
@@ -124,18 +140,24 @@ class _Registers(Walk):
         with T.unroll(self._registers) as register:
             element = self._element(register)
             terms = tuple(map(T.bind, term(element)))
-            terms = choose(self._stretch.has(register), terms, reducer.identity)
-            states[element.slot] = reducer.combine(states[element.slot], terms)
+            if self.operation.padding is None:
+                terms = choose(self._stretch.has(register), terms, reducer.identity)
+            states[element.slot] = combine_of(reducer)(states[element.slot], terms)
         return states
 
-    def _element(self, register: Expr) -> Element:
+    def _has_row(self, row: Expr) -> Expr:
+        return self.spec.tile.rows == 1 or row < self._rows
+
+    def _element(self, register: Expr, again: bool = False) -> Element:
         row, column = self._stretch.position(register)
 
         def read(name: str) -> Expr:
             if name == "causal":
                 return self._beyond(row, column)
-            raw = self._raw[name][register]
-            return raw if name == "mask" else widened(raw, self.dtype)
+            raw = self._raw[name]
+            if raw.dtype == "bfloat16" and name in self.spec.aligned:
+                return T.cast(unpacked(raw, register, again), self.dtype)
+            return raw[register] if name == "mask" else widened(raw[register], self.dtype)
 
         place = (self._kept, register) if self.keeps else None
         slot = self.seating.slot(register) if self.slots > 1 else 0
@@ -147,18 +169,24 @@ class _Registers(Walk):
         steps = [operands.stride(name, "row"), operands.stride(name, "column")]
         if name in spec.aligned:
             width = math.gcd(spec.vector, VECTOR_BYTES // operands.buffer(name).dtype.bytes)
-            if not spec.peels:  # shows TileLang the alignment
-                steps = [settled(quotient(step, width)) * width for step in steps]
+            if not spec.peels:
+                steps = [_multiple_of(width, step) for step in steps]
             steps[0 if spec.across else 1] = 1
         own_row, own_column = stretch.position(0)
         row_start = operands.offset(name, operands.first_row, self.start) + own_row * steps[0]
-        corner = settled(quotient(row_start + own_column * steps[1], width)) * width
-        with T.unroll(self.seating.registers // width) as vector:
-            first = vector * width
-            rows, columns = self.seating.from_first(first)
-            exists = all_of(own_row + rows < self._rows, stretch.has(first))
-            move(first, width, corner + rows * steps[0] + columns * steps[1], exists)
-        if spec.peels:
-            last = self.seating.registers
-            offset = row_start + stretch.position(last)[1] * steps[1]
-            move(last, 1, offset, all_of(own_row < self._rows, stretch.has(last)))
+        corner = _multiple_of(width, row_start + own_column * steps[1])
+        # Under a test of its own, each vector would have its address worked out anew.
+        with when(self._has_row(own_row)):
+            with T.unroll(self.seating.registers // width) as vector:
+                first = vector * width
+                rows, columns = self.seating.from_first(first)
+                exists = all_of(self.slots == 1 or self._has_row(own_row + rows), stretch.has(first))
+                move(first, width, corner + rows * steps[0] + columns * steps[1], exists)
+            if spec.peels:
+                last = self.seating.registers
+                move(last, 1, row_start + stretch.position(last)[1] * steps[1], stretch.has(last))
+
+
+def _multiple_of(width: int, offset: Expr) -> Expr:
+    """Shows TileLang that an offset is aligned to `width`, which is a power of two."""
+    return settled(offset >> width.bit_length() - 1) * width

@@ -46,12 +46,17 @@ class Operands:
     def __init__(self, spec: RowKernel, args: Any, block: Expr) -> None:
         self.args, self._causal = args, spec.task.causal
         self.part, self.first_column, self.stop_column = 0, T.int64(0), args.cols
-        if spec.phase != "whole" or (isinstance(spec, CudaRows) and spec.cluster > 1):
-            self.part, block = _peel(block, args.copies)
+        cluster, flat = (spec.cluster, spec.flat) if isinstance(spec, CudaRows) else (1, False)
+        if spec.phase != "whole" or cluster > 1:
+            self.part, block = (
+                (block % cluster, block // cluster) if cluster > 1 else _peel(block, args.copies)
+            )
             self.first_column = settled(self.part * T.cast(args.part_cols, "int64"))
             self.stop_column = settled(T.min(self.first_column + args.part_cols, args.cols))
-        tile, self._matrix = _peel(block, tiles_in(args.rows, _tile_rows(spec, args)))
-        self._inner, self._outer = _peel(self._matrix, args.inners)
+        tile, self._matrix, self._inner, self._outer = block, 0, 0, 0
+        if not flat:
+            tile, self._matrix = _peel(block, tiles_in(args.rows, _tile_rows(spec, args)))
+            self._inner, self._outer = _peel(self._matrix, args.inners)
         self.first_row = settled(T.cast(tile, "int64") * _tile_rows(spec, args))
         self.row_count = settled(T.cast(T.min(args.rows - self.first_row, _tile_rows(spec, args)), "int32"))
 

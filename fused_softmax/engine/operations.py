@@ -50,6 +50,7 @@ class Softmax(Operation):
         self.reducer: MaxAndSum = MaxAndSum(self.dtype)
         self.log = self.task.op == "log_softmax"
         self.keeps = not self.log
+        self.padding = None if "scale" in self.task.scalars else -math.inf  # a scale may be 0 or negative
 
     def value(self, element: Element) -> Expr:
         task, score, constant = self.task, element["x"], self.reducer.constant
@@ -79,6 +80,9 @@ class Softmax(Operation):
         normaliser = self.reducer.normaliser(total, empty_is_nan)
         return shift, normaliser * row["factor"] if "factor" in self.task.dtypes else normaliser
 
+    def rescaled(self, totals: State, share: State) -> State:
+        return totals[0], totals[1] * self.reducer.weight(share[0], totals[0])
+
     def result(self, element: Element, totals: State) -> Expr:
         if self.log:  # in two steps, because a large shift would swallow the logarithm
             return T.bind(self.value(element) - totals[0]) - totals[1]
@@ -89,6 +93,8 @@ class Softmax(Operation):
 
 class SoftmaxBackward(Operation):
     """`x` is the forward result."""
+
+    padding = 0.0
 
     def __init__(self, spec: RowKernel, args: Any) -> None:
         super().__init__(spec, args)

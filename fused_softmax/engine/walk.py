@@ -68,6 +68,7 @@ class Operation(ABC):
 
     reducer: Reducer | None
     keeps = False  # where an element has a kept value, `result` needs nothing else
+    padding: float | None = None  # an element whose inputs all have this value changes no state
 
     def __init__(self, spec: RowKernel, args: Any) -> None:
         self.task, self.args, self.dtype = spec.task, args, spec.task.accumulator
@@ -78,6 +79,10 @@ class Operation(ABC):
     @abstractmethod
     def conclude(self, row: Row, state: State) -> State:
         """Writes the row's own results, and returns what `result` needs."""
+
+    def rescaled(self, totals: State, share: State) -> State:
+        """The totals for values that were kept when only a share of the row had been reduced."""
+        return totals
 
     def result(self, element: Element, totals: State) -> Expr:
         raise NotImplementedError(f"{self.task.op} has no result for each element")
@@ -122,6 +127,9 @@ class Walk(ABC):
         """Turns each lane's share into the whole. A thread that has its rows to itself has it already."""
         return
 
+    def conclude(self, states: States | None) -> States:
+        return self.map(lambda slot: self.operation.conclude(self._row(slot), states[slot] if states else ()))
+
     def map(self, function: Callable[[Expr], State]) -> States:
         with self.each_slot() as slot:
             state = function(slot)
@@ -140,9 +148,7 @@ class Walk(ABC):
         elif self.task.scans and reducer and states:
             self._each_piece(lambda: self.scan(reducer, states))
         else:
-            totals = self.map(
-                lambda slot: operation.conclude(self._row(slot), states[slot] if states else ())
-            )
+            totals = self.conclude(states)
             if self.task.writes_elements:
                 self._each_piece(lambda: self.write(lambda e: operation.result(e, totals[e.slot])))
 

@@ -15,24 +15,22 @@ _REGISTERS = 64  # for a thread's elements: half of what it has in a block of 51
 _BLOCKS_PER_PROCESSOR = 4  # which share its shared memory
 _ENOUGH_BLOCKS = 256  # two for each processor of an H100
 _NARROWEST_PEELED = 129  # its tile has a lane for each element of two vectors
-# (most blocks, widest tile), best first. Narrow blocks share a processor, so that one loads while another
-# reduces, and a GPU has room for few clusters of 16.
-_CLUSTERS = ((8, 8192), (8, 16384), (8, 32768), (16, 32768))
+_SHARING_THREADS = 256  # two such blocks fit a processor, so that one loads while the other reduces
 _LANES = {"thread": (1,), "warp": (2, 4, 8, 16, 32), "block": (64, 96, 128, 160, 192, 256, 320, 384, 512)}
-_WIDTH_CLASSES = (8, 32, *(2**power for power in range(7, 16)))
+_WIDTH_CLASSES = sorted((8, 32, *(2**power for power in range(7, 16)), 6144, 10240, 12288, 14336))
 _EXACT_WIDTHS = sorted(factor * 2**power for factor in (2, 3, 5) for power in range(5, 15))
 
 
 class _Preference(NamedTuple):
     elements: int = 0  # for a thread; 0 follows the width
-    widest: int = _WIDTH_CLASSES[-1]  # of a block's tiles
+    widest: int = 0  # of a block's tiles; 0 follows the budgets
 
 
 # The tuner's candidates. Tables store these names.
 PREFERENCES = {
     "usual": _Preference(),
-    **{f"{count} to a thread": _Preference(elements=count) for count in (16, 64)},
-    **{f"{cols} to a block": _Preference(widest=cols) for cols in (8192, 16384)},
+    **{f"{count} to a thread": _Preference(elements=count) for count in (16, 32, 64)},
+    **{f"{cols} to a block": _Preference(widest=cols) for cols in (8192, 16384, 32768)},
 }
 
 
@@ -58,8 +56,8 @@ def choose(
     search = _Search(task, geometry, gpu, gpu.choose(case, PREFERENCES), across, layout, *vectors)
 
     whole = search.best(forced.strategy)
-    wants_cluster = whole.kernel.streams and task.rereads and layout == "coalesced" and not across
-    if wants_cluster and forced.strategy in (None, "block") and (clustered := search.clustered()):
+    may_cluster = task.rereads and layout == "coalesced" and not across and forced.strategy in (None, "block")
+    if may_cluster and not search.suits_a_block(whole) and (clustered := search.clustered()):
         return clustered
     parts = 2 * _ENOUGH_BLOCKS // whole.blocks(geometry)
     pays = parts > 2 and geometry.cols > 3 * whole.cols
@@ -110,29 +108,52 @@ class _Search:
         bounds = "none" if self.geometry.cols % tile.cols == 0 else "branched" if streams else "masked"
         access = (self.layout, self.vector, self.aligned, "masked" if self.peels else bounds, self.peels)
         kernel = CudaRows(self.task, self.across, streams, "whole", tile, *access)
+        kernel = replace(kernel, flat=self._is_flat, resident=1 if streams else self._resident(tile))
         span = tile.threads if self.across else tile.lanes
         scope = "thread" if tile.lanes == 1 else "warp" if span <= _WARP else "block"
         return Tiling(scope, kernel, tile.rows, tile.cols)
 
     def clustered(self) -> Tiling | None:
         """Equal parts of the row, one for each of the fewest blocks that hold it."""
-        cols = self.geometry.cols
-        for most, widest in _CLUSTERS:
-            for blocks in (2**power for power in range(1, min(most, self.gpu.cluster).bit_length())):
-                share = tiles_in(cols, blocks * self.vector) * self.vector
-                part = replace(self, geometry=replace(self.geometry, cols=share)).best("block")
-                assert isinstance(part.kernel, CudaRows)
-                if share <= part.cols <= widest and part.rows == 1:
-                    bounds = part.kernel.bounds if share * blocks == cols else "masked"
-                    return replace(
-                        part, kernel=replace(part.kernel, cluster=blocks, bounds=bounds), part_cols=share
-                    )
-        return None
+        cols, clusters = self.geometry.cols, []
+        for blocks in (2**power for power in range(1, self.gpu.cluster.bit_length())):
+            share = tiles_in(cols, blocks * self.vector) * self.vector
+            part = replace(self, geometry=replace(self.geometry, cols=share)).best("block")
+            assert isinstance(part.kernel, CudaRows)
+            if share <= part.cols and part.rows == 1:
+                bounds = part.kernel.bounds if share * blocks == cols else "masked"
+                kernel = replace(part.kernel, cluster=blocks, bounds=bounds)
+                clusters.append(replace(part, kernel=kernel, part_cols=share))
+        return max(clusters, key=self.suits_a_block, default=None)
+
+    def suits_a_block(self, tiling: Tiling) -> bool:
+        """Whether it holds its columns at once and, unless a width is preferred, leaves room for another."""
+        assert isinstance(tiling.kernel, CudaRows)
+        leaves_room = tiling.kernel.tile.threads <= _SHARING_THREADS
+        return not tiling.kernel.streams and (leaves_room or self.prefers.widest > 0)
+
+    def _resident(self, tile: TileShape) -> int:
+        """Left alone, ptxas takes a few registers too many for the fullest tiles, and a block fewer fits."""
+        task, operands = self.task, set(self.task.dtypes)
+        is_plain = operands == set(self.aligned) <= {"x", "grad", "out"} and not (task.scalars or task.causal)
+        is_half = set(task.dtypes.values()) in ({"bfloat16"}, {"float16"})
+        if not (is_plain and is_half and task.rereads and tile.rows * tile.cols > 48 * tile.threads):
+            return 1
+        return (512 if "grad" in operands else 768) // tile.threads  # with 128 or 80 registers each
+
+    @property
+    def _is_flat(self) -> bool:
+        """Not where the batch size would decide it, and so compile another kernel."""
+        broadcasts = self.task.causal or bool({"mask", "bias"} & set(self.task.dtypes))
+        return self.geometry.all_rows == self.geometry.rows and not (self.across or broadcasts)
 
     def _fits(self, tile: TileShape) -> bool:
         task = self.task
         words = 2 if task.accumulator == "float64" else 1
         registers = tile.rows * tile.cols // tile.threads * words * (len(task.inputs) + task.scans)
+        in_pairs = all(task.dtypes[name] == "bfloat16" and name in self.aligned for name in task.inputs)
+        if in_pairs and "grad" in task.inputs:  # a gradient's inputs stay as they were loaded
+            registers //= 2
         partials = tile.rows * (tile.lanes - 1 if self.across else tile.lanes // _WARP)
         shared = partials * task.state_size * 4 * words
         return registers <= _REGISTERS and shared <= self.gpu.shared_bytes // _BLOCKS_PER_PROCESSOR
@@ -141,17 +162,23 @@ class _Search:
         choices = _LANES.get(strategy or "") or sum(_LANES.values(), ())
         slots = 2 if self.layout == "split_rows" else 1
         for cols in self._widths(strategy):
-            usual = 8 if cols <= 64 else 16 if cols <= 512 or not self.task.rereads else 32  # for a thread
-            usual = self.prefers.elements or usual
+            usual = self.prefers.elements or self._usual_elements(cols)
             for lanes in sorted(choices, key=lambda lanes: abs(math.log(cols / lanes / usual))):
                 if cols % (lanes * self.vector) == 0 and lanes >= 2 * self.vector * self.peels:
                     threads = lanes if 128 % lanes else 128
                     yield TileShape(threads // lanes * slots, cols, threads, lanes)
 
+    def _usual_elements(self, cols: int) -> int:
+        """For a thread. Where a row is held whole, they are all the loads that it has in flight."""
+        if not (self.task.rereads and self.aligned) or self.geometry.cols > cols:
+            return 8 if cols <= 64 else 16 if cols <= 512 or not self.task.rereads else 32
+        return 8 if cols <= 32 else 16 if cols <= 128 else 32 if cols <= 1024 else 64
+
     def _widths(self, strategy: str | None) -> Iterator[int]:
         """The row's own, then the class that holds it, then ever narrower ones that stream it."""
         width = self.geometry.cols
-        widest = self.prefers.widest if self.task.rereads and strategy != "split" else 4096
+        holds = self.task.rereads and strategy != "split"
+        widest = (self.prefers.widest or _WIDTH_CLASSES[-1]) if holds else 4096
         if width <= widest and strategy != "split":
             yield from [width] * (width in _EXACT_WIDTHS)
             yield next(cols for cols in _WIDTH_CLASSES if cols >= width)

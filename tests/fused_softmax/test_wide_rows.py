@@ -23,7 +23,14 @@ with_clusters = on("sm_90a", *REAL_GPU)
         ("softmax", 50257, torch.bfloat16, "reverse"),
         ("softmax", 50257, torch.bfloat16, "random"),
         ("log_softmax", 128256, torch.float32, "random"),
-        ("softmax", 262144, torch.bfloat16, "random"),
+        *(
+            (op, width, torch.bfloat16, schedule)
+            for op in ("softmax", "log_softmax")
+            for width in (32768, 262144)
+            for schedule in ("forward", "reverse", "random")
+        ),
+        *(("softmax", width, torch.bfloat16, "random") for width in (64, 2048, 4096, 6000, 10001, 14336)),
+        ("softmax", 128256, torch.float16, "reverse"),
     ],
     ids=str,
 )
@@ -57,6 +64,19 @@ def test_blocks_of_a_cluster_that_hold_nothing_or_a_nan(backend):
     x = backend.randn(4, 50257)
     x[0, :40000], x[1], x[2, -1], x[3, 20000] = -INF, -INF, NAN, 1e4
     check("softmax", x)
+
+
+@on(*ONE_GPU)
+@pytest.mark.parametrize("op", ["softmax", "log_softmax"])
+@usually("(?<!_)softmax")
+def test_warps_of_a_row_whose_maxima_differ_by_much(backend, op):
+    """Each warp exponentiates before it knows the others' maxima. Three warps take turns of 128 columns."""
+    x = backend.randn(6, 6000)
+    first_warps = torch.arange(6000, device=x.device) // 128 % 3 == 0
+    x[0, first_warps], x[1, ~first_warps], x[2, 200], x[3] = -INF, -INF, 3e38, x[3] * 30 - 1e4
+    x[4, first_warps], x[4, 0], x[5, 200] = -INF, NAN, INF
+    for row in x:
+        check(op, row[None])
 
 
 @with_clusters

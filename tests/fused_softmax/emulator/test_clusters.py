@@ -5,9 +5,11 @@ import tilelang.language as T
 import torch
 
 from fused_softmax import EmulationError, emulate, launch
+from fused_softmax.cuda.exchange import EXCHANGE_SOURCE
 from fused_softmax.runtime.tracing import program
 from tests.fused_softmax.emulator.test_faults import UNGUARDED
 
+UNREUSED = {"tl.disable_shared_memory_reuse": True}
 PEER = (
     "TL_DEVICE float* peer(float* own, int rank) { return (float*)__cluster_map_shared_rank(own, rank); }\n"
 )
@@ -65,6 +67,39 @@ def test_a_bug_is_caught_under_every_schedule(blocks, bug, message):
     for schedule in ("forward", "reverse", "random"):
         with emulate("sm_90a", schedule=schedule), pytest.raises(EmulationError, match=message):
             launch(pass_around, torch.zeros(256), blocks, bug)
+
+
+@program({"x": T.Tensor((64,), "float32"), "bytes": T.int32(), "bug": T.int32()}, UNGUARDED | UNREUSED)
+def swap(args):
+    """Two blocks trade values with st.async. Bug n leaves out the nth wait."""
+    with T.Kernel(2, threads=32, cluster_dims=2) as block:
+        T.import_source(EXCHANGE_SOURCE)
+        thread, inbox = T.get_thread_binding(), T.alloc_shared((32,), "float32")
+        barrier = T.alloc_shared((1,), "uint64")
+        if thread == 0:
+            T.call_extern("handle", "expect_bytes", T.access_ptr(barrier[0], "w"), args.bytes)
+        T.pdl_sync()
+        if args.bug != 0:
+            T.cluster_sync()
+        place, value = T.access_ptr(inbox[thread], "w"), args.x[block * 32 + thread]
+        T.call_extern("handle", "send_to_peer", place, T.access_ptr(barrier[0], "r"), 1 - block, value)
+        if args.bug != 1:
+            T.call_extern("handle", "await_bytes", T.access_ptr(barrier[0], "r"))
+        args.x[block * 32 + thread] = inbox[thread]
+
+
+@pytest.mark.parametrize("schedule", ["forward", "reverse", "random"])
+def test_an_asynchronous_store_is_seen_through_its_mbarrier_alone(schedule):
+    with emulate("sm_90a", schedule=schedule):
+        launch(swap, x := torch.arange(64.0), 128, -1)
+        assert torch.equal(x, torch.arange(64.0).roll(32))
+        for expected_bytes, bug, message in [
+            (128, 0, "before a cluster barrier shows that it has started"),
+            (128, 1, "uninitialised|before its wait"),
+            (132, -1, "deadlock"),
+        ]:
+            with pytest.raises(EmulationError, match=message):
+                launch(swap, x, expected_bytes, bug)
 
 
 @program({"x": T.Tensor((64,), "float32"), "bug": T.int32()}, UNGUARDED)

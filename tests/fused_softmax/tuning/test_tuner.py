@@ -82,10 +82,10 @@ def test_the_planners_read_a_stored_table_for_its_device_alone(tables):
             forward = planning.forward(Variant("bfloat16"), (128, 128), target_of(torch.device("cpu")), True)
             return forward.keys, plan("softmax", (99, 32768), torch.bfloat16)._spec.cluster
 
-    assert choices("sm_90a") == (128, 1)
+    assert choices("sm_90a") == (128, 2)
     table_path(DEVICE).write_text(VERSION_1)
     assert choices("sm_90a") == (176, 4)
-    assert choices("sm_100a") == (64, 1)
+    assert choices("sm_100a") == (64, 2)
 
 
 def test_an_unknown_candidate_leaves_the_default():
@@ -101,7 +101,7 @@ def test_an_unknown_candidate_leaves_the_default():
 def test_a_damaged_table_is_reported_and_left_as_it_is(tables, damage):
     table_path(DEVICE).write_text(damage, "latin-1")
     with pytest.warns(UserWarning, match=r"cannot be read.*move it away"), emulate("sm_90a"):
-        assert plan("softmax", (99, 32768), torch.bfloat16)._spec.cluster == 1
+        assert plan("softmax", (99, 32768), torch.bfloat16)._spec.cluster == 2
     for change in (lambda: tuner.tune([]), lambda: store_winner(DEVICE, "case", ("name", 1.0))):
         with pytest.raises(TableError, match=r"emulated\+sm_90a\.json"):
             change()
