@@ -1,0 +1,205 @@
+"""Counts what lets a softmax fill an H100's memory bus, in our SASS and in quack's. Needs no GPU."""
+
+import argparse
+import os
+import re
+import subprocess
+import tempfile
+import warnings
+from dataclasses import dataclass
+from importlib import import_module, metadata
+from pathlib import Path
+
+import torch
+from tabulate import tabulate
+from tqdm import tqdm
+
+from fused_softmax.emulator.context import translation
+from fused_softmax.emulator.host import HostProgram
+from fused_softmax.runtime.lowering import find_nvcc
+from fused_softmax.runtime.targets import Gpu
+from fused_softmax.specs import CudaRows
+from fused_softmax.tuning.rows import RowCase
+
+_ARCH = "sm_90a"
+_WIDTHS = sorted((*(2**power for power in range(6, 19)), 5120, 50257, 128256))
+_OPS = ("softmax", "softmax_backward", "log_softmax", "log_softmax_backward")
+_QUACK_CLASSES = {"softmax": "Softmax", "softmax_backward": "SoftmaxBackward"}
+_QUACK_DTYPES = {"bfloat16": "BFloat16", "float16": "Float16", "float32": "Float32"}
+_INSTRUCTION = re.compile(r"^\s+/\*\w+\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)([^;]*);", re.M)
+
+
+@dataclass(frozen=True)
+class Counts:
+    """Of a kernel in which a thread runs each instruction once."""
+
+    listing: str  # from nvdisasm
+    threads: int
+    cluster: int
+    shared_bytes: int
+    result_bytes: float  # of a block: less than it has room for, where the tile is wider than the row
+
+    @property
+    def instructions(self) -> list[tuple[str, str]]:
+        """Opcodes and operands. Only padding and rare paths follow the last exit."""
+        found = _INSTRUCTION.findall(self.listing)
+        return found[: max(at for at, (opcode, _) in enumerate(found) if opcode == "EXIT") + 1]
+
+    @property
+    def registers(self) -> int:
+        return self._attribute("REGCOUNT")
+
+    @property
+    def spilled_bytes(self) -> int:
+        return self._attribute("FRAME_SIZE")
+
+    @property
+    def resident_blocks(self) -> int:
+        """Each quarter of an SM has 16,384 registers, and gives them to a warp 256 at a time."""
+        warps = min(2**14 // (256 * -(-self.registers // 8)), 16) * 4
+        shared = (Gpu.named(_ARCH).shared_bytes + 1024) // (self.shared_bytes + 1024)
+        return min(warps * 32 // self.threads, shared, 32)
+
+    @property
+    def passes(self) -> float:
+        """Over global memory, the result's included."""
+        return 1 + self.moved("LDG") / self.moved("STG")
+
+    @property
+    def bytes_in_flight(self) -> float:
+        """On an SM whose threads have each got as far as their first wait for a load."""
+        pending, issued = set[int](), 0
+        for opcode, operands in self.instructions:
+            registers = [int(number) for number in re.findall(r"\bR(\d+)", operands)]
+            size = _bytes(opcode, "LDG")
+            if opcode.startswith("DEPBAR") or pending.intersection(registers[bool(size) :]):
+                break
+            issued += size
+            if opcode.startswith("LDG."):
+                pending.update(range(registers[0], registers[0] + -(-size // 4)))
+        return self.resident_blocks * self.result_bytes * issued / self.moved("STG")
+
+    @property
+    def instructions_per_byte(self) -> float:
+        return len(self.instructions) * self.threads / (self.result_bytes * self.passes)
+
+    def moved(self, kind: str) -> int:
+        """The bytes that a thread's "LDG" or "STG" instructions move."""
+        return sum(_bytes(opcode, kind) for opcode, _ in self.instructions)
+
+    def _attribute(self, name: str) -> int:
+        return int(re.findall(rf"EIATTR_{name}.*?\.word\s+(0x\w+)", self.listing, re.S)[0], 16)
+
+
+def ours(op: str, dtype: str, cols: int) -> Counts | None:
+    """None if the kernel loops over the row."""
+    spec = RowCase(op, getattr(torch, dtype), cols).candidates(Gpu.named(_ARCH))["usual"]
+    assert isinstance(spec, CudaRows)
+    if spec.streams:
+        return None
+    translated = translation(spec, _ARCH)
+    with tempfile.TemporaryDirectory() as folder:
+        ptx, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        ptx.write_text(translated["ptx"])
+        _output(Path(find_nvcc()).with_name("ptxas"), f"-arch={_ARCH}", ptx, "-o", cubin)
+        listing = _disassembled(cubin)
+    threads, shared_bytes = HostProgram(translated).block_needs()
+    row_bytes = cols * getattr(torch, dtype).itemsize
+    return Counts(listing, threads, spec.cluster, shared_bytes, spec.tile.rows * row_bytes / spec.cluster)
+
+
+class Quack:
+    """Make it once in a process: the compiler reads its settings when it is imported."""
+
+    def __init__(self, folder: Path) -> None:
+        os.environ.update(CUTE_DSL_ARCH=_ARCH, CUTE_DSL_KEEP="cubin", CUTE_DSL_DUMP_DIR=str(folder))
+        os.environ.update(CUTE_DSL_NO_CACHE="1", QUACK_CACHE_ENABLED="0")
+        import_module("cutlass")  # first, because it turns its own warnings on
+        warnings.filterwarnings("ignore", r"cutlass\..* is deprecated")
+        self._folder, self._softmax = folder, import_module("quack.softmax")
+        self.version = metadata.version("quack-kernels")
+
+    def counts(self, op: str, dtype: str, cols: int) -> Counts | None:
+        """None for what it has no kernel for: log_softmax, and rows that end inside a vector."""
+        row_bytes = cols * getattr(torch, dtype).itemsize
+        if op not in _QUACK_CLASSES or row_bytes % 16:
+            return None
+        element = getattr(import_module("cutlass"), _QUACK_DTYPES[dtype])
+        kernel = getattr(self._softmax, _QUACK_CLASSES[op])(element, cols)
+        kernel.compile(*[element] * (2 if op == "softmax" else 3), cols)
+        kernel._set_cluster_n()
+        (cubin,) = self._folder.glob("*.cubin")
+        listing = _disassembled(cubin)
+        cubin.unlink()
+        threads, cluster = kernel._num_threads(), kernel.cluster_n
+        # Its inputs pass through shared memory. The few bytes for partial results are left out.
+        staged = threads * sum(_bytes(opcode, "LDGSTS") for opcode, _ in _INSTRUCTION.findall(listing))
+        rows = threads // kernel._threads_per_row()
+        return Counts(listing, threads, cluster, staged, rows * row_bytes / cluster)
+
+
+def _bytes(opcode: str, kind: str) -> int:
+    if not opcode.startswith(kind) or "DEPBAR" in opcode:
+        return 0
+    bits = re.findall(r"\.[US]?(8|16|64|128)\b", opcode)
+    return int(bits[0]) // 8 if bits else 4
+
+
+def _output(*command: str | Path) -> str:
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def _disassembled(cubin: Path) -> str:
+    nvdisasm = next(file for file in metadata.files("nvidia-cuda-nvdisasm") or () if file.name == "nvdisasm")
+    return _output(Path(nvdisasm.locate()), cubin)
+
+
+def _figures(counts: Counts) -> dict[str, str]:
+    return {
+        "Threads": f"{counts.threads}",
+        "Cluster": f"{counts.cluster}",
+        "Registers": f"{counts.registers}",
+        "Spilled": f"{counts.spilled_bytes}",
+        "Blocks on an SM": f"{counts.resident_blocks}",
+        "KiB in flight": f"{counts.bytes_in_flight / 1024:.0f}",
+        "Passes": f"{counts.passes:g}",
+        "Instructions a byte": f"{counts.instructions_per_byte:.2f}",
+    }
+
+
+def _line(own: Counts | None, peer: Counts | None) -> dict[str, str]:
+    if own is None:
+        return {"Threads": "streams the row, not counted"}
+    theirs = _figures(peer) if peer else {}
+    return {name: f"{figure} / {theirs[name]}" if peer else figure for name, figure in _figures(own).items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.softmax_counts", description=__doc__)
+    parser.add_argument("--dtype", choices=_QUACK_DTYPES, default="bfloat16")
+    parser.add_argument("--op", choices=_OPS, nargs="+", default=_OPS[:2], help="by default the first two")
+    parser.add_argument("--cols", type=int, nargs="+", default=_WIDTHS, help="by default 64 to 262144")
+    options, spills = parser.parse_args(), []
+    if min(options.cols) < 1:
+        parser.error("--cols must be positive")
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            quack = Quack(Path(folder))
+            print(f"Counted for {_ARCH}, not timed. Ours / quack {quack.version}, where it has a kernel.\n")
+        except ImportError as error:
+            quack = None
+            print(f"Counted for {_ARCH}, not timed. For quack's, install quack-kernels and triton: {error}\n")
+        for op in options.op:
+            table = []
+            for cols in tqdm(dict.fromkeys(options.cols), op, leave=False, disable=None):
+                own = ours(op, options.dtype, cols)
+                peer = quack.counts(op, options.dtype, cols) if quack else None
+                table.append({f"{op}, {options.dtype}": str(cols)} | _line(own, peer))
+                spills += [f"{op} spills at {cols} columns"] if own and own.spilled_bytes else []
+            print(tabulate(table, "keys", "github", disable_numparse=True), end="\n\n", flush=True)
+    if spills:
+        raise SystemExit("\n".join(spills))
+
+
+if __name__ == "__main__":
+    main()
