@@ -15,6 +15,8 @@ from tests.support import usually
         ("softmax", 50257, 72, 4.0),
         ("softmax", 128256, 92, 3.1),
         ("softmax", 262144, 96, 2.8),
+        ("softmax", 2047, 76, 3.6),
+        ("log_softmax", 65536, 64, 3.0),
         ("softmax_backward", 1024, 96, 1.8),
         ("softmax_backward", 32768, 128, 1.7),
         ("softmax_backward", 262144, 128, 1.8),
@@ -23,7 +25,7 @@ from tests.support import usually
 @usually("1024|50257|backward-32768")
 def test_an_sm_keeps_its_loads_in_flight(op, cols, kib_in_flight, instructions_per_byte):
     counts = ours(op, "bfloat16", cols)
-    assert counts.spilled_bytes == 0 and counts.passes == (2 if op == "softmax" else 3)
+    assert counts.spilled_bytes == 0 and counts.passes == (3 if op.endswith("backward") else 2)
     assert counts.resident_blocks >= 2 and counts.bytes_in_flight >= kib_in_flight * 1024
     assert counts.instructions_per_byte <= instructions_per_byte
     assert "MEMBAR" not in counts.listing

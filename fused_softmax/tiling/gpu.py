@@ -134,12 +134,23 @@ class _Search:
 
     def _resident(self, tile: TileShape) -> int:
         """Left alone, ptxas takes a few registers too many for the fullest tiles, and a block fewer fits."""
-        task, operands = self.task, set(self.task.dtypes)
-        is_plain = operands == set(self.aligned) <= {"x", "grad", "out"} and not (task.scalars or task.causal)
-        is_half = set(task.dtypes.values()) in ({"bfloat16"}, {"float16"})
-        if not (is_plain and is_half and task.rereads and tile.rows * tile.cols > 48 * tile.threads):
+        elements = tile.rows * tile.cols // tile.threads
+        if not (self._is_plain and elements > 48 and self.task.dtypes["x"].endswith("float16")):
             return 1
-        return (512 if "grad" in operands else 768) // tile.threads  # with 128 or 80 registers each
+        if "grad" in self.task.inputs:
+            return 512 // tile.threads  # 128 registers each
+        # 80 registers each, with which any other kernel would spill.
+        fits = (self.task.op, self.gpu.arch) == ("softmax", "sm_90a") and self._is_flat and not self.peels
+        return 3 if fits and (tile.threads, elements) == (_SHARING_THREADS, 64) else 1
+
+    @property
+    def _is_plain(self) -> bool:
+        """A softmax or its gradient with no options, in one dtype and in vectors."""
+        task = self.task
+        has_options = task.scalars or task.causal or len(set(task.dtypes.values())) > 1
+        return (
+            task.rereads and not has_options and set(task.dtypes) == set(self.aligned) <= {"x", "grad", "out"}
+        )
 
     @property
     def _is_flat(self) -> bool:
@@ -170,7 +181,7 @@ class _Search:
 
     def _usual_elements(self, cols: int) -> int:
         """For a thread. Where a row is held whole, they are all the loads that it has in flight."""
-        if not (self.task.rereads and self.aligned) or self.geometry.cols > cols:
+        if not self._is_plain or self.geometry.cols > cols:
             return 8 if cols <= 64 else 16 if cols <= 512 or not self.task.rereads else 32
         return 8 if cols <= 32 else 16 if cols <= 128 else 32 if cols <= 1024 else 64
 
