@@ -8,6 +8,7 @@ import torch
 from tabulate import tabulate
 
 from attention.tuning import AttentionCase
+from benchmarks import main_loops
 from benchmarks.sass import Assembly, assemble
 from fused_softmax import emulate, plan
 from fused_softmax.runtime.spec import Spec
@@ -75,8 +76,15 @@ def main() -> None:
         "--arch", choices=ARCHITECTURES, action="append", help=f"by default {', '.join(_ARCHES)}"
     )
     parser.add_argument("--only", default="", metavar="TEXT", help="the kernels whose name has this text")
+    parser.add_argument(
+        "--loops", action="store_true", help="only Hopper's main loops, beside those of FlashAttention 4"
+    )
     options, failures = parser.parse_args(), []
-    for arch in options.arch or _ARCHES:
+    arches = options.arch or _ARCHES
+    loops = [name for name in main_loops.CASES if options.only in name and main_loops.ARCH in arches]
+    if options.loops and not loops:
+        parser.error(f"--loops has these kernels, on {main_loops.ARCH}: {', '.join(main_loops.CASES)}")
+    for arch in () if options.loops else arches:
         gpu, chosen = Gpu.named(arch), {name: spec for name, spec in kernels(arch) if options.only in name}
         if not chosen:
             parser.error(f"--only {options.only!r} matches no kernel of {arch}: try forward or softmax")
@@ -87,6 +95,10 @@ def main() -> None:
             failures += [f"{arch}, {name}: {fault}" for fault in found]
             table += [] if isinstance(assembly, Failure) else [{arch: name} | _line(assembly, gpu)]
         print(tabulate(table, "keys", "github"), end="\n\n", flush=True)
+    if loops:
+        text, found = main_loops.report(loops)
+        print(text)
+        failures += found
     if failures:
         raise SystemExit("\n".join(failures))
 

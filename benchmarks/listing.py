@@ -1,0 +1,86 @@
+"""A cubin's instructions, and the loops among them."""
+
+import functools
+import re
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+import networkx
+
+_WORK = (("HGMMA", "HMMA"), "MUFU.EX2")
+_STATEMENT = re.compile(
+    r"^(?:(?P<label>\.L\w+):|\s+/\*\w+\*/\s+(?P<guard>@\S+\s+)?(?P<opcode>[A-Z][\w.]*)(?P<rest>[^;\n]*);)",
+    re.M,
+)
+
+
+class Instruction(NamedTuple):
+    opcode: str
+    operands: str
+    is_guarded: bool
+
+
+class Loop(NamedTuple):
+    """The graph's nodes are indices of instructions."""
+
+    first: int
+    flow: networkx.DiGraph
+
+
+@dataclass(frozen=True)
+class Listing:
+    text: str  # as nvdisasm prints one kernel
+
+    @classmethod
+    def of(cls, cubin: Path) -> "Listing":
+        files = metadata.files("nvidia-cuda-nvdisasm") or ()
+        nvdisasm = next(str(file.locate()) for file in files if file.name == "nvdisasm")
+        return cls(subprocess.run([nvdisasm, cubin], capture_output=True, text=True, check=True).stdout)
+
+    @functools.cached_property
+    def instructions(self) -> list[Instruction]:
+        statements = (found for found in _STATEMENT.finditer(self.text) if found["opcode"])
+        return [Instruction(found["opcode"], found["rest"], bool(found["guard"])) for found in statements]
+
+    @property
+    def registers(self) -> int:
+        """Of the threads that have the most, after any setmaxnreg."""
+        asked = re.findall(r"USETMAXREG.*?(0x\w+)", self.text)
+        return max([self._attribute("REGCOUNT"), *(int(count, 16) for count in asked)])
+
+    @property
+    def stack_bytes(self) -> int:
+        return self._attribute("FRAME_SIZE")
+
+    def flow(self) -> networkx.DiGraph:
+        """Which instruction can follow which."""
+        labels, count = {}, 0
+        for found in _STATEMENT.finditer(self.text):
+            labels[found["label"]] = count
+            count += bool(found["opcode"])
+        flow = networkx.DiGraph()
+        for at, (opcode, operands, is_guarded) in enumerate(self.instructions):
+            if opcode.startswith("BRA"):
+                flow.add_edge(at, labels[re.findall(r"\.L\w+", operands)[0]])
+            if opcode not in ("BRA", "EXIT") or is_guarded or "," in operands:
+                flow.add_edge(at, at + 1)
+        return flow.subgraph(at for at in {0, *networkx.descendants(flow, 0)} if at < count)
+
+    def main_loops(self) -> list[Loop]:
+        """The innermost loops with products and exponentials, in the order of the code."""
+        return sorted(self._loops_in(self.flow()), key=lambda loop: loop.first)
+
+    def _loops_in(self, flow: networkx.DiGraph) -> Iterator[Loop]:
+        """Taking a loop's first instruction away leaves the loops inside it."""
+        for nodes in networkx.strongly_connected_components(flow):
+            if all(any(self.instructions[at].opcode.startswith(kind) for at in nodes) for kind in _WORK):
+                first = min((at for at in nodes if set(flow.pred[at]) - nodes), default=min(nodes))
+                inner = list(self._loops_in(flow.subgraph(nodes - {first}).copy()))
+                yield from inner or [Loop(first, flow.subgraph(nodes).copy())]
+
+    def _attribute(self, name: str) -> int:
+        return int(re.findall(rf"EIATTR_{name}\n.*?\.word\s+(0x\w+)", self.text, re.DOTALL)[0], 16)

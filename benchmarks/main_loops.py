@@ -1,0 +1,72 @@
+"""The table that sets our default Hopper kernels' main loops beside FlashAttention 4's."""
+
+from functools import partial
+from typing import Any
+
+from tabulate import tabulate
+
+from attention import planning
+from attention.specs import CudaSpec, Variant
+from benchmarks import flash4
+from benchmarks.flash4 import TiledKernel
+from benchmarks.sass import assemble
+from benchmarks.turns import turns
+from fused_softmax.runtime.targets import Gpu
+from fused_softmax.tuning.isolation import Failure, on_all_cores
+
+ARCH = "sm_90a"
+CASES = {f"{program} {dim}": (program, dim) for program in ("forward", "backward") for dim in (64, 128, 256)}
+_LEGEND = """\
+Instructions that a warp issues in a turn of the main loop, bfloat16, causal. Counted in the SASS, not timed.
+In brackets, the same for each score that a thread holds, which compares tiles of different shapes.
+Rescaling is an unmasked turn in which a row's maximum grew.
+A tile is queries x keys on consumer threads, and the registers are theirs."""
+
+
+def our_kernel(program: str, dim: int) -> TiledKernel:
+    spec = getattr(planning, program)(Variant("bfloat16"), (dim, dim), Gpu.named(ARCH), banded=True)
+    assert isinstance(spec, CudaSpec)
+    return TiledKernel(assemble(spec, ARCH).listing, spec.queries, spec.keys, spec.threads)
+
+
+def rows(name: str, ours: TiledKernel, theirs: TiledKernel | None) -> list[dict[str, Any]]:
+    kernels = {"ours": ours} | ({"FA4": theirs} if theirs else {})
+    table: list[dict[str, Any]] = []
+    per_score = {}
+    for side, (listing, queries, keys, threads) in kernels.items():
+        found = turns(listing)
+        counts = {"Unmasked": found.unmasked.total(), "Masked": found.masked.total()}
+        counts |= {"Rescaling": found.rescaling.total()} if name.startswith("forward") else {}
+        per_score[side] = {turn: count * threads / (queries * keys) for turn, count in counts.items()}
+        table.append(
+            {"Main loop": name, "Kernel": side, "Tile": f"{queries} x {keys} on {threads}"}
+            | {"Registers": listing.registers, "Spilled": listing.stack_bytes}
+            | {turn: f"{count} ({per_score[side][turn]:.2f})" for turn, count in counts.items()}
+        )
+    if theirs:
+        ratios = {turn: f"{cost / per_score['FA4'][turn]:.0%}" for turn, cost in per_score["ours"].items()}
+        table.append({"Main loop": name, "Kernel": "ours / FA4, per score"} | ratios)
+    return table
+
+
+def report(names: list[str]) -> tuple[str, list[str]]:
+    """The text to print, and our kernels' failures. FlashAttention 4's are only printed."""
+    obstacle = flash4.obstacle()
+    ours = on_all_cores((partial(our_kernel, *CASES[name]) for name in names), "Main loops")
+    works = [] if obstacle else [partial(flash4.compile_kernel, *CASES[name]) for name in names]
+    theirs = dict(zip(names, on_all_cores(works, "FlashAttention 4"), strict=False))
+    notes = [
+        f"FlashAttention 4 is left out, as {obstacle}"
+        if obstacle
+        else f"FA4 is flash-attn-4 {flash4.version()}."
+    ]
+    table, failures = [], []
+    for name, kernel in zip(names, ours, strict=True):
+        if isinstance(peer := theirs.get(name), Failure):
+            notes.append(f"FlashAttention 4's {name} did not compile: {peer.reason}")
+            peer = None
+        if isinstance(kernel, Failure):
+            failures.append(f"{ARCH}, {name}: {kernel.reason}")
+        else:
+            table += rows(name, kernel, peer)
+    return "\n".join([tabulate(table, "keys", "github"), "", _LEGEND, *notes]), failures

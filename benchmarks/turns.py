@@ -1,0 +1,109 @@
+"""Counts the instructions that a warp issues in one turn of an attention kernel's main loop.
+
+The code that a branch can skip is an *arm*, and its instructions tell what it is for. A turn takes every arm
+that is not known to be occasional: a warp issues even what only one lane runs, such as a bulk copy.
+"""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+import networkx
+
+from benchmarks.listing import Instruction, Listing, Loop
+
+_END = -1  # where the branches back to a loop's start lead
+_MINUS_INFINITY = re.compile(r"-INF|0xff800000|-0x800000\b")
+_OUTWEIGHS = 10**5  # any number of instructions
+
+
+@dataclass(frozen=True)
+class Turns:
+    """Each turn's opcodes. None waits twice at an mbarrier, or takes the path for huge scores."""
+
+    unmasked: Counter[str]
+    masked: Counter[str]
+    rescaling: Counter[str]  # unmasked, when a row's maximum has grown
+
+
+def turns(listing: Listing) -> Turns:
+    """Masked tiles may have a branch in the loop, or a loop of their own."""
+    loops = [_Turn(listing.instructions, loop) for loop in listing.main_loops()]
+    masked = [code for loop in loops if loop.masks(code := loop.taking("mask"))]
+    if not masked:
+        raise ValueError("the kernel has no loop with products, exponentials and a mask")
+    plain = min(loops, key=lambda loop: len(loop.taking(None)))
+    return Turns(*map(_mix, (plain.taking(None), min(masked, key=len), plain.taking("rescale"))))
+
+
+class _Turn:
+    def __init__(self, instructions: list[Instruction], loop: Loop) -> None:
+        self._instructions, self._first, self._flow = instructions, loop.first, _without_cycles(loop)
+        shortest = networkx.shortest_path(self._flow, loop.first, _END)[:-1]
+        self._scores = sum(instructions[at].opcode.startswith("MUFU.EX2") for at in shortest)  # of a thread
+        self._kinds = {start: self._kind(start, code) for start, code in self._arms().items()}
+
+    def taking(self, wanted: str | None) -> list[Instruction]:
+        """The shortest way round through the arms of this kind and of none, and through no other."""
+
+        def weight(_: int, to: int, __: object) -> int:
+            if to not in self._kinds:
+                return 1
+            kind = self._kinds[to]
+            return -_OUTWEIGHS if kind is None else -(_OUTWEIGHS**2) if kind == wanted else _OUTWEIGHS**3
+
+        path = networkx.bellman_ford_path(self._flow, self._first, _END, weight)
+        return [self._instructions[at] for at in path[:-1]]
+
+    def masks(self, code: list[Instruction]) -> bool:
+        return self._covers_scores(sum(bool(_MINUS_INFINITY.search(each.operands)) for each in code))
+
+    def _covers_scores(self, count: int) -> bool:
+        return count > self._scores / 2
+
+    def _kind(self, start: int, code: list[Instruction]) -> str | None:
+        mix, (branch,) = _mix(code), self._flow.pred[start]
+        if mix["HGMMA"] or mix["HMMA"]:
+            return None
+        if any("TRYWAIT" in each.opcode for each in code):
+            return "wait"
+        if self._instructions[branch].opcode == "BRA.DIV" and start != branch + 1:
+            return "divergence"
+        if self.masks(code):
+            return "mask"
+        if mix["SHFL"] or mix["FMUL"] > len(code) / 2:
+            return "rescale"
+        return "huge scores" if self._covers_scores(mix["FADD"] + mix["FFMA"]) else None
+
+    def _arms(self) -> dict[int, list[Instruction]]:
+        """By their first instruction, and without the arms inside them."""
+        flow, dominators = self._flow, networkx.immediate_dominators(self._flow, self._first)
+        arm_of: dict[int, int | None] = {self._first: None}
+        arms: dict[int, list[Instruction]] = {}
+        for at in networkx.topological_sort(flow):
+            if at not in (self._first, _END):
+                starts = flow.in_degree[at] == 1 and flow.out_degree[dominators[at]] > 1
+                arm = arm_of[at] = at if starts else arm_of[dominators[at]]
+                if arm is not None:
+                    arms.setdefault(arm, []).append(self._instructions[at])
+        return arms
+
+
+def _without_cycles(loop: Loop) -> networkx.DiGraph:
+    """The loops inside, which poll mbarriers, run once."""
+    flow = networkx.DiGraph()
+    active: set[int] = set()
+    for before, at, visit in networkx.dfs_labeled_edges(loop.flow, loop.first):
+        if visit == "reverse":
+            active.remove(at)
+        elif at == loop.first and visit == "nontree":
+            flow.add_edge(before, _END)
+        elif at not in active and at != before:
+            flow.add_edge(before, at)
+        if visit == "forward":
+            active.add(at)
+    return flow.subgraph({_END, *networkx.ancestors(flow, _END)}).copy()
+
+
+def _mix(code: list[Instruction]) -> Counter[str]:
+    return Counter(each.opcode.partition(".")[0] for each in code)
