@@ -39,7 +39,8 @@ def _attention_backward(dout: Tensor, dlse: Tensor | None, record: str, *rest: A
 def _backward_shapes(dout: Tensor, dlse: Tensor | None, record: str, *rest: Any) -> tuple[Tensor, ...]:
     lse, problem = rest[1], Problem(*rest[4:])
     recorded = lse.new_empty(backward.recorded_shape(problem, record))
-    return *(x.new_empty(x.shape) for x in problem[:3]), recorded, lse.new_empty(lse.shape)
+    delta = lse.new_empty(0 if problem.sink is None else lse.shape)
+    return *(x.new_empty(x.shape) for x in problem[:3]), recorded, delta
 
 
 def _cached_attention(num_splits: int, *fields: Any) -> tuple[Tensor, Tensor]:

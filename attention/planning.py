@@ -8,23 +8,28 @@ from typing import NamedTuple
 
 from attention import specs
 from attention.problem import LARGEST_TILE
-from attention.specs import CpuSpec, CudaSpec, Variant, tile_pitch
+from attention.specs import CpuSpec, CudaSpec, HopperSpec, Variant, tile_pitch
 from fused_softmax.runtime.targets import Cpu, Gpu, Target, threads_for
 
 # The widest head of a class -> (queries, keys, threads). The default is the first that fits in memory.
 Tiles = dict[int, list[tuple[int, int, int]]]
-_FORWARD_WGMMA: Tiles = {128: [(128, 128, 256)], 256: [(128, 64, 256), (128, 32, 256)]}
 _FORWARD_MMA: Tiles = {256: [(128, 64, 256), (64, 64, 128), (64, 32, 128)]}
 _FORWARD_MMA_PLAIN: Tiles = {96: [(128, 64, 128)], **_FORWARD_MMA}  # 32 rows a warp leave no spare register
 _BACKWARD: Tiles = {128: [(64, 128, 256), (64, 64, 256)], 256: [(64, 64, 256), (32, 32, 128)]}
 _DECODE: Tiles = {128: [(64, 64, 128), (64, 128, 128)], 256: [(64, 64, 128), (64, 32, 128)]}
-# These have not passed on real hardware, so only a tuning table selects them.
-_HOPPER_FORWARD = {
-    64: [(192, 128, 384), (128, 128, 256)],
+_HOPPER_FORWARD: Tiles = {
     128: [(128, 128, 256), (128, 176, 256)],
+    192: [(128, 128, 256), (128, 96, 256), (128, 64, 256)],
     256: [(128, 80, 256), (128, 64, 256)],
 }
-_HOPPER_BACKWARD = {64: [(128, 128, 256)], 128: [(64, 128, 256)]}
+_HOPPER_FORWARD_PLAIN: Tiles = {64: [(192, 128, 384), (128, 128, 256)], **_HOPPER_FORWARD}
+_HOPPER_FORWARD_COSTLY: Tiles = {**_HOPPER_FORWARD, 256: [(128, 64, 256)]}
+_HOPPER_BACKWARD: Tiles = {128: [(64, 128, 256)], 256: [(64, 64, 256)]}
+_HOPPER_BACKWARD_PLAIN: Tiles = {64: [(128, 128, 256), (64, 128, 256)], **_HOPPER_BACKWARD}
+_HOPPER_BACKWARD_COSTLY: Tiles = {256: [(64, 64, 256)]}
+_HOPPER_DECODE: Tiles = {128: [(64, 128, 128), (64, 64, 128)], 256: [(64, 64, 128)]}
+# The stages of the tiles that pass and of the one that stays, in order of preference.
+_STAGES, _DECODE_STAGES = [(2, 2), (2, 1)], [(4, 2), (4, 1), (3, 2), (3, 1)]
 
 # The optional tensors of the variants that the tuner tries. No other variant takes their winners.
 TUNED_STORAGE = {
@@ -33,11 +38,12 @@ TUNED_STORAGE = {
     "cached": (("cache_seqlens", "int32"),),
 }
 
-_GPU_BLOCKS = 512  # enough to fill any GPU a few times
+_BLOCKS_PER_SM = 4  # of the portable decode, to keep enough loads in flight
+_BUSY = 0.85  # the share of the SMs' time that a persistent decode should use
 _L2_BYTES = 2**25  # that keys and values may take
 _PRODUCTS_PER_THREAD, _PRODUCTS_PER_SPLIT = 2**15, 2**21  # that are worth waking a thread for, and a merge
 _FEWEST_AT_ONCE = 2048  # keys, that are worth a pass over the queries
-_MOST_SPLITS = 64
+_MOST_SPLITS = 64  # on a CPU
 _MOST_COPIES = 16  # of a gradient, in a deterministic backward pass
 
 
@@ -76,7 +82,7 @@ def candidates(program: str, variant: Variant, dims: tuple[int, int], gpu: Gpu) 
     """By the names that tuning tables store. The first is the default."""
     kernels = {"forward": _gpu_forward, "backward": _gpu_backward, "decode": _gpu_decode}[program]
     return {
-        f"{'hand-scheduled' if isinstance(spec, specs.HopperSpec) else 'portable'} "
+        f"{'hand-scheduled' if isinstance(spec, HopperSpec) else 'portable'} "
         f"{spec.queries}x{spec.keys} on {spec.threads}": spec
         for spec in kernels(variant, dims, gpu)
     }
@@ -106,14 +112,14 @@ def decode_grid(
 ) -> tuple[int, int, int]:
     """The rows of an entry (see `decode_parameters`), the splits unless they are given, and CPU threads."""
     all_rows, rows = shape.batch * shape.heads * shape.queries, shape.heads // shape.kv_heads * shape.queries
-    products, most_splits = all_rows * shape.keys * shape.dims, min(math.ceil(shape.keys / 256), _MOST_SPLITS)
+    products, most_splits = all_rows * shape.keys * shape.dims, math.ceil(shape.keys / 256)
     threads = threads_for(max(products // _PRODUCTS_PER_THREAD, 1))
     if isinstance(target, Cpu):  # as many key heads as a task has room for, while every thread still gets one
-        most_splits = min(most_splits, max(products // _PRODUCTS_PER_SPLIT, 1))
+        most_splits = min(most_splits, _MOST_SPLITS, max(products // _PRODUCTS_PER_SPLIT, 1))
         most = min(spec.queries // rows, all_rows // rows * (splits or most_splits) // threads)
         rows *= next((count for count in range(most, 1, -1) if shape.kv_heads % count == 0), 1)
     tasks = all_rows // rows * math.ceil(rows / spec.queries)
-    wanted = _splits_to_balance(tasks, threads) if isinstance(target, Cpu) else math.ceil(_GPU_BLOCKS / tasks)
+    wanted = _splits_to_balance(tasks, threads) if isinstance(target, Cpu) else _splits_to_fill(tasks, target)
     splits = splits or min(wanted, most_splits)
     return rows, splits, min(threads, tasks * splits)
 
@@ -135,7 +141,9 @@ def exclusive_workers(batch: int, kv_heads: int, tiles: int, threads: int, targe
     """For when each split gets its own copy of the summed gradients, so that few are wanted."""
     tasks = batch * kv_heads
     wanted = (
-        _splits_to_balance(tasks, threads) if isinstance(target, Cpu) else math.ceil(_GPU_BLOCKS / 2 / tasks)
+        _splits_to_balance(tasks, threads)
+        if isinstance(target, Cpu)
+        else math.ceil(2 * target.processors / tasks)
     )
     return Workers(batch, kv_heads, min(wanted, tiles, _MOST_COPIES))
 
@@ -148,6 +156,14 @@ def keys_at_once(keys: int, copies: int) -> int:
 def _splits_to_balance(tasks: int, threads: int) -> int:
     """The fewest that give each thread the same number of tasks, or at least four."""
     return min(threads // math.gcd(tasks, threads), math.ceil(4 * threads / tasks))
+
+
+def _splits_to_fill(tasks: int, gpu: Gpu) -> int:
+    """On Hopper, where one block keeps an SM's loads in flight, the fewest whose waves are nearly full."""
+    sms = gpu.processors
+    if not gpu.has_wgmma:
+        return min(math.ceil(_BLOCKS_PER_SM * sms / tasks), sms)
+    return next(n for n in range(1, sms + 1) if tasks * n >= _BUSY * sms * math.ceil(tasks * n / sms))
 
 
 def _cpu_tile(variant: Variant) -> tuple[int, int]:
@@ -166,38 +182,57 @@ def _chosen(program: str, variant: Variant, dims: tuple[int, int], gpu: Gpu, ban
 
 
 def _gpu_forward(variant: Variant, dims: tuple[int, int], gpu: Gpu) -> Iterator[CudaSpec]:
-    # TMA fills with zeros only past the tensor's end, and a NaN past a sequence's end must not be loaded.
-    tma = gpu.has_wgmma and not variant.is_ragged and not variant.has("visits")
-    plain = not variant.optional and not variant.softcap and not variant.has_mods
-    table = _FORWARD_WGMMA if gpu.has_wgmma else _FORWARD_MMA_PLAIN if plain else _FORWARD_MMA
-    pitch, value_pitch = (tile_pitch(dim, gpu.has_wgmma) for dim in dims)
-    per_query = pitch + (value_pitch if value_pitch > pitch else 0)
-    for tiles in _fitting(table, dims, gpu, per_query, per_key=(pitch + value_pitch) * (2 if tma else 1)):
-        yield specs.CudaForward(variant, *dims, *tiles, wgmma=gpu.has_wgmma, tma=tma)
     if gpu.has_wgmma:
-        yield from (specs.HopperForward(variant, *dims, *tiles) for tiles in _HOPPER_FORWARD.get(dims[0], ()))
+        table = _HOPPER_FORWARD_PLAIN if variant.is_plain else _HOPPER_FORWARD
+        table = _HOPPER_FORWARD_COSTLY if variant.is_costly else table
+        return _hopper(specs.HopperForward, table, _STAGES, variant, dims, gpu)
+    table = _FORWARD_MMA_PLAIN if variant.is_plain and not variant.optional else _FORWARD_MMA
+    pitch, value_pitch = map(tile_pitch, dims)
+    per_query = pitch + (value_pitch if value_pitch > pitch else 0)
+    fitting = _fitting(table, dims, gpu, per_query, pitch + value_pitch)
+    return (specs.CudaForward(variant, *dims, *tiles) for tiles in fitting)
 
 
 def _gpu_backward(variant: Variant, dims: tuple[int, int], gpu: Gpu) -> Iterator[CudaSpec]:
-    both = sum(map(tile_pitch, dims))  # besides: a query's totals, and two padded tiles of scores
-    for tiles in _fitting(_BACKWARD, dims, gpu, both + 2 * specs.TOTALS, both + 2 * specs.GPU_VECTOR, 2):
-        yield specs.CudaBackward(variant, *dims, *tiles)
     if gpu.has_wgmma:
-        yield from (
-            specs.HopperBackward(variant, *dims, *tiles) for tiles in _HOPPER_BACKWARD.get(dims[0], ())
-        )
+        table = _HOPPER_BACKWARD_PLAIN if variant.is_plain else _HOPPER_BACKWARD
+        table = _HOPPER_BACKWARD_COSTLY if variant.is_costly and variant.needs_products else table
+        return _hopper(specs.HopperBackward, table, _STAGES, variant, dims, gpu)
+    both = sum(map(tile_pitch, dims))  # besides: a query's totals, and two padded tiles of scores
+    fitting = _fitting(_BACKWARD, dims, gpu, both + 2 * specs.TOTALS, both + 2 * specs.GPU_VECTOR, 2)
+    return (specs.CudaBackward(variant, *dims, *tiles) for tiles in fitting)
 
 
 def _gpu_decode(variant: Variant, dims: tuple[int, int], gpu: Gpu) -> Iterator[CudaSpec]:
+    if gpu.has_wgmma:
+        return _hopper(specs.HopperDecode, _HOPPER_DECODE, _DECODE_STAGES, variant, dims, gpu)
     pitch, value_pitch = map(tile_pitch, dims)
-    for tiles in _fitting(_DECODE, dims, gpu, pitch, pitch + value_pitch):
-        yield specs.CudaDecode(variant, *dims, *tiles)
+    fitting = _fitting(_DECODE, dims, gpu, pitch, pitch + value_pitch)
+    return (specs.CudaDecode(variant, *dims, *tiles) for tiles in fitting)
+
+
+def _hopper(
+    kind: type[HopperSpec],
+    table: Tiles,
+    stages: list[tuple[int, int]],
+    variant: Variant,
+    dims: tuple[int, int],
+    gpu: Gpu,
+) -> Iterator[CudaSpec]:
+    for tiles in _of_class(table, dims):
+        if LARGEST_TILE % tiles[1] == 0 or not variant.has("visits"):
+            kernels = (kind(variant, *dims, *tiles, *counts) for counts in stages)
+            yield from [spec for spec in kernels if spec.shared_bytes <= gpu.shared_bytes][:1]
+
+
+def _of_class(table: Tiles, dims: tuple[int, int]) -> list[tuple[int, int, int]]:
+    return next(tiles for widest, tiles in table.items() if max(dims) <= widest)
 
 
 def _fitting(
     table: Tiles, dims: tuple[int, int], gpu: Gpu, per_query: int, per_key: int, per_score: int = 0
 ) -> Iterator[tuple[int, int, int]]:
     """The counts are of 16-bit elements in shared memory."""
-    for queries, keys, threads in next(tiles for widest, tiles in table.items() if max(dims) <= widest):
+    for queries, keys, threads in _of_class(table, dims):
         if 2 * (queries * per_query + keys * per_key + queries * keys * per_score) <= gpu.shared_bytes:
             yield queries, keys, threads

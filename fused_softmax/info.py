@@ -47,7 +47,9 @@ def _cpu() -> str:
 
 
 def _gpu(index: int) -> str:
-    return f"{torch.cuda.get_device_name(index)}, {target_of(torch.device('cuda', index))}"
+    gpu = target_of(torch.device("cuda", index))
+    family = ", held to the portable kernels" if getattr(gpu, "portable", False) else ""
+    return f"{torch.cuda.get_device_name(index)}, {gpu}{family}"
 
 
 def _no_gpu() -> str:

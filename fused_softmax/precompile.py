@@ -1,7 +1,7 @@
 """Finds the kernels of the usual calls, for `python -m fused_softmax compile`."""
 
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -16,6 +16,16 @@ _ATTENTION = "attention.precompile:usual_calls"  # by name, because this package
 def usual_kernels(
     target: Target, dtype: torch.dtype, shapes: Sequence[Sequence[int]], head_dims: Sequence[int]
 ) -> list[Spec]:
+    def calls() -> None:
+        for shape in shapes:
+            _row_calls(torch.empty(shape, dtype=dtype, requires_grad=True))
+        for dim in head_dims if isinstance(target, Cpu) or dtype != torch.float32 else ():
+            pkgutil.resolve_name(_ATTENTION)(dtype, dim)
+
+    return kernels_of(calls, target)
+
+
+def kernels_of(calls: Callable[[], object], target: Target) -> list[Spec]:
     """Makes the calls on a stand-in for `target`, which notes each kernel and runs none."""
     specs = []
 
@@ -25,10 +35,7 @@ def usual_kernels(
 
     token = cpu_stand_in.set(type("Noting", (type(target),), {"load": note})(**vars(target)))
     try:
-        for shape in shapes:
-            _row_calls(torch.empty(shape, dtype=dtype, requires_grad=True))
-        for dim in head_dims if isinstance(target, Cpu) or dtype != torch.float32 else ():
-            pkgutil.resolve_name(_ATTENTION)(dtype, dim)
+        calls()
     finally:
         cpu_stand_in.reset(token)
     return list(dict.fromkeys(specs))

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
 
@@ -14,7 +14,7 @@ import torch
 import fused_softmax
 from fused_softmax.emulator.machine import Schedule
 from fused_softmax.reference import allowed_error, relative_error
-from fused_softmax.runtime.targets import SIMD_LEVELS, Cpu, cpu_stand_in, supported_simd_levels
+from fused_softmax.runtime.targets import SIMD_LEVELS, Cpu, Gpu, cpu_stand_in, supported_simd_levels
 
 REAL_GPU = ["cuda"] if torch.cuda.is_available() else []
 GPUS = ["sm_80", "sm_90a", *REAL_GPU]
@@ -39,6 +39,24 @@ def python(*arguments, cwd=ROOT, prefix=(), fails=False, **environment):
 def on(*names):
     """Runs a test on these back ends instead of the usual ones."""
     return pytest.mark.parametrize("backend", names, indirect=True)
+
+
+@contextmanager
+def processors(count):
+    """Gives the emulated GPU, if there is one, that many SMs."""
+    target = cpu_stand_in.get()
+    token = cpu_stand_in.set(replace(target, processors=count) if isinstance(target, Gpu) else target)
+    try:
+        yield
+    finally:
+        cpu_stand_in.reset(token)
+
+
+@contextmanager
+def emulated(arch, schedule="random"):
+    """With so few SMs that a persistent block takes several tiles."""
+    with fused_softmax.emulate(arch, schedule=schedule), processors(3):
+        yield
 
 
 @dataclass(frozen=True)
@@ -67,17 +85,18 @@ class Backend:
         return torch.as_tensor(values, dtype=dtype or self.dtype, device=self.device)
 
     @contextmanager
-    def sampling(self):
-        """Emulated launches are checked whole, but only their first and last blocks run."""
-        with mock.patch.object(
-            Schedule, "blocks", lambda _, count: sorted({*range(count)[:4], *range(count)[-4:]})
+    def sampling(self, sms=2**20):
+        """Emulated launches are checked whole, but only their first and last blocks run, a task each."""
+        with (
+            mock.patch.object(Schedule, "blocks", lambda _, n: sorted({*range(n)[:16], *range(n)[-16:]})),
+            processors(sms),
         ):
             yield
 
     @contextmanager
     def active(self):
         if self.name.startswith("sm_"):
-            with fused_softmax.emulate(self.name, schedule="random"):
+            with emulated(self.name):
                 yield self
             return
         if self.name in SIMD_LEVELS and self.name not in supported_simd_levels():

@@ -7,10 +7,12 @@ import pytest
 import torch
 
 from attention import planning
-from attention.specs import HopperBackward, HopperForward, Variant
-from benchmarks import codegen, sass
+from attention.specs import Variant
+from benchmarks import codegen, main_loops, sass
+from benchmarks.turns import turns
 from fused_softmax import emulate, plan
 from fused_softmax.runtime.targets import Gpu
+from tests.attention.variants import CALLS, DIMS, attention_kernels
 from tests.support import exhaustive, usually
 
 PLAIN = Variant("bfloat16")
@@ -38,34 +40,42 @@ def test_portable_attention_uses_mma_and_16_byte_copies(arch, dim):
     assert "ld.global" not in assembly.ptx
 
 
+@pytest.mark.parametrize("dims", DIMS, ids=lambda dims: f"{dims[0]}-{dims[1]}")
+@pytest.mark.parametrize("name", CALLS)
+@usually("dense-(64|128|256)|packed-64|paged decode-64")
+def test_hopper_attention_uses_wgmma_and_tma_and_does_not_spill(name, dims):
+    for spec in attention_kernels(name, dims, Gpu.named("sm_90a")):
+        assembly = sass.assemble(spec, "sm_90a")
+        assert not assembly.spilled_bytes and not assembly.complaints, spec
+        kinds = {opcode.partition(".")[0] for opcode in assembly.opcodes}
+        assert kinds >= {"HGMMA", "UTMALDG"} and "HMMA" not in kinds
+
+
+# FlashAttention 4.0.0b43's unmasked and masked turns, as `python -m benchmarks.codegen --loops` counts them.
 @pytest.mark.parametrize(
-    "spec",
+    ("name", "unmasked", "masked"),
     [
-        *(planning.forward(PLAIN, (dim, dim), Gpu.named("sm_90a")) for dim in (64, 80, 128, 256)),
-        *(HopperForward(PLAIN, *sizes) for sizes in [(64, 64, 192, 128, 384), (128, 128, 128, 128, 256)]),
-        *(HopperBackward(PLAIN, *sizes) for sizes in [(64, 64, 128, 128, 256), (128, 128, 64, 128, 256)]),
+        *[("forward 64", 431, 528), ("forward 128", 469, 560), ("forward 256", 473, 513)],
+        *[("backward 64", 710, 710), ("backward 128", 439, 439), ("backward 256", 411, 411)],
     ],
-    ids=lambda spec: f"{type(spec).__name__}-{spec.dim}",
 )
-@usually("Forward-128")
-def test_hopper_attention_uses_wgmma_and_tma(spec):
-    assembly = assemble(spec, "sm_90a")
-    assert assembly.mix["HGMMA"] and not assembly.mix["HMMA"] and set(assembly.loads) == {"TMA"}
-    # setmaxnreg would wait for ever for registers that the block was not launched with.
-    producer, consumer = sorted(map(int, re.findall(r"setmaxnreg\S+ (\d+)", assembly.ptx)))
-    assert producer * 128 + consumer * spec.threads <= assembly.registers * assembly.threads
+def test_the_main_loops_are_as_lean_as_flash_attention_4s(name, unmasked, masked):
+    found = turns(main_loops.our_kernel(*main_loops.CASES[name]).listing)
+    assert found.unmasked.total() <= 1.05 * unmasked and found.masked.total() <= 1.15 * masked
 
 
-def test_the_hand_scheduled_forward_exponentiates_under_a_product():
-    loop = " ".join(assemble(HopperForward(PLAIN, 128, 128, 128, 128, 256), "sm_90a").main_loop)
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_the_hopper_forward_exponentiates_under_a_product(dim):
+    spec = planning.forward(PLAIN, (dim, dim), Gpu.named("sm_90a"))
+    loop = " ".join(assemble(spec, "sm_90a").main_loop)
     _, between_the_waits, _ = loop.split("WARPGROUP.DEPBAR")
-    assert between_the_waits.count("MUFU.EX2") == loop.count("MUFU.EX2") >= 64
+    assert between_the_waits.count("MUFU.EX2") == loop.count("MUFU.EX2") >= spec.keys // 2
 
 
-@pytest.mark.parametrize(("program", "dim"), [(planning.backward, 128), (planning.decode, 128)])
+@pytest.mark.parametrize("program", [planning.backward, planning.decode])
 @exhaustive
-def test_backward_and_decode_use_tensor_cores(program, dim):
-    assert assemble(program(PLAIN, (dim, dim), Gpu.named("sm_90a")), "sm_90a").mix["HMMA"]
+def test_portable_backward_and_decode_use_tensor_cores(program):
+    assert assemble(program(PLAIN, (128, 128), Gpu.named("sm_80")), "sm_80").mix["HMMA"]
 
 
 @pytest.mark.parametrize("width", [96, 4096, 32768])

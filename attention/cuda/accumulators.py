@@ -15,15 +15,11 @@ class Accumulator(Fragment):
         threads = threads_here()
         lanes = min(threads, int(rows) // MMA_ROWS * WARP)
         self.shape, width = (int(rows), int(cols)), int(cols) * lanes // threads
-        self._first_column = T.get_thread_binding() // lanes * width
+        self.origin = 0, T.get_thread_binding() // lanes * width
         super().__init__(FragmentLayout.tensor_core(self.shape[0], width, lanes))
 
-    def position(self, register: Expr) -> tuple[Expr, Expr]:
-        row, column = self.layout.position(self.lane, register)
-        return row, self._first_column + column
-
     def store_shared(self, tile: Buffer) -> None:
-        self.store(Tile(tile, (0, self._first_column), vector=2))
+        self.store(Tile(tile, self.origin, vector=2))
 
     def _allocate(self) -> Buffer:
         strip = self.layout

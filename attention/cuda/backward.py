@@ -8,7 +8,7 @@ from attention.cuda import transfers
 from attention.cuda.accumulators import Accumulator
 from attention.cuda.forward import FULL_ROWS
 from attention.cuda.key_tiles import KeyTile, Step, add_atomically, each_key_tile
-from attention.cuda.transfers import await_loads, publish_shared, shared_tile, start_load
+from attention.cuda.transfers import await_loads, shared_tile, start_load
 from attention.operands.gradients import QueryTotals, Worker, backpropagate
 from attention.operands.sequences import RowSet
 from attention.operands.signature import backward_parameters
@@ -17,7 +17,7 @@ from fused_softmax.runtime.tracing import Buffer, Expr, PrimFunc, program
 
 
 def backward(spec: CudaBackward) -> PrimFunc:
-    @program(backward_parameters(spec), transfers.pass_options(spec))
+    @program(backward_parameters(spec), transfers.PASS_OPTIONS)
     def backward(args: Any) -> None:
         with T.Kernel(Worker.count(args), threads=spec.threads) as block:
             transfers.assume_aligned(args.dk, args.dv, args.dq_sums)
@@ -60,7 +60,7 @@ def _key_tile(spec: CudaBackward, tile: KeyTile) -> None:
     dk.zero()
     dv.zero()
     with tile.each_step() as step:
-        await_loads(spec.wgmma)
+        await_loads()
         T.gemm(k, stream.q, products.buffer, transpose_B=True, clear_accum=True, policy=FULL_ROWS)
         T.gemm(v, stream.dout, dweights.buffer, transpose_B=True, clear_accum=True, policy=FULL_ROWS)
         tile.mask(products, step)
@@ -72,7 +72,7 @@ def _key_tile(spec: CudaBackward, tile: KeyTile) -> None:
             )
         products.store_shared(weights)
         dweights.store_shared(grads)
-        publish_shared(spec.wgmma)
+        T.sync_threads()
 
         T.gemm(weights, stream.dout, dv.buffer, policy=FULL_ROWS)
         T.gemm(grads, stream.q, dk.buffer, policy=FULL_ROWS)

@@ -5,26 +5,32 @@ from typing import Any
 import tilelang.language as T
 
 from attention.cuda.forward import attend
-from attention.cuda.streams import AsyncStream
-from attention.cuda.transfers import assume_aligned, pass_options
-from attention.operands.query_tiles import decode_tasks, decode_tile
+from attention.cuda.streams import KeyStream
+from attention.cuda.transfers import PASS_OPTIONS, assume_aligned
+from attention.operands.query_tiles import QueryTile, decode_tasks, decode_tile
 from attention.operands.signature import decode_parameters
 from attention.specs import CudaDecode
-from fused_softmax.blocks import Tile
-from fused_softmax.runtime.tracing import PrimFunc, program
+from fused_softmax.blocks import Fragment, Tile
+from fused_softmax.blocks.online_softmax import Totals
+from fused_softmax.runtime.tracing import Expr, PrimFunc, program
 
 
 def decode(spec: CudaDecode) -> PrimFunc:
-    @program(decode_parameters(spec), pass_options(spec))
+    @program(decode_parameters(spec), PASS_OPTIONS)
     def decode(args: Any) -> None:
         with T.Kernel(decode_tasks(args, spec.queries), threads=spec.threads) as block:
             assume_aligned(args.outs)
             tile, entry, first = decode_tile(block, args, spec.variant, spec.queries, spec.keys)
-            out, state = attend(spec, tile, AsyncStream(spec, tile))
-            totals = tile.finish(state, out)
-            out.store(Tile(args.outs, (entry, first, 0), vector=2))
-            for slot in out.each_slot():
-                if out.leads_its_rows and out.row(slot) < tile.count:
-                    args.lses[entry, first + out.row(slot)] = totals.lse[slot]
+            out, state = attend(spec, tile, KeyStream(spec, tile))
+            store_partial(tile, out, tile.finish(state, out), entry, first)
 
     return decode
+
+
+@T.macro
+def store_partial(tile: QueryTile, out: Fragment, totals: Totals, entry: Expr, first: Expr) -> None:
+    args = tile.scoring.args
+    out.store(Tile(args.outs, (entry, first, 0), vector=2))
+    for slot in out.each_slot():
+        if out.leads_its_rows and out.row(slot) < tile.count:
+            args.lses[entry, first + out.row(slot)] = totals.lse[slot]

@@ -4,8 +4,8 @@ from typing import Any
 
 import tilelang.language as T
 
-from attention.cuda.streams import AsyncStream, TmaStream
-from attention.cuda.transfers import assume_aligned, pass_options, shared_tile, store
+from attention.cuda.streams import KeyStream
+from attention.cuda.transfers import PASS_OPTIONS, assume_aligned, shared_tile, store
 from attention.operands.query_tiles import QueryTile, forward_tasks, forward_tile
 from attention.operands.signature import forward_parameters
 from attention.specs import CudaForward, CudaSpec, tile_width
@@ -16,9 +16,7 @@ FULL_ROWS = T.GemmWarpPolicy.FullRow
 
 
 @T.macro
-def attend(
-    spec: CudaSpec, tile: QueryTile, stream: AsyncStream | TmaStream
-) -> tuple[MmaFragment, OnlineSoftmax]:
+def attend(spec: CudaSpec, tile: QueryTile, stream: KeyStream) -> tuple[MmaFragment, OnlineSoftmax]:
     scores = MmaFragment(spec.queries, spec.keys)
     weights = MmaFragment(spec.queries, spec.keys, spec.variant.dtype)
     out = MmaFragment(spec.queries, tile_width(spec.value_dim))
@@ -26,7 +24,7 @@ def attend(
     stream.start()
     out.zero()
     state = OnlineSoftmax(scores, tile.scoring.softmax_scale)
-    for step in stream.steps():
+    for step in T.serial(stream.count):
         T.gemm(
             stream.q, stream.keys(step), scores.buffer, transpose_B=True, clear_accum=True, policy=FULL_ROWS
         )
@@ -41,12 +39,12 @@ def attend(
 
 
 def forward(spec: CudaForward) -> PrimFunc:
-    @program(forward_parameters(spec), pass_options(spec))
+    @program(forward_parameters(spec), PASS_OPTIONS)
     def forward(args: Any) -> None:
         with T.Kernel(forward_tasks(args, spec.variant, spec.queries), threads=spec.threads) as block:
             assume_aligned(args.out)
             tile = forward_tile(block, args, spec.variant, spec.queries)
-            stream = TmaStream(spec, tile) if spec.tma else AsyncStream(spec, tile)
+            stream = KeyStream(spec, tile)
             out, state = attend(spec, tile, stream)
             totals = tile.finish(state, out)
 

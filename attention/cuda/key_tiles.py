@@ -6,17 +6,14 @@ from dataclasses import dataclass, replace
 
 import tilelang.language as T
 
-from attention.cuda.accumulators import Accumulator
 from attention.operands.gradients import Worker
 from attention.operands.scoring import Place, Scoring
 from attention.operands.sequences import RowSet
 from attention.operands.visits import Visits
-from attention.specs import CudaSpec
-from fused_softmax.blocks import Span
+from attention.specs import CudaSpec, HopperSpec
+from fused_softmax.blocks import Bounds, Fragment, Span
 from fused_softmax.blocks.scalars import quotient, remainder
-from fused_softmax.blocks.scores import MINUS_INFINITY
-from fused_softmax.blocks.states import States
-from fused_softmax.runtime.tracing import Buffer, Expr, settled
+from fused_softmax.runtime.tracing import Buffer, Expr, assign, rolled, settled, variable, when
 
 
 @dataclass(frozen=True)
@@ -25,7 +22,7 @@ class Step:
     head: Expr
     queries: Span
 
-    def place(self, keys: Span, position: tuple[Expr, Expr]) -> Place:
+    def place(self, keys: Span, position: tuple[Expr, ...]) -> Place:
         """Tiles of scores are transposed: keys by queries."""
         return Place(self.head, self.queries.start + position[1], keys.start + position[0])
 
@@ -33,15 +30,20 @@ class Step:
 class KeyTile:
     """It takes `steps`: one for each tile of queries, of each head of the group in turn."""
 
-    def __init__(self, spec: CudaSpec, worker: Worker, scoring: Scoring, kv_head: Expr, keys: Span) -> None:
-        self.spec, self.scoring, self.keys = spec, scoring, keys
+    def __init__(self, spec: CudaSpec, scoring: Scoring, kv_head: Expr, keys: Span) -> None:
+        self.spec, self.scoring, self.kv_head, self.keys = spec, scoring, kv_head, keys
         self.rows = scoring.keys.rows(keys, kv_head)
-        self.dq_copy = remainder(worker.split, scoring.args.dq_sums.shape[0])
+        args, number = scoring.args, quotient(keys.start, spec.keys)
+        self.dq_copy, group = (
+            remainder(number, args.dq_sums.shape[0]),
+            quotient(args.q.shape[2], args.k.shape[2]),
+        )
         tiles = scoring.queries_that_see(keys).tiles(spec.queries)
         self._first, self._per_head = settled(tiles.start), settled(tiles.stop - tiles.start)
-        self._first_head = kv_head * worker.group
-        self._visits = Visits.of(scoring.args, scoring.batch, kv_head, quotient(keys.start, spec.keys))
-        self.steps = self._visits.count if self._visits else settled(self._per_head * worker.group)
+        self._first_head = kv_head * group
+        self._visits = Visits.of(args, scoring.batch, kv_head, number)
+        self._spans: list[Span] = []
+        self.steps = self._visits.count if self._visits else settled(self._per_head * group)
 
     def step(self, number: Expr) -> Step:
         place = self._visits.tile(number) if self._visits else number
@@ -60,53 +62,43 @@ class KeyTile:
 
     @contextmanager
     def each_step(self) -> Iterator[Step]:
-        head, start = settled(self._first_head), settled(self._first * self.spec.queries)
-        with T.unroll(self.steps, unroll_factor=1) as number:  # nvcc would unroll a helper's loop, and spill
+        head, start = variable(self._first_head), variable(self._first * self.spec.queries)
+        with rolled(self.steps) as number:
             if self._visits:
                 yield self.step(number)
                 return
             step = Step(number, head, Span(start, start + self.spec.queries))
             yield step
             following = self.after(step)
-            T.buffer_store(head.buffer, following.head, [0])
-            T.buffer_store(start.buffer, following.queries.start, [0])
+            assign(head, following.head)
+            assign(start, following.queries.start)
 
     def query_rows(self, step: Step) -> RowSet:
         return self.scoring.queries.rows(step.queries, step.head)
 
-    @T.inline
-    def mask(self, products: Accumulator, step: Step) -> None:
+    def hoist_mask(self, products: Fragment) -> None:
+        """Before the steps. It makes their masks cheaper, for two registers a row."""
+        self._spans = products.held_spans(self._seen_by)
+
+    def mask(self, products: Fragment, step: Step) -> None:
         """Only a tile on a boundary pays for the band."""
-        scoring = self.scoring
-        if scoring.asks_mask_mod(self._visits, step.number):
-            for r in T.unroll(products.layout.registers):
-                products[r] = scoring.through_mask_mod(
-                    products[r], step.place(self.keys, products.position(r))
-                )
-        if not scoring.mask.keeps_all(step.queries, Span(self.keys.start, self.keys.start + self.spec.keys)):
-            seen_by = T.meta_var(self._seen_by(products, step.queries))
-            for r in T.unroll(products.layout.registers):
-                first, stop = T.meta_var(seen_by[products.layout.slot(r)])
-                column = T.meta_var(products.layout.position(0, r)[1])
-                products[r] = T.Select(
-                    T.bitwise_and(first <= column, column < stop), products[r], MINUS_INFINITY
-                )
+        scoring, keys = self.scoring, Span(self.keys.start, self.keys.start + self.spec.keys)
+        if scoring.variant.mask_mod:
+            with when(scoring.asks_mask_mod(self._visits, step.number)):
+                products.apply(lambda value, *at: scoring.through_mask_mod(value, step.place(keys, at)))
+        # Past the last query, a mod may give anything.
+        mask = scoring.mask & Bounds(rows=scoring.queries.length if scoring.variant.has_mods else None)
+        with when(T.Not(mask.keeps_all(step.queries, keys))):
+            products.keep_held(self._spans or products.held_spans(self._seen_by), step.queries.start)
 
     def _step(self, number: Expr, head: Expr, tile: Expr) -> Step:
         start = settled(tile * self.spec.queries)
         return Step(number, settled(head), Span(start, start + self.spec.queries))
 
-    def _seen_by(self, products: Accumulator, queries: Span) -> States:
-        """For each of a thread's keys, the span of queries, counted from the thread's first."""
-        spans, origin = (
-            States.like((queries.start,) * 2, products.slots),
-            queries.start + products.position(0)[1],
-        )
-        with products.each_slot() as slot:
-            key = self.keys.start + products.row(slot)
-            span = self.scoring.queries_that_see(Span(key, key + 1))
-            spans[slot] = span.start - origin, T.Select(key < self.keys.stop, span.stop - origin, 0)
-        return spans
+    def _seen_by(self, row: Expr) -> Span:
+        key = self.keys.start + row
+        span = self.scoring.queries_that_see(Span(key, key + 1))
+        return Span(span.start, T.Select(key < self.keys.stop, span.stop, 0))
 
 
 @contextmanager
@@ -114,8 +106,8 @@ def each_key_tile(spec: CudaSpec, worker: Worker) -> Iterator[KeyTile]:
     with T.serial(worker.units) as unit:
         length = worker.unit(unit)[0].keys.length
         with T.serial(worker.turns(length, spec.keys)) as turn:
-            scoring, kv_head = (worker if spec.tma else _afresh(worker)).unit(unit)
-            yield KeyTile(spec, worker, scoring, kv_head, worker.tile(turn, length, spec.keys))
+            scoring, kv_head = (worker if isinstance(spec, HopperSpec) else _afresh(worker)).unit(unit)
+            yield KeyTile(spec, scoring, kv_head, worker.tile(turn, length, spec.keys))
 
 
 def _afresh(worker: Worker) -> Worker:

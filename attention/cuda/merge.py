@@ -7,12 +7,13 @@ import tilelang.language as T
 from attention.operands.signature import merge_parameters
 from attention.problem import MAX_HEAD_DIM
 from attention.specs import CudaMerge
-from fused_softmax.blocks import Fragment, FragmentLayout, OnlineSoftmax, Tile
+from fused_softmax.blocks import Bounds, Fragment, FragmentLayout, OnlineSoftmax, Tile
 from fused_softmax.blocks.lanes import WARP
 from fused_softmax.blocks.scalars import quotient, remainder, tiles_in
 from fused_softmax.runtime.tracing import PrimFunc, program, settled
 
 WARPS = 4
+AT_ONCE = 8  # parts whose loads are in flight together
 ROW = FragmentLayout(1, MAX_HEAD_DIM, WARP, rows_per_lane=1, row_jump=1, run=1)
 
 
@@ -26,21 +27,22 @@ def merge(spec: CudaMerge) -> PrimFunc:
             row = block * WARPS + T.get_thread_binding() // WARP
             token, head = quotient(row, heads), settled(remainder(row, heads))
             b, query = settled(quotient(token, queries)), settled(remainder(token, queries))
-            score, partial, out = (
-                Fragment(FragmentLayout.contiguous(1, 1, lanes=1)),
-                Fragment(ROW),
-                Fragment(ROW),
-            )
+            scores, out = Fragment(FragmentLayout.contiguous(1, AT_ONCE, lanes=1)), Fragment(ROW)
+            partials = T.meta_var([Fragment(ROW) for _ in list(range(AT_ONCE))])
             if b < batch:
                 out.zero()
-                state = OnlineSoftmax(score)
-                for part in T.serial(parts):
-                    partial.load(Tile(args.outs, (part, b, query, head, 0)))
-                    score[0] = args.lses[part, b, head, query]
-                    state.update(score)
+                state = OnlineSoftmax(scores)
+                for turn in T.serial(tiles_in(parts, AT_ONCE)):
+                    for i, partial in list(enumerate(partials)):
+                        part = settled(T.min(turn * AT_ONCE + i, parts - 1))
+                        partial.load(Tile(args.outs, (part, b, query, head, 0)))
+                        scores[i] = args.lses[part, b, head, query]
+                    scores.scale_and_mask(mask=Bounds(cols=parts), origin=(0, turn * AT_ONCE))
+                    state.update(scores)
                     state.rescale(out)
-                    for register in T.unroll(ROW.registers):  # an empty part's output may be anything
-                        out[register] += T.Select(score[0] == 0, 0.0, score[0] * partial[register])
+                    for i, partial in list(enumerate(partials)):
+                        for register in T.unroll(ROW.registers):  # an empty part's output may be anything
+                            out[register] += T.Select(scores[i] == 0, 0.0, scores[i] * partial[register])
                 totals = state.finish()
                 out.scale_rows(totals.normaliser)
                 out.store(Tile(args.out, (b, query, head, 0)))

@@ -1,4 +1,4 @@
-"""The first step of a GPU's backward pass: adds out . dout to each query's delta, and packs its totals."""
+"""The first step of the portable backward: adds out . dout to each query's delta, and packs its totals."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from attention.operands.signature import Declarer
 from attention.specs import GPU_VECTOR, TOTALS, CudaRowDots
 from fused_softmax.blocks import Fragment, FragmentLayout, Tile
 from fused_softmax.blocks.scalars import quotient, remainder, tiles_in
-from fused_softmax.runtime.tracing import PrimFunc, program, settled
+from fused_softmax.runtime.tracing import Expr, PrimFunc, program, settled
 
 QUERIES, THREADS = 32, 128
 
@@ -31,16 +31,21 @@ def row_dots(spec: CudaRowDots) -> PrimFunc:
             slot = settled(quotient(rest, tiles_in(queries, QUERIES)))
             first = settled(remainder(rest, tiles_in(queries, QUERIES)) * QUERIES)
             layout = FragmentLayout.coalesced(QUERIES, spec.width, THREADS, dtype=spec.dtype)
-            out, dout = Fragment(layout), Fragment(layout)
-            for fragment, tensor in [(out, args.out), (dout, args.dout)]:
-                fragment.load(Tile(tensor, (slot, first, head, 0), axes=(1, 3), vector=GPU_VECTOR))
-            for register in T.unroll(layout.registers):
-                out[register] *= dout[register]
-            dots = out.row_sum()
-            query = first + out.row(0)
-            if out.leads_its_rows and query < queries:
+            products = out_times_dout(args, layout, (slot, first, head))
+            dots, query = products.row_sum(), first + products.row(0)
+            if products.leads_its_rows and query < queries:
                 args.delta[slot, head, query] += dots[0]
                 for kind, tensor in [(0, args.shift), (1, args.normaliser), (2, args.delta), (3, args.delta)]:
                     args.totals[slot, query, head, kind] = tensor[slot, head, query]
 
     return row_dots
+
+
+@T.macro
+def out_times_dout(args: Any, layout: FragmentLayout, corner: tuple[Expr, ...]) -> Fragment:
+    out, dout = Fragment(layout), Fragment(layout)
+    for fragment, tensor in [(out, args.out), (dout, args.dout)]:
+        fragment.load(Tile(tensor, (*corner, 0), axes=(1, 3), vector=GPU_VECTOR))
+    for register in T.unroll(layout.registers):
+        out[register] *= dout[register]
+    return out

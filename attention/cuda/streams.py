@@ -1,10 +1,8 @@
-"""Two ways to keep the next keys and values on their way while the current ones are multiplied."""
-
-from typing import Any
+"""Keeps the next keys and values on their way while the current ones are multiplied."""
 
 import tilelang.language as T
 
-from attention.cuda.transfers import await_loads, load_by_tma, shared_tile, start_load
+from attention.cuda.transfers import await_loads, shared_tile, start_load
 from attention.operands.query_tiles import QueryTile
 from attention.operands.sequences import RowSet
 from attention.specs import CudaSpec
@@ -30,38 +28,16 @@ class KeyTiles:
 
 
 class KeyStream(KeyTiles):
-    """Call `start()`. Then, in each of `steps()`, ask for `keys(step)` and after them for `values(step)`."""
+    """Values load during the product with the keys, and the next keys during the softmax.
+
+    Call `start()`. Then, in each step, ask for `keys(step)` and after them for `values(step)`.
+    """
 
     def __init__(self, spec: CudaSpec, tile: QueryTile) -> None:
-        self.spec, self.args = spec, tile.scoring.args
+        self.args = tile.scoring.args
         self.q = shared_tile(spec, spec.queries, spec.dim)
         self.k, self.v = shared_tile(spec, spec.keys, spec.dim), shared_tile(spec, spec.keys, spec.value_dim)
         super().__init__(tile, spec.keys)
-
-
-class TmaStream(KeyStream):
-    """TileLang moves these copies to a producer warpgroup, which runs two tiles ahead."""
-
-    def start(self) -> None:
-        T.evaluate(T.annotate_producer_reg_dealloc(24))  # the producer gives its registers to the consumers
-        T.evaluate(T.annotate_consumer_reg_alloc(240))
-        load_by_tma(self.args.q, self.tile.rows, self.q)
-
-    def steps(self) -> Any:
-        # Only the first step waits for the queries, so there must be one, if wholly masked.
-        return T.Pipelined(T.max(self.count, 1), num_stages=2)
-
-    def keys(self, step: Expr) -> Buffer:
-        load_by_tma(self.args.k, self.rows(step), self.k)
-        return self.k
-
-    def values(self, step: Expr) -> Buffer:
-        load_by_tma(self.args.v, self.rows(step), self.v)
-        return self.v
-
-
-class AsyncStream(KeyStream):
-    """Values load during the product with the keys, and the next keys during the softmax."""
 
     @T.inline
     def start(self) -> None:
@@ -69,17 +45,14 @@ class AsyncStream(KeyStream):
             start_load(self.args.q, self.tile.rows, self.q)
             start_load(self.args.k, self.rows(0), self.k)
 
-    def steps(self) -> Any:
-        return T.serial(self.count)
-
     def keys(self, step: Expr) -> Buffer:
-        await_loads(self.spec.wgmma)
+        await_loads()
         start_load(self.args.v, self.rows(step), self.v)
         return self.k
 
     @T.inline
     def values(self, step: Expr) -> Buffer:
-        await_loads(self.spec.wgmma)
+        await_loads()
         if step + 1 < self.count:
             start_load(self.args.k, self.rows(step + 1), self.k)
         return self.v

@@ -5,21 +5,17 @@ from collections.abc import Callable
 import tilelang.language as T
 
 from attention.operands.sequences import RowSet
-from attention.specs import GPU_VECTOR, CudaSpec, HopperSpec, tile_pitch, tile_width
+from attention.specs import GPU_VECTOR, CudaSpec, tile_pitch, tile_width
 from fused_softmax.blocks.scalars import all_of
 from fused_softmax.runtime.targets import VECTOR_BYTES
 from fused_softmax.runtime.tracing import Buffer, Expr, threads_here
 
-
-def pass_options(spec: CudaSpec) -> dict[str, bool]:
-    automatic = spec.tma and not isinstance(spec, HopperSpec)  # other kernels place their own barriers
-    return {
-        "tl.disable_safe_memory_legalize": True,  # transfers check their own bounds
-        "tl.disable_thread_storage_sync": not automatic,
-        "tl.disable_warp_specialized": not automatic,
-        "tl.disable_shared_memory_reuse": isinstance(spec, HopperSpec),  # its roles run side by side
-        "tl.disable_wgmma": not spec.wgmma,
-    }
+PASS_OPTIONS = {
+    "tl.disable_safe_memory_legalize": True,  # transfers check their own bounds
+    "tl.disable_thread_storage_sync": True,  # kernels place their own barriers
+    "tl.disable_warp_specialized": True,
+    "tl.disable_wgmma": True,  # in T.gemm
+}
 
 
 def assume_aligned(*tensors: Buffer) -> None:
@@ -31,15 +27,9 @@ def assume_aligned(*tensors: Buffer) -> None:
 
 def shared_tile(spec: CudaSpec, rows: int, dim: int) -> Buffer:
     tile = T.alloc_shared((rows, tile_width(dim)), spec.variant.dtype)
-    if not spec.wgmma:  # the addresses of TileLang's swizzle take so many registers that mma.sync spills
-        T.annotate_layout({tile: T.Layout(tile.shape, lambda row, column: row * tile_pitch(dim) + column)})
+    # The addresses of TileLang's swizzle take so many registers that mma.sync spills.
+    T.annotate_layout({tile: T.Layout(tile.shape, lambda row, column: row * tile_pitch(dim) + column)})
     return tile
-
-
-def load_by_tma(tensor: Buffer, rows: RowSet, tile: Buffer) -> None:
-    """The rows must be consecutive, and end where the tensor does: only what lies beyond becomes zero."""
-    slot, first, head = rows.index(0)
-    T.evaluate(T.copy(tensor[slot, first : first + tile.shape[0], head, 0 : tile.shape[1]], tile))
 
 
 def start_load(tensor: Buffer, rows: RowSet, tile: Buffer) -> None:
@@ -55,17 +45,10 @@ def start_load(tensor: Buffer, rows: RowSet, tile: Buffer) -> None:
 
 
 @T.macro
-def await_loads(for_wgmma: bool) -> None:
+def await_loads() -> None:
+    """Afterwards every thread's loads can be read, and every thread is done with what it read before."""
     T.ptx_commit_group()
     T.ptx_wait_group(0)
-    publish_shared(for_wgmma)
-
-
-@T.macro
-def publish_shared(for_wgmma: bool) -> None:
-    """Afterwards every thread's writes can be read, and every thread is done with what it read before."""
-    if for_wgmma:
-        T.fence_proxy_async()
     T.sync_threads()
 
 

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 import torch
 
 from attention import planning, specs
-from attention.launch import fitting
+from attention.launch import fitting, hopper
 from attention.launch.forward import Attended
 from attention.launch.visits import visits_of
 from attention.problem import Problem, batch_size, is_banded
-from attention.specs import CpuSpec, CudaSpec
+from attention.specs import CpuSpec, CudaSpec, HopperBackward
 from fused_softmax.runtime.launching import run
 from fused_softmax.runtime.pages import on_huge_pages
-from fused_softmax.runtime.spec import dtype_name
 from fused_softmax.runtime.targets import Cpu, Target, threads_for
 
 _CPU_VECTOR = 16  # floats in the widest
@@ -25,7 +24,7 @@ class Gradients(NamedTuple):
     dk: torch.Tensor
     dv: torch.Tensor
     recorded: torch.Tensor  # float32; see `backward`
-    delta: torch.Tensor  # out . dout - dlse, for each query
+    delta: torch.Tensor  # out . dout - dlse, for each query; empty without a sink
 
 
 def backward(
@@ -33,19 +32,22 @@ def backward(
 ) -> Gradients:
     """`record` is "", or what else to return for each score: "dmask" or the signed "probabilities"."""
     q, target = problem.q, fitting.target_for(problem.q)
-    delta = torch.zeros_like(saved.shift)
-    if dlse is not None:
-        delta -= dlse.masked_fill(saved.lse == -math.inf, 0)
     shape = recorded_shape(problem, record)
     if fitting.is_empty(problem):
         dq, dk, dv = (x.new_zeros(x.shape) for x in problem[:3])
-        return Gradients(dq, dk, dv, q.new_zeros(shape, dtype=torch.float32), delta)
+        return Gradients(
+            dq, dk, dv, q.new_zeros(shape, dtype=torch.float32), _sinks_delta(problem, _delta(saved, dlse))
+        )
 
     arguments = fitting.scalars_of(problem) | fitting.tensors_of(problem, target)
-    arguments |= {**saved._asdict(), "delta": delta}
-    arguments |= {"out": fitting.readable(saved.out, target), "dout": fitting.readable(dout, target)}
-    variant = fitting.variant_of(problem, **({record: delta} if record else {}))
+    arguments |= saved._asdict() | {
+        "out": fitting.readable(saved.out, target),
+        "dout": fitting.readable(dout, target),
+    }
+    variant = fitting.variant_of(problem, **({record: saved.lse} if record else {}))
     spec = planning.backward(variant, fitting.head_dims(problem, target), target, is_banded(problem))
+    if dlse is not None or problem.sink is not None or not isinstance(spec, HopperBackward):
+        arguments["delta"] = _delta(saved, dlse)
     exclusive = (
         isinstance(target, Cpu) or problem.deterministic or torch.are_deterministic_algorithms_enabled()
     )
@@ -65,13 +67,25 @@ def backward(
     arguments["visits"] = visits_of(problem, spec)
     run_on = _run_on_cpu if isinstance(target, Cpu) else _run_on_gpu
     dq, dk, dv = run_on(problem, spec, target, arguments, workers.splits if exclusive else 1)
-    return Gradients(dq, dk, dv, recorded.sum_to_size(shape), delta)
+    return Gradients(
+        dq, dk, dv, recorded.sum_to_size(shape), _sinks_delta(problem, arguments.get("delta", saved.lse))
+    )
 
 
 def recorded_shape(problem: Problem, record: str) -> tuple[int, ...]:
     if record == "probabilities":
         return batch_size(problem), problem.q.shape[2], problem.max_seqlen_q, problem.max_seqlen_k
     return tuple(problem.attn_mask.shape) if record and problem.attn_mask is not None else (0,)
+
+
+def _delta(saved: Attended, dlse: torch.Tensor | None) -> torch.Tensor:
+    """The kernels add out . dout to it."""
+    delta = torch.zeros_like(saved.shift)
+    return delta if dlse is None else delta.sub_(dlse.masked_fill(saved.lse == -math.inf, 0))
+
+
+def _sinks_delta(problem: Problem, delta: torch.Tensor) -> torch.Tensor:
+    return delta.new_empty(0) if problem.sink is None else delta
 
 
 def _workers(
@@ -92,7 +106,8 @@ def _workers(
     average = staying.shape[0] * staying.shape[1] / batch
     tiles = max(math.ceil(min(longest, 16 * average) / tile), 1)
     if not exclusive:
-        return planning.Workers(batch, kv_heads, tiles)
+        is_exact = isinstance(spec, HopperBackward) and spec.sorts_sequences  # no task is empty
+        return planning.Workers(batch, kv_heads, math.ceil(staying.shape[1] / tile) if is_exact else tiles)
     if recorded:  # one worker takes all the sequences, or heads, that share the mask
         batch, kv_heads = min(batch, recorded[0]), min(kv_heads, recorded[1])
     return planning.exclusive_workers(batch, kv_heads, tiles, torch.get_num_threads(), target)
@@ -137,19 +152,25 @@ def _new_sums(like: torch.Tensor, copies: int) -> torch.Tensor:
 def _run_on_gpu(
     problem: Problem, spec: Any, target: Target, arguments: dict[str, Any], copies: int
 ) -> list[torch.Tensor]:
-    dtype = problem.q.dtype
+    dk, dv = (fitting.new_rows(problem, arguments[name].shape, problem.cu_seqlens_k, target) for name in "kv")
+    if problem.cache_seqlens is not None:  # no tile has the keys past a sequence's end
+        dk, dv = dk.zero_(), dv.zero_()
+    run_kernels = hopper.run_backward if isinstance(spec, HopperBackward) else _run_portable
+    dq = run_kernels(problem, spec, target, {**arguments, "dk": dk, "dv": dv}, copies)
+    return [fitting.trimmed(grad, x.shape[3]) for grad, x in zip((dq, dk, dv), problem[:3], strict=True)]
+
+
+def _run_portable(
+    problem: Problem, spec: Any, target: Any, arguments: dict[str, Any], copies: int
+) -> torch.Tensor:
     slots, queries, heads, _ = problem.q.shape
     totals = problem.q.new_empty((slots, heads, queries, specs.TOTALS), dtype=torch.float32)
     arguments = {**arguments, "totals": totals.transpose(1, 2)}
-    run(target, specs.CudaRowDots(dtype_name(dtype), specs.tile_width(spec.value_dim)), arguments)
-    dk, dv = (fitting.new_result(problem, arguments[name].shape, dtype) for name in "kv")
-    if problem.cache_seqlens is not None:  # no tile has the keys past a sequence's end
-        dk, dv = dk.zero_(), dv.zero_()
+    run(target, specs.CudaRowDots(spec.variant.dtype, specs.tile_width(spec.value_dim)), arguments)
     dq_sums = problem.q.new_zeros((copies, *arguments["q"].shape), dtype=torch.float32)
-    run(target, spec, {**arguments, "dq_sums": dq_sums, "dk": dk, "dv": dv})
+    run(target, spec, {**arguments, "dq_sums": dq_sums})
     total = _total(dq_sums)[..., : problem.q.shape[3]]
-    dq = torch.mul(total, problem.scale, out=problem.q.new_empty(problem.q.shape))
-    return [dq, fitting.trimmed(dk, problem.k.shape[3]), fitting.trimmed(dv, problem.v.shape[3])]
+    return torch.mul(total, problem.scale, out=problem.q.new_empty(problem.q.shape))
 
 
 def _total(sums: torch.Tensor) -> torch.Tensor:

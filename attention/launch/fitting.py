@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from attention.problem import TENSORS, Problem, batch_size, scales_first
-from attention.specs import DROPOUT_LEVELS, GPU_VECTOR, Variant
+from attention.specs import DROPOUT_LEVELS, GPU_VECTOR, CudaMargins, Variant
+from fused_softmax.runtime.launching import run
 from fused_softmax.runtime.pages import on_huge_pages
 from fused_softmax.runtime.spec import dtype_name
 from fused_softmax.runtime.targets import Cpu, Target, is_aligned, target_of
@@ -76,6 +77,18 @@ def new_result(
     """Packed tokens outside every sequence are in no kernel's tile, and keep `fill`."""
     result = on_huge_pages(problem.q.new_empty(size=shape, dtype=dtype))
     return result.fill_(fill) if is_empty or problem.cu_seqlens_q is not None else result
+
+
+def new_rows(
+    problem: Problem, shape: tuple[int, ...], boundaries: torch.Tensor | None, target: Target
+) -> torch.Tensor:
+    """`new_result` for rows like q's or k's. A GPU zeroes only the tokens outside `boundaries`."""
+    if boundaries is None or isinstance(target, Cpu):
+        return new_result(problem, shape, problem.q.dtype)
+    result = problem.q.new_empty(size=shape)
+    words = result.view(shape[1], -1).view(torch.int64)
+    run(target, CudaMargins(), {"words": words, "boundaries": boundaries, "blocks": target.processors})
+    return result
 
 
 def readable(x: torch.Tensor, target: Target) -> torch.Tensor:

@@ -9,11 +9,12 @@ import torch
 from attention import planning
 from attention.launch import fitting
 from attention.launch.contents import check_contents
+from attention.launch.hopper import PersistentLauncher
 from attention.launch.visits import visits_of
 from attention.problem import Problem, batch_size, is_banded
-from attention.specs import CpuSpec, CudaSpec
+from attention.specs import CpuSpec, CudaSpec, HopperSpec
 from fused_softmax.runtime.launching import Launcher, run
-from fused_softmax.runtime.targets import Cpu, Target, threads_for
+from fused_softmax.runtime.targets import Cpu, Gpu, Target, threads_for
 
 
 class Attended(NamedTuple):
@@ -45,7 +46,11 @@ class Forward:
         if isinstance(self._target, Cpu):
             check_contents(problem)
         is_empty, tensors = self._launch is None, fitting.tensors_of(problem, self._target)
-        out = tensors["out"] = fitting.new_result(problem, self._out, problem.q.dtype, is_empty)
+        out = tensors["out"] = (
+            problem.q.new_zeros(self._out)
+            if is_empty
+            else fitting.new_rows(problem, self._out, problem.cu_seqlens_q, self._target)
+        )
         rows = [
             fitting.new_result(problem, self._rows, torch.float32, is_empty, fill)
             for fill in (-math.inf, 0, 0)
@@ -65,6 +70,8 @@ def launcher_for(
     """`lse` names the result in which a mod's mistake would show."""
     if spec.variant.has_mods and isinstance(target, Cpu):
         return lambda tensors: _run_watching_mods(target, spec, scalars | tensors, tensors[lse])
+    if isinstance(spec, HopperSpec) and isinstance(target, Gpu):
+        return PersistentLauncher(target, spec, scalars)
     return Launcher(target, spec, scalars)
 
 

@@ -6,15 +6,16 @@ from typing import Any
 
 import tilelang.language as T
 
+from attention.operands.ordering import first_tile, in_sections, sequence_with_tile
 from attention.operands.scoring import Place, Scoring
-from attention.operands.sequences import RowSet, bounded
+from attention.operands.sequences import RowSet
 from attention.operands.visits import Visits
 from attention.specs import Variant
-from fused_softmax.blocks import OnlineSoftmax, Predicate, Span
+from fused_softmax.blocks import OnlineSoftmax, Span
 from fused_softmax.blocks.online_softmax import Totals
 from fused_softmax.blocks.scalars import all_of, maximum, minimum, quotient, remainder, tiles_in
 from fused_softmax.blocks.scores import MINUS_INFINITY, Scores
-from fused_softmax.runtime.tracing import Expr, settled
+from fused_softmax.runtime.tracing import Buffer, Expr, settled, when
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,8 @@ class QueryTile:
             products.apply(
                 lambda score, i, j: scoring.through_mask_mod(score, self._place(i, keys.start + j))
             )
-        if not scoring.mask.keeps_all(self.positions, keys):
-            products.scale_and_mask(
-                mask=Predicate(lambda i, j: scoring.mask.keeps(self.position(i), keys.start + j))
-            )
+        with when(T.Not(scoring.mask.keeps_all(self.positions, keys))):
+            products.keep_spans(self._seen_by, keys.start)
 
     def drop_out(self, weights: Scores, keys: Span) -> None:
         if self.scoring.variant.has("seed"):
@@ -61,19 +60,22 @@ class QueryTile:
             )
 
     @T.inline
-    def finish(self, state: OnlineSoftmax, out: Scores) -> Totals:
-        """Adds the sink and normalises `out`."""
+    def finish(self, state: OnlineSoftmax, out: Scores, pending: Buffer = None) -> Totals:
+        """Adds the sink and normalises `out`, in one pass with any rescaling that is `pending`."""
+        factors = out.row_values()
+        for slot in out.each_slot():
+            factors[slot] = self.scoring.survivor_scale * (1.0 if pending is None else pending[slot])
         if self.scoring.variant.has("sink"):
             sinks = out.row_values()
             for slot in out.each_slot():
                 sink = self.scoring.args.sink[self.head(minimum(out.row(slot), maximum(self.count - 1, 0)))]
                 sinks[slot] = T.Select(self.has_sink, sink / state.scale, MINUS_INFINITY)
-            state.include(sinks)
-            state.rescale(out)
+            shrink = state.include(sinks)
+            for slot in out.each_slot():
+                factors[slot] *= shrink[slot]
         totals = state.finish()
-        factors = out.row_values()
         for slot in out.each_slot():
-            factors[slot] = totals.normaliser[slot] * self.scoring.survivor_scale
+            factors[slot] *= totals.normaliser[slot]
         out.scale_rows(factors)
         return totals
 
@@ -88,6 +90,10 @@ class QueryTile:
                 args.shift[sequence, head, row] = state.shift[slot]
                 args.normaliser[sequence, head, row] = totals.normaliser[slot]
 
+    def _seen_by(self, row: Expr) -> Span:
+        query = self.position(row)
+        return self.scoring.band.narrow(Span(query, query + 1), Span(0, self.scoring.keys.length))
+
     def _place(self, row: Expr, key: Expr) -> Place:
         return Place(self.head(row), self.position(row), key)
 
@@ -100,21 +106,24 @@ def forward_tasks(args: Any, variant: Variant, size: int) -> Expr:
 
 
 def forward_tile(task: Expr, args: Any, variant: Variant, size: int) -> QueryTile:
-    """A sequence's last tile, the longest if causal, comes first."""
     queries, heads = args.q.shape[1:3]
     if variant.has("cu_seqlens_q"):
-        head, number = _in_sections(task, heads, quotient(queries, size) + args.batch, args.heads_abreast)
-        batch = _sequence_with_tile(args, number, size)
-        from_end = number - _first_tile(args, batch, size)
+        head, number = in_sections(task, heads, quotient(queries, size) + args.batch, args.heads_abreast)
+        batch = sequence_with_tile(args.cu_seqlens_q, queries, number, size)
+        from_end = number - first_tile(args.cu_seqlens_q, queries, batch, size)
     else:
-        entry, from_end = _in_sections(task, args.batch * heads, tiles_in(queries, size), args.heads_abreast)
+        entry, from_end = in_sections(task, args.batch * heads, tiles_in(queries, size), args.heads_abreast)
         batch, head = settled(quotient(entry, heads)), settled(remainder(entry, heads))
+    return query_tile(args, variant, size, batch, head, from_end)
 
+
+def query_tile(args: Any, variant: Variant, size: int, batch: Expr, head: Expr, from_end: Expr) -> QueryTile:
+    """Tiles are counted from a sequence's last, which is the longest if causal."""
     scoring = Scoring.of(args, variant, batch)
     tile = tiles_in(scoring.queries.length, size) - 1 - from_end
     start = settled(T.Select(all_of(from_end >= 0, tile >= 0), tile * size, scoring.queries.length))
     positions = Span(start, settled(minimum(start + size, scoring.queries.length)))
-    kv_head = settled(quotient(head, quotient(heads, args.k.shape[2])))
+    kv_head = settled(quotient(head, quotient(args.q.shape[2], args.k.shape[2])))
     keys = _settled_span(scoring.keys_seen_by(positions))
     count, visits = positions.stop - start, Visits.of(args, batch, head, tile)
     return QueryTile(
@@ -170,30 +179,6 @@ def decode_tile(
         entry,
         first,
     )
-
-
-def _in_sections(task: Expr, heads: Expr, tiles: Expr, abreast: Expr) -> tuple[Expr, Expr]:
-    """A head and a tile of it. The heads of a section all get a tile before any gets its next."""
-    first = settled(quotient(task, abreast * tiles) * abreast)
-    place, count = settled(task - first * tiles), settled(minimum(abreast, heads - first))
-    return settled(first + remainder(place, count)), settled(quotient(place, count))
-
-
-def _first_tile(args: Any, batch: Expr, size: int) -> Expr:
-    """Numbers the tiles of packed sequences, with at most one unused after each. It needs no max_seqlen."""
-    return quotient(bounded(args.cu_seqlens_q[batch], args.q.shape[1]), size) + batch
-
-
-@T.macro
-def _sequence_with_tile(args: Any, number: Expr, size: int) -> Expr:
-    low, high = T.alloc_var("int32", init=0), T.alloc_var("int32", init=args.batch)
-    while low + 1 < high:
-        middle = (low + high) >> 1
-        if _first_tile(args, middle, size) <= number:
-            low = middle
-        else:
-            high = middle
-    return settled(low)
 
 
 def _settled_span(span: Span) -> Span:

@@ -80,7 +80,7 @@ def bounded(untrusted: Expr, most: Expr) -> Expr:
 
 def query_sequence(args: Any, variant: Variant, batch: Expr) -> Sequence:
     if variant.has("cu_seqlens_q"):
-        return _packed(args.cu_seqlens_q, batch, args.q.shape[1])
+        return packed_sequence(args.cu_seqlens_q, batch, args.q.shape[1])
     return Sequence(batch, 0, args.q.shape[1])
 
 
@@ -88,8 +88,8 @@ def key_sequence(args: Any, variant: Variant, batch: Expr) -> Sequence:
     cache = Cache.of(args, variant)
     if variant.has("cu_seqlens_k"):
         if cache.pages is None:
-            return _packed(args.cu_seqlens_k, batch, cache.capacity)
-        length = _packed(args.cu_seqlens_k, batch, 2**31 - 1).length
+            return packed_sequence(args.cu_seqlens_k, batch, cache.capacity)
+        length = packed_sequence(args.cu_seqlens_k, batch, 2**31 - 1).length
         return Sequence(batch, 0, bounded(length, cache.capacity), cache.pages)
 
     slot, start, stop = batch, 0, cache.capacity
@@ -102,6 +102,6 @@ def key_sequence(args: Any, variant: Variant, batch: Expr) -> Sequence:
     return Sequence(slot, start, stop - start, cache.pages)
 
 
-def _packed(boundaries: Buffer, batch: Expr, total: Expr) -> Sequence:
+def packed_sequence(boundaries: Buffer, batch: Expr, total: Expr) -> Sequence:
     start, stop = bounded(boundaries[batch], total), bounded(boundaries[batch + 1], total)
     return Sequence(0, start, settled(maximum(stop - start, 0)))

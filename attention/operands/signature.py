@@ -5,7 +5,7 @@ from typing import Any
 
 import tilelang.language as T
 
-from attention.specs import TOTALS, CpuSpec, CudaSpec, Variant
+from attention.specs import TOTALS, CpuSpec, CudaSpec, HopperSpec, Variant
 from fused_softmax.runtime.storage import stored_as
 from fused_softmax.runtime.tracing import Expr
 
@@ -77,13 +77,22 @@ def backward_parameters(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
         )
     else:
         own = {**declare.rows("dk", 4, dtype, dim), **declare.rows("dv", 4, dtype, value_dim)}
-        own |= declare.rows("dq_sums", 5, "float32", dim) | declare.rows("totals", 4, "float32", TOTALS)
+        if isinstance(spec, HopperSpec):
+            own |= workspace_parameters() | declare.rows("shift", 3, "float32") | integers("heads_abreast")
+        else:
+            own |= declare.rows("dq_sums", 5, "float32", dim) | declare.rows("totals", 4, "float32", TOTALS)
     return {
         **_problem(spec),
         **declare.rows("dout", 4, dtype, value_dim),
         **own,
         **integers("batch_workers head_workers splits"),
     }
+
+
+def workspace_parameters() -> dict[str, Any]:
+    """Of the Hopper backward; see cuda/hopper/workspace.py."""
+    declare = Declarer(on_cpu=False)
+    return declare.rows("dq_sums", 5, "float32") | declare.rows("totals", 4, "float32")
 
 
 def append_parameters(variant: Variant, on_cpu: bool) -> dict[str, Any]:
@@ -108,7 +117,9 @@ def merge_parameters(dtype: str, out_dtype: str, on_cpu: bool) -> dict[str, Any]
 
 def _problem(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
     declare, dim, value_dim = _declarer_and_widths(spec)
+    persistent = declare.rows("schedule", 2, "int32", 2) | integers("blocks box_rows")
     return {
+        **(persistent if isinstance(spec, HopperSpec) else {}),
         **declare.rows("q k", 4, spec.variant.dtype, dim),
         **declare.rows("v", 4, spec.variant.dtype, value_dim),
         **declare.optional(spec.variant),

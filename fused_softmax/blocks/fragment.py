@@ -1,5 +1,6 @@
 """A tile held in the registers of a group of GPU threads."""
 
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -10,13 +11,22 @@ import tilelang.language as T
 from fused_softmax.blocks.collectives import all_reduce, require_block_together
 from fused_softmax.blocks.lanes import Lanes
 from fused_softmax.blocks.layout import MMA_ROWS, FragmentLayout
+from fused_softmax.blocks.masks import Span
+from fused_softmax.blocks.scalars import maximum
 from fused_softmax.blocks.scores import MINUS_INFINITY, Elementwise, Scores, scaled_exp
 from fused_softmax.blocks.states import States
 from fused_softmax.blocks.tile import Tile
+from fused_softmax.runtime.inline_ptx import asm, opaque
 from fused_softmax.runtime.targets import VECTOR_BYTES
-from fused_softmax.runtime.tracing import Buffer, Expr, threads_here
+from fused_softmax.runtime.tracing import Buffer, Expr, settled, threads_here
 
 Combine = Callable[[Expr, Expr], Expr]
+_WORD = 32
+
+
+def _bits_from(first: Expr) -> Expr:
+    """Unlike C's shift, PTX's is defined past the word's width."""
+    return asm("shl.b32 $r, -1, $0;", maximum(first, 0), result="uint32", pure=True)
 
 
 class Fragment(Scores):
@@ -25,6 +35,8 @@ class Fragment(Scores):
     A block with more threads than `layout.lanes` holds several independent tiles, one for each run
     of that many threads.
     """
+
+    origin: tuple[Expr, Expr] = (0, 0)  # of these lanes' part, where several runs of lanes share a tile
 
     def __init__(self, layout: FragmentLayout, dtype: str = "float32") -> None:
         divides = T.get_thread_extent() % layout.lanes == 0 or threads_here() % layout.lanes == 0
@@ -43,7 +55,11 @@ class Fragment(Scores):
         T.buffer_store(self.buffer, T.cast(value, self.dtype), list(self._index(register)))
 
     def row(self, slot: Expr) -> Expr:
-        return self.layout.row(self.lane, slot)
+        return self.origin[0] + self.layout.row(self.lane, slot)
+
+    def position(self, register: Expr) -> tuple[Expr, Expr]:
+        row, column = self.layout.position(self.lane, register)
+        return self.origin[0] + row, self.origin[1] + column
 
     @property
     def leads_its_rows(self) -> Expr:
@@ -55,7 +71,28 @@ class Fragment(Scores):
     @T.inline
     def apply(self, function: Elementwise) -> None:
         for register in T.unroll(self.layout.registers):
-            self[register] = function(self[register], *self.layout.position(self.lane, register))
+            self[register] = function(self[register], *self.position(register))
+
+    def keep_spans(self, columns: Callable[[Expr], Span], first: Expr = 0) -> None:
+        self.keep_held(self.held_spans(columns), first)
+
+    def held_spans(self, columns: Callable[[Expr], Span]) -> list[Span]:
+        """The half of `keep_spans` that all tiles share: each slot's span, counted in its lane's elements."""
+        spans = (columns(self.row(slot)) for slot in range(self.slots))
+        edges = ([settled(x - self.origin[1]) for x in (span.start, span.stop)] for span in spans)
+        return [Span(*(opaque(self.layout.held_before(self.lane, x)) for x in pair)) for pair in edges]
+
+    def keep_held(self, spans: list[Span], first: Expr) -> None:
+        """A row's mask becomes words of bits, which ptxas moves into predicates seven at a time."""
+        layout, count = self.layout, self.layout.registers // self.slots
+        passed = settled(first // layout.lanes_per_row)
+        for (slot, span), lowest in itertools.product(enumerate(spans), range(0, count, _WORD)):
+            start, stop = (_bits_from(x - passed - lowest) for x in (span.start, span.stop))
+            bits = settled(start & ~stop)
+            with T.unroll(min(count - lowest, _WORD)) as bit:
+                register = layout.register(slot, lowest + bit)
+                keeps = bits & T.uint32(1) << T.Cast("uint32", bit) != 0
+                self[register] = T.Select(keeps, self[register], T.cast(MINUS_INFINITY, self.dtype))
 
     @T.inline
     def scale_rows(self, factors: Buffer) -> None:
@@ -76,7 +113,7 @@ class Fragment(Scores):
 
     def row_max(self) -> Buffer:
         maxima = self._reduce_own(T.max, MINUS_INFINITY)
-        self._across_lanes(maxima, T.max)
+        self.across_lanes(maxima, T.max)
         return maxima
 
     def row_sum(self) -> Buffer:
@@ -85,7 +122,18 @@ class Fragment(Scores):
         return sums
 
     def sum_shares(self, shares: Buffer) -> None:
-        self._across_lanes(shares, operator.add)
+        self.across_lanes(shares, operator.add)
+
+    @T.inline
+    def fold_own(self, values: Buffer, combine: Combine) -> None:
+        """Combines this thread's elements into row values."""
+        for register in T.unroll(self.layout.registers):
+            slot = T.meta_var(self.layout.slot(register))
+            values[slot] = combine(values[slot], T.cast(self[register], "float32"))
+
+    def across_lanes(self, values: Buffer, combine: Combine) -> None:
+        """Combines the row values of the threads that share a row."""
+        all_reduce(States((values,)), lambda a, b: (combine(a[0], b[0]),), self.layout.lanes_per_row)
 
     @T.inline
     def load(self, tile: Tile, fill: Expr = 0) -> None:
@@ -142,13 +190,8 @@ class Fragment(Scores):
     @T.inline
     def _reduce_own(self, combine: Combine, identity: Expr) -> Buffer:
         values = self.row_values(identity)
-        for register in T.unroll(self.layout.registers):
-            slot = T.meta_var(self.layout.slot(register))
-            values[slot] = combine(values[slot], T.cast(self[register], "float32"))
+        self.fold_own(values, combine)
         return values
-
-    def _across_lanes(self, values: Buffer, combine: Combine) -> None:
-        all_reduce(States((values,)), lambda a, b: (combine(a[0], b[0]),), self.layout.lanes_per_row)
 
     def _staging_for(self, target: "Fragment") -> Tile:
         rows, cols, lanes = shape = (self.layout.rows, self.layout.cols, self.layout.lanes)

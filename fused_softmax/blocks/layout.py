@@ -6,6 +6,7 @@ from typing import Any
 import tilelang.language as T
 
 from fused_softmax.blocks.lanes import WARP, Lanes, Scope
+from fused_softmax.blocks.scalars import minimum
 from fused_softmax.runtime.targets import VECTOR_BYTES
 from fused_softmax.runtime.tracing import Expr
 
@@ -118,9 +119,18 @@ class FragmentLayout:
         """The (lane, register) that holds an element."""
         slot = row // self.row_jump % self.rows_per_lane
         group = row // (self.row_jump * self.rows_per_lane) * self.row_jump + row % self.row_jump
-        turn = slot // self._pair * (self.cols // self._sweep) + column // self._sweep
         lane = group * self.lanes_per_row + column % self._sweep // self.run
-        return lane, (turn * self._pair + slot % self._pair) * self.run + column % self.run
+        return lane, self.register(slot, column // self._sweep * self.run + column % self.run)
+
+    def register(self, slot: Expr, rank: Expr) -> Expr:
+        """The one that holds a lane's element number `rank` of a row."""
+        turn = slot // self._pair * (self.cols // self._sweep) + rank // self.run
+        return (turn * self._pair + slot % self._pair) * self.run + rank % self.run
+
+    def held_before(self, lane: Expr, column: Expr) -> Expr:
+        """How many elements of a row a lane holds left of `column`. It goes on counting past the edges."""
+        ahead = column - lane % self.lanes_per_row * self.run
+        return ahead // self._sweep * self.run + minimum(ahead % self._sweep, self.run)
 
     def to_tilelang(self) -> Any:
         """The same layout as a `T.Fragment`, for `T.annotate_layout`."""

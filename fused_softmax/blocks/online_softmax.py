@@ -54,12 +54,16 @@ class OnlineSoftmax:
             self._sum[slot] += share[slot]
 
     @T.inline
-    def include(self, extras: Buffer) -> None:
-        """A step that takes in one more element of each row, as row values: an attention sink, say."""
+    def include(self, extras: Buffer) -> Buffer:
+        """A step that takes in one more element of each row, as row values: an attention sink, say.
+
+        Like `update`, it returns the factor for earlier results.
+        """
         self._raise_max(extras)
         if self._rows.leads_its_rows:
             for slot in self._rows.each_slot():
                 self._sum[slot] += self._pair.weight(extras[slot], self.shift[slot])
+        return self._factor
 
     def rescale(self, accumulator: Scores) -> None:
         """Brings a result of the earlier steps up to the current maximum."""

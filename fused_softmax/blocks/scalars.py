@@ -32,6 +32,11 @@ def all_of(*conditions: Expr) -> Expr:
     return tirx.all(*undecided) if undecided else True
 
 
+def any_of(*conditions: Expr) -> Expr:
+    """Tests them all, with no branch."""
+    return functools.reduce(T.bitwise_or, conditions)
+
+
 def quotient(dividend: Expr, divisor: Expr) -> Expr:
     """For operands that are not negative. It spares kernels the sign fix-up that `//` emits."""
     return dividend // divisor if _all_python(dividend, divisor) else T.truncdiv(dividend, divisor)

@@ -7,7 +7,8 @@ from typing import Any
 
 import tilelang.language as T
 
-from fused_softmax.blocks.masks import Mask
+from fused_softmax.blocks.masks import Mask, Span
+from fused_softmax.blocks.scalars import all_of
 from fused_softmax.runtime.tracing import Buffer, Expr
 
 LOG2_E = math.log2(math.e)
@@ -70,6 +71,15 @@ class Scores(ABC):
 
     def zero(self) -> None:
         self.apply(lambda *_: 0.0)
+
+    def keep_spans(self, columns: Callable[[Expr], Span], first: Expr = 0) -> None:
+        """Makes each row -inf outside `columns(row)`. The tile starts at `first`, a multiple of its width."""
+
+        def masked(value: Expr, row: Expr, column: Expr) -> Expr:
+            span, column = columns(row), first + column
+            return T.Select(all_of(span.start <= column, column < span.stop), value, MINUS_INFINITY)
+
+        self.apply(masked)
 
     def scale_and_mask(
         self, scale: Expr = 1.0, mask: Mask | None = None, origin: tuple[Expr, Expr] = (0, 0)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fused_softmax.emulator.host import HostProgram
@@ -29,11 +29,11 @@ def emulate(arch: str, *, schedule: str = "forward", seed: int = 0) -> Iterator[
     It is for checking, and thousands of times slower than a GPU. A fault raises `EmulationError`.
     `schedule` orders the threads: "forward", "reverse", or "random" from `seed`.
     """
-    gpu = Gpu.named(arch)
+    gpu = EmulatedGpu.named(arch)
     if schedule not in ORDERS:
         raise ValueError(f"schedule must be one of {', '.join(ORDERS)}, not {schedule!r}")
     name = f"emulated {arch}"
-    gpu = EmulatedGpu(arch, gpu.shared_bytes, gpu.cluster, name, winners_for(name), Schedule(schedule, seed))
+    gpu = replace(gpu, name=name, winners=winners_for(name), schedule=Schedule(schedule, seed))
     token = cpu_stand_in.set(gpu)
     try:
         yield

@@ -15,6 +15,7 @@ from fused_softmax.runtime.spec import Kernel, Spec
 from fused_softmax.runtime.tables import Winners, winners_for
 
 Choice = TypeVar("Choice")
+AnyGpu = TypeVar("AnyGpu", bound="Gpu")
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512dq", "avx512bw", "avx512vl")
@@ -23,10 +24,11 @@ SIMD_LEVELS = {"avx512_bf16": (*_AVX512, "avx512_bf16"), "avx512": _AVX512, "avx
 
 VECTOR_BYTES = 16  # a GPU thread's widest load
 
-# The most KiB of shared memory that one block can ask for, and the most blocks in a cluster.
+# The most KiB of shared memory that a block can ask for, the most blocks in a cluster, and a usual SM count.
 ARCHITECTURES = {
-    **{"sm_80": (163, 1), "sm_86": (99, 1), "sm_89": (99, 1), "sm_90a": (227, 16)},
-    **{"sm_100": (227, 16), "sm_100a": (227, 16), "sm_120": (99, 8), "sm_120a": (99, 8)},
+    **{"sm_80": (163, 1, 108), "sm_86": (99, 1, 84), "sm_89": (99, 1, 128), "sm_90a": (227, 16, 132)},
+    **dict.fromkeys(("sm_100", "sm_100a"), (227, 16, 148)),
+    **dict.fromkeys(("sm_120", "sm_120a"), (99, 8, 170)),
 }
 
 
@@ -52,20 +54,22 @@ class Gpu:
     cluster: int  # the most blocks in one
     name: str = ""
     winners: Winners = frozenset()  # of its tuning table
+    processors: int = 1  # SMs
+    portable: bool = False  # it runs the kernels that any GPU can, and not those of its own architecture
 
     @classmethod
-    def named(cls, arch: str) -> "Gpu":
+    def named(cls: type[AnyGpu], arch: str) -> AnyGpu:
         if arch not in ARCHITECTURES:
             raise ValueError(f"arch must be one of {', '.join(ARCHITECTURES)}, not {arch!r}")
-        shared_kib, cluster = ARCHITECTURES[arch]
-        return cls(arch, shared_kib * 1024, cluster)
+        shared_kib, cluster, processors = ARCHITECTURES[arch]
+        return cls(arch, shared_kib * 1024, cluster, processors=processors, portable=_asks_for_portable())
 
     def __str__(self) -> str:
         return self.arch
 
     @property
     def has_wgmma(self) -> bool:
-        return self.arch == "sm_90a"
+        return self.arch == "sm_90a" and not self.portable
 
     def choose(self, case: str, candidates: Mapping[str, Choice]) -> Choice:
         """The case's winner, or else the first."""
@@ -129,4 +133,13 @@ def _cuda_gpu(index: int) -> Gpu:
         1 if device.major < 9 else 16 if device.major <= 10 and device.multi_processor_count > 112 else 8
     )
     arch = "sm_90a" if arch == "sm_90" else arch
-    return Gpu(arch, device.shared_memory_per_block_optin, cluster, device.name, winners_for(device.name))
+    limits = device.shared_memory_per_block_optin, cluster
+    winners = winners_for(device.name)
+    return Gpu(arch, *limits, device.name, winners, device.multi_processor_count, _asks_for_portable())
+
+
+def _asks_for_portable() -> bool:
+    setting = os.environ.get("FUSED_SOFTMAX_PORTABLE") or "0"
+    if setting not in ("0", "1"):
+        raise ValueError(f"FUSED_SOFTMAX_PORTABLE is {setting!r}; unset it, or make it 0 or 1")
+    return setting == "1"

@@ -46,19 +46,37 @@ def program(
 
 def settled(value: Expr) -> Expr:
     """A value, computed once. TileLang would copy its formula into every use, and slowly simplify each."""
-    if isinstance(value, int):
-        return value
-    return T.alloc_var(value.dtype, init=value)[0]
+    return value if isinstance(value, int) else variable(value)
+
+
+def variable(value: Expr) -> Expr:
+    """Like `settled`, for a value that `assign` changes."""
+    return T.alloc_var(getattr(value, "dtype", "int32"), init=value)[0]
+
+
+def assign(target: Expr, value: Expr) -> None:
+    T.buffer_store(target.buffer, value, list(target.indices))
+
+
+def rolled(count: Expr) -> Any:
+    """A loop that nvcc does not unroll, where that would spill."""
+    return T.unroll(count, unroll_factor=1)
 
 
 @contextmanager
 def when(condition: Expr) -> Iterator[None]:
-    """A run-time `if`, for code that is plain Python rather than a macro."""
+    """A run-time `if`, for code that is plain Python rather than a macro.
+
+    It tests once. Without the `else`, TileLang would test again before each statement.
+    """
     if condition is True:
         yield
-    else:
-        with T.If(condition), T.Then():
+        return
+    with T.If(condition):
+        with T.Then():
             yield
+        with T.Else():
+            T.evaluate(T.call_extern("handle", "(void)sizeof", 0))
 
 
 @contextmanager

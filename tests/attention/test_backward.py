@@ -7,6 +7,7 @@ import torch
 
 from attention import flash_attn_func, planning
 from fused_softmax import emulate
+from fused_softmax.emulator.host import HostProgram
 from tests.attention.problems import (
     check_with_gradients,
     dense,
@@ -92,9 +93,12 @@ def test_deterministic_gradients_do_not_depend_on_the_order_of_blocks(arch, mask
 
     def sums(schedule, **options):
         """Before they are rounded to bfloat16, which would hide most differences."""
-        with emulate(arch, schedule=schedule), mock.patch("torch.mul", wraps=torch.mul) as total:
+        with (
+            emulate(arch, schedule=schedule),
+            mock.patch.object(HostProgram, "run", autospec=True, side_effect=HostProgram.run) as run,
+        ):
             results = with_gradients(dense, tensors, learned | options, *upstream)
-        return [total.call_args.args[0], *results.values()]
+        return [run.call_args.args[-1]["dq_sums"], *results.values()]
 
     expected = sums("forward", deterministic=True)
     assert all(map(torch.equal, sums("reverse", deterministic=True), expected))

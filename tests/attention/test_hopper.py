@@ -1,95 +1,148 @@
-"""The hand-scheduled kernels, selected as a tuning table would."""
+"""The warp-specialised kernels: that calls get them, and what is particular to their pipelines."""
 
 import pytest
 import torch
 
-import fused_softmax
-from attention import flash_attn_func, flash_attn_varlen_func, planning, reference
-from attention.specs import HopperSpec, Variant
-from attention.tuning import cases
-from fused_softmax.runtime import launching, targets
-from fused_softmax.runtime.tables import store_winner
+from attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, reference
+from attention.specs import HopperSpec
+from benchmarks.peers import attention_ref
+from fused_softmax.emulator.banks import bank_conflicts
 from fused_softmax.runtime.targets import Gpu
-from tests.attention.problems import boundaries, check_with_gradients, inputs
-from tests.support import NAN, Backend, assert_accurate, exhaustive, usually
+from tests.attention.problems import boundaries, check_with_gradients, inputs, int32, with_gradients
+from tests.attention.variants import CALLS, DIMS, attention_kernels
+from tests.support import NAN, Backend, assert_accurate, emulated, exhaustive, processors, usually
 
-HOPPER, EMULATED = Gpu.named("sm_90a"), Backend("sm_90a")
-
-
-@pytest.fixture
-def select(tables, poisoned, monkeypatch):
-    """Makes each case's `nth` hand-scheduled candidate its winner. Returns the list of those launched."""
-    launched, load = [], launching.load
-    monkeypatch.setattr(launching, "load", lambda target, spec: launched.append(spec) or load(target, spec))
-
-    def select(dtype=torch.bfloat16, nth=0):
-        for case in cases(dtype):
-            names = [name for name, spec in case.candidates(HOPPER).items() if isinstance(spec, HopperSpec)]
-            if names[nth:]:
-                store_winner("emulated sm_90a", case.name, (names[nth], 0))
-        return launched
-
-    return select
+HOPPER = Backend("sm_90a")
+pytestmark = pytest.mark.usefixtures("poisoned")
+every_schedule = pytest.mark.parametrize("schedule", ["forward", "reverse", "random"])
 
 
-def hand_scheduled(launched):
-    return {type(spec).__name__ for spec in launched if isinstance(spec, HopperSpec)}
+@pytest.mark.parametrize("name", CALLS)
+def test_every_call_gets_them_unless_the_portable_ones_are_asked_for(name, monkeypatch):
+    for setting, expected in (("", True), ("1", False)):
+        monkeypatch.setenv("FUSED_SOFTMAX_PORTABLE", setting)
+        for dims in [*DIMS, (8, 256), (160, 160), (256, 8)]:
+            kernels = attention_kernels(name, dims, Gpu.named("sm_90a"))
+            assert {isinstance(spec, HopperSpec) for spec in kernels} == {expected}
 
 
-@pytest.mark.parametrize("schedule", ["forward", "reverse", "random"])
-@pytest.mark.parametrize("dim", [64, 128])
-@usually("128")
-def test_every_pipeline_wraps_twice_under_every_schedule(select, dim, schedule):
-    launched = select()
-    with fused_softmax.emulate("sm_90a", schedule=schedule):
-        check_with_gradients(*inputs(EMULATED, 650, 700, dim, kv_heads=1))
-        check_with_gradients(*inputs(EMULATED, 700, 330, dim, heads=1, kv_heads=1), causal=True)
-    assert hand_scheduled(launched) == {"HopperForward", "HopperBackward"}
+def test_a_bad_setting_is_refused(monkeypatch):
+    monkeypatch.setenv("FUSED_SOFTMAX_PORTABLE", "yes")
+    with pytest.raises(ValueError, match=r"FUSED_SOFTMAX_PORTABLE is 'yes'.*0 or 1"):
+        Gpu.named("sm_90a")
 
 
-@pytest.mark.parametrize(("dim", "nth"), [(64, 1), (128, 1), (256, 0), (256, 1)])
 @exhaustive
-def test_the_other_forward_tiles(select, dim, nth):
-    launched = select(nth=nth)
-    q, k, v = inputs(EMULATED, 200, 900, dim, heads=1, kv_heads=1)
-    with EMULATED.active():
-        out = flash_attn_func(q, k, v, causal=True)
-    assert_accurate(
-        out, *(reference.attention(q, k, v, causal=True, dtype=to)[0] for to in (torch.float64, q.dtype))
-    )
-    assert hand_scheduled(launched) == {"HopperForward"}
+def test_the_portable_kernels_run_on_hopper(monkeypatch):
+    monkeypatch.setenv("FUSED_SOFTMAX_PORTABLE", "1")
+    with HOPPER.active():
+        check_with_gradients(*inputs(HOPPER, 150, 200), causal=True)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (5, 129), (129, 5), (256, 256)])
+def test_forward_and_backward_match_flash_attns_reference():
+    tensors = inputs(HOPPER, 200, 300, 128, heads=4)
+    upstream = HOPPER.randn(1, 200, 4, 128), torch.zeros(1, 4, 200)
+
+    def theirs(q, k, v, upcast=False):
+        return attention_ref()(q, k, v, causal=True, upcast=upcast)[0], q.sum(-1).mT
+
+    def ours(q, k, v):
+        return flash_attn_func(q, k, v, causal=True, return_lse=True)
+
+    with HOPPER.active():
+        actual = with_gradients(ours, tensors, {}, *upstream)
+    exact, plain = (with_gradients(theirs, tensors, {}, *upstream, to) for to in (torch.float64, None))
+    for name in ("out", "dq", "dk", "dv"):
+        assert_accurate(actual[name], exact[name], plain[name], 2 if name == "out" else 3, name)
+
+
+@every_schedule
+@pytest.mark.parametrize(("dim", "value_dim"), DIMS)
+@usually("^128-128|^256-256-random")
+def test_pipelines_wrap_within_and_between_tiles(dim, value_dim, schedule):
+    """The causal problem has tiles of queries that see no key."""
+    with emulated("sm_90a", schedule):
+        for queries, keys, options in [(400, 650, {}), (700, 330, {"causal": True})]:
+            q, k, v = inputs(HOPPER, queries, keys, dim, kv_heads=1)
+            check_with_gradients(q, k, v[..., :value_dim], **options)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (5, 129), (129, 5), (256, 256), (20, 500)])
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"window_size": (40, 7)}], ids=str)
-def test_edges(select, queries, keys, options):
-    select()
-    with EMULATED.active():
-        check_with_gradients(*inputs(EMULATED, queries, keys, 128, batch=2), **options)
+def test_edges(queries, keys, options):
+    with HOPPER.active():
+        check_with_gradients(*inputs(HOPPER, queries, keys, 128, batch=2), **options)
 
 
-@pytest.mark.parametrize("schedule", ["forward", "reverse", "random"])
-def test_a_block_that_takes_many_tiles_of_keys(select, monkeypatch, schedule):
-    select()
-    monkeypatch.setattr(planning, "_MOST_COPIES", 1)
-    with fused_softmax.emulate("sm_90a", schedule=schedule):
+@every_schedule
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@usually("^64")
+def test_packed_sequences_with_empty_ones_among_them(dim, schedule):
+    lengths = [(0, 0), (70, 3), (0, 9), (330, 650), (7, 0), (128, 128)]
+    with emulated("sm_90a", schedule):
         check_with_gradients(
-            *inputs(EMULATED, 100, 600, 128, kv_heads=1), window_size=(200, 0), deterministic=True
+            *inputs(HOPPER, 330, 650, dim, kv_heads=1, batch=6), lengths=lengths, causal=True
         )
 
 
-@pytest.mark.parametrize("schedule", ["forward", "reverse", "random"])
-def test_packed_sequences(select, schedule):
-    launched = select(torch.float16)
-    q, k, v = inputs(EMULATED, 330, 650, 128, heads=1, kv_heads=1, batch=4, dtype=torch.float16)
-    with fused_softmax.emulate("sm_90a", schedule=schedule):
-        check_with_gradients(q, k, v, lengths=[(330, 650), (0, 9), (7, 0), (70, 3)], causal=True)
-    assert hand_scheduled(launched) == {"HopperForward", "HopperBackward"}
+@pytest.mark.parametrize("dim", [128, 256])
+@pytest.mark.parametrize("lengths", [None, [(100, 900), (0, 0)]], ids=["dense", "packed"])
+@usually("dense")
+def test_deterministic_blocks_take_many_tiles_of_keys(dim, lengths):
+    tensors, results = inputs(HOPPER, 100, 900, dim, kv_heads=1, batch=2 if lengths else 1), []
+    for schedule in ("forward", "reverse", "random"):
+        torch.manual_seed(0)
+        with emulated("sm_90a", schedule), processors(1):
+            results.append(check_with_gradients(*tensors, lengths, window_size=(400, 0), deterministic=True))
+    assert all(torch.equal(result["dq"], results[0]["dq"]) for result in results)
 
 
-def test_a_nan_stays_in_its_own_sequence(select):
-    select(torch.float16)
-    clean, edges = torch.randn(4, 150, 1, 128, dtype=torch.float16), boundaries([50, 30, 70], "cpu")
+@every_schedule
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("page", [1, 16, 24, 256])
+@usually("^[0-9]+-64")
+def test_paged_decode_with_empty_sequences_and_splits(page, dim, schedule):
+    lengths, capacity = [1400, 0, 5, 256], 1536
+    q, k, v = inputs(HOPPER, 1, capacity, dim, heads=4, kv_heads=1, batch=4)
+    table, pools = torch.randperm(4 * capacity // page, dtype=torch.int32), []
+    for x in (k, v):
+        unused = (torch.arange(capacity) >= torch.tensor(lengths)[:, None])[..., None, None]
+        pools.append(x.masked_fill(unused, NAN).view(-1, page, 1, dim)[table.argsort()])
+    with emulated("sm_90a", schedule):
+        out = flash_attn_with_kvcache(
+            q, *pools, cache_seqlens=int32(HOPPER, lengths), block_table=table.view(4, -1), num_splits=2
+        )
+    for b, length in enumerate(lengths):
+        own = q[b, None], k[b, None, :length], v[b, None, :length]
+        assert_accurate(
+            out[b, None], *(reference.attention(*own, dtype=to)[0] for to in (torch.float64, q.dtype))
+        )
+
+
+@pytest.mark.parametrize("climb", [0.5, 5.4, 5.7, 60.0, -60.0, 3000.0])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@usually("bfloat16")
+def test_scores_that_climb_from_tile_to_tile(climb, dtype):
+    """In every other row: by less and by more than the headroom, into huge values and out of them."""
+    q, k, v = inputs(HOPPER, 40, 640, 128, heads=1, kv_heads=1, dtype=dtype)
+    q /= 8
+    q[0, :, 0, 0], k[0, :, 0, 0] = (
+        torch.arange(40) % 2,
+        (torch.arange(640) // 128 - 4 * (climb < 0)) * abs(climb),
+    )
+    with HOPPER.active():
+        check_with_gradients(q, k, v, softmax_scale=1.0)
+
+
+def test_a_row_does_not_depend_on_whether_its_neighbours_rescale():
+    q, k, v = inputs(HOPPER, 16, 500, 128, heads=1, kv_heads=1)
+    wild = q * torch.tensor([1, 300] * 8)[:, None, None].to(q.dtype)
+    with HOPPER.active():
+        assert torch.equal(flash_attn_func(q, k, v)[:, ::2], flash_attn_func(wild, k, v)[:, ::2])
+
+
+def test_a_nan_stays_in_its_own_sequence():
+    clean, edges = HOPPER.randn(4, 150, 1, 64), boundaries([50, 30, 70], "cpu")
     dirty = clean.index_fill(1, torch.arange(50, 80), NAN)
 
     def results(dout, *qkv):
@@ -97,31 +150,13 @@ def test_a_nan_stays_in_its_own_sequence(select):
         out = flash_attn_varlen_func(*leaves, edges, edges, 70, 70)
         return torch.stack([out, *torch.autograd.grad(out, leaves, dout)])[:, [*range(50), *range(80, 150)]]
 
-    with EMULATED.active():
+    with HOPPER.active():
         assert torch.equal(results(*dirty), results(*clean))
 
 
-def test_only_a_table_selects_them_and_only_for_what_was_tried(select):
-    def chosen(variant):
-        with EMULATED.active():
-            return planning.forward(variant, (128, 128), targets.target_of(torch.device("cpu")))
-
-    assert not isinstance(chosen(Variant("bfloat16")), HopperSpec)
-    select()
-    assert isinstance(chosen(Variant("bfloat16")), HopperSpec)
-    assert not isinstance(chosen(Variant("float16")), HopperSpec)
-    assert not isinstance(chosen(Variant("bfloat16", softcap=True)), HopperSpec)
-
-
-@pytest.mark.parametrize("packed", [False, True])
-@usually("sm_80-False|sm_90a-False")
-def test_heads_in_unequal_sections(gpu, monkeypatch, packed):
-    monkeypatch.setattr(planning, "heads_abreast", lambda heads, _: 2)
-    lengths = [(200, 200)] if packed else None
-    check_with_gradients(*inputs(gpu, 200, 200, heads=3, kv_heads=3), lengths=lengths, causal=True)
-
-
-def test_sections_are_equal_and_fit_the_l2():
-    assert planning.heads_abreast(32, 2**22) == 8
-    assert planning.heads_abreast(9, 2**22) == 5
-    assert (planning.heads_abreast(3, 1), planning.heads_abreast(3, 2**30)) == (3, 1)
+@pytest.mark.parametrize("dim", [64, 96, 128, 256])
+@usually("128|256")
+def test_no_access_to_shared_memory_has_a_bank_conflict(dim):
+    with HOPPER.active(), bank_conflicts() as conflicts:
+        check_with_gradients(*inputs(HOPPER, 130, 130, dim), causal=True)
+    assert conflicts and conflicts.total() == 0, conflicts

@@ -52,7 +52,7 @@ def test_tokens_outside_every_sequence_get_zeros(backend):
 def test_80000_sequences(backend):
     one = backend.randn(16, 1, 64).requires_grad_()
     x, edges = one.detach().repeat(80_000, 1, 1).requires_grad_(), boundaries([16] * 80_000, backend.device)
-    with backend.sampling():
+    with backend.sampling(sms=80_000):
         out = flash_attn_varlen_func(x, x, x, edges, edges, 16, 16)
         (grad,) = torch.autograd.grad(out, x, x.detach())
     expected = flash_attn_varlen_func(one, one, one, edges[:2], edges[:2], 16, 16)

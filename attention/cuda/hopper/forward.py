@@ -1,107 +1,162 @@
-"""Attention forward. Consumers take turns on the tensor cores, and exponentiate while they multiply."""
+"""Attention forward and decode. Consumers take turns on the tensor cores, and exponentiate meanwhile."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import tilelang.language as T
 
-from attention.cuda.hopper.pipelines import TileRing
-from attention.cuda.hopper.roles import Roles, await_product, pin
+from attention.cuda.decode import store_partial
+from attention.cuda.hopper.block import Block
+from attention.cuda.hopper.loads import row_address
+from attention.cuda.hopper.schedule import counter, deal_tiles
 from attention.cuda.streams import KeyTiles
-from attention.cuda.transfers import assume_aligned, pass_options, store
-from attention.operands.query_tiles import QueryTile, forward_tasks, forward_tile
-from attention.operands.signature import forward_parameters
-from attention.specs import HopperForward, tile_width
-from fused_softmax.blocks import MmaFragment, OnlineSoftmax
-from fused_softmax.runtime.tracing import PrimFunc, program
+from attention.cuda.transfers import PASS_OPTIONS, assume_aligned
+from attention.operands.query_tiles import QueryTile, decode_tasks, decode_tile, query_tile
+from attention.operands.signature import decode_parameters, forward_parameters
+from attention.specs import HopperDecode, HopperForward, HopperSpec
+from fused_softmax.blocks.online_softmax import Totals
+from fused_softmax.blocks.scalars import tiles_in
+from fused_softmax.blocks.sm90.copies import store_rows
+from fused_softmax.blocks.sm90.roles import PingPong
+from fused_softmax.blocks.sm90.scheduler import Task
+from fused_softmax.blocks.sm90.softmax import ConditionalSoftmax
+from fused_softmax.blocks.sm90.wgmma import Accumulator, HalfFragment, await_product, start_product
+from fused_softmax.runtime.tracing import Expr, PrimFunc, assign, program, rolled, variable, when
+
+Store = Callable[[Accumulator, ConditionalSoftmax, Totals], None]
 
 
 def forward(spec: HopperForward) -> PrimFunc:
-    @program(forward_parameters(spec), pass_options(spec))
+    @program(forward_parameters(spec), PASS_OPTIONS)
     def forward(args: Any) -> None:
-        with T.Kernel(forward_tasks(args, spec.variant, spec.queries), threads=spec.launched) as block:
-            roles = Roles(spec.threads)
-            assume_aligned(args.out)
-            tile = forward_tile(block, args, spec.variant, spec.queries)
-            rings = Rings(spec, roles, tile)
-            if roles.is_consumer:
-                roles.take_registers()
-                _consume(spec, roles, tile, rings)
-            else:
-                roles.give_registers()
-                if roles.is_helper(0):
-                    _produce(args, tile, rings)
+        with T.Kernel(args.blocks, threads=spec.launched):
+            _Forward(spec, args).start()
 
     return forward
 
 
-class Rings(KeyTiles):
-    def __init__(self, spec: HopperForward, roles: Roles, tile: QueryTile) -> None:
-        super().__init__(tile, spec.keys)
-        dtype = spec.variant.dtype
-        self.q = TileRing(roles, 1, spec.queries, tile_width(spec.dim), dtype)
-        self.k = TileRing(roles, spec.stages, spec.keys, tile_width(spec.dim), dtype)
-        self.v = TileRing(roles, spec.stages, spec.keys, tile_width(spec.value_dim), dtype)
+def decode(spec: HopperDecode) -> PrimFunc:
+    @program(decode_parameters(spec), PASS_OPTIONS)
+    def decode(args: Any) -> None:
+        with T.Kernel(args.blocks, threads=spec.launched):
+            assume_aligned(args.outs)
+            _Decode(spec, args).start()
+
+    return decode
 
 
-@T.macro
-def _produce(args: Any, tile: QueryTile, rings: Rings) -> None:
-    """In the order of use: keys run one step ahead of values."""
-    if rings.count > 0:
-        rings.q.load(0, args.q, tile.rows)
-        rings.k.load(0, args.k, rings.rows(0))
-    for step in T.serial(rings.count):
-        if step + 1 < rings.count:
-            rings.k.load(step + 1, args.k, rings.rows(step + 1))
-        rings.v.load(step, args.v, rings.rows(step))
+class _Forward(Block):
+    def __init__(self, spec: HopperSpec, args: Any) -> None:
+        super().__init__(spec, args)
+        self.q, self.k, self.v = (self.pipelines[name] for name in "qkv")
 
+    def start(self) -> None:
+        loaders = [partial(self._load_keys, name) for name in "kv"]
+        self.run(self._consume, [self._load_queries, *loaders, self.deal])
 
-@T.macro
-def _consume(spec: HopperForward, roles: Roles, tile: QueryTile, rings: Rings) -> None:
-    scores = MmaFragment(spec.queries, spec.keys)
-    weights = MmaFragment(spec.queries, spec.keys, spec.variant.dtype)
-    out = MmaFragment(spec.queries, tile_width(spec.value_dim))
-    out.zero()
-    state = OnlineSoftmax(scores, tile.scoring.softmax_scale)
+    def deal(self) -> None:
+        queries, heads = self.args.q.shape[1:3]
+        tiles = tiles_in(queries, self.spec.queries)
+        deal_tiles(self.scheduler, self.spec, self.args, (self.args.batch, heads, tiles))
 
-    if rings.count > 0:
-        roles.start_turns()
-        roles.start_product(scores, rings.q.arrived(0), rings.k.arrived(0), transpose_b=True, clear=True)
+    def tile(self, task: Task) -> tuple[QueryTile, Store]:
+        tile = query_tile(self.args, self.spec.variant, self.spec.queries, *task)
+
+        def store(out: Accumulator, state: ConditionalSoftmax, totals: Totals) -> None:
+            rounded = HalfFragment(out, self.spec.variant.dtype).convert()
+            store_rows(rounded, row_address(self.args.out, tile.rows), tile.count, self.spec.value_dim)
+            tile.store_totals(out, state, totals)
+
+        return tile, store
+
+    def _load_queries(self) -> None:
+        loader = self.loader("q", is_ragged=False)  # a row past the end affects no other
+        with self.scheduler.each_task() as task:
+            tile, _ = self.tile(task)
+            with when(KeyTiles(tile, self.spec.keys).count > 0):
+                if isinstance(self.spec, HopperDecode):
+                    loader.gather(tile.rows)
+                else:
+                    loader.load(tile.scoring.queries, tile.positions.start, tile.head(0))
+
+    def _load_keys(self, name: str) -> None:
+        loader = self.loader(name, self.spec.variant.is_ragged)
+        with self.scheduler.each_task(sets_pace=name == "k") as task:
+            tile, _ = self.tile(task)
+            keys = KeyTiles(tile, self.spec.keys)
+            with rolled(keys.count) as step:
+                loader.load(tile.scoring.keys, keys.span(step).start, tile.kv_head)
+
+    def _consume(self) -> None:
+        past_tiles, past_steps = variable(0), variable(0)
+        with PingPong(self.roles) as turns, self.scheduler.each_task() as task:
+            tile, store = self.tile(task)
+            keys = KeyTiles(tile, self.spec.keys)
+            scores = Accumulator(self.roles, self.spec.queries, self.spec.keys, self.spec.variant.is_costly)
+            out = Accumulator(self.roles, self.spec.queries, self.v.tile.width)
+            state = ConditionalSoftmax(scores, tile.scoring.softmax_scale)
+            out.zero()
+            with when(keys.count > 0):
+                self._attend(turns, keys, past_tiles, past_steps, scores, out, state)
+                assign(past_tiles, past_tiles + 1)
+            store(out, state, tile.finish(state, out, state.catch_up()))
+
+    def _attend(
+        self,
+        turns: PingPong,
+        keys: KeyTiles,
+        past_tiles: Expr,
+        n: Expr,
+        scores: Accumulator,
+        out: Accumulator,
+        state: ConditionalSoftmax,
+    ) -> None:
+        """Moves `n`, the step of the pipelines for keys and values, past this tile's."""
+        q, k, v, weights = self.q, self.k, self.v, HalfFragment(scores, self.spec.variant.dtype)
+
+        def softmax(step: Expr, n: Expr) -> None:
+            k.release(n)
+            span = keys.span(step)
+            keys.tile.score(scores, span, step)
+            state.update(scores)
+            keys.tile.drop_out(scores, span)
+            # Without a branch that needs the sums, ptxas puts the softmax after the wait that it should hide.
+            with when((step + 1 < keys.count) & state.has_summed()):
+                k.wait(n + 1)
+
+        start_product(scores, q.arrived(past_tiles), k.arrived(n), transpose_b=True, clear=True)
         await_product(scores)
-        _softmax(tile, rings, 0, scores, state)
-        scores.copy_to(weights)
-
-        for step in T.serial(1, rings.count):
-            roles.await_turn()
-            roles.start_product(scores, rings.q[0], rings.k[step], transpose_b=True, clear=True)
-            roles.start_product(out, weights.buffer, rings.v.arrived(step - 1))
-            roles.pass_turn()
+        softmax(0, n)
+        weights.convert()
+        with rolled(keys.count - 1) as previous:
+            with turns.turn():
+                start_product(scores, q[past_tiles], k[n + 1], transpose_b=True, clear=True)
+                start_product(out, weights, v.arrived(n))
             await_product(scores, later=1)
-            _softmax(tile, rings, step, scores, state)
+            softmax(previous + 1, n + 1)
             await_product(out)
-            rings.v.release(step - 1)
-            scores.copy_to(weights)
+            v.release(n)
+            weights.convert()
             state.rescale(out)
-
-        last = rings.count - 1
-        if spec.variant.is_ragged:
-            rings.v.clear_from(last, rings.rows(last).count)
-        roles.start_product(out, weights.buffer, rings.v.arrived(last))
+            assign(n, n + 1)
+        q.release(past_tiles)
+        start_product(out, weights, v.arrived(n))
         await_product(out)
-
-    totals = tile.finish(state, out)
-    roles.sync_consumers()
-    T.copy(out.buffer, rings.q.buffer)
-    roles.sync_consumers()
-    store(rings.q.buffer, tile.scoring.args.out, tile.rows)
-    tile.store_totals(out, state, totals)
+        v.release(n)
+        assign(n, n + 1)
 
 
-@T.macro
-def _softmax(tile: QueryTile, rings: Rings, step: Any, scores: MmaFragment, state: OnlineSoftmax) -> None:
-    rings.k.release(step)
-    tile.score(scores, rings.span(step), step)
-    state.update(scores)
-    tile.drop_out(scores, rings.span(step))
-    # ptxas would hoist the wait for the product in flight above all this, but it moves nothing across a loop.
-    pin(scores)
-    rings.k.wait(T.min(step + 1, rings.count - 1))
+class _Decode(_Forward):
+    def deal(self) -> None:
+        self.scheduler.run(
+            decode_tasks(self.args, self.spec.queries),
+            lambda number: nullcontext((number,)),
+            counter(self.args),
+        )
+
+    def tile(self, task: Task) -> tuple[QueryTile, Store]:
+        spec = self.spec
+        tile, entry, first = decode_tile(task[0], self.args, spec.variant, spec.queries, spec.keys)
+        return tile, lambda out, _, totals: store_partial(tile, out, totals, entry, first)

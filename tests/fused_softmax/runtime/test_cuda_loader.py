@@ -94,6 +94,14 @@ def calls(arch):
     yield attention.flash_attn_func(q, q, q, mask_mod=lambda b, h, i, j: flags[j] | (i == j) | flags[0])
     cache = torch.ones_like(q)
     yield attention.flash_attn_with_kvcache(q[:, :1], cache, cache, q[:, 1:2], q[:, 1:2], cache_seqlens=9)
+    pages, table = q.view(-1, 12, 2, 64), torch.arange(24, dtype=torch.int32).view(2, 12)
+    for size in (8, 12):  # the size of TMA's box is an argument, and only the first can use it
+        yield attention.flash_attn_with_kvcache(
+            q[:, :1], *[pages[:, :size]] * 2, block_table=table.repeat(1, 2)
+        )
+    tokens, edges = q[0].clone().requires_grad_(), torch.tensor([3, 3, 140], dtype=torch.int32)
+    out = attention.flash_attn_varlen_func(tokens, tokens, tokens, edges, edges, 137, 137)
+    yield from torch.autograd.grad(out, tokens, tokens)
     out = attention.flash_attn_func(q.requires_grad_(), q, q, deterministic=True)
     yield from torch.autograd.grad(out, q, q)
 

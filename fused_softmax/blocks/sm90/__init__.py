@@ -1,0 +1,1 @@
+"""Blocks for warp-specialised sm_90a kernels: warp roles, pipelines, TMA and wgmma."""

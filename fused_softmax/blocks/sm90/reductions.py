@@ -1,0 +1,53 @@
+"""Adds accumulators to float32 sums in global memory."""
+
+import tilelang.language as T
+
+from fused_softmax.blocks.lanes import WARP
+from fused_softmax.blocks.scalars import clamp
+from fused_softmax.blocks.sm90.copies import one_lane
+from fused_softmax.blocks.sm90.roles import Roles, lane
+from fused_softmax.blocks.sm90.shared import SharedMemory, fence_proxy_async, store_shared
+from fused_softmax.blocks.sm90.wgmma import Accumulator
+from fused_softmax.runtime.inline_ptx import Registers, asm
+from fused_softmax.runtime.tracing import Expr, settled, when
+
+_GROUP_BYTES = 16 * WARP  # four registers of each lane, which hold 8 columns
+
+
+class GlobalAdder:
+    """Each warp adds its registers, four of every lane at a time, to one run of memory, and awaits no other.
+
+    With `staged_bytes` of shared memory for the whole accumulator, TMA does it. With 0, atomics do.
+    """
+
+    def __init__(self, roles: Roles, memory: SharedMemory, staged_bytes: int) -> None:
+        self._is_staged = staged_bytes > 0
+        self._staging = memory.allocate(staged_bytes) + roles.warp * (staged_bytes // roles.warps)
+
+    def add(self, source: Accumulator, target: Expr, columns: int) -> None:
+        """Only the tile's first `columns`. `target` is the global address of this warp's run."""
+        most = source.layout.cols // 8
+        groups = most if columns >= source.tile_cols else clamp((columns - source.origin[1]) // 8, 0, most)
+        if not self._is_staged:
+            own = settled(target + T.Cast("uint64", lane() * 16))
+            for group in range(most):
+                with when(group < groups):
+                    add = f"red.global.add.v4.f32 [$0 + {group * _GROUP_BYTES}], {{$1}};"
+                    asm(add, own, Registers(source.buffer, 4, 4 * group))
+            return
+        asm("cp.async.bulk.wait_group.read 0;")
+        T.evaluate(T.sync_warp())
+        with T.unroll(most) as group:
+            store_shared(
+                self._staging + lane() * 16 + group * _GROUP_BYTES, Registers(source.buffer, 4, 4 * group)
+            )
+        fence_proxy_async()
+        T.evaluate(T.sync_warp())
+        with when(groups > 0), one_lane():
+            add = "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [$0], [$1], $2;"
+            asm(f"{add} cp.async.bulk.commit_group;", target, self._staging, groups * _GROUP_BYTES)
+
+    def finish(self) -> None:
+        """Call it before the block ends. What this warp adds later is added after all that came before."""
+        if self._is_staged:
+            asm("cp.async.bulk.wait_group 0;")

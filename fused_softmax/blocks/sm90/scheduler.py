@@ -1,0 +1,71 @@
+"""A persistent tile scheduler: a block stays on its SM, and claims another task whenever it needs one."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import tilelang.language as T
+
+from fused_softmax.blocks.sm90.pipelines import Pipeline
+from fused_softmax.blocks.sm90.roles import lane, uniform
+from fused_softmax.blocks.sm90.shared import SharedMemory, load_shared, store_shared
+from fused_softmax.runtime.inline_ptx import Registers, asm
+from fused_softmax.runtime.tracing import Expr, assign, variable, when
+
+Task = tuple[Expr, ...]  # up to three integers
+Tasks = AbstractContextManager[Task]  # one task, or a loop over several
+_WORDS = 4  # whether there is a task, and the task
+
+
+class TileScheduler:
+    """One warp calls `run`, and each of `readers` other warps goes through `each_task`."""
+
+    def __init__(self, memory: SharedMemory, readers: int) -> None:
+        self._pipeline, self._slot = Pipeline(memory, 1, readers), memory.allocate(4 * _WORDS)
+
+    def run(self, count: Expr, tasks_of: Callable[[Expr], Tasks], counter: Expr) -> None:
+        """Deals out the numbers below `count` to the blocks, in order. A block takes all `tasks_of` one.
+
+        `counter` is the global address of a zero. It is not read while there is a block for every number.
+        """
+        blocks = asm("mov.u32 $r, %%nctaid.x;", result="int32", pure=True)
+        number, step = variable(T.get_block_binding()), variable(0)
+        with T.While(number < count):
+            with tasks_of(number) as task:
+                self._publish(step, (1, *task))
+                assign(step, step + 1)
+                self._pipeline.acquire(step)
+                T.evaluate(T.sync_warp())  # or lane 0 could start a phase that another lane then misses
+            assign(number, count)
+            with when((lane() == 0) & (count > blocks)):
+                assign(number, blocks + asm("atom.global.add.s32 $r, [$0], 1;", counter, result="int32"))
+            assign(number, uniform(number))
+        self._publish(step, (0,))
+
+    @contextmanager
+    def each_task(self, sets_pace: bool = False) -> Iterator[Task]:
+        """The next task is claimed when the reader that `sets_pace` ends this one. Sooner would unbalance."""
+        step, words = variable(0), T.alloc_local((_WORDS,), "int32")
+        self._receive(step, words)
+        with T.While(words[0] != 0):
+            if not sets_pace:
+                self._pipeline.release(step)
+            yield tuple(words[index] for index in range(1, _WORDS))
+            if sets_pace:
+                self._pipeline.release(step)
+            assign(step, step + 1)
+            self._receive(step, words)
+
+    def _publish(self, step: Expr, values: tuple[Expr, ...]) -> None:
+        words = T.alloc_local((_WORDS,), "int32")
+        for index, value in enumerate((*values, 0, 0, 0)[:_WORDS]):
+            T.buffer_store(words, value, [index])
+        with when(lane() == 0):
+            store_shared(self._slot, Registers(words, _WORDS))
+        self._pipeline.commit(step)
+
+    def _receive(self, step: Expr, words: Expr) -> None:
+        self._pipeline.wait(step)
+        load_shared(self._slot, Registers(words, _WORDS, access="="))
+        T.evaluate(T.sync_warp())
+        for index in range(_WORDS):
+            T.buffer_store(words, uniform(words[index]), [index])

@@ -1,0 +1,87 @@
+"""The online softmax with conditional rescaling: the fewest instructions for 16-bit weights."""
+
+import operator
+
+import tilelang.language as T
+
+from fused_softmax.blocks.fragment import Fragment
+from fused_softmax.blocks.online_softmax import OnlineSoftmax
+from fused_softmax.blocks.scalars import any_of
+from fused_softmax.blocks.scores import LOG2_E, MINUS_INFINITY, Scores
+from fused_softmax.runtime.tracing import Buffer, Expr, when
+
+_HEADROOM = 8.0  # in powers of two, by which a weight may exceed 1. float16 has room for 15
+_LARGEST_OFFSET = 256.0  # up to here, an offset's rounding changes a weight by at most 2^-16
+
+
+def offset_exp(score: Expr, scale: Expr, offset: Expr) -> Expr:
+    """exp(scale * score) * 2^offset, with one FMA before the exponential."""
+    return T.exp2(T.call_pure_extern("float32", "fmaf", score, T.cast(scale * LOG2_E, "float32"), offset))
+
+
+def is_huge(offset: Expr) -> Expr:
+    """Whether `offset_exp` would be inaccurate, so that the maximum must be subtracted first."""
+    return T.abs(offset) > _LARGEST_OFFSET
+
+
+class ConditionalSoftmax(OnlineSoftmax):
+    """Keeps a row's shift until a score exceeds it by the headroom. Call `catch_up` after the last tile.
+
+    While that happens in no row of a warp, a step has no shuffle and no rescaling. Each row decides for
+    itself, so its bits do not depend on the others.
+    """
+
+    def __init__(self, scores: Fragment, scale: Expr = 1.0) -> None:
+        super().__init__(scores, scale)
+        self._scores = scores
+        self._own_max, self._limit = scores.row_values(MINUS_INFINITY), scores.row_values(MINUS_INFINITY)
+        self._offset, self._rescales = scores.row_values(0.0), T.alloc_local((1,), "int32")
+
+    @T.inline
+    def update(self, scores: Fragment) -> None:
+        scores.fold_own(self._own_max, T.max)
+        passed = T.meta_var([self._own_max[slot] > self._limit[slot] for slot in list(range(scores.slots))])
+        self._rescales[0] = T.any_sync(any_of(*passed))
+        with when(self._rescales[0] != 0):
+            self._move_shifts(scores)
+        for register in T.unroll(scores.layout.registers):
+            slot = T.meta_var(scores.layout.slot(register))
+            scores[register] = offset_exp(scores[register], self.scale, self._offset[slot])
+        scores.fold_own(self._sum, operator.add)
+
+    @T.inline
+    def rescale(self, accumulator: Scores) -> None:
+        if self._rescales[0] != 0:
+            accumulator.scale_rows(self._factor)
+
+    def has_summed(self) -> Expr:
+        """Always true, but no compiler can tell before the last exponential."""
+        return T.any_sync(sum(self._sum[slot] for slot in range(self._scores.slots)) < 0) == 0
+
+    def catch_up(self) -> Buffer:
+        """Makes each shift its row's true maximum. Returns the factor for earlier results."""
+        self._raise_max(self._row_max())
+        return self._factor
+
+    @T.inline
+    def _move_shifts(self, scores: Fragment) -> None:
+        maxima, subtracted = self._row_max(), scores.row_values()
+        for slot in scores.each_slot():
+            maxima[slot] = T.Select(maxima[slot] > self._limit[slot], maxima[slot], MINUS_INFINITY)
+        self._raise_max(maxima)
+        for slot in scores.each_slot():  # a row of huge scores comes here in every step
+            offset = self.shift[slot] * (self.scale * -LOG2_E)
+            limit = self.max[slot] + _HEADROOM / LOG2_E / self.scale
+            self._offset[slot] = T.Select(is_huge(offset), 0.0, offset)
+            self._limit[slot] = T.Select(is_huge(offset), MINUS_INFINITY, limit)
+            subtracted[slot] = T.Select(is_huge(offset), self.shift[slot], 0.0)
+        if T.any_sync(any_of(*[subtracted[slot] != 0 for slot in list(range(scores.slots))])) != 0:
+            scores.shift_rows(subtracted)
+
+    @T.inline
+    def _row_max(self) -> Buffer:
+        maxima = self._scores.row_values()
+        for slot in self._scores.each_slot():
+            maxima[slot] = self._own_max[slot]
+        self._scores.across_lanes(maxima, T.max)
+        return maxima

@@ -1,0 +1,124 @@
+"""How work is divided among a GPU's SMs, and how many bytes it moves."""
+
+import math
+import random
+from collections import Counter
+
+import pytest
+import torch
+
+from attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, planning, specs
+from attention.specs import Variant
+from fused_softmax.emulator import host
+from fused_softmax.runtime import launching
+from fused_softmax.runtime.targets import Gpu, target_of
+from tests.attention.problems import boundaries, check_with_gradients, inputs, int32
+from tests.support import Backend, usually
+
+HOPPER = Backend("sm_90a")
+
+
+def schedule_of(staying, passing, total, most=2**20):
+    table = torch.full((len(staying), 2), -1, dtype=torch.int32)
+    sizes = {"total": total, "size": 128, "most": most}
+    with HOPPER.active():
+        arguments = {"schedule": table, "staying": staying, "passing": passing, **sizes}
+        launching.run(target_of(table.device), specs.HopperSchedule(), arguments)
+    return table[:-1, 0].tolist(), table[:, 1].diff().tolist(), table[-1].tolist()
+
+
+@pytest.mark.parametrize(("batch", "most"), [(1, 99), (32, 2), (33, 99), (700, 99)])
+def test_packed_sequences_go_longest_first_and_get_no_empty_tile(batch, most):
+    rng = random.Random(batch)
+    queries, keys = ([int(2 ** rng.uniform(-1, 13)) for _ in range(batch)] for _ in range(2))
+    order, tiles, last = schedule_of(boundaries(queries, "cpu"), boundaries(keys, "cpu"), sum(queries), most)
+    assert order == sorted(range(batch), key=lambda b: -(keys[b] | 1).bit_length())
+    assert tiles == [min(math.ceil(queries[b] / 128), most) for b in order]
+    assert last == [0, sum(tiles)]
+
+
+def test_overlapping_sequences_cannot_overflow_the_schedule():
+    edges = int32(HOPPER, [0, 2**31 - 1] * 200)
+    order, tiles, (_, total) = schedule_of(edges, edges, 2**31 - 1000, 2**30)
+    assert sorted(order) == list(range(399)) and min(tiles) == 0 and total == sum(tiles) <= 2**24 + 399
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@usually("sm_80-False|sm_90a")
+def test_heads_in_unequal_sections(gpu, monkeypatch, packed):
+    monkeypatch.setattr(planning, "heads_abreast", lambda heads, _: 2)
+    lengths = [(200, 200)] if packed else None
+    check_with_gradients(*inputs(gpu, 200, 200, heads=3, kv_heads=3), lengths=lengths, causal=True)
+
+
+def test_sections_are_equal_and_fit_the_l2():
+    assert planning.heads_abreast(32, 2**22) == 8
+    assert planning.heads_abreast(9, 2**22) == 5
+    assert (planning.heads_abreast(3, 1), planning.heads_abreast(3, 2**30)) == (3, 1)
+
+
+@pytest.mark.parametrize("sms", [78, 114, 132])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize(
+    ("batch", "kv_heads", "keys"), [(1, 1, 2**17), (1, 8, 2**17), (17, 8, 8192), (256, 8, 1024)]
+)
+def test_decode_keeps_every_sm_loading(batch, kv_heads, keys, dim, sms):
+    gpu = Gpu("sm_90a", 227 * 1024, 16, processors=sms)
+    spec = planning.decode(Variant("bfloat16"), (dim, dim), gpu)
+    shape = planning.DecodeShape(batch, 1, 4 * kv_heads, kv_heads, keys, 2 * dim)
+    splits = planning.decode_grid(shape, 0, spec, gpu)[1]
+    tasks = batch * kv_heads * splits
+    assert tasks / (sms * math.ceil(tasks / sms)) >= 0.85 and (splits == 1 or batch < 256)
+    assert (spec.stages - 1) * spec.keys * 2 * dim * 2 >= 96 * 1024  # in flight while one stage is in use
+
+
+@pytest.fixture
+def traffic(monkeypatch):
+    """The global bytes that each kind of kernel moves, by tensor."""
+    moved, load = {}, launching.load
+
+    def counting(target, spec):
+        def kernel(arguments):
+            host.traffic.clear()
+            load(target, spec)(arguments)
+            moved.setdefault(type(spec), Counter()).update(host.traffic)
+
+        return kernel
+
+    monkeypatch.setattr(launching, "load", counting)
+    return moved
+
+
+def test_decode_loads_each_key_and_value_once(traffic):
+    q, k, v = inputs(HOPPER, 1, 777, heads=8, batch=2)
+    with HOPPER.active():
+        flash_attn_with_kvcache(q, k, v, cache_seqlens=int32(HOPPER, [700, 130]), num_splits=3)
+    assert traffic[specs.HopperDecode]["k"] == traffic[specs.HopperDecode]["v"] == 830 * 2 * 64 * 2
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_steps_around_the_backward_move_no_more_than_flash_attention_4s(traffic, packed):
+    """It reads out, dout and the LSE, writes two floats a row, zeroes and reads dq's sums, and writes dq."""
+    x, edges = HOPPER.randn(1, 256, 2, 64).requires_grad_(), boundaries([128, 128], "cpu")
+    with HOPPER.active():
+        out = (
+            flash_attn_varlen_func(*[x[0]] * 3, edges, edges, 128, 128)
+            if packed
+            else flash_attn_func(x, x, x)
+        )
+        out.backward(torch.ones_like(out))
+    steps = sum(
+        (
+            traffic.get(kind, Counter())
+            for kind in (specs.HopperPreprocess, specs.HopperPostprocess, specs.CudaMargins)
+        ),
+        Counter(),
+    )
+    assert steps.total() - steps["cu_seqlens_q"] - steps["boundaries"] == 14 * x.numel() + 12 * 256 * 2
+
+
+def test_short_sequences_take_a_band_of_dq_each_and_not_a_tile(traffic):
+    x, edges = HOPPER.randn(20, 1, 64).requires_grad_(), boundaries([2] * 10, "cpu")
+    with HOPPER.active():
+        flash_attn_varlen_func(x, x, x, edges, edges, 2, 2).backward(x.detach())
+    assert traffic[specs.HopperPreprocess]["dq_sums"] == 10 * 16 * 64 * 4
