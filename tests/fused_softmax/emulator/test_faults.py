@@ -164,7 +164,9 @@ def plant(monkeypatch):
             r"mov.pred \1, 1;",
             "before its wait|in flight|uninitialised|more threads",
         ),
-        ("sm_90a", r"mbarrier\.arrive\.shared[^;]*;", "", "deadlock"),
+        ("sm_90a", r"mbarrier\.arrive\.shared[^;]*;", "nanosleep.u32 0;", "deadlock"),
+        ("sm_90a", r"wgmma\.fence[^;]*;", "", "no wgmma.fence"),
+        ("sm_90a", r"(setmaxnreg\.inc\S+) \d+", r"\1 256", "deadlock.*setmaxnreg.inc"),
         ("sm_90a", r"mbarrier\.init[^;]*;", "", "before its initialisation"),
     ],
 )
