@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.listing import Listing
+from benchmarks.turns import usual_code
 from fused_softmax.emulator.context import translation
 from fused_softmax.emulator.host import HostProgram
 from fused_softmax.runtime.lowering import find_nvcc
@@ -21,7 +22,8 @@ class Assembly:
     threads: int
     shared_bytes: int
     listing: Listing
-    main_loop: list[str]  # the innermost loop with products and exponentials, or else the whole kernel
+    # The innermost loop with products and exponentials, less its path for huge scores; else the whole kernel.
+    main_loop: list[str]
 
     @property
     def opcodes(self) -> list[str]:
@@ -65,7 +67,8 @@ def assemble(spec: Spec, arch: str) -> Assembly:
         log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
         listing = Listing.of(Path(folder, "kernel.cubin"))
     loops = listing.main_loops()
-    loop = [listing.instructions[at].opcode for at in sorted(loops[0].flow if loops else listing.flow())]
+    code = usual_code(listing, loops[0]) if loops else listing.flow()
+    loop = [listing.instructions[at].opcode for at in sorted(code)]
     return Assembly(translated["ptx"], log, *HostProgram(translated).block_needs(), listing, loop)
 
 

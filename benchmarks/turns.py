@@ -36,6 +36,11 @@ def turns(listing: Listing) -> Turns:
     return Turns(*map(_mix, (plain.taking(None), min(masked, key=len), plain.taking("rescale"))))
 
 
+def usual_code(listing: Listing, loop: Loop) -> set[int]:
+    """A loop without its path for huge scores, which may be slow."""
+    return set(loop.flow) - _Turn(listing.instructions, loop).within("huge scores")
+
+
 class _Turn:
     def __init__(self, instructions: list[Instruction], loop: Loop) -> None:
         self._instructions, self._first, self._flow = instructions, loop.first, _without_cycles(loop)
@@ -55,6 +60,11 @@ class _Turn:
         path = networkx.bellman_ford_path(self._flow, self._first, _END, weight)
         return [self._instructions[at] for at in path[:-1]]
 
+    def within(self, kind: str) -> set[int]:
+        """What can only be reached through the arms of this kind."""
+        rest = self._flow.subgraph(at for at in self._flow if self._kinds.get(at) != kind)
+        return set(self._flow) - {self._first, *networkx.descendants(rest, self._first)}
+
     def masks(self, code: list[Instruction]) -> bool:
         return self._covers_scores(sum(bool(_MINUS_INFINITY.search(each.operands)) for each in code))
 
@@ -73,7 +83,16 @@ class _Turn:
             return "mask"
         if mix["SHFL"] or mix["FMUL"] > len(code) / 2:
             return "rescale"
-        return "huge scores" if self._covers_scores(mix["FADD"] + mix["FFMA"]) else None
+        shifts = self._covers_scores(mix["FADD"] + mix["FFMA"])
+        return "huge scores" if shifts and self._follows_a_vote(branch) else None
+
+    def _follows_a_vote(self, at: int) -> bool:
+        """With no branch between."""
+        while at - 1 in self._flow.pred[at] and not self._instructions[at - 1].opcode.startswith("BRA"):
+            at -= 1
+            if self._instructions[at].opcode.startswith("VOTE"):
+                return True
+        return False
 
     def _arms(self) -> dict[int, list[Instruction]]:
         """By their first instruction, and without the arms inside them."""

@@ -9,7 +9,7 @@ import pytest
 from benchmarks import flash4, main_loops
 from benchmarks.flash4 import TiledKernel
 from benchmarks.listing import Listing
-from benchmarks.turns import turns
+from benchmarks.turns import turns, usual_code
 from fused_softmax.runtime.lowering import find_nvcc
 from fused_softmax.tuning.isolation import Failure, isolated
 from tests.support import exhaustive, python
@@ -48,6 +48,8 @@ def arm(name, body):
 
 MASKED = arm("unmasked", MASK)
 BULK_COPY = "UIMAD UR4, UR5, UR6, URZ; UBLKRED.G.S.ADD.F32.RN [UR4], [UR8], UR6;"
+VOTE = "VOTE.ANY P0, P1;"
+HUGE = VOTE + arm("small", SHIFT + arm("inside", "LDG.E R9, [R2];"))
 
 
 @pytest.mark.parametrize(
@@ -56,14 +58,15 @@ BULK_COPY = "UIMAD UR4, UR5, UR6, URZ; UBLKRED.G.S.ADD.F32.RN [UR4], [UR8], UR6;
         (MASKED, (7, 11, 7)),
         (MASK + SCALE, (16, 16, 16)),
         (MASKED + arm("same", "SHFL.BFLY PT, R1, R0;") + arm("kept", SCALE), (9, 13, 16)),
-        (MASKED + arm("same", "SHFL.BFLY PT, R1, R0; @P0 BRA same;" + SHIFT), (8, 12, 10)),
-        (MASKED + arm("small", SHIFT + arm("inside", BULK_COPY)), (8, 12, 8)),
+        (MASKED + arm("same", f"SHFL.BFLY PT, R1, R0; {VOTE} @P0 BRA same; {SHIFT}"), (8, 12, 11)),
+        (MASKED + HUGE, (9, 13, 9)),
+        (MASKED + arm("unbiased", SHIFT), (12, 16, 12)),
         (MASKED + arm("others", BULK_COPY), (10, 14, 10)),
         (f"@P0 BRA plain; {MASK} BRA joined; plain: NOP; NOP; joined:", (9, 12, 9)),
         (MASKED + f"again: {POLL} @!P0 BRA again;", (9, 13, 9)),
         (MASKED + POLL + arm("ready", f"again: {POLL} @!P0 BRA again;"), (9, 13, 9)),
     ],
-    ids=["mask", "flat", "rescale", "nested", "huge", "one lane", "either", "poll", "second try"],
+    ids=["mask", "flat", "rescale", "nested", "huge", "bias", "one lane", "either", "poll", "second try"],
 )
 def test_which_branches_a_turn_takes(body, expected):
     assert counts(loop(body)) == expected
@@ -73,6 +76,12 @@ def test_the_loop_over_tiles_and_the_waits_out_of_line_are_not_counted():
     inner = loop(f"{POLL} @!P0 BRA spin; ready: {MASKED}")
     tiles = loop(MASKED.replace("unmasked", "first") + SCALE + inner, "tile")
     assert counts(f"{tiles} EXIT; spin: {POLL} @!P0 BRA spin; BRA ready;") == (9, 13, 9)
+
+
+def test_only_the_path_for_huge_scores_is_left_out_of_a_loops_code():
+    found = listing(loop(HUGE + arm("unbiased", "LDG.E.U16 R9, [R2];" + SHIFT)))
+    opcodes = [found.instructions[at].opcode for at in usual_code(found, *found.main_loops())]
+    assert [opcode for opcode in opcodes if opcode.startswith("LDG")] == ["LDG.E.U16"]
 
 
 def test_masked_tiles_may_have_their_own_loop():
