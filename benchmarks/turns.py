@@ -72,7 +72,7 @@ class _Turn:
         return count > self._scores / 2
 
     def _kind(self, start: int, code: list[Instruction]) -> str | None:
-        mix, (branch,) = _mix(code), self._flow.pred[start]
+        mix, branch = _mix(code), max(self._flow.pred[start])
         if mix["HGMMA"] or mix["HMMA"]:
             return None
         if any("TRYWAIT" in each.opcode for each in code):
@@ -97,11 +97,12 @@ class _Turn:
     def _arms(self) -> dict[int, list[Instruction]]:
         """By their first instruction, and without the arms inside them."""
         flow, dominators = self._flow, networkx.immediate_dominators(self._flow, self._first)
+        joins = networkx.immediate_dominators(flow.reverse(), _END)
         arm_of: dict[int, int | None] = {self._first: None}
         arms: dict[int, list[Instruction]] = {}
         for at in networkx.topological_sort(flow):
             if at not in (self._first, _END):
-                starts = flow.in_degree[at] == 1 and flow.out_degree[dominators[at]] > 1
+                starts = joins[dominators[at]] != at  # `a || b` enters one arm by two branches
                 arm = arm_of[at] = at if starts else arm_of[dominators[at]]
                 if arm is not None:
                     arms.setdefault(arm, []).append(self._instructions[at])

@@ -56,6 +56,7 @@ HUGE = VOTE + arm("small", SHIFT + arm("inside", "LDG.E R9, [R2];"))
     ("body", "expected"),
     [
         (MASKED, (7, 11, 7)),
+        (f"@P1 BRA edge; @P0 BRA inside; edge: {MASK} inside:", (8, 12, 8)),
         (MASK + SCALE, (16, 16, 16)),
         (MASKED + arm("same", "SHFL.BFLY PT, R1, R0;") + arm("kept", SCALE), (9, 13, 16)),
         (MASKED + arm("same", f"SHFL.BFLY PT, R1, R0; {VOTE} @P0 BRA same; {SHIFT}"), (8, 12, 11)),
@@ -66,7 +67,19 @@ HUGE = VOTE + arm("small", SHIFT + arm("inside", "LDG.E R9, [R2];"))
         (MASKED + f"again: {POLL} @!P0 BRA again;", (9, 13, 9)),
         (MASKED + POLL + arm("ready", f"again: {POLL} @!P0 BRA again;"), (9, 13, 9)),
     ],
-    ids=["mask", "flat", "rescale", "nested", "huge", "bias", "one lane", "either", "poll", "second try"],
+    ids=[
+        "mask",
+        "two ways in",
+        "flat",
+        "rescale",
+        "nested",
+        "huge",
+        "bias",
+        "one lane",
+        "either",
+        "poll",
+        "second try",
+    ],
 )
 def test_which_branches_a_turn_takes(body, expected):
     assert counts(loop(body)) == expected
