@@ -1,7 +1,7 @@
 """Attention, beside PyTorch's back ends and the GPU libraries. Each side gets its own layout."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -12,6 +12,8 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from attention import flash_attn_func, flash_attn_with_kvcache, scaled_dot_product_attention
 from benchmarks import peers
 from benchmarks.workload import PYTORCH, Call, Entry, Setting, Workload, compiled, gradient
+
+_PRODUCTS = {"forward": 1, "backward": 2.5, "both": 3.5}  # in units of the forward's
 
 
 class Shape(NamedTuple):
@@ -36,25 +38,35 @@ def forward(setting: Setting) -> Iterator[Entry]:
 
 def training(setting: Setting) -> Iterator[Entry]:
     for shape in _shapes(setting):
-        for causal in (False, True) if setting.on_gpu else (True,):
-            name = "attention and backward" + ", causal" * causal
-            yield Entry(name, str(shape), partial(attention, shape, setting, causal, backward=True))
+        both = partial(attention, shape, setting, True, passes="both")
+        yield Entry("attention and backward, causal", str(shape), both)
+        for causal in (False, True) if setting.on_gpu else ():
+            alone = partial(attention, shape, setting, causal, passes="backward")
+            yield Entry("attention's backward" + ", causal" * causal, str(shape), alone)
 
 
 def decoding(setting: Setting) -> Iterator[Entry]:
-    for batch, keys in setting.sized([(1, 8192), (4, 8192)], [(32, 8192), (1, 131072)], [(1, 300)]):
+    for batch, keys in setting.sized(
+        [(1, 8192), (4, 8192)], [(256, 1024), (32, 8192), (1, 131072)], [(1, 300)]
+    ):
         yield Entry(
             "decode", f"{batch} x 32/8 heads, {keys} keys, dim 128", partial(decode, batch, keys, setting)
         )
 
 
-def attention(shape: Shape, setting: Setting, causal: bool, backward: bool = False) -> Workload:
+def attention(shape: Shape, setting: Setting, causal: bool, passes: str = "forward") -> Workload:
     tensors = setting.randn(4, *shape)
     by_head = tensors.transpose(2, 3).contiguous()
 
     def side(function: peers.Function, heads_first: bool) -> Call:
         dout, *qkv = by_head if heads_first else tensors
-        call = partial(gradient, function, dout, *qkv) if backward else partial(function, *qkv)
+        call: Call = partial(function, *qkv)
+        if passes != "forward":
+            call = (
+                partial(gradient, function, dout, *qkv)
+                if passes == "both"
+                else _backward(function, dout, qkv)
+            )
         return (lambda: call().transpose(1, 2)) if heads_first else call
 
     others = {
@@ -63,12 +75,13 @@ def attention(shape: Shape, setting: Setting, causal: bool, backward: bool = Fal
     if setting.on_gpu:
         sizes = (None, None, shape.length, shape.length, setting.device)
         blocks = create_block_mask(lambda b, h, i, j: i >= j, *sizes) if causal else None
-        others["FlexAttention"] = side(partial(compiled(flex_attention), block_mask=blocks), True)
+        if passes != "backward":  # a compiled backward reuses its saved tensors' memory, so it runs only once
+            others["FlexAttention"] = side(partial(compiled(flex_attention), block_mask=blocks), True)
         for name, function in peers.flash_attn("flash_attn_func").items():
             others[name] = side(partial(function, causal=causal), False)
-        if not backward:
+        if passes == "forward":
             others["TileOPs"] = side(peers.tileops_attention(tensors[0], causal), False)
-    flops = 4 * tensors[0].numel() * shape.length / (1 + causal) * (3.5 if backward else 1)
+    flops = 4 * tensors[0].numel() * shape.length / (1 + causal) * _PRODUCTS[passes]
     return Workload(side(partial(flash_attn_func, causal=causal), False), others, flops=flops)
 
 
@@ -96,8 +109,8 @@ def masked(shape: Shape, setting: Setting) -> Workload:
 
 def decode(batch: int, keys: int, setting: Setting) -> Workload:
     """PyTorch gets each group of heads as one sequence of queries, which is its fastest form."""
-    q, cache = setting.randn(batch, 1, 32, 128), setting.randn(2, batch, keys, 8, 128)
-    (k, v), by_head = cache, cache.transpose(2, 3).contiguous().unbind()
+    q, both = setting.randn(batch, 1, 32, 128), setting.randn(2, batch, keys, 8, 128)
+    (k, v), by_head = both, both.transpose(2, 3).contiguous().unbind()
     lengths = torch.full((batch,), keys, dtype=torch.int32, device=setting.device)
 
     def folded(function: peers.Function) -> Tensor:
@@ -107,8 +120,15 @@ def decode(batch: int, keys: int, setting: Setting) -> Workload:
     for name, function in peers.flash_attn("flash_attn_with_kvcache").items() if setting.on_gpu else ():
         others[name] = partial(function, q, k, v, cache_seqlens=lengths)
     return Workload(
-        partial(flash_attn_with_kvcache, q, k, v, cache_seqlens=lengths), others, bytes=cache.nbytes
+        partial(flash_attn_with_kvcache, q, k, v, cache_seqlens=lengths), others, bytes=both.nbytes
     )
+
+
+def _backward(function: peers.Function, dout: Tensor, qkv: list[Tensor]) -> Call:
+    """The forward runs once, in the first call, which is not timed."""
+    leaves = [x.detach().requires_grad_() for x in qkv]
+    out = cache(partial(function, *leaves))
+    return lambda: torch.autograd.grad(out(), leaves, dout, retain_graph=True)[0]
 
 
 def _shapes(setting: Setting) -> list[Shape]:
@@ -117,5 +137,9 @@ def _shapes(setting: Setting) -> list[Shape]:
         for dim in (64, 128)
         for length, heads in ((512, 8), (2048, 8), (8192, 1))
     ]
-    gpu = [Shape(16384 // length, length, 2048 // dim, dim) for dim in (64, 128) for length in (2048, 8192)]
+    gpu = [
+        Shape(16384 // length, length, 2048 // dim, dim)
+        for dim in (64, 128, 256)
+        for length in (1024, 4096, 16384)
+    ]
     return setting.sized(cpu, gpu, [Shape(1, 256, 1, 128)])

@@ -35,7 +35,7 @@ def odd_shapes(setting: Setting) -> Iterator[Entry]:
         return
     for shape in _SEQUENCES:
         yield Entry("attention", str(shape), partial(attention_workloads.attention, shape, setting, False))
-        build = partial(attention_workloads.attention, shape, setting, True, backward=True)
+        build = partial(attention_workloads.attention, shape, setting, True, passes="both")
         yield Entry("attention and backward, causal", str(shape), build)
     yield Entry("attention, transposed", str(_SEQUENCES[4]), partial(_transposed, _SEQUENCES[4], setting))
     for name in ("softmax", "log_softmax", "cross_entropy and backward"):
