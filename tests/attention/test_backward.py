@@ -7,7 +7,7 @@ import torch
 
 from attention import flash_attn_func, planning
 from fused_softmax import emulate
-from fused_softmax.emulator.host import HostProgram
+from fused_softmax.runtime import launching
 from tests.attention.problems import (
     check_with_gradients,
     dense,
@@ -91,14 +91,16 @@ def test_deterministic_gradients_do_not_depend_on_the_order_of_blocks(arch, mask
     tensors, upstream = (q[:, :70], k, v), random_gradients(q[:, :70], v)
     learned = {"attn_mask": torch.randn(mask).bfloat16(), "learnable_sink": torch.randn(2)}
 
+    launched, load = [], launching.load
+
+    def watching(target, spec):
+        return lambda arguments: launched.append(arguments) or load(target, spec)(arguments)
+
     def sums(schedule, **options):
         """Before they are rounded to bfloat16, which would hide most differences."""
-        with (
-            emulate(arch, schedule=schedule),
-            mock.patch.object(HostProgram, "run", autospec=True, side_effect=HostProgram.run) as run,
-        ):
+        with emulate(arch, schedule=schedule), mock.patch.object(launching, "load", watching):
             results = with_gradients(dense, tensors, learned | options, *upstream)
-        return [run.call_args.args[-1]["dq_sums"], *results.values()]
+        return [launched[-1]["dq_sums"], *results.values()]
 
     expected = sums("forward", deterministic=True)
     assert all(map(torch.equal, sums("reverse", deterministic=True), expected))

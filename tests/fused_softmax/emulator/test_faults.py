@@ -177,9 +177,9 @@ def test_a_bug_in_a_pipeline_is_caught(plant, arch, pattern, replacement, messag
 
 
 def test_it_is_the_ptx_that_computes_the_result(plant):
-    x = torch.randn(9, 1000)
+    x = torch.randn(9, 1024)
     with emulate("sm_80", seed=plant(r"ex2\.approx\.ftz\.f32\s+(%\w+),[^;]*;", r"mov.f32 \1, 0f3F800000;")):
-        assert torch.equal(softmax(x), torch.full_like(x, 1 / 1000))  # every exponential is now 1
+        assert torch.equal(softmax(x), torch.full_like(x, 1 / 1024))  # every exponential is now 1
 
 
 @pytest.mark.parametrize(
