@@ -45,6 +45,7 @@ CALLS = {
     "dense": _dense(),
     "packed": _packed(),
     "softcap": _dense(softcap=30.0),
+    "packed softcap": _packed(softcap=30.0),
     "alibi": _dense(alibi_slopes=_PER_HEAD),
     "sink": _dense(learnable_sink=_PER_HEAD),
     "dropout": _dense(dropout_p=0.1),

@@ -73,7 +73,7 @@ def store_tile(fragment: HalfFragment, tile: SwizzledTile) -> None:
     """By stmatrix, 16 columns at a time. The fragment's columns must not start inside a group of panels."""
     top, left = fragment.source.origin
     row = top + fragment.source.lane // WARP * 16 + lane() % 16
-    corner = tile.swizzled_offset(row, left + lane() // 16 * _VECTOR)
+    corner = opaque(tile.swizzled_offset(row, left + lane() // 16 * _VECTOR))
     for first in range(0, fragment.source.layout.cols, DEPTH):
         address = (
             tile.address + (corner ^ first % tile.line * HALF) + tile.offset(0, first - first % tile.line)
