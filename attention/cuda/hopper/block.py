@@ -18,9 +18,9 @@ Role = Callable[[], None]
 
 
 class Block:
-    def __init__(self, spec: HopperSpec, args: Any) -> None:
+    def __init__(self, spec: HopperSpec, args: Any, spare_registers: bool = False) -> None:
         self.spec, self.args = spec, args
-        self.roles, self.memory = Roles(spec.threads), SharedMemory(spec.shared_bytes)
+        self.roles, self.memory = Roles(spec.threads, spare_registers), SharedMemory(spec.shared_bytes)
         self.scheduler = TileScheduler(self.memory, self.roles.warps + _LOADERS)
         self.pipelines = {
             name: TilePipeline(self.memory, stages, self.roles.warps, shape, spec.variant.dtype)

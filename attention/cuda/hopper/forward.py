@@ -49,7 +49,7 @@ def decode(spec: HopperDecode) -> PrimFunc:
 
 class _Forward(Block):
     def __init__(self, spec: HopperSpec, args: Any) -> None:
-        super().__init__(spec, args)
+        super().__init__(spec, args, spare_registers=spec.value_dim <= 64 and spec.keys <= 128)
         self.q, self.k, self.v = (self.pipelines[name] for name in "qkv")
 
     def start(self) -> None:

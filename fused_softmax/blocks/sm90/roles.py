@@ -9,7 +9,6 @@ from fused_softmax.blocks.lanes import WARP, WARPGROUP
 from fused_softmax.runtime.inline_ptx import asm
 from fused_softmax.runtime.tracing import Expr, settled, when
 
-_REGISTERS = {2: (240, 24), 3: (160, 32)}  # by consumer warpgroups: theirs, and the producers'
 _ALL_CONSUMERS, _FIRST_TURN = 1, 2  # named barriers; 0 is the whole block's
 
 
@@ -25,22 +24,24 @@ def lane() -> Expr:
 class Roles:
     """`consumers` threads that multiply, and after them a warpgroup of producer warps that move data."""
 
-    def __init__(self, consumers: int) -> None:
+    def __init__(self, consumers: int, spare: bool = False) -> None:
+        """With `spare`, two consumer warpgroups leave the producers more registers."""
         self.consumers, self.warps, self.warpgroups = consumers, consumers // WARP, consumers // WARPGROUP
         self.warp = uniform(T.get_thread_binding() // WARP)
         self.warpgroup = self.warp >> 2
         self.is_consumer = self.warp < self.warps
+        self._registers = (160, 32) if self.warpgroups == 3 else (232, 40) if spare else (240, 24)
 
     def is_producer(self, number: int) -> Expr:
         return self.warp == self.warps + number
 
     def take_registers(self) -> None:
         if self.warpgroups > 1:  # otherwise every thread already has all that it can address
-            asm(f"setmaxnreg.inc.sync.aligned.u32 {_REGISTERS[self.warpgroups][0]};")
+            asm(f"setmaxnreg.inc.sync.aligned.u32 {self._registers[0]};")
 
     def give_registers(self) -> None:
         if self.warpgroups > 1:
-            asm(f"setmaxnreg.dec.sync.aligned.u32 {_REGISTERS[self.warpgroups][1]};")
+            asm(f"setmaxnreg.dec.sync.aligned.u32 {self._registers[1]};")
 
     def sync_consumers(self) -> None:
         asm(f"bar.sync {_ALL_CONSUMERS}, {self.consumers};")
