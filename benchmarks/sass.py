@@ -46,7 +46,9 @@ class Assembly:
     def loads(self) -> Counter[str]:
         """The main loop's global loads, by their bytes or "TMA". A producer warp's count too."""
         widths = Counter(
-            _width(opcode) for opcode in self.main_loop if opcode.startswith("LDG") and "DEPBAR" not in opcode
+            str(access_bytes(opcode))
+            for opcode in self.main_loop
+            if opcode.startswith("LDG") and "DEPBAR" not in opcode
         )
         return widths + Counter("TMA" for opcode in self.opcodes if opcode.startswith("UTMALDG"))
 
@@ -72,6 +74,6 @@ def assemble(spec: Spec, arch: str) -> Assembly:
     return Assembly(translated["ptx"], log, *HostProgram(translated).block_needs(), listing, loop)
 
 
-def _width(opcode: str) -> str:
+def access_bytes(opcode: str) -> int:
     bits = re.findall(r"\.[US]?(8|16|64|128|256)\b", opcode)
-    return str(int(bits[0]) // 8 if bits else 4)
+    return int(bits[0]) // 8 if bits else 4

@@ -3,7 +3,6 @@
 import argparse
 import os
 import re
-import subprocess
 import tempfile
 import warnings
 from dataclasses import dataclass
@@ -14,9 +13,8 @@ import torch
 from tabulate import tabulate
 from tqdm import tqdm
 
-from fused_softmax.emulator.context import translation
-from fused_softmax.emulator.host import HostProgram
-from fused_softmax.runtime.lowering import find_nvcc
+from benchmarks.listing import Listing
+from benchmarks.sass import access_bytes, assemble
 from fused_softmax.runtime.targets import Gpu
 from fused_softmax.specs import CudaRows
 from fused_softmax.tuning.rows import RowCase
@@ -26,14 +24,13 @@ _WIDTHS = sorted((*(2**power for power in range(6, 19)), 5120, 50257, 128256))
 _OPS = ("softmax", "softmax_backward", "log_softmax", "log_softmax_backward")
 _QUACK_CLASSES = {"softmax": "Softmax", "softmax_backward": "SoftmaxBackward"}
 _QUACK_DTYPES = {"bfloat16": "BFloat16", "float16": "Float16", "float32": "Float32"}
-_INSTRUCTION = re.compile(r"^\s+/\*\w+\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)([^;]*);", re.M)
 
 
 @dataclass(frozen=True)
 class Counts:
     """Of a kernel in which a thread runs each instruction once."""
 
-    listing: str  # from nvdisasm
+    listing: Listing
     threads: int
     cluster: int
     shared_bytes: int
@@ -42,16 +39,16 @@ class Counts:
     @property
     def instructions(self) -> list[tuple[str, str]]:
         """Opcodes and operands. Only padding and rare paths follow the last exit."""
-        found = _INSTRUCTION.findall(self.listing)
+        found = [(each.opcode, each.operands) for each in self.listing.instructions]
         return found[: max(at for at, (opcode, _) in enumerate(found) if opcode == "EXIT") + 1]
 
     @property
     def registers(self) -> int:
-        return self._attribute("REGCOUNT")
+        return self.listing.registers
 
     @property
     def spilled_bytes(self) -> int:
-        return self._attribute("FRAME_SIZE")
+        return self.listing.stack_bytes
 
     @property
     def resident_blocks(self) -> int:
@@ -87,9 +84,6 @@ class Counts:
         """The bytes that a thread's "LDG" or "STG" instructions move."""
         return sum(_bytes(opcode, kind) for opcode, _ in self.instructions)
 
-    def _attribute(self, name: str) -> int:
-        return int(re.findall(rf"EIATTR_{name}.*?\.word\s+(0x\w+)", self.listing, re.S)[0], 16)
-
 
 def ours(op: str, dtype: str, cols: int) -> Counts | None:
     """None if the kernel loops over the row."""
@@ -97,15 +91,9 @@ def ours(op: str, dtype: str, cols: int) -> Counts | None:
     assert isinstance(spec, CudaRows)
     if spec.streams:
         return None
-    translated = translation(spec, _ARCH)
-    with tempfile.TemporaryDirectory() as folder:
-        ptx, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
-        ptx.write_text(translated["ptx"])
-        _output(Path(find_nvcc()).with_name("ptxas"), f"-arch={_ARCH}", ptx, "-o", cubin)
-        listing = _disassembled(cubin)
-    threads, shared_bytes = HostProgram(translated).block_needs()
-    row_bytes = cols * getattr(torch, dtype).itemsize
-    return Counts(listing, threads, spec.cluster, shared_bytes, spec.tile.rows * row_bytes / spec.cluster)
+    assembly = assemble(spec, _ARCH)
+    result_bytes = spec.tile.rows * cols * getattr(torch, dtype).itemsize / spec.cluster
+    return Counts(assembly.listing, assembly.threads, spec.cluster, assembly.shared_bytes, result_bytes)
 
 
 class Quack:
@@ -129,29 +117,17 @@ class Quack:
         kernel.compile(*[element] * (2 if op == "softmax" else 3), cols)
         kernel._set_cluster_n()
         (cubin,) = self._folder.glob("*.cubin")
-        listing = _disassembled(cubin)
+        listing = Listing.of(cubin)
         cubin.unlink()
         threads, cluster = kernel._num_threads(), kernel.cluster_n
         # Its inputs pass through shared memory. The few bytes for partial results are left out.
-        staged = threads * sum(_bytes(opcode, "LDGSTS") for opcode, _ in _INSTRUCTION.findall(listing))
+        staged = threads * sum(_bytes(each.opcode, "LDGSTS") for each in listing.instructions)
         rows = threads // kernel._threads_per_row()
         return Counts(listing, threads, cluster, staged, rows * row_bytes / cluster)
 
 
 def _bytes(opcode: str, kind: str) -> int:
-    if not opcode.startswith(kind) or "DEPBAR" in opcode:
-        return 0
-    bits = re.findall(r"\.[US]?(8|16|64|128)\b", opcode)
-    return int(bits[0]) // 8 if bits else 4
-
-
-def _output(*command: str | Path) -> str:
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
-
-
-def _disassembled(cubin: Path) -> str:
-    nvdisasm = next(file for file in metadata.files("nvidia-cuda-nvdisasm") or () if file.name == "nvdisasm")
-    return _output(Path(nvdisasm.locate()), cubin)
+    return access_bytes(opcode) if opcode.startswith(kind) and "DEPBAR" not in opcode else 0
 
 
 def _figures(counts: Counts) -> dict[str, str]:

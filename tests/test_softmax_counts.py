@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks.listing import Listing
 from benchmarks.softmax_counts import Counts, ours
 from tests.support import usually
 
@@ -28,7 +29,7 @@ def test_an_sm_keeps_its_loads_in_flight(op, cols, kib_in_flight, instructions_p
     assert counts.spilled_bytes == 0 and counts.passes == (3 if op.endswith("backward") else 2)
     assert counts.resident_blocks >= 2 and counts.bytes_in_flight >= kib_in_flight * 1024
     assert counts.instructions_per_byte <= instructions_per_byte
-    assert "MEMBAR" not in counts.listing
+    assert "MEMBAR" not in counts.listing.text
 
 
 def test_only_the_loads_before_the_first_wait_are_in_flight():
@@ -42,7 +43,7 @@ def test_only_the_loads_before_the_first_wait_are_in_flight():
         "NOP",
     ]
     listing = "EIATTR_REGCOUNT\n .word 0x51\n" + "".join(f"  /*00a0*/ {line} ;\n" for line in code)
-    counts = Counts(listing, threads=256, cluster=1, shared_bytes=0, result_bytes=256 * 16)
+    counts = Counts(Listing(listing), threads=256, cluster=1, shared_bytes=0, result_bytes=256 * 16)
     assert (counts.registers, counts.resident_blocks, counts.passes) == (81, 2, 3)
     assert counts.bytes_in_flight == 2 * 256 * 24
     assert counts.instructions_per_byte == 6 / 48
