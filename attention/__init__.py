@@ -1,19 +1,19 @@
 """Tiled attention for CUDA and the CPU, behind the interfaces of flash-attn, PyTorch and transformers."""
 
-from attention.distributed.ring import ring_attention
-from attention.flash import flash_attn_func, flash_attn_varlen_func
-from attention.flex import flex_attention
-from attention.kvcache import flash_attn_with_kvcache
-from attention.layer import MultiheadAttention
-from attention.merging import merge_attention_states
-from attention.sdpa import scaled_dot_product_attention
-from attention.stacked import (
+from attention.api.distributed.ring import ring_attention
+from attention.api.flash import flash_attn_func, flash_attn_varlen_func
+from attention.api.flex import flex_attention
+from attention.api.kvcache import flash_attn_with_kvcache
+from attention.api.merge import merge_attention_states
+from attention.api.sdpa import scaled_dot_product_attention
+from attention.api.stacked import (
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
-from attention.transformers.forward import register_transformers
+from attention.api.transformers.forward import register_transformers
+from attention.layer import MultiheadAttention
 
 __all__ = [
     "MultiheadAttention",

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attention import ops
 from attention.problem import TENSORS, Problem
-from fused_softmax.dispatch import refuse
+from fused_softmax.runtime.dispatch import refuse
 
 
 def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

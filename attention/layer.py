@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attention import calls, checks
-from attention.flash import flash_attn_varlen_func
-from attention.options import Options, with_bias, with_options
-from attention.sdpa import NAMES
+from attention.api import calls, checks
+from attention.api.flash import flash_attn_varlen_func
+from attention.api.options import Options, with_bias, with_options
+from attention.api.sdpa import NAMES
 
 
 class MultiheadAttention(torch.nn.MultiheadAttention):

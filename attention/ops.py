@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attention.launch import backward, decode, forward
-from attention.launch.append import Appender
+from attention.plan import backward, decode, forward
+from attention.plan.append import Appender
 from attention.problem import Problem, Rotary
-from fused_softmax.dispatch import Op, define
+from fused_softmax.runtime.dispatch import Op, define
 
 _SCHEMA_TYPES: dict[Any, str] = {
     **{Tensor: "Tensor", Tensor | None: "Tensor?", Sequence[Tensor]: "Tensor[]"},

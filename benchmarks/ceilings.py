@@ -8,7 +8,7 @@ from benchmarks.workload import Setting
 from fused_softmax.runtime.cpu_loader import INCLUDE
 from fused_softmax.runtime.cxx import build_library
 from fused_softmax.runtime.targets import native_cpu
-from fused_softmax.tuning.timing import median_seconds
+from fused_softmax.tools.timing import median_seconds
 
 _PEAK = """
 #include "matmul.h"

@@ -7,15 +7,15 @@ from functools import partial
 import torch
 from tabulate import tabulate
 
-from attention.tuning import AttentionCase
+from attention.tools.tuning import AttentionCase
 from benchmarks import main_loops
 from benchmarks.sass import Assembly, assemble
 from fused_softmax import emulate, plan
+from fused_softmax.rows.specs import CudaRows
 from fused_softmax.runtime.spec import Spec
 from fused_softmax.runtime.targets import ARCHITECTURES, Gpu
-from fused_softmax.specs import CudaRows
-from fused_softmax.tuning.isolation import Failure, on_all_cores
-from fused_softmax.tuning.rows import RowCase
+from fused_softmax.tools.isolation import Failure, on_all_cores
+from fused_softmax.tools.row_cases import RowCase
 
 _ARCHES = ("sm_90a", "sm_80", "sm_86", "sm_89", "sm_100a", "sm_120a")
 _PROCESSOR_REGISTERS, _RESERVED_SHARED = 2**16, 1024

@@ -9,7 +9,7 @@ from torch import Tensor
 import fused_softmax
 from attention import flash_attn_func, flash_attn_with_kvcache
 from benchmarks.workload import Setting, gradient
-from fused_softmax.tuning.tuner import all_cases
+from fused_softmax.tools.tuner import all_cases
 
 Function = Callable[[Tensor], Tensor]
 

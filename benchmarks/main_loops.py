@@ -5,14 +5,14 @@ from typing import Any
 
 from tabulate import tabulate
 
-from attention import planning
-from attention.specs import CudaSpec, Variant
+from attention.kernels.specs import CudaSpec, Variant
+from attention.plan import planning
 from benchmarks import flash4
 from benchmarks.flash4 import TiledKernel
 from benchmarks.sass import assemble
 from benchmarks.turns import turns
 from fused_softmax.runtime.targets import Gpu
-from fused_softmax.tuning.isolation import Failure, on_all_cores
+from fused_softmax.tools.isolation import Failure, on_all_cores
 
 ARCH = "sm_90a"
 CASES = {f"{program} {dim}": (program, dim) for program in ("forward", "backward") for dim in (64, 128, 256)}

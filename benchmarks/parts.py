@@ -14,7 +14,7 @@ from benchmarks.results import Results
 from benchmarks.workload import Entry, Setting
 from fused_softmax.runtime import launching, targets
 from fused_softmax.runtime.spec import Spec, dtype_name
-from fused_softmax.tuning.isolation import Failure, compile_all, isolated
+from fused_softmax.tools.isolation import Failure, compile_all, isolated
 
 _ROW_PARTS: dict[str, Callable[[Setting], Iterator[Entry]]] = {
     **{op: partial(row_workloads.softmaxes, op) for op in ("softmax", "log_softmax")},

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 
 from attention import flash_attn_func
-from fused_softmax.tuning.isolation import Failure, isolated
+from fused_softmax.tools.isolation import Failure, isolated
 
 _START_UP = """
 import json, sys, time, torch

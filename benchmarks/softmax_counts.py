@@ -15,9 +15,9 @@ from tqdm import tqdm
 
 from benchmarks.listing import Listing
 from benchmarks.sass import access_bytes, assemble
+from fused_softmax.rows.specs import CudaRows
 from fused_softmax.runtime.targets import Gpu
-from fused_softmax.specs import CudaRows
-from fused_softmax.tuning.rows import RowCase
+from fused_softmax.tools.row_cases import RowCase
 
 _ARCH = "sm_90a"
 _WIDTHS = sorted((*(2**power for power in range(6, 19)), 5120, 50257, 128256))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fused_softmax import emulate
 from fused_softmax.reference import relative_error
-from fused_softmax.tuning.timing import median_seconds
+from fused_softmax.tools.timing import median_seconds
 
 Call = Callable[[], Tensor]
 Size = TypeVar("Size")

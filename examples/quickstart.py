@@ -9,7 +9,7 @@ from attention import flash_attn_func
 from benchmarks.machine import default_device, describe
 from benchmarks.peers import attention_ref, flash_attention_2
 from fused_softmax.reference import allowed_error, relative_error
-from fused_softmax.tuning.timing import median_seconds
+from fused_softmax.tools.timing import median_seconds
 
 
 def main() -> None:

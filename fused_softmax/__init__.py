@@ -6,9 +6,9 @@ from types import ModuleType
 from fused_softmax.custom import launch
 from fused_softmax.emulator.context import emulate
 from fused_softmax.emulator.errors import EmulationError
-from fused_softmax.functional import log_softmax, logsumexp, reduce, scan, softmax
-from fused_softmax.loss import cross_entropy
-from fused_softmax.plans import plan
+from fused_softmax.rows.api.functional import log_softmax, logsumexp, reduce, scan, softmax
+from fused_softmax.rows.api.loss import cross_entropy
+from fused_softmax.rows.api.plans import plan
 
 __all__ = [
     "EmulationError",

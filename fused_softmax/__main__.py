@@ -7,13 +7,13 @@ from collections.abc import Callable
 
 import torch
 
-from fused_softmax.info import report
-from fused_softmax.precompile import usual_kernels
 from fused_softmax.runtime.cache import cache_directory, make_writable
 from fused_softmax.runtime.tables import TableError, table_path
 from fused_softmax.runtime.targets import ARCHITECTURES, Gpu, target_of
-from fused_softmax.tuning.isolation import compile_all
-from fused_softmax.tuning.tuner import Tuner, all_cases, winner
+from fused_softmax.tools.info import report
+from fused_softmax.tools.isolation import compile_all
+from fused_softmax.tools.precompile import usual_kernels
+from fused_softmax.tools.tuner import Tuner, all_cases, winner
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _SHAPES = [(4096, 1024), (4096, 50257)]

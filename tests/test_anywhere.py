@@ -14,7 +14,14 @@ from fused_softmax import cross_entropy, log_softmax, softmax
 from fused_softmax.runtime.cxx import find_compiler
 from tests.attention.problems import check_with_gradients, inputs, int32
 from tests.attention.test_options import COMBINATIONS, USUAL_COMBINATIONS, problem_with, survivors_of
-from tests.fused_softmax.rows import REDUCTIONS, SCANS, assert_close_to_float64, check, on_both, sample
+from tests.fused_softmax.rows.problems import (
+    REDUCTIONS,
+    SCANS,
+    assert_close_to_float64,
+    check,
+    on_both,
+    sample,
+)
 from tests.support import INF, Sweep, exhaustive, on, python, spread_out, usually
 
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from attention import planning
-from attention.specs import Variant
+from attention.kernels.specs import Variant
+from attention.plan import planning
 from benchmarks import codegen, main_loops, sass
 from benchmarks.turns import turns
 from fused_softmax import emulate, plan

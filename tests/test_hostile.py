@@ -13,7 +13,7 @@ import torch
 from attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from fused_softmax import cross_entropy
 from tests.attention.problems import inputs, int32
-from tests.fused_softmax.rows import on_both
+from tests.fused_softmax.rows.problems import on_both
 from tests.support import on, surrounded_by_nan, usually
 
 WILD = [-(2**31), -(2**31) + 1, -(2**30), -2, 10**6, 2**30, 2**31 - 64, 2**31 - 1]

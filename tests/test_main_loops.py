@@ -11,7 +11,7 @@ from benchmarks.flash4 import TiledKernel
 from benchmarks.listing import Listing
 from benchmarks.turns import turns, usual_code
 from fused_softmax.runtime.lowering import find_nvcc
-from fused_softmax.tuning.isolation import Failure, isolated
+from fused_softmax.tools.isolation import Failure, isolated
 from tests.support import exhaustive, python
 
 POLL = "SYNCS.PHASECHK.TRANS64.TRYWAIT P0, [UR4], R0;"

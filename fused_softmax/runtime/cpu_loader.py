@@ -11,7 +11,7 @@ from fused_softmax.runtime.cache import cached_json, digest
 from fused_softmax.runtime.cxx import build_library
 from fused_softmax.runtime.spec import Arguments, Spec
 
-INCLUDE = Path(__file__).parents[1] / "cpu" / "include"
+INCLUDE = Path(__file__).parents[1] / "blocks" / "cpu" / "include"
 FLAGS = (
     *("-O3", "-fopenmp", "-ffp-contract=fast"),
     *("-fno-math-errno", "-fno-trapping-math"),  # lets g++ vectorise selections, and changes no result

@@ -5,7 +5,8 @@ from unittest import mock
 import pytest
 import torch
 
-from attention import flash_attn_func, planning
+from attention import flash_attn_func
+from attention.plan import planning
 from fused_softmax import emulate
 from fused_softmax.runtime import launching
 from tests.attention.problems import (

@@ -5,8 +5,9 @@ import random
 import pytest
 import torch
 
-from attention import flash_attn_with_kvcache, planning, reference
-from attention.specs import Variant
+from attention import flash_attn_with_kvcache, reference
+from attention.kernels.specs import Variant
+from attention.plan import planning
 from benchmarks import scaling
 from fused_softmax.runtime.targets import native_cpu
 from tests.attention.problems import check_with_gradients, inputs

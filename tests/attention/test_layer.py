@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from attention import MultiheadAttention
-from attention.launch import forward
+from attention.plan import forward
 from tests.support import INF, ONE_GPU, assert_accurate, on, usually
 
 

@@ -7,7 +7,8 @@ import weakref
 import pytest
 import torch
 
-from attention import flash_attn_with_kvcache, repeats
+from attention import flash_attn_with_kvcache
+from attention.api import repeats
 from tests.attention.problems import inputs, int32
 from tests.support import on
 

@@ -7,8 +7,10 @@ from collections import Counter
 import pytest
 import torch
 
-from attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, planning, specs
-from attention.specs import Variant
+from attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from attention.kernels import specs
+from attention.kernels.specs import Variant
+from attention.plan import planning
 from fused_softmax.emulator import host
 from fused_softmax.runtime import launching
 from fused_softmax.runtime.targets import Gpu, target_of
@@ -46,15 +48,15 @@ def test_overlapping_sequences_cannot_overflow_the_schedule():
 @pytest.mark.parametrize("packed", [False, True])
 @usually("sm_80-False|sm_90a")
 def test_heads_in_unequal_sections(gpu, monkeypatch, packed):
-    monkeypatch.setattr(planning, "heads_abreast", lambda heads, _: 2)
+    monkeypatch.setattr(planning, "l2_swizzle", lambda heads, _: 2)
     lengths = [(200, 200)] if packed else None
     check_with_gradients(*inputs(gpu, 200, 200, heads=3, kv_heads=3), lengths=lengths, causal=True)
 
 
 def test_sections_are_equal_and_fit_the_l2():
-    assert planning.heads_abreast(32, 2**22) == 8
-    assert planning.heads_abreast(9, 2**22) == 5
-    assert (planning.heads_abreast(3, 1), planning.heads_abreast(3, 2**30)) == (3, 1)
+    assert planning.l2_swizzle(32, 2**22) == 8
+    assert planning.l2_swizzle(9, 2**22) == 5
+    assert (planning.l2_swizzle(3, 1), planning.l2_swizzle(3, 2**30)) == (3, 1)
 
 
 @pytest.mark.parametrize("sms", [78, 114, 132])
@@ -110,7 +112,7 @@ def test_the_steps_around_the_backward_move_no_more_than_flash_attention_4s(traf
     steps = sum(
         (
             traffic.get(kind, Counter())
-            for kind in (specs.HopperPreprocess, specs.HopperPostprocess, specs.CudaMargins)
+            for kind in (specs.HopperPreprocess, specs.HopperPostprocess, specs.CudaZeroPadding)
         ),
         Counter(),
     )

@@ -8,7 +8,7 @@ import transformers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from attention import register_transformers
-from attention.transformers.band_mask import BandMask
+from attention.api.transformers.band_mask import BandMask
 from fused_softmax.reference import relative_error
 from tests.support import ONE_GPU, assert_accurate, exhaustive, on, usually
 

@@ -4,8 +4,8 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 from attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, flex_attention
-from attention.specs import CudaSpec
-from fused_softmax.precompile import kernels_of
+from attention.kernels.specs import CudaSpec
+from fused_softmax.tools.precompile import kernels_of
 
 TOKENS, HEADS = 256, 2
 DIMS = [(64, 64), (96, 96), (128, 128), (192, 128), (256, 256)]

@@ -5,7 +5,7 @@ import tilelang.language as T
 import torch
 
 from fused_softmax import EmulationError, emulate, launch
-from fused_softmax.cuda.exchange import EXCHANGE_SOURCE
+from fused_softmax.rows.kernels.cuda.exchange import EXCHANGE_SOURCE
 from fused_softmax.runtime.tracing import program
 from tests.fused_softmax.emulator.test_faults import UNGUARDED
 

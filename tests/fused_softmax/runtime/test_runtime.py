@@ -5,12 +5,12 @@ import tilelang.language as T
 import torch
 from tilelang.cpu.language import Kernel
 
-from fused_softmax import info
 from fused_softmax.runtime import targets
 from fused_softmax.runtime.cpu_source import generate
 from fused_softmax.runtime.cxx import build_library
 from fused_softmax.runtime.tables import table_path
 from fused_softmax.runtime.tracing import program
+from fused_softmax.tools import info
 from tests.support import python
 
 SOFTMAX = "import torch, fused_softmax as f; f.softmax(torch.ones(3))"

@@ -1,0 +1,167 @@
+"""Queries stay, and keys and values go round the ranks. The next shard travels while one is computed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from attention import ops
+from attention.api import calls
+from attention.api.distributed.shards import Exchange, Piece, Reshard, Sharding, contiguous, length_of, zigzag
+from attention.api.options import Options, Window, with_options
+from attention.problem import UNBOUNDED, Problem, shift_scale
+from fused_softmax.checks import check_choice
+
+
+def ring_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    group: Any = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    layout: str = "contiguous",
+    deterministic: bool = False,
+    return_lse: bool = False,
+) -> Any:
+    """`flash_attn_func` over a sequence that the ranks of `group` share. Each passes and gets its own tokens.
+
+    With the "contiguous" layout, ranks hold consecutive stretches of any lengths. With "zigzag", the sequence
+    is cut in 2 * ranks equal pieces, and rank r holds piece r and then the r-th from the end.
+    """
+    if not dist.is_initialized() or dist.get_rank(group) < 0:
+        raise RuntimeError("this process is not in group: call torch.distributed.init_process_group first")
+    check_choice("layout", layout, ("contiguous", "zigzag"))
+    problem = with_options(calls.dense_problem(q, k, v), Options(softmax_scale, causal, window_size, softcap))
+    problem = problem._replace(deterministic=bool(deterministic), has_all_keys=False)
+    given = balanced = _sharding_of(problem, layout, group)
+    tensors = problem[:3]
+    if (
+        layout == "contiguous"
+        and (problem.left == UNBOUNDED) != (problem.right == UNBOUNDED)
+        and len(given) > 1
+    ):
+        balanced = zigzag(sum(map(length_of, given)), len(given))
+        tensors = tuple(Reshard.apply(x, given, balanced, group) for x in tensors)
+    ring = _Ring(problem._replace(q=q.new_empty(0), k=k.new_empty(0), v=v.new_empty(0)), balanced, group)
+    out, lse = _RingAttention.apply(*tensors, ring)
+    if balanced is not given:
+        out = Reshard.apply(out, balanced, given, group)
+        lse = Reshard.apply(lse.mT, balanced, given, group).mT if return_lse else lse
+    return (out, lse) if return_lse else out
+
+
+def _sharding_of(problem: Problem, layout: str, group: Any) -> Sharding:
+    """Every rank sees the same sizes, so all refuse together and none is left waiting."""
+    q, k, v = problem[:3]
+    shared = [len(q), *q.shape[2:], *v.shape[2:], torch.finfo(q.dtype).eps, problem.left, problem.right]
+    own = q.new_tensor([q.shape[1], k.shape[1], *shared, layout == "zigzag"], dtype=torch.float64)
+    gathered = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(gathered, own, group)
+    sizes = torch.stack(gathered).tolist()
+    lengths = [int(each[0]) for each in sizes]
+    if any(each[0] != each[1] or each[2:] != sizes[0][2:] for each in sizes):
+        raise ValueError(
+            "q and k must have one length on each rank, and all ranks the same batch, heads, dim, "
+            "dtype, causal, window_size and layout"
+        )
+    if layout == "contiguous":
+        return contiguous(lengths)
+    if len(set(lengths)) > 1 or lengths[0] % 2:
+        raise ValueError(
+            f"layout 'zigzag' needs one even length on all ranks, not {lengths}: pad the sequence"
+        )
+    return zigzag(sum(lengths), len(lengths))
+
+
+@dataclass(frozen=True)
+class _Ring:
+    options: Problem
+    sharding: Sharding
+    group: Any
+
+    def turns(self, k: Tensor, v: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Each rank's keys and values in turn, from our own on."""
+        rank, ranks = dist.get_rank(self.group), len(self.sharding)
+        for turn in range(ranks):
+            owner = (rank - turn) % ranks
+            exchange = self.pass_on(owner, k, v) if turn + 1 < ranks else None
+            yield owner, k, v
+            k, v = exchange.wait() if exchange else (k, v)
+
+    def pass_on(self, owner: int, *tensors: Tensor) -> Exchange:
+        """Sends what belongs to `owner` to the next rank, and receives what belongs to the one before."""
+        rank, ranks, length = (
+            dist.get_rank(self.group),
+            len(self.sharding),
+            length_of(self.sharding[owner - 1]),
+        )
+        sends = [((rank + 1) % ranks, x.contiguous()) for x in tensors]
+        receives = [((rank - 1) % ranks, x.new_empty(len(x), length, *x.shape[2:])) for x in tensors]
+        return Exchange(self.group, sends, receives)
+
+    def problems(self, owner: int, q: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[Piece, Piece, Problem]]:
+        """One for each of our pieces and each of `owner`'s that it sees."""
+        for queries in self.sharding[dist.get_rank(self.group)]:
+            for keys in self.sharding[owner]:
+                lead = queries.start + queries.length - keys.start - keys.length
+                left, right = (
+                    min(self.options.left - lead, UNBOUNDED),
+                    min(self.options.right + lead, UNBOUNDED),
+                )
+                if queries.length and keys.length and left > -queries.length and right > -keys.length:
+                    problem = self.options._replace(
+                        q=queries.of(q),
+                        k=keys.of(k),
+                        v=keys.of(v),
+                        left=left,
+                        right=right,
+                        max_seqlen_q=queries.length,
+                        max_seqlen_k=keys.length,
+                    )
+                    yield queries, keys, problem
+
+
+class _RingAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: _Ring) -> tuple[Tensor, Tensor]:
+        out = q.new_zeros((*q.shape[:3], v.shape[3]), dtype=torch.float32)
+        lse = out.new_full((len(q), q.shape[2], q.shape[1]), -torch.inf)
+        for owner, *passing in ring.turns(k, v):
+            for queries, _, problem in ring.problems(owner, q, *passing):
+                so_far = queries.of(out), queries.of(lse, 2)
+                parts = zip(so_far, ops.attention(*problem), strict=False)
+                for total, merged in zip(so_far, ops.merge(*map(torch.stack, parts)), strict=True):
+                    total.copy_(merged)
+        out, ctx.ring = out.to(q.dtype), ring
+        ctx.save_for_backward(q, k, v, out, lse)
+        return out, lse
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
+        """A shard's gradients follow it round the ring, a turn behind, and so arrive back at its owner."""
+        (q, k, v, out, lse), ring = ctx.saved_tensors, ctx.ring
+        shift = lse.nan_to_num(torch.nan, neginf=0) / shift_scale(ring.options)
+        per_query = (dlse, lse, shift, (lse != -torch.inf).float())
+        dq = torch.zeros_like(q, dtype=torch.float32)
+        exchange: Exchange | None = None
+        for owner, *passing in ring.turns(k, v):
+            sums = [x.new_zeros(x.shape, dtype=torch.float32) for x in passing]
+            for queries, keys, problem in ring.problems(owner, q, *passing):
+                own_dlse, *totals = (queries.of(x, 2).contiguous() for x in per_query)
+                grads = ops.attention_backward(
+                    queries.of(dout), own_dlse, "", queries.of(out), *totals, *problem
+                )
+                for total, grad in zip((queries.of(dq), *map(keys.of, sums)), grads, strict=False):
+                    total += grad
+            if exchange:
+                sums = [earlier.add_(own) for earlier, own in zip(exchange.wait(), sums, strict=True)]
+            exchange = ring.pass_on(owner, *sums) if len(ring.sharding) > 1 else None
+        return *(grad.to(q.dtype) for grad in (dq, *(exchange.wait() if exchange else sums))), None

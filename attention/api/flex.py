@@ -1,0 +1,104 @@
+"""PyTorch's `flex_attention`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attention import ops
+from attention.api import calls
+from attention.api.options import Options, with_options
+from attention.api.sdpa import NAMES, heads_first, laid_out_like
+from attention.mods.tracing import Mod
+from attention.problem import EMPTY, FULL, LARGEST_TILE, PARTIAL, Problem, shift_scale
+from fused_softmax.checks import check_tensor
+
+
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Mod | None = None,
+    block_mask: Any = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: dict[str, Any] | None = None,
+    *,
+    return_aux: Any = None,
+) -> Any:
+    """The same as PyTorch's compiled one, on (batch, heads, seq, dim) tensors.
+
+    `kernel_options` tune PyTorch's own kernels, and have no effect here.
+    """
+    if torch.compiler.is_compiling() and (score_mod is not None or block_mask is not None):
+        # A mod breaks the graph, and PyTorch 2.11 fails if that happens part of the way through.
+        arguments = (query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse)
+        return torch.compiler.disable(flex_attention)(*arguments, return_aux=return_aux)
+    for name, tensor in zip(NAMES, (query, key, value), strict=True):
+        check_tensor(name, tensor)
+        if tensor.dim() != 4:
+            raise ValueError(f"{name} must be (batch, heads, seq, dim), not {tuple(tensor.shape)}")
+    if return_lse and return_aux is not None:
+        raise ValueError("return_lse and return_aux both ask for the LSE: pass one of them")
+    problem, mask_mod = heads_first(query, key, value, enable_gqa)[0], None
+    if block_mask is not None:
+        problem, mask_mod = _with_blocks(problem, block_mask)
+    problem = with_options(problem, Options(scale, score_mod=score_mod, mask_mod=mask_mod))
+
+    max_scores = None
+    if return_aux is not None and return_aux.max_scores:
+        out, lse, shift, _ = ops.attention(*problem)
+        max_scores = (shift * shift_scale(problem)).masked_fill(lse == -torch.inf, -torch.inf)
+    else:
+        out, lse = calls.attend(problem)
+    out = laid_out_like(query, out)
+    if return_aux is None:
+        return (out, lse) if return_lse else out
+    from torch.nn.attention.flex_attention import AuxOutput
+
+    return out, AuxOutput(lse if return_aux.lse else None, max_scores)
+
+
+def _with_blocks(problem: Problem, block_mask: Any) -> tuple[Problem, Mod]:
+    blocks, (rows, cols) = _table_of(block_mask, problem), block_mask.BLOCK_SIZE
+
+    def within_blocks(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        kind = blocks.expand(problem.q.shape[0], problem.q.shape[2], -1, -1)[
+            b, h, q_idx // rows, kv_idx // cols
+        ]
+        return (kind == FULL) | ((kind == PARTIAL) & block_mask.mask_mod(b, h, q_idx, kv_idx))
+
+    tiles_straddle = rows % LARGEST_TILE != 0 or cols % LARGEST_TILE != 0
+    mask_mod = within_blocks if tiles_straddle and blocks.numel() else block_mask.mask_mod
+    return problem._replace(blocks=blocks, block_queries=rows, block_keys=cols), mask_mod
+
+
+def _table_of(block_mask: Any, problem: Problem) -> Tensor:
+    from torch.nn.attention.flex_attention import BlockMask  # it imports PyTorch's compiler, which is slow
+
+    if not isinstance(block_mask, BlockMask):
+        raise TypeError(f"block_mask must come from create_block_mask, not be a {type(block_mask).__name__}")
+    (batch, queries, heads, _), keys = problem.q.shape, problem.k.shape[1]
+    rows, cols = (
+        -(-length // size) for length, size in zip((queries, keys), block_mask.BLOCK_SIZE, strict=True)
+    )
+    shape = (1, 1, *block_mask.kv_num_blocks.shape)[-3:]
+    fits = shape[0] in (1, batch) and shape[1] in (1, heads) and shape[2] >= rows
+    if not fits or tuple(block_mask.seq_lengths) != (queries, keys):
+        raise ValueError(
+            f"block_mask was made for {tuple(block_mask.shape)}: make it for {(batch, heads, queries, keys)}"
+        )
+    if block_mask.kv_indices.device != problem.q.device:
+        raise ValueError(f"block_mask is on {block_mask.kv_indices.device}: move it to {problem.q.device}")
+
+    table = problem.q.new_full((*shape, cols + 1), EMPTY, dtype=torch.int32)  # unused entries go to the last
+    for kind, counts, columns in (
+        (PARTIAL, block_mask.kv_num_blocks, block_mask.kv_indices),
+        (FULL, block_mask.full_kv_num_blocks, block_mask.full_kv_indices),
+    ):
+        if counts is not None and columns is not None:
+            used = torch.arange(columns.shape[-1], device=columns.device) < counts[..., None]
+            columns = torch.where(used & (columns >= 0), columns.clamp_max(cols), cols)
+            table.scatter_(-1, columns.long().expand(*shape, -1), kind)
+    return table[:, :, :rows, :cols]

@@ -1,0 +1,96 @@
+"""PyTorch's `scaled_dot_product_attention`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from attention.api import calls, checks
+from attention.api.options import Options, with_options
+from attention.problem import Problem
+from fused_softmax.checks import check_tensor
+
+NAMES = ("query", "key", "value")
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """The same as PyTorch's, on (..., heads, seq, dim) tensors. `is_causal` is aligned at the top left."""
+    problem, leading = heads_first(query, key, value, enable_gqa)
+    queries, keys = query.shape[-2], key.shape[-2]
+    right = queries - keys if is_causal else None
+    if type(attn_mask).__name__ == "CausalBias":  # importing the class would import PyTorch's compiler
+        right, attn_mask = _causal_reach(attn_mask, queries, keys, is_causal), None
+    if attn_mask is not None:
+        attn_mask = _folded_mask(attn_mask, (*leading, queries, keys))
+    problem = with_options(problem, Options(scale, attn_mask=attn_mask))
+    problem = problem if right is None else problem._replace(right=right)
+    out, _ = calls.attend(calls.with_dropout(problem, dropout_p))
+    return laid_out_like(query, out).view(*leading, queries, value.shape[-1])
+
+
+def heads_first(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Problem, list[int]]:
+    """Also returns the result's dimensions before its last two."""
+    tensors = (query, key, value)
+    for name, tensor in zip(NAMES, tensors, strict=True):
+        check_tensor(name, tensor)
+        if tensor.dim() < 2:
+            raise ValueError(f"{name} must be (..., seq, dim), not {tuple(tensor.shape)}")
+    rank = max([tensor.dim() for tensor in tensors])
+    q, k, v = (tensor[(None,) * (max(rank, 4) - tensor.dim())] for tensor in tensors)
+    batch = [_common([x.shape[axis] for x in (q, k, v)], "leading sizes") for axis in range(q.dim() - 3)]
+    if enable_gqa and k.shape[-3] != v.shape[-3] and 0 not in (k.shape[-3], v.shape[-3]):
+        both = math.lcm(k.shape[-3], v.shape[-3])
+        k, v = (x.repeat_interleave(both // x.shape[-3], -3) for x in (k, v))
+    heads = q.shape[-3]
+    kv_heads = _common([k.shape[-3], v.shape[-3]], "heads")
+    if not enable_gqa:
+        heads = _common([heads, kv_heads], "heads, unless enable_gqa=True")
+    q, k, v = (
+        _folded(x, batch, count).transpose(1, 2) for x, count in ((q, heads), (k, kv_heads), (v, kv_heads))
+    )
+    return calls.dense_problem(q, k, v, NAMES), [*batch, heads][max(4 - rank, 0) :]
+
+
+def laid_out_like(query: Tensor, out: Tensor) -> Tensor:
+    """Heads first. Callers with a contiguous query may count on `view`."""
+    out = out.transpose(1, 2)
+    return out.contiguous() if query.is_contiguous() else out
+
+
+def _common(sizes: Sequence[int], what: str) -> int:
+    wanted = [size for size in sizes if size != 1]
+    if any(size != wanted[0] for size in wanted):
+        raise ValueError(f"query, key and value must have equal or single {what}, not {tuple(sizes)}")
+    return wanted[0] if wanted else 1
+
+
+def _folded(x: Tensor, batch: Sequence[int], heads: int) -> Tensor:
+    x = x if list(x.shape[:-2]) == [*batch, heads] else x.expand(*batch, heads, *x.shape[-2:])
+    return x.flatten(0, -4)
+
+
+def _folded_mask(mask: Tensor, scores: tuple[int, ...]) -> Tensor:
+    check_tensor("attn_mask", mask)
+    mask = checks.check_broadcast("attn_mask", mask, scores, "..., queries, keys")
+    if mask.dim() <= 4:
+        return mask
+    is_shared = all(size == 1 for size in mask.shape[:-3])
+    return _folded(mask, mask.shape[:-3] if is_shared else scores[:-3], mask.shape[-3])
+
+
+def _causal_reach(bias: Any, queries: int, keys: int, is_causal: bool) -> int:
+    if is_causal or (bias.seq_len_q, bias.seq_len_kv) != (queries, keys):
+        raise ValueError(
+            f"attn_mask is a causal bias: make it for ({queries}, {keys}), and leave is_causal out"
+        )
+    return 0 if bias.variant.name == "LOWER_RIGHT" else queries - keys

@@ -1,0 +1,1 @@
+"""The TileLang programs, and in specs.py what they are compiled for."""

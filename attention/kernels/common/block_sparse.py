@@ -1,0 +1,32 @@
+"""Reads the lists of tiles that launch/visits.py makes of a block mask."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fused_softmax.blocks.scalars import minimum
+from fused_softmax.runtime.tracing import Buffer, Expr, settled
+
+
+@dataclass(frozen=True)
+class BlockList:
+    """The tiles that pass one tile that stays."""
+
+    lists: Buffer
+    row: tuple[Expr, ...]
+
+    @classmethod
+    def of(cls, args: Any, batch: Expr, head: Expr, staying: Expr) -> "BlockList | None":
+        if not hasattr(args, "block_lists"):
+            return None
+        index = zip((batch, head, staying), args.block_lists.shape, strict=False)
+        return cls(args.block_lists, tuple(settled(minimum(i, size - 1)) for i, size in index))
+
+    @property
+    def count(self) -> Expr:
+        return settled(self.lists[(*self.row, 0)])
+
+    def tile(self, step: Expr) -> Expr:
+        return settled(self.lists[(*self.row, step + 1)] >> 1)
+
+    def is_partial(self, step: Expr) -> Expr:
+        return self.lists[(*self.row, step + 1)] & 1 != 0

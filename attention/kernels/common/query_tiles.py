@@ -1,0 +1,185 @@
+"""The task of the forward and decode programs: some queries against a range of keys."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import tilelang.language as T
+
+from attention.kernels.common.block_sparse import BlockList
+from attention.kernels.common.ordering import first_tile, l2_swizzled, sequence_with_tile
+from attention.kernels.common.scoring import ScoreIndex, Scoring
+from attention.kernels.common.sequences import RowSet
+from attention.kernels.specs import Variant
+from fused_softmax.blocks import OnlineSoftmax, Span
+from fused_softmax.blocks.online_softmax import Totals
+from fused_softmax.blocks.scalars import all_of, maximum, minimum, quotient, remainder, tiles_in
+from fused_softmax.blocks.scores import MINUS_INFINITY, Scores
+from fused_softmax.runtime.tracing import Buffer, Expr, settled, when
+
+
+@dataclass(frozen=True)
+class QueryTile:
+    """`count` rows that share a key head. Row `i` is query `position(i)`, in `positions`, of `head(i)`."""
+
+    scoring: Scoring
+    kv_head: Expr
+    count: Expr
+    position: Callable[[Expr], Expr]
+    head: Callable[[Expr], Expr]
+    positions: Span
+    keys: Span
+    has_sink: Expr = True
+    block_list: BlockList | None = None
+
+    @property
+    def rows(self) -> RowSet:
+        return RowSet(lambda i: (*self.scoring.queries.locate(self.position(i)), self.head(i)), self.count)
+
+    def key_rows(self, keys: Span) -> RowSet:
+        return self.scoring.keys.rows(keys, self.kv_head)
+
+    @T.inline
+    def score(self, products: Scores, keys: Span, step: Expr) -> None:
+        """Turns q k^T into the softmax's input. Only a tile on a boundary pays for the band."""
+        scoring = self.scoring
+        if scoring.changes_products:
+            products.apply(lambda product, i, j: scoring.score(product, self._place(i, keys.start + j)))
+        if scoring.asks_mask_mod(self.block_list, step):
+            products.apply(
+                lambda score, i, j: scoring.through_mask_mod(score, self._place(i, keys.start + j))
+            )
+        with when(T.Not(scoring.mask.keeps_all(self.positions, keys))):
+            products.keep_spans(self._seen_by, keys.start)
+
+    def drop_out(self, weights: Scores, keys: Span) -> None:
+        if self.scoring.variant.has("seed"):
+            survives = self.scoring.survives
+            weights.apply(
+                lambda weight, i, j: T.Select(survives(self._place(i, keys.start + j)), weight, 0.0)
+            )
+
+    @T.inline
+    def finish(self, state: OnlineSoftmax, out: Scores, pending: Buffer = None) -> Totals:
+        """Adds the sink and normalises `out`, in one pass with any rescaling that is `pending`."""
+        factors = out.row_values()
+        for slot in out.each_slot():
+            factors[slot] = self.scoring.dropout_scale * (1.0 if pending is None else pending[slot])
+        if self.scoring.variant.has("sink"):
+            sinks = out.row_values()
+            for slot in out.each_slot():
+                sink = self.scoring.args.sink[self.head(minimum(out.row(slot), maximum(self.count - 1, 0)))]
+                sinks[slot] = T.Select(self.has_sink, sink / state.scale, MINUS_INFINITY)
+            shrink = state.include(sinks)
+            for slot in out.each_slot():
+                factors[slot] *= shrink[slot]
+        totals = state.finish()
+        for slot in out.each_slot():
+            factors[slot] *= totals.normaliser[slot]
+        out.scale_rows(factors)
+        return totals
+
+    @T.inline
+    def store_totals(self, tile: Scores, state: OnlineSoftmax, totals: Totals) -> None:
+        """The LSE, and its two parts for the backward pass."""
+        args = self.scoring.args
+        for slot in tile.each_slot():
+            if all_of(tile.leads_its_rows, tile.row(slot) < self.count):
+                sequence, row, head = T.meta_var(self.rows.index(tile.row(slot)))
+                args.lse[sequence, head, row] = totals.lse[slot]
+                args.shift[sequence, head, row] = state.shift[slot]
+                args.normaliser[sequence, head, row] = totals.normaliser[slot]
+
+    def _seen_by(self, row: Expr) -> Span:
+        query = self.position(row)
+        return self.scoring.band.narrow(Span(query, query + 1), Span(0, self.scoring.keys.length))
+
+    def _place(self, row: Expr, key: Expr) -> ScoreIndex:
+        return ScoreIndex(self.head(row), self.position(row), key)
+
+
+def forward_tasks(args: Any, variant: Variant, size: int) -> Expr:
+    queries, heads = args.q.shape[1:3]
+    if variant.has("cu_seqlens_q"):
+        return heads * (quotient(queries, size) + args.batch)
+    return heads * args.batch * tiles_in(queries, size)
+
+
+def forward_tile(task: Expr, args: Any, variant: Variant, size: int) -> QueryTile:
+    queries, heads = args.q.shape[1:3]
+    if variant.has("cu_seqlens_q"):
+        head, number = l2_swizzled(task, heads, quotient(queries, size) + args.batch, args.l2_swizzle)
+        batch = sequence_with_tile(args.cu_seqlens_q, queries, number, size)
+        from_end = number - first_tile(args.cu_seqlens_q, queries, batch, size)
+    else:
+        entry, from_end = l2_swizzled(task, args.batch * heads, tiles_in(queries, size), args.l2_swizzle)
+        batch, head = settled(quotient(entry, heads)), settled(remainder(entry, heads))
+    return query_tile(args, variant, size, batch, head, from_end)
+
+
+def query_tile(args: Any, variant: Variant, size: int, batch: Expr, head: Expr, from_end: Expr) -> QueryTile:
+    """Tiles are counted from a sequence's last, which is the longest if causal."""
+    scoring = Scoring.of(args, variant, batch)
+    tile = tiles_in(scoring.queries.length, size) - 1 - from_end
+    start = settled(T.Select(all_of(from_end >= 0, tile >= 0), tile * size, scoring.queries.length))
+    positions = Span(start, settled(minimum(start + size, scoring.queries.length)))
+    kv_head = settled(quotient(head, quotient(args.q.shape[2], args.k.shape[2])))
+    keys = _settled_span(scoring.keys_seen_by(positions))
+    count, block_list = positions.stop - start, BlockList.of(args, batch, head, tile)
+    return QueryTile(
+        scoring, kv_head, count, lambda i: start + i, lambda _: head, positions, keys, True, block_list
+    )
+
+
+def decode_tasks(args: Any, size: int) -> Expr:
+    entries, rows = args.lses.shape
+    return entries * tiles_in(rows, size)
+
+
+def kv_heads_per_task(args: Any) -> Expr:
+    """Those of one entry. More than one only on the CPU, and only if all their rows fit one tile."""
+    return settled(quotient(args.lses.shape[1], quotient(args.q.shape[2], args.k.shape[2]) * args.q.shape[1]))
+
+
+def decode_tile(
+    task: Expr, args: Any, variant: Variant, size: int, key_tile: int
+) -> tuple[QueryTile, Expr, Expr]:
+    """The queries of all the heads that share `kv_heads_per_task` key heads, against one split of the keys.
+
+    Also returns the entry and the first row of its results.
+    """
+    queries, rows = args.q.shape[1], args.lses.shape[1]
+    sections = settled(quotient(args.q.shape[2] * queries, rows))
+    entry, first = (
+        settled(quotient(task, tiles_in(rows, size))),
+        settled(remainder(task, tiles_in(rows, size)) * size),
+    )
+    section, rest = settled(remainder(entry, sections)), quotient(entry, sections)
+    kv_head = settled(section * kv_heads_per_task(args))
+    scoring, split = (
+        Scoring.of(args, variant, settled(remainder(rest, args.batch))),
+        quotient(rest, args.batch),
+    )
+
+    visible = _settled_span(scoring.keys_seen_by(Span(0, queries)))
+    tiles = _settled_span(visible.tiles(key_tile))
+    share = tiles_in(tiles.stop - tiles.start, args.splits)
+    start, stop = ((tiles.start + n * share) * key_tile for n in (split, split + 1))
+    keys = _settled_span(Span(maximum(start, visible.start), minimum(stop, visible.stop)))
+
+    def position(i: Expr) -> Expr:  # settled, or TileLang spends minutes on these divisions
+        return settled(remainder(first + i, queries))
+
+    def head(i: Expr) -> Expr:
+        return settled(section * quotient(rows, queries) + quotient(first + i, queries))
+
+    count = settled(minimum(rows - first, size))
+    return (
+        QueryTile(scoring, kv_head, count, position, head, Span(0, queries), keys, split == 0),
+        entry,
+        first,
+    )
+
+
+def _settled_span(span: Span) -> Span:
+    return Span(settled(span.start), settled(span.stop))

@@ -1,0 +1,146 @@
+"""What happens to a score on its way from q . k to a weight, and its derivative."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import tilelang.language as T
+
+from attention.kernels.common.block_sparse import BlockList
+from attention.kernels.common.dropout import survives
+from attention.kernels.common.sequences import Sequence, key_sequence, query_sequence
+from attention.kernels.specs import Variant
+from attention.mods.codegen import Evaluation
+from fused_softmax.blocks import Band, Bounds, Mask, Span
+from fused_softmax.blocks.scalars import minimum
+from fused_softmax.blocks.scores import MINUS_INFINITY
+from fused_softmax.runtime.storage import widened
+from fused_softmax.runtime.tracing import Buffer, Expr
+
+
+@dataclass(frozen=True)
+class ScoreIndex:
+    """Of one score. It may lie past the end of a sequence, where a tile does."""
+
+    head: Expr
+    query: Expr
+    key: Expr
+
+    def moved(self, queries: Expr, keys: Expr) -> "ScoreIndex":
+        return ScoreIndex(self.head, self.query + queries, self.key + keys)
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """For sequence number `batch`."""
+
+    args: Any
+    variant: Variant
+    batch: Expr
+    queries: Sequence
+    keys: Sequence
+    read_mask: Callable[[ScoreIndex], Expr] | None = None  # from a copy of attn_mask that is quicker to read
+
+    @classmethod
+    def of(cls, args: Any, variant: Variant, batch: Expr) -> "Scoring":
+        return cls(
+            args, variant, batch, query_sequence(args, variant, batch), key_sequence(args, variant, batch)
+        )
+
+    @property
+    def band(self) -> Band:
+        return Band(self.args.left, self.args.right, offset=self.keys.length - self.queries.length)
+
+    @property
+    def mask(self) -> Mask:
+        """The part of masking that follows from positions, and so lets whole tiles be skipped."""
+        return Bounds(cols=self.keys.length) & self.band
+
+    def keys_seen_by(self, queries: Span) -> Span:
+        any_query = queries.start < queries.stop
+        return self.band.narrow(queries, Span(0, T.Select(any_query, self.keys.length, 0)))
+
+    def queries_that_see(self, keys: Span) -> Span:
+        return self.band.transposed().narrow(keys, Span(0, self.queries.length))
+
+    @property
+    def softmax_scale(self) -> Expr:
+        """What `score` leaves for the exponential to apply."""
+        return 1.0 if self.variant.scales_first else self.args.scale
+
+    @property
+    def changes_products(self) -> bool:
+        return self.variant.scales_first or self.variant.has("attn_mask") or self.variant.has("key_mask")
+
+    def score(self, product: Expr, at: ScoreIndex) -> Expr:
+        """Scaled, then capped, then through `score_mod`, then biased, then masked by the mask tensors."""
+        args, variant = self.args, self.variant
+        score = self._capped(product)
+        if variant.score_mod:
+            mod = self._evaluate(variant.score_mod, score, at)
+            score = self._unless_out_of_bounds(mod, mod.result)
+        if variant.has("alibi_slopes"):
+            behind = at.query + self.band.offset - at.key
+            distance = T.cast(T.max(behind, -behind), "float32")
+            score -= _broadcast(args.alibi_slopes, self.batch, at.head) * distance
+        for name, read in (("attn_mask", self.read_mask), ("key_mask", None)):
+            if variant.has(name):
+                entry = read(at) if read else self.mask_entry(name, at)
+                if dict(variant.optional)[name] == "bool":
+                    score = T.Select(T.cast(entry, "bool"), score, MINUS_INFINITY)
+                else:
+                    score = T.Select(widened(entry) == MINUS_INFINITY, MINUS_INFINITY, score + widened(entry))
+        return score
+
+    def mask_entry(self, name: str, at: ScoreIndex) -> Expr:
+        column = at.key + self.keys.start if self.variant.has("cache_leftpad") else at.key
+        return _broadcast(
+            getattr(self.args, name), self.batch, at.head, at.query if name == "attn_mask" else 0, column
+        )
+
+    def asks_mask_mod(self, block_list: BlockList | None, step: Expr) -> Expr:
+        return bool(self.variant.mask_mod) and (block_list is None or block_list.is_partial(step))
+
+    def through_mask_mod(self, value: Expr, at: ScoreIndex) -> Expr:
+        mod = self._evaluate(self.variant.mask_mod, 0.0, at)
+        return self._unless_out_of_bounds(mod, T.Select(mod.result != 0, value, MINUS_INFINITY))
+
+    def slope(self, product: Expr, at: ScoreIndex) -> Expr:
+        """The derivative of the score by the scaled product."""
+        slope = 1 - self._squashed(product) * self._squashed(product) if self.variant.softcap else 1.0
+        if self.variant.score_mod:
+            return slope * self._evaluate(self.variant.score_mod, self._capped(product), at).slope
+        return slope
+
+    def survives(self, at: ScoreIndex) -> Expr:
+        return (
+            survives(self.args, self.batch, at.head, at.query, at.key) if self.variant.has("seed") else True
+        )
+
+    @property
+    def dropout_scale(self) -> Expr:
+        return self.args.dropout_scale if self.variant.has("seed") else 1.0
+
+    def _evaluate(self, program: str, score: Expr, at: ScoreIndex) -> Evaluation:
+        inputs = {"score": score, "batch": self.batch, "head": at.head, "query": at.query, "key": at.key}
+        return Evaluation(program, self.args, inputs)
+
+    def _unless_out_of_bounds(self, mod: Evaluation, value: Expr) -> Expr:
+        return (
+            value
+            if isinstance(mod.out_of_bounds, int)
+            else T.Select(mod.out_of_bounds == 0, value, self.args.out_of_bounds_score)
+        )
+
+    def _capped(self, product: Expr) -> Expr:
+        if self.variant.softcap:
+            return self.args.softcap * self._squashed(product)
+        return product * self.args.scale if self.variant.scales_first else product
+
+    def _squashed(self, product: Expr) -> Expr:
+        return T.tanh(product * (self.args.scale / self.args.softcap))
+
+
+def _broadcast(tensor: Buffer, *index: Expr) -> Expr:
+    """Clamping serves both a dimension of 1 and a place past the end."""
+    return tensor[tuple(minimum(i, size - 1) for i, size in zip(index, tensor.shape, strict=True))]

@@ -1,0 +1,107 @@
+"""Where a sequence's rows are: dense, packed or paged.
+
+Every index that comes from a tensor is clamped, so that no value in one leads outside q, k or v.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from attention.kernels.specs import Variant
+from fused_softmax.blocks import Span
+from fused_softmax.blocks.scalars import clamp, maximum, minimum, quotient, remainder
+from fused_softmax.runtime.tracing import Buffer, Expr, settled
+
+Index = tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class RowSet:
+    """`count` rows, where row `i` of a tensor is `tensor[*index(i), :]`."""
+
+    index: Callable[[Expr], Index]
+    count: Expr
+
+
+@dataclass(frozen=True)
+class Sequence:
+    """`length` rows of one slot from `start` on. With `pages`, the slot is a row of that table."""
+
+    slot: Expr
+    start: Expr
+    length: Expr
+    pages: "Pages | None" = None
+
+    def locate(self, position: Expr) -> Index:
+        """The (slot, row) in the tensor."""
+        row = self.start + position
+        return self.pages.locate(self.slot, row) if self.pages else (self.slot, row)
+
+    def rows(self, positions: Span, head: Expr) -> RowSet:
+        """Those of `positions` that exist."""
+        count = minimum(positions.stop, self.length) - positions.start
+        return RowSet(lambda i: (*self.locate(positions.start + i), head), count)
+
+
+@dataclass(frozen=True)
+class Pages:
+    table: Buffer
+    count: Expr
+    size: Expr
+
+    def entry(self, slot: Expr, row: Expr) -> Expr:
+        return self.table[slot, minimum(quotient(row, self.size), self.table.shape[1] - 1)]
+
+    def locate(self, slot: Expr, row: Expr) -> Index:
+        return clamp(self.entry(slot, row), 0, self.count - 1), remainder(row, self.size)
+
+
+@dataclass(frozen=True)
+class Cache:
+    """k and v as `slots` places for a sequence of up to `capacity` rows."""
+
+    slots: Expr
+    capacity: Expr
+    pages: Pages | None
+
+    @classmethod
+    def of(cls, args: Any, variant: Variant) -> "Cache":
+        slots, rows = args.k.shape[:2]
+        if not variant.has("block_table"):
+            return cls(slots, rows, None)
+        table = args.block_table
+        return cls(table.shape[0], table.shape[1] * rows, Pages(table, slots, rows))
+
+
+def bounded(untrusted: Expr, most: Expr) -> Expr:
+    """Settled, or TileLang would move later arithmetic inside the clamp, where it can overflow."""
+    return settled(clamp(untrusted, 0, most))
+
+
+def query_sequence(args: Any, variant: Variant, batch: Expr) -> Sequence:
+    if variant.has("cu_seqlens_q"):
+        return packed_sequence(args.cu_seqlens_q, batch, args.q.shape[1])
+    return Sequence(batch, 0, args.q.shape[1])
+
+
+def key_sequence(args: Any, variant: Variant, batch: Expr) -> Sequence:
+    cache = Cache.of(args, variant)
+    if variant.has("cu_seqlens_k"):
+        if cache.pages is None:
+            return packed_sequence(args.cu_seqlens_k, batch, cache.capacity)
+        length = packed_sequence(args.cu_seqlens_k, batch, 2**31 - 1).length
+        return Sequence(batch, 0, bounded(length, cache.capacity), cache.pages)
+
+    slot, start, stop = batch, 0, cache.capacity
+    if variant.has("cache_batch_idx"):
+        slot = bounded(args.cache_batch_idx[batch], cache.slots - 1)
+    if variant.has("cache_seqlens"):
+        stop = settled(minimum(bounded(args.cache_seqlens[batch], stop) + args.appended, stop))
+    if variant.has("cache_leftpad"):
+        start = bounded(args.cache_leftpad[batch], stop)
+    return Sequence(slot, start, stop - start, cache.pages)
+
+
+def packed_sequence(boundaries: Buffer, batch: Expr, total: Expr) -> Sequence:
+    start, stop = bounded(boundaries[batch], total), bounded(boundaries[batch + 1], total)
+    return Sequence(0, start, settled(maximum(stop - start, 0)))

@@ -1,0 +1,136 @@
+"""The parameters of the programs. Sizes and strides are run-time values, except a GPU's head dimensions."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import tilelang.language as T
+
+from attention.kernels.specs import TOTALS, CpuSpec, CudaSpec, HopperSpec, Variant
+from fused_softmax.runtime.storage import stored_as
+from fused_softmax.runtime.tracing import Expr
+
+_OPTIONAL_RANKS = {
+    **dict.fromkeys(("sink", "seed", "cu_seqlens_q", "cu_seqlens_k"), 1),
+    **dict.fromkeys(("cache_seqlens", "cache_leftpad", "cache_batch_idx"), 1),
+    **dict.fromkeys(("alibi_slopes", "block_table", "cos", "sin"), 2),
+    **dict.fromkeys(("attn_mask", "key_mask", "block_lists", "dmask", "probabilities"), 4),
+}
+
+
+@dataclass(frozen=True)
+class Declarer:
+    on_cpu: bool
+
+    def strided(self, names: str, rank: int, dtype: str) -> dict[str, Any]:
+        """Tensors with any strides."""
+        return {name: self._tensor(name, rank, dtype, None, None) for name in names.split()}
+
+    def rows(self, names: str, rank: int, dtype: str, width: int | None = None) -> dict[str, Any]:
+        """Tensors whose last dimension is contiguous, and `width` long if that is given."""
+        return {name: self._tensor(name, rank, dtype, width, 1) for name in names.split()}
+
+    def optional(self, variant: Variant) -> dict[str, Any]:
+        tensors = [(name, dtype, _OPTIONAL_RANKS[name]) for name, dtype in variant.optional]
+        tensors += [(f"captured{number}", *kind) for number, kind in enumerate(variant.captured)]
+        return {name: self._tensor(name, rank, dtype, None, None) for name, dtype, rank in tensors}
+
+    def _tensor(self, name: str, rank: int, dtype: str, width: Expr, last_stride: Expr) -> Any:
+        shape = [T.dynamic(f"{name}_size{axis}", "int32") for axis in range(rank)]
+        strides = [T.dynamic(f"{name}_stride{axis}", "int64") for axis in range(rank)]
+        shape[-1], strides[-1] = width or shape[-1], last_stride or strides[-1]
+        return T.StridedTensor(tuple(shape), tuple(strides), stored_as(dtype) if self.on_cpu else dtype)
+
+
+def integers(names: str) -> dict[str, Any]:
+    return {name: T.int32() for name in names.split()}
+
+
+def forward_parameters(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
+    declare, _, value_dim = _declarer_and_widths(spec)
+    return {
+        **_problem(spec),
+        **declare.rows("out", 4, spec.variant.dtype, value_dim),
+        **declare.rows("lse shift normaliser", 3, "float32"),
+        **integers("l2_swizzle"),
+    }
+
+
+def decode_parameters(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
+    """The results have an entry per (split, sequence, section of heads), in it a row per (head, query)."""
+    declare, _, value_dim = _declarer_and_widths(spec)
+    return {
+        **_problem(spec),
+        **declare.rows("outs", 3, "float32", value_dim),
+        **declare.rows("lses", 2, "float32"),
+        **integers("splits"),
+    }
+
+
+def backward_parameters(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
+    """A gradient that a task owns is written as it is. Others are summed in float32, a copy per split."""
+    declare, dim, value_dim = _declarer_and_widths(spec)
+    dtype = spec.variant.dtype
+    if declare.on_cpu:
+        own = {**declare.rows("out dq", 4, dtype), **declare.rows("dk_sums dv_sums", 5, "float32")}
+        own |= declare.rows("shift normaliser delta", 3, "float32") | integers(
+            "has_all_keys first_key stop_key"
+        )
+    else:
+        own = {**declare.rows("dk", 4, dtype, dim), **declare.rows("dv", 4, dtype, value_dim)}
+        if isinstance(spec, HopperSpec):
+            own |= workspace_parameters() | declare.rows("shift", 3, "float32") | integers("l2_swizzle")
+        else:
+            own |= declare.rows("dq_sums", 5, "float32", dim) | declare.rows("totals", 4, "float32", TOTALS)
+    return {
+        **_problem(spec),
+        **declare.rows("dout", 4, dtype, value_dim),
+        **own,
+        **integers("batch_workers head_workers splits"),
+    }
+
+
+def workspace_parameters() -> dict[str, Any]:
+    """Of the Hopper backward; see cuda/hopper/workspace.py."""
+    declare = Declarer(on_cpu=False)
+    return declare.rows("dq_sums", 5, "float32") | declare.rows("totals", 4, "float32")
+
+
+def append_parameters(variant: Variant, on_cpu: bool) -> dict[str, Any]:
+    declare = Declarer(on_cpu)
+    tensors = "k v new_k new_v q rotated_q" if variant.has("cos") else "k v new_k new_v"
+    return {
+        **declare.strided(tensors, 4, variant.dtype),
+        **declare.optional(variant),
+        **integers("tokens query_step"),
+    }
+
+
+def merge_parameters(dtype: str, out_dtype: str, on_cpu: bool) -> dict[str, Any]:
+    declare = Declarer(on_cpu)
+    return {
+        **declare.rows("outs", 5, dtype),
+        **declare.strided("lses", 4, "float32"),
+        **declare.rows("out", 4, out_dtype),
+        **declare.rows("lse", 3, "float32"),
+    }
+
+
+def _problem(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
+    declare, dim, value_dim = _declarer_and_widths(spec)
+    persistent = declare.rows("schedule", 2, "int32", 2) | integers("blocks box_rows")
+    return {
+        **(persistent if isinstance(spec, HopperSpec) else {}),
+        **declare.rows("q k", 4, spec.variant.dtype, dim),
+        **declare.rows("v", 4, spec.variant.dtype, value_dim),
+        **declare.optional(spec.variant),
+        **integers("batch left right appended dropout_threshold"),
+        **{name: T.float32() for name in ("scale", "softcap", "dropout_scale", "out_of_bounds_score")},
+    }
+
+
+def _declarer_and_widths(spec: CpuSpec | CudaSpec) -> tuple[Declarer, int | None, int | None]:
+    return (
+        (Declarer(True), None, None)
+        if isinstance(spec, CpuSpec)
+        else (Declarer(False), spec.dim, spec.value_dim)
+    )

@@ -1,0 +1,19 @@
+"""The KV cache's append on the CPU: a task for each token."""
+
+from typing import Any
+
+from tilelang.cpu.language import Kernel
+
+from attention.kernels.common.appending import Appender, StridedLoop
+from attention.kernels.common.signature import append_parameters
+from attention.kernels.specs import CpuAppend
+from fused_softmax.runtime.tracing import PrimFunc, program
+
+
+def append(spec: CpuAppend) -> PrimFunc:
+    @program(append_parameters(spec.variant, on_cpu=True))
+    def append(args: Any) -> None:
+        with Kernel(args.new_k.shape[0] * args.tokens) as task:
+            Appender(args, spec, heads=StridedLoop(), elements=StridedLoop()).run(task)
+
+    return append

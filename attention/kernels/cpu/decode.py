@@ -1,0 +1,51 @@
+"""Attention for a few queries on the CPU. They cannot fill a vector, so vectors run along heads and keys."""
+
+from typing import Any
+
+import tilelang.language as T
+from tilelang.cpu.language import Kernel
+
+from attention.kernels.common.query_tiles import decode_tasks, decode_tile, kv_heads_per_task
+from attention.kernels.common.signature import decode_parameters
+from attention.kernels.cpu.steps import gather, keys_of_step, steps_over
+from attention.kernels.specs import CpuDecode
+from attention.problem import MAX_HEAD_DIM
+from fused_softmax.blocks import OnlineSoftmax, Span
+from fused_softmax.blocks.cpu.panels import ROWS_AHEAD, Packer, add_weighted_rows, dot_rows
+from fused_softmax.blocks.cpu.rows import Rows
+from fused_softmax.blocks.scalars import minimum
+from fused_softmax.runtime.tracing import PrimFunc, program
+
+
+def decode(spec: CpuDecode) -> PrimFunc:
+    pack = Packer(spec.paired, MAX_HEAD_DIM)
+
+    @program(decode_parameters(spec))
+    def decode(args: Any) -> None:
+        with Kernel(decode_tasks(args, spec.queries)) as task:
+            tile, entry, first = decode_tile(task, args, spec.variant, spec.queries, spec.keys)
+            heads = kv_heads_per_task(args)
+            scratch = Rows(spec.queries, spec.keys, tile.count)
+            out = Rows(spec.queries, MAX_HEAD_DIM, tile.count).first(args.v.shape[3])
+
+            q = pack.along_rows(gather(args.q, tile.rows, spec.queries))
+            out.zero()
+            state = OnlineSoftmax(scratch, tile.scoring.softmax_scale)
+            for step in steps_over(tile.keys, spec.keys):
+                keys = keys_of_step(tile.keys, step, spec.keys)
+                scores = scratch.first(keys.stop - keys.start)
+                rows = tile.key_rows(Span(keys.start, minimum(keys.stop + ROWS_AHEAD, tile.keys.stop)))
+                k, v = [gather(tensor, rows, spec.keys + ROWS_AHEAD) for tensor in (args.k, args.v)]
+                dot_rows(q, k, heads, into=scores)
+                tile.score(scores, keys, step)
+                state.update(scores)
+                state.rescale(out)
+                add_weighted_rows(scores, v, heads, into=out)
+
+            totals = tile.finish(state, out)
+            for slot in out.each_slot():
+                args.lses[entry, first + slot] = totals.lse[slot]
+                for column in T.serial(out.count):
+                    args.outs[entry, first + slot, column] = out.buffer[slot, column]
+
+    return decode

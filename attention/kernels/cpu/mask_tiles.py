@@ -1,0 +1,29 @@
+"""Scores are transposed on the CPU, so `attn_mask` is too, a tile at a time. In place, it needs gathers."""
+
+from dataclasses import replace
+
+import tilelang.language as T
+
+from attention.kernels.common.scoring import ScoreIndex, Scoring
+from attention.kernels.specs import CpuSpec
+from fused_softmax.blocks import Span
+from fused_softmax.blocks.cpu.tiles import call, start_of
+from fused_softmax.rows.kernels.cpu.staging import VECTOR
+from fused_softmax.runtime.tracing import Expr, each_lane, settled
+
+
+def with_mask_tile(spec: CpuSpec, scoring: Scoring, head: Expr, queries: Span, keys: Span) -> Scoring:
+    """The result can score these places alone."""
+    if not spec.variant.has("attn_mask"):
+        return scoring
+    mask, staged = scoring.args.attn_mask, T.alloc_local((spec.queries * spec.keys,), "float32")
+    corner = T.address_of(scoring.mask_entry("attn_mask", ScoreIndex(head, queries.start, keys.start)))
+    strides = [T.Select(mask.shape[axis] > 1, mask.strides[axis], T.int64(0)) for axis in (2, 3)]
+    rows, cols = queries.stop - queries.start, settled(keys.stop - keys.start)
+    call("stage_tile", start_of(staged), corner, *strides, rows, cols)
+    lines = T.alloc_local((spec.keys, spec.queries), "float32")
+    with T.serial(cols) as column, T.unroll(spec.queries // VECTOR) as strip, each_lane(VECTOR) as lane:
+        T.buffer_store(
+            lines, staged[(strip * cols + column) * VECTOR + lane], [column, strip * VECTOR + lane]
+        )
+    return replace(scoring, read_mask=lambda at: lines[at.key - keys.start, at.query - queries.start])

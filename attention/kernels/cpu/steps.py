@@ -1,0 +1,37 @@
+"""How the CPU programs walk over keys."""
+
+from typing import Any
+
+import tilelang.language as T
+
+from attention.kernels.common.block_sparse import BlockList
+from attention.kernels.common.sequences import RowSet
+from fused_softmax.blocks import Span
+from fused_softmax.blocks.cpu.panels import TensorRows, rows_of
+from fused_softmax.blocks.scalars import maximum, minimum, tiles_in
+from fused_softmax.runtime.tracing import Buffer, Expr, settled
+
+
+def steps_over(keys: Span, size: int, block_list: BlockList | None = None) -> Any:
+    return T.serial(_steps(keys, size, block_list))
+
+
+def keys_of_step(keys: Span, step: Expr, size: int, block_list: BlockList | None = None) -> Span:
+    """Unlike a GPU's tiles, these start at the first visible key and end with the last."""
+    start = settled(block_list.tile(step) * size if block_list else keys.start + step * size)
+    return Span(start, settled(minimum(start + size, keys.stop)))
+
+
+def keys_after(keys: Span, step: Expr, size: int, block_list: BlockList | None = None) -> Span:
+    """Those of the next step, or after the last its own."""
+    return keys_of_step(
+        keys, settled(minimum(step + 1, _steps(keys, size, block_list) - 1)), size, block_list
+    )
+
+
+def gather(tensor: Buffer, rows: RowSet, capacity: int) -> TensorRows:
+    return rows_of(tensor, rows.index, rows.count, capacity)
+
+
+def _steps(keys: Span, size: int, block_list: BlockList | None) -> Expr:
+    return block_list.count if block_list else tiles_in(maximum(keys.stop - keys.start, 0), size)

@@ -1,0 +1,52 @@
+"""Merges partial results on a GPU, a warp to a row: their LSEs are the scores of one more softmax."""
+
+from typing import Any
+
+import tilelang.language as T
+
+from attention.kernels.common.signature import merge_parameters
+from attention.kernels.specs import CudaMerge
+from attention.problem import MAX_HEAD_DIM
+from fused_softmax.blocks import Bounds, Fragment, FragmentLayout, OnlineSoftmax, Tile
+from fused_softmax.blocks.lanes import WARP
+from fused_softmax.blocks.scalars import quotient, remainder, tiles_in
+from fused_softmax.runtime.tracing import PrimFunc, program, settled
+
+WARPS = 4
+AT_ONCE = 8  # parts whose loads are in flight together
+ROW = FragmentLayout(1, MAX_HEAD_DIM, WARP, rows_per_lane=1, row_jump=1, run=1)
+
+
+def merge(spec: CudaMerge) -> PrimFunc:
+    @program(
+        merge_parameters(spec.dtype, spec.out_dtype, on_cpu=False), {"tl.disable_safe_memory_legalize": True}
+    )
+    def merge(args: Any) -> None:
+        parts, batch, queries, heads, _dim = T.meta_var(args.outs.shape)
+        with T.Kernel(tiles_in(batch * queries * heads, WARPS), threads=WARPS * WARP) as block:
+            row = block * WARPS + T.get_thread_binding() // WARP
+            token, head = quotient(row, heads), settled(remainder(row, heads))
+            b, query = settled(quotient(token, queries)), settled(remainder(token, queries))
+            scores, out = Fragment(FragmentLayout.contiguous(1, AT_ONCE, lanes=1)), Fragment(ROW)
+            partials = T.meta_var([Fragment(ROW) for _ in list(range(AT_ONCE))])
+            if b < batch:
+                out.zero()
+                state = OnlineSoftmax(scores)
+                for turn in T.serial(tiles_in(parts, AT_ONCE)):
+                    for i, partial in list(enumerate(partials)):
+                        part = settled(T.min(turn * AT_ONCE + i, parts - 1))
+                        partial.load(Tile(args.outs, (part, b, query, head, 0)))
+                        scores[i] = args.lses[part, b, head, query]
+                    scores.scale_and_mask(mask=Bounds(cols=parts), origin=(0, turn * AT_ONCE))
+                    state.update(scores)
+                    state.rescale(out)
+                    for i, partial in list(enumerate(partials)):
+                        for register in T.unroll(ROW.registers):  # an empty part's output may be anything
+                            out[register] += T.Select(scores[i] == 0, 0.0, scores[i] * partial[register])
+                totals = state.finish()
+                out.scale_rows(totals.normaliser)
+                out.store(Tile(args.out, (b, query, head, 0)))
+                if out.leads_its_rows:
+                    args.lse[b, head, query] = totals.lse[0]
+
+    return merge

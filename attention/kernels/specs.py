@@ -1,0 +1,258 @@
+"""What an attention kernel is compiled for. Lengths, strides, windows and scales are run-time values."""
+
+from dataclasses import dataclass
+
+from fused_softmax.runtime.spec import Spec
+
+GPU_VECTOR = 8  # 16-bit elements in a load
+TOTALS = 4  # floats for each query in the portable backward: a `QueryTotals`, padded to one load
+DROPOUT_LEVELS = 2**24  # the resolution of dropout_p
+WGMMA_ROWS = 64
+SWIZZLE_ROWS = 8  # in shared memory, a TMA box starts on a multiple of them
+TileShape = tuple[int, int, int]  # for wgmma: the rows, the width, and the elements in a swizzled line
+_BARRIER_BYTES = 256  # for a Hopper kernel's mbarriers and its scheduler
+_RAGGED = ("cu_seqlens_k", "cache_seqlens", "cache_leftpad", "cache_batch_idx", "block_table")
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What is computed, on any back end."""
+
+    dtype: str
+    optional: tuple[tuple[str, str], ...] = ()  # (name, dtype) of each optional tensor that is given
+    scales_first: bool = False  # the scale is applied to the scores, rather than for free inside exp
+    softcap: bool = False
+    score_mod: str = ""
+    mask_mod: str = ""
+    captured: tuple[tuple[str, int], ...] = ()  # (dtype, rank) of each tensor that the mods read
+
+    @property
+    def has_mods(self) -> bool:
+        return bool(self.score_mod or self.mask_mod)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether nothing but the scale and the band touches a score."""
+        changes = self.scales_first or self.has_mods or self.records
+        return not (changes or any(map(self.has, ("attn_mask", "key_mask", "seed", "block_lists"))))
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether the work on a score takes so many registers that a whole tile's would spill."""
+        gathers = self.captured or self.has("attn_mask") or self.has("key_mask") or self.records
+        return bool(gathers or (self.has("seed") and self.scales_first))
+
+    @property
+    def needs_products(self) -> bool:
+        """Whether a score's gradient takes more than its probability, dout . v and delta."""
+        return bool(self.softcap or self.score_mod or self.has("seed") or self.records)
+
+    @property
+    def records(self) -> bool:
+        return self.has("dmask") or self.has("probabilities")
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether a sequence's keys can end before their tensor does, with anything at all after them."""
+        return any(map(self.has, _RAGGED))
+
+    def has(self, name: str) -> bool:
+        return name in dict(self.optional)
+
+
+@dataclass(frozen=True)
+class CpuSpec(Spec):
+    variant: Variant
+    paired: bool  # products use the bfloat16 dot-product instruction
+    queries: int
+    keys: int
+
+
+class CpuForward(CpuSpec):
+    program = "attention.kernels.cpu.forward:forward"
+
+
+class CpuBackward(CpuSpec):
+    program = "attention.kernels.cpu.backward:backward"
+
+
+class CpuDecode(CpuSpec):
+    program = "attention.kernels.cpu.decode:decode"
+
+
+@dataclass(frozen=True)
+class CudaSpec(Spec):
+    variant: Variant
+    dim: int
+    value_dim: int
+    queries: int
+    keys: int
+    threads: int
+
+
+class CudaForward(CudaSpec):
+    program = "attention.kernels.sm80.forward:forward"
+
+
+class CudaBackward(CudaSpec):
+    program = "attention.kernels.sm80.backward:backward"
+
+
+class CudaDecode(CudaSpec):
+    program = "attention.kernels.sm80.decode:decode"
+
+
+@dataclass(frozen=True)
+class HopperSpec(CudaSpec):
+    """`threads` counts the consumers. The producer warpgroup comes on top."""
+
+    stages: int = 2  # of the tiles that pass
+    resident_stages: int = 1  # of the tile that stays. With 2, the next task's loads early
+
+    @property
+    def launched(self) -> int:
+        return self.threads + 128
+
+    @property
+    def tiles(self) -> dict[str, tuple[int, TileShape]]:
+        """The stages and the shape of each operand in shared memory."""
+        return {
+            "q": (self.resident_stages, _swizzled(self.queries, self.dim)),
+            "k": (self.stages, _swizzled(self.keys, self.dim)),
+            "v": (self.stages, _swizzled(self.keys, self.value_dim)),
+        }
+
+    @property
+    def shared_bytes(self) -> int:
+        return _BARRIER_BYTES + sum(2 * n * rows * width for n, (rows, width, _) in self.tiles.values())
+
+    @property
+    def sorts_sequences(self) -> bool:
+        """Whether its tasks come from the table that `HopperSchedule` writes."""
+        return self.variant.has("cu_seqlens_q") and not self.variant.has("dmask")
+
+
+class HopperForward(HopperSpec):
+    program = "attention.kernels.sm90.forward:forward"
+
+
+class HopperDecode(HopperSpec):
+    program = "attention.kernels.sm90.forward:decode"
+
+
+class HopperBackward(HopperSpec):
+    """With 128 keys, each warpgroup has 64 of them. With 64, each has a strip of every product's columns."""
+
+    program = "attention.kernels.sm90.backward:backward"
+
+    @property
+    def in_strips(self) -> bool:
+        return self.keys == WGMMA_ROWS
+
+    @property
+    def totals(self) -> tuple[str, ...]:
+        """What a step reads of each query. With an `offset`, a probability is one FMA and an exponential."""
+        return ("shift", "normaliser", "delta") if self.variant.needs_products else ("offset", "delta")
+
+    @property
+    def tiles(self) -> dict[str, tuple[int, TileShape]]:
+        strips, scores = 2 * WGMMA_ROWS // self.keys, _swizzled(self.keys, self.queries)
+        return {
+            "k": (self.resident_stages, _swizzled(self.keys, self.dim, 2 * WGMMA_ROWS // self.queries)),
+            "v": (1, _swizzled(self.keys, self.value_dim)),
+            "q": (self.stages, _swizzled(self.queries, self.dim, strips)),
+            "dout": (self.stages, _swizzled(self.queries, self.value_dim, strips)),
+            "grads": (2, scores),
+            **({"weights": (2, scores)} if self.in_strips else {}),
+        }
+
+    @property
+    def staged_dq_bytes(self) -> int:
+        """Wide heads leave no room to stage dq."""
+        return 0 if self.in_strips else 4 * self.queries * self.tiles["k"][1][1]
+
+    @property
+    def shared_bytes(self) -> int:
+        return super().shared_bytes + self.staged_dq_bytes + 4 * self.stages * self.queries * len(self.totals)
+
+
+class HopperSchedule(Spec):
+    program = "attention.kernels.sm90.schedule:schedule"
+
+
+@dataclass(frozen=True)
+class BackwardStep(Spec):
+    """Before or after `HopperBackward`, over its tiles of `queries`."""
+
+    dtype: str
+    dim: int
+    queries: int
+    packed: bool
+
+
+@dataclass(frozen=True)
+class HopperPreprocess(BackwardStep):
+    program = "attention.kernels.sm90.workspace:preprocess"
+
+    value_dim: int
+    totals: tuple[str, ...]
+
+
+class HopperPostprocess(BackwardStep):
+    program = "attention.kernels.sm90.workspace:postprocess"
+
+
+@dataclass(frozen=True)
+class CudaPreprocess(Spec):
+    program = "attention.kernels.sm80.preprocess:preprocess"
+
+    dtype: str
+    width: int
+
+
+class CudaZeroPadding(Spec):
+    program = "attention.kernels.sm80.zero_padding:zero_padding"
+
+
+@dataclass(frozen=True)
+class MergeSpec(Spec):
+    dtype: str
+    out_dtype: str
+
+
+class CpuMerge(MergeSpec):
+    program = "attention.kernels.cpu.merge:merge"
+
+
+class CudaMerge(MergeSpec):
+    program = "attention.kernels.sm80.merge:merge"
+
+
+@dataclass(frozen=True)
+class AppendSpec(Spec):
+    variant: Variant
+    interleaved: bool
+
+
+class CpuAppend(AppendSpec):
+    program = "attention.kernels.cpu.append:append"
+
+
+class CudaAppend(AppendSpec):
+    program = "attention.kernels.sm80.append:append"
+
+
+def tile_width(dim: int) -> int:
+    """A head's width in a GPU tile. Loads fill the excess with zeros."""
+    return -(-dim // 32) * 32
+
+
+def tile_pitch(dim: int) -> int:
+    """The distance between a shared tile's rows, for mma.sync. The padding avoids bank conflicts."""
+    return tile_width(dim) + GPU_VECTOR
+
+
+def _swizzled(rows: int, dim: int, strips: int = 1) -> TileShape:
+    """Each of the warpgroups that take `strips` of the columns gets whole lines."""
+    strip = tile_width(-(-dim // strips))
+    return rows, strip * strips, 32 if strip % 64 else 64

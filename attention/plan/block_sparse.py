@@ -1,0 +1,38 @@
+"""Turns a table of blocks into lists of the kernel's own tiles, on the device and without a sync."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from attention.kernels.specs import CpuSpec, CudaBackward, CudaSpec, HopperBackward
+from attention.problem import EMPTY, FULL, Problem
+
+
+def block_lists_of(problem: Problem, spec: CpuSpec | CudaSpec) -> Tensor | None:
+    """(batch, heads, tiles that stay, 1 + tiles that pass): a count, then each 2 * tile + is_partial.
+
+    In a GPU's backward keys stay. Heads are then key heads, whose groups' query tiles follow each other.
+    """
+    if problem.blocks is None:
+        return None
+    flags = torch.stack([problem.blocks != EMPTY, problem.blocks != FULL])
+    flags = _any_in_tile(flags.mT, problem.block_queries, spec.queries, problem.q.shape[1]).mT
+    flags = _any_in_tile(flags, problem.block_keys, spec.keys, problem.k.shape[1])
+    if isinstance(spec, CudaBackward | HopperBackward):
+        group = problem.q.shape[2] // problem.k.shape[2]
+        flags = flags.expand(-1, -1, max(flags.shape[2], group), -1, -1).unflatten(2, (-1, group))
+        flags = flags.flatten(3, 4).mT
+    visited, partial = flags
+    order = visited.argsort(dim=-1, descending=True, stable=True)
+    return torch.cat([visited.sum(-1, keepdim=True), 2 * order + partial.gather(-1, order)], -1).int()
+
+
+def _any_in_tile(flags: Tensor, block: int, tile: int, length: int) -> Tensor:
+    """Along the last dimension: from a flag for each block to one for each tile."""
+    starts = torch.arange(0, length, tile, device=flags.device)
+    if block % tile == 0:
+        return flags[..., starts // block]
+    before = F.pad(flags.cumsum(-1), (1, 0))
+    return (
+        before[..., ((starts + tile).clamp_max(length) + block - 1) // block] > before[..., starts // block]
+    )

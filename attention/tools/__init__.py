@@ -1,0 +1,1 @@
+"""Attention's part of `python -m fused_softmax compile` and `tune`."""

@@ -1,0 +1,1 @@
+"""Tiles and matrix products for CPU programs, over the SIMD primitives in include/."""

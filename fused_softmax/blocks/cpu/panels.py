@@ -1,0 +1,160 @@
+"""Matrix products on the CPU. Operands of any dtype and strides are first packed into dense panels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import tilelang.language as T
+
+from fused_softmax.blocks.cpu.columns import Columns
+from fused_softmax.blocks.cpu.rows import Rows
+from fused_softmax.blocks.cpu.tiles import call, start_of
+from fused_softmax.runtime.tracing import Buffer, Expr
+
+WIDEST_VECTOR = 16
+ROWS_AHEAD = 16  # that a thin product fetches
+
+
+@dataclass(frozen=True)
+class TensorRows:
+    """`count` runs along the last dimension of `tensor`, which may lie anywhere in it."""
+
+    tensor: Buffer
+    offsets: Buffer
+    count: Expr
+
+    @property
+    def dim(self) -> Expr:
+        return self.tensor.shape[-1]
+
+    @property
+    def arguments(self) -> tuple[Expr, ...]:
+        return start_of(self.tensor), start_of(self.offsets), self.count, self.dim
+
+
+@T.macro
+def rows_of(
+    tensor: Buffer, index: Callable[[Expr], tuple[Expr, ...]], count: Expr, capacity: int
+) -> TensorRows:
+    """Row `i` is `tensor[*index(i), :]`."""
+    offsets = T.alloc_local((capacity,), "int64")
+    for i in T.serial(count):
+        offsets[i] = _offset(tensor, index(i))
+    return TensorRows(tensor, offsets, count)
+
+
+def _offset(tensor: Buffer, index: tuple[Expr, ...]) -> Expr:
+    return sum(T.cast(i, "int64") * stride for i, stride in zip(index, tensor.strides[:-1], strict=True))
+
+
+@dataclass(frozen=True)
+class Panel:
+    """A `rows` x `cols` matrix of words, stored by rows unless `transposed`. See include/panels.h."""
+
+    address: Expr
+    pitch: Expr
+    rows: Expr
+    cols: Expr
+    paired: bool = False
+    transposed: bool = False
+
+    @property
+    def t(self) -> "Panel":
+        return replace(self, rows=self.cols, cols=self.rows, transposed=not self.transposed)
+
+
+def panel_of(tile: Columns) -> Panel:
+    return Panel(start_of(tile.buffer), tile.slots, tile.count, tile.slots)
+
+
+def multiply(
+    a: Panel, b: Panel, into: Panel, accumulate: bool = False, fetch: TensorRows | None = None
+) -> None:
+    """Only `a` may be transposed. Lines of `b` and `into` must have room for whole vectors.
+
+    Meanwhile, `fetch` comes into the cache.
+    """
+    a_steps = (1, a.pitch) if a.transposed else (a.pitch, 1)
+    operands = (into.address, into.pitch, a.address, *a_steps, b.address, b.pitch)
+    call(
+        f"multiply<{int(a.paired)}>",
+        *operands,
+        a.rows,
+        b.cols,
+        a.cols,
+        accumulate,
+        *(fetch.arguments if fetch else ()),
+    )
+
+
+def dot_rows(a: Panel, b: TensorRows, heads: Expr, into: Rows) -> None:
+    """into = a b^T, for an `a` of few rows, which `heads` neighbouring heads of `b` share out equally.
+
+    It reads `b` where it lies. Any rows beyond those that `into` has room for are only fetched.
+    """
+    panels = (start_of(into.buffer), into.capacity, a.address, a.pitch, a.rows)
+    call(f"dot_rows<{int(a.paired)}>", *panels, *b.arguments, into.count, heads, b.tensor.strides[-2])
+
+
+def add_weighted_rows(weights: Rows, b: TensorRows, heads: Expr, into: Rows) -> None:
+    """into += weights b, in the manner of `dot_rows`."""
+    panels = (
+        start_of(into.buffer),
+        into.capacity,
+        start_of(weights.buffer),
+        weights.capacity,
+        weights.in_use,
+    )
+    call("add_weighted_rows", *panels, *b.arguments, weights.count, heads, b.tensor.strides[-2])
+
+
+@dataclass(frozen=True)
+class Packer:
+    """Makes panels of float32, or if `paired` of bfloat16 pairs, from rows of at most `max_dim` elements."""
+
+    paired: bool
+    max_dim: int
+
+    def along_rows(self, rows: TensorRows) -> Panel:
+        """The rows, for a product that sums along them."""
+        return self._pack("pack_rows", rows, _whole_vectors((rows.dim + 1) >> 1 if self.paired else rows.dim))
+
+    def across_rows(self, rows: TensorRows) -> Panel:
+        """The rows, for a product that sums across them."""
+        return self._pack("pack_deep", rows, _whole_vectors(rows.dim))
+
+    def as_columns(self, rows: TensorRows) -> Panel:
+        """The rows' transpose, filled up to a whole vector with zeros, for a product that sums along them."""
+        return replace(
+            self._pack("pack_columns", rows, rows.offsets.shape[0]), rows=rows.dim, cols=rows.count
+        )
+
+    def across_lines(self, tile: Columns, slots: Expr) -> Panel:
+        """The first `slots` of a tile as it is stored, for a product that sums across its lines."""
+        panel = replace(panel_of(tile), cols=slots)
+        if not self.paired:
+            return panel
+        words = start_of(T.alloc_local((tile.capacity // 2 * tile.slots,), "float32"))
+        call("pair_lines", words, start_of(tile.buffer), tile.slots, tile.count)
+        return replace(panel, address=words, paired=True)
+
+    def along_lines(self, tile: Columns, slots: Expr) -> Panel:
+        """A tile as it is stored, for a product that sums along the first `slots` of its lines."""
+        panel = replace(panel_of(tile), cols=slots)
+        if not self.paired:
+            return panel
+        words = start_of(T.alloc_local((tile.capacity * tile.slots // 2,), "float32"))
+        call("pair_along_lines", words, start_of(tile.buffer), tile.slots, tile.count)
+        return replace(panel, address=words, pitch=tile.slots // 2, paired=True)
+
+    def _pack(self, primitive: str, rows: TensorRows, pitch: Expr) -> Panel:
+        words = start_of(T.alloc_local((rows.offsets.shape[0] * self.max_dim,), "float32"))
+        call(f"{primitive}<{int(self.paired)}>", words, pitch, *rows.arguments)
+        return Panel(words, pitch, rows.count, rows.dim, self.paired)
+
+
+def unpack_columns(tile: Columns, into: TensorRows) -> None:
+    call("unpack_columns", start_of(tile.buffer), tile.slots, *into.arguments)
+
+
+def _whole_vectors(words: Expr) -> Expr:
+    return (words + WIDEST_VECTOR - 1) & -WIDEST_VECTOR

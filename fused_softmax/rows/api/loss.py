@@ -1,0 +1,72 @@
+"""The public cross-entropy."""
+
+import torch
+from torch import Tensor
+
+import fused_softmax.rows.autograd  # noqa: F401
+from fused_softmax.checks import check_choice, check_device, check_floats, check_number, check_tensor
+from fused_softmax.rows import ops
+
+_INDICES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """The same as `torch.nn.functional.cross_entropy` with class indices, but it stores no probabilities.
+
+    `logits` is (classes,), (batch, classes) or (batch, classes, ...), and `target` the same without classes.
+    """
+    check_floats("logits", logits)
+    check_target(target, logits)
+    check_choice("reduction", reduction, ("mean", "sum", "none"))
+    check_number("label_smoothing", label_smoothing)
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
+    if not isinstance(ignore_index, int):
+        raise TypeError(f"ignore_index must be an integer, not {ignore_index!r}")
+    if weight is not None:
+        _check_weight(weight, logits)
+    autocasts = torch.is_autocast_enabled("cuda" if logits.is_cuda else "cpu")
+    dtype = torch.promote_types(logits.dtype, torch.float32) if autocasts else logits.dtype
+    options = (ignore_index, label_smoothing, reduction, dtype)
+    return ops.cross_entropy(logits, target.long(), weight, *options)[0]
+
+
+def check_target(target: Tensor, logits: Tensor) -> None:
+    if logits.dim() == 0:
+        raise ValueError("logits is a scalar: give it a dimension of classes")
+    check_tensor("target", target)
+    check_device("target", target, logits.device)
+    if target.dtype not in _INDICES:
+        raise TypeError(
+            f"target is {target.dtype}: pass class indices as integers, or for probabilities use "
+            "-(target * log_softmax(logits, 1)).sum(1)"
+        )
+    expected = list(logits.shape)
+    del expected[ops.class_dim(logits.dim())]
+    if list(target.shape) != expected:
+        raise ValueError(
+            f"target is {tuple(target.shape)}, but logits of {tuple(logits.shape)} need {tuple(expected)}: "
+            "classes are dimension 1"
+        )
+
+
+def _check_weight(weight: Tensor, logits: Tensor) -> None:
+    check_floats("weight", weight)
+    check_device("weight", weight, logits.device)
+    classes = logits.shape[ops.class_dim(logits.dim())]
+    if weight.shape != (classes,):
+        raise ValueError(
+            f"weight is {tuple(weight.shape)}: give it one value for each of the {classes} classes"
+        )
+    if weight.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            "weight requires a gradient, which cross_entropy does not have: pass weight.detach()"
+        )

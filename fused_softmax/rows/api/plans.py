@@ -1,0 +1,168 @@
+"""Plans: what would run, told without compiling anything, and a way to run exactly that."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fused_softmax.checks import FLOATS, check_choice, check_dim, check_dtype, check_tensor
+from fused_softmax.rows import ops
+from fused_softmax.rows.api.functional import SCANS, check_reducible, reduced_dtype
+from fused_softmax.rows.api.loss import check_target
+from fused_softmax.rows.plan.common import LAYOUTS, STRATEGIES, Forced, Tiling
+from fused_softmax.rows.plan.geometry import Placement, dense_strides, geometry_of
+from fused_softmax.rows.plan.planner import Call, Request, describe, prepare, result_placement, result_shape
+from fused_softmax.rows.specs import REDUCTIONS, CpuRows, CudaRows
+from fused_softmax.runtime.targets import VECTOR_BYTES, Target, target_of
+
+_OPS = ("softmax", "log_softmax", "cross_entropy", *REDUCTIONS, *(f"cum{op}" for op in SCANS))
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """What would run for one operation, shape, dtype and device. `plan` makes it."""
+
+    op: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    dim: int
+    workspace_bytes: int
+    _target: Target
+    _call: Call
+    _tiling: Tiling
+
+    @property
+    def strategy(self) -> str:
+        """What takes a row: a "thread", a "warp" or a "block", or several in a "split"."""
+        return self._tiling.strategy
+
+    @property
+    def layout(self) -> str | None:
+        """How GPU threads share the tile. A CPU has no layouts."""
+        return self._spec.layout if isinstance(self._spec, CudaRows) else None
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        """The rows and columns that are on chip at a time."""
+        row_by_row = isinstance(self._spec, CpuRows) and not self._spec.across
+        blocks = self._spec.cluster if isinstance(self._spec, CudaRows) else 1
+        return 1 if row_by_row else self._tiling.rows, self._tiling.cols * blocks
+
+    @property
+    def vectors(self) -> str:
+        """Whether vectors lie "along" the reduced dimension or "across" it."""
+        return "across" if self._spec.across else "along"
+
+    @property
+    def bounds(self) -> str:
+        """Which tiles test for the row's end: "none", all ("masked"), or the last ("branched")."""
+        return self._spec.bounds if isinstance(self._spec, CudaRows) else "branched"
+
+    @property
+    def accumulator(self) -> torch.dtype:
+        return getattr(torch, self._spec.task.accumulator)
+
+    @property
+    def bit_stable(self) -> bool:
+        """Whether every run gives the same bits. Each strategy combines in a fixed order, without atomics."""
+        return True
+
+    @property
+    def _spec(self) -> CpuRows | CudaRows:
+        return self._tiling.kernel
+
+    def __repr__(self) -> str:
+        how = f"{self.strategy}, tile {self.tile}, vectors {self.vectors}, layout {self.layout}"
+        return f"<{self.op} over dim {self.dim} of {self.shape} {self.dtype} on {self._target}: {how}>"
+
+    def check(self, x: Tensor, out: Tensor | None = None, *, target: Tensor | None = None) -> None:
+        """Raises if `run` would refuse these arguments."""
+        self._check_matches("x", x, self.shape, self.dtype, f"make a new plan in place of {self}")
+        if (target is None) == (self.op == "cross_entropy"):
+            raise TypeError("target goes with a plan for cross_entropy: pass it there, and only there")
+        if target is not None:
+            check_target(target, x)
+        if out is None:
+            return
+        shape = () if target is not None else result_shape(self.op, self.shape, self.dim)
+        dtype = reduced_dtype(self.op, self.dtype)
+        self._check_matches("out", out, shape, dtype, f"make it {shape} {dtype} on {self._target}")
+        if out.device != x.device or not out.is_contiguous() or out.is_neg():
+            raise ValueError(f"out must be a plain contiguous tensor on {x.device}: make it with torch.empty")
+        if _overlap(out, x):
+            raise ValueError("out shares memory with x: give it its own")
+
+    def run(self, x: Tensor, out: Tensor | None = None, *, target: Tensor | None = None) -> Tensor:
+        """Runs the operation with its default options. Autograd and `torch.compile` do not see it."""
+        self.check(x, out, target=target)
+        x = x.resolve_neg()
+        if target is not None:
+            defaults = (None, -100, 0, "mean", x.dtype)
+            result = ops.cross_entropy.real(x, target.long(), *defaults, self._call.forced)[0]
+        else:
+            run = prepare(self._call, ("x",), describe(x))
+            result = run(x, out=out if out is not None and out.data_ptr() % VECTOR_BYTES == 0 else None)
+        if out is None:
+            return result
+        torch.autograd.graph.increment_version(out)
+        return out if result is out else out.copy_(result)
+
+    def _check_matches(
+        self, name: str, value: Tensor, shape: tuple[int, ...], dtype: torch.dtype, remedy: str
+    ) -> None:
+        check_tensor(name, value)
+        target = target_of(value.device)
+        if (value.shape, value.dtype, target) != (shape, dtype, self._target):
+            raise ValueError(f"{name} is {tuple(value.shape)} {value.dtype} on {target}: {remedy}")
+        if value.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires a gradient, which a plan does not record: pass {name}.detach()"
+            )
+
+
+def plan(
+    op: str,
+    shape: Sequence[int],
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    *,
+    dim: int = -1,
+    layout: str | None = None,
+    strategy: str | None = None,
+) -> Plan:
+    """What `op` would run on a contiguous tensor. It compiles nothing.
+
+    `op` is softmax, log_softmax, cross_entropy, cumsum, cumprod, or one of `reduce`'s.
+    `strategy` forces "thread", "warp", "block" or "split".
+    `layout` forces "coalesced", "contiguous" or "split_rows" on a GPU kernel.
+    """
+    check_choice("op", op, _OPS)
+    if not isinstance(shape, Sequence) or not all(isinstance(size, int) and size >= 0 for size in shape):
+        raise ValueError(f"shape must be a sequence of sizes, such as x.shape, not {shape!r}")
+    check_dtype("dtype", dtype, FLOATS)
+    for name, value, choices in (("layout", layout, LAYOUTS), ("strategy", strategy, STRATEGIES)):
+        if value is not None:
+            check_choice(name, value, choices)
+    shape, target, forced = tuple(shape), target_of(torch.device(device)), Forced(strategy, layout)
+    if op == "cross_entropy" and len(shape) > 1:
+        if dim != -1 and check_dim(dim, len(shape)) != 1:
+            raise ValueError(f"dim is {dim}, but cross_entropy's classes are dimension 1: leave dim out")
+        dim = 1
+    dim = check_dim(dim, len(shape))
+    check_reducible(op, shape, dim)
+
+    sizes = [max(size, 1) for size in shape]
+    call = Call(op, dim, reduced_dtype(op, dtype), ops.correction_for(op, 1), forced=forced)
+    placements = (Placement("x", dtype, sizes, dense_strides(sizes), 0), result_placement(call, sizes))
+    geometry = geometry_of(placements, dim, causal=False)
+    assert geometry  # a contiguous tensor needs few axes
+    tiling = Request(call, placements, target).tiling(geometry)
+    return Plan(op, shape, dtype, dim, 8 * tiling.workspace_size(geometry), target, call, tiling)
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    def end(x: Tensor) -> int:
+        return x.data_ptr() + Placement("", *describe(x)[:4]).extent * x.element_size()
+
+    return a.numel() > 0 and b.numel() > 0 and a.data_ptr() < end(b) and b.data_ptr() < end(a)

@@ -1,0 +1,1 @@
+"""The TileLang programs of the row operations."""

@@ -1,0 +1,94 @@
+"""A row kernel's parameters, and where its operands' elements are.
+
+Tensors are flat, with a run-time stride for each of `AXES`. `causal` is an operand without a tensor: the
+offset of an element is its key minus its query.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import tilelang.language as T
+
+from fused_softmax.blocks.scalars import clamp, quotient, remainder, tiles_in
+from fused_softmax.rows.specs import AXES, CpuRows, CudaRows, RowKernel
+from fused_softmax.runtime.storage import stored_as
+from fused_softmax.runtime.tracing import Buffer, Expr, settled
+
+_SIZES = ("outers", "inners", "rows", "cols", "tile_rows", "tile_cols", "parts", "part_cols", "copies")
+
+
+def parameters(spec: RowKernel) -> dict[str, Any]:
+    task, declare = spec.task, stored_as if isinstance(spec, CpuRows) else str
+    dtypes = task.dtypes | ({} if spec.phase == "whole" else {"workspace": "float64"})
+    strided = [*task.dtypes, *["causal"] * task.causal]
+    integers = [
+        *_SIZES,
+        *(f"{name}_{axis}" for name in strided for axis in AXES),
+        *["diagonal"] * task.causal,
+    ]
+    return {
+        **{name: T.Tensor((T.dynamic(f"{name}_size", "int64"),), declare(dtypes[name])) for name in dtypes},
+        **{name: T.int64() for name in integers},
+        **{
+            name: T.int64() if name == "ignore_index" else T.dtype(task.accumulator)()
+            for name in task.scalars
+        },
+    }
+
+
+def block_count(spec: RowKernel, args: Any) -> Expr:
+    return args.outers * args.inners * tiles_in(args.rows, _tile_rows(spec, args)) * args.copies
+
+
+class Operands:
+    """As one block sees them: it has `row_count` rows from `first_row`, and of their columns one part."""
+
+    def __init__(self, spec: RowKernel, args: Any, block: Expr) -> None:
+        self.args, self._causal = args, spec.task.causal
+        self.part, self.first_column, self.stop_column = 0, T.int64(0), args.cols
+        cluster, flat = (spec.cluster, spec.flat) if isinstance(spec, CudaRows) else (1, False)
+        if spec.phase != "whole" or cluster > 1:
+            self.part, block = (
+                (block % cluster, block // cluster) if cluster > 1 else _peel(block, args.copies)
+            )
+            self.first_column = settled(self.part * T.cast(args.part_cols, "int64"))
+            self.stop_column = settled(T.min(self.first_column + args.part_cols, args.cols))
+        tile, self._matrix, self._inner, self._outer = block, 0, 0, 0
+        if not flat:
+            tile, self._matrix = _peel(block, tiles_in(args.rows, _tile_rows(spec, args)))
+            self._inner, self._outer = _peel(self._matrix, args.inners)
+        self.first_row = settled(T.cast(tile, "int64") * _tile_rows(spec, args))
+        self.row_count = settled(T.cast(T.min(args.rows - self.first_row, _tile_rows(spec, args)), "int32"))
+
+    def buffer(self, name: str) -> Buffer:
+        return getattr(self.args, name)
+
+    def stride(self, name: str, axis: str) -> Expr:
+        return getattr(self.args, f"{name}_{axis}")
+
+    def offset(self, name: str, row: Expr, column: Expr = 0) -> Expr:
+        index = (self._outer, self._inner, row, column)
+        return sum(at * self.stride(name, axis) for at, axis in zip(index, AXES, strict=True))
+
+    def beyond_diagonal(self, row: Expr, column: Expr) -> Callable[[Expr, Expr], Expr]:
+        """For the elements of a tile with that corner: positive if `causal` masks it. 32 bits are enough."""
+        if not self._causal:
+            return lambda *_: None
+        corner = settled(self.offset("causal", row, column) - self.args.diagonal)
+        near = settled(T.cast(clamp(corner, -(2**30), 2**30), "int32"))
+        down, right = (settled(T.cast(self.stride("causal", axis), "int32")) for axis in AXES[2:])
+        return lambda rows, columns: near + rows * down + columns * right
+
+    def workspace_offset(self, component: int, part: Expr, row: Expr) -> Expr:
+        args = self.args
+        return ((args.parts * component + part) * args.outers * args.inners + self._matrix) * args.rows + row
+
+
+def _tile_rows(spec: RowKernel, args: Any) -> Expr:
+    return spec.tile.rows if isinstance(spec, CudaRows) else args.tile_rows
+
+
+def _peel(index: Expr, size: Expr) -> tuple[Expr, Expr]:
+    """Divides in the index's own type, because 64-bit division is slow on a GPU."""
+    size = settled(T.cast(size, index.dtype))
+    return settled(remainder(index, size)), settled(quotient(index, size))

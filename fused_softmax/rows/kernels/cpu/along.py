@@ -1,0 +1,159 @@
+"""A walk down one row, with vectors along it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import tilelang.language as T
+
+from fused_softmax.blocks.cpu.tiles import call, start_of
+from fused_softmax.blocks.reducers import Reducer
+from fused_softmax.blocks.scalars import all_of, quotient, tiles_in
+from fused_softmax.blocks.states import State, States, choose
+from fused_softmax.rows.kernels.common.operands import Operands
+from fused_softmax.rows.kernels.common.walk import Element, Operation
+from fused_softmax.rows.kernels.cpu.staging import VECTOR, StagedWalk, fold_halves
+from fused_softmax.rows.specs import CpuRows
+from fused_softmax.runtime.tracing import Buffer, Expr, each_lane, settled
+
+_RUN = 4 * VECTOR  # four vectors at a time hide the latency of an addition
+_AHEAD = 32 * _RUN  # how far a streaming pass prefetches
+_GROUP = 4  # a scan's columns for each step of its carry
+_STRETCH = 32 * _RUN  # columns in a subtotal; subtotals keep a long sum accurate
+
+
+@dataclass(frozen=True)
+class _Run:
+    """The columns from `first` on: `_RUN` adjacent ones, or if there is a `count`, that much of a vector."""
+
+    first: Expr
+    count: Expr | None
+    staged: dict[str, Buffer]
+
+    @property
+    def lanes(self) -> int:
+        return _RUN if self.count is None else VECTOR
+
+
+class Along(StagedWalk):
+    slots = 1
+
+    def __init__(self, spec: CpuRows, operands: Operands, operation: Operation, row: Expr) -> None:
+        super().__init__(spec, operands, operation)
+        self._index = row
+        self._kept = T.alloc_local((spec.capacity,), self.dtype) if self.keeps else None
+
+    @contextmanager
+    def each_slot(self) -> Iterator[Expr]:
+        yield 0
+
+    def row(self, slot: Expr) -> tuple[Expr, Expr]:
+        return self._index, True
+
+    def load(self, start: Expr, count: Expr) -> None:
+        """Each pass reads the piece where it lies. The first brings it into the cache."""
+        self.start, self._count, self._passes = start, count, 0
+        self._origins = self.offsets(self._index, start)
+        self._beyond = self.operands.beyond_diagonal(self._index, start)
+
+    def fold(self, reducer: Reducer, term: Callable[[Any], State]) -> States:
+        totals, subtotals = States.like(reducer.identity, VECTOR), States.like(reducer.identity, _RUN)
+        self._passes += 1
+
+        def take_in(run: _Run) -> None:
+            self._prefetch_in_fold(run)
+            with each_lane(run.lanes) as lane:
+                terms = tuple(map(T.bind, term(self._element(run, lane))))
+                terms = choose(run.count is None or lane < run.count, terms, reducer.identity)
+                subtotals[lane] = reducer.combine(subtotals[lane], terms)
+
+        with each_lane(VECTOR) as lane:
+            totals[lane] = reducer.identity
+        with T.serial(tiles_in(self._count, _STRETCH)) as stretch:
+            with each_lane(_RUN) as lane:
+                subtotals[lane] = reducer.identity
+            count = settled(T.min(self._count - stretch * _STRETCH, _STRETCH))
+            self._each_run(self.task.inputs, stretch * _STRETCH, count, take_in)
+            fold_halves(subtotals, reducer, VECTOR)
+            with each_lane(VECTOR) as lane:
+                totals[lane] = reducer.combine(totals[lane], subtotals[lane])
+        fold_halves(totals, reducer, 1)
+        return self.map(lambda _: totals[0])
+
+    def write(self, result: Callable[[Element], Expr]) -> None:
+        def compute(run: _Run, out: Buffer) -> None:
+            with each_lane(run.lanes) as lane:
+                T.buffer_store(out, T.cast(result(self._element(run, lane)), out.dtype), [lane])
+
+        self._write([] if self.keeps else self.task.inputs, compute)
+
+    def scan(self, reducer: Reducer, carries: States) -> None:
+        def compute(run: _Run, out: Buffer) -> None:
+            group = _GROUP if run.count is None else 1
+            with T.serial(_RUN // group if run.count is None else run.count) as step:
+                carry, prefix = tuple(map(T.bind, carries[0])), None
+                for lane in [step * group + i for i in range(group)]:
+                    term = (self._element(run, lane)["x"],)
+                    prefix = tuple(map(T.bind, reducer.combine(prefix, term) if prefix else term))
+                    carries[0] = reducer.combine(carry, prefix)
+                    T.buffer_store(out, T.cast(carries[0][0], out.dtype), [lane])
+
+        self._write(self.task.inputs, compute)
+
+    def _write(self, inputs: list[str], compute: Callable[[_Run, Buffer], None]) -> None:
+        def write_run(run: _Run) -> None:
+            out = self.staging_for(["out"], run.lanes)["out"]
+            compute(run, out)
+            if self.streams:
+                self._prefetch(run, list(self._origins), lambda _: _AHEAD, level=1)
+            elif self._passes == 1:
+                self._prefetch_next_row(run)
+            self._move("unstage", "out", run, self._address("out", run), start_of(out))
+
+        self._each_run(inputs, 0, self._count, write_run)
+
+    def _each_run(self, inputs: list[str], first: Expr, count: Expr, visit: Callable[[_Run], None]) -> None:
+        def stage_and_visit(run: _Run) -> None:
+            run.staged.update(self.staging_for(inputs, run.lanes, ("float32",) * (run.count is None)))
+            for name, staged in run.staged.items():
+                self._move("stage", name, run, start_of(staged), self._address(name, run))
+            visit(run)
+
+        adjacent = all_of(*(self.operands.stride(name, "column") == 1 for name in self._origins))
+        whole = settled(T.Select(adjacent, quotient(count, _RUN), 0))
+        with T.serial(whole) as index:
+            stage_and_visit(_Run(first + index * _RUN, None, {}))
+        with T.serial(whole * (_RUN // VECTOR), tiles_in(count, VECTOR)) as index:
+            stage_and_visit(_Run(first + index * VECTOR, settled(T.min(count - index * VECTOR, VECTOR)), {}))
+
+    def _move(self, direction: str, name: str, run: _Run, to: Expr, source: Expr) -> None:
+        if run.count is None:
+            call(f"{direction}_whole<{_RUN}>", to, source)
+        else:
+            call(f"{direction}_some", to, source, self.operands.stride(name, "column"), run.count)
+
+    def _address(self, name: str, run: _Run) -> Expr:
+        stride = 1 if run.count is None else self.operands.stride(name, "column")
+        return self.address(name, self._origins[name] + run.first * stride)
+
+    def _element(self, run: _Run, lane: Expr) -> Element:
+        column = run.first + lane
+        read = self.reader(run.staged, lane, self._beyond(0, column))
+        return Element(0, column, self.start, read, (self._kept, column) if self.keeps else None)
+
+    def _prefetch_in_fold(self, run: _Run) -> None:
+        """Every pass keeps memory busy: one that finds its operands in the cache fetches for a later one."""
+        if self.streams and self._passes == 1:
+            self._prefetch(run, self.task.inputs, lambda _: _AHEAD, level=1)
+        if not self.streams and self._passes == 2:
+            self._prefetch_next_row(run)
+        if not self.streams and self._passes == self.task.state_size:
+            self._prefetch(run, ["out"], lambda _: 0, level=2)
+
+    def _prefetch_next_row(self, run: _Run) -> None:
+        self._prefetch(run, self.task.inputs, lambda name: self.operands.stride(name, "row"), level=2)
+
+    def _prefetch(self, run: _Run, names: list[str], ahead: Callable[[str], Expr], level: int) -> None:
+        for name in names if run.count is None else ():
+            call(f"prefetch<{_RUN}, {level}>", self._address(name, run), ahead(name))

@@ -1,0 +1,30 @@
+"""Any row operation on the CPU."""
+
+from typing import Any
+
+import tilelang.language as T
+from tilelang.cpu.language import Kernel
+
+from fused_softmax.rows.kernels.common.operands import Operands, block_count, parameters
+from fused_softmax.rows.kernels.common.operations import operation_for
+from fused_softmax.rows.kernels.cpu.across import Across
+from fused_softmax.rows.kernels.cpu.along import Along
+from fused_softmax.rows.specs import CpuRows
+from fused_softmax.runtime.tracing import Expr, PrimFunc, program
+
+
+def row_kernel(spec: CpuRows) -> PrimFunc:
+    def run(args: Any, block: Expr) -> None:
+        operands, operation = Operands(spec, args, block), operation_for(spec, args)
+        if spec.across:
+            Across(spec, operands, operation).run()
+        else:
+            with T.serial(operands.row_count) as row:
+                Along(spec, operands, operation, operands.first_row + row).run()
+
+    @program(parameters(spec))
+    def row_kernel(args: Any) -> None:
+        with Kernel(block_count(spec, args)) as block:
+            run(args, block)
+
+    return row_kernel

@@ -1,0 +1,1 @@
+"""The commands `info`, `compile` and `tune`. A user's call imports none of this."""

@@ -1,0 +1,47 @@
+"""Finds the kernels of the usual calls, for `python -m fused_softmax compile`."""
+
+import pkgutil
+from collections.abc import Callable, Sequence
+
+import torch
+
+from fused_softmax.rows.api.functional import log_softmax, softmax
+from fused_softmax.rows.api.loss import cross_entropy
+from fused_softmax.runtime.spec import Kernel, Spec
+from fused_softmax.runtime.targets import Cpu, Target, cpu_stand_in
+
+# By name, because this package does not import `attention`.
+_ATTENTION = "attention.tools.precompile:usual_calls"
+
+
+def usual_kernels(
+    target: Target, dtype: torch.dtype, shapes: Sequence[Sequence[int]], head_dims: Sequence[int]
+) -> list[Spec]:
+    def calls() -> None:
+        for shape in shapes:
+            _row_calls(torch.empty(shape, dtype=dtype, requires_grad=True))
+        for dim in head_dims if isinstance(target, Cpu) or dtype != torch.float32 else ():
+            pkgutil.resolve_name(_ATTENTION)(dtype, dim)
+
+    return kernels_of(calls, target)
+
+
+def kernels_of(calls: Callable[[], object], target: Target) -> list[Spec]:
+    """Makes the calls on a stand-in for `target`, which notes each kernel and runs none."""
+    specs = []
+
+    def note(_: Target, spec: Spec) -> Kernel:
+        specs.append(spec)
+        return lambda arguments: None
+
+    token = cpu_stand_in.set(type("Noting", (type(target),), {"load": note})(**vars(target)))
+    try:
+        calls()
+    finally:
+        cpu_stand_in.reset(token)
+    return list(dict.fromkeys(specs))
+
+
+def _row_calls(x: torch.Tensor) -> None:
+    for result in (softmax(x), log_softmax(x), cross_entropy(x, torch.zeros(len(x), dtype=torch.int64))):
+        torch.autograd.grad(result, x, torch.empty_like(result))
