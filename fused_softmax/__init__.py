@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from fused_softmax.custom import launch
+from fused_softmax.custom import custom_op, launch
 from fused_softmax.emulator.context import emulate
 from fused_softmax.emulator.errors import EmulationError
 from fused_softmax.rows.api.functional import log_softmax, logsumexp, reduce, scan, softmax
@@ -14,6 +14,7 @@ __all__ = [
     "EmulationError",
     "blocks",
     "cross_entropy",
+    "custom_op",
     "emulate",
     "launch",
     "log_softmax",

@@ -1,28 +1,118 @@
-"""Runs a kernel that the user has built from the blocks."""
+"""Runs a kernel that the user has built from the blocks, and makes a PyTorch operation of it."""
 
+import functools
+import inspect
+from collections import Counter
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 
 from fused_softmax.runtime.launching import run
+from fused_softmax.runtime.requirements import Requirements
 from fused_softmax.runtime.spec import Prebuilt
 from fused_softmax.runtime.targets import Gpu, target_of
 
+_shapes_only = ContextVar("shapes_only", default=False)  # while PyTorch traces an operation on fake tensors
+
 
 def launch(kernel: Any, *arguments: Any) -> None:
-    """Runs your own `T.prim_func` on CUDA tensors, or inside `emulate` on CPU tensors.
+    """Runs your own `blocks.kernel` or `T.prim_func` on CUDA tensors, or inside `emulate` on CPU tensors.
 
     Pass every parameter in order, the outputs too.
     """
-    from fused_softmax.runtime.lowering import parameter_names
-
-    names = parameter_names(kernel)
+    names, requirements = _signature(kernel)
     if len(arguments) != len(names):
         raise TypeError(f"the kernel takes {len(names)} arguments ({', '.join(names)}), not {len(arguments)}")
+    if _shapes_only.get():
+        return
     devices = {value.device for value in arguments if isinstance(value, torch.Tensor)}
     if len(devices) != 1:
         raise ValueError(f"arguments must have tensors on exactly one device, not on {len(devices)}")
     target = target_of(devices.pop())
     if not isinstance(target, Gpu):
         raise ValueError("arguments are CPU tensors: move them to a GPU, or launch inside emulate('sm_80')")
-    run(target, Prebuilt(kernel), dict(zip(names, arguments, strict=True)))
+    named = dict(zip(names, arguments, strict=True))
+    requirements.check_gpu(target)
+    requirements.check_arguments(named)
+    run(target, Prebuilt(kernel), named)
+
+
+def custom_op(
+    name: str, forward: Callable[..., Any], backward: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
+    """Registers `forward` as the `torch.library` operation `name`, which is "namespace::op".
+
+    Both functions have type annotations, allocate their results and fill them by `launch`. Run without their
+    launches, they are the fake implementations. `backward` takes a gradient for each output, then the
+    inputs, then the outputs. It returns the gradients of the first inputs, in order.
+    """
+    operation = _register(name, forward)
+    if backward is None:
+        return operation
+    inputs = inspect.signature(forward).parameters
+    if keywords := [each.name for each in inputs.values() if each.kind == each.KEYWORD_ONLY]:
+        raise TypeError(f"forward's parameter {keywords[0]} is keyword-only: make it positional")
+    backward_op, expected = (
+        _register(f"{name}_backward", backward),
+        len(inspect.signature(backward).parameters),
+    )
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        outputs = _as_tuple(output)
+        if expected != len(inputs) + 2 * len(outputs):
+            raise TypeError(
+                f"backward of {name} has {expected} parameters: give it {len(outputs)} for the outputs' "
+                f"gradients, {len(inputs)} for the inputs and {len(outputs)} for the outputs"
+            )
+        values = (*inputs, *outputs)
+        ctx.save_for_backward(*(value if isinstance(value, torch.Tensor) else None for value in values))
+        ctx.scalars = [None if isinstance(value, torch.Tensor) else value for value in values]
+
+    def differentiate(ctx: Any, *output_grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        saved = zip(ctx.saved_tensors, ctx.scalars, strict=True)
+        grads = _as_tuple(backward_op(*output_grads, *(scalar if x is None else x for x, scalar in saved)))
+        for parameter, is_needed in list(zip(inputs, ctx.needs_input_grad, strict=False))[len(grads) :]:
+            if is_needed:
+                raise RuntimeError(f"backward of {name} returns no gradient for {parameter}: detach it")
+        return *grads, *[None] * (len(inputs) - len(grads))
+
+    operation.register_autograd(differentiate, setup_context=save)
+    return operation
+
+
+def _register(name: str, function: Callable[..., Any]) -> Any:
+    def fake(*arguments: Any, **keywords: Any) -> Any:
+        token = _shapes_only.set(True)
+        try:
+            return function(*arguments, **keywords)
+        except TypeError as error:
+            if "SymInt" not in str(error):
+                raise
+            raise TypeError(
+                f"{name} is traced with symbolic sizes: pass one that picks a kernel as int(x.shape[-1])"
+            ) from error
+        finally:
+            _shapes_only.reset(token)
+
+    operation = torch.library.custom_op(name, function, mutates_args=())
+    operation.register_fake(fake)
+    return operation
+
+
+def _as_tuple(results: Any) -> tuple[Any, ...]:
+    return results if isinstance(results, tuple) else (results,)
+
+
+@functools.cache
+def _signature(kernel: Any) -> tuple[list[str], Requirements]:
+    from fused_softmax.runtime.lowering import parameter_names
+
+    names = parameter_names(kernel)
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(
+            f"kernel has several parameters named {repeated[0]}: T.prim_func confuses those that share an "
+            "annotation object or are assigned to one variable, so decorate it with blocks.kernel"
+        )
+    return names, Requirements.of(kernel)

@@ -1,14 +1,18 @@
 """The pieces that every kernel here is made of, for use in TileLang kernels of your own.
 
-See docs/blocks.md.
+docs/blocks.md is a tutorial, and docs/blocks-reference.md lists the members that are public.
 """
 
-from fused_softmax.blocks.fragment import Fragment, MmaFragment
+from fused_softmax.blocks.fragment import Fragment
 from fused_softmax.blocks.lanes import Lanes, Scope
 from fused_softmax.blocks.layout import FragmentLayout
 from fused_softmax.blocks.masks import Band, BooleanTile, Bounds, Mask, Predicate, Span
+from fused_softmax.blocks.mma import MmaFragment, gemm
 from fused_softmax.blocks.online_softmax import OnlineSoftmax
+from fused_softmax.blocks.shared_tile import SharedTile, wait_loads
 from fused_softmax.blocks.tile import Tile
+from fused_softmax.runtime.kernel import kernel
+from fused_softmax.runtime.tracing import rolled, settled, when
 
 __all__ = [
     "Band",
@@ -22,6 +26,13 @@ __all__ = [
     "OnlineSoftmax",
     "Predicate",
     "Scope",
+    "SharedTile",
     "Span",
     "Tile",
+    "gemm",
+    "kernel",
+    "rolled",
+    "settled",
+    "wait_loads",
+    "when",
 ]

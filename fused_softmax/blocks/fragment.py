@@ -9,34 +9,38 @@ from typing import Any
 import tilelang.language as T
 
 from fused_softmax.blocks.collectives import all_reduce, require_block_together
-from fused_softmax.blocks.lanes import Lanes
-from fused_softmax.blocks.layout import MMA_ROWS, FragmentLayout
+from fused_softmax.blocks.lanes import Lanes, Scope
+from fused_softmax.blocks.layout import FragmentLayout
 from fused_softmax.blocks.masks import Span
-from fused_softmax.blocks.scalars import maximum
+from fused_softmax.blocks.row_values import Distribution
+from fused_softmax.blocks.scalars import all_of, maximum
 from fused_softmax.blocks.scores import MINUS_INFINITY, Elementwise, Scores, scaled_exp
 from fused_softmax.blocks.states import States
 from fused_softmax.blocks.tile import Tile
 from fused_softmax.runtime.inline_ptx import asm, opaque
+from fused_softmax.runtime.kernel import Trace, require_whole_block
 from fused_softmax.runtime.targets import VECTOR_BYTES
-from fused_softmax.runtime.tracing import Buffer, Expr, settled, threads_here
+from fused_softmax.runtime.tracing import Buffer, Expr, settled, threads_here, when
 
 Combine = Callable[[Expr, Expr], Expr]
 _WORD = 32
 
 
 def _bits_from(first: Expr) -> Expr:
-    """Unlike C's shift, PTX's is defined past the word's width."""
+    """A word with the bits from `first` on set. Unlike C's shift, PTX's is defined past the word's width."""
     return asm("shl.b32 $r, -1, $0;", maximum(first, 0), result="uint32", pure=True)
 
 
 class Fragment(Scores):
-    """Make it inside `T.Kernel`. `fragment[register]` is the calling thread's own element.
+    """A tile in registers. Make it inside `T.Kernel`. `fragment[register]` is the calling thread's element.
 
     A block with more threads than `layout.lanes` holds several independent tiles, one for each run
     of that many threads.
     """
 
-    origin: tuple[Expr, Expr] = (0, 0)  # of these lanes' part, where several runs of lanes share a tile
+    # A subclass may instead give each run of lanes a part of one tile, and `layout` is then a part's.
+    parts = (1, 1)  # down and across
+    origin: tuple[Expr, Expr] = (0, 0)  # of the calling thread's part
 
     def __init__(self, layout: FragmentLayout, dtype: str = "float32") -> None:
         divides = T.get_thread_extent() % layout.lanes == 0 or threads_here() % layout.lanes == 0
@@ -54,6 +58,10 @@ class Fragment(Scores):
     def __setitem__(self, register: Expr, value: Expr) -> None:
         T.buffer_store(self.buffer, T.cast(value, self.dtype), list(self._index(register)))
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.layout.rows * self.parts[0], self.layout.cols * self.parts[1]
+
     def row(self, slot: Expr) -> Expr:
         return self.origin[0] + self.layout.row(self.lane, slot)
 
@@ -63,15 +71,59 @@ class Fragment(Scores):
 
     @property
     def leads_its_rows(self) -> Expr:
-        return self.lane % self.layout.lanes_per_row == 0
+        return all_of(self.lane % self.layout.lanes_per_row == 0, self.parts[1] == 1 or self.origin[1] == 0)
 
     def each_slot(self) -> Any:
         return T.unroll(self.slots)
+
+    def row_values(self, fill: Expr = None) -> Buffer:
+        return self._distribution.claim(super().row_values(fill))
+
+    def load_row_values(self, buffer: Buffer, origin: tuple[Expr, ...], fill: Expr = 0.0) -> Buffer:
+        """Row values from the last axis of `buffer`, from the index `origin` on. `fill` lies past its end."""
+        values = self.row_values(fill)
+        with self.each_slot() as slot:
+            index = [*origin[:-1], origin[-1] + self.row(slot)]
+            with when(index[-1] < buffer.shape[-1]):
+                T.buffer_store(values, T.cast(buffer[tuple(index)], "float32"), [slot])
+        return values
+
+    def store_row_values(self, values: Buffer, buffer: Buffer, origin: tuple[Expr, ...]) -> None:
+        """Writes row values along the last axis of `buffer`, from the index `origin` to its end at most."""
+        self._distribution.require_own(values, "values")
+        with self.each_slot() as slot:
+            index = [*origin[:-1], origin[-1] + self.row(slot)]
+            with when(all_of(self.leads_its_rows, index[-1] < buffer.shape[-1])):
+                T.buffer_store(buffer, T.cast(values[slot], buffer.dtype), index)
 
     @T.inline
     def apply(self, function: Elementwise) -> None:
         for register in T.unroll(self.layout.registers):
             self[register] = function(self[register], *self.position(register))
+
+    def combine(self, other: "Fragment", function: Combine) -> None:
+        """Replaces each element by `function(own, other's)`."""
+        if not isinstance(other, Fragment):
+            raise TypeError(
+                "other must be a fragment: for row values use combine_rows, and for a number apply"
+            )
+        if (other.dtype, other._distribution) != (self.dtype, self._distribution):
+            raise ValueError(
+                f"other must be {self.dtype}, {self._distribution}, but is {other.dtype}, "
+                f"{other._distribution}: copy_to such a fragment first"
+            )
+        with T.unroll(self.layout.registers) as register:
+            self[register] = function(self[register], other[register])
+
+    def add(self, other: "Fragment") -> None:
+        self.combine(other, operator.add)
+
+    def multiply(self, other: "Fragment") -> None:
+        self.combine(other, operator.mul)
+
+    def combine_rows(self, values: Buffer, function: Combine) -> None:
+        """Replaces each element by `function(own, its row's value)`."""
+        self._map_rows(values, "values", function)
 
     def keep_spans(self, columns: Callable[[Expr], Span], first: Expr = 0) -> None:
         self.keep_held(self.held_spans(columns), first)
@@ -83,32 +135,26 @@ class Fragment(Scores):
         return [Span(*(opaque(self.layout.held_before(self.lane, x)) for x in pair)) for pair in edges]
 
     def keep_held(self, spans: list[Span], first: Expr) -> None:
-        """A row's mask becomes words of bits, which ptxas moves into predicates seven at a time."""
+        """Masks by `held_spans`, as words of bits, which ptxas moves into predicates seven at a time."""
         layout, count = self.layout, self.layout.registers // self.slots
-        passed = settled(first // layout.lanes_per_row)
+        skipped = settled(first // layout.lanes_per_row)
         for (slot, span), lowest in itertools.product(enumerate(spans), range(0, count, _WORD)):
-            start, stop = (_bits_from(x - passed - lowest) for x in (span.start, span.stop))
+            start, stop = (_bits_from(x - skipped - lowest) for x in (span.start, span.stop))
             bits = settled(start & ~stop)
             with T.unroll(min(count - lowest, _WORD)) as bit:
                 register = layout.register(slot, lowest + bit)
                 keeps = bits & T.uint32(1) << T.Cast("uint32", bit) != 0
                 self[register] = T.Select(keeps, self[register], T.cast(MINUS_INFINITY, self.dtype))
 
-    @T.inline
     def scale_rows(self, factors: Buffer) -> None:
-        for register in T.unroll(self.layout.registers):
-            self[register] *= factors[self.layout.slot(register)]
+        self._map_rows(factors, "factors", operator.mul)
 
-    @T.inline
     def shift_rows(self, amounts: Buffer) -> None:
         """Subtracts each row's amount from it."""
-        for register in T.unroll(self.layout.registers):
-            self[register] -= amounts[self.layout.slot(register)]
+        self._map_rows(amounts, "amounts", operator.sub)
 
-    @T.inline
     def exp_diff(self, shift: Buffer, scale: Expr = 1.0) -> Buffer:
-        for register in T.unroll(self.layout.registers):
-            self[register] = scaled_exp(self[register] - shift[self.layout.slot(register)], scale)
+        self._map_rows(shift, "shift", lambda value, amount: scaled_exp(value - amount, scale))
         return self._reduce_own(operator.add, 0.0)
 
     def row_max(self) -> Buffer:
@@ -133,17 +179,24 @@ class Fragment(Scores):
 
     def across_lanes(self, values: Buffer, combine: Combine) -> None:
         """Combines the row values of the threads that share a row."""
+        if self.parts[1] > 1:
+            raise ValueError(
+                f"no row reduction of {self._distribution}, since a strip has only part of a row: use "
+                f"{self.parts[1]} times the rows, or fewer threads"
+            )
+        if Trace.current() and self.layout.scope > Scope.WARP:
+            require_whole_block("a reduction across warps")
         all_reduce(States((values,)), lambda a, b: (combine(a[0], b[0]),), self.layout.lanes_per_row)
 
     @T.inline
     def load(self, tile: Tile, fill: Expr = 0) -> None:
-        """Elements beyond the tile's edge become `fill`."""
+        """Loads from `tile`. Elements beyond its edge become `fill`."""
         width, dtype = self._vector_width(tile), tile.buffer.dtype
         padding = T.cast(fill, dtype)
         # Converting only after the last load keeps all of them in flight together.
         raw = T.alloc_local((self.layout.registers,), dtype)
         for vector in T.unroll(self.layout.registers // width):
-            row, column = self.layout.position(self.lane, vector * width)
+            row, column = self.position(vector * width)
             for i in T.unroll(width):
                 raw[vector * width + i] = padding
             if tile.contains(row, column):  # a vectorised T.if_then_else may load before it tests
@@ -154,11 +207,11 @@ class Fragment(Scores):
 
     @T.inline
     def store(self, tile: Tile) -> None:
-        """Elements beyond the tile's edge are dropped."""
+        """Stores to `tile`. Elements beyond its edge are dropped."""
         width = self._vector_width(tile)
         raw = T.alloc_local((width,), tile.buffer.dtype)
         for vector in T.unroll(self.layout.registers // width):
-            row, column = self.layout.position(self.lane, vector * width)
+            row, column = self.position(vector * width)
             for i in T.unroll(width):
                 raw[i] = self[vector * width + i]
             if tile.contains(row, column):
@@ -166,14 +219,30 @@ class Fragment(Scores):
                     tile.buffer[tile.index(row, column + i)] = raw[i]
 
     @T.inline
+    def atomic_add(self, tile: Tile) -> None:
+        """Adds the fragment to a float32 tile in global memory, within that tile's edges."""
+        width, layout = self._atomic_width(tile), self.layout
+        run = T.alloc_local((width,), "float32")
+        for slot in self.each_slot():  # row by row, so that each address is computed once
+            if self.row(slot) < tile.extent[0]:
+                for vector in T.unroll(layout.registers // self.slots // width):
+                    register = layout.register(slot, vector * width)
+                    column = self.position(register)[1]
+                    for i in list(range(width)):
+                        run[i] = self[register + i]
+                    if column < tile.extent[1]:
+                        add = T.meta_var(T.atomic_addx2 if width == 2 else T.atomic_add)
+                        add(tile.buffer[tile.index(self.row(slot), column)], run[0])
+
+    @T.inline
     def copy_to(self, target: "Fragment") -> None:
         """Hands the values over, in registers if the layouts agree and through shared memory if not."""
-        if target.layout == self.layout:
+        if target._distribution == self._distribution:
             for register in T.unroll(self.layout.registers):
                 target[register] = self[register]
         else:
             staging = self._staging_for(target)
-            T.sync_threads()  # in a loop, others may still be reading the last round
+            T.sync_threads()  # in a loop, others may still be reading the previous tile
             self.store(staging)
             T.sync_threads()
             target.load(staging)
@@ -185,7 +254,26 @@ class Fragment(Scores):
         return (register,)
 
     def _vector_width(self, tile: Tile) -> int:
-        return math.gcd(self.layout.run, tile.vector, VECTOR_BYTES // tile.buffer.dtype.bytes)
+        if not isinstance(tile, Tile):
+            raise TypeError(f"tile must be a Tile, such as Tile(buffer, origin), not {type(tile).__name__}")
+        width = math.gcd(self.layout.run, tile.vector, VECTOR_BYTES // tile.buffer.dtype.bytes)
+        tile.require_vectors(width)
+        return width
+
+    def _atomic_width(self, tile: Tile) -> int:
+        width = math.gcd(self._vector_width(tile), 2)
+        if tile.buffer.dtype != "float32" or tile.buffer.scope() != "global":
+            raise ValueError("tile must be float32 and in global memory: sum in float32, and convert later")
+        return width
+
+    @property
+    def _distribution(self) -> Distribution:
+        return Distribution(self.layout, self.parts)
+
+    def _map_rows(self, values: Buffer, name: str, function: Combine) -> None:
+        self._distribution.require_own(values, name)
+        with T.unroll(self.layout.registers) as register:
+            self[register] = function(self[register], values[self.layout.slot(register)])
 
     @T.inline
     def _reduce_own(self, combine: Combine, identity: Expr) -> Buffer:
@@ -194,6 +282,10 @@ class Fragment(Scores):
         return values
 
     def _staging_for(self, target: "Fragment") -> Tile:
+        if {self.parts, target.parts} != {(1, 1)}:
+            raise ValueError(f"target must also be {self._distribution}: otherwise, store and load a tile")
+        if Trace.current():
+            require_whole_block("copy_to between layouts")
         rows, cols, lanes = shape = (self.layout.rows, self.layout.cols, self.layout.lanes)
         if (target.layout.rows, target.layout.cols, target.layout.lanes) != shape:
             raise ValueError(f"target must also be {rows}x{cols} on {lanes} lanes, not {target.layout!r}")
@@ -201,39 +293,3 @@ class Fragment(Scores):
         require_block_together([Lanes(lanes, index * lanes) for index in range(tiles)])
         buffer = T.alloc_shared((tiles, rows, cols), target.dtype)
         return Tile(buffer, (T.get_thread_binding() // lanes, 0, 0), vector=cols)
-
-
-class MmaFragment(Fragment):
-    """A fragment on all the threads that make it. `buffer` is an accumulator or left operand of `T.gemm`.
-
-    Use `GemmWarpPolicy.FullRow`, and give `buffer` to nothing but `T.gemm`: under automatic warp
-    specialisation on sm_90a, TileLang silently drops its other operations on a pinned layout.
-    """
-
-    def __init__(self, rows: int, cols: int, dtype: str = "float32") -> None:
-        super().__init__(FragmentLayout.tensor_core(rows, cols, threads_here()), dtype)
-
-    def _allocate(self) -> Buffer:
-        buffer = T.alloc_fragment((self.layout.rows, self.layout.cols), self.dtype)
-        pinned = self.layout.to_tilelang() if self.dtype == "float32" else self._as_left_operand()
-        T.annotate_layout({buffer: pinned})  # so that TileLang refuses a product that wants another
-        return buffer
-
-    def _as_left_operand(self) -> Any:
-        """The same owners, but a warp's 16x16 blocks follow each other down the columns."""
-        layout, square = self.layout, FragmentLayout.tensor_core(MMA_ROWS, MMA_ROWS)
-        blocks = layout.rows_per_lane // 2
-
-        def register(row: Expr, column: Expr) -> Expr:
-            block = column // MMA_ROWS * blocks + row // MMA_ROWS % blocks
-            return block * square.registers + square.owner(row % MMA_ROWS, column % MMA_ROWS)[1]
-
-        shape = (layout.rows, layout.cols)
-        return T.Fragment(
-            shape, forward_thread_fn=lambda i, j: layout.owner(i, j)[0], forward_index_fn=register
-        )
-
-    def _index(self, register: Expr) -> tuple[Expr, ...]:
-        # Lowering reduces this to the register again. It must mention the thread, or TileLang
-        # takes the statement for a scalar one and runs it on one thread only.
-        return self.layout.position(self.lane, register)

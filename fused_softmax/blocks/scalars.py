@@ -25,7 +25,7 @@ def clamp(value: Expr, least: Expr, most: Expr) -> Expr:
 
 
 def all_of(*conditions: Expr) -> Expr:
-    """Tests from left to right, so a later condition may read what an earlier one has found in bounds."""
+    """Logical and, from left to right: a later condition may read what an earlier one found in bounds."""
     if any(condition is False for condition in conditions):
         return False
     undecided = [condition for condition in conditions if condition is not True]
@@ -33,17 +33,17 @@ def all_of(*conditions: Expr) -> Expr:
 
 
 def any_of(*conditions: Expr) -> Expr:
-    """Tests them all, with no branch."""
+    """Logical or, with no branch: it evaluates every condition."""
     return functools.reduce(T.bitwise_or, conditions)
 
 
 def quotient(dividend: Expr, divisor: Expr) -> Expr:
-    """For operands that are not negative. It spares kernels the sign fix-up that `//` emits."""
+    """Divides operands that are not negative, without the sign fix-up that `//` emits."""
     return dividend // divisor if _all_python(dividend, divisor) else T.truncdiv(dividend, divisor)
 
 
 def remainder(dividend: Expr, divisor: Expr) -> Expr:
-    """For operands that are not negative."""
+    """The remainder of operands that are not negative, without the sign fix-up that `%` emits."""
     return dividend % divisor if _all_python(dividend, divisor) else T.truncmod(dividend, divisor)
 
 

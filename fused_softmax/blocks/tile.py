@@ -1,11 +1,15 @@
 """A two-dimensional window onto a buffer in global or shared memory."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import tilelang.language as T
 
 from fused_softmax.blocks.scalars import all_of, minimum
-from fused_softmax.runtime.tracing import Buffer, Expr
+from fused_softmax.runtime.kernel import Trace
+from fused_softmax.runtime.tracing import Buffer, Expr, constant
+
+RowIndex = Callable[[Expr], tuple[Expr, ...]]  # a tile's row -> its index in a buffer, less the last axis
 
 
 @dataclass(frozen=True)
@@ -24,10 +28,16 @@ class Tile:
     vector: int = 1
 
     def __post_init__(self) -> None:
-        if self.origin is not None and len(self.origin) != len(self.buffer.shape):
-            raise ValueError(
-                f"origin must have one index for each of the buffer's {len(self.buffer.shape)} dimensions"
-            )
+        rank = len(self.buffer.shape)
+        if self.origin is not None and len(self.origin) != rank:
+            raise ValueError(f"origin must have one index for each of the buffer's {rank} dimensions")
+        if not all(-rank <= axis < rank for axis in self.axes):
+            raise ValueError(f"axes must be two of the buffer's {rank} dimensions, not {self.axes}")
+
+    @staticmethod
+    def gathered(buffer: Buffer, row_index: RowIndex, rows: Expr, vector: int = 1) -> "Tile":
+        """A tile whose row `i` is `buffer[*row_index(i), :]`, for `i` below `rows`: paged keys, say."""
+        return _Gathered(buffer, shape=(rows, buffer.shape[-1]), vector=vector, row_index=row_index)
 
     def index(self, row: Expr, column: Expr) -> tuple[Expr, ...]:
         index = list(self.origin or [0] * len(self.buffer.shape))
@@ -35,11 +45,50 @@ class Tile:
         index[self.axes[1]] += column
         return tuple(index)
 
-    def contains(self, row: Expr, column: Expr) -> Expr:
+    @property
+    def extent(self) -> tuple[Expr, Expr]:
+        """How many rows and columns exist."""
+        if self.shape:
+            return self.shape
         corner = self.index(0, 0)
         # 32-bit comparisons are half the work, also where the buffer is longer than that.
-        to_edge = [
+        rows, cols = (
             T.cast(minimum(self.buffer.shape[axis] - corner[axis], 2**31 - 1), "int32") for axis in self.axes
-        ]
-        rows, cols = self.shape or to_edge
+        )
+        return rows, cols
+
+    def contains(self, row: Expr, column: Expr) -> Expr:
+        rows, cols = self.extent
         return all_of(row < rows, column < cols)
+
+    def require_vectors(self, width: int) -> None:
+        """Declares that the tile moves in aligned vectors. What is not known yet, `launch` will check."""
+        buffer, trace = self.buffer, Trace.current()
+        if trace is None or width == 1 or buffer.scope() != "global":
+            return
+        axis, strides = self.axes[1] % len(buffer.shape), list(buffer.strides)
+        if constant(strides.pop(axis)) != 1:
+            raise ValueError(
+                f"the columns of a tile of {buffer.name} must be adjacent, to move {width} at a time: "
+                "make axes[1] an axis whose stride is declared as 1"
+            )
+        columns = self.shape[1] if self.shape else buffer.shape[axis]
+        sizes = {"first column": self.origin[axis] if self.origin else 0, "number of columns": columns}
+        for subject, size in [*sizes.items(), *(("stride", stride) for stride in strides)]:
+            if constant(size % width):
+                raise ValueError(
+                    f"the {subject} of a tile of {buffer.name} must be a multiple of {width}, to move "
+                    f"that many elements at a time, not {size}"
+                )
+        trace.vectors.append((buffer, axis, width, buffer.shape[axis].same_as(columns)))
+        for stride in strides:  # otherwise, run-time strides make every access scalar
+            if constant(stride % width) is None:
+                T.evaluate(T.assume(stride % width == 0))
+
+
+@dataclass(frozen=True)
+class _Gathered(Tile):
+    row_index: RowIndex = field(kw_only=True)
+
+    def index(self, row: Expr, column: Expr) -> tuple[Expr, ...]:
+        return *self.row_index(row), column

@@ -87,7 +87,7 @@ def tensor_map(tensor: Buffer, box: tuple[Expr, ...]) -> Expr:
     size = tensor.dtype.bytes
     axes = [
         *tensor.shape[::-1],
-        *(stride * size for stride in tensor.strides[::-1]),
+        *(T.cast(stride, "int64") * size for stride in tensor.strides[::-1]),
         *box[::-1],
         *[1] * len(box),
     ]

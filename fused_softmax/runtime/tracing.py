@@ -18,7 +18,9 @@ PrimFunc = Any
 
 
 def program(
-    parameters: Mapping[str, Any], options: Mapping[str, Any] | None = None
+    parameters: Mapping[str, Any],
+    options: Mapping[str, Any] | None = None,
+    first_notes: Mapping[Any, Any] | None = None,
 ) -> Callable[[Callable[[Any], None]], PrimFunc]:
     """Like `T.prim_func`, with the parameters given as data. The body gets them as one namespace.
 
@@ -28,6 +30,7 @@ def program(
     def trace(body: Callable[[Any], None]) -> PrimFunc:
         builder = Builder()
         with builder.prim_func(body.__name__):
+            notes().update(first_notes or {})
             args = {name: builder.arg(name, kind) for name, kind in parameters.items()}
             sizes = [
                 size
@@ -44,13 +47,24 @@ def program(
     return trace
 
 
+def notes() -> dict[Any, Any]:
+    """Where blocks keep what they know about the program that is being traced."""
+    return vars(Builder.current()).setdefault("_fused_softmax_notes", {})
+
+
+def constant(value: Expr) -> int | None:
+    """An integer expression's value, if it is known when the kernel is built."""
+    simplest = value if isinstance(value, int) else tvm.arith.Analyzer().simplify(_inline_bindings(value))
+    return int(simplest) if isinstance(simplest, int | tirx.IntImm) else None
+
+
 def settled(value: Expr) -> Expr:
     """A value, computed once. TileLang would copy its formula into every use, and slowly simplify each."""
     return value if isinstance(value, int) else variable(value)
 
 
 def variable(value: Expr) -> Expr:
-    """Like `settled`, for a value that `assign` changes."""
+    """A run-time variable, which `assign` changes."""
     return T.alloc_var(getattr(value, "dtype", "int32"), init=value)[0]
 
 
@@ -72,9 +86,12 @@ def when(condition: Expr) -> Iterator[None]:
     if condition is True:
         yield
         return
-    with T.If(condition):
+    branches = notes().setdefault(when, [])  # TileLang's tracer knows only those of its macros
+    with (branch := T.If(condition)):
         with T.Then():
+            branches.append(branch.condition)
             yield
+            branches.pop()
         with T.Else():
             T.evaluate(T.call_extern("handle", "(void)sizeof", 0))
 
@@ -113,6 +130,7 @@ def threads_here() -> int:
 
 
 def _enclosing_conditions() -> Iterator[Expr]:
+    yield from notes().get(when, ())
     stack = Builder.current().frames
     for outer, inner in zip(stack, [*stack[1:], None], strict=True):
         if isinstance(outer, frames.IfFrame):

@@ -1,26 +1,26 @@
-"""Attention backward on tensor cores. A tile of keys stays, with dk and dv, while the queries pass."""
+"""Attention backward by mma.sync. A block keeps K, V, dK and dV of one tile, and loops over the queries.
+
+S, P, dP and dS are transposed: keys by queries.
+"""
 
 from typing import Any
 
 import tilelang.language as T
 
 from attention.kernels.common.gradients import QueryTotals, Worker, backpropagate
-from attention.kernels.common.sequences import RowSet
 from attention.kernels.common.signature import backward_parameters
-from attention.kernels.sm80 import transfers
-from attention.kernels.sm80.accumulators import Accumulator
-from attention.kernels.sm80.forward import FULL_ROWS
 from attention.kernels.sm80.key_tiles import KeyTile, Step, add_atomically, each_key_tile
-from attention.kernels.sm80.transfers import await_loads, shared_tile, start_load
+from attention.kernels.sm80.streams import head_tile
 from attention.kernels.specs import TOTALS, CudaBackward
-from fused_softmax.runtime.tracing import Buffer, Expr, PrimFunc, program
+from fused_softmax.blocks import MmaFragment, Tile, gemm, wait_loads
+from fused_softmax.runtime.kernel import gpu_program
+from fused_softmax.runtime.tracing import PrimFunc
 
 
 def backward(spec: CudaBackward) -> PrimFunc:
-    @program(backward_parameters(spec), transfers.PASS_OPTIONS)
+    @gpu_program(backward_parameters(spec))
     def backward(args: Any) -> None:
         with T.Kernel(Worker.count(args), threads=spec.threads) as block:
-            transfers.assume_aligned(args.dk, args.dv, args.dq_sums)
             with each_key_tile(spec, Worker.numbered(block, args, spec.variant)) as tile:
                 _key_tile(spec, tile)
 
@@ -30,16 +30,16 @@ def backward(spec: CudaBackward) -> PrimFunc:
 class QueryStream:
     def __init__(self, spec: CudaBackward, tile: KeyTile) -> None:
         self.size, self.tile = spec.queries, tile
-        self.q = shared_tile(spec, self.size, spec.dim)
-        self.dout = shared_tile(spec, self.size, spec.value_dim)
+        self.q = head_tile(spec, self.size, spec.dim)
+        self.dout = head_tile(spec, self.size, spec.value_dim)
         self.totals = T.alloc_shared((self.size, TOTALS), "float32")
 
     @T.inline
     def fetch(self, step: Step) -> None:
-        """Rows past the last query get a normaliser of 0."""
+        """Starts a step's loads. Rows past the last query get a normaliser of 0."""
         args, rows, i = self.tile.scoring.args, self.tile.query_rows(step), T.get_thread_binding()
-        start_load(args.q, rows, self.q)
-        start_load(args.dout, rows, self.dout)
+        self.q.start_load(rows.of(args.q))
+        self.dout.start_load(rows.of(args.dout))
         if i < self.size:
             source = T.meta_var(T.access_ptr(args.totals[(*rows.index(i), 0)], "r", TOTALS))
             T.ptx_cp_async(T.access_ptr(self.totals[i, 0], "w", TOTALS), source, TOTALS, i < rows.count)
@@ -48,59 +48,44 @@ class QueryStream:
 @T.macro
 def _key_tile(spec: CudaBackward, tile: KeyTile) -> None:
     args, scores, stream = tile.scoring.args, (spec.keys, spec.queries), QueryStream(spec, tile)
-    k, v = shared_tile(spec, spec.keys, spec.dim), shared_tile(spec, spec.keys, spec.value_dim)
-    weights, grads = shared_tile(spec, *scores), shared_tile(spec, *scores)
-    products, dweights = Accumulator(*scores), Accumulator(*scores)
-    dq, dk, dv = [Accumulator(*like.shape) for like in (stream.q, k, v)]
+    k, v = head_tile(spec, spec.keys, spec.dim), head_tile(spec, spec.keys, spec.value_dim)
+    shared_p, shared_ds = head_tile(spec, *scores), head_tile(spec, *scores)
+    s, dp = MmaFragment(*scores), MmaFragment(*scores)
+    dq, dk, dv = [MmaFragment(*like.extent) for like in (stream.q, k, v)]
 
     if tile.steps > 0:
-        start_load(args.k, tile.rows, k)
-        start_load(args.v, tile.rows, v)
+        k.start_load(tile.rows.of(args.k))
+        v.start_load(tile.rows.of(args.v))
         stream.fetch(tile.step(0))
     dk.zero()
     dv.zero()
     with tile.each_step() as step:
-        await_loads()
-        T.gemm(k, stream.q, products.buffer, transpose_B=True, clear_accum=True, policy=FULL_ROWS)
-        T.gemm(v, stream.dout, dweights.buffer, transpose_B=True, clear_accum=True, policy=FULL_ROWS)
-        tile.mask(products, step)
-        for r in T.unroll(products.layout.registers):
-            j, i = products.position(r)
+        wait_loads()
+        gemm(s, k, stream.q, transpose_b=True, clear=True)
+        gemm(dp, v, stream.dout, transpose_b=True, clear=True)
+        tile.mask(s, step)
+        for r in T.unroll(s.layout.registers):  # S becomes P, and dP becomes dS
+            j, i = s.position(r)
             at, totals = step.place(tile.keys, (j, i)), QueryTotals.at(stream.totals, i)
-            products[r], dweights[r] = backpropagate(
-                tile.scoring, at, products[r], dweights[r], totals, add_atomically
-            )
-        products.store_shared(weights)
-        dweights.store_shared(grads)
+            s[r], dp[r] = backpropagate(tile.scoring, at, s[r], dp[r], totals, add_atomically)
+        s.store(shared_p)
+        dp.store(shared_ds)
         T.sync_threads()
 
-        T.gemm(weights, stream.dout, dv.buffer, policy=FULL_ROWS)
-        T.gemm(grads, stream.q, dk.buffer, policy=FULL_ROWS)
+        gemm(dv, shared_p, stream.dout)
+        gemm(dk, shared_ds, stream.q)
         T.sync_threads()
         if step.number + 1 < tile.steps:
             stream.fetch(tile.after(step))
-        T.gemm(grads, k, dq.buffer, transpose_A=True, clear_accum=True, policy=FULL_ROWS)
-        _add_rows(dq, args.dq_sums, tile.dq_copy, tile.query_rows(step))
+        gemm(dq, shared_ds, k, transpose_a=True, clear=True)
+        copy, rows = tile.dq_copy, tile.query_rows(step)
+        dq.atomic_add(Tile.gathered(args.dq_sums, lambda i: (copy, *rows.index(i)), rows.count, vector=2))
 
     dk.scale_rows(dk.row_values(args.scale))
     T.sync_threads()
-    dk.store_shared(k)
-    dv.store_shared(v)
+    dk.store(k)
+    dv.store(v)
     T.sync_threads()
-    transfers.store(k, args.dk, tile.rows)
-    transfers.store(v, args.dv, tile.rows)
+    k.store(tile.rows.of(args.dk))
+    v.store(tile.rows.of(args.dv))
     T.sync_threads()
-
-
-@T.macro
-def _add_rows(tile: Accumulator, sums: Buffer, copy: Expr, rows: RowSet) -> None:
-    """Row by row, so that the address of each is computed once."""
-    pair, layout = T.alloc_local((2,), "float32"), tile.layout
-    for slot in tile.each_slot():
-        if tile.row(slot) < rows.count:
-            for turn in T.unroll(layout.registers // (2 * layout.rows_per_lane)):
-                register = 2 * (turn * layout.rows_per_lane + slot)
-                column = tile.position(register)[1]
-                pair[0], pair[1] = tile[register], tile[register + 1]
-                if column < sums.shape[-1]:
-                    T.atomic_addx2(sums[(copy, *rows.index(tile.row(slot)), column)], pair[0])

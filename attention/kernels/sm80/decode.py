@@ -1,4 +1,4 @@
-"""Attention for a few queries on a GPU: the forward loop, on a group of heads and one split of the keys."""
+"""Split-KV decode by mma.sync: the forward's main loop, on packed GQA heads and one split of the keys."""
 
 from typing import Any
 
@@ -8,18 +8,17 @@ from attention.kernels.common.query_tiles import QueryTile, decode_tasks, decode
 from attention.kernels.common.signature import decode_parameters
 from attention.kernels.sm80.forward import attend
 from attention.kernels.sm80.streams import KeyStream
-from attention.kernels.sm80.transfers import PASS_OPTIONS, assume_aligned
 from attention.kernels.specs import CudaDecode
 from fused_softmax.blocks import Fragment, Tile
 from fused_softmax.blocks.online_softmax import Totals
-from fused_softmax.runtime.tracing import Expr, PrimFunc, program
+from fused_softmax.runtime.kernel import gpu_program
+from fused_softmax.runtime.tracing import Expr, PrimFunc
 
 
 def decode(spec: CudaDecode) -> PrimFunc:
-    @program(decode_parameters(spec), PASS_OPTIONS)
+    @gpu_program(decode_parameters(spec))
     def decode(args: Any) -> None:
         with T.Kernel(decode_tasks(args, spec.queries), threads=spec.threads) as block:
-            assume_aligned(args.outs)
             tile, entry, first = decode_tile(block, args, spec.variant, spec.queries, spec.keys)
             out, state = attend(spec, tile, KeyStream(spec, tile))
             store_partial(tile, out, tile.finish(state, out), entry, first)
@@ -27,10 +26,7 @@ def decode(spec: CudaDecode) -> PrimFunc:
     return decode
 
 
-@T.macro
 def store_partial(tile: QueryTile, out: Fragment, totals: Totals, entry: Expr, first: Expr) -> None:
     args = tile.scoring.args
     out.store(Tile(args.outs, (entry, first, 0), vector=2))
-    for slot in out.each_slot():
-        if out.leads_its_rows and out.row(slot) < tile.count:
-            args.lses[entry, first + out.row(slot)] = totals.lse[slot]
+    out.store_row_values(totals.lse, args.lses, (entry, first))

@@ -1,4 +1,4 @@
-"""Attention forward on tensor cores. A block takes a tile of queries past all the keys that it sees."""
+"""Attention forward by mma.sync. A block has one tile of queries, and loops over the keys that it sees."""
 
 from typing import Any
 
@@ -6,55 +6,50 @@ import tilelang.language as T
 
 from attention.kernels.common.query_tiles import QueryTile, forward_tasks, forward_tile
 from attention.kernels.common.signature import forward_parameters
-from attention.kernels.sm80.streams import KeyStream
-from attention.kernels.sm80.transfers import PASS_OPTIONS, assume_aligned, shared_tile, store
+from attention.kernels.sm80.streams import KeyStream, head_tile
 from attention.kernels.specs import CudaForward, CudaSpec, tile_width
-from fused_softmax.blocks import MmaFragment, OnlineSoftmax, Tile
-from fused_softmax.runtime.tracing import PrimFunc, program
-
-FULL_ROWS = T.GemmWarpPolicy.FullRow
+from fused_softmax.blocks import MmaFragment, OnlineSoftmax, gemm
+from fused_softmax.runtime.kernel import gpu_program
+from fused_softmax.runtime.tracing import PrimFunc
 
 
 @T.macro
 def attend(spec: CudaSpec, tile: QueryTile, stream: KeyStream) -> tuple[MmaFragment, OnlineSoftmax]:
-    scores = MmaFragment(spec.queries, spec.keys)
-    weights = MmaFragment(spec.queries, spec.keys, spec.variant.dtype)
+    s = MmaFragment(spec.queries, spec.keys)
+    p = MmaFragment(spec.queries, spec.keys, spec.variant.dtype)
     out = MmaFragment(spec.queries, tile_width(spec.value_dim))
 
     stream.start()
     out.zero()
-    state = OnlineSoftmax(scores, tile.scoring.softmax_scale)
+    state = OnlineSoftmax(s, tile.scoring.softmax_scale)
     for step in T.serial(stream.count):
-        T.gemm(
-            stream.q, stream.keys(step), scores.buffer, transpose_B=True, clear_accum=True, policy=FULL_ROWS
-        )
-        tile.score(scores, stream.span(step), step)
+        gemm(s, stream.q, stream.keys(step), transpose_b=True, clear=True)
+        tile.score(s, stream.span(step), step)
         values = stream.values(step)
-        state.update(scores)
+        state.update(s)
         state.rescale(out)
-        tile.drop_out(scores, stream.span(step))
-        scores.copy_to(weights)
-        T.gemm(weights.buffer, values, out.buffer, policy=FULL_ROWS)
+        tile.drop_out(s, stream.span(step))
+        s.copy_to(p)
+        gemm(out, p, values)
     return out, state
 
 
 def forward(spec: CudaForward) -> PrimFunc:
-    @program(forward_parameters(spec), PASS_OPTIONS)
+    @gpu_program(forward_parameters(spec))
     def forward(args: Any) -> None:
         with T.Kernel(forward_tasks(args, spec.variant, spec.queries), threads=spec.threads) as block:
-            assume_aligned(args.out)
             tile = forward_tile(block, args, spec.variant, spec.queries)
             stream = KeyStream(spec, tile)
             out, state = attend(spec, tile, stream)
             totals = tile.finish(state, out)
 
-            # By way of shared memory, for whole 16-byte stores.
+            # The epilogue goes through shared memory, for 16-byte stores.
             fits_q = tile_width(spec.value_dim) <= tile_width(spec.dim)
-            staged = stream.q if fits_q else shared_tile(spec, spec.queries, spec.value_dim)
+            staged = stream.q if fits_q else head_tile(spec, spec.queries, spec.value_dim)
             T.sync_threads()
-            out.store(Tile(staged, vector=2))
+            out.store(staged)
             T.sync_threads()
-            store(staged, args.out, tile.rows)
+            staged.store(tile.rows.of(args.out))
             tile.store_totals(out, state, totals)
 
     return forward

@@ -18,17 +18,19 @@ from fused_softmax.runtime.tracing import Buffer, Expr, assign, rolled, settled,
 
 @dataclass(frozen=True)
 class Step:
+    """One iteration of the backward's main loop: a tile of one head's queries."""
+
     number: Expr
     head: Expr
     queries: Span
 
     def place(self, keys: Span, position: tuple[Expr, ...]) -> ScoreIndex:
-        """Tiles of scores are transposed: keys by queries."""
+        """The score at a position in S, which is transposed: keys by queries."""
         return ScoreIndex(self.head, self.queries.start + position[1], keys.start + position[0])
 
 
 class KeyTile:
-    """It takes `steps`: one for each tile of queries, of each head of the group in turn."""
+    """A tile of keys and its `steps`: one for each tile of queries, of each query head that shares it."""
 
     def __init__(self, spec: CudaSpec, scoring: Scoring, kv_head: Expr, keys: Span) -> None:
         self.spec, self.scoring, self.kv_head, self.keys = spec, scoring, kv_head, keys
@@ -51,7 +53,7 @@ class KeyTile:
         return self._step(number, self._first_head + head, self._first + tile)
 
     def after(self, step: Step) -> Step:
-        """Without a division, for whose reciprocal there is no register."""
+        """Advances without dividing: a division would cost a register and spill."""
         if self._block_list:
             return self.step(step.number + 1)
         tile = quotient(step.queries.stop, self.spec.queries)
@@ -76,20 +78,20 @@ class KeyTile:
     def query_rows(self, step: Step) -> RowSet:
         return self.scoring.queries.rows(step.queries, step.head)
 
-    def hoist_mask(self, products: Fragment) -> None:
-        """Before the steps. It makes their masks cheaper, for two registers a row."""
-        self._spans = products.held_spans(self._seen_by)
+    def hoist_mask(self, s: Fragment) -> None:
+        """Computes the mask's bounds before the main loop. That costs two registers a row."""
+        self._spans = s.held_spans(self._seen_by)
 
-    def mask(self, products: Fragment, step: Step) -> None:
-        """Only a tile on a boundary pays for the band."""
+    def mask(self, s: Fragment, step: Step) -> None:
+        """Masks S. Only a tile on the band's boundary pays for the band."""
         scoring, keys = self.scoring, Span(self.keys.start, self.keys.start + self.spec.keys)
         if scoring.variant.mask_mod:
             with when(scoring.asks_mask_mod(self._block_list, step.number)):
-                products.apply(lambda value, *at: scoring.through_mask_mod(value, step.place(keys, at)))
+                s.apply(lambda value, *at: scoring.through_mask_mod(value, step.place(keys, at)))
         # Past the last query, a mod may give anything.
         mask = scoring.mask & Bounds(rows=scoring.queries.length if scoring.variant.has_mods else None)
         with when(T.Not(mask.keeps_all(step.queries, keys))):
-            products.keep_held(self._spans or products.held_spans(self._seen_by), step.queries.start)
+            s.keep_held(self._spans or s.held_spans(self._seen_by), step.queries.start)
 
     def _step(self, number: Expr, head: Expr, tile: Expr) -> Step:
         start = settled(tile * self.spec.queries)
@@ -105,15 +107,14 @@ class KeyTile:
 def each_key_tile(spec: CudaSpec, worker: Worker) -> Iterator[KeyTile]:
     with T.serial(worker.units) as unit:
         length = worker.unit(unit)[0].keys.length
-        with T.serial(worker.turns(length, spec.keys)) as turn:
-            scoring, kv_head = (worker if isinstance(spec, HopperSpec) else _prevent_hoisting(worker)).unit(
-                unit
-            )
-            yield KeyTile(spec, scoring, kv_head, worker.tile(turn, length, spec.keys))
+        with T.serial(worker.turns(length, spec.keys)) as number:
+            here = worker if isinstance(spec, HopperSpec) else _prevent_hoisting(worker)
+            scoring, kv_head = here.unit(unit)
+            yield KeyTile(spec, scoring, kv_head, worker.tile(number, length, spec.keys))
 
 
 def _prevent_hoisting(worker: Worker) -> Worker:
-    """nvcc cannot lift a shuffle out of a loop. It would otherwise keep every tensor's address, and spill."""
+    """Hides the indices behind a shuffle. nvcc would otherwise hoist every tensor's address, and spill."""
     batch, head = (settled(T.shfl_sync(first, 0)) for first in (worker.first_batch, worker.first_head))
     return replace(worker, first_batch=batch, first_head=head)
 

@@ -1,4 +1,4 @@
-"""Merges partial results on a GPU, a warp to a row: their LSEs are the scores of one more softmax."""
+"""Split-KV's combine on a GPU, a warp to a row: the parts' LSEs are the scores of one more softmax."""
 
 from typing import Any
 
@@ -32,12 +32,12 @@ def merge(spec: CudaMerge) -> PrimFunc:
             if b < batch:
                 out.zero()
                 state = OnlineSoftmax(scores)
-                for turn in T.serial(tiles_in(parts, AT_ONCE)):
+                for step in T.serial(tiles_in(parts, AT_ONCE)):
                     for i, partial in list(enumerate(partials)):
-                        part = settled(T.min(turn * AT_ONCE + i, parts - 1))
+                        part = settled(T.min(step * AT_ONCE + i, parts - 1))
                         partial.load(Tile(args.outs, (part, b, query, head, 0)))
                         scores[i] = args.lses[part, b, head, query]
-                    scores.scale_and_mask(mask=Bounds(cols=parts), origin=(0, turn * AT_ONCE))
+                    scores.scale_and_mask(mask=Bounds(cols=parts), origin=(0, step * AT_ONCE))
                     state.update(scores)
                     state.rescale(out)
                     for i, partial in list(enumerate(partials)):

@@ -1,15 +1,15 @@
-"""The first step of the portable backward: adds out . dout to each query's delta, and packs its totals."""
+"""The mma.sync backward's preprocess: adds rowsum(O * dO) to each query's delta, and packs its totals."""
 
 from typing import Any
 
 import tilelang.language as T
 
 from attention.kernels.common.signature import Declarer
-from attention.kernels.sm80.transfers import assume_aligned
 from attention.kernels.specs import GPU_VECTOR, TOTALS, CudaPreprocess
 from fused_softmax.blocks import Fragment, FragmentLayout, Tile
 from fused_softmax.blocks.scalars import quotient, remainder, tiles_in
-from fused_softmax.runtime.tracing import Expr, PrimFunc, program, settled
+from fused_softmax.runtime.kernel import gpu_program
+from fused_softmax.runtime.tracing import Expr, PrimFunc, settled
 
 QUERIES, THREADS = 32, 128
 
@@ -22,18 +22,17 @@ def preprocess(spec: CudaPreprocess) -> PrimFunc:
         **declare.rows("totals", 4, "float32", TOTALS),
     }
 
-    @program(parameters, {"tl.disable_safe_memory_legalize": True})
+    @gpu_program(parameters)
     def preprocess(args: Any) -> None:
         slots, heads, queries = T.meta_var(args.delta.shape)
         with T.Kernel(slots * tiles_in(queries, QUERIES) * heads, threads=THREADS) as block:
-            assume_aligned(args.out, args.dout)
             head, rest = settled(remainder(block, heads)), quotient(block, heads)
             slot = settled(quotient(rest, tiles_in(queries, QUERIES)))
             first = settled(remainder(rest, tiles_in(queries, QUERIES)) * QUERIES)
             layout = FragmentLayout.coalesced(QUERIES, spec.width, THREADS, dtype=spec.dtype)
-            products = out_times_dout(args, layout, (slot, first, head))
-            dots, query = products.row_sum(), first + products.row(0)
-            if products.leads_its_rows and query < queries:
+            terms = out_times_dout(args, layout, (slot, first, head))
+            dots, query = terms.row_sum(), first + terms.row(0)
+            if terms.leads_its_rows and query < queries:
                 args.delta[slot, head, query] += dots[0]
                 for kind, tensor in [(0, args.shift), (1, args.normaliser), (2, args.delta), (3, args.delta)]:
                     args.totals[slot, query, head, kind] = tensor[slot, head, query]
@@ -46,6 +45,5 @@ def out_times_dout(args: Any, layout: FragmentLayout, corner: tuple[Expr, ...]) 
     out, dout = Fragment(layout), Fragment(layout)
     for fragment, tensor in [(out, args.out), (dout, args.dout)]:
         fragment.load(Tile(tensor, (*corner, 0), axes=(1, 3), vector=GPU_VECTOR))
-    for register in T.unroll(layout.registers):
-        out[register] *= dout[register]
+    out.multiply(dout)
     return out

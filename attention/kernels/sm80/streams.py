@@ -1,13 +1,16 @@
-"""Keeps the next keys and values on their way while the current ones are multiplied."""
+"""The tiles of K and V that a tile of queries visits, and the cp.async pipeline that loads them."""
 
 import tilelang.language as T
 
 from attention.kernels.common.query_tiles import QueryTile
 from attention.kernels.common.sequences import RowSet
-from attention.kernels.sm80.transfers import await_loads, shared_tile, start_load
-from attention.kernels.specs import CudaSpec
-from fused_softmax.blocks import Span
-from fused_softmax.runtime.tracing import Buffer, Expr, settled
+from attention.kernels.specs import CudaSpec, tile_width
+from fused_softmax.blocks import SharedTile, Span, wait_loads
+from fused_softmax.runtime.tracing import Expr, settled
+
+
+def head_tile(spec: CudaSpec, rows: int, dim: int) -> SharedTile:
+    return SharedTile(rows, tile_width(dim), spec.variant.dtype)
 
 
 class KeyTiles:
@@ -28,31 +31,31 @@ class KeyTiles:
 
 
 class KeyStream(KeyTiles):
-    """Values load during the product with the keys, and the next keys during the softmax.
+    """V loads during Q K^T, and the next K during the softmax and P V.
 
     Call `start()`. Then, in each step, ask for `keys(step)` and after them for `values(step)`.
     """
 
     def __init__(self, spec: CudaSpec, tile: QueryTile) -> None:
         self.args = tile.scoring.args
-        self.q = shared_tile(spec, spec.queries, spec.dim)
-        self.k, self.v = shared_tile(spec, spec.keys, spec.dim), shared_tile(spec, spec.keys, spec.value_dim)
+        self.q = head_tile(spec, spec.queries, spec.dim)
+        self.k, self.v = head_tile(spec, spec.keys, spec.dim), head_tile(spec, spec.keys, spec.value_dim)
         super().__init__(tile, spec.keys)
 
     @T.inline
     def start(self) -> None:
         if self.count > 0:
-            start_load(self.args.q, self.tile.rows, self.q)
-            start_load(self.args.k, self.rows(0), self.k)
+            self.q.start_load(self.tile.rows.of(self.args.q))
+            self.k.start_load(self.rows(0).of(self.args.k))
 
-    def keys(self, step: Expr) -> Buffer:
-        await_loads()
-        start_load(self.args.v, self.rows(step), self.v)
+    def keys(self, step: Expr) -> SharedTile:
+        wait_loads()
+        self.v.start_load(self.rows(step).of(self.args.v))
         return self.k
 
     @T.inline
-    def values(self, step: Expr) -> Buffer:
-        await_loads()
+    def values(self, step: Expr) -> SharedTile:
+        wait_loads()
         if step + 1 < self.count:
-            start_load(self.args.k, self.rows(step + 1), self.k)
+            self.k.start_load(self.rows(step + 1).of(self.args.k))
         return self.v

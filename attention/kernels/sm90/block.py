@@ -1,44 +1,74 @@
-"""A persistent block: its warps, its scheduler and its shared memory."""
+"""A persistent thread block: its warp roles, its tile scheduler, and its producers' pipelines."""
 
-from collections.abc import Callable
 from typing import Any
 
 import tilelang.language as T
 
-from attention.kernels.sm90.loads import Loader
-from attention.kernels.specs import HopperSpec
-from fused_softmax.blocks.sm90.pipelines import TilePipeline
-from fused_softmax.blocks.sm90.roles import Roles
+from attention.kernels.common.sequences import RowSet, Sequence
+from attention.kernels.specs import SWIZZLE_ROWS, HopperSpec
+from fused_softmax.blocks import Span, Tile
+from fused_softmax.blocks.lanes import WARPGROUP
+from fused_softmax.blocks.scalars import all_of, minimum
+from fused_softmax.blocks.sm90 import TilePipeline, WarpRoles
+from fused_softmax.blocks.sm90.copies import load_box
+from fused_softmax.blocks.sm90.roles import lane
 from fused_softmax.blocks.sm90.scheduler import TileScheduler
-from fused_softmax.blocks.sm90.shared import SharedMemory
-from fused_softmax.runtime.tracing import when
+from fused_softmax.runtime.tracing import Expr, assign, rolled, settled, variable
 
 _LOADERS = 3  # producer warps. The fourth runs the scheduler
-Role = Callable[[], None]
 
 
 class Block:
-    def __init__(self, spec: HopperSpec, args: Any, spare_registers: bool = False) -> None:
-        self.spec, self.args = spec, args
-        self.roles, self.memory = Roles(spec.threads, spare_registers), SharedMemory(spec.shared_bytes)
-        self.scheduler = TileScheduler(self.memory, self.roles.warps + _LOADERS)
+    def __init__(self, spec: HopperSpec, args: Any, producer_registers: int | None = None) -> None:
+        self.spec, self.args, self.dtype = spec, args, spec.variant.dtype
+        self.roles = WarpRoles(spec.threads // WARPGROUP, producer_registers=producer_registers)
+        self.scheduler = TileScheduler(self.roles.memory, self.roles.consumer_warps + _LOADERS)
         self.pipelines = {
-            name: TilePipeline(self.memory, stages, self.roles.warps, shape, spec.variant.dtype)
-            for name, (stages, shape) in spec.tiles.items()
+            name: TilePipeline(self.roles, rows, cols, self.dtype, stages=stages, swizzle=2 * line)
+            for name, (stages, (rows, cols, line)) in spec.tiles.items()
             if hasattr(args, name)
         }
 
-    def loader(self, name: str, is_ragged: bool) -> Loader:
-        return Loader(self.args, name, self.pipelines[name], is_ragged)
+
+class Loader:
+    """A producer warp's loads of the tensor `name`, from dense, packed or paged rows.
+
+    `is_ragged` says that the rows after a sequence may hold a NaN. TMA fills with zeros only past the
+    tensor's end, so a sequence's last tile is then gathered by cp.async.
+    """
+
+    def __init__(self, block: Block, name: str, is_ragged: bool) -> None:
+        self._args, self._tensor = block.args, getattr(block.args, name)
+        self._pipeline, self._is_ragged = block.pipelines[name], is_ragged
+        self.step = variable(0)
 
     @T.inline
-    def run(self, consume: Role, producers: list[Role]) -> None:
-        self.memory.initialise()
-        if self.roles.is_consumer:
-            self.roles.take_registers()
-            consume()
+    def load(self, sequence: Sequence, start: Expr, head: Expr, extra_bytes: int = 0) -> None:
+        """Loads the tile from position `start` on. The stage also waits for the caller's `extra_bytes`."""
+        size = self._pipeline.tile.rows
+        rows = sequence.rows(Span(start, start + size), head)
+        is_whole = T.meta_var(not self._is_ragged or rows.count == size)
+        if all_of(is_whole, sequence.pages is None or self._args.box_rows % SWIZZLE_ROWS == 0):
+            if sequence.pages is None:
+                self._pipeline.load(self.step, self._from(*rows.index(0)), extra_bytes)
+            else:
+                self._load_pages(rows, head, extra_bytes)
+            assign(self.step, self.step + 1)
         else:
-            self.roles.give_registers()
-            for number, produce in list(enumerate(producers)):
-                with when(self.roles.is_producer(number)):
-                    produce()
+            self.gather(rows, extra_bytes)
+
+    def gather(self, rows: RowSet, extra_bytes: int = 0) -> None:
+        self._pipeline.load(self.step, rows.of(self._tensor), extra_bytes)
+        assign(self.step, self.step + 1)
+
+    def _load_pages(self, rows: RowSet, head: Expr, extra_bytes: int) -> None:
+        """Each lane looks up one box's page, before the wait for the stage."""
+        tile, box = self._pipeline[self.step], self._args.box_rows
+        own = [settled(index) for index in rows.index(settled(minimum(lane() * box, tile.rows - 1)))[:2]]
+        self._pipeline.expect(self.step, extra_bytes)
+        with rolled(T.truncdiv(tile.rows, box)) as number:
+            source = self._from(*(settled(T.shfl_sync(index, number)) for index in own), head)
+            load_box(tile, number * box, box, source, self._pipeline.full(self.step))
+
+    def _from(self, *first_row: Expr) -> Tile:
+        return Tile(self._tensor, (*first_row, 0), axes=(1, 3))

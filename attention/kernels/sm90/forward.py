@@ -1,4 +1,4 @@
-"""Attention forward and decode. Consumers take turns on the tensor cores, and exponentiate meanwhile."""
+"""Attention forward and decode, with ping-pong: one consumer's softmax runs under another's products."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -11,25 +11,22 @@ from attention.kernels.common.query_tiles import QueryTile, decode_tasks, decode
 from attention.kernels.common.signature import decode_parameters, forward_parameters
 from attention.kernels.sm80.decode import store_partial
 from attention.kernels.sm80.streams import KeyTiles
-from attention.kernels.sm80.transfers import PASS_OPTIONS, assume_aligned
-from attention.kernels.sm90.block import Block
-from attention.kernels.sm90.loads import row_address
+from attention.kernels.sm90.block import Block, Loader
 from attention.kernels.sm90.schedule import counter, schedule_tiles
 from attention.kernels.specs import HopperDecode, HopperForward, HopperSpec
 from fused_softmax.blocks.online_softmax import Totals
 from fused_softmax.blocks.scalars import tiles_in
-from fused_softmax.blocks.sm90.copies import store_rows
-from fused_softmax.blocks.sm90.roles import PingPong
+from fused_softmax.blocks.sm90 import Accumulator, HalfFragment, PingPong, start_gemm, wait_gemm
 from fused_softmax.blocks.sm90.scheduler import Task
 from fused_softmax.blocks.sm90.softmax import ConditionalSoftmax
-from fused_softmax.blocks.sm90.wgmma import Accumulator, HalfFragment, await_product, start_product
-from fused_softmax.runtime.tracing import Expr, PrimFunc, assign, program, rolled, variable, when
+from fused_softmax.runtime.kernel import gpu_program
+from fused_softmax.runtime.tracing import Expr, PrimFunc, assign, rolled, variable, when
 
-Store = Callable[[Accumulator, ConditionalSoftmax, Totals], None]
+Epilogue = Callable[[Accumulator, ConditionalSoftmax, Totals], None]
 
 
 def forward(spec: HopperForward) -> PrimFunc:
-    @program(forward_parameters(spec), PASS_OPTIONS)
+    @gpu_program(forward_parameters(spec))
     def forward(args: Any) -> None:
         with T.Kernel(args.blocks, threads=spec.launched):
             _Forward(spec, args).start()
@@ -38,10 +35,9 @@ def forward(spec: HopperForward) -> PrimFunc:
 
 
 def decode(spec: HopperDecode) -> PrimFunc:
-    @program(decode_parameters(spec), PASS_OPTIONS)
+    @gpu_program(decode_parameters(spec))
     def decode(args: Any) -> None:
         with T.Kernel(args.blocks, threads=spec.launched):
-            assume_aligned(args.outs)
             _Decode(spec, args).start()
 
     return decode
@@ -49,30 +45,30 @@ def decode(spec: HopperDecode) -> PrimFunc:
 
 class _Forward(Block):
     def __init__(self, spec: HopperSpec, args: Any) -> None:
-        super().__init__(spec, args, spare_registers=spec.value_dim <= 64 and spec.keys <= 128)
+        has_spare_registers = spec.value_dim <= 64 and spec.keys <= 128 and spec.threads == 256
+        super().__init__(spec, args, producer_registers=40 if has_spare_registers else None)
         self.q, self.k, self.v = (self.pipelines[name] for name in "qkv")
 
     def start(self) -> None:
         loaders = [partial(self._load_keys, name) for name in "kv"]
-        self.run(self._consume, [self._load_queries, *loaders, self.deal])
+        self.roles.run(self._consume, self._load_queries, *loaders, self.schedule)
 
-    def deal(self) -> None:
+    def schedule(self) -> None:
         queries, heads = self.args.q.shape[1:3]
         tiles = tiles_in(queries, self.spec.queries)
         schedule_tiles(self.scheduler, self.spec, self.args, (self.args.batch, heads, tiles))
 
-    def tile(self, task: Task) -> tuple[QueryTile, Store]:
+    def tile(self, task: Task) -> tuple[QueryTile, Epilogue]:
         tile = query_tile(self.args, self.spec.variant, self.spec.queries, *task)
 
-        def store(out: Accumulator, state: ConditionalSoftmax, totals: Totals) -> None:
-            rounded = HalfFragment(out, self.spec.variant.dtype).convert()
-            store_rows(rounded, row_address(self.args.out, tile.rows), tile.count, self.spec.value_dim)
+        def epilogue(out: Accumulator, state: ConditionalSoftmax, totals: Totals) -> None:
+            HalfFragment(out, self.dtype).store(tile.rows.of(self.args.out))
             tile.store_totals(out, state, totals)
 
-        return tile, store
+        return tile, epilogue
 
     def _load_queries(self) -> None:
-        loader = self.loader("q", is_ragged=False)  # a row past the end affects no other
+        loader = Loader(self, "q", is_ragged=False)  # a row past the end affects no other
         with self.scheduler.each_task() as task:
             tile, _ = self.tile(task)
             with when(KeyTiles(tile, self.spec.keys).count > 0):
@@ -82,81 +78,81 @@ class _Forward(Block):
                     loader.load(tile.scoring.queries, tile.positions.start, tile.head(0))
 
     def _load_keys(self, name: str) -> None:
-        loader = self.loader(name, self.spec.variant.is_ragged)
-        with self.scheduler.each_task(sets_pace=name == "k") as task:
+        loader = Loader(self, name, self.spec.variant.is_ragged)
+        with self.scheduler.each_task(holds_task=name == "k") as task:
             tile, _ = self.tile(task)
             keys = KeyTiles(tile, self.spec.keys)
             with rolled(keys.count) as step:
                 loader.load(tile.scoring.keys, keys.span(step).start, tile.kv_head)
 
     def _consume(self) -> None:
-        past_tiles, past_steps = variable(0), variable(0)
-        with PingPong(self.roles) as turns, self.scheduler.each_task() as task:
-            tile, store = self.tile(task)
+        spec, q_step, kv_step = self.spec, variable(0), variable(0)
+        with PingPong(self.roles) as ping_pong, self.scheduler.each_task() as task:
+            tile, epilogue = self.tile(task)
             keys = KeyTiles(tile, self.spec.keys)
-            scores = Accumulator(self.roles, self.spec.queries, self.spec.keys, self.spec.variant.is_costly)
-            out = Accumulator(self.roles, self.spec.queries, self.v.tile.width)
-            state = ConditionalSoftmax(scores, tile.scoring.softmax_scale)
+            s = Accumulator(self.roles, spec.queries, spec.keys, unroll=not spec.variant.is_costly)
+            out = Accumulator(self.roles, spec.queries, self.v.tile.cols)
+            state = ConditionalSoftmax(s, tile.scoring.softmax_scale)
             out.zero()
             with when(keys.count > 0):
-                self._attend(turns, keys, past_tiles, past_steps, scores, out, state)
-                assign(past_tiles, past_tiles + 1)
-            store(out, state, tile.finish(state, out, state.catch_up()))
+                self._attend(ping_pong, keys, q_step, kv_step, s, out, state)
+                assign(q_step, q_step + 1)
+            epilogue(out, state, tile.finish(state, out, state.finalise_max()))
 
     def _attend(
         self,
-        turns: PingPong,
+        ping_pong: PingPong,
         keys: KeyTiles,
-        past_tiles: Expr,
+        q_step: Expr,
         n: Expr,
-        scores: Accumulator,
+        s: Accumulator,
         out: Accumulator,
         state: ConditionalSoftmax,
     ) -> None:
-        """Moves `n`, the step of the pipelines for keys and values, past this tile's."""
-        q, k, v, weights = self.q, self.k, self.v, HalfFragment(scores, self.spec.variant.dtype)
+        """The main loop of one tile of queries. It advances `n`, the step of the K and V pipelines."""
+        q, k, v = self.q, self.k, self.v
 
         def softmax(step: Expr, n: Expr) -> None:
             k.release(n)
             span = keys.span(step)
-            keys.tile.score(scores, span, step)
-            state.update(scores)
-            keys.tile.drop_out(scores, span)
+            keys.tile.score(s, span, step)
+            state.update(s)
+            keys.tile.drop_out(s, span)
             # Without a branch that needs the sums, ptxas puts the softmax after the wait that it should hide.
-            with when((step + 1 < keys.count) & state.has_summed()):
+            with when((step + 1 < keys.count) & state.depends_on_sums()):
                 k.wait(n + 1)
 
-        start_product(scores, q.arrived(past_tiles), k.arrived(n), transpose_b=True, clear=True)
-        await_product(scores)
+        start_gemm(s, q.arrived(q_step), k.arrived(n), transpose_b=True, clear=True)
+        wait_gemm(s)
         softmax(0, n)
-        weights.convert()
+        p = HalfFragment(s, self.dtype)
         with rolled(keys.count - 1) as previous:
-            with turns.turn():
-                start_product(scores, q[past_tiles], k[n + 1], transpose_b=True, clear=True)
-                start_product(out, weights, v.arrived(n))
-            await_product(scores, later=1)
+            with ping_pong.turn():
+                start_gemm(s, q[q_step], k[n + 1], transpose_b=True, clear=True)
+                start_gemm(out, p, v.arrived(n))
+            wait_gemm(s, pending=1)
             softmax(previous + 1, n + 1)
-            await_product(out)
+            wait_gemm(out)
             v.release(n)
-            weights.convert()
+            p.update()
             state.rescale(out)
             assign(n, n + 1)
-        q.release(past_tiles)
-        start_product(out, weights, v.arrived(n))
-        await_product(out)
+        q.release(q_step)
+        start_gemm(out, p, v.arrived(n))
+        wait_gemm(out)
         v.release(n)
         assign(n, n + 1)
 
 
 class _Decode(_Forward):
-    def deal(self) -> None:
+    def schedule(self) -> None:
         self.scheduler.run(
             decode_tasks(self.args, self.spec.queries),
             lambda number: nullcontext((number,)),
             counter(self.args),
         )
 
-    def tile(self, task: Task) -> tuple[QueryTile, Store]:
+    def tile(self, task: Task) -> tuple[QueryTile, Epilogue]:
         spec = self.spec
         tile, entry, first = decode_tile(task[0], self.args, spec.variant, spec.queries, spec.keys)
         return tile, lambda out, _, totals: store_partial(tile, out, totals, entry, first)

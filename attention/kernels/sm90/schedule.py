@@ -13,14 +13,14 @@ import tilelang.language as T
 from attention.kernels.common.ordering import l2_swizzled, last_up_to
 from attention.kernels.common.sequences import packed_sequence
 from attention.kernels.common.signature import Declarer, integers
-from attention.kernels.sm80.transfers import PASS_OPTIONS
 from attention.kernels.specs import HopperSchedule, HopperSpec
 from fused_softmax.blocks.lanes import WARP
 from fused_softmax.blocks.scalars import minimum, quotient, remainder, tiles_in
 from fused_softmax.blocks.sm90.roles import lane
 from fused_softmax.blocks.sm90.scheduler import Task, Tasks, TileScheduler
 from fused_softmax.runtime.inline_ptx import global_address
-from fused_softmax.runtime.tracing import Expr, PrimFunc, assign, program, settled, variable, when
+from fused_softmax.runtime.kernel import gpu_program
+from fused_softmax.runtime.tracing import Expr, PrimFunc, assign, settled, variable, when
 
 _BUCKETS = 32  # of lengths, one for each power of two
 
@@ -36,7 +36,7 @@ def schedule_tiles(
     grid: tuple[Expr, ...],
     tasks_of: Callable[[Task], Tasks] = nullcontext,
 ) -> None:
-    """`grid` counts the sequences, heads and tiles. Packed sequences have their own counts of tiles."""
+    """Runs the scheduler over a `grid` of sequences, heads and tiles. Packed sequences count their own."""
     batch, heads, tiles = grid
     table = args.schedule
 
@@ -57,12 +57,12 @@ def schedule_tiles(
 
 
 def schedule(spec: HopperSchedule) -> PrimFunc:
-    """A bucket sort, with a warp for each bucket. A sequence has at `most` so many tiles of `size`."""
+    """Writes `schedule` by a bucket sort, a warp to a bucket. A sequence has up to `most` tiles of `size`."""
     declare = Declarer(on_cpu=False)
     boundaries = declare.strided("staying passing", 1, "int32")
     parameters = declare.rows("schedule", 2, "int32", 2) | boundaries | integers("total size most")
 
-    @program(parameters, PASS_OPTIONS)
+    @gpu_program(parameters)
     def schedule(args: Any) -> None:
         with T.Kernel(_BUCKETS, threads=WARP) as bucket:
             _sort(args, bucket)
@@ -73,7 +73,7 @@ def schedule(spec: HopperSchedule) -> PrimFunc:
 def _sort(args: Any, bucket: Expr) -> None:
     batch, rows, tiles = args.schedule.shape[0] - 1, variable(0), variable(0)
     limit = settled(quotient(args.total, args.size) + batch)  # only overlapping sequences would exceed it
-    for writes in (False, True):  # first passes over the longer sequences
+    for writes in (False, True):  # the first pass counts the sequences in earlier buckets
         with T.serial(tiles_in(batch, WARP)) as chunk:
             number = settled(chunk * WARP + lane())
             safe = settled(minimum(number, batch - 1))

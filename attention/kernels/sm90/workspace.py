@@ -1,38 +1,31 @@
-"""The kernels before and after the backward: they prepare its workspace, and turn the sums in it into dq.
+"""The backward's preprocess, which prepares its workspace, and postprocess, which turns the sums into dQ.
 
 `totals` has whole tiles of queries for each sequence and head, and in a tile a plane of floats for each of
-`HopperBackward.totals`. `dq_sums` has whole bands of 16 queries, in the accumulators' order, so that a warp
-adds one unbroken run: in a band groups of 8 columns, and in a group four floats for each lane.
+`HopperBackward.totals`. `dq_sums` has whole slabs of 16 queries, in the accumulators' order, so that a warp
+adds one unbroken run: in a slab groups of 8 columns, and in a group four floats for each lane.
 """
 
 from typing import Any
 
 import tilelang.language as T
 
-from attention.kernels.common.ordering import sequence_with_tile
+from attention.kernels.common.ordering import first_tile, sequence_with_tile
 from attention.kernels.common.sequences import RowSet, Sequence, packed_sequence
 from attention.kernels.common.signature import Declarer, integers, workspace_parameters
 from attention.kernels.sm80.preprocess import out_times_dout
-from attention.kernels.sm80.transfers import PASS_OPTIONS, assume_aligned
-from attention.kernels.sm90.loads import row_address
 from attention.kernels.specs import BackwardStep, HopperPostprocess, HopperPreprocess, tile_width
-from fused_softmax.blocks import Fragment, FragmentLayout, Span
+from fused_softmax.blocks import Fragment, FragmentLayout, Span, Tile
 from fused_softmax.blocks.lanes import WARP
 from fused_softmax.blocks.layout import MMA_ROWS
 from fused_softmax.blocks.scalars import quotient, remainder
 from fused_softmax.blocks.scores import LOG2_E, MINUS_INFINITY
-from fused_softmax.blocks.sm90.copies import store_rows
+from fused_softmax.blocks.sm90 import HalfFragment
 from fused_softmax.blocks.sm90.roles import lane
 from fused_softmax.blocks.sm90.softmax import is_huge
-from fused_softmax.blocks.sm90.wgmma import HalfFragment
-from fused_softmax.runtime.tracing import Expr, PrimFunc, program, settled
+from fused_softmax.runtime.kernel import gpu_program
+from fused_softmax.runtime.tracing import Expr, PrimFunc, settled
 
 GROUP, PER_LANE = 8, 4  # the columns in a group, and each lane's floats of it
-
-
-def first_in_workspace(queries: Sequence, batch: Expr, is_packed: bool, size: int) -> Expr:
-    """A sequence's first tile or band, where they have `size` rows."""
-    return quotient(queries.start, size) + batch if is_packed else 0
 
 
 def is_marked(offset: Expr) -> Expr:
@@ -49,34 +42,34 @@ def preprocess(spec: HopperPreprocess) -> PrimFunc:
         **integers("has_delta"),
     }
 
-    @program(parameters, PASS_OPTIONS)
+    @gpu_program(parameters)
     def preprocess(args: Any) -> None:
         with T.Kernel(_tiles(args), threads=threads) as block:
-            assume_aligned(args.out, args.dout, args.dq_sums)
-            tile, first_band, rows = T.meta_var(_locate(spec, args, block, args.out.shape[1]))
+            Tile(args.dq_sums).require_vectors(PER_LANE)
+            tile, first_slab, rows = T.meta_var(_locate(spec, args, block, args.out.shape[1]))
             if rows.count > 0:
                 layout = FragmentLayout.coalesced(
                     spec.queries, tile_width(spec.value_dim), threads, dtype=spec.dtype
                 )
-                products = out_times_dout(args, layout, T.meta_var(rows.index(0)))
-                dots, row = products.row_sum(), products.row(0)
-                if products.leads_its_rows:
+                terms = out_times_dout(args, layout, T.meta_var(rows.index(0)))
+                dots, row = terms.row_sum(), terms.row(0)
+                if terms.leads_its_rows:
                     _write_totals(spec, args, tile, rows, row, dots[0])
                 for copy in T.serial(args.dq_sums.shape[0]):
-                    band = T.get_thread_binding() // (4 * MMA_ROWS)
-                    if band * MMA_ROWS < rows.count:
-                        for turn in T.unroll(T.ceildiv(spec.dim, 4 * PER_LANE)):
-                            first = (turn * 4 * MMA_ROWS + T.get_thread_binding() % (4 * MMA_ROWS)) * PER_LANE
+                    slab = T.get_thread_binding() // (4 * MMA_ROWS)
+                    if slab * MMA_ROWS < rows.count:
+                        for step in T.unroll(T.ceildiv(spec.dim, 4 * PER_LANE)):
+                            first = (step * 4 * MMA_ROWS + T.get_thread_binding() % (4 * MMA_ROWS)) * PER_LANE
                             if first < MMA_ROWS * spec.dim:
                                 for i in T.vectorized(PER_LANE):
-                                    args.dq_sums[(copy, *tile[:2], first_band + band, first + i)] = 0.0
+                                    args.dq_sums[(copy, *tile[:2], first_slab + slab, first + i)] = 0.0
 
     return preprocess
 
 
 @T.macro
 def _write_totals(spec: HopperPreprocess, args: Any, tile: Any, rows: RowSet, row: Expr, dot: Expr) -> None:
-    """Rows past the last query, like empty ones, get probabilities of 0."""
+    """Writes one query's totals. Rows past the last query, like empty ones, get probabilities of 0."""
     values, has_offset = T.alloc_local((len(spec.totals),), "float32"), T.meta_var("offset" in spec.totals)
     for plane in T.unroll(len(spec.totals)):
         values[plane] = T.Select(T.And(has_offset, plane == 0), MINUS_INFINITY, 0.0)
@@ -103,29 +96,24 @@ def postprocess(spec: HopperPostprocess) -> PrimFunc:
     dq = Declarer(on_cpu=False).rows("dq", 4, spec.dtype, spec.dim)
     threads = spec.queries // MMA_ROWS * WARP
 
-    @program(_parameters(spec) | dq | {"scale": T.float32()}, PASS_OPTIONS)
+    @gpu_program(_parameters(spec) | dq | {"scale": T.float32()})
     def postprocess(args: Any) -> None:
         with T.Kernel(_tiles(args), threads=threads) as block:
-            assume_aligned(args.dq_sums)
-            tile, first_band, rows = T.meta_var(_locate(spec, args, block, args.dq.shape[1]))
+            Tile(args.dq_sums).require_vectors(PER_LANE)
+            tile, first_slab, rows = T.meta_var(_locate(spec, args, block, args.dq.shape[1]))
             total = Fragment(FragmentLayout.tensor_core(spec.queries, tile_width(spec.dim), threads))
-            part, band = T.alloc_local((PER_LANE,), "float32"), T.get_thread_binding() // WARP
-            if band * MMA_ROWS < rows.count:
+            part, slab = T.alloc_local((PER_LANE,), "float32"), T.get_thread_binding() // WARP
+            if slab * MMA_ROWS < rows.count:
                 total.zero()
                 for copy in T.unroll(args.dq_sums.shape[0], unroll_factor=1):
                     for group in T.unroll(spec.dim // GROUP):
                         first = (group * WARP + lane()) * PER_LANE
                         for i in T.vectorized(PER_LANE):
-                            part[i] = args.dq_sums[(copy, *tile[:2], first_band + band, first + i)]
+                            part[i] = args.dq_sums[(copy, *tile[:2], first_slab + slab, first + i)]
                         for i in T.unroll(PER_LANE):
                             total[group * PER_LANE + i] += part[i]
                 total.scale_rows(total.row_values(args.scale))
-                store_rows(
-                    HalfFragment(total, spec.dtype).convert(),
-                    row_address(args.dq, rows),
-                    rows.count,
-                    spec.dim,
-                )
+                HalfFragment(total, spec.dtype).store(rows.of(args.dq))
 
     return postprocess
 
@@ -142,18 +130,21 @@ def _tiles(args: Any) -> Expr:
 def _locate(
     spec: BackwardStep, args: Any, block: Expr, length: Expr
 ) -> tuple[tuple[Expr, ...], Expr, RowSet]:
-    """A tile's index in `totals`, its first band in `dq_sums`, and its queries."""
+    """A tile's index in `totals`, its first slab in `dq_sums`, and its queries."""
     _, heads, tiles, _ = args.totals.shape
     head, rest = settled(remainder(block, heads)), quotient(block, heads)
     slot, number = settled(quotient(rest, tiles)), settled(remainder(rest, tiles))
-    batch, sequence = slot, Sequence(slot, 0, length)
+    sequence, first, first_slab = Sequence(slot, 0, length), 0, 0
     if spec.packed:
         batch = sequence_with_tile(args.cu_seqlens_q, length, number, spec.queries)
         sequence = packed_sequence(args.cu_seqlens_q, batch, length)
-    own = settled(number - first_in_workspace(sequence, batch, spec.packed, spec.queries))
+        first, first_slab = (
+            first_tile(args.cu_seqlens_q, length, batch, n) for n in (spec.queries, MMA_ROWS)
+        )
+    own = settled(number - first)
     start = settled(T.Select(own >= 0, own * spec.queries, sequence.length))
-    band = settled(first_in_workspace(sequence, batch, spec.packed, MMA_ROWS) + start // MMA_ROWS)
-    return (slot, head, number), band, sequence.rows(Span(start, start + spec.queries), head)
+    slab = settled(first_slab + start // MMA_ROWS)
+    return (slot, head, number), slab, sequence.rows(Span(start, start + spec.queries), head)
 
 
 def _with_last_bit(value: Expr, bit: int) -> Expr:

@@ -1,1 +1,18 @@
-"""Blocks for warp-specialised sm_90a kernels: warp roles, pipelines, TMA and wgmma."""
+"""Blocks for warp-specialised sm_90a kernels: warp roles, TMA pipelines and wgmma. See docs/blocks.md."""
+
+from fused_softmax.blocks.sm90.fragments import Accumulator, HalfFragment
+from fused_softmax.blocks.sm90.pipelines import TilePipeline
+from fused_softmax.blocks.sm90.roles import PingPong, WarpRoles
+from fused_softmax.blocks.sm90.swizzle import SwizzledTile
+from fused_softmax.blocks.sm90.wgmma import start_gemm, wait_gemm
+
+__all__ = [
+    "Accumulator",
+    "HalfFragment",
+    "PingPong",
+    "SwizzledTile",
+    "TilePipeline",
+    "WarpRoles",
+    "start_gemm",
+    "wait_gemm",
+]

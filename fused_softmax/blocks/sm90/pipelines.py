@@ -2,10 +2,16 @@
 
 import tilelang.language as T
 
-from fused_softmax.blocks.sm90.roles import lane
-from fused_softmax.blocks.sm90.shared import SharedMemory, SwizzledTile
+from fused_softmax.blocks.shared_tile import require_global
+from fused_softmax.blocks.sm90.copies import gather_rows, load_box
+from fused_softmax.blocks.sm90.roles import WarpRoles, lane
+from fused_softmax.blocks.sm90.shared import SharedMemory
+from fused_softmax.blocks.sm90.swizzle import SwizzledTile
+from fused_softmax.blocks.tile import Tile
 from fused_softmax.runtime.inline_ptx import asm
 from fused_softmax.runtime.tracing import Expr
+
+_TMA_ROWS, _TMA_RANK = 256, 5  # at most
 
 
 class Pipeline:
@@ -29,9 +35,9 @@ class Pipeline:
     def acquire(self, step: Expr) -> None:
         _wait(self._empty + 8 * self.stage(step), self._phase(step) ^ 1)
 
-    def commit(self, step: Expr, coming_bytes: int = 0) -> None:
-        """The stage is full once that many bytes have arrived by TMA. Commit before starting those copies."""
-        _arrive(self.full(step), coming_bytes)
+    def commit(self, step: Expr, tma_bytes: int = 0) -> None:
+        """Marks the stage full once `tma_bytes` have arrived. Commit before starting those copies."""
+        _arrive(self.full(step), tma_bytes)
 
     def wait(self, step: Expr) -> None:
         _wait(self.full(step), self._phase(step))
@@ -44,20 +50,68 @@ class Pipeline:
 
 
 class TilePipeline(Pipeline):
-    """A pipeline of wgmma operands. `pipeline[step]` is a step's tile."""
+    """A ring of `stages` wgmma operands, which one producer warp loads and all consumers read.
+
+    Steps count from 0 without a gap. `pipeline[step]` is a step's tile, between `wait` and `release`.
+    """
 
     def __init__(
-        self, memory: SharedMemory, stages: int, readers: int, shape: tuple[int, int, int], dtype: str
+        self,
+        roles: WarpRoles,
+        rows: int,
+        cols: int,
+        dtype: str,
+        *,
+        stages: int = 1,
+        swizzle: int | None = None,
     ) -> None:
-        super().__init__(memory, stages, readers)
-        self.tile = SwizzledTile.allocate(memory, stages, shape, dtype)
+        self._roles, self.tile = roles, SwizzledTile(roles, rows, cols, dtype, stages=stages, swizzle=swizzle)
+        super().__init__(roles.memory, stages, roles.consumer_warps)
 
     def __getitem__(self, step: Expr) -> SwizzledTile:
-        return self.tile.at(self.stage(step))
+        return self.tile[self.stage(step)]
+
+    def load(self, step: Expr, source: Tile, extra_bytes: int = 0) -> None:
+        """Waits for a free stage and fills it, with zeros past the edge of `source`.
+
+        TMA knows only a tensor's own edges, so a tile that has a `shape` or is gathered takes cp.async.
+        The stage also waits for `extra_bytes`, which the caller loads.
+        """
+        self._roles.require("producer", "a pipeline's load")
+        require_global(source, "source", self.tile.dtype)
+        if source.shape:
+            self.acquire(step)
+            gather_rows(self[step], source)
+            self.commit(step, extra_bytes)
+            return
+        rank = len(source.buffer.shape)
+        if self.tile.rows > _TMA_ROWS or rank > _TMA_RANK or source.axes[1] % rank != rank - 1:
+            raise ValueError(
+                f"TMA loads up to {_TMA_ROWS} rows of a tensor of up to {_TMA_RANK} dimensions, whose last "
+                "holds the columns: change source or the rows, or give source a shape, to use cp.async"
+            )
+        self.expect(step, extra_bytes)
+        load_box(self[step], 0, self.tile.rows, source, self.full(step))
+
+    def expect(self, step: Expr, extra_bytes: int = 0) -> None:
+        """Waits for a free stage, and announces a whole tile by TMA."""
+        self.acquire(step)
+        self.commit(step, self.tile.bytes + extra_bytes)
+        T.evaluate(T.sync_warp())
+
+    def wait(self, step: Expr) -> None:
+        self._roles.require("consumer", "a pipeline's wait")
+        super().wait(step)
 
     def arrived(self, step: Expr) -> SwizzledTile:
+        """Waits for a step's tile, and returns it."""
         self.wait(step)
         return self[step]
+
+    def release(self, step: Expr) -> None:
+        """Frees the stage. Call it after `wait_gemm` has completed the products that read it."""
+        self._roles.require("consumer", "a pipeline's release")
+        super().release(step)
 
 
 def _wait(mbarrier: Expr, phase: Expr) -> None:
@@ -65,7 +119,7 @@ def _wait(mbarrier: Expr, phase: Expr) -> None:
     asm(f"{{ .reg .pred done; again: {attempt} @!done bra again; }}", mbarrier, phase)
 
 
-def _arrive(mbarrier: Expr, coming_bytes: int = 0) -> None:
-    form, count = (".expect_tx", f", {coming_bytes}") if coming_bytes else ("", "")
+def _arrive(mbarrier: Expr, tma_bytes: int = 0) -> None:
+    form, count = (".expect_tx", f", {tma_bytes}") if tma_bytes else ("", "")
     arrive = f"mbarrier.arrive{form}.shared::cta.b64 _, [$0]{count};"
     asm(f"{{ .reg .pred leads; setp.eq.s32 leads, $1, 0; @leads {arrive} }}", mbarrier, lane())

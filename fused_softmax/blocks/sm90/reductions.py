@@ -5,29 +5,31 @@ import tilelang.language as T
 from fused_softmax.blocks.lanes import WARP
 from fused_softmax.blocks.scalars import clamp
 from fused_softmax.blocks.sm90.copies import one_lane
-from fused_softmax.blocks.sm90.roles import Roles, lane
-from fused_softmax.blocks.sm90.shared import SharedMemory, fence_proxy_async, store_shared
-from fused_softmax.blocks.sm90.wgmma import Accumulator
+from fused_softmax.blocks.sm90.fragments import Accumulator
+from fused_softmax.blocks.sm90.roles import WarpRoles, lane
+from fused_softmax.blocks.sm90.shared import fence_proxy_async, store_shared
 from fused_softmax.runtime.inline_ptx import Registers, asm
 from fused_softmax.runtime.tracing import Expr, settled, when
 
 _GROUP_BYTES = 16 * WARP  # four registers of each lane, which hold 8 columns
 
 
-class GlobalAdder:
-    """Each warp adds its registers, four of every lane at a time, to one run of memory, and awaits no other.
+class ReduceAdd:
+    """A reduce-add to global memory. Each warp adds its registers to one run, and waits for no other warp.
 
     With `staged_bytes` of shared memory for the whole accumulator, TMA does it. With 0, atomics do.
     """
 
-    def __init__(self, roles: Roles, memory: SharedMemory, staged_bytes: int) -> None:
+    def __init__(self, roles: WarpRoles, staged_bytes: int) -> None:
         self._is_staged = staged_bytes > 0
-        self._staging = memory.allocate(staged_bytes) + roles.warp * (staged_bytes // roles.warps)
+        self._staging = roles.memory.allocate(staged_bytes) + roles.warp * (
+            staged_bytes // roles.consumer_warps
+        )
 
     def add(self, source: Accumulator, target: Expr, columns: int) -> None:
-        """Only the tile's first `columns`. `target` is the global address of this warp's run."""
+        """Adds the tile's first `columns`. `target` is the global address of this warp's run."""
         most = source.layout.cols // 8
-        groups = most if columns >= source.tile_cols else clamp((columns - source.origin[1]) // 8, 0, most)
+        groups = most if columns >= source.shape[1] else clamp((columns - source.origin[1]) // 8, 0, most)
         if not self._is_staged:
             own = settled(target + T.Cast("uint64", lane() * 16))
             for group in range(most):
@@ -48,6 +50,6 @@ class GlobalAdder:
             asm(f"{add} cp.async.bulk.commit_group;", target, self._staging, groups * _GROUP_BYTES)
 
     def finish(self) -> None:
-        """Call it before the block ends. What this warp adds later is added after all that came before."""
+        """Waits for this warp's additions, so that later ones follow them. Call it before the block ends."""
         if self._is_staged:
             asm("cp.async.bulk.wait_group 0;")

@@ -1,4 +1,4 @@
-"""A persistent tile scheduler: a block stays on its SM, and claims another task whenever it needs one."""
+"""A persistent tile scheduler: a block keeps its SM, and claims another task whenever it needs one."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -23,7 +23,7 @@ class TileScheduler:
         self._pipeline, self._slot = Pipeline(memory, 1, readers), memory.allocate(4 * _WORDS)
 
     def run(self, count: Expr, tasks_of: Callable[[Expr], Tasks], counter: Expr) -> None:
-        """Deals out the numbers below `count` to the blocks, in order. A block takes all `tasks_of` one.
+        """Assigns the numbers below `count` to the blocks, in order. A block takes all `tasks_of` one.
 
         `counter` is the global address of a zero. It is not read while there is a block for every number.
         """
@@ -42,15 +42,18 @@ class TileScheduler:
         self._publish(step, (0,))
 
     @contextmanager
-    def each_task(self, sets_pace: bool = False) -> Iterator[Task]:
-        """The next task is claimed when the reader that `sets_pace` ends this one. Sooner would unbalance."""
+    def each_task(self, holds_task: bool = False) -> Iterator[Task]:
+        """A loop over the block's tasks. The next is claimed when a reader with `holds_task` ends this one.
+
+        Claiming it sooner would take work from idle blocks.
+        """
         step, words = variable(0), T.alloc_local((_WORDS,), "int32")
         self._receive(step, words)
         with T.While(words[0] != 0):
-            if not sets_pace:
+            if not holds_task:
                 self._pipeline.release(step)
             yield tuple(words[index] for index in range(1, _WORDS))
-            if sets_pace:
+            if holds_task:
                 self._pipeline.release(step)
             assign(step, step + 1)
             self._receive(step, words)

@@ -1,41 +1,49 @@
 """Shared memory by byte address, so that a kernel decides every alignment, barrier and fence itself."""
 
-from dataclasses import dataclass, replace
-
 import tilelang.language as T
 
 from fused_softmax.runtime.inline_ptx import Registers, asm
-from fused_softmax.runtime.tracing import Expr, settled, when
+from fused_softmax.runtime.kernel import Trace
+from fused_softmax.runtime.tracing import Expr, assign, variable, when
 
-HALF = 2  # bytes in an element of a swizzled tile
 _SWIZZLE_PERIOD = 1024
 
 
 class SharedMemory:
-    """All that a block has, outside a cluster. Allocate everything, then call `initialise` on all threads."""
+    """All the shared memory of a block outside a cluster. Allocate, then call `initialise` on all threads."""
 
-    def __init__(self, size: int) -> None:
-        buffer = T.alloc_shared((size,), "uint8")
-        self._base = settled(T.call_extern("int32", "smem_ptr_to_uint", buffer.access_ptr("r")))
-        self._low, self._high = 0, size
+    def __init__(self) -> None:
+        self._trace, self._is_final = Trace.required_by("blocks.sm90"), False
+        self._start, self._end = variable(0), variable(0)  # addresses, known once the size is
+        self._at_start = self._at_end = 0  # bytes
         self._mbarriers: list[tuple[Expr, int]] = []
 
-    def allocate(self, size: int) -> Expr:
-        """Whole periods of the swizzle come from the bottom, to stay aligned, and the rest from the top."""
+    def allocate(self, size: int, subject: str = "a buffer") -> Expr:
+        """Whole periods of the swizzle come from the start, to stay aligned, and the rest from the end."""
+        if self._is_final:
+            raise ValueError(
+                "shared memory is laid out by now: make every tile and pipeline before roles.run"
+            )
+        size += -size % 16
+        self._trace.take_shared(size, subject)
         if size % _SWIZZLE_PERIOD:
-            offset = self._high = self._high - size - -size % 16
-        else:
-            offset, self._low = self._low, self._low + size
-        if self._low > self._high:
-            raise ValueError(f"size is {self._low - self._high} bytes short of what the kernel allocates")
-        return self._base + offset
+            self._at_end += size
+            return self._end - self._at_end
+        self._at_start += size
+        return self._start + (self._at_start - size)
 
     def mbarriers(self, count: int, arrivals: int) -> Expr:
-        first = self.allocate(8 * count)
+        first = self.allocate(8 * count, "a pipeline")
         self._mbarriers += [(first + 8 * number, arrivals) for number in range(count)]
         return first
 
     def initialise(self) -> None:
+        if self._is_final:
+            raise ValueError("roles.run was called before: give one call all the work of each role")
+        self._is_final, size = True, self._at_start + self._at_end
+        buffer = T.alloc_shared((max(size, 1),), "uint8")
+        assign(self._start, T.call_extern("int32", "smem_ptr_to_uint", buffer.access_ptr("r")))
+        assign(self._end, self._start + size)
         with when(T.get_thread_binding() == 0):
             for address, arrivals in self._mbarriers:
                 asm("mbarrier.init.shared::cta.b64 [$0], $1;", address, arrivals)
@@ -44,49 +52,8 @@ class SharedMemory:
         T.evaluate(T.sync_threads())
 
 
-@dataclass(frozen=True)
-class SwizzledTile:
-    """16-bit elements as TMA writes and wgmma reads them: panels of `line` columns, one after the other.
-
-    Within a panel, each row's 16-byte chunks are permuted, so that a column of them covers all banks.
-    """
-
-    first_stage: Expr  # its address
-    rows: int
-    width: int
-    line: int  # 32 or 64
-    dtype: str
-    stage: Expr = 0
-
-    @classmethod
-    def allocate(
-        cls, memory: SharedMemory, stages: int, shape: tuple[int, int, int], dtype: str
-    ) -> "SwizzledTile":
-        """`shape` is the rows, the width and the line."""
-        return cls(memory.allocate(stages * shape[0] * shape[1] * HALF), *shape, dtype)
-
-    def at(self, stage: Expr) -> "SwizzledTile":
-        return replace(self, stage=stage)
-
-    @property
-    def address(self) -> Expr:
-        return self.first_stage + self.stage * self.bytes
-
-    @property
-    def bytes(self) -> int:
-        return self.rows * self.width * HALF
-
-    def offset(self, row: Expr, column: Expr) -> Expr:
-        """In bytes, before the swizzle, which TMA and wgmma apply themselves."""
-        return ((column // self.line * self.rows + row) * self.line + column % self.line) * HALF
-
-    def swizzled_offset(self, row: Expr, column: Expr) -> Expr:
-        offset = settled(self.offset(row, column))
-        return settled(offset ^ (offset >> 3 & self.line * HALF - 16))
-
-
 def fence_proxy_async() -> None:
-    """Between this thread's writes to shared memory and their use by wgmma or TMA."""
+    """Orders this thread's writes to shared memory before their use by wgmma or TMA."""
     asm("fence.proxy.async.shared::cta;")
 
 

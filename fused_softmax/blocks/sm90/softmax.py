@@ -1,4 +1,4 @@
-"""The online softmax with conditional rescaling: the fewest instructions for 16-bit weights."""
+"""The online softmax with conditional rescaling: the fewest instructions for a 16-bit P."""
 
 import operator
 
@@ -10,8 +10,8 @@ from fused_softmax.blocks.scalars import any_of
 from fused_softmax.blocks.scores import LOG2_E, MINUS_INFINITY, Scores
 from fused_softmax.runtime.tracing import Buffer, Expr, when
 
-_HEADROOM = 8.0  # in powers of two, by which a weight may exceed 1. float16 has room for 15
-_LARGEST_OFFSET = 256.0  # up to here, an offset's rounding changes a weight by at most 2^-16
+_HEADROOM = 8.0  # in powers of two, by which P may exceed 1. float16 has room for 15
+_LARGEST_OFFSET = 256.0  # up to here, an offset's rounding changes P by at most 2^-16
 
 
 def offset_exp(score: Expr, scale: Expr, offset: Expr) -> Expr:
@@ -25,7 +25,7 @@ def is_huge(offset: Expr) -> Expr:
 
 
 class ConditionalSoftmax(OnlineSoftmax):
-    """Keeps a row's shift until a score exceeds it by the headroom. Call `catch_up` after the last tile.
+    """Keeps a row's shift until a score exceeds it by the headroom. Call `finalise_max` after the loop.
 
     While that happens in no row of a warp, a step has no shuffle and no rescaling. Each row decides for
     itself, so its bits do not depend on the others.
@@ -40,8 +40,8 @@ class ConditionalSoftmax(OnlineSoftmax):
     @T.inline
     def update(self, scores: Fragment) -> None:
         scores.fold_own(self._own_max, T.max)
-        passed = T.meta_var([self._own_max[slot] > self._limit[slot] for slot in list(range(scores.slots))])
-        self._rescales[0] = T.any_sync(any_of(*passed))
+        exceeds = T.meta_var([self._own_max[slot] > self._limit[slot] for slot in list(range(scores.slots))])
+        self._rescales[0] = T.any_sync(any_of(*exceeds))
         with when(self._rescales[0] != 0):
             self._move_shifts(scores)
         for register in T.unroll(scores.layout.registers):
@@ -54,11 +54,11 @@ class ConditionalSoftmax(OnlineSoftmax):
         if self._rescales[0] != 0:
             accumulator.scale_rows(self._factor)
 
-    def has_summed(self) -> Expr:
-        """Always true, but no compiler can tell before the last exponential."""
+    def depends_on_sums(self) -> Expr:
+        """A condition that is always true, but that no compiler can decide before the last exponential."""
         return T.any_sync(sum(self._sum[slot] for slot in range(self._scores.slots)) < 0) == 0
 
-    def catch_up(self) -> Buffer:
+    def finalise_max(self) -> Buffer:
         """Makes each shift its row's true maximum. Returns the factor for earlier results."""
         self._raise_max(self._row_max())
         return self._factor

@@ -1,99 +1,35 @@
-"""Asynchronous tensor-core products, and the fragments that they take and give."""
+"""Asynchronous matrix products by wgmma."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
-import tilelang.language as T
-
-from fused_softmax.blocks.fragment import Fragment
-from fused_softmax.blocks.lanes import WARPGROUP
-from fused_softmax.blocks.layout import FragmentLayout
-from fused_softmax.blocks.scores import Elementwise
-from fused_softmax.blocks.sm90.roles import Roles
-from fused_softmax.blocks.sm90.shared import HALF, SwizzledTile
+from fused_softmax.blocks.mma import check_operand_types, check_product
+from fused_softmax.blocks.sm90.fragments import DEPTH, PTX_TYPES, ROWS, Accumulator, HalfFragment
+from fused_softmax.blocks.sm90.swizzle import HALF, SwizzledTile
 from fused_softmax.runtime.inline_ptx import Registers, asm
-from fused_softmax.runtime.tracing import Expr, rolled
+from fused_softmax.runtime.tracing import Expr
 
-ROWS, DEPTH = 64, 16  # of one instruction
-_TYPES = {"float16": "f16", "bfloat16": "bf16"}
 _SWIZZLES = {64: 1, 32: 2}  # elements in a line -> the descriptor's code
 
 
-class Accumulator(Fragment):
-    """A float32 tile on all the consumers. Warpgroups take 64 rows each, or else strips of the columns."""
-
-    def __init__(self, roles: Roles, rows: int, cols: int, in_parts: bool = False) -> None:
-        """With `in_parts`, passes over the elements are loops: slower, but a costly one does not spill."""
-        self._in_parts = in_parts
-        self.tile_cols, strips = cols, roles.warpgroups * ROWS // rows
-        super().__init__(FragmentLayout.tensor_core(ROWS, cols // strips, WARPGROUP))
-        self.origin = (0, roles.warpgroup * self.layout.cols) if strips > 1 else (roles.warpgroup * ROWS, 0)
-
-    def apply(self, function: Elementwise) -> None:
-        with self.each_part() as (count, passed), T.unroll(count) as register:
-            row, column = self.position(register)
-            self[register] = function(self[register], row, column + passed)
-
-    @contextmanager
-    def each_part(self, *alike: "Accumulator") -> Iterator[tuple[int, Expr]]:
-        """How many registers to work on, from the first, and by how many columns their positions have moved.
-
-        A loop cannot index registers, so each part is rotated to the front.
-        """
-        count, cols = self.layout.registers, self.layout.cols
-        if not self._in_parts:
-            yield count, 0
-            return
-        width = 32 if cols >= 128 and cols % 32 == 0 else 16
-        with rolled(cols // width) as part:
-            yield width // 2, part * width
-            for fragment in (self, *alike):
-                before = Fragment(self.layout)
-                fragment.copy_to(before)
-                with T.unroll(count) as register:
-                    fragment[register] = before[(register + width // 2) % count]
-
-    def registers(self, access: str) -> Registers:
-        return Registers(self.buffer, self.layout.registers, access=access)
-
-
-class HalfFragment:
-    """An accumulator's values rounded to 16 bits, two in a register: wgmma's left operand, or a result."""
-
-    def __init__(self, source: Fragment, dtype: str) -> None:
-        self.source, self.dtype, self.count = source, dtype, source.layout.registers // 2
-        self.buffer = T.alloc_local((self.count,), "uint32")
-
-    def convert(self) -> "HalfFragment":
-        """Takes the accumulator's current values."""
-        with T.unroll(self.count) as pair:
-            low, high = self.source[2 * pair], self.source[2 * pair + 1]
-            word = asm(
-                f"cvt.rn.{_TYPES[self.dtype]}x2.f32 $r, $0, $1;", high, low, result="uint32", pure=True
-            )
-            T.buffer_store(self.buffer, word, [pair])
-        return self
-
-
-def start_product(
+def start_gemm(
     result: Accumulator,
     a: SwizzledTile | HalfFragment,
     b: SwizzledTile,
+    *,
     transpose_a: bool = False,
     transpose_b: bool = False,
     clear: bool = False,
 ) -> None:
-    """Adds `a @ b` to `result`, or with `clear` replaces it. `await_product` completes it."""
-    right, kind = _Descriptor(b, transpose_b, result.origin[1]), _TYPES[b.dtype]
+    """Starts adding `a @ b` to `result`, or with `clear` replacing it. `wait_gemm` completes that."""
+    depth = _checked_depth(result, a, b, transpose_a, transpose_b)
+    right, kind = _Descriptor(b, transpose_b, result.origin[1]), PTX_TYPES[b.dtype]
     opcode = f"wgmma.mma_async.sync.aligned.m{ROWS}n{result.layout.cols}k{DEPTH}.f32.{kind}.{kind}"
     lines, operands = ["wgmma.fence.sync.aligned;"], [result.registers("=" if clear else "+"), right.start]
     if isinstance(a, HalfFragment):
-        left, depth = None, a.source.layout.cols
+        left = None
         operands += [Registers(a.buffer, 4, first) for first in range(0, a.count, 4)]
     else:
         left = _Descriptor(a, not transpose_a, result.origin[0])
-        depth = min(left.depth, right.depth)
         operands.append(left.start)
 
     for k in range(0, depth, DEPTH):
@@ -104,14 +40,38 @@ def start_product(
     asm(f"{{ .reg .b64 a, b; {' '.join(lines)} wgmma.commit_group.sync.aligned; }}", *operands)
 
 
-def await_product(*results: Accumulator, later: int = 0) -> None:
-    """Products end in order, and the `later` ones stay in flight."""
-    asm(f"wgmma.wait_group.sync.aligned {later};", *(result.registers("+") for result in results))
+def wait_gemm(*results: Accumulator, pending: int = 0) -> None:
+    """Waits for all products but the last `pending` that were started. Name the `results` to be read."""
+    if not results or not all(isinstance(result, Accumulator) for result in results):
+        raise TypeError("results must be the Accumulators that are complete afterwards: name at least one")
+    asm(f"wgmma.wait_group.sync.aligned {pending};", *(result.registers("+") for result in results))
+
+
+def _checked_depth(
+    result: Accumulator, a: SwizzledTile | HalfFragment, b: SwizzledTile, transpose_a: bool, transpose_b: bool
+) -> int:
+    if not isinstance(result, Accumulator):
+        raise TypeError("result must be an Accumulator")
+    if not isinstance(a, SwizzledTile | HalfFragment):
+        raise TypeError("a must be pipeline[step], a SwizzledTile, or HalfFragment(accumulator, dtype)")
+    if not isinstance(b, SwizzledTile):
+        raise TypeError("b must be pipeline[step] or a SwizzledTile: store a HalfFragment in one")
+    if isinstance(a, HalfFragment) and (transpose_a or a.source.parts[1] > 1):
+        raise ValueError("a in registers cannot be transposed or in strips: store it in a SwizzledTile")
+    a_shape = a.source.shape if isinstance(a, HalfFragment) else (a.rows, a.cols)[:: -1 if transpose_a else 1]
+    check_product(result.shape, a_shape, (b.rows, b.cols)[:: -1 if transpose_b else 1])
+    check_operand_types(a.dtype, b.dtype)
+    if result.parts[1] > 1 and not transpose_b and result.layout.cols % b.line:
+        raise ValueError(
+            f"result's strips of {result.layout.cols} columns would start inside b's lines of {b.line}: "
+            "make them a multiple of 32 columns, and give b swizzle=64"
+        )
+    return a_shape[1]
 
 
 @dataclass(frozen=True)
 class _Descriptor:
-    """It is `k_major` if the sum runs along the tile's rows. Across the sum, the product starts at `first`.
+    """A matrix descriptor. In a `k_major` tile, k runs along the rows. Along m or n, it starts at `first`.
 
     Its fields count 16-byte units. Outside a cluster, every shared address fits its field.
     """
@@ -119,10 +79,6 @@ class _Descriptor:
     tile: SwizzledTile
     k_major: bool
     first: Expr
-
-    @property
-    def depth(self) -> int:
-        return self.tile.width if self.k_major else self.tile.rows
 
     @property
     def start(self) -> Expr:
@@ -136,6 +92,6 @@ class _Descriptor:
         )
 
     def build(self, name: str, start: str, k: int) -> str:
-        """A 64-bit addition is one uniform instruction, and setting the two halves is two."""
+        """PTX for the descriptor at `k`. A 64-bit addition is one instruction; setting both halves is two."""
         offset = self.tile.offset(0, k) if self.k_major else self.tile.offset(k, 0)
         return f"add.s64 {name}, {start}, {offset // 16};"

@@ -1,0 +1,55 @@
+"""Which rows a buffer of row values belongs to, so that a fragment can refuse those of other rows."""
+
+import functools
+from dataclasses import dataclass
+
+import tilelang.language as T
+
+from fused_softmax.blocks.layout import FragmentLayout
+from fused_softmax.runtime.tracing import Buffer, notes
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """How a tile is spread over threads: in `parts` down and across, each with the same `layout`."""
+
+    layout: FragmentLayout
+    parts: tuple[int, int]
+
+    def __str__(self) -> str:
+        layout, (down, across) = self.layout, self.parts
+        strips = f", in {across} strips of columns" if across > 1 else ""
+        return (
+            f"{layout.rows * down}x{layout.cols * across} on {layout.lanes * down * across} lanes "
+            f"(rows_per_lane={layout.rows_per_lane}, run={layout.run}{strips})"
+        )
+
+    def claim(self, values: Buffer) -> Buffer:
+        notes()[values] = self
+        return values
+
+    def require_own(self, values: Buffer, name: str) -> None:
+        """Refuses row values of other rows. Of a buffer that no fragment made, it checks only the size."""
+        if len(getattr(values, "shape", ())) != 1:
+            raise TypeError(
+                f"{name} must be row values, as row_values and row_max give, not {type(values).__name__}"
+            )
+        maker, threads = notes().get(values, self), T.get_thread_extent()
+        if _rows_by_thread(maker, threads) != _rows_by_thread(self, threads):
+            raise ValueError(
+                f"{name} are row values of {maker}, whose threads hold other rows than those of {self}: "
+                "give both fragments the same rows, or pass the values through memory"
+            )
+        if values.shape[0] < self.layout.rows_per_lane:
+            raise ValueError(f"{name} has fewer values than a thread has rows: make it with row_values")
+
+
+@functools.cache
+def _rows_by_thread(distribution: Distribution, threads: int) -> list[int]:
+    """The row of each slot of each thread."""
+    layout, down = distribution.layout, distribution.parts[0]
+    return [
+        thread // layout.lanes % down * layout.rows + layout.row(thread % layout.lanes, slot)
+        for thread in range(threads)
+        for slot in range(layout.rows_per_lane)
+    ]

@@ -1,0 +1,263 @@
+"""A misused block is refused with the reason: when the kernel is built, or at the latest by `launch`."""
+
+from types import SimpleNamespace
+
+import pytest
+import tilelang.language as T
+import torch
+
+from fused_softmax import emulate, launch
+from fused_softmax.blocks import (
+    Fragment,
+    FragmentLayout,
+    MmaFragment,
+    OnlineSoftmax,
+    SharedTile,
+    Tile,
+    gemm,
+    kernel,
+    wait_loads,
+    when,
+)
+from fused_softmax.blocks.sm90 import (
+    Accumulator,
+    HalfFragment,
+    PingPong,
+    SwizzledTile,
+    TilePipeline,
+    WarpRoles,
+    start_gemm,
+    wait_gemm,
+)
+
+F16 = "float16"
+ROWS, COLS, STRIDE = T.dynamic("rows, cols, stride")
+
+
+def build(body, threads=128):
+    def call(x, odd):
+        body(SimpleNamespace(x=x, odd=odd))
+
+    @kernel
+    def misused(x: T.StridedTensor((ROWS, COLS), (STRIDE, 1), F16), odd: T.Tensor((64, 60), F16)):
+        with T.Kernel(1, threads=threads):
+            call(x, odd)
+
+    return misused
+
+
+def shared(rows=64, cols=64, dtype=F16):
+    return SharedTile(rows, cols, dtype)
+
+
+def mma(rows=64, cols=64, dtype="float32"):
+    return MmaFragment(rows, cols, dtype)
+
+
+def by_rows():
+    return Fragment(FragmentLayout.split_rows(64, 64, 128))
+
+
+def on_one_warp(call):
+    with when(T.get_thread_binding() < 32):
+        call()
+
+
+PORTABLE = {
+    "a of 64x32 times b of 64x64": lambda _: gemm(mma(), shared(64, 32), shared()),
+    "no result of 64x64": lambda _: gemm(mma(), shared(), shared(32, 64), transpose_b=True),
+    "meet along 8 elements": lambda _: gemm(mma(), shared(8), shared(8), transpose_a=True),
+    "a is float16 and b is bfloat16": lambda _: gemm(mma(), shared(), shared(dtype="bfloat16")),
+    "a is float32": lambda _: gemm(mma(), mma(), shared()),
+    "result must be a float32 MmaFragment": lambda _: gemm(by_rows(), shared(), shared()),
+    "a must be a SharedTile": lambda t: gemm(mma(), Tile(t.x), shared()),
+    "b must be a SharedTile": lambda _: gemm(mma(), shared(), mma(dtype=F16)),
+    "transpose_a needs a in shared": lambda _: gemm(mma(), mma(dtype=F16), shared(), transpose_a=True),
+    "rows=48, cols=64 do not divide among 128 threads": lambda _: mma(48),
+    "tensor cores need whole warps": lambda _: mma(32, dtype=F16),
+    r"other must be float32, 64x64 .*run=2\), but is .*run=16": lambda _: mma().add(by_rows()),
+    "but is float32, 64x32": lambda _: mma().multiply(mma(64, 32)),
+    "but is float16": lambda _: mma().combine(mma(dtype=F16), T.max),
+    "for row values use combine_rows": lambda _: mma().add(mma().row_max()),
+    "factors are row values of 64x64 .* other rows": lambda _: mma().scale_rows(by_rows().row_sum()),
+    "shift are row values of": lambda _: OnlineSoftmax(by_rows()).update(mma()),
+    "^values are row values of": lambda t: mma().store_row_values(mma(128).row_max(), t.x, (0, 0)),
+    "amounts must be row values": lambda _: mma().shift_rows(mma()),
+    "fewer values than a thread has rows": lambda _: mma().scale_rows(T.alloc_local((1,), "float32")),
+    "no row reduction of 32x64 .* 2 strips": lambda _: mma(32).row_max(),
+    "no row reduction of 16x64": lambda _: OnlineSoftmax(mma(16)).finish(),
+    "store and load a tile": lambda _: mma(32).copy_to(Fragment(FragmentLayout.tensor_core(32, 32, 64))),
+    "cols must be a positive multiple of 16": lambda _: shared(64, 24),
+    "SharedTile of 256x256 brings the block's shared memory to 270336": lambda _: [
+        shared(256, 256) for _ in range(2)
+    ],
+    "source must be bfloat16, not float16": lambda t: shared(dtype="bfloat16").start_load(Tile(t.x)),
+    "source must be a Tile": lambda t: shared().start_load(t.x),
+    "target must be a Tile of one of the kernel's": lambda _: shared().store(shared()),
+    "tile must be a Tile": lambda t: mma().load(t.x),
+    "tile must be float32": lambda t: mma().atomic_add(Tile(t.x)),
+    "axes must be two of": lambda t: Tile(t.x, axes=(1, 2)),
+    "columns of a tile of x must be adjacent": lambda t: shared().start_load(Tile(t.x, axes=(1, 0))),
+    "first column of a tile of x must be a multiple of 8": lambda t: shared().store(Tile(t.x, (0, 4))),
+    "number of columns of a tile of odd": lambda t: shared().start_load(Tile(t.odd)),
+    "stride of a tile of odd": lambda t: shared().start_load(Tile(t.odd, shape=(64, 56))),
+    "would reach wait_loads": lambda _: on_one_warp(wait_loads),
+    "would reach a SharedTile's copy": lambda t: on_one_warp(lambda: shared().store(Tile(t.x))),
+    "would reach gemm": lambda _: on_one_warp(lambda: gemm(mma(), shared(), shared())),
+    "would reach copy_to": lambda _: on_one_warp(
+        lambda: mma(16, 16).copy_to(Fragment(FragmentLayout.contiguous(16, 16)))
+    ),
+    "give T.Kernel threads=384, not 128": lambda _: WarpRoles(2),
+    "consumers counts warpgroups": lambda _: WarpRoles(256),
+}
+
+
+@pytest.mark.parametrize("reason", PORTABLE)
+def test_a_portable_block(reason):
+    with pytest.raises((ValueError, TypeError), match=reason):
+        build(PORTABLE[reason])
+
+
+def test_a_thread_count_that_does_not_fit():
+    with pytest.raises(ValueError, match="threads must be a multiple of 32"):
+        build(lambda t: shared().start_load(Tile(t.x)), threads=48)
+
+    def half_of_the_block(_):
+        with when(T.get_thread_binding() < 64):
+            Fragment(FragmentLayout.contiguous(1, 64, 64)).row_sum()
+
+    with pytest.raises(ValueError, match="would reach a reduction across warps"):
+        build(half_of_the_block)
+
+
+def hopper(role, body):
+    """`body` runs as a consumer, as a producer, or before either."""
+
+    def program(t):
+        t.roles = roles = WarpRoles(2)
+        t.acc = lambda rows=128, cols=64, **options: Accumulator(roles, rows, cols, **options)
+        t.half = lambda *shape: HalfFragment(t.acc(*shape), F16)
+        t.tall, t.square = (SwizzledTile(roles, rows, 64, F16) for rows in (128, 64))
+        t.other_type = SwizzledTile(roles, 64, 64, "bfloat16")
+        t.wide = SwizzledTile(roles, 64, 192, F16)
+        t.pipeline = TilePipeline(roles, 272, 32, F16)
+        if role == "setup":
+            body(t)
+        roles.run(*((lambda: body(t)) if name == role else lambda: None for name in ("consumer", "producer")))
+
+    return build(program, threads=384)
+
+
+HOPPER = {
+    "setup": {
+        "producer_registers must be a multiple of 8": lambda _: WarpRoles(2, producer_registers=30),
+        "dtype must be float16 or bfloat16": lambda t: TilePipeline(t.roles, 64, 64, "float32"),
+        "swizzle must be 64 or 128": lambda t: SwizzledTile(t.roles, 64, 64, F16, swizzle=32),
+        "cols=48.* cols of 32": lambda t: SwizzledTile(t.roles, 64, 48, F16),
+        "rows=8,": lambda t: SwizzledTile(t.roles, 8, 32, F16),
+        "tile of 4x128x256 brings": lambda t: TilePipeline(t.roles, 128, 256, F16, stages=4),
+        "an Accumulator is a consumer's work": lambda t: t.acc(),
+        "producers are 5": lambda t: t.roles.run(*[lambda: None] * 6),
+        "must be functions": lambda t: t.roles.run(None),
+        "would reach roles.run": lambda t: on_one_warp(lambda: t.roles.run(lambda: None)),
+        "roles.run was called before": lambda t: t.roles.run(lambda: None),
+        "WarpRoles needs all of the block's shared memory": lambda _: shared(),
+    },
+    "producer": {
+        "wait is a consumer's work": lambda t: t.pipeline.wait(0),
+        "release is a consumer's work": lambda t: t.pipeline.release(0),
+        "sync_consumers is a consumer's work": lambda t: t.roles.sync_consumers(),
+        "PingPong is a consumer's work": lambda t: PingPong(t.roles),
+        "TMA loads up to 256 rows": lambda t: t.pipeline.load(0, Tile(t.x)),
+        "number of columns of a tile of odd": lambda t: t.pipeline.load(0, Tile(t.odd)),
+    },
+    "consumer": {
+        "load is a producer's work": lambda t: t.pipeline.load(0, Tile(t.x)),
+        "before roles.run": lambda t: SwizzledTile(t.roles, 64, 64, F16),
+        "WarpRoles needs all": lambda _: Fragment(FragmentLayout.contiguous(1, 128, 128)).row_sum(),
+        "inside `with PingPong": lambda t: PingPong(t.roles).turn().__enter__(),
+        "rows=96: wgmma takes 64": lambda t: t.acc(96),
+        "cols=264: wgmma needs a multiple of 8 up to 256": lambda t: t.acc(128, 264),
+        "cols=24: wgmma needs a multiple of 16": lambda t: t.acc(128, 24, unroll=False),
+        "no row reduction of 64x64 .* 2 strips": lambda t: t.acc(64).row_sum(),
+        "factors are row values of 128x64": lambda t: t.acc(64, 128).scale_rows(t.acc().row_max()),
+        "but is float32, 128x64": lambda t: t.acc(64, 128).add(t.acc()),
+        "a of 128x64 times b of 128x64": lambda t: start_gemm(t.acc(), t.tall, t.tall),
+        "no result of 128x32": lambda t: start_gemm(t.acc(128, 32), t.half(), t.square),
+        "a is float16 and b is bfloat16": lambda t: start_gemm(t.acc(), t.half(), t.other_type),
+        "result must be an Accumulator": lambda t: start_gemm(t.half(), t.tall, t.square),
+        "a must be pipeline": lambda t: start_gemm(t.acc(), t.acc(), t.square),
+        "b must be pipeline": lambda t: start_gemm(t.acc(), t.tall, t.pipeline),
+        "cannot be transposed": lambda t: start_gemm(t.acc(), t.half(), t.square, transpose_a=True),
+        "or in strips": lambda t: start_gemm(t.acc(64), t.half(64), t.square),
+        "inside b's lines of 64": lambda t: start_gemm(t.acc(64), t.square, t.square),
+        "name at least one": lambda _: wait_gemm(),
+        "source must be an Accumulator": lambda _: HalfFragment(by_rows(), F16),
+        "bfloat16, not float32": lambda t: HalfFragment(t.acc(), "float32"),
+        "target must be 128x64 of float16": lambda t: t.half().store(t.square),
+        "inside target's lines of 64": lambda t: t.half(64, 192).store(t.wide),
+        "needs a multiple of 32": lambda t: t.half(128, 48).store(Tile(t.x)),
+    },
+}
+
+
+@pytest.mark.parametrize(("role", "reason"), [(role, reason) for role in HOPPER for reason in HOPPER[role]])
+def test_a_hopper_block(role, reason):
+    with pytest.raises((ValueError, TypeError), match=reason):
+        hopper(role, HOPPER[role][reason])
+
+
+@pytest.mark.parametrize("block", [shared, lambda: WarpRoles(1)])
+def test_a_block_that_needs_the_kernel_decorator(block):
+    with pytest.raises(ValueError, match=r"decorated with blocks\.kernel"):
+
+        @T.prim_func
+        def plain(x: T.Tensor((1,), F16)):
+            with T.Kernel(1, threads=256):
+                _ = block()
+
+
+def test_parameters_that_tilelang_would_confuse():
+    Vector = T.Tensor((1,), F16)
+
+    @T.prim_func
+    def plain(x: Vector, y: Vector):
+        with T.Kernel(1, threads=1):
+            y[0] = x[0]
+
+    with pytest.raises(ValueError, match="several parameters named y"):
+        launch(plain, torch.ones(1), torch.ones(1))
+    with pytest.raises(TypeError, match="annotate count with"):
+
+        @kernel
+        def untyped(x: Vector, count: int): ...
+
+
+def halves(*shape):
+    return torch.zeros(shape, dtype=torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("x", "reason"),
+    [
+        (halves(4, 80)[:, 4:68], "x has strides .* starts 4 elements off"),
+        (halves(4, 68)[:, :64], r"x has strides \(68, 1\)"),
+        (halves(4, 64)[:, :60], r"x.shape\[1\] is 60"),
+    ],
+)
+def test_an_argument_that_breaks_a_copys_alignment(x, reason):
+    with emulate("sm_80"), pytest.raises(ValueError, match=reason):
+        launch(build(lambda t: shared().start_load(Tile(t.x))), x, halves(64, 60))
+
+
+def test_an_argument_that_breaks_the_promise_of_vector():
+    with emulate("sm_80"), pytest.raises(ValueError, match="aligned vectors of 2"):
+        launch(build(lambda t: mma().load(Tile(t.x, vector=2))), halves(4, 65)[:, :64], halves(64, 60))
+
+
+def test_a_gpu_that_cannot_run_the_kernel():
+    arguments = halves(4, 64), halves(64, 60)
+    with emulate("sm_100a"), pytest.raises(ValueError, match=r"blocks\.sm90, which sm_100a cannot run"):
+        launch(hopper("setup", lambda _: None), *arguments)
+    with emulate("sm_86"), pytest.raises(ValueError, match=r"135168 bytes .* sm_86 gives a block 101376"):
+        launch(build(lambda _: shared(256, 256)), *arguments)
