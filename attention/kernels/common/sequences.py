@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from attention.kernels.specs import Variant
-from fused_softmax.blocks import Span
+from fused_softmax.blocks import Span, Tile
 from fused_softmax.blocks.scalars import clamp, maximum, minimum, quotient, remainder
 from fused_softmax.runtime.tracing import Buffer, Expr, settled
 
@@ -21,6 +21,9 @@ class RowSet:
 
     index: Callable[[Expr], Index]
     count: Expr
+
+    def of(self, tensor: Buffer) -> Tile:
+        return Tile.gathered(tensor, self.index, self.count)
 
 
 @dataclass(frozen=True)
