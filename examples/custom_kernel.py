@@ -10,7 +10,7 @@ import tilelang.language as T
 import torch
 
 import fused_softmax
-from fused_softmax.blocks import Band, Bounds, Fragment, FragmentLayout, OnlineSoftmax, Span, Tile
+from fused_softmax.blocks import Band, Bounds, Fragment, FragmentLayout, OnlineSoftmax, Span, Tile, kernel
 
 LAYOUT = FragmentLayout.split_rows(rows=8, cols=32, lanes=32)
 WINDOW = 50
@@ -20,7 +20,7 @@ Matrix: Any = T.Tensor((rows, cols), "float32")
 Vector: Any = T.Tensor((rows,), "float32")
 
 
-@T.prim_func
+@kernel
 def window_lse(x: Matrix, lse: Vector) -> None:
     with T.Kernel(T.ceildiv(rows, LAYOUT.rows), threads=LAYOUT.lanes) as block:
         top = block * LAYOUT.rows
@@ -35,10 +35,7 @@ def window_lse(x: Matrix, lse: Vector) -> None:
             scores.scale_and_mask(mask=mask, origin=corner)
             state.update(scores)
 
-        totals = state.finish()
-        for slot in scores.each_slot():
-            if scores.leads_its_rows and top + scores.row(slot) < rows:
-                lse[top + scores.row(slot)] = totals.lse[slot]
+        scores.store_row_values(state.finish().lse, lse, (top,))
 
 
 def main() -> None:

@@ -1,3 +1,5 @@
+import ast
+import importlib
 import re
 import shlex
 
@@ -6,11 +8,14 @@ import pytest
 import attention
 import fused_softmax
 from fused_softmax import blocks
+from fused_softmax.blocks import sm90
 from tests.support import ROOT, python, usually
 
 COMMANDS = [
     ("examples.quickstart", "flash_attn_func, causal"),
     ("examples.custom_kernel", "It matches PyTorch"),
+    ("examples.tiled_attention", "the gradients match PyTorch"),
+    ("examples.hopper_attention", "It matches PyTorch"),
     ("examples.train_gpt", "The cache gives the same text"),
     ("examples.generate --tokens 3 --prefill 40", "tokens per second"),
     (
@@ -34,6 +39,33 @@ def test_command(command, expected):
 def test_every_example_is_run():
     modules = {path.stem for path in (ROOT / "examples").glob("[a-z]*.py")}
     assert modules == set(re.findall(r"examples\.(\w+)", repr(COMMANDS)))
+
+
+@pytest.mark.parametrize("name", ["custom_kernel", "tiled_attention", "hopper_attention"])
+def test_the_kernel_examples_use_public_names_only(name):
+    """Whatever they import is exported, and each of the blocks' members that they use is in the reference."""
+    nodes = list(ast.walk(ast.parse((ROOT / f"examples/{name}.py").read_text())))
+    used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            assert not any(re.match(r"attention|fused_softmax\.", each.name) for each in node.names)
+        elif isinstance(node, ast.ImportFrom) and re.match("attention|fused_softmax", node.module):
+            assert node.module in ("fused_softmax", "fused_softmax.blocks", "fused_softmax.blocks.sm90")
+            assert {each.name for each in node.names} <= set(importlib.import_module(node.module).__all__)
+        elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "fused_softmax":
+            assert node.attr in fused_softmax.__all__
+    exported = [getattr(module, each) for module in (blocks, sm90) for each in module.__all__]
+    members = {member for kind in exported if isinstance(kind, type) for member in dir(kind)}
+    assert used & members <= documented_names() and not any(each.startswith("_") for each in used)
+
+
+def documented_names():
+    spans = re.findall(r"`([^`\n]+)`", (ROOT / "docs/blocks-reference.md").read_text())
+    return set(re.findall(r"\w+", " ".join(spans)))
+
+
+def test_the_reference_names_every_block():
+    assert {*blocks.__all__, *sm90.__all__} - documented_names() == set()
 
 
 PAGES = [
@@ -66,7 +98,7 @@ def test_links_lead_somewhere():
 
 def test_the_pictures_of_the_layouts():
     picture = r">>> print\((.*)\)\n([\d\s]+)\n"
-    pictures = re.findall(picture, (ROOT / "docs/blocks.md").read_text())
+    pictures = re.findall(picture, (ROOT / "docs/blocks-reference.md").read_text())
     assert len(pictures) == 4 and all(str(eval(code, vars(blocks))) == drawn for code, drawn in pictures)
 
 

@@ -1,0 +1,69 @@
+"""The attention kernels in examples/, against float64."""
+
+import pytest
+import torch
+
+from attention import reference
+from examples.hopper_attention import hopper_attention
+from examples.tiled_attention import tiled_attention
+from fused_softmax.emulator.machine import ORDERS
+from tests.support import assert_accurate, emulated, usually
+
+# Queries and keys: ragged ends, whole tiles, and if causal, rows and a whole tile that see no key.
+LENGTHS = [(150, 333), (128, 128), (270, 70), (1, 1)]
+
+
+def problem(queries, keys, dim, dtype):
+    return [torch.randn(2, 2, n, dim).to(dtype).requires_grad_() for n in (queries, keys, keys)]
+
+
+def formula(qkv, causal, dtype):
+    out, lse = reference.attention(*(x.transpose(1, 2) for x in qkv), causal=causal, dtype=dtype)
+    return out.transpose(1, 2), lse
+
+
+@pytest.mark.parametrize("causal", [True, False], ids=["causal", "full"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("arch", "dim"), [("sm_80", 64), ("sm_90a", 96), ("sm_86", 128), ("sm_80", 32)])
+@usually("sm_80-64-torch.float16-causal|sm_90a-96-torch.bfloat16-full")
+def test_tiled_attention_and_its_gradients(poisoned, arch, dim, dtype, causal):
+    for queries, keys in LENGTHS[:-1]:
+        qkv = problem(queries, keys, dim, dtype)
+        wide = [x.detach().double().requires_grad_() for x in qkv]
+        dout, dlse = torch.randn_like(qkv[0]), torch.randn(2, 2, queries).to(dtype)
+
+        def with_gradients(results, inputs, dout=dout, dlse=dlse):
+            return *results, *torch.autograd.grad(results, inputs, (dout.to(results[0]), dlse.to(results[1])))
+
+        with emulated(arch):
+            actual = with_gradients(tiled_attention(*qkv, causal), qkv)
+        exact = with_gradients(formula(wide, causal, torch.float64), wide)
+        plain = with_gradients(formula(qkv, causal, dtype), qkv)
+        for name, *results in zip(("out", "lse", "dq", "dk", "dv"), actual, exact, plain, strict=True):
+            assert_accurate(*results, factor=3 if name[0] == "d" else 2, what=f"{name} at {queries}x{keys}")
+
+
+@pytest.mark.parametrize("schedule", ORDERS)
+@pytest.mark.parametrize("causal", [True, False], ids=["causal", "full"])
+@pytest.mark.parametrize(("dim", "dtype"), [(64, torch.float16), (96, torch.bfloat16), (128, torch.bfloat16)])
+@usually("64-dtype0-causal")
+def test_hopper_attention(poisoned, dim, dtype, causal, schedule):
+    for queries, keys in LENGTHS:
+        qkv = problem(queries, keys, dim, dtype)
+        with emulated("sm_90a", schedule):
+            out = hopper_attention(*qkv, causal)
+        assert_accurate(out, *(formula(qkv, causal, kind)[0] for kind in (torch.float64, dtype)))
+
+
+def test_tiled_attention_is_at_home_in_pytorch():
+    def loss(q, k, v):
+        return tiled_attention(2 * q, k, v, causal=True)[0].float().square().sum()
+
+    torch.compiler.reset()
+    compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend="aot_eager")
+    with emulated("sm_80", "forward"):  # in one order, so that dq's atomics give the same bits
+        torch.library.opcheck(tiled_attention, (*problem(9, 70, 64, torch.float16), True))
+        for queries, keys in [(9, 70), (20, 33)]:
+            qkv = problem(queries, keys, 64, torch.float16)
+            results = [(y := f(*qkv), *torch.autograd.grad(y, qkv)) for f in (compiled, loss)]
+            torch.testing.assert_close(*results, rtol=0, atol=0)
