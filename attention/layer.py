@@ -1,4 +1,4 @@
-"""`torch.nn.MultiheadAttention` on our kernels."""
+"""`torch.nn.MultiheadAttention` on our kernels. Pickles record this module's name, so it must not move."""
 
 from collections.abc import Mapping
 from itertools import accumulate
@@ -8,10 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attention.api import calls, checks
+from attention.api import checks
 from attention.api.flash import flash_attn_varlen_func
-from attention.api.options import Options, with_bias, with_options
+from attention.api.options import Options, dense_op, with_bias
 from attention.api.sdpa import NAMES
+from attention.problem import UNBOUNDED
+from fused_softmax.runtime.dispatch import call
 
 
 class MultiheadAttention(torch.nn.MultiheadAttention):
@@ -61,10 +63,10 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
                 for extra, x in ((self.bias_k, k), (self.bias_v, v))
             )
 
-        problem = calls.dense_problem(q, k, v, NAMES)
-        problem = with_options(problem, Options(learnable_sink=self._sink(q), attn_mask=mask))
-        problem = problem._replace(key_mask=padding, right=queries - keys if is_causal else problem.right)
-        out = calls.attend(calls.with_dropout(problem, self.dropout * self.training))[0].flatten(2)
+        band = UNBOUNDED, queries - keys if is_causal else UNBOUNDED
+        options = Options(dropout_p=self.dropout * self.training, band=band, names=NAMES)
+        tensors = dict(q=q, k=k, v=v, attn_mask=mask, key_mask=padding, sink=self._sink(q))
+        out = call(dense_op, tensors, options)[0].flatten(2)
         out = out[0] if query.dim() == 2 else out if self.batch_first else out.transpose(0, 1)
         return self.out_proj(out), None
 

@@ -1,89 +1,78 @@
-"""The attention kernels as PyTorch custom ops, with their shapes for tracing and their gradients."""
+"""The attention kernels as PyTorch custom ops: their arguments, their planners and their results' shapes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attention.plan import backward, decode, forward
-from attention.plan.append import Appender
-from attention.problem import Problem, Rotary
-from fused_softmax.runtime.dispatch import Op, define
+from attention.plan import planner_for
+from attention.problem import FIELDS, problem_of, recorded_shape
+from fused_softmax.runtime.dispatch import Op, Plan
 
 _SCHEMA_TYPES: dict[Any, str] = {
-    **{Tensor: "Tensor", Tensor | None: "Tensor?", Sequence[Tensor]: "Tensor[]"},
-    **{int: "SymInt", float: "float", bool: "bool", str: "str"},
+    **{Tensor | None: "Tensor?", Sequence[Tensor]: "Tensor[]"},
+    **{int: "SymInt", float: "float", str: "str"},
 }
+_OPTIONS = (
+    ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in FIELDS.items()) + ", bool deterministic"
+)
+_PROBLEM = f"Tensor q, Tensor k, Tensor v, {_OPTIONS}"
+_FOR_INFERENCE = "a KV cache or a block_table has no backward: train with flash_attn_func, or packed k and v"
+
+RESULTS = (
+    "out",
+    "lse",
+    "shift",
+    "normaliser",
+)  # the last two are the LSE in two parts, for the backward pass
 
 
-def _fields(record: type) -> str:
-    return ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in record.__annotations__.items())
+def _planner(method: str) -> Callable[..., Plan]:
+    return lambda target, tensors, **scalars: getattr(planner_for(target)(target, tensors, scalars), method)()
 
 
-def _attention(*fields: Any) -> tuple[Tensor, ...]:
-    problem = Problem(*fields)
-    return tuple(forward.Forward(problem)(problem))
-
-
-def _attention_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...]:
+def _forward_results(q: Tensor, v: Tensor, **_: Any) -> tuple[Tensor, ...]:
     slots, queries, heads, _dim = q.shape
-    rows = (q.new_empty((slots, heads, queries), dtype=torch.float32) for _ in range(3))
+    rows = (q.new_empty((slots, heads, queries), dtype=torch.float32) for _ in RESULTS[1:])
     return q.new_empty((slots, queries, heads, v.shape[3])), *rows
 
 
-def _attention_backward(dout: Tensor, dlse: Tensor | None, record: str, *rest: Any) -> tuple[Tensor, ...]:
-    return tuple(backward.backward(Problem(*rest[4:]), forward.Attended(*rest[:4]), dout, dlse, record))
+def _backward_results(lse: Tensor, record: str, **arguments: Any) -> tuple[Tensor, ...]:
+    problem = problem_of(arguments)
+    grads = (x.new_empty(x.shape) for x in (problem.q, problem.k, problem.v))
+    delta = lse.new_empty(0 if problem.score.sink is None else lse.shape)
+    return *grads, lse.new_empty(recorded_shape(problem, record)), delta
 
 
-def _backward_shapes(dout: Tensor, dlse: Tensor | None, record: str, *rest: Any) -> tuple[Tensor, ...]:
-    lse, problem = rest[1], Problem(*rest[4:])
-    recorded = lse.new_empty(backward.recorded_shape(problem, record))
-    delta = lse.new_empty(0 if problem.sink is None else lse.shape)
-    return *(x.new_empty(x.shape) for x in problem[:3]), recorded, delta
+def _inference(name: str, parameters: str) -> Op:
+    def results(**arguments: Any) -> tuple[Tensor, ...]:
+        return _forward_results(**arguments)[:2]
+
+    return Op(name, f"{parameters}, int num_splits", _planner("inference"), results, 2, _FOR_INFERENCE)
 
 
-def _cached_attention(num_splits: int, *fields: Any) -> tuple[Tensor, Tensor]:
-    problem = Problem(*fields)
-    return decode.prepare(problem, num_splits)(problem)
-
-
-def _append(new_k: Tensor, new_v: Tensor, *rest: Any) -> Tensor:
-    problem, rotary = Problem(*rest[4:]), Rotary(*rest[:4])
-    return Appender(problem, new_k, rotary)(problem, new_k, new_v, rotary)
-
-
-def _append_shape(new_k: Tensor, new_v: Tensor, *rest: Any) -> Tensor:
-    q = rest[4]
-    return q.new_empty(0 if Rotary(*rest[:4]).cos is None else q.shape)
-
-
-attention = Op("attention", _fields(Problem), _attention, _attention_shapes, results=4)
-attention_backward = define(
+attention = Op("attention", _PROBLEM, _planner("forward"), _forward_results, len(RESULTS))
+# Without `has_all_keys`, the LSE is that of more keys than these, as in ring attention.
+attention_backward = Op(
     "attention_backward",
-    f"Tensor dout, Tensor? dlse, str record, {_fields(forward.Attended)}, {_fields(Problem)}",
+    f"{_PROBLEM}, Tensor out, Tensor lse, Tensor shift, Tensor normaliser, Tensor dout, Tensor? dlse, "
+    "str record, bool has_all_keys",
+    _planner("backward"),
+    _backward_results,
     5,
-    _attention_backward,
-    _backward_shapes,
+    "attention has no second derivative: use PyTorch's math back end where one is needed",
 )
-cached_attention = Op(
-    "cached_attention",
-    f"int num_splits, {_fields(Problem)}",
-    _cached_attention,
-    lambda num_splits, *fields: _attention_shapes(*fields)[:2],
-    results=2,
+inference = _inference("inference", _PROBLEM)
+inference_with_append = _inference(
+    "inference_with_append",
+    f"Tensor q, Tensor(a!) k, Tensor(b!) v, {_OPTIONS}, Tensor new_k, Tensor new_v, "
+    "Tensor? cos, Tensor? sin, bool interleaved",
 )
-append = Op(
-    "append",
-    f"Tensor new_k, Tensor new_v, {_fields(Rotary)}, "
-    + _fields(Problem).replace("Tensor k, Tensor v", "Tensor(a!) k, Tensor(b!) v"),
-    _append,
-    _append_shape,
-)
-merge = define(
+merge = Op(
     "merge",
     "Tensor outs, Tensor lses",
-    2,
-    lambda outs, lses: decode.merge(outs, lses, outs.dtype),
+    lambda target, tensors: planner_for(target).merge(target, **tensors, dtype=tensors["outs"].dtype),
     lambda outs, lses: (outs.new_empty(outs.shape[1:]), lses.new_empty(lses.shape[1:])),
+    2,
 )

@@ -1,33 +1,22 @@
-"""One attention call, after validation."""
+"""One attention call, after validation. The custom ops take its fields by name."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 MAX_HEAD_DIM = 256
 MAX_LENGTH = 10**9
-UNBOUNDED = 2**30  # a window's reach that no sequence exceeds, and that keeps positions within int32
+UNBOUNDED = 2**30  # a window size that no sequence exceeds, and that keeps positions within int32
 EMPTY, PARTIAL, FULL = range(3)  # the kinds of block. Only in a partial one is mask_mod asked
 LARGEST_TILE = 128  # with blocks, each side of a tile divides this
 
 
-class Problem(NamedTuple):
-    """The arguments of the custom ops. The optional tensors that are present specialise the kernels.
+class Lengths(NamedTuple):
+    """Where each sequence's rows are."""
 
-    q, k and v are (slots, rows, heads, dim). A slot holds one sequence, all the packed ones, or a page.
-    """
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    attn_mask: Tensor | None = None  # (batch, heads, queries, keys), any of which may be 1
-    sink: Tensor | None = None  # float32 (heads,)
-    alibi_slopes: Tensor | None = None  # float32 (batch or 1, heads)
-    key_mask: Tensor | None = None  # like attn_mask, but with one row for all queries, and no gradient
-    blocks: Tensor | None = None  # (batch or 1, heads or 1, query blocks, key blocks): the kind of each
-    seed: Tensor | None = None  # int32 (2,), with dropout
-
+    max_seqlen_q: int
+    max_seqlen_k: int
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
     cache_seqlens: Tensor | None = None
@@ -35,36 +24,73 @@ class Problem(NamedTuple):
     cache_batch_idx: Tensor | None = None
     block_table: Tensor | None = None
     appended: int = 0  # keys that follow cache_seqlens
-    max_seqlen_q: int = 0
-    max_seqlen_k: int = 0
+
+
+class Mask(NamedTuple):
+    """Which keys a query sees."""
+
+    left: int = UNBOUNDED  # keys before the query's diagonal; negative moves the band
+    right: int = UNBOUNDED
+    attn_mask: Tensor | None = (
+        None  # (batch, heads, queries, keys), any of which may be 1; boolean, or a bias
+    )
+    key_mask: Tensor | None = None  # like attn_mask, but with one row for all queries, and no gradient
+    mask_mod: str = ""  # see mods/program.py
+    blocks: Tensor | None = None  # (batch or 1, heads or 1, query blocks, key blocks): the kind of each
+    block_queries: int = 0
+    block_keys: int = 0
+
+
+class Score(NamedTuple):
+    """What happens to a score."""
 
     scale: float = 1.0
     softcap: float = 0.0
+    sink: Tensor | None = None  # float32 (heads,)
+    alibi_slopes: Tensor | None = None  # float32 (batch or 1, heads or 1)
+    score_mod: str = ""
+    captured: Sequence[Tensor] = ()  # by either mod
+
+
+class Dropout(NamedTuple):
     dropout_p: float = 0.0
-    left: int = UNBOUNDED  # how many keys a query sees before its diagonal; negative moves the band
-    right: int = UNBOUNDED
+    seed: Tensor | None = None  # int32 (2,)
+
+
+GROUPS: dict[str, Any] = {"mask": Mask, "score": Score, "dropout": Dropout, "lengths": Lengths}
+FIELDS = {name: kind for group in GROUPS.values() for name, kind in group.__annotations__.items()}
+TENSORS = ["q", "k", "v", *(name for name, kind in FIELDS.items() if kind == Tensor | None)]
+
+
+class Problem(NamedTuple):
+    """q, k and v are (slots, rows, heads, dim). A slot holds one sequence, all the packed ones, or a page."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    lengths: Lengths
+    mask: Mask = Mask()
+    score: Score = Score()
+    dropout: Dropout = Dropout()
     deterministic: bool = False
-    has_all_keys: bool = True  # otherwise the backward pass gets the LSE of more keys than these
-
-    score_mod: str = ""  # see mods/program.py
-    mask_mod: str = ""
-    block_queries: int = 0
-    block_keys: int = 0
-    captured: Sequence[Tensor] = ()
 
 
-TENSORS = Problem._fields.index("appended")  # how many fields are tensors. They come first
+def arguments_of(problem: Problem) -> dict[str, Any]:
+    """An op's schema has no groups."""
+    arguments = problem._asdict()
+    for name in GROUPS:
+        arguments.update(arguments.pop(name)._asdict())
+    return arguments
 
 
-class Rotary(NamedTuple):
-    cos: Tensor | None = None
-    sin: Tensor | None = None
-    interleaved: bool = True
-    queries_advance: bool = True  # otherwise all queries are rotated to the first new key's position
+def problem_of(arguments: Mapping[str, Any]) -> Problem:
+    """The inverse of `arguments_of`. An optional tensor may be left out."""
+    groups = {name: group._make(map(arguments.get, group._fields)) for name, group in GROUPS.items()}
+    return Problem(**{name: groups[name] if name in groups else arguments[name] for name in Problem._fields})
 
 
-def batch_size(problem: Problem) -> int:
-    return problem.q.shape[0] if problem.cu_seqlens_q is None else problem.cu_seqlens_q.shape[0] - 1
+def batch_size(q: Tensor, lengths: Lengths) -> int:
+    return q.shape[0] if lengths.cu_seqlens_q is None else lengths.cu_seqlens_q.shape[0] - 1
 
 
 def key_capacity(k: Tensor, block_table: Tensor | None) -> int:
@@ -74,16 +100,26 @@ def key_capacity(k: Tensor, block_table: Tensor | None) -> int:
 
 def scales_first(problem: Problem) -> bool:
     """Otherwise the scale is folded into the exponential, which needs it positive and not flushed to zero."""
-    biases = (problem.alibi_slopes, problem.attn_mask, problem.key_mask)
-    is_biased = any(bias is not None and bias.is_floating_point() for bias in biases)
-    return is_biased or problem.softcap > 0 or problem.score_mod != "" or not problem.scale > 1e-30
+    score, mask = problem.score, problem.mask
+    is_biased = any(
+        x is not None and x.is_floating_point() for x in (score.alibi_slopes, mask.attn_mask, mask.key_mask)
+    )
+    return is_biased or score.softcap > 0 or score.score_mod != "" or not score.scale > 1e-30
 
 
 def shift_scale(problem: Problem) -> float:
     """What turns a kernel's `shift` into the largest score."""
-    return 1.0 if scales_first(problem) else problem.scale
+    return 1.0 if scales_first(problem) else problem.score.scale
 
 
-def is_banded(problem: Problem) -> bool:
+def is_banded(mask: Mask) -> bool:
     """Causal, or with a window."""
-    return problem.left != UNBOUNDED or problem.right != UNBOUNDED
+    return mask.left != UNBOUNDED or mask.right != UNBOUNDED
+
+
+def recorded_shape(problem: Problem, record: str) -> tuple[int, ...]:
+    """Of what the backward pass records for each score: "dmask", the signed "probabilities", or nothing."""
+    q, lengths, mask = problem.q, problem.lengths, problem.mask.attn_mask
+    if record == "probabilities":
+        return batch_size(q, lengths), q.shape[2], lengths.max_seqlen_q, lengths.max_seqlen_k
+    return tuple(mask.shape) if record and mask is not None else (0,)

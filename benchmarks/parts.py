@@ -13,7 +13,7 @@ from benchmarks import attention_workloads, ceilings, corners, correctness, flex
 from benchmarks.results import Results
 from benchmarks.workload import Entry, Setting
 from fused_softmax.runtime import launching, targets
-from fused_softmax.runtime.spec import Spec, dtype_name
+from fused_softmax.runtime.spec import Kernel, Spec, dtype_name
 from fused_softmax.tools.isolation import Failure, compile_all, isolated
 
 _ROW_PARTS: dict[str, Callable[[Setting], Iterator[Entry]]] = {
@@ -61,9 +61,9 @@ class Run:
         """To be compiled side by side. Finding them launches nothing, and spoils the process's caches."""
         specs = []
 
-        def note(_: targets.Target, spec: Spec) -> Callable[..., None]:
+        def note(_: targets.Target, spec: Spec) -> Kernel:
             specs.append(spec)
-            return lambda _: None
+            return lambda arguments: lambda tensors: None
 
         with self.setting.active(), mock.patch.object(launching, "load", note):
             for _, ours, _ in self._steps(part):

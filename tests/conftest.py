@@ -7,6 +7,7 @@ os.environ.pop("FUSED_SOFTMAX_QUIET", None)
 import pytest
 import torch
 
+from fused_softmax.runtime.dispatch import plans
 from tests.guards import Guards
 from tests.support import BACKENDS, GPUS, Backend
 
@@ -21,6 +22,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_plans():
+    """Or a test that patches a planner could get an earlier test's plan, and leave its own to a later one."""
+    plans.clear()
 
 
 @pytest.fixture

@@ -36,6 +36,12 @@ def python(*arguments, cwd=ROOT, prefix=(), fails=False, **environment):
     return done
 
 
+def opcheck(op, /, **arguments):
+    in_order = [arguments.pop(parameter.name) for parameter in op.overload._schema.arguments]
+    assert not arguments
+    torch.library.opcheck(op.overload, tuple(in_order))
+
+
 def on(*names):
     """Runs a test on these back ends instead of the usual ones."""
     return pytest.mark.parametrize("backend", names, indirect=True)

@@ -104,4 +104,4 @@ def check_broadcast(name: str, tensor: Tensor, full: tuple[int, ...], axes: str)
         size != 1 and size != wanted for size, wanted in zip(shape, full, strict=True)
     ):
         raise ValueError(f"{name} must broadcast to ({axes}) = {full}, but is {tuple(tensor.shape)}")
-    return tensor[(None,) * (len(full) - tensor.dim())]
+    return tensor if tensor.dim() == len(full) else tensor[(None,) * (len(full) - tensor.dim())]

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from attention import ops
-from attention.api import calls, checks
+from attention.api import checks
 from attention.api.checks import PACKED
-from attention.api.options import Options, Window, autocast, with_options
-from attention.autograd import without_gradient
+from attention.api.options import Options, Window, attend, autocast, dense_problem, op_for, with_options
 from attention.mods.tracing import Mod
-from attention.problem import Problem
+from attention.problem import Lengths, Problem, arguments_of
+from fused_softmax.runtime.dispatch import OpCall, call
 
 
 def flash_attn_func(
@@ -37,21 +37,14 @@ def flash_attn_func(
 
     Returns `out`, or `(out, lse)` with `return_lse`, or `(out, lse, probabilities)` with `return_attn_probs`.
     """
+    tensors: Any = dict(q=q, k=k, v=v, attn_mask=attn_mask, sink=learnable_sink, alibi_slopes=alibi_slopes)
     options = Options(
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        alibi_slopes,
-        learnable_sink,
-        attn_mask,
-        score_mod,
-        mask_mod,
+        softmax_scale, causal, window_size, softcap, dropout_p, deterministic, score_mod, mask_mod
     )
-    # A mod breaks a compiled graph, and PyTorch 2.11 cannot carry a result of _replace across that.
-    problem = with_options(calls.dense_problem(q, k, v), options)._replace(deterministic=bool(deterministic))
-    out, lse, probabilities = _attend(problem, dropout_p, return_attn_probs)
-    return (out, lse, probabilities) if return_attn_probs else (out, lse) if return_lse else out
+    if return_attn_probs:
+        return _with_probabilities(dense_problem(options, **tensors))
+    results = call(_dense, tensors, options)
+    return results[:2] if return_lse else results[0]
 
 
 def flash_attn_varlen_func(
@@ -97,49 +90,36 @@ def flash_attn_varlen_func(
     if block_table is not None:
         checks.check_block_table(block_table, k, q)
         checks.check_batch("block_table", block_table.shape[0], cu_seqlens_q.shape[0] - 1)
-    problem = Problem(
-        q[None],
-        k[None] if block_table is None else k,
-        v[None] if block_table is None else v,
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_k=cu_seqlens_k,
-        block_table=block_table,
-        max_seqlen_q=checks.check_count("max_seqlen_q", max_seqlen_q),
-        max_seqlen_k=checks.check_count("max_seqlen_k", max_seqlen_k),
-        deterministic=bool(deterministic),
-    )
-    options = Options(
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        alibi_slopes,
-        learnable_sink,
-        attn_mask,
-        score_mod,
-        mask_mod,
-    )
-    out, lse, probabilities = _attend(with_options(problem, options), dropout_p, return_attn_probs)
-    out, lse = out.squeeze(0), lse.squeeze(0)
-    return (out, lse, probabilities) if return_attn_probs else (out, lse) if return_lse else out
-
-
-def _attend(problem: Problem, dropout_p: float, with_probabilities: bool) -> tuple[Tensor, Tensor, Any]:
-    q = problem.q
-    if problem.block_table is not None:
         if checks.check_real("dropout_p", dropout_p, 0, 1) > 0:
             raise ValueError("dropout_p must be 0 with block_table, which is for inference")
-        with torch.no_grad():
-            out, lse, _, _ = ops.attention(*problem)
-        out, lse = without_gradient(
-            (out, lse), problem[:5], "block_table has no backward: pass packed k and v"
-        )
-        return out, lse, q.new_empty(0)
+    else:
+        k, v = k[None], v[None]
+    longest = (
+        checks.check_count("max_seqlen_q", max_seqlen_q),
+        checks.check_count("max_seqlen_k", max_seqlen_k),
+    )
+    lengths = Lengths(*longest, cu_seqlens_q, cu_seqlens_k, block_table=block_table)
+    options = Options(
+        softmax_scale, causal, window_size, softcap, dropout_p, deterministic, score_mod, mask_mod
+    )
+    problem = with_options(q[None], k, v, lengths, options, attn_mask, learnable_sink, alibi_slopes)
+    out, lse, *rest = _with_probabilities(problem) if return_attn_probs else attend(problem)[:2]
+    out, lse = out.squeeze(0), lse.squeeze(0)
+    return (out, lse, *rest) if return_attn_probs or return_lse else out
 
-    problem = calls.with_dropout(problem, dropout_p)
-    out, lse, shift, normaliser = ops.attention(*problem)
-    if not (with_probabilities and dropout_p > 0):  # as in flash-attn, whose users ask for it to get the LSE
-        return out, lse, q.new_empty(0) if with_probabilities else None
+
+def _dense(options: Options, **tensors: Any) -> OpCall:
+    problem = dense_problem(options, **tensors)
+    # Only one query a sequence is decoded, and never split, so that its bits do not depend on the batch.
+    return op_for(problem, num_splits=1 if problem.q.shape[1] == 1 else None)
+
+
+def _with_probabilities(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
+    """As in flash-attn, they are empty without dropout: its users ask for them to get the LSE."""
+    results, q = attend(problem, num_splits=None), problem.q
+    if problem.dropout.seed is None:
+        return results[0], results[1], q.new_empty(0)
+    saved = dict(zip(ops.RESULTS, results, strict=True), dout=results[0], dlse=None, has_all_keys=True)
     with torch.no_grad():
-        results = ops.attention_backward(out, None, "probabilities", out, lse, shift, normaliser, *problem)
-    return out, lse, results[3].to(q.dtype)
+        recorded = ops.attention_backward(**arguments_of(problem), **saved, record="probabilities")[3]
+    return results[0], results[1], recorded.to(q.dtype)

@@ -5,12 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attention import ops
-from attention.api import calls
-from attention.api.options import Options, with_options
+from attention.api.options import Options, attend, dense_problem
 from attention.api.sdpa import NAMES, heads_first, laid_out_like
 from attention.mods.tracing import Mod
-from attention.problem import EMPTY, FULL, LARGEST_TILE, PARTIAL, Problem, shift_scale
+from attention.problem import EMPTY, FULL, LARGEST_TILE, PARTIAL, shift_scale
 from fused_softmax.checks import check_tensor
 
 
@@ -41,17 +39,16 @@ def flex_attention(
             raise ValueError(f"{name} must be (batch, heads, seq, dim), not {tuple(tensor.shape)}")
     if return_lse and return_aux is not None:
         raise ValueError("return_lse and return_aux both ask for the LSE: pass one of them")
-    problem, mask_mod = heads_first(query, key, value, enable_gqa)[0], None
-    if block_mask is not None:
-        problem, mask_mod = _with_blocks(problem, block_mask)
-    problem = with_options(problem, Options(scale, score_mod=score_mod, mask_mod=mask_mod))
+    tensors = heads_first(query, key, value, enable_gqa)[0]
+    mask_mod, blocks = (None, {}) if block_mask is None else _block_sparse(block_mask, tensors)
+    problem = dense_problem(Options(scale, score_mod=score_mod, mask_mod=mask_mod, names=NAMES), **tensors)
+    problem = problem._replace(mask=problem.mask._replace(**blocks))
 
-    max_scores = None
-    if return_aux is not None and return_aux.max_scores:
-        out, lse, shift, _ = ops.attention(*problem)
-        max_scores = (shift * shift_scale(problem)).masked_fill(lse == -torch.inf, -torch.inf)
-    else:
-        out, lse = calls.attend(problem)
+    wants_max = return_aux is not None and return_aux.max_scores
+    out, lse, *parts = attend(problem, None if wants_max else 0)
+    max_scores = (
+        (parts[0] * shift_scale(problem)).masked_fill(lse == -torch.inf, -torch.inf) if wants_max else None
+    )
     out = laid_out_like(query, out)
     if return_aux is None:
         return (out, lse) if return_lse else out
@@ -60,26 +57,26 @@ def flex_attention(
     return out, AuxOutput(lse if return_aux.lse else None, max_scores)
 
 
-def _with_blocks(problem: Problem, block_mask: Any) -> tuple[Problem, Mod]:
-    blocks, (rows, cols) = _table_of(block_mask, problem), block_mask.BLOCK_SIZE
+def _block_sparse(block_mask: Any, tensors: dict[str, Tensor]) -> tuple[Mod, dict[str, Any]]:
+    """The mask_mod, and the fields of a `Mask` that describe the blocks."""
+    q = tensors["q"]
+    blocks, (rows, cols) = _table_of(block_mask, q, tensors["k"]), block_mask.BLOCK_SIZE
 
     def within_blocks(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
-        kind = blocks.expand(problem.q.shape[0], problem.q.shape[2], -1, -1)[
-            b, h, q_idx // rows, kv_idx // cols
-        ]
+        kind = blocks.expand(q.shape[0], q.shape[2], -1, -1)[b, h, q_idx // rows, kv_idx // cols]
         return (kind == FULL) | ((kind == PARTIAL) & block_mask.mask_mod(b, h, q_idx, kv_idx))
 
     tiles_straddle = rows % LARGEST_TILE != 0 or cols % LARGEST_TILE != 0
     mask_mod = within_blocks if tiles_straddle and blocks.numel() else block_mask.mask_mod
-    return problem._replace(blocks=blocks, block_queries=rows, block_keys=cols), mask_mod
+    return mask_mod, dict(blocks=blocks, block_queries=rows, block_keys=cols)
 
 
-def _table_of(block_mask: Any, problem: Problem) -> Tensor:
+def _table_of(block_mask: Any, q: Tensor, k: Tensor) -> Tensor:
     from torch.nn.attention.flex_attention import BlockMask  # it imports PyTorch's compiler, which is slow
 
     if not isinstance(block_mask, BlockMask):
         raise TypeError(f"block_mask must come from create_block_mask, not be a {type(block_mask).__name__}")
-    (batch, queries, heads, _), keys = problem.q.shape, problem.k.shape[1]
+    (batch, queries, heads, _), keys = q.shape, k.shape[1]
     rows, cols = (
         -(-length // size) for length, size in zip((queries, keys), block_mask.BLOCK_SIZE, strict=True)
     )
@@ -89,10 +86,10 @@ def _table_of(block_mask: Any, problem: Problem) -> Tensor:
         raise ValueError(
             f"block_mask was made for {tuple(block_mask.shape)}: make it for {(batch, heads, queries, keys)}"
         )
-    if block_mask.kv_indices.device != problem.q.device:
-        raise ValueError(f"block_mask is on {block_mask.kv_indices.device}: move it to {problem.q.device}")
+    if block_mask.kv_indices.device != q.device:
+        raise ValueError(f"block_mask is on {block_mask.kv_indices.device}: move it to {q.device}")
 
-    table = problem.q.new_full((*shape, cols + 1), EMPTY, dtype=torch.int32)  # unused entries go to the last
+    table = q.new_full((*shape, cols + 1), EMPTY, dtype=torch.int32)  # unused entries go to the last
     for kind, counts, columns in (
         (PARTIAL, block_mask.kv_num_blocks, block_mask.kv_indices),
         (FULL, block_mask.full_kv_num_blocks, block_mask.full_kv_indices),

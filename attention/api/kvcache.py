@@ -1,22 +1,19 @@
 """flash-attn 2's function for serving. docs/serving.md has the meaning of each argument."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attention import ops
-from attention.api import checks, repeats
+from attention.api import checks
 from attention.api.options import Options, Window, autocast, with_options
-from attention.autograd import without_gradient
-from attention.plan import decode
-from attention.plan.append import Appender
-from attention.problem import Problem, Rotary, is_banded, key_capacity
+from attention.problem import Lengths, arguments_of, key_capacity
 from fused_softmax.checks import check_tensor
+from fused_softmax.runtime.dispatch import OpCall, call
 
 _MOST_SPLITS = 256
-_NO_GRADIENT = "flash_attn_with_kvcache has no backward: train with flash_attn_func"
+_BY_SEQUENCE = ("cache_seqlens", "cache_batch_idx", "cache_leftpad")
 
 
 def flash_attn_with_kvcache(
@@ -45,112 +42,86 @@ def flash_attn_with_kvcache(
     return_lse: bool = False,
 ) -> Any:
     """Writes k and v into the cache after its `cache_seqlens` tokens, and attends to the result."""
-    options = Options(softmax_scale, causal, window_size, softcap, alibi_slopes, learnable_sink, attn_mask)
-    given = Problem(
-        *(q, k_cache, v_cache, attn_mask, learnable_sink, alibi_slopes),
-        cache_seqlens=_as_tensor(cache_seqlens, q),
-        cache_leftpad=cache_leftpad,
-        cache_batch_idx=cache_batch_idx,
-        block_table=block_table,
+    length = None
+    if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
+        check_tensor("q", q)
+        length = checks.check_count("cache_seqlens", cache_seqlens)
+        cache_seqlens = q.new_full(q.shape[:1], length, dtype=torch.int32)
+    tensors = {
+        "q": q,
+        "k": k_cache,
+        "v": v_cache,
+        "cache_seqlens": cache_seqlens,
+        "cache_batch_idx": cache_batch_idx,
+        "cache_leftpad": cache_leftpad,
+        "block_table": block_table,
+        "attn_mask": attn_mask,
+        "sink": learnable_sink,
+        "alibi_slopes": alibi_slopes,
+        "new_k": k,
+        "new_v": v,
+        "cos": rotary_cos,
+        "sin": rotary_sin,
+    }
+    options = Options(softmax_scale, causal, window_size, softcap)
+    results = call(_validate, tensors, options, length, rotary_interleaved, num_splits)
+    return results if return_softmax_lse or return_lse else results[0]
+
+
+def _validate(
+    options: Options, length: int | None, interleaved: bool, num_splits: int, **given: Any
+) -> OpCall:
+    q, k, v, new_k, new_v, cos, sin = (
+        given.pop(name) for name in ("q", "k", "v", "new_k", "new_v", "cos", "sin")
     )
-    length = None if isinstance(cache_seqlens, Tensor) else cache_seqlens
-    settings = ("kvcache", options[:4], length, rotary_interleaved, num_splits)
-    key, repeat = repeats.look_up(given, settings, (k, v, rotary_cos, rotary_sin))
-    if repeat is None:
-        problem, k, v = _checked(given, k, v, length, options)
-        rotary = _rotary(problem, rotary_cos, rotary_sin, rotary_interleaved)
-        _check_rotary(rotary, problem.q, k)
-        num_splits = checks.check_count("num_splits", num_splits, _MOST_SPLITS)
-        if not repeats.can_remember(key, given, problem):
-            out, lse = _through_ops(problem, k, v, rotary, num_splits)
-            return (out, lse) if return_softmax_lse or return_lse else out
-        append = None if k is None else Appender(problem, k, rotary)
-        repeat = repeats.remember(key, repeats.Repeat(problem, decode.prepare(problem, num_splits), append))
-
-    problem = repeat.problem(given)
-    if k is not None:
-        rotated_q = repeat.append(problem, k, v, _rotary(problem, rotary_cos, rotary_sin, rotary_interleaved))
-        problem = problem if rotary_cos is None else problem._replace(q=rotated_q)
-    out, lse = repeat.attend(problem)
-    return (out, lse) if return_softmax_lse or return_lse else out
-
-
-def _as_tensor(cache_seqlens: Any, q: Tensor) -> Any:
-    if cache_seqlens is None or isinstance(cache_seqlens, Tensor):
-        return cache_seqlens
-    check_tensor("q", q)
-    length = checks.check_count("cache_seqlens", cache_seqlens)
-    return q.new_full(q.shape[:1], length, dtype=torch.int32)
-
-
-def _checked(
-    given: Problem, k: Tensor | None, v: Tensor | None, length: int | None, options: Options
-) -> tuple[Problem, Tensor | None, Tensor | None]:
-    checks.check_heads("k_cache", given.k, given.k)
-    q = autocast(given.q, given.k.dtype)
+    indices = {name: given.pop(name) for name in (*_BY_SEQUENCE, "block_table")}
+    checks.check_heads("k_cache", k, k)
+    q = autocast(q, k.dtype)
     checks.check_heads("q", q, q)
-    checks.check_keys(("k_cache", "v_cache"), given.k, given.v, q)
-    problem = given._replace(q=q)
-    if k is not None and v is not None and given.cache_seqlens is not None:
-        k, v = autocast(k, q.dtype), autocast(v, q.dtype)
-        _check_new_tokens(k, v, problem)
-        problem = problem._replace(appended=k.shape[1])
-    elif k is not None or v is not None:
-        raise ValueError("to append, pass all of k, v and cache_seqlens")
-    return with_options(_with_lengths(problem, length), options), k, v
+    checks.check_keys(("k_cache", "v_cache"), k, v, q)
+    if new_k is not None or new_v is not None:
+        if new_k is None or new_v is None or indices["cache_seqlens"] is None:
+            raise ValueError("to append, pass all of k, v and cache_seqlens")
+        new_k, new_v = autocast(new_k, q.dtype), autocast(new_v, q.dtype)
+        _check_new_tokens(new_k, new_v, q, v)
+    lengths = _lengths(q, k, indices, length, 0 if new_k is None else new_k.shape[1])
+    arguments = arguments_of(with_options(q, k, v, lengths, options, **given))
+    arguments["num_splits"] = checks.check_count("num_splits", num_splits, _MOST_SPLITS)
+    _check_rotary(cos, sin, q, new_k)
+    if new_k is None:
+        return ops.inference, arguments
+    arguments.update(new_k=new_k, new_v=new_v, cos=cos, sin=sin, interleaved=bool(interleaved))
+    return ops.inference_with_append, arguments
 
 
-def _rotary(problem: Problem, cos: Tensor | None, sin: Tensor | None, interleaved: bool) -> Rotary:
-    return Rotary(cos, sin, bool(interleaved), bool(is_banded(problem)))
-
-
-def _through_ops(
-    problem: Problem, k: Tensor | None, v: Tensor | None, rotary: Rotary, num_splits: int
-) -> Sequence[Tensor]:
-    inputs = (k, v, *problem[:5])
-    with torch.no_grad():
-        if k is not None:
-            rotated_q = ops.append(k, v, *rotary, *problem)
-            problem = problem if rotary.cos is None else problem._replace(q=rotated_q)
-        results = ops.cached_attention(num_splits, *problem)
-    return without_gradient(results, inputs, _NO_GRADIENT)
-
-
-def _with_lengths(problem: Problem, length: int | None) -> Problem:
-    q, table = problem.q, problem.block_table
+def _lengths(q: Tensor, k: Tensor, indices: dict[str, Any], length: int | None, appended: int) -> Lengths:
+    """`length` is cache_seqlens, if that was an integer."""
+    table = indices["block_table"]
     if table is not None:
-        checks.check_block_table(table, problem.k, q)
-    name, slots = ("k_cache", problem.k.shape[0]) if table is None else ("block_table", table.shape[0])
-    if slots < (q.shape[0] if problem.cache_batch_idx is None else min(q.shape[0], 1)):
+        checks.check_block_table(table, k, q)
+    name, slots = ("k_cache", k.shape[0]) if table is None else ("block_table", table.shape[0])
+    if slots < (q.shape[0] if indices["cache_batch_idx"] is None else min(q.shape[0], 1)):
         raise ValueError(f"{name} holds {slots} sequences, but q has {q.shape[0]}: enlarge it")
+    capacity = key_capacity(k, table)
+    if length is not None and length + appended > capacity:
+        raise ValueError(f"cache_seqlens is {length} and {appended} are appended: the cache holds {capacity}")
+    for name in _BY_SEQUENCE:
+        if indices[name] is not None:
+            checks.check_indices(name, indices[name], q)
+            checks.check_batch(name, indices[name].shape[0], q.shape[0])
+    return Lengths(q.shape[1], capacity, **indices, appended=appended)
 
-    capacity = key_capacity(problem.k, table)
-    if length is not None and length + problem.appended > capacity:
+
+def _check_new_tokens(k: Tensor, v: Tensor, q: Tensor, v_cache: Tensor) -> None:
+    checks.check_keys(("k", "v"), k, v, q)
+    checks.check_batch("k", k.shape[0], q.shape[0])
+    if v.shape[2:] != v_cache.shape[2:]:
         raise ValueError(
-            f"cache_seqlens is {length} and {problem.appended} are appended: the cache holds {capacity}"
-        )
-    for name, tensor in (
-        ("cache_seqlens", problem.cache_seqlens),
-        ("cache_batch_idx", problem.cache_batch_idx),
-        ("cache_leftpad", problem.cache_leftpad),
-    ):
-        if tensor is not None:
-            checks.check_indices(name, tensor, q)
-            checks.check_batch(name, tensor.shape[0], q.shape[0])
-    return problem._replace(max_seqlen_q=q.shape[1], max_seqlen_k=capacity)
-
-
-def _check_new_tokens(k: Tensor, v: Tensor, problem: Problem) -> None:
-    checks.check_keys(("k", "v"), k, v, problem.q)
-    checks.check_batch("k", k.shape[0], problem.q.shape[0])
-    if v.shape[2:] != problem.v.shape[2:]:
-        raise ValueError(
-            f"v must have the cache's (heads, dim) {tuple(problem.v.shape[2:])}, not {tuple(v.shape[2:])}"
+            f"v must have the cache's (heads, dim) {tuple(v_cache.shape[2:])}, not {tuple(v.shape[2:])}"
         )
 
 
-def _check_rotary(rotary: Rotary, q: Tensor, k: Tensor | None) -> None:
-    cos, sin = rotary.cos, rotary.sin
+def _check_rotary(cos: Tensor | None, sin: Tensor | None, q: Tensor, k: Tensor | None) -> None:
     if cos is None and sin is None:
         return
     if cos is None or sin is None or k is None:

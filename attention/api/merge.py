@@ -31,8 +31,8 @@ def merge_attention_states(
         raise ValueError(f"lses must stack to {wanted}, with heads before tokens, not to {tuple(lses.shape)}")
     check_device("lses", lses, outs.device)
     if outs.dim() == 5:
-        return ops.merge(outs, lses)
-    out, lse = ops.merge(outs[:, None], lses[:, None])
+        return ops.merge(outs=outs, lses=lses)
+    out, lse = ops.merge(outs=outs[:, None], lses=lses[:, None])
     return out.squeeze(0), lse.squeeze(0)
 
 

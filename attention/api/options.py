@@ -1,4 +1,4 @@
-"""The options that the front doors share, and how they become part of a problem."""
+"""What the public functions share: from their arguments to a `Problem`, and from that to an op."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,29 +6,79 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attention import autograd, ops  # noqa: F401 (importing autograd registers the gradients)
+from attention.api import checks
 from attention.api.checks import DTYPES, check_broadcast, check_companion, check_real, check_window
 from attention.mods.tracing import Mod, trace
-from attention.problem import Problem, batch_size
+from attention.problem import Dropout, Lengths, Mask, Problem, Score, arguments_of, batch_size
+from fused_softmax.runtime.dispatch import OpCall, needs_gradient
 
 Window = Sequence[int | None]
 
 
 class Options(NamedTuple):
+    """The arguments that are not tensors, as the caller gave them."""
+
     softmax_scale: float | None = None
     causal: bool = False
     window_size: Window = (-1, -1)
     softcap: float = 0.0
-    alibi_slopes: Tensor | None = None
-    learnable_sink: Tensor | None = None
-    attn_mask: Tensor | None = None
+    dropout_p: float = 0.0
+    deterministic: bool = False
     score_mod: Mod | None = None
     mask_mod: Mod | None = None
+    band: tuple[int, int] | None = None  # a `Mask`'s left and right, in place of causal and window_size
+    names: tuple[str, str, str] = ("q", "k", "v")  # for errors
 
 
-def with_options(problem: Problem, options: Options) -> Problem:
-    q, scale = problem.q, options.softmax_scale
-    batch, heads = batch_size(problem), q.shape[2]
-    slopes, sink, mask = options.alibi_slopes, options.learnable_sink, options.attn_mask
+def op_for(problem: Problem, num_splits: int | None = 0) -> OpCall:
+    """Without gradients, a few queries are decoded in `num_splits`: 0 for any number, None for never."""
+    arguments, mask = arguments_of(problem), problem.mask
+    learned = [
+        x for x in (problem.q, problem.k, problem.v, mask.attn_mask, problem.score.sink) if x is not None
+    ]
+    trains = num_splits is None or problem.dropout.seed is not None or needs_gradient(learned)
+    if trains and problem.lengths.block_table is None:
+        return ops.attention, arguments
+    return ops.inference, {**arguments, "num_splits": num_splits or 0}
+
+
+def attend(problem: Problem, num_splits: int | None = 0) -> tuple[Tensor, ...]:
+    op, arguments = op_for(problem, num_splits)
+    return op(**arguments)
+
+
+def dense_op(options: Options, **tensors: Any) -> OpCall:
+    return op_for(dense_problem(options, **tensors))
+
+
+def dense_problem(
+    options: Options, q: Tensor, k: Tensor, v: Tensor, cache_seqlens: Tensor | None = None, **tensors: Any
+) -> Problem:
+    """For (batch, seq, heads, dim) tensors."""
+    q, k, v, names = autocast(q), autocast(k), autocast(v), options.names
+    checks.check_heads(names[0], q, q)
+    checks.check_keys(names[1:], k, v, q)
+    checks.check_batch(names[1], k.shape[0], q.shape[0])
+    return with_options(
+        q, k, v, Lengths(q.shape[1], k.shape[1], cache_seqlens=cache_seqlens), options, **tensors
+    )
+
+
+def with_options(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: Lengths,
+    options: Options,
+    attn_mask: Tensor | None = None,
+    sink: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    key_mask: Tensor | None = None,
+) -> Problem:
+    """Checks all but q, k, v, `lengths` and `key_mask`."""
+    score_mod, mask_mod, captured = _traced(options.score_mod, options.mask_mod, q.device)
+    batch, heads, slopes, mask = batch_size(q, lengths), q.shape[2], alibi_slopes, attn_mask
     if slopes is not None:
         check_companion("alibi_slopes", slopes, q, DTYPES)
         if slopes.requires_grad and torch.is_grad_enabled():
@@ -41,22 +91,22 @@ def with_options(problem: Problem, options: Options) -> Problem:
         sink = sink.float()
     if mask is not None:
         check_companion("attn_mask", mask, q, (torch.bool, *DTYPES))
-        scores = (batch, heads, problem.max_seqlen_q, problem.max_seqlen_k)
+        scores = (batch, heads, lengths.max_seqlen_q, lengths.max_seqlen_k)
         mask = check_broadcast("attn_mask", mask, scores, "batch, heads, queries, keys")
         if mask.numel() == 0:  # kernels need an element to clamp to
             mask = mask.new_zeros((1, 1, 1, 1))
-    left, right = check_window(options.window_size, options.causal)
-    if options.score_mod is not None or options.mask_mod is not None:
-        problem = problem._replace(**_traced(options.score_mod, options.mask_mod, q.device))
-    return problem._replace(
-        attn_mask=mask,
-        sink=sink,
-        alibi_slopes=slopes,
-        scale=q.shape[3] ** -0.5 if scale is None else check_real("softmax_scale", scale),
-        softcap=check_real("softcap", options.softcap, least=0),
-        left=left,
-        right=right,
+    left, right = options.band or check_window(options.window_size, options.causal)
+    scale = q.shape[3] ** -0.5 if options.softmax_scale is None else options.softmax_scale
+    scale, softcap = check_real("softmax_scale", scale), check_real("softcap", options.softcap, least=0)
+    dropout = Dropout()
+    if (p := check_real("dropout_p", options.dropout_p, 0, 1)) > 0:
+        # PyTorch draws the seed on the device, so checkpointing restores it and a CUDA graph advances it.
+        dropout = Dropout(p, torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=q.device))
+    groups = (
+        Mask(left, right, mask, key_mask, mask_mod),
+        Score(scale, softcap, sink, slopes, score_mod, captured),
     )
+    return Problem(q, k, v, lengths, *groups, dropout, bool(options.deterministic))
 
 
 def with_bias(mask: Tensor, bias: Tensor) -> Tensor:
@@ -64,13 +114,18 @@ def with_bias(mask: Tensor, bias: Tensor) -> Tensor:
     return mask + bias if mask.is_floating_point() else torch.where(mask, bias, -torch.inf)
 
 
-def _traced(score_mod: Mod | None, mask_mod: Mod | None, device: torch.device) -> dict[str, Any]:
+def _traced(
+    score_mod: Mod | None, mask_mod: Mod | None, device: torch.device
+) -> tuple[str, str, list[Tensor]]:
+    """The two mods' programs, and the tensors that they capture."""
+    if score_mod is None and mask_mod is None:
+        return "", "", []
     if torch.compiler.is_compiling():  # as a decorator, this would import the compiler with this module
         return torch.compiler.disable(_traced)(score_mod, mask_mod, device)
     captured: list[Tensor] = []
-    mods = {"score_mod": score_mod, "mask_mod": mask_mod}
-    programs = {name: trace(name, mod, device, captured) for name, mod in mods.items() if mod is not None}
-    return {**programs, "captured": captured}
+    score = "" if score_mod is None else trace("score_mod", score_mod, device, captured)
+    mask = "" if mask_mod is None else trace("mask_mod", mask_mod, device, captured)
+    return score, mask, [torch.atleast_1d(x) for x in captured]
 
 
 def autocast(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -6,10 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from attention.api import calls, checks
-from attention.api.options import Options, with_options
-from attention.problem import Problem
+from attention.api import checks
+from attention.api.options import Options, dense_op
+from attention.problem import UNBOUNDED
 from fused_softmax.checks import check_tensor
+from fused_softmax.runtime.dispatch import call
+from fused_softmax.runtime.spec import Tensors
 
 NAMES = ("query", "key", "value")
 
@@ -25,21 +27,21 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """The same as PyTorch's, on (..., heads, seq, dim) tensors. `is_causal` is aligned at the top left."""
-    problem, leading = heads_first(query, key, value, enable_gqa)
+    tensors, leading = heads_first(query, key, value, enable_gqa)
     queries, keys = query.shape[-2], key.shape[-2]
-    right = queries - keys if is_causal else None
+    right = queries - keys if is_causal else UNBOUNDED
     if type(attn_mask).__name__ == "CausalBias":  # importing the class would import PyTorch's compiler
-        right, attn_mask = _causal_reach(attn_mask, queries, keys, is_causal), None
+        right, attn_mask = _causal_right(attn_mask, queries, keys, is_causal), None
     if attn_mask is not None:
-        attn_mask = _folded_mask(attn_mask, (*leading, queries, keys))
-    problem = with_options(problem, Options(scale, attn_mask=attn_mask))
-    problem = problem if right is None else problem._replace(right=right)
-    out, _ = calls.attend(calls.with_dropout(problem, dropout_p))
+        tensors["attn_mask"] = _folded_mask(attn_mask, (*leading, queries, keys))
+    out = call(dense_op, tensors, Options(scale, dropout_p=dropout_p, band=(UNBOUNDED, right), names=NAMES))[
+        0
+    ]
     return laid_out_like(query, out).view(*leading, queries, value.shape[-1])
 
 
-def heads_first(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Problem, list[int]]:
-    """Also returns the result's dimensions before its last two."""
+def heads_first(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensors, list[int]]:
+    """q, k and v as (batch, seq, heads, dim), and the result's dimensions before its last two."""
     tensors = (query, key, value)
     for name, tensor in zip(NAMES, tensors, strict=True):
         check_tensor(name, tensor)
@@ -58,7 +60,7 @@ def heads_first(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> 
     q, k, v = (
         _folded(x, batch, count).transpose(1, 2) for x, count in ((q, heads), (k, kv_heads), (v, kv_heads))
     )
-    return calls.dense_problem(q, k, v, NAMES), [*batch, heads][max(4 - rank, 0) :]
+    return {"q": q, "k": k, "v": v}, [*batch, heads][max(4 - rank, 0) :]
 
 
 def laid_out_like(query: Tensor, out: Tensor) -> Tensor:
@@ -88,7 +90,7 @@ def _folded_mask(mask: Tensor, scores: tuple[int, ...]) -> Tensor:
     return _folded(mask, mask.shape[:-3] if is_shared else scores[:-3], mask.shape[-3])
 
 
-def _causal_reach(bias: Any, queries: int, keys: int, is_causal: bool) -> int:
+def _causal_right(bias: Any, queries: int, keys: int, is_causal: bool) -> int:
     if is_causal or (bias.seq_len_q, bias.seq_len_kv) != (queries, keys):
         raise ValueError(
             f"attn_mask is a causal bias: make it for ({queries}, {keys}), and leave is_causal out"

@@ -16,6 +16,7 @@ from attention.mods.program import ARITHMETIC, BITWISE, COMPARISONS, INPUTS, REA
 from attention.mods.rewrites import REWRITES
 from fused_softmax.checks import FLOATS, check_dtype, check_tensor
 from fused_softmax.runtime.spec import dtype_name
+from fused_softmax.torch_internals import without_subclass_torch_function
 
 Mod = Callable[..., Any]
 
@@ -65,7 +66,7 @@ class Symbol(Tensor):
             return _recorder_of(args[0], *key).index(args[0], key)
         if func is torch.where and len(args) == 3:  # PyTorch would make a tensor of each number
             return _recorder_of(*args).dispatch(torch.ops.aten.where.self, args, {})
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_torch_function():
             return func(*args, **kwargs or {})
 
     @classmethod

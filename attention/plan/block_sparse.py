@@ -8,16 +8,15 @@ from attention.kernels.specs import CpuSpec, CudaBackward, CudaSpec, HopperBackw
 from attention.problem import EMPTY, FULL, Problem
 
 
-def block_lists_of(problem: Problem, spec: CpuSpec | CudaSpec) -> Tensor | None:
-    """(batch, heads, tiles that stay, 1 + tiles that pass): a count, then each 2 * tile + is_partial.
+def block_lists_of(blocks: Tensor, problem: Problem, spec: CpuSpec | CudaSpec) -> Tensor:
+    """(batch, heads, outer tiles, 1 + inner tiles): a count, then each 2 * tile + is_partial.
 
-    In a GPU's backward keys stay. Heads are then key heads, whose groups' query tiles follow each other.
+    A GPU's backward has keys in its outer loop. Heads are then key heads, and a list has the query tiles of
+    one head of the group after another.
     """
-    if problem.blocks is None:
-        return None
-    flags = torch.stack([problem.blocks != EMPTY, problem.blocks != FULL])
-    flags = _any_in_tile(flags.mT, problem.block_queries, spec.queries, problem.q.shape[1]).mT
-    flags = _any_in_tile(flags, problem.block_keys, spec.keys, problem.k.shape[1])
+    flags = torch.stack([blocks != EMPTY, blocks != FULL])
+    flags = _any_in_tile(flags.mT, problem.mask.block_queries, spec.queries, problem.q.shape[1]).mT
+    flags = _any_in_tile(flags, problem.mask.block_keys, spec.keys, problem.k.shape[1])
     if isinstance(spec, CudaBackward | HopperBackward):
         group = problem.q.shape[2] // problem.k.shape[2]
         flags = flags.expand(-1, -1, max(flags.shape[2], group), -1, -1).unflatten(2, (-1, group))

@@ -16,5 +16,6 @@ def usual_calls(dtype: torch.dtype, dim: int) -> None:
         flash_attn_varlen_func(
             x[0], x[0], x[0], edges, edges, _TOKENS, _TOKENS, causal=causal
         ).sum().backward()
+    flash_attn_func(cache[:, :1], cache, cache)
     for new, splits in ((x, 0), (x[:, :1], 2)):
         flash_attn_with_kvcache(new, cache, cache, new, new, cache_seqlens=0, causal=True, num_splits=splits)

@@ -12,7 +12,7 @@ from attention import reference
 from attention.api.flash import flash_attn_func, flash_attn_varlen_func
 from attention.api.kvcache import flash_attn_with_kvcache
 from attention.kernels.specs import Variant
-from attention.plan import planning
+from attention.plan import tiles
 from fused_softmax.runtime.spec import Spec, dtype_name
 from fused_softmax.runtime.targets import Gpu
 from fused_softmax.tools.case import Case, require_accurate
@@ -40,10 +40,10 @@ class AttentionCase(Case):
 
     @property
     def name(self) -> str:
-        return planning.case_name(self.program, self._variant, (self.dim, self.dim), self.causal)
+        return tiles.case_name(self.program, self._variant, (self.dim, self.dim), self.causal)
 
     def candidates(self, gpu: Gpu) -> dict[str, Spec]:
-        return dict(planning.candidates(self.program, self._variant, (self.dim, self.dim), gpu))
+        return dict(tiles.candidates(self.program, self._variant, (self.dim, self.dim), gpu))
 
     def checked_call(self, device: torch.device, tiny: bool) -> Callable[[], object]:
         """The reference takes the last key head of the last sequence."""
@@ -70,7 +70,7 @@ class AttentionCase(Case):
 
     @property
     def _variant(self) -> Variant:
-        return Variant(dtype_name(self.dtype), planning.TUNED_STORAGE[self.storage])
+        return Variant(dtype_name(self.dtype), tiles.TUNED_STORAGE[self.storage])
 
     def _public_function(self, k: Tensor, last_length: int) -> Callable[..., Tensor]:
         batch, keys = k.shape[:2]

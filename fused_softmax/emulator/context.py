@@ -9,7 +9,7 @@ from typing import Any
 from fused_softmax.emulator.host import HostProgram
 from fused_softmax.emulator.machine import ORDERS, Schedule
 from fused_softmax.runtime.cache import cached_json, digest
-from fused_softmax.runtime.spec import Kernel, Spec
+from fused_softmax.runtime.spec import Kernel, Spec, bind_in_order
 from fused_softmax.runtime.tables import winners_for
 from fused_softmax.runtime.targets import Gpu, cpu_stand_in
 
@@ -19,7 +19,9 @@ class EmulatedGpu(Gpu):
     schedule: Schedule = Schedule()  # noqa: RUF009 (it is frozen)
 
     def load(self, spec: Spec) -> Kernel:
-        return functools.partial(_host_program(spec, self.arch).run, self, self.schedule)
+        host = _host_program(spec, self.arch)
+        names = [parameter["name"] for parameter in host.parameters]
+        return functools.partial(bind_in_order, names, functools.partial(host.run, self, self.schedule))
 
 
 @contextmanager

@@ -13,7 +13,6 @@ from fused_softmax.emulator.driver import check_launch, encode_tensor_map
 from fused_softmax.emulator.errors import EmulationError
 from fused_softmax.emulator.machine import Executable, Geometry, Schedule
 from fused_softmax.emulator.ptx import PtxKernel
-from fused_softmax.runtime.spec import Arguments
 from fused_softmax.runtime.targets import Gpu
 
 Expression = list[Any]  # [operator, dtype, *operands], as written by translate.py
@@ -64,11 +63,10 @@ class HostProgram:
         geometry = _geometry(tags, values, name in self.programmatic)
         return math.prod(geometry.block), kernel.shared_bytes(geometry.dynamic_shared_bytes)
 
-    def run(self, gpu: Gpu, schedule: Schedule, arguments: Arguments) -> None:
-        given = [arguments[parameter["name"]] for parameter in self.parameters]
-        variables = _bind(self.parameters, given)
-        tensors = [parameter["name"] for parameter in self.parameters if "shape" in parameter]
-        regions = [_addresses(arguments[name]) for name in tensors]
+    def run(self, gpu: Gpu, schedule: Schedule, *given: Any) -> None:
+        variables, pairs = _bind(self.parameters, given), zip(self.parameters, given, strict=True)
+        tensors = {parameter["name"]: value for parameter, value in pairs if "shape" in parameter}
+        regions = [_addresses(tensor) for tensor in tensors.values()]
         for name, *operands in self.calls:
             if name == "__tvm_tensormap_create_tiled":
                 variables[operands[0][2]] = encode_tensor_map(
@@ -88,7 +86,7 @@ class HostProgram:
                 raise EmulationError(f"unsupported: the host call {name}")
 
 
-def _bind(parameters: list[dict[str, Any]], given: list[Any]) -> dict[str, Any]:
+def _bind(parameters: list[dict[str, Any]], given: tuple[Any, ...]) -> dict[str, Any]:
     """Reads each variable from the arguments, and checks them against the declared shapes and strides."""
     variables: dict[str, Any] = {}
     claims = []

@@ -12,11 +12,13 @@ _LARGEST_ON_STACK = 256  # elements; larger tiles could overflow a thread's stac
 _LIBRARY = """\
 #include "primitives.h"
 
-static {kernel}
+__attribute__((noinline)) static {kernel}
 
 extern "C" void entry(const Word* words, void* const* addresses, int threads) {{
+  const auto work = [&] {{ {name}({arguments}); }};
+  if (threads == 1) return work();  // starting a team of one takes as long as a small kernel
 #pragma omp parallel num_threads(threads)
-  {name}({arguments});
+  work();
 }}
 """
 

@@ -21,7 +21,7 @@ from fused_softmax.runtime.lowering import (
     parameter_names,
     toolchain,
 )
-from fused_softmax.runtime.spec import Arguments, Spec
+from fused_softmax.runtime.spec import Arguments, Launch, Spec, Tensors, bind_in_order
 
 
 class CudaKernel:
@@ -29,12 +29,18 @@ class CudaKernel:
         key, func = digest(spec.identity(), arch, toolchain(), "cuda"), functools.cache(spec.build)
         self._names = cached_json(key, lambda: parameter_names(func()))
         library = cached_library(key, lambda path: _compile(func(), arch, path))
-        self.module = tilelang.tvm.runtime.load_module(str(library))
+        self._module = tilelang.tvm.runtime.load_module(str(library))
+        self.main = self._module.main
 
-    def __call__(self, arguments: Arguments) -> None:
-        values = [arguments[name] for name in self._names]
-        with torch.cuda.device_of(next(x for x in values if isinstance(x, torch.Tensor))):
-            self.module(*values)
+    def __call__(self, arguments: Arguments) -> Launch:
+        launch = bind_in_order(self._names, self.main, arguments)
+        first = next(name for name in self._names if isinstance(arguments[name], torch.Tensor))
+
+        def on_its_device(tensors: Tensors) -> None:
+            with torch.cuda.device_of(tensors[first]):
+                launch(tensors)
+
+        return on_its_device
 
 
 def _compile(func: Any, arch: str, library: Path) -> None:

@@ -1,20 +1,179 @@
-"""How both packages enter PyTorch's dispatcher, and when a call can do without it."""
+"""From a public function to its plan, through the one cache of plans.
 
-import functools
-import operator
-from collections.abc import Callable
+A *plan* is a function from a dictionary of a call's tensors, to which it may add, to the results. A *planner*
+makes it from the target, the scalar arguments, and meta tensors with the same shapes, strides and alignment.
+"""
+
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
-from torch.autograd import forward_ad, profiler
-from torch.overrides import has_torch_function
+from torch import Tensor, get_num_threads
+
+from fused_softmax.runtime.spec import Tensors, check_declared
+from fused_softmax.runtime.targets import VECTOR_BYTES, cpu_stand_in, target_of
+from fused_softmax.torch_internals import (
+    address_of,
+    direct_apply,
+    is_autocasting,
+    is_in_forward_mode,
+    is_observed,
+)
+
+Plan = Callable[..., Any]
+OpCall = tuple["Op", dict[str, Any]]  # an op and its arguments
+
+_MOST_PLANS = 1024
+plans: dict[Hashable, Plan] = {}
 
 
-def define(
-    name: str, parameters: str, results: int, real: Callable[..., Any], fake: Callable[..., Any]
-) -> Any:
+def call(validate: Callable[..., OpCall], tensors: dict[str, Any], *options: Any) -> Any:
+    """Runs the op that `validate(*options, **tensors)` returns, which must depend on nothing else.
+
+    Validation costs more than a small kernel. So a call goes straight to its plan if it has the metadata of
+    an earlier one, and neither autograd nor anything else in PyTorch needs to see it.
+    """
+    key, given = None, {}
+    if not (is_observed() or is_autocasting() or is_in_forward_mode()):
+        # With the options' types, because True == 1 == 1.0.
+        parts: list[Any] = [validate, options, cpu_stand_in.get(), get_num_threads(), *map(type, options)]
+        for name, x in tensors.items():
+            if x is not None:
+                if not (address := address_of(x)) or (x.requires_grad and torch.is_grad_enabled()):
+                    break
+                given[name] = x
+                parts += name, x.dtype, x.shape, x.stride(), address % VECTOR_BYTES, x.device
+        else:
+            try:
+                plan = plans.get(key := tuple(parts))
+            except TypeError:  # an option is a list
+                plan = None
+            if plan is not None:
+                return plan(given)
+
+    op, arguments = validate(*options, **tensors)
+    if key is not None and _is_constant(options):
+        converted = op.tensors_in(arguments)
+        if converted.keys() == given.keys() and all(converted[name] is given[name] for name in given):
+            _remember(key, op.plan(converted, arguments))
+    return op(**arguments)
+
+
+def plan_for(planner: Callable[..., Plan], tensors: Tensors, **scalars: Any) -> Plan:
+    settings = cpu_stand_in.get(), get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    metadata = [
+        (x.dtype, x.shape, x.stride(), x.data_ptr() % VECTOR_BYTES, x.device) for x in tensors.values()
+    ]
+    key = (planner, settings, *scalars.items(), *tensors, *metadata)
+    if (plan := plans.get(key)) is None:
+        target = target_of(next(iter(tensors.values())).device)
+        plan = _remember(key, planner(target, {name: _as_meta(x) for name, x in tensors.items()}, **scalars))
+    return plan
+
+
+def needs_gradient(tensors: Iterable[Tensor]) -> bool:
+    return torch.is_grad_enabled() and True in [x.requires_grad for x in tensors]
+
+
+def _remember(key: Hashable, plan: Plan) -> Plan:
+    if len(plans) >= _MOST_PLANS:
+        plans.clear()
+    plans[key] = plan
+    return plan
+
+
+def _as_meta(x: Tensor) -> Tensor:
+    """A plan cannot read its values, or keep memory alive. Its `data_ptr` is that of `x` within a vector."""
+    offset = x.data_ptr() % VECTOR_BYTES // x.element_size()
+    return torch.empty(0, dtype=x.dtype, device="meta").as_strided(x.shape, x.stride(), offset)
+
+
+def _is_constant(option: object) -> bool:
+    if isinstance(option, tuple):
+        return all(map(_is_constant, option))
+    return option is None or isinstance(option, int | float | str | torch.dtype)
+
+
+class Op:
+    """A PyTorch custom op that takes its arguments by name. It skips the dispatcher where nothing watches.
+
+    `fake` gives the results' shapes. `no_gradient` is the error for whoever differentiates an op without one.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        parameters: str,
+        planner: Callable[..., Plan],
+        fake: Callable[..., Any],
+        results: int = 1,
+        no_gradient: str = "",
+    ) -> None:
+        self._kinds = {name: kind for kind, name in map(str.split, parameters.split(", "))}
+        self._scalars = [name for name, kind in self._kinds.items() if not kind.startswith("Tensor")]
+        self._lists = [name for name, kind in self._kinds.items() if kind == "Tensor[]"]
+        self._tensors = [name for name in self._kinds if name not in self._scalars + self._lists]
+        self._planner, self._no_gradient = planner, no_gradient
+        self.overload = _define(name, parameters, results, self._run, lambda *row: fake(**self._named(row)))
+        self._recorded = self.overload
+
+    def __call__(self, **arguments: Any) -> Any:
+        tensors = self.tensors_in(arguments)
+        records = needs_gradient(tensors.values())
+        if records and self._no_gradient:
+            with torch.no_grad():
+                results = self(**arguments)
+            return _refusing_gradients(results, tensors, self._no_gradient)
+        if is_observed() or not all(map(address_of, tensors.values())):
+            return self.overload(**arguments)
+        check_declared(self._kinds.keys(), arguments)
+        if records:
+            return self._recorded(*[arguments[name] for name in self._kinds])
+        return self.plan(tensors, arguments)(tensors)
+
+    def tensors_in(self, arguments: dict[str, Any]) -> Tensors:
+        """The arguments that are tensors. Those of a list `name` become `name0`, `name1` and so on."""
+        tensors = {name: arguments[name] for name in self._tensors if arguments[name] is not None}
+        for name in self._lists:
+            tensors.update({f"{name}{number}": x for number, x in enumerate(arguments[name])})
+        return tensors
+
+    def plan(self, tensors: Tensors, arguments: dict[str, Any]) -> Plan:
+        return plan_for(self._planner, tensors, **{name: arguments[name] for name in self._scalars})
+
+    def register_autograd(self, save: Callable[..., None], gradients: Callable[..., Tensors]) -> None:
+        """`save(ctx, inputs, output)` gets the inputs by name, and `gradients(ctx, *grads)` returns them so.
+
+        `ctx.needed` names the inputs that need one.
+        """
+
+        def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            save(ctx, self._named(inputs), output)
+
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            setup(ctx, inputs, output := self._run(*inputs))
+            return output
+
+        def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
+            needs = self._named(ctx.needs_input_grad)
+            ctx.needed = [name for name in self._tensors if needs[name]]
+            lists = {name: [None] * len(needs[name]) for name in self._lists if needs[name] is not False}
+            return tuple(map((gradients(ctx, *grads) | lists).get, self._kinds))
+
+        torch.library.register_autograd(self.overload, backward, setup_context=setup)
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        name = self.overload.name().replace("::", "_")
+        self._recorded = direct_apply(type(name, (torch.autograd.Function,), methods))
+
+    def _named(self, values: Iterable[Any]) -> dict[str, Any]:
+        return dict(zip(self._kinds, values, strict=True))
+
+    def _run(self, *values: Any) -> Any:
+        tensors = self.tensors_in(arguments := self._named(values))
+        return self.plan(tensors, arguments)(tensors)
+
+
+def _define(name: str, parameters: str, results: int, real: Plan, fake: Plan) -> Any:
     """This takes a few microseconds a call less than `torch.library.custom_op`."""
     torch.library.define(f"fused_softmax::{name}", f"({parameters}) -> ({', '.join(['Tensor'] * results)})")
     torch.library.impl(f"fused_softmax::{name}", "default", real)
@@ -22,78 +181,30 @@ def define(
     return getattr(torch.ops.fused_softmax, name).default
 
 
-_USUAL_KEYS = ["BackendSelect", "ADInplaceOrView"]
-_USUAL_KEYS += [f"{role}{device}" for role in ("", "Autograd", "Autocast") for device in ("CPU", "CUDA")]
-_UNUSUAL = ~functools.reduce(
-    operator.or_, (DispatchKeySet(getattr(DispatchKey, key)).raw_repr() for key in _USUAL_KEYS)
-)
-
-
-def is_unobserved(*tensors: Tensor) -> bool:
-    """Whether nothing but autograd cares about a call. Modes, transforms and tracers all show as keys."""
-    if torch.compiler.is_compiling() or profiler._is_profiler_enabled or has_torch_function(tensors):
-        return False
-    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
-    for tensor in tensors:
-        keys |= torch._C._dispatch_keys(tensor).raw_repr()
-    return not keys & _UNUSUAL
-
-
-def is_inference(*values: Any) -> bool:
-    """Whether these are tensors, and nothing cares about a call on them, not even autograd or autocast."""
-    for value in values:
-        if not isinstance(value, Tensor):
-            return False
-    if not is_unobserved(*values) or torch._C._is_any_autocast_enabled() or forward_ad._current_level >= 0:
-        return False
-    return not (torch.is_grad_enabled() and torch._C._any_requires_grad(*values))
-
-
-class Op:
-    """A custom op that skips the dispatcher where it can, since that takes as long as summing a megabyte."""
-
-    def __init__(
-        self, name: str, parameters: str, real: Callable[..., Any], fake: Callable[..., Any], results: int = 1
-    ) -> None:
-        self.overload, self.real = define(name, parameters, results, real, fake), real
-        kinds = (parameter.split()[0] for parameter in parameters.split(", "))
-        self._tensors = [
-            i for i, kind in enumerate(kinds) if kind.startswith("Tensor") and kind != "Tensor[]"
-        ]
-        self._recorded = self.overload
-
-    def __call__(self, *arguments: Any) -> Any:
-        """Takes all the arguments, those with defaults too."""
-        tensors = [arguments[i] for i in self._tensors if arguments[i] is not None]
-        if not is_unobserved(*tensors):
-            return self.overload(*arguments)
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
-            return self._recorded(*arguments)
-        return self.real(*arguments)
-
-    def register_autograd(self, save: Callable[..., None], gradients: Callable[..., Any]) -> None:
-        torch.library.register_autograd(self.overload, gradients, setup_context=save)
-
-        def forward(ctx: Any, *arguments: Any) -> Any:
-            output = self.real(*arguments)
-            save(ctx, arguments, output)
-            return output
-
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
-        function: Any = type(self.overload.name().replace("::", "_"), (torch.autograd.Function,), methods)
-        # Function.apply itself only adds the care for transforms, which never come this way.
-        self._recorded = super(torch.autograd.Function, function).apply  # type: ignore[misc]
-
-
 def _refuse(grad: Tensor, message: str) -> NoReturn:
     raise NotImplementedError(message)
 
 
 # As an op, this raises when a gradient is computed, not when torch.compile merely traces one.
-refuse = define(
-    "refuse",
-    "Tensor grad, str message",
-    1,
-    _refuse,
-    lambda grad, message: grad.new_empty((), dtype=torch.float32),
+refuse = _define(
+    "refuse", "Tensor grad, str message", 1, _refuse, lambda grad, _: grad.new_empty((), dtype=torch.float32)
 )
+
+
+def _refusing_gradients(results: Any, inputs: Tensors, message: str) -> Any:
+    """For results computed under no_grad: makes a gradient of `inputs` an error, and not a silent zero."""
+    anchor = sum(x[None][:0].sum().float() for x in inputs.values() if x.requires_grad)
+    if isinstance(results, Tensor):
+        return _Refusal.apply(results, anchor, message)
+    return tuple(_Refusal.apply(result, anchor, message) for result in results)
+
+
+class _Refusal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, anchor: Tensor, message: str) -> Tensor:
+        ctx.message = message
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
+        return None, refuse(grad, ctx.message), None

@@ -3,13 +3,10 @@
 import functools
 import os
 import threading
-from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from typing import Any
 
-import torch
-
-from fused_softmax.runtime.cpu_loader import CpuKernel
-from fused_softmax.runtime.spec import Arguments, Kernel, Spec
+from fused_softmax.runtime.spec import Kernel, Launch, Spec, Tensors
 from fused_softmax.runtime.targets import Target
 
 _COMPILER_STACK_BYTES = 2**26
@@ -20,39 +17,24 @@ os.register_at_fork(  # a child would inherit that state half changed
 )
 
 
-def run(target: Target, spec: Spec, arguments: Arguments) -> None:
-    """Arguments that the kernel does not declare are ignored."""
-    load(target, spec)(arguments)
+def bind(target: Target, spec: Spec, /, **fixed: Any) -> Launch:
+    """Launches a kernel on tensors whose shapes and strides are the same in every call.
 
-
-class Launcher:
-    """Like `run`, for tensors that have the same shapes and strides in every call."""
-
-    def __init__(self, target: Target, spec: Spec, scalars: Arguments) -> None:
-        self._kernel, self._scalars, self._words = load(target, spec), scalars, b""
-
-    def __call__(self, tensors: Arguments) -> None:
-        kernel = self._kernel
-        if not isinstance(kernel, CpuKernel):
-            return kernel({**self._scalars, **tensors})
-        self._words = self._words or kernel.words({**self._scalars, **tensors})
-        kernel.entry(self._words, kernel.addresses(tensors), self._scalars["threads"])
-
-
-def bind(target: Target, spec: Spec, scalars: Arguments, extents: Mapping[str, int]) -> Callable[..., None]:
-    """For a kernel that sees each tensor as the `extents[name]` elements from its first on.
-
-    What this returns takes the tensors alone, in the order of `extents`, which is also the kernel's.
+    Between them, `fixed` and a call's tensors name exactly the kernel's parameters. A meta tensor in `fixed`
+    gives the shape and strides through which the kernel sees the tensor of that name.
     """
-    kernel = load(target, spec)
-    if isinstance(kernel, CpuKernel):
-        return kernel.bound(scalars)
+    kernel, bound = load(target, spec), None
 
-    def launch(*tensors: torch.Tensor) -> None:
-        pairs = zip(extents.items(), tensors, strict=True)
-        kernel({**scalars, **{name: tensor.as_strided((size,), (1,)) for (name, size), tensor in pairs}})
+    def launch(tensors: Tensors) -> None:
+        nonlocal bound
+        bound = bound or kernel(tensors | fixed)
+        bound(tensors)
 
     return launch
+
+
+def run(target: Target, spec: Spec, arguments: dict[str, Any]) -> None:
+    bind(target, spec)(arguments)
 
 
 @functools.cache

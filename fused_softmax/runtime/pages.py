@@ -1,20 +1,35 @@
-"""Huge pages for large results. Faulting in 4 KiB pages takes longer than a softmax over them."""
+"""Allocates results. Large ones get huge pages: faulting in 4 KiB pages takes longer than a softmax."""
 
 import ctypes
+import math
 import mmap
+from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
-LARGE_BYTES = 2**25  # from here up, malloc maps fresh memory for every tensor
+_LARGE_BYTES = 2**25  # from here up, malloc maps fresh memory for every tensor
 _HUGE_PAGE = 2**21
 
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
-def on_huge_pages(fresh: Tensor) -> Tensor:
-    """For a dense tensor that nothing has written. It is only advice, which the kernel may refuse."""
-    if fresh.nbytes >= LARGE_BYTES and fresh.is_cpu:
+def meta(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def allocator(shape: Sequence[int], dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """Makes empty tensors on the device of its argument."""
+    size = tuple(shape)  # by keyword, PyTorch parses it faster
+    if math.prod(size) * dtype.itemsize < _LARGE_BYTES:
+        return lambda like: like.new_empty(size=size, dtype=dtype)
+    return lambda like: _on_huge_pages(like.new_empty(size=size, dtype=dtype))
+
+
+def _on_huge_pages(fresh: Tensor) -> Tensor:
+    """It is only advice, which the operating system may refuse."""
+    if fresh.is_cpu:
         skipped = -fresh.data_ptr() % _HUGE_PAGE
         _madvise(
             fresh.data_ptr() + skipped,

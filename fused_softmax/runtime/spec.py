@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,7 +12,9 @@ import torch
 from fused_softmax.runtime.cache import digest, digest_files
 
 Arguments = Mapping[str, Any]
-Kernel = Callable[[Arguments], None]
+Tensors = dict[str, torch.Tensor]
+Launch = Callable[[Tensors], None]
+Kernel = Callable[[Arguments], Launch]  # binds a call's arguments, but for its tensors' addresses
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,30 @@ class Prebuilt(Spec):
         from fused_softmax.runtime.lowering import serialize
 
         return digest(serialize(self.func), _package_digest("fused_softmax"))
+
+
+def check_declared(parameters: Set[str], arguments: Arguments) -> None:
+    if arguments.keys() != parameters:
+        undeclared, missing = sorted(arguments.keys() - parameters), sorted(parameters - arguments.keys())
+        raise TypeError(f"the arguments {undeclared} are not declared, and {missing} are missing")
+
+
+def bind_in_order(names: Sequence[str], function: Callable[..., None], arguments: Arguments) -> Launch:
+    """A GPU's `Kernel`, for a host function that takes all its parameters in order, tensors as tensors."""
+    check_declared(set(names), arguments)
+    scalars = [None if isinstance(x := arguments[name], torch.Tensor) else x for name in names]
+    places = [(index, name) for index, name in enumerate(names) if scalars[index] is None]
+    views = [(index, x.shape, x.stride()) for index, name in places if (x := arguments[name]).is_meta]
+
+    def launch(tensors: Tensors) -> None:
+        values: list[Any] = scalars.copy()
+        for index, name in places:
+            values[index] = tensors[name]
+        for index, shape, strides in views:
+            values[index] = values[index].as_strided(shape, strides)
+        function(*values)
+
+    return launch
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
@@ -35,6 +35,7 @@ ARCHITECTURES = {
 @dataclass(frozen=True)
 class Cpu:
     simd: str
+    checks_values: ClassVar[bool] = True  # of index tensors
 
     def __str__(self) -> str:
         return f"the CPU ({self.simd})"
@@ -56,6 +57,7 @@ class Gpu:
     winners: Winners = frozenset()  # of its tuning table
     processors: int = 1  # SMs
     portable: bool = False  # it runs the kernels that any GPU can, and not those of its own architecture
+    checks_values: ClassVar[bool] = False  # that would cost a sync, so kernels clamp indices instead
 
     @classmethod
     def named(cls: type[AnyGpu], arch: str) -> AnyGpu:
@@ -100,12 +102,6 @@ def target_of(device: torch.device) -> Target:
 
 def threads_for(tasks: int) -> int:
     return min(tasks, torch.get_num_threads())
-
-
-def is_aligned(tensor: torch.Tensor) -> bool:
-    """Whether each run along the last dimension starts on a vector boundary."""
-    strides = (stride * tensor.element_size() for stride in tensor.stride()[:-1])
-    return all(step % VECTOR_BYTES == 0 for step in (tensor.data_ptr(), *strides))
 
 
 def supported_simd_levels() -> list[str]:

@@ -32,7 +32,7 @@ def kernels_of(calls: Callable[[], object], target: Target) -> list[Spec]:
 
     def note(_: Target, spec: Spec) -> Kernel:
         specs.append(spec)
-        return lambda arguments: None
+        return lambda arguments: lambda tensors: None
 
     token = cpu_stand_in.set(type("Noting", (type(target),), {"load": note})(**vars(target)))
     try:

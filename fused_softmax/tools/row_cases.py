@@ -10,8 +10,8 @@ from torch import Tensor
 from fused_softmax.reference import PYTORCH
 from fused_softmax.rows.api import functional
 from fused_softmax.rows.plan import cuda as tiling
-from fused_softmax.rows.plan.geometry import geometry_of
-from fused_softmax.rows.plan.planner import Call, Request, result_placement
+from fused_softmax.rows.plan.planner import RowCall
+from fused_softmax.runtime.pages import meta
 from fused_softmax.runtime.spec import Spec, dtype_name
 from fused_softmax.runtime.targets import Gpu
 from fused_softmax.tools.case import Case, require_accurate
@@ -35,15 +35,12 @@ class RowCase(Case):
         return tiling.case_name(self.op, dtype_name(self.dtype), self.cols)
 
     def candidates(self, gpu: Gpu) -> dict[str, Spec]:
-        call = Call(self.op, 1, self.dtype)
-        out = result_placement(call, (_ELEMENTS // self.cols, self.cols))
-        inputs = ("x", "grad") if self.op.endswith("backward") else ("x",)
-        placements = (*(out._replace(name=name) for name in inputs), out)
-        geometry, names = geometry_of(placements, 1, causal=False), dict[Spec, str]()
-        assert geometry
+        x, names = meta([_ELEMENTS // self.cols, self.cols], self.dtype), dict[Spec, str]()
+        tensors = {"x": x, "grad": x} if self.op.endswith("backward") else {"x": x}
         for name in tiling.PREFERENCES:
-            request = Request(call, placements, gpu.preferring(self.name, name))
-            names.setdefault(request.tiling(geometry).kernel, name)
+            call = RowCall(gpu.preferring(self.name, name), tensors, self.op, 1, self.dtype)
+            assert call.geometry
+            names.setdefault(call.tiling(call.geometry)[0].kernel, name)
         return {name: spec for spec, name in names.items()}
 
     def checked_call(self, device: torch.device, tiny: bool) -> Callable[[], object]:

@@ -4,9 +4,19 @@ import torch
 import torch.nn.functional as F
 
 from attention import flash_attn_func, flash_attn_varlen_func, reference
+from attention.plan import planner_for
+from attention.problem import Lengths, Problem, arguments_of
+from fused_softmax.runtime.pages import meta
 from tests.support import INF, assert_accurate
 
 LEARNED = ("attn_mask", "learnable_sink")
+
+
+def planner(target, q_shape, k_shape, dtype):
+    """For a plain call with these shapes."""
+    q, k = meta(q_shape, dtype), meta(k_shape, dtype)
+    scalars = arguments_of(Problem(q, k, k, Lengths(q_shape[1], k_shape[1])))
+    return planner_for(target)(target, {"q": q, "k": k, "v": k}, scalars)
 
 
 def inputs(backend, queries, keys, dim=64, heads=2, kv_heads=2, batch=1, dtype=None):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from attention import flash_attn_func
-from attention.plan import planning
+from attention.plan.cpu import CpuPlanner
 from fused_softmax import emulate
 from fused_softmax.runtime import launching
 from tests.attention.problems import (
@@ -70,7 +70,7 @@ def test_random_problems(backend, dtype):
 
 @on("cpu")
 def test_the_bfloat16_dot_product_path_on_any_processor(backend):
-    with mock.patch.object(planning, "_pairs", return_value=True):
+    with mock.patch.object(CpuPlanner, "has_dot_products", return_value=True):
         check_random_problems(backend, torch.bfloat16)
 
 
@@ -95,7 +95,9 @@ def test_deterministic_gradients_do_not_depend_on_the_order_of_blocks(arch, mask
     launched, load = [], launching.load
 
     def watching(target, spec):
-        return lambda arguments: launched.append(arguments) or load(target, spec)(arguments)
+        return lambda arguments: (
+            lambda tensors: launched.append(tensors) or load(target, spec)(arguments)(tensors)
+        )
 
     def sums(schedule, **options):
         """Before they are rounded to bfloat16, which would hide most differences."""

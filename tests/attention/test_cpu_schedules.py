@@ -6,11 +6,10 @@ import pytest
 import torch
 
 from attention import flash_attn_with_kvcache, reference
-from attention.kernels.specs import Variant
-from attention.plan import planning
+from attention.plan import cpu
 from benchmarks import scaling
 from fused_softmax.runtime.targets import native_cpu
-from tests.attention.problems import check_with_gradients, inputs
+from tests.attention.problems import check_with_gradients, inputs, planner
 from tests.support import SIMD_LEVELS, assert_accurate, on, usually
 
 
@@ -18,7 +17,7 @@ from tests.support import SIMD_LEVELS, assert_accurate, on, usually
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @usually("avx512_bf16|float32-avx2")
 def test_a_decode_task_that_takes_several_key_heads(backend, dtype):
-    rng, abreast = random.Random(0), set()
+    rng, heads_per_task = random.Random(0), set()
     for _ in range(30):
         kv_heads, group, queries = (
             rng.choice([1, 2, 6, 8]),
@@ -31,10 +30,9 @@ def test_a_decode_task_that_takes_several_key_heads(backend, dtype):
             reference.attention(q, k, v, causal=True, dtype=to)[0] for to in (torch.float64, dtype)
         )
         assert_accurate(flash_attn_with_kvcache(q, k, v, causal=True), exact, plain)
-        shape = planning.DecodeShape(2, queries, kv_heads * group, kv_heads, keys, 2 * dim)
-        spec = planning.decode(Variant("float32"), (dim, dim), native_cpu())
-        abreast.add(planning.decode_grid(shape, 0, spec, native_cpu())[0] // (group * queries))
-    assert len(abreast) > 3
+        planned = planner(native_cpu(), q.shape, k.shape, dtype)
+        heads_per_task.add(planned.decode_grid(planned.spec("decode"), 0)[0] // (group * queries))
+    assert len(heads_per_task) > 3
 
 
 @on("cpu")
@@ -43,10 +41,10 @@ def test_a_decode_task_that_takes_several_key_heads(backend, dtype):
     "options", [{}, {"causal": True}, {"window_size": (70, 9), "learnable_sink": torch.ones(2)}]
 )
 @usually("options0|options1-torch.float32")
-def test_a_backward_that_takes_the_keys_in_stretches(backend, monkeypatch, dtype, options):
-    monkeypatch.setattr(planning, "_splits_to_balance", lambda tasks, threads: 3)
-    monkeypatch.setattr(planning, "_FEWEST_AT_ONCE", 56)
-    assert planning.keys_at_once(333, 3) == 56
+def test_a_backward_that_takes_the_keys_in_chunks(backend, monkeypatch, dtype, options):
+    monkeypatch.setattr(cpu, "_splits_to_balance", lambda tasks, threads: 3)
+    monkeypatch.setattr(cpu, "_FEWEST_AT_ONCE", 56)
+    assert cpu.keys_at_once(333, 3) == 56
     mask = {"attn_mask": backend.randn(1, 1, 1, 333, dtype=dtype)} if not options else {}
     check_with_gradients(*inputs(backend, 300, 333, 40, kv_heads=1, dtype=dtype), **options, **mask)
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from attention import MultiheadAttention
-from attention.plan import forward
+from fused_softmax.runtime import launching
 from tests.support import INF, ONE_GPU, assert_accurate, on, usually
 
 
@@ -81,8 +81,14 @@ def test_our_kernel_runs_inside_an_encoder(monkeypatch, training, padded):
     ours = pickle.loads(pickle.dumps(nn.TransformerEncoder(layer, 2))).train(training)
     ours.load_state_dict(theirs.state_dict())
 
-    launches, run = [], forward.Forward.__call__
-    monkeypatch.setattr(forward.Forward, "__call__", lambda *arguments: launches.append(1) or run(*arguments))
+    launches, load = [], launching.load
+
+    def counting(target, spec):
+        return lambda arguments: (
+            lambda tensors: launches.append(spec) or load(target, spec)(arguments)(tensors)
+        )
+
+    monkeypatch.setattr(launching, "load", counting)
     x, padding = torch.randn(3, 40, 128), torch.arange(40) >= torch.tensor([[40], [3], [25]])
     with torch.set_grad_enabled(training):
         torch.testing.assert_close(*(model(x, None, padding if padded else None) for model in (ours, theirs)))

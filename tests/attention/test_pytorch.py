@@ -10,8 +10,9 @@ from attention import (
     merge_attention_states,
     ops,
 )
-from attention.problem import Problem, Rotary
+from attention.problem import Lengths, Mask, Problem, Score, arguments_of
 from tests.attention.problems import boundaries
+from tests.support import opcheck
 
 
 @pytest.fixture(autouse=True)
@@ -27,22 +28,25 @@ def compiled(function, backend="aot_eager"):
 
 def problem(requires_grad=False):
     shapes = (2, 5, 4, 32), (2, 9, 2, 32), (2, 9, 2, 16), (1, 4, 5, 9), (4,)
-    tensors = (torch.randn(shape, requires_grad=requires_grad) for shape in shapes)
-    return Problem(*tensors, max_seqlen_q=5, max_seqlen_k=9, scale=0.1, left=3)
+    q, k, v, bias, sink = (torch.randn(shape, requires_grad=requires_grad) for shape in shapes)
+    return arguments_of(Problem(q, k, v, Lengths(5, 9), Mask(left=3, attn_mask=bias), Score(0.1, sink=sink)))
 
 
 def test_opcheck_of_training():
-    torch.library.opcheck(ops.attention.overload, tuple(problem(requires_grad=True)))
-    saved = ops.attention(*problem())
-    torch.library.opcheck(ops.attention_backward, (*saved[:2], "dmask", *saved, *problem()))
-    torch.library.opcheck(ops.merge, tuple(torch.stack([x, x / 2]).requires_grad_() for x in saved[:2]))
+    opcheck(ops.attention, **problem(requires_grad=True))
+    saved = dict(zip(ops.RESULTS, ops.attention(**problem()), strict=True))
+    upstream = {"dout": saved["out"], "dlse": saved["lse"]}
+    opcheck(ops.attention_backward, **problem(), **saved, **upstream, record="dmask", has_all_keys=True)
+    outs, lses = (torch.stack([x, x / 2]).requires_grad_() for x in upstream.values())
+    opcheck(ops.merge, outs=outs, lses=lses)
 
 
-@pytest.mark.parametrize("rotary", [Rotary(), Rotary(*torch.ones(2, 9, 4))], ids=["plain", "rotary"])
-def test_opcheck_of_serving(rotary):
-    cached = problem()._replace(cache_seqlens=torch.tensor([0, 4], dtype=torch.int32), appended=1)
-    torch.library.opcheck(ops.append.overload, (cached.k[:, :1] + 1, cached.v[:, :1] + 1, *rotary, *cached))
-    torch.library.opcheck(ops.cached_attention.overload, (2, *cached))
+@pytest.mark.parametrize("angles", [None, torch.ones(9, 4)], ids=["plain", "rotary"])
+def test_opcheck_of_serving(angles):
+    cached = problem() | {"cache_seqlens": torch.tensor([0, 4], dtype=torch.int32), "appended": 1}
+    new = {"new_k": cached["k"][:, :1] + 1, "new_v": cached["v"][:, :1] + 1, "cos": angles, "sin": angles}
+    opcheck(ops.inference_with_append, **cached, **new, interleaved=True, num_splits=2)
+    opcheck(ops.inference, **cached, num_splits=2)
 
 
 def assert_trains_alike(function, calls):

@@ -68,9 +68,9 @@ def work_and_memory(rank, ranks):
     )
     with mock.patch.object(ops, "attention", wraps=ops.attention) as calls, hooks:
         ring_attention(x, x, x, causal=True)
-    assert [call.args[0].shape[1] * call.args[1].shape[1] for call in calls.call_args_list] == [32 * 32] * (
-        2 * ranks + 1
-    )
+    assert [call.kwargs["q"].shape[1] * call.kwargs["k"].shape[1] for call in calls.call_args_list] == [
+        32 * 32
+    ] * (2 * ranks + 1)
     assert sum(tensor.numel() for tensor in saved) < 4.1 * x.numel()
 
 

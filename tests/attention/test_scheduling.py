@@ -3,18 +3,18 @@
 import math
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
 
 from attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from attention.kernels import specs
-from attention.kernels.specs import Variant
-from attention.plan import planning
+from attention.plan import sm80, sm90
 from fused_softmax.emulator import host
 from fused_softmax.runtime import launching
 from fused_softmax.runtime.targets import Gpu, target_of
-from tests.attention.problems import boundaries, check_with_gradients, inputs, int32
+from tests.attention.problems import boundaries, check_with_gradients, inputs, int32, planner
 from tests.support import Backend, usually
 
 HOPPER = Backend("sm_90a")
@@ -47,16 +47,17 @@ def test_overlapping_sequences_cannot_overflow_the_schedule():
 
 @pytest.mark.parametrize("packed", [False, True])
 @usually("sm_80-False|sm_90a")
-def test_heads_in_unequal_sections(gpu, monkeypatch, packed):
-    monkeypatch.setattr(planning, "l2_swizzle", lambda heads, _: 2)
+def test_heads_in_unequal_swizzle_groups(gpu, monkeypatch, packed):
+    for module in (sm80, sm90):
+        monkeypatch.setattr(module, "l2_swizzle", lambda heads, _: 2)
     lengths = [(200, 200)] if packed else None
     check_with_gradients(*inputs(gpu, 200, 200, heads=3, kv_heads=3), lengths=lengths, causal=True)
 
 
-def test_sections_are_equal_and_fit_the_l2():
-    assert planning.l2_swizzle(32, 2**22) == 8
-    assert planning.l2_swizzle(9, 2**22) == 5
-    assert (planning.l2_swizzle(3, 1), planning.l2_swizzle(3, 2**30)) == (3, 1)
+def test_swizzle_groups_are_equal_and_fit_the_l2():
+    assert sm80.l2_swizzle(32, 2**22) == 8
+    assert sm80.l2_swizzle(9, 2**22) == 5
+    assert (sm80.l2_swizzle(3, 1), sm80.l2_swizzle(3, 2**30)) == (3, 1)
 
 
 @pytest.mark.parametrize("sms", [78, 114, 132])
@@ -66,9 +67,8 @@ def test_sections_are_equal_and_fit_the_l2():
 )
 def test_decode_keeps_every_sm_loading(batch, kv_heads, keys, dim, sms):
     gpu = Gpu("sm_90a", 227 * 1024, 16, processors=sms)
-    spec = planning.decode(Variant("bfloat16"), (dim, dim), gpu)
-    shape = planning.DecodeShape(batch, 1, 4 * kv_heads, kv_heads, keys, 2 * dim)
-    splits = planning.decode_grid(shape, 0, spec, gpu)[1]
+    planned = planner(gpu, (batch, 1, 4 * kv_heads, dim), (batch, keys, kv_heads, dim), torch.bfloat16)
+    splits = planned.decode_grid(spec := planned.spec("decode"), 0)[1]
     tasks = batch * kv_heads * splits
     assert tasks / (sms * math.ceil(tasks / sms)) >= 0.85 and (splits == 1 or batch < 256)
     assert (spec.stages - 1) * spec.keys * 2 * dim * 2 >= 96 * 1024  # in flight while one stage is in use
@@ -80,12 +80,12 @@ def traffic(monkeypatch):
     moved, load = {}, launching.load
 
     def counting(target, spec):
-        def kernel(arguments):
+        def launch(arguments, tensors):
             host.traffic.clear()
-            load(target, spec)(arguments)
+            load(target, spec)(arguments)(tensors)
             moved.setdefault(type(spec), Counter()).update(host.traffic)
 
-        return kernel
+        return lambda arguments: partial(launch, arguments)
 
     monkeypatch.setattr(launching, "load", counting)
     return moved

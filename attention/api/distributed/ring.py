@@ -9,10 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from attention import ops
-from attention.api import calls
 from attention.api.distributed.shards import Exchange, Piece, Reshard, Sharding, contiguous, length_of, zigzag
-from attention.api.options import Options, Window, with_options
-from attention.problem import UNBOUNDED, Problem, shift_scale
+from attention.api.options import Options, Window, dense_problem
+from attention.problem import UNBOUNDED, Lengths, Problem, arguments_of, shift_scale
 from fused_softmax.checks import check_choice
 
 
@@ -38,15 +37,12 @@ def ring_attention(
     if not dist.is_initialized() or dist.get_rank(group) < 0:
         raise RuntimeError("this process is not in group: call torch.distributed.init_process_group first")
     check_choice("layout", layout, ("contiguous", "zigzag"))
-    problem = with_options(calls.dense_problem(q, k, v), Options(softmax_scale, causal, window_size, softcap))
-    problem = problem._replace(deterministic=bool(deterministic), has_all_keys=False)
+    options = Options(softmax_scale, causal, window_size, softcap, deterministic=deterministic)
+    problem = dense_problem(options, q, k, v)
     given = balanced = _sharding_of(problem, layout, group)
-    tensors = problem[:3]
-    if (
-        layout == "contiguous"
-        and (problem.left == UNBOUNDED) != (problem.right == UNBOUNDED)
-        and len(given) > 1
-    ):
+    tensors: tuple[Tensor, ...] = problem.q, problem.k, problem.v
+    is_one_sided = (problem.mask.left == UNBOUNDED) != (problem.mask.right == UNBOUNDED)
+    if layout == "contiguous" and is_one_sided and len(given) > 1:
         balanced = zigzag(sum(map(length_of, given)), len(given))
         tensors = tuple(Reshard.apply(x, given, balanced, group) for x in tensors)
     ring = _Ring(problem._replace(q=q.new_empty(0), k=k.new_empty(0), v=v.new_empty(0)), balanced, group)
@@ -59,8 +55,8 @@ def ring_attention(
 
 def _sharding_of(problem: Problem, layout: str, group: Any) -> Sharding:
     """Every rank sees the same sizes, so all refuse together and none is left waiting."""
-    q, k, v = problem[:3]
-    shared = [len(q), *q.shape[2:], *v.shape[2:], torch.finfo(q.dtype).eps, problem.left, problem.right]
+    q, k, v, mask = problem.q, problem.k, problem.v, problem.mask
+    shared = [len(q), *q.shape[2:], *v.shape[2:], torch.finfo(q.dtype).eps, mask.left, mask.right]
     own = q.new_tensor([q.shape[1], k.shape[1], *shared, layout == "zigzag"], dtype=torch.float64)
     gathered = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
     dist.all_gather(gathered, own, group)
@@ -106,26 +102,17 @@ class _Ring:
         receives = [((rank - 1) % ranks, x.new_empty(len(x), length, *x.shape[2:])) for x in tensors]
         return Exchange(self.group, sends, receives)
 
-    def problems(self, owner: int, q: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[Piece, Piece, Problem]]:
-        """One for each of our pieces and each of `owner`'s that it sees."""
+    def problems(self, owner: int, q: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[Piece, Piece, Any]]:
+        """An op's arguments for each of our pieces and each of `owner`'s that it sees."""
+        mask = self.options.mask
         for queries in self.sharding[dist.get_rank(self.group)]:
             for keys in self.sharding[owner]:
                 lead = queries.start + queries.length - keys.start - keys.length
-                left, right = (
-                    min(self.options.left - lead, UNBOUNDED),
-                    min(self.options.right + lead, UNBOUNDED),
-                )
+                left, right = min(mask.left - lead, UNBOUNDED), min(mask.right + lead, UNBOUNDED)
                 if queries.length and keys.length and left > -queries.length and right > -keys.length:
-                    problem = self.options._replace(
-                        q=queries.of(q),
-                        k=keys.of(k),
-                        v=keys.of(v),
-                        left=left,
-                        right=right,
-                        max_seqlen_q=queries.length,
-                        max_seqlen_k=keys.length,
-                    )
-                    yield queries, keys, problem
+                    problem = self.options._replace(lengths=Lengths(queries.length, keys.length))
+                    own = dict(q=queries.of(q), k=keys.of(k), v=keys.of(v), left=left, right=right)
+                    yield queries, keys, arguments_of(problem) | own
 
 
 class _RingAttention(torch.autograd.Function):
@@ -136,8 +123,8 @@ class _RingAttention(torch.autograd.Function):
         for owner, *passing in ring.turns(k, v):
             for queries, _, problem in ring.problems(owner, q, *passing):
                 so_far = queries.of(out), queries.of(lse, 2)
-                parts = zip(so_far, ops.attention(*problem), strict=False)
-                for total, merged in zip(so_far, ops.merge(*map(torch.stack, parts)), strict=True):
+                outs, lses = map(torch.stack, zip(so_far, ops.attention(**problem), strict=False))
+                for total, merged in zip(so_far, ops.merge(outs=outs, lses=lses), strict=True):
                     total.copy_(merged)
         out, ctx.ring = out.to(q.dtype), ring
         ctx.save_for_backward(q, k, v, out, lse)
@@ -149,16 +136,15 @@ class _RingAttention(torch.autograd.Function):
         """A shard's gradients follow it round the ring, a turn behind, and so arrive back at its owner."""
         (q, k, v, out, lse), ring = ctx.saved_tensors, ctx.ring
         shift = lse.nan_to_num(torch.nan, neginf=0) / shift_scale(ring.options)
-        per_query = (dlse, lse, shift, (lse != -torch.inf).float())
+        per_query = dict(dlse=dlse, lse=lse, shift=shift, normaliser=(lse != -torch.inf).float())
         dq = torch.zeros_like(q, dtype=torch.float32)
         exchange: Exchange | None = None
         for owner, *passing in ring.turns(k, v):
             sums = [x.new_zeros(x.shape, dtype=torch.float32) for x in passing]
             for queries, keys, problem in ring.problems(owner, q, *passing):
-                own_dlse, *totals = (queries.of(x, 2).contiguous() for x in per_query)
-                grads = ops.attention_backward(
-                    queries.of(dout), own_dlse, "", queries.of(out), *totals, *problem
-                )
+                own = {name: queries.of(x, 2).contiguous() for name, x in per_query.items()}
+                own |= dict(out=queries.of(out), dout=queries.of(dout))
+                grads = ops.attention_backward(**problem, **own, record="", has_all_keys=False)
                 for total, grad in zip((queries.of(dq), *map(keys.of, sums)), grads, strict=False):
                     total += grad
             if exchange:

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_map_only
 
 from attention.problem import UNBOUNDED
 from attention.reference import ahead_of_diagonal, in_band
+from fused_softmax.torch_internals import no_torch_function
 
 
 class Reach(NamedTuple):
@@ -61,7 +62,7 @@ class BandMask(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"BandMask({tuple(self.shape)}, {self.reach})"
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

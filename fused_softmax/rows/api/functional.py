@@ -1,9 +1,5 @@
 """The public functions. They validate, and leave the rest to the custom ops."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -20,9 +16,8 @@ from fused_softmax.checks import (
     check_tensor,
 )
 from fused_softmax.rows import ops
-from fused_softmax.rows.plan.planner import Call, describe, prepare
 from fused_softmax.rows.specs import REDUCTIONS
-from fused_softmax.runtime.dispatch import is_inference
+from fused_softmax.runtime.dispatch import OpCall, call
 
 SCANS = ("sum", "prod")
 
@@ -46,7 +41,7 @@ def softmax(
     With `dtype`, `x` is converted to it first. True in `mask` keeps. `causal` masks the last two dimensions,
     aligned at the bottom right. With `mask`, `bias` or `causal`, a row that is left empty is 0.
     """
-    return _softmax(x, dim, dtype, False, scale, mask, bias, causal)
+    return call(_softmax, {"x": x, "mask": mask, "bias": bias}, "softmax", dim, dtype, scale, causal)
 
 
 def log_softmax(
@@ -60,7 +55,7 @@ def log_softmax(
     causal: bool = False,
 ) -> Tensor:
     """The logarithm of `softmax`, accurate also where that is too small to hold."""
-    return _softmax(x, dim, dtype, True, scale, mask, bias, causal)
+    return call(_softmax, {"x": x, "mask": mask, "bias": bias}, "log_softmax", dim, dtype, scale, causal)
 
 
 def logsumexp(x: Tensor, dim: int = -1, keepdim: bool = False) -> Tensor:
@@ -76,19 +71,12 @@ def reduce(x: Tensor, op: str, dim: int = -1, *, keepdim: bool = False, correcti
 
     var and std divide by the length minus `correction`.
     """
-    if type(dim) is int and type(op) is str and is_inference(x):
-        return _prepared_reduction(op, dim, keepdim, correction, describe(x))(x)
-    check_floats("x", x)
-    check_choice("op", op, REDUCTIONS)
-    dim = _check_reduction(op, x.shape, dim, keepdim, correction)
-    return ops.reduce(x, op, dim, keepdim, correction, reduced_dtype(op, _result_dtype(x, op)))
+    return call(_reduce, {"x": x}, op, dim, keepdim, correction)
 
 
 def scan(x: Tensor, op: str, dim: int = -1) -> Tensor:
     """The inclusive running "sum" or "prod": `torch.cumsum` or `torch.cumprod`."""
-    check_floats("x", x)
-    check_choice("op", op, SCANS)
-    return ops.scan(x, op, check_dim(dim, x.dim()), _result_dtype(x, f"cum{op}"))
+    return call(_scan, {"x": x}, op, dim)
 
 
 def check_reducible(op: str, shape: tuple[int, ...], dim: int) -> None:
@@ -102,49 +90,34 @@ def reduced_dtype(op: str, dtype: torch.dtype) -> torch.dtype:
     return torch.int64 if op in ("argmax", "argmin") else dtype
 
 
-def _check_reduction(op: str, shape: tuple[int, ...], dim: int, keepdim: bool, correction: float) -> int:
+def _reduce(op: str, dim: int, keepdim: bool, correction: float, x: Tensor) -> OpCall:
+    check_floats("x", x)
+    check_choice("op", op, REDUCTIONS)
     check_flag("keepdim", keepdim)
     check_number("correction", correction)
     if op not in ("var", "std") and correction != 1:
         raise ValueError(f"correction applies to var and std: leave it out for {op}")
-    dim = check_dim(dim, len(shape))
-    check_reducible(op, shape, dim)
-    return dim
+    dim, dtype = check_dim(dim, x.dim()), reduced_dtype(op, _result_dtype(x, op))
+    check_reducible(op, x.shape, dim)
+    return ops.reduce, dict(x=x, op=op, dim=dim, dtype=dtype, keepdim=keepdim, correction=correction)
 
 
-@functools.lru_cache(maxsize=1024, typed=True)
-def _prepared_reduction(
-    op: str, dim: int, keepdim: bool, correction: float, x: tuple[Any, ...]
-) -> Callable[..., Tensor]:
-    """A sum is so quick that even the checks count."""
-    dtype, shape, *_ = x
-    check_dtype("x", dtype, FLOATS)
-    check_choice("op", op, REDUCTIONS)
-    dim, scalars = _check_reduction(op, shape, dim, keepdim, correction), ops.correction_for(op, correction)
-    return prepare(Call(op, dim, reduced_dtype(op, dtype), scalars, keepdim=keepdim), ("x",), x)
-
-
-@functools.lru_cache(maxsize=1024)
-def _prepared_softmax(log: bool, dim: int, scale: float, x: tuple[Any, ...]) -> Callable[..., Tensor]:
-    dtype, shape, *_ = x
-    check_dtype("x", dtype, FLOATS)
-    op, dim = "log_softmax" if log else "softmax", check_dim(dim, len(shape))
-    return prepare(Call(op, dim, dtype, ops.scaled(scale)), ("x",), x)
+def _scan(op: str, dim: int, x: Tensor) -> OpCall:
+    check_floats("x", x)
+    check_choice("op", op, SCANS)
+    return ops.scan, dict(x=x, op=f"cum{op}", dim=check_dim(dim, x.dim()), dtype=_result_dtype(x, f"cum{op}"))
 
 
 def _softmax(
-    x: Tensor,
+    op: str,
     dim: int,
     dtype: torch.dtype | None,
-    log: bool,
     scale: float,
+    causal: bool,
+    x: Tensor,
     mask: Tensor | None,
     bias: Tensor | None,
-    causal: bool,
-) -> Tensor:
-    is_plain = dtype is None and mask is None and bias is None and causal is False and type(scale) is float
-    if is_plain and type(dim) is int and is_inference(x):
-        return _prepared_softmax(log, dim, scale, describe(x))(x)
+) -> OpCall:
     check_tensor("x", x)
     if dtype is None:
         check_dtype("x", x.dtype, FLOATS)
@@ -163,8 +136,10 @@ def _softmax(
     if bias is not None:
         _check_broadcasts("bias", bias, x)
         check_dtype("bias", bias.dtype, FLOATS)
-    x = x if x.dtype in FLOATS else x.to(dtype)
-    return ops.softmax(x, check_dim(dim, x.dim()), dtype, log, scale, mask, bias, causal)
+    x, dim = x if x.dtype in FLOATS else x.to(dtype), check_dim(dim, x.dim())
+    return ops.softmax, dict(
+        x=x, op=op, dim=dim, dtype=dtype, mask=mask, bias=bias, scale=scale, causal=causal
+    )
 
 
 def _check_broadcasts(name: str, value: Tensor, x: Tensor) -> None:

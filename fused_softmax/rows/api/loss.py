@@ -6,6 +6,7 @@ from torch import Tensor
 import fused_softmax.rows.autograd  # noqa: F401
 from fused_softmax.checks import check_choice, check_device, check_floats, check_number, check_tensor
 from fused_softmax.rows import ops
+from fused_softmax.runtime.dispatch import OpCall, call
 
 _INDICES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -23,8 +24,24 @@ def cross_entropy(
 
     `logits` is (classes,), (batch, classes) or (batch, classes, ...), and `target` the same without classes.
     """
-    check_floats("logits", logits)
-    check_target(target, logits)
+    tensors = {"x": logits, "target": target, "weight": weight}
+    return call(_cross_entropy, tensors, ignore_index, reduction, label_smoothing)[0]
+
+
+def class_dim(rank: int) -> int:
+    return min(rank - 1, 1)
+
+
+def _cross_entropy(
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+) -> OpCall:
+    check_floats("logits", x)
+    check_target(target, x)
     check_choice("reduction", reduction, ("mean", "sum", "none"))
     check_number("label_smoothing", label_smoothing)
     if not 0 <= label_smoothing <= 1:
@@ -32,11 +49,13 @@ def cross_entropy(
     if not isinstance(ignore_index, int):
         raise TypeError(f"ignore_index must be an integer, not {ignore_index!r}")
     if weight is not None:
-        _check_weight(weight, logits)
-    autocasts = torch.is_autocast_enabled("cuda" if logits.is_cuda else "cpu")
-    dtype = torch.promote_types(logits.dtype, torch.float32) if autocasts else logits.dtype
-    options = (ignore_index, label_smoothing, reduction, dtype)
-    return ops.cross_entropy(logits, target.long(), weight, *options)[0]
+        _check_weight(weight, x)
+    autocasts = torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
+    dtype = torch.promote_types(x.dtype, torch.float32) if autocasts else x.dtype
+    options = dict(ignore_index=ignore_index, smoothing=label_smoothing, reduction=reduction, dtype=dtype)
+    return ops.cross_entropy, dict(
+        x=x, target=target.long(), weight=weight, dim=class_dim(x.dim()), **options
+    )
 
 
 def check_target(target: Tensor, logits: Tensor) -> None:
@@ -50,7 +69,7 @@ def check_target(target: Tensor, logits: Tensor) -> None:
             "-(target * log_softmax(logits, 1)).sum(1)"
         )
     expected = list(logits.shape)
-    del expected[ops.class_dim(logits.dim())]
+    del expected[class_dim(logits.dim())]
     if list(target.shape) != expected:
         raise ValueError(
             f"target is {tuple(target.shape)}, but logits of {tuple(logits.shape)} need {tuple(expected)}: "
@@ -61,7 +80,7 @@ def check_target(target: Tensor, logits: Tensor) -> None:
 def _check_weight(weight: Tensor, logits: Tensor) -> None:
     check_floats("weight", weight)
     check_device("weight", weight, logits.device)
-    classes = logits.shape[ops.class_dim(logits.dim())]
+    classes = logits.shape[class_dim(logits.dim())]
     if weight.shape != (classes,):
         raise ValueError(
             f"weight is {tuple(weight.shape)}: give it one value for each of the {classes} classes"

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from fused_softmax.checks import FLOATS, check_choice, check_dim, check_dtype, check_tensor
-from fused_softmax.rows import ops
 from fused_softmax.rows.api.functional import SCANS, check_reducible, reduced_dtype
 from fused_softmax.rows.api.loss import check_target
 from fused_softmax.rows.plan.common import LAYOUTS, STRATEGIES, Forced, Tiling
-from fused_softmax.rows.plan.geometry import Placement, dense_strides, geometry_of
-from fused_softmax.rows.plan.planner import Call, Request, describe, prepare, result_placement, result_shape
+from fused_softmax.rows.plan.geometry import Placement
+from fused_softmax.rows.plan.planner import RowCall, plan_cross_entropy, plan_rows, result_shape
 from fused_softmax.rows.specs import REDUCTIONS, CpuRows, CudaRows
+from fused_softmax.runtime.dispatch import plan_for
+from fused_softmax.runtime.pages import meta
 from fused_softmax.runtime.targets import VECTOR_BYTES, Target, target_of
 
 _OPS = ("softmax", "log_softmax", "cross_entropy", *REDUCTIONS, *(f"cum{op}" for op in SCANS))
@@ -29,7 +30,7 @@ class Plan:
     dim: int
     workspace_bytes: int
     _target: Target
-    _call: Call
+    _forced: Forced
     _tiling: Tiling
 
     @property
@@ -96,13 +97,16 @@ class Plan:
     def run(self, x: Tensor, out: Tensor | None = None, *, target: Tensor | None = None) -> Tensor:
         """Runs the operation with its default options. Autograd and `torch.compile` do not see it."""
         self.check(x, out, target=target)
-        x = x.resolve_neg()
+        tensors = {"x": x.resolve_neg()}
+        options = dict(dim=self.dim, dtype=reduced_dtype(self.op, self.dtype), forced=self._forced)
         if target is not None:
-            defaults = (None, -100, 0, "mean", x.dtype)
-            result = ops.cross_entropy.real(x, target.long(), *defaults, self._call.forced)[0]
+            tensors["target"] = target.long()
+            result = plan_for(plan_cross_entropy, tensors, **options, ignore_index=-100, reduction="mean")(
+                tensors
+            )[0]
         else:
-            run = prepare(self._call, ("x",), describe(x))
-            result = run(x, out=out if out is not None and out.data_ptr() % VECTOR_BYTES == 0 else None)
+            run = plan_for(plan_rows, tensors, **options, op=self.op, correction=1)
+            result = run(tensors, out if out is not None and out.data_ptr() % VECTOR_BYTES == 0 else None)
         if out is None:
             return result
         torch.autograd.graph.increment_version(out)
@@ -152,17 +156,15 @@ def plan(
     dim = check_dim(dim, len(shape))
     check_reducible(op, shape, dim)
 
-    sizes = [max(size, 1) for size in shape]
-    call = Call(op, dim, reduced_dtype(op, dtype), ops.correction_for(op, 1), forced=forced)
-    placements = (Placement("x", dtype, sizes, dense_strides(sizes), 0), result_placement(call, sizes))
-    geometry = geometry_of(placements, dim, causal=False)
-    assert geometry  # a contiguous tensor needs few axes
-    tiling = Request(call, placements, target).tiling(geometry)
-    return Plan(op, shape, dtype, dim, 8 * tiling.workspace_size(geometry), target, call, tiling)
+    x = meta([max(size, 1) for size in shape], dtype)
+    call = RowCall(target, {"x": x}, op, dim, reduced_dtype(op, dtype), forced=forced, correction=1)
+    assert call.geometry  # a contiguous tensor needs few axes
+    tiling = call.tiling(call.geometry)[0]
+    return Plan(op, shape, dtype, dim, 8 * tiling.workspace_size(call.geometry), target, forced, tiling)
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
     def end(x: Tensor) -> int:
-        return x.data_ptr() + Placement("", *describe(x)[:4]).extent * x.element_size()
+        return x.data_ptr() + Placement("", x.dtype, x.shape, x.stride(), 0).extent * x.element_size()
 
     return a.numel() > 0 and b.numel() > 0 and a.data_ptr() < end(b) and b.data_ptr() < end(a)

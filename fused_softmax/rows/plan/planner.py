@@ -1,49 +1,24 @@
-"""Runs a row operation on tensors that have been checked. A repeated call finds all its planning cached."""
+"""Makes the plan of a row operation: picks the kernel, and binds its sizes and strides."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fused_softmax.rows.plan import cpu
-from fused_softmax.rows.plan import cuda as gpu
+from fused_softmax.rows.plan import cpu, cuda
 from fused_softmax.rows.plan.common import UNFORCED, Forced, Tiling
-from fused_softmax.rows.plan.geometry import Geometry, Placement, dense_strides, geometry_of
+from fused_softmax.rows.plan.geometry import Geometry, Placement, geometry_of
 from fused_softmax.rows.specs import AXES, INPUTS, REDUCTIONS, ROW_TOTALS, Task
+from fused_softmax.runtime.dispatch import Plan, plan_for
 from fused_softmax.runtime.launching import bind
-from fused_softmax.runtime.pages import LARGE_BYTES, on_huge_pages
-from fused_softmax.runtime.spec import dtype_name
-from fused_softmax.runtime.targets import VECTOR_BYTES, Cpu, Target, cpu_stand_in, target_of
+from fused_softmax.runtime.pages import allocator, meta
+from fused_softmax.runtime.spec import Launch, Tensors, dtype_name
+from fused_softmax.runtime.targets import Cpu, Target, threads_for
 
-Scalars = tuple[tuple[str, float], ...]
 _ELEMENTS_PER_THREAD = 2**15  # on a CPU, waking another thread for less is a loss
-
-
-class Call(NamedTuple):
-    """Everything but the tensors. `dtype` is that of the result."""
-
-    op: str
-    dim: int
-    dtype: torch.dtype
-    scalars: Scalars = ()
-    causal: bool = False
-    keepdim: bool = False
-    forced: Forced = UNFORCED
-
-
-def execute(call: Call, inputs: dict[str, Tensor]) -> Tensor:
-    """The first input is `x`, and specs.py explains the names."""
-    tensors = inputs.values()
-    return prepare(call, tuple(inputs), *map(describe, tensors))(*tensors)
-
-
-def describe(x: Tensor) -> tuple[Any, ...]:
-    """All that planning depends on: the last four fields of a `Placement`, then where the tensor is."""
-    return x.dtype, x.shape, x.stride(), x.data_ptr() % VECTOR_BYTES, x.device, cpu_stand_in.get()
 
 
 def result_shape(op: str, shape: Sequence[int], dim: int, keepdim: bool = False) -> tuple[int, ...]:
@@ -54,109 +29,139 @@ def result_shape(op: str, shape: Sequence[int], dim: int, keepdim: bool = False)
     return tuple(shape)
 
 
-@dataclass(frozen=True)
-class Request:
-    """One operation on tensors of known shapes and strides. The last placement is the result's."""
+class RowCall:
+    """One operation on meta tensors, of which the first is `x`. `dtype` is that of the result."""
 
-    call: Call
-    placements: tuple[Placement, ...]
-    target: Target
-
-    @property
-    def task(self) -> Task:
+    def __init__(
+        self,
+        target: Target,
+        tensors: Tensors,
+        op: str,
+        dim: int,
+        dtype: torch.dtype,
+        keepdim: bool = False,
+        causal: bool = False,
+        forced: Forced = UNFORCED,
+        **scalars: float,
+    ) -> None:
+        # An option that changes nothing is left out, so that its kernel has no code for it.
+        idle = {"scale": 1, "smoothing": 0} | ({} if op in ("var", "std") else {"correction": 1})
+        self.scalars = {name: value for name, value in scalars.items() if value != idle.get(name)}
+        self.target, self.forced, self.shape = target, forced, tensors["x"].shape
+        self.result_name = "totals" if op == "cross_entropy" else "result" if op in REDUCTIONS else "out"
+        self.result = meta(result_shape(op, self.shape, dim, keepdim), dtype)
+        self.placements = [
+            Placement(name, torch.uint8 if name == "mask" else x.dtype, x.shape, x.stride(), x.data_ptr())
+            for name, x in (tensors | {self.result_name: self.result}).items()
+        ]
         operands = tuple((placement.name, dtype_name(placement.dtype)) for placement in self.placements)
-        return Task(self.call.op, operands, tuple(name for name, _ in self.call.scalars), self.call.causal)
+        self.task = Task(op, operands, tuple(self.scalars), causal)
+        self.geometry = geometry_of(self.placements, dim, causal)
 
-    def tiling(self, geometry: Geometry) -> Tiling:
-        if isinstance(self.target, Cpu):
-            return cpu.choose(self.task, geometry, self.call.forced)
-        return gpu.choose(self.task, geometry, self.call.forced, self.target, self.placements)
+    def tiling(self, geometry: Geometry) -> tuple[Tiling, dict[str, int]]:
+        """Also what else the launches take. This is where the CPU and CUDA part ways."""
+        if not isinstance(self.target, Cpu):
+            return cuda.choose(self.task, geometry, self.forced, self.target, self.placements), {}
+        tiling = cpu.choose(self.task, geometry, self.forced)
+        busy = max(geometry.all_rows * geometry.cols // _ELEMENTS_PER_THREAD, 1)
+        return tiling, {"threads": threads_for(min(busy, tiling.blocks(geometry) * tiling.parts))}
 
-    def filler(self) -> Callable[..., object]:
-        """A function of the inputs and the result."""
-        if 0 in self.placements[0].shape:
-            return lambda *tensors: tensors[-1].fill_(REDUCTIONS.get(self.call.op) or 0)
-        geometry = geometry_of(self.placements, self.call.dim, self.call.causal)
-        return self._from_copies if geometry is None else self._launcher(geometry, self.tiling(geometry))
-
-    def _launcher(self, geometry: Geometry, tiling: Tiling) -> Callable[..., None]:
-        values, shape = (
-            dict(self.call.scalars) | _sizes_and_strides(geometry, tiling),
-            self.placements[0].shape,
-        )
-        if self.call.causal:
-            values["diagonal"] = shape[-1] - shape[-2]
-        extents = {placement.name: placement.extent for placement in self.placements}
+    def launcher(self, geometry: Geometry) -> Launch:
+        tiling, threads = self.tiling(geometry)
+        fixed: dict[str, Any] = self.scalars | threads | _sizes_and_strides(geometry, tiling)
+        fixed |= {
+            each.name: meta([each.extent], each.dtype) for each in self.placements
+        }  # kernels index flat
+        if self.task.causal:
+            fixed["diagonal"] = self.shape[-1] - self.shape[-2]
         if tiling.parts == 1:
-            return bind(self.target, tiling.kernel, values, extents)
+            return bind(self.target, tiling.kernel, **fixed)
 
-        extents["workspace"] = size = max(tiling.workspace_size(geometry), 1)
-        merging = values if self.task.writes_elements else values | {"copies": 1, "threads": 1}
-        phases = [bind(self.target, replace(tiling.kernel, phase="merge"), merging, extents)]
-        if self.task.state_size:
-            phases.insert(0, bind(self.target, replace(tiling.kernel, phase="fold"), values, extents))
+        merging = fixed if self.task.writes_elements else fixed | dict.fromkeys(("copies", *threads), 1)
+        phases = [("fold", fixed)] * bool(self.task.state_size) + [("merge", merging)]
+        launches = [bind(self.target, replace(tiling.kernel, phase=phase), **own) for phase, own in phases]
+        new_workspace = allocator([max(tiling.workspace_size(geometry), 1)], torch.float64)
 
-        def launch(*tensors: Tensor) -> None:
-            workspace = tensors[0].new_empty(size, dtype=torch.float64)
-            for phase in phases:
-                phase(*tensors, workspace)
+        def launch_both(tensors: Tensors) -> None:
+            tensors["workspace"] = new_workspace(tensors["x"])
+            for launch in launches:
+                launch(tensors)
 
-        return launch
-
-    def _from_copies(self, *tensors: Tensor) -> None:
-        """For strides that need more axes than a kernel has: dense tensors need few."""
-        x, out = tensors[0], tensors[-1]
-        inputs = {
-            placement.name: tensor for placement, tensor in zip(self.placements, tensors[:-1], strict=False)
-        }
-        if self.call.causal:
-            seen = x.new_ones(x.shape[-2:], dtype=torch.uint8).tril(x.shape[-1] - x.shape[-2])
-            inputs["mask"] = seen * inputs.get("mask", seen)
-        for name, tensor in inputs.items():
-            shape = x.shape if name in INPUTS and name != "weight" else tensor.shape
-            inputs[name] = tensor.expand(shape).contiguous()
-        run = prepare(self.call._replace(causal=False), tuple(inputs), *map(describe, inputs.values()))
-        run(*inputs.values(), out=out)
+        return launch_both
 
 
-@functools.lru_cache(maxsize=1024)
-def prepare(call: Call, names: tuple[str, ...], *described: tuple[Any, ...]) -> Callable[..., Tensor]:
-    """A function from the inputs, and optionally a contiguous and aligned `out`, to the result."""
-    inputs = [Placement(name, *fields[:4]) for name, fields in zip(names, described, strict=True)]
-    result = result_placement(call, inputs[0].shape)
-    fill = Request(call, (*inputs, result), target_of(described[0][4])).filler()
-    size, dtype = result.shape, call.dtype
-    is_large = math.prod(size) * dtype.itemsize >= LARGE_BYTES
+def plan_rows(target: Target, tensors: Tensors, **options: Any) -> Plan:
+    """The plan also takes a contiguous and aligned `out` for the result."""
+    call = RowCall(target, tensors, **options)
+    name, new_result = call.result_name, allocator(call.result.shape, call.result.dtype)
+    if 0 in call.shape:
+        return lambda tensors, out=None: new_result(tensors["x"]).fill_(REDUCTIONS.get(call.task.op) or 0)
+    if call.geometry is None:
+        return lambda tensors, out=None: _on_dense_copies(tensors, out, options)
+    launch, has_mask = call.launcher(call.geometry), "mask" in tensors
 
-    def run(*tensors: Tensor, out: Tensor | None = None) -> Tensor:
-        if out is None:
-            out = tensors[0].new_empty(size=size, dtype=dtype)  # by keyword, PyTorch parses the size faster
-            out = on_huge_pages(out) if is_large else out
-        fill(*tensors, out)
+    def run(tensors: Tensors, out: Tensor | None = None) -> Tensor:
+        out = tensors[name] = new_result(tensors["x"]) if out is None else out
+        if has_mask:
+            tensors["mask"] = tensors["mask"].view(torch.uint8)
+        launch(tensors)
         return out
 
     return run
 
 
-def result_placement(call: Call, shape: Sequence[int]) -> Placement:
-    name = "totals" if call.op == "cross_entropy" else "result" if call.op in REDUCTIONS else "out"
-    shape = result_shape(call.op, shape, call.dim, call.keepdim)
-    return Placement(name, call.dtype, shape, dense_strides(shape), 0)
+def plan_cross_entropy(
+    target: Target, tensors: Tensors, dtype: torch.dtype, reduction: str, **options: Any
+) -> Plan:
+    """The plan returns the loss, the `ROW_TOTALS`, and the sum of each over the rows."""
+    wide, logits = torch.promote_types(dtype, torch.float32), tensors["x"]
+    by_row = meta([len(ROW_TOTALS), tensors["target"].numel()], wide)
+    each_row = plan_rows(target, tensors, op="cross_entropy", dtype=wide, **options)
+    all_rows = plan_rows(target, {"x": by_row}, op="sum", dim=1, dtype=wide)
+
+    def run(tensors: Tensors) -> tuple[Tensor, Tensor, Tensor]:
+        totals = each_row(tensors)
+        sums = all_rows({"x": totals})
+        # The kernel gives a bad target the weight NaN.
+        if target.checks_values and (math.isnan(sums.tolist()[1]) or not logits.numel()):
+            _refuse_bad_targets(tensors["target"], logits.shape[options["dim"]], options["ignore_index"])
+        if reduction == "mean":
+            loss = sums[0] / sums[1]
+            return loss if dtype == wide else loss.to(dtype=dtype), totals, sums
+        return (sums if reduction == "sum" else totals)[0].to(dtype=dtype, copy=True), totals, sums
+
+    return run
 
 
-def _sizes_and_strides(geometry: Geometry, tiling: Tiling) -> dict[str, float]:
-    busy = max(geometry.all_rows * geometry.cols // _ELEMENTS_PER_THREAD, 1)
+def _on_dense_copies(tensors: Tensors, out: Tensor | None, options: dict[str, Any]) -> Tensor:
+    """For strides that need more axes than a kernel has: dense tensors need few."""
+    x = tensors["x"]
+    if options.get("causal"):
+        seen = x.new_ones(x.shape[-2:], dtype=torch.bool).tril(x.shape[-1] - x.shape[-2])
+        tensors = tensors | {"mask": seen & tensors.get("mask", seen)}
+    copies = {
+        name: (tensor.expand(x.shape) if name in INPUTS and name != "weight" else tensor).contiguous()
+        for name, tensor in tensors.items()
+    }
+    return plan_for(plan_rows, copies, **options | {"causal": False})(copies, out)
+
+
+def _sizes_and_strides(geometry: Geometry, tiling: Tiling) -> dict[str, int]:
     return {
         **{name: getattr(geometry, name) for name in ("outers", "inners", "rows", "cols")},
+        **{name: getattr(tiling, name) for name in ("parts", "part_cols", "copies")},
+        **{"tile_rows": tiling.rows, "tile_cols": tiling.cols},
         **{
             f"{name}_{axis}": step
             for name, steps in geometry.strides.items()
             for axis, step in zip(AXES, steps, strict=True)
         },
-        "tile_rows": tiling.rows,
-        "tile_cols": tiling.cols,
-        "parts": tiling.parts,
-        "part_cols": tiling.part_cols,
-        "copies": tiling.copies,
-        "threads": min(busy, tiling.blocks(geometry) * tiling.parts),
     }
+
+
+def _refuse_bad_targets(target: Tensor, classes: int, ignore_index: int) -> None:
+    bad = target[((target < 0) | (target >= classes)) & (target != ignore_index)]
+    if bad.numel():
+        raise IndexError(
+            f"target has {int(bad[0])}: use classes from 0 to {classes - 1}, or ignore_index ({ignore_index})"
+        )

@@ -9,7 +9,7 @@ from fused_softmax import cross_entropy, emulate, log_softmax, logsumexp, plan, 
 from fused_softmax.reference import PYTORCH
 from fused_softmax.rows import ops
 from tests.fused_softmax.rows.problems import ours
-from tests.support import usually
+from tests.support import opcheck, usually
 
 X, TARGET = torch.ones(2, 3), torch.tensor([0, 2])
 
@@ -71,20 +71,21 @@ def test_rows_that_fit_on_chip_get_a_tile_as_wide():
 
 def test_opcheck():
     x, bias = torch.randn(4, 5, 6).transpose(0, 1).requires_grad_(), torch.randn(6, requires_grad=True)
-    target, plain, real = torch.randint(4, (5, 6)), x.detach(), torch.float32
-    for op, arguments in [
-        (ops.softmax, (x, 1, real, True)),
-        (ops.softmax, (x, 2, real, False, 0.5, plain > 0, bias, True)),
-        (ops.softmax_backward, (plain, plain, 1, real, "softmax", 1.0)),
-        (ops.logsumexp_backward, (plain[:, :1], plain, 1)),
-        (ops.reduce, (x, "var", 1, False, 1.0, real)),
-        (ops.reduce, (plain, "argmax", 0, True, 1.0, torch.int64)),
-        (ops.scan, (x, "sum", 1, real)),
-        (ops.cross_entropy, (x, target, None, -100, 0.0, "mean", real)),
-        (ops.cross_entropy, (x, target, None, -100, 0.0, "none", real)),
-        (ops.cross_entropy_backward, (plain[:, 0], torch.randn(4, 5, 6), plain, target, None, -100, 0.0)),
-    ]:
-        torch.library.opcheck(op.overload, arguments)
+    plain, rows = x.detach(), dict(dim=1, dtype=torch.float32)
+    loss = dict(target=torch.randint(4, (5, 6)), weight=None, ignore_index=-100, smoothing=0.0, **rows)
+    opcheck(ops.softmax, x=x, op="log_softmax", mask=None, bias=None, scale=1.0, causal=False, **rows)
+    opcheck(
+        ops.softmax, x=x, op="softmax", mask=plain > 0, bias=bias, scale=0.5, causal=True, **rows | {"dim": 2}
+    )
+    opcheck(ops.softmax_backward, x=plain, op="softmax_backward", grad=plain, scale=1.0, **rows)
+    opcheck(ops.logsumexp_backward, x=plain, op="softmax", factor=plain[:, :1], **rows)
+    opcheck(ops.reduce, x=x, op="var", keepdim=False, correction=1.0, **rows)
+    opcheck(ops.reduce, x=plain, op="argmax", keepdim=True, correction=1.0, dim=0, dtype=torch.int64)
+    opcheck(ops.scan, x=x, op="cumsum", **rows)
+    for reduction in ("mean", "none"):
+        opcheck(ops.cross_entropy, x=x, reduction=reduction, **loss)
+    saved = dict(x=plain, factor=plain[:, 0], totals=torch.randn(4, 5, 6))
+    opcheck(ops.cross_entropy_backward, op="cross_entropy_backward", **saved, **loss)
 
 
 def everything(x, target):

@@ -62,14 +62,14 @@ def labelled_as_cuda(value):
 class FakeGpu(Gpu):
     def load(self, spec):
         kernel = super().load(spec)
-        module = kernel.module
+        main = kernel.main
 
         def call(*values):
             running["host"] = context._host_program(spec, self.arch)
-            module(*map(labelled_as_cuda, values))
+            main(*map(labelled_as_cuda, values))
             assert running.pop("launched")
 
-        kernel.module = call
+        kernel.main = call
         return kernel
 
 

@@ -75,11 +75,13 @@ def test_the_default_wins_a_draw():
 
 def test_the_planners_read_a_stored_table_for_its_device_alone(tables):
     from attention.kernels.specs import Variant
-    from attention.plan import planning
+    from attention.plan import tiles
 
     def choices(arch):
         with emulate(arch):
-            forward = planning.forward(Variant("bfloat16"), (128, 128), target_of(torch.device("cpu")), True)
+            forward = tiles.choose(
+                "forward", Variant("bfloat16"), (128, 128), target_of(torch.device("cpu")), True
+            )
             return forward.keys, plan("softmax", (99, 32768), torch.bfloat16)._spec.cluster
 
     assert choices("sm_90a") == (128, 2)

@@ -1,0 +1,152 @@
+"""Attention's plans on the CPU."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attention.kernels import specs
+from attention.plan.common import KEYS_PER_SPLIT, Differentiate, Planner, summed
+from attention.plan.indices import INDICES, index_checker
+from attention.problem import LARGEST_TILE
+from fused_softmax.runtime import launching
+from fused_softmax.runtime.dispatch import Plan
+from fused_softmax.runtime.pages import allocator
+from fused_softmax.runtime.spec import Launch, Tensors
+from fused_softmax.runtime.targets import threads_for
+
+_PRODUCTS_PER_THREAD, _PRODUCTS_PER_SPLIT = 2**15, 2**21  # that are worth waking a thread for, and a merge
+_MOST_SPLITS = 64
+_FEWEST_AT_ONCE = 2048  # keys, that are worth a pass over the queries
+_WIDEST_VECTOR = 16  # floats
+
+
+class CpuPlanner(Planner):
+    vector, most_decoded, outer_loop = 1, 16, "q"
+    append_kernel, merge_kernel = specs.CpuAppend, specs.CpuMerge
+
+    def spec(self, program: str, record: str = "") -> specs.CpuSpec:
+        variant, paired = self.variant(record), self.has_dot_products()
+        if program == "decode":
+            return specs.CpuDecode(variant, paired, queries=32, keys=256)
+        kind = specs.CpuForward if program == "forward" else specs.CpuBackward
+        return kind(variant, paired, queries=64, keys=LARGEST_TILE if "blocks" in self.tensors else 96)
+
+    def has_dot_products(self) -> bool:
+        return self.q.dtype == torch.bfloat16 and self.target.simd == "avx512_bf16"
+
+    def reads_in_place(self, x: Tensor) -> bool:
+        return x.stride(-1) == 1
+
+    def readable(self, x: Tensor) -> Tensor:
+        return x.clone(memory_format=torch.contiguous_format)
+
+    def checking_indices(self, plan: Plan) -> Plan:
+        check = index_checker(self.problem)
+
+        def checked(tensors: Tensors) -> Any:
+            check(tensors)
+            return plan(tensors)
+
+        return checked if INDICES & self.tensors.keys() else plan
+
+    @staticmethod
+    def bind(target: Any, spec: Any, tasks: int, **fixed: Any) -> Launch:
+        return launching.bind(target, spec, threads=threads_for(tasks), **fixed)
+
+    def launcher(self, spec: Any, tasks: int, **fixed: Any) -> Launch:
+        """A mod that indexes out of bounds makes its score NaN. A second run tells that from other NaNs."""
+        launch = super().launcher(spec, tasks, **fixed)
+        if not spec.variant.has_mods or isinstance(spec, specs.CpuBackward):
+            return launch
+        again = super().launcher(spec, tasks, **fixed, out_of_bounds_score=0.0)
+
+        def launch_and_check(tensors: Tensors) -> None:
+            lse = tensors["lses" if "lses" in tensors else "lse"]
+            launch(tensors)
+            if (before := lse.isnan()).any():
+                again(tensors)
+                if (before & ~lse.isnan()).any():
+                    shapes = ", ".join(
+                        str(tuple(x.shape)) for name, x in tensors.items() if "captured" in name
+                    )
+                    raise IndexError(
+                        f"score_mod or mask_mod indexes outside a captured tensor ({shapes}) or divides an "
+                        "integer by 0: clamp the index or the divisor, or mask those places"
+                    )
+
+        return launch_and_check
+
+    def decode_grid(self, spec: Any, splits: int) -> tuple[int, int, int]:
+        """A task takes as many key heads as it has room for, while every thread still gets one."""
+        all_rows, kv_heads = math.prod(self.q.shape[:3]), self.k.shape[2]
+        rows, products = all_rows // self.batch // kv_heads, all_rows * self.capacity * sum(self.dims)
+        threads = threads_for(max(products // _PRODUCTS_PER_THREAD, 1))
+        most_splits = min(
+            math.ceil(self.capacity / KEYS_PER_SPLIT), _MOST_SPLITS, max(products // _PRODUCTS_PER_SPLIT, 1)
+        )
+        most = min(spec.queries // rows, all_rows // rows * (splits or most_splits) // threads)
+        rows *= next((count for count in range(most, 1, -1) if kv_heads % count == 0), 1)
+        tasks = all_rows // rows * math.ceil(rows / spec.queries)
+        splits = splits or min(_splits_to_balance(tasks, threads), most_splits)
+        return rows, splits, min(threads, tasks * splits)
+
+    def is_deterministic(self) -> bool:
+        return True
+
+    def deterministic_splits(self, tasks: int) -> int:
+        return _splits_to_balance(tasks, torch.get_num_threads())
+
+    def gradients(self, spec: Any, workers: dict[str, int], copies: int) -> Differentiate:
+        """With many copies of the sums of dk and dv, it takes the keys a chunk at a time, to save memory."""
+        keys, in_order = self.k.shape[1], not (self.is_packed or "blocks" in self.tensors)
+        chunk = keys_at_once(keys, copies) if in_order else keys
+        fixed = workers | {"has_all_keys": self.scalars["has_all_keys"] and chunk == keys}
+        launches = {
+            first: self.launcher(
+                spec, math.prod(workers.values()), **fixed, first_key=first, stop_key=first + chunk
+            )
+            for first in range(0, keys, chunk)
+        }
+        read = self.reader(spec, "out dout shift normaliser delta")
+        new_grads = [self.new_result(x.shape, x.dtype) for x in (self.q, self.k, self.v)]
+
+        def run(tensors: Tensors) -> list[Tensor]:
+            inputs, (dq, dk, dv) = read(tensors), [new(tensors) for new in new_grads]
+
+            def run_chunk(first: int) -> None:
+                parts = {"dk_sums": dk[:, first : first + chunk], "dv_sums": dv[:, first : first + chunk]}
+                sums = {name: _new_sums(part, copies) for name, part in parts.items()}
+                launches[first](inputs | sums | {"dq": dq})
+                for name, part in parts.items():
+                    part.copy_(summed(sums.pop(name))[..., : part.shape[3]])
+
+            if chunk == keys:
+                run_chunk(0)
+                return [dq, dk, dv]
+            dq_sum, delta = torch.zeros_like(dq, dtype=torch.float32), inputs["delta"].clone()
+            for first in launches:
+                inputs["delta"].copy_(delta)
+                run_chunk(first)
+                for total, part in zip(dq_sum.split(chunk, 1), dq.split(chunk, 1), strict=True):
+                    total += part  # in pieces, because PyTorch first converts all of `part`
+            return [dq.copy_(dq_sum), dk, dv]
+
+        return run
+
+
+def keys_at_once(keys: int, copies: int) -> int:
+    """So few that all `copies` of their sums take a quarter of the memory of one for all the keys."""
+    return keys if copies == 1 else min(max(math.ceil(keys / (4 * copies)), _FEWEST_AT_ONCE), keys)
+
+
+def _splits_to_balance(tasks: int, threads: int) -> int:
+    """The fewest splits that give each thread the same number of tasks, or at least four."""
+    return min(threads // math.gcd(tasks, threads), math.ceil(4 * threads / tasks))
+
+
+def _new_sums(like: Tensor, copies: int) -> Tensor:
+    slots, rows, heads, dim = like.shape  # a head's rows are kept together, for the cache's sake
+    new = allocator((copies, slots, heads, rows, dim + -dim % _WIDEST_VECTOR), torch.float32)
+    return new(like).zero_().transpose(2, 3)

@@ -1,0 +1,128 @@
+"""Attention's plans on any GPU, with the mma.sync kernels."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from attention.kernels import specs
+from attention.plan import tiles
+from attention.plan.common import KEYS_PER_SPLIT, Allocate, Differentiate, Planner, pick, summed, trimmed
+from attention.problem import is_banded
+from fused_softmax.runtime.launching import bind
+from fused_softmax.runtime.pages import allocator
+from fused_softmax.runtime.spec import Tensors
+from fused_softmax.runtime.targets import VECTOR_BYTES
+
+_BLOCKS_PER_SM = 4  # in decode, to keep enough loads in flight
+_L2_BYTES = 2**25  # that keys and values may take
+
+
+class Sm80Planner(Planner):
+    vector, most_decoded, outer_loop = specs.GPU_VECTOR, 32, "k"
+    append_kernel, merge_kernel = specs.CudaAppend, specs.CudaMerge
+
+    def __init__(self, target: Any, tensors: Tensors, scalars: dict[str, Any]) -> None:
+        if tensors["q"].dtype == torch.float32:
+            raise TypeError("q is torch.float32, which GPU attention does not take: use float16 or bfloat16")
+        super().__init__(target, tensors, scalars)
+
+    def spec(self, program: str, record: str = "") -> specs.CudaSpec:
+        banded = program != "decode" and is_banded(self.problem.mask)
+        return tiles.choose(program, self.variant(record), self.dims, self.target, banded)
+
+    def reads_in_place(self, x: Tensor) -> bool:
+        """Loads are whole aligned vectors, and TMA takes no stride of 0."""
+        steps = [x.data_ptr(), *(n * x.element_size() for n in (x.shape[-1], *x.stride()[:-1]))]
+        return x.stride(-1) == 1 and 0 not in x.stride() and all(step % VECTOR_BYTES == 0 for step in steps)
+
+    def readable(self, x: Tensor) -> Tensor:
+        x = F.pad(x, (0, -x.shape[-1] % self.vector)) if x.shape[-1] % self.vector else x
+        # The stride of a dimension of 1 is arbitrary, but the driver checks it.
+        x = x.as_strided(
+            x.shape, [x.shape[-1] if n == 1 else s for n, s in zip(x.shape, x.stride(), strict=True)]
+        )
+        return x if self.reads_in_place(x) else x.clone(memory_format=torch.contiguous_format)
+
+    def new_tokens(self, shape: Sequence[int], cu_seqlens: str) -> Allocate:
+        """A kernel zeroes only the packed tokens that are outside every sequence."""
+        if not self.is_packed:
+            return super().new_tokens(shape, cu_seqlens)
+        new = allocator(shape, self.q.dtype)
+        zero = bind(self.target, specs.CudaZeroPadding(), blocks=self.target.processors)
+
+        def run(tensors: Tensors) -> Tensor:
+            result = new(tensors["q"])
+            zero({"words": result.view(shape[1], -1).view(torch.int64), "boundaries": tensors[cu_seqlens]})
+            return result
+
+        return run
+
+    def forward_swizzle(self) -> int:
+        heads, kv_heads = self.q.shape[2], self.k.shape[2]
+        per_head = max(self.lengths.max_seqlen_k, 1) * 2 * sum(self.dims) * kv_heads / heads
+        return l2_swizzle(heads * self.q.shape[0], per_head) if is_banded(self.problem.mask) else 1
+
+    def decode_grid(self, spec: Any, splits: int) -> tuple[int, int, int]:
+        """It packs GQA: a task has the queries of all the heads that share a key head."""
+        rows = math.prod(self.q.shape[1:3]) // self.k.shape[2]
+        tasks = self.batch * self.k.shape[2] * math.ceil(rows / spec.queries)
+        splits = splits or min(self.splits_to_fill(tasks), math.ceil(self.capacity / KEYS_PER_SPLIT))
+        return rows, splits, tasks * splits
+
+    def splits_to_fill(self, tasks: int) -> int:
+        return min(math.ceil(_BLOCKS_PER_SM * self.target.processors / tasks), self.target.processors)
+
+    def is_deterministic(self) -> bool:
+        return self.problem.deterministic or torch.are_deterministic_algorithms_enabled()
+
+    def deterministic_splits(self, tasks: int) -> int:
+        return math.ceil(2 * self.target.processors / tasks)
+
+    def gradients(self, spec: Any, workers: dict[str, int], copies: int) -> Differentiate:
+        read, find_dq = self.reader(spec, "out dout"), self.backward_kernels(spec, workers, copies)
+        shapes = ((*x.shape[:3], dim) for x, dim in zip((self.k, self.v), self.dims, strict=True))
+        new_grads = [self.new_tokens(shape, "cu_seqlens_k") for shape in shapes]
+
+        def run(tensors: Tensors) -> list[Tensor]:
+            dk, dv = (new(tensors) for new in new_grads)
+            if "cache_seqlens" in tensors:  # no tile has the keys past a sequence's end
+                dk, dv = dk.zero_(), dv.zero_()
+            inputs = read(tensors) | {"dk": dk, "dv": dv}
+            saved = {"out": inputs.pop("out"), "dout": inputs["dout"]} | pick(
+                tensors, "lse shift normaliser delta"
+            )
+            grads = find_dq(inputs, saved), dk, dv
+            return [
+                trimmed(grad, x.shape[3]) for grad, x in zip(grads, (self.q, self.k, self.v), strict=True)
+            ]
+
+        return run
+
+    def backward_kernels(self, spec: Any, workers: dict[str, int], copies: int) -> Callable[..., Tensor]:
+        """A function of the main kernel's tensors and the preprocess's, which returns dq."""
+        slots, queries, heads, dim = self.q.shape
+        preprocess = bind(
+            self.target, specs.CudaPreprocess(spec.variant.dtype, specs.tile_width(spec.value_dim))
+        )
+        launch = self.launcher(spec, math.prod(workers.values()), **workers)
+
+        def run(inputs: Tensors, saved: Tensors) -> Tensor:
+            q, lse = inputs["q"], saved.pop("lse")
+            totals = {"totals": lse.new_empty((slots, heads, queries, specs.TOTALS)).transpose(1, 2)}
+            dq_sums = lse.new_zeros((copies, *q.shape))
+            preprocess(saved | totals)
+            launch(inputs | totals | {"dq_sums": dq_sums})
+            return torch.mul(
+                summed(dq_sums)[..., :dim], self.problem.score.scale, out=q.new_empty(self.q.shape)
+            )
+
+        return run
+
+
+def l2_swizzle(heads: int, bytes_per_head: float) -> int:
+    """How many heads' tiles are scheduled together: as many as fit the L2, in equal groups."""
+    return math.ceil(heads / math.ceil(heads / max(_L2_BYTES // bytes_per_head, 1)))

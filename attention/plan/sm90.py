@@ -1,0 +1,93 @@
+"""Attention's plans on Hopper, whose kernels are persistent."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attention.kernels import specs
+from attention.plan.common import pick
+from attention.plan.sm80 import Sm80Planner, l2_swizzle
+from attention.problem import is_banded
+from fused_softmax.runtime.launching import bind
+from fused_softmax.runtime.pages import allocator
+from fused_softmax.runtime.spec import Launch, Tensors
+
+_BUSY = 0.85  # the share of the SMs' time that decode should use
+_WARP_QUERIES = 16  # a warp's rows of `dq_sums`
+
+
+class Sm90Planner(Sm80Planner):
+    needs_delta = False
+
+    def launcher(self, spec: Any, tasks: int, **fixed: Any) -> Launch:
+        """Each launch gets a tile scheduler's table of its own, because others may overlap it."""
+        sms, sorts = self.target.processors, spec.sorts_sequences
+        # The most rows that a page and a tile of keys always share.
+        box_rows = 1 if "cache_leftpad" in self.tensors else math.gcd(self.k.shape[1], spec.keys)
+        launch = super().launcher(spec, tasks, **fixed, blocks=min(tasks, sms), box_rows=box_rows)
+        new_schedule = allocator((self.batch * sorts + 1, 2), torch.int32)
+        if sorts:
+            is_backward = isinstance(spec, specs.HopperBackward)
+            outer, inner, size = ("k", "q", spec.keys) if is_backward else ("q", "k", spec.queries)
+            total = self.tensors[outer].shape[1]
+            sort = bind(
+                self.target, specs.HopperSchedule(), total=total, size=size, most=fixed.get("splits", total)
+            )
+
+        def run(tensors: Tensors) -> None:
+            schedule = {"schedule": new_schedule(tensors["q"])}
+            if sorts:
+                sort(
+                    schedule
+                    | {"staying": tensors[f"cu_seqlens_{outer}"], "passing": tensors[f"cu_seqlens_{inner}"]}
+                )
+            elif tasks > sms:  # with a block for every task, nothing reads the counter
+                schedule["schedule"].zero_()
+            launch(tensors | schedule)
+
+        return run
+
+    def splits_to_fill(self, tasks: int) -> int:
+        """One block keeps an SM's loads in flight, so the fewest splits whose waves are nearly full."""
+        sms = self.target.processors
+        return next(n for n in range(1, sms + 1) if tasks * n >= _BUSY * sms * math.ceil(tasks * n / sms))
+
+    def backward_kernels(self, spec: Any, workers: dict[str, int], copies: int) -> Callable[..., Tensor]:
+        (slots, queries, heads, _), dim = self.q.shape, spec.dim
+        if spec.sorts_sequences and not self.is_deterministic():  # the sort leaves no task empty
+            workers = workers | {"splits": math.ceil(self.k.shape[1] / spec.keys)}
+        tiles, warps = (
+            queries // size + self.batch if self.is_packed else math.ceil(queries / size)
+            for size in (spec.queries, _WARP_QUERIES)
+        )
+        new_totals = allocator((slots, heads, tiles, len(spec.totals) * spec.queries), torch.float32)
+        new_sums = allocator((copies, slots, heads, warps, _WARP_QUERIES * dim), torch.float32)
+        new_dq = self.new_tokens((slots, queries, heads, dim), "cu_seqlens_q")
+
+        per_head = (
+            max(self.lengths.max_seqlen_q, 1) * heads / self.k.shape[2] * (6 * dim + 2 * spec.value_dim)
+        )
+        together = workers["head_workers"] * (1 if spec.sorts_sequences else workers["batch_workers"])
+        swizzle = l2_swizzle(together, per_head) if is_banded(self.problem.mask) else 1
+        step, has_delta = (
+            (spec.variant.dtype, dim, spec.queries, self.is_packed),
+            bool(pick(self.tensors, "sink dlse")),
+        )
+        preprocess = bind(
+            self.target, specs.HopperPreprocess(*step, spec.value_dim, spec.totals), has_delta=int(has_delta)
+        )
+        launch = self.launcher(spec, math.prod(workers.values()), **workers, l2_swizzle=swizzle)
+        postprocess = bind(self.target, specs.HopperPostprocess(*step), scale=self.problem.score.scale)
+
+        def run(inputs: Tensors, saved: Tensors) -> Tensor:
+            workspace = {"totals": new_totals(inputs["q"]), "dq_sums": new_sums(inputs["q"])}
+            workspace, dq = workspace | pick(inputs, "cu_seqlens_q"), new_dq(inputs)
+            preprocess({"delta": saved["lse"]} | saved | workspace)  # an unused delta still needs a tensor
+            launch(inputs | workspace | {"shift": saved["shift"]})
+            postprocess(workspace | {"dq": dq})
+            return dq
+
+        return run

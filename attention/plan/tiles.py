@@ -1,0 +1,120 @@
+"""The tiles of the GPU kernels: the candidates that fit a GPU's shared memory, and the choice among them."""
+
+from collections.abc import Iterator
+
+from attention.kernels import specs
+from attention.kernels.specs import CudaSpec, HopperSpec, Variant, tile_pitch
+from attention.problem import LARGEST_TILE
+from fused_softmax.runtime.targets import Gpu
+
+Dims = tuple[int, ...]  # the head dimensions of keys and of values
+
+# The widest head of a class -> (queries, keys, threads). The default is the first that fits in memory.
+Tiles = dict[int, list[tuple[int, int, int]]]
+_FORWARD_MMA: Tiles = {256: [(128, 64, 256), (64, 64, 128), (64, 32, 128)]}
+_FORWARD_MMA_PLAIN: Tiles = {96: [(128, 64, 128)], **_FORWARD_MMA}  # 32 rows a warp leave no spare register
+_BACKWARD: Tiles = {128: [(64, 128, 256), (64, 64, 256)], 256: [(64, 64, 256), (32, 32, 128)]}
+_DECODE: Tiles = {128: [(64, 64, 128), (64, 128, 128)], 256: [(64, 64, 128), (64, 32, 128)]}
+_HOPPER_FORWARD: Tiles = {
+    128: [(128, 128, 256), (128, 176, 256)],
+    192: [(128, 128, 256), (128, 96, 256), (128, 64, 256)],
+    256: [(128, 80, 256), (128, 64, 256)],
+}
+_HOPPER_FORWARD_PLAIN: Tiles = {64: [(192, 128, 384), (128, 128, 256)], **_HOPPER_FORWARD}
+_HOPPER_FORWARD_COSTLY: Tiles = {**_HOPPER_FORWARD, 256: [(128, 64, 256)]}
+_HOPPER_BACKWARD: Tiles = {128: [(64, 128, 256)], 256: [(64, 64, 256)]}
+_HOPPER_BACKWARD_PLAIN: Tiles = {64: [(128, 128, 256), (64, 128, 256)], **_HOPPER_BACKWARD}
+_HOPPER_BACKWARD_COSTLY: Tiles = {256: [(64, 64, 256)]}
+_HOPPER_DECODE: Tiles = {128: [(64, 128, 128), (64, 64, 128)], 256: [(64, 64, 128)]}
+# The pipeline stages of the inner loop's tiles and of the outer loop's, in order of preference.
+_STAGES, _DECODE_STAGES = [(2, 2), (2, 1)], [(4, 2), (4, 1), (3, 2), (3, 1)]
+
+# The optional tensors of the variants that the tuner tries. No other variant takes their winners.
+TUNED_STORAGE = {
+    "dense": (),
+    "packed": (("cu_seqlens_q", "int32"), ("cu_seqlens_k", "int32")),
+    "cached": (("cache_seqlens", "int32"),),
+}
+
+
+def choose(program: str, variant: Variant, dims: Dims, gpu: Gpu, banded: bool = False) -> CudaSpec:
+    """`program` is "forward", "backward" or "decode"."""
+    if fitting := candidates(program, variant, dims, gpu):
+        return gpu.choose(case_name(program, variant, dims, banded), fitting)
+    raise RuntimeError(f"{gpu} has too little shared memory for heads of {max(dims)}: use smaller heads")
+
+
+def case_name(program: str, variant: Variant, dims: Dims, banded: bool) -> str:
+    """The entry of a tuning table, if there can be one. It has no length: a new one must compile nothing."""
+    for storage, optional in TUNED_STORAGE.items():
+        if variant == Variant(variant.dtype, optional) and dims[0] == dims[1]:
+            shape = f"dim {dims[0]}, {storage}, {'causal' if banded else 'full'}"
+            return f"attention {program}, {variant.dtype}, {shape}"
+    return ""
+
+
+def candidates(program: str, variant: Variant, dims: Dims, gpu: Gpu) -> dict[str, CudaSpec]:
+    """By the names that tuning tables store. The first is the default."""
+    kernels = {"forward": _gpu_forward, "backward": _gpu_backward, "decode": _gpu_decode}[program]
+    return {
+        f"{'hand-scheduled' if isinstance(spec, HopperSpec) else 'portable'} "
+        f"{spec.queries}x{spec.keys} on {spec.threads}": spec
+        for spec in kernels(variant, dims, gpu)
+    }
+
+
+def _gpu_forward(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
+    if gpu.has_wgmma:
+        table = _HOPPER_FORWARD_PLAIN if variant.is_plain else _HOPPER_FORWARD
+        table = _HOPPER_FORWARD_COSTLY if variant.is_costly else table
+        return _hopper(specs.HopperForward, table, _STAGES, variant, dims, gpu)
+    table = _FORWARD_MMA_PLAIN if variant.is_plain and not variant.optional else _FORWARD_MMA
+    pitch, value_pitch = map(tile_pitch, dims)
+    per_query = pitch + (value_pitch if value_pitch > pitch else 0)
+    fitting = _fitting(table, dims, gpu, per_query, pitch + value_pitch)
+    return (specs.CudaForward(variant, dims[0], dims[1], *tiles) for tiles in fitting)
+
+
+def _gpu_backward(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
+    if gpu.has_wgmma:
+        table = _HOPPER_BACKWARD_PLAIN if variant.is_plain else _HOPPER_BACKWARD
+        table = _HOPPER_BACKWARD_COSTLY if variant.is_costly and variant.needs_products else table
+        return _hopper(specs.HopperBackward, table, _STAGES, variant, dims, gpu)
+    both = sum(map(tile_pitch, dims))  # besides: a query's totals, and two padded tiles of scores
+    fitting = _fitting(_BACKWARD, dims, gpu, both + 2 * specs.TOTALS, both + 2 * specs.GPU_VECTOR, 2)
+    return (specs.CudaBackward(variant, dims[0], dims[1], *tiles) for tiles in fitting)
+
+
+def _gpu_decode(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
+    if gpu.has_wgmma:
+        return _hopper(specs.HopperDecode, _HOPPER_DECODE, _DECODE_STAGES, variant, dims, gpu)
+    pitch, value_pitch = map(tile_pitch, dims)
+    fitting = _fitting(_DECODE, dims, gpu, pitch, pitch + value_pitch)
+    return (specs.CudaDecode(variant, dims[0], dims[1], *tiles) for tiles in fitting)
+
+
+def _hopper(
+    kind: type[HopperSpec],
+    table: Tiles,
+    stages: list[tuple[int, int]],
+    variant: Variant,
+    dims: Dims,
+    gpu: Gpu,
+) -> Iterator[CudaSpec]:
+    for tiles in _of_class(table, dims):
+        if LARGEST_TILE % tiles[1] == 0 or not variant.has("block_lists"):
+            kernels = (kind(variant, dims[0], dims[1], *tiles, *counts) for counts in stages)
+            yield from [spec for spec in kernels if spec.shared_bytes <= gpu.shared_bytes][:1]
+
+
+def _of_class(table: Tiles, dims: Dims) -> list[tuple[int, int, int]]:
+    return next(tiles for widest, tiles in table.items() if max(dims) <= widest)
+
+
+def _fitting(
+    table: Tiles, dims: Dims, gpu: Gpu, per_query: int, per_key: int, per_score: int = 0
+) -> Iterator[tuple[int, int, int]]:
+    """The counts are of 16-bit elements in shared memory."""
+    for queries, keys, threads in _of_class(table, dims):
+        if 2 * (queries * per_query + keys * per_key + queries * keys * per_score) <= gpu.shared_bytes:
+            yield queries, keys, threads

@@ -1,0 +1,52 @@
+"""All that the library uses of PyTorch's private API. tests/test_torch_internals.py checks each piece."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import forward_ad, profiler
+from torch.compiler import is_compiling
+
+is_autocasting = torch._C._is_any_autocast_enabled
+# For tensor subclasses that act in __torch_dispatch__.
+no_torch_function = torch._C._disabled_torch_function_impl
+without_subclass_torch_function = torch._C.DisableTorchFunctionSubclass
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def is_observed() -> bool:
+    """Whether a compiler, a tracer, a profiler, a mode or a transform must see this thread's calls."""
+    return (
+        is_compiling()
+        or profiler._is_profiler_enabled
+        or _is_torch_function_mode_enabled()
+        or _len_torch_dispatch_stack() > 0
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+    )
+
+
+def address_of(value: Any) -> int:
+    """Where a tensor's values are, or 0 unless it is a plain tensor whose memory holds them as they are."""
+    if type(value) not in _PLAIN_TYPES or value.is_neg() or value.is_meta or value.is_nested:
+        return 0
+    try:
+        return value.data_ptr()
+    except RuntimeError:  # it is sparse, or a transform's wrapper
+        return 0
+
+
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """An autograd function's `apply`, without the checks for transforms, which take microseconds."""
+    return super(torch.autograd.Function, function).apply

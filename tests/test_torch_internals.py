@@ -1,0 +1,127 @@
+"""What fused_softmax/torch_internals.py assumes of PyTorch's private API, which any release may change."""
+
+import re
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fused_softmax import reduce, torch_internals
+from fused_softmax.torch_internals import address_of, direct_apply, is_observed
+from tests.support import ROOT
+
+X = torch.randn(3, 4)
+
+
+class Functions(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **kwargs or {})
+
+
+class Operators(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **kwargs or {})
+
+
+def inside(context):
+    def run(function):
+        with context():
+            function(X)
+
+    return run
+
+
+OBSERVERS = {
+    "function mode": inside(Functions),
+    "dispatch mode": inside(Operators),
+    "fake tensor mode": inside(lambda: torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)),
+    "profiler": inside(torch.profiler.profile),
+    "vmap": lambda function: torch.vmap(function)(X),
+    "grad": lambda function: torch.func.grad(function)(X),
+    "functionalize": lambda function: torch.func.functionalize(function)(X),
+    "jit.trace": lambda function: torch.jit.trace(function, X, check_trace=False),
+    "compile": lambda function: torch.compile(function, backend="eager", fullgraph=True)(X),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("observer", OBSERVERS)
+def test_every_observer_shows(observer):
+    seen = []
+    OBSERVERS[observer](lambda x: seen.append(is_observed()) or x.sum())
+    assert seen == [True] and not is_observed()
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_usual_contexts_are_no_observers(context):
+    with context():
+        assert not is_observed() and address_of(x := X.clone()) == x.data_ptr()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        *(torch._neg_view, torch._to_functional_tensor, torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr),
+        lambda x: torch._efficientzerotensor(x.shape),
+        lambda x: torch._add_batch_dim(x, 0, 1),
+        lambda x: torch.nested.nested_tensor([x, x]),
+        lambda x: x.to("meta")[1:],
+        lambda x: x.as_subclass(type("Subclass", (torch.Tensor,), {})),
+        torch.Tensor.tolist,
+    ],
+)
+def test_only_a_plain_tensor_has_an_address(convert):
+    assert address_of(X) == address_of(torch.nn.Parameter(X)) == X.data_ptr()
+    assert address_of(convert(X)) == 0
+
+
+def test_a_lazy_tensor_does_not_take_a_plain_ones_plan():
+    highest = reduce(X, "max")
+    assert torch.equal(reduce(torch._neg_view(-X), "max"), highest)
+    assert not reduce(torch._efficientzerotensor(X.shape), "max").any()
+
+
+@pytest.mark.parametrize(
+    ("is_on", "context"),
+    [
+        (torch_internals.is_autocasting, lambda: torch.autocast("cpu")),
+        (torch_internals.is_in_forward_mode, forward_ad.dual_level),
+    ],
+)
+def test_the_switches_show(is_on, context):
+    with context():
+        assert is_on()
+    assert not is_on()
+
+
+def test_a_direct_apply_records_the_gradient():
+    class Double(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: 2 * x)
+
+    x = X.clone().requires_grad_()
+    assert torch.equal(*torch.autograd.grad(direct_apply(Double)(x), x, X), 2 * X)
+
+
+def test_a_subclass_can_switch_its_torch_function_off():
+    class Loud(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_, **__):
+            raise LookupError
+
+    class Quiet(Loud):
+        __torch_function__ = torch_internals.no_torch_function
+
+    loud = X.as_subclass(Loud)
+    with pytest.raises(LookupError):
+        loud.sum()
+    with torch_internals.without_subclass_torch_function():
+        assert loud.sum() == X.as_subclass(Quiet).sum() == X.sum()
+
+
+def test_no_other_module_uses_torch_c():
+    sources = [path for package in ("fused_softmax", "attention") for path in (ROOT / package).rglob("*.py")]
+    users = [path.name for path in sources if re.search(r"torch\._C|import .*\b_C\b", path.read_text())]
+    assert users == ["torch_internals.py"]
