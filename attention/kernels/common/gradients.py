@@ -49,22 +49,6 @@ def backpropagate(
 ) -> Any:
     """From q . k and dout . v: the weight, and the scaled product's gradient."""
     probability, dropout = recompute(scoring, at, product, totals)
-    dproduct = differentiate(scoring, at, product, (probability, dropout), dweight, totals, add)
-    return probability * dropout, dproduct
-
-
-@T.macro
-def differentiate(
-    scoring: Scoring,
-    at: ScoreIndex,
-    product: Expr,
-    recomputed: Any,
-    dweight: Expr,
-    totals: QueryTotals,
-    add: Add,
-) -> Expr:
-    """The half of `backpropagate` that needs dout . v."""
-    probability, dropout = recomputed
     dscore = probability * (dweight * dropout - totals.delta)
     if scoring.variant.has("dmask"):
         _record(scoring, at, scoring.args.dmask, dscore, add)
@@ -74,7 +58,7 @@ def differentiate(
     dproduct = dscore * scoring.slope(product, at)
     if scoring.variant.has_mods:  # where there is no weight, the slope need not be finite
         dproduct = T.Select(probability == 0, 0.0, dproduct)
-    return dproduct
+    return probability * dropout, dproduct
 
 
 @T.macro
