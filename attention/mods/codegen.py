@@ -1,6 +1,6 @@
-"""Evaluates a traced mod at one place, with its derivative by the score.
+"""Emits the TileLang code of a traced mod for one score, and of its derivative with respect to the score.
 
-Each step is settled into a variable, which keeps it from TileLang's simplifier: that ignores NaN.
+Each step is stored in a variable, which hides it from TileLang's simplifier: that one ignores NaN.
 """
 
 import math
@@ -25,24 +25,24 @@ def _real(value: float) -> Expr:
 
 
 def _constant(value: float, dtype: str = "float32") -> Expr:
-    """By its bits, because TileLang prints too few digits."""
+    """A float constant, passed as its bits because TileLang prints too few digits."""
     word = dtype.replace("float", "int")
     bits = torch.tensor(value, dtype=torch.float64).to(getattr(torch, dtype)).view(getattr(torch, word))
     return T.reinterpret(settled(tirx.const(bits.item(), word)), dtype)
 
 
 def _exp2(x: Expr) -> Expr:
-    return T.Select(x > 128, _real(math.inf), T.exp2(x))  # the CPU's does not overflow by itself
+    return T.Select(x > 128, _real(math.inf), T.exp2(x))  # the CPU's exp2 never returns inf
 
 
 def _library(name: str) -> Callable[..., Expr]:
-    """TileLang would spell some of these out, less accurately."""
+    """A function of the C maths library. TileLang would expand some into less accurate formulas."""
     return lambda *operands: T.call_pure_extern("float32", f"{name}f", *operands)
 
 
-def _sine(x: Expr, half_turns: float = 0) -> Expr:
-    """Accurate up to 1e8. The libraries' go further, with a table that no vector or register can hold."""
-    angle = settled(T.cast(x, "float64") * _constant(1 / math.pi, "float64") + half_turns)
+def _sine(x: Expr, phase: float = 0) -> Expr:
+    """sin(x + pi * phase), accurate up to 1e8. The libraries' sinf needs a table, which would spill."""
+    angle = settled(T.cast(x, "float64") * _constant(1 / math.pi, "float64") + phase)
     whole, even = (settled(T.call_pure_extern("float64", "rint", each)) for each in (angle, angle / 2))
     rest = settled(T.cast(angle - whole, "float32") * _constant(math.pi))
     series = _real(1)
@@ -56,15 +56,15 @@ def _cosine(x: Expr) -> Expr:
 
 
 def _extreme(beats: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
-    def further(a: Expr, b: Expr) -> Expr:
+    def extreme(a: Expr, b: Expr) -> Expr:
         chosen = settled(T.Select(beats(a, b), a, b))
         return T.Select(T.isnan(a), a, chosen) if a.dtype == "float32" else chosen
 
-    return further
+    return extreme
 
 
 def _share(a: Expr, b: Expr) -> Expr:
-    """Of a maximum's gradient, for `a`."""
+    """The share of maximum(a, b)'s gradient that goes to `a`."""
     return T.Select(a > b, _real(1), T.Select(a == b, _real(0.5), _real(0)))
 
 
@@ -103,7 +103,7 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "detach": lambda x: x,
 }
 
-# (result, *operands) -> the derivative by each operand
+# (result, *operands) -> the derivative with respect to each operand
 _DERIVATIVES: dict[str, Any] = {
     "add": lambda *_: (1, 1),
     "sub": lambda *_: (1, -1),
@@ -132,7 +132,7 @@ _DERIVATIVES: dict[str, Any] = {
     "minimum": lambda _, a, b: (_share(b, a), _share(a, b)),
 }
 
-# The most that an integer result can be in size, from the same for its operands.
+# Bounds on the operands' magnitudes -> a bound on an integer result's magnitude.
 _BOUNDS: dict[str, Callable[..., float]] = {
     **dict.fromkeys(("batch", "head", "query", "key"), lambda: MAX_LENGTH),
     **dict.fromkeys(("add", "sub"), operator.add),
@@ -152,7 +152,7 @@ class _Value:
 
 
 class Evaluation:
-    """`out_of_bounds` is set by an index outside its tensor, or an integer divisor of 0. Neither traps."""
+    """A mod's result and derivative. A bad index or an integer divisor of 0 sets `out_of_bounds`."""
 
     def __init__(self, program: str, args: Any, inputs: Mapping[str, Expr]) -> None:
         self._args, self._inputs, self.out_of_bounds = args, inputs, 0
@@ -200,7 +200,7 @@ class Evaluation:
         return widened(element) if held == "float32" else element
 
     def _divide(self, op: str, dividend: Expr, divisor: Expr) -> Expr:
-        """A processor traps on a divisor of 0, and for one dividend on -1."""
+        """Integer division that cannot trap, as a CPU would on x / 0 and on INT_MIN / -1."""
         self.out_of_bounds = settled(self.out_of_bounds | T.cast(divisor == 0, "int32"))
         safe = settled(T.Select(T.Or(divisor == 0, divisor == -1), T.cast(1, divisor.dtype), divisor))
         if op == "fmod":
@@ -219,7 +219,7 @@ def _bound(step: Step, operands: list[_Value]) -> float:
 
 
 def _slope(op: str, result: Expr, operands: list[_Value]) -> Expr:
-    """None where the score has no effect, so that an infinite factor there makes no NaN."""
+    """A step's derivative. It is None if the score has no effect, as 0 times an infinity would be NaN."""
     slopes = [operand.slope for operand in operands]
     if op == "score":
         return _real(1)

@@ -1,11 +1,11 @@
-"""A traced function as data. It travels through the custom ops as JSON, and names no more than this file."""
+"""A traced mod as a list of primitive operations, which passes through the custom ops as JSON."""
 
 import json
 from typing import NamedTuple
 
 INPUTS = ("score", "batch", "head", "query", "key")
 
-# PyTorch's names. operands/mods.py has the formula and the derivative of each.
+# PyTorch's names. codegen.py has the formula and the derivative of each.
 REAL = ("div", "exp2", "expm1", "log", "log1p", "sqrt", "pow", "tanh", "sigmoid", "erf", "sin", "cos", "atan")
 ARITHMETIC = ("add", "sub", "mul", "neg", "abs", "maximum", "minimum", "fmod", "floor", "round", "detach")
 BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift")
@@ -13,7 +13,7 @@ COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 class Step(NamedTuple):
-    """`op` is one of the above, "constant", "load", "cast", "where" or "quotient", which truncates."""
+    """One operation. `op` is a name above, "constant", "load", "cast", "where" or "quotient" (truncating)."""
 
     op: str
     dtype: str  # of the result. All floating point is float32
@@ -22,7 +22,7 @@ class Step(NamedTuple):
 
 
 def encode(steps: list[Step]) -> str:
-    """The last step is the result."""
+    """The program as JSON. Its last step is the result."""
     return json.dumps(steps, separators=(",", ":"))
 
 

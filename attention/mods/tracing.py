@@ -1,7 +1,7 @@
-"""Runs a mod on symbolic scalars, and records the ATen operations that PyTorch's dispatcher makes of it.
+"""Runs a mod on symbolic scalars, and records the ATen operations that reach PyTorch's dispatcher.
 
-This is cheap enough to do on every call, so that a changed closure is never missed. What involves captured
-tensors alone is not recorded: PyTorch computes it there and then.
+This is cheap enough to do on every call, so that a changed closure is never missed. An operation on captured
+tensors alone is not recorded: PyTorch runs it eagerly.
 """
 
 import functools
@@ -27,7 +27,7 @@ _FILLS = {"new_zeros": 0, "zeros_like": 0, "new_ones": 1, "ones_like": 1, "new_f
 
 
 def trace(name: str, mod: Mod, device: torch.device, captured: list[Tensor]) -> str:
-    """`name` is "score_mod" or "mask_mod". The tensors that the program reads are added to `captured`."""
+    """Traces a "score_mod" or "mask_mod" into a program, and adds the tensors it reads to `captured`."""
     if not callable(mod):
         raise TypeError(f"{name} must be a function, not {type(mod).__name__}")
     recorder, scores = _Recorder(name, device, captured), name == "score_mod"
@@ -42,7 +42,7 @@ def trace(name: str, mod: Mod, device: torch.device, captured: list[Tensor]) -> 
 
 
 class Symbol(Tensor):
-    """The result of a step. With dimensions, it is `table` with only the leading indices `chosen`."""
+    """A traced value: the scalar result of `step`, or, if it has dimensions, `table[chosen]`."""
 
     recorder: "_Recorder"
     step: int
@@ -80,7 +80,7 @@ def _recorder_of(*values: Any) -> "_Recorder":
 
 
 def _common_dtype(*values: Any) -> torch.dtype:
-    """As in PyTorch, a Python number has no say in the width."""
+    """The promoted dtype. As in PyTorch, a Python number does not widen it."""
     dtypes = [value.dtype for value in values if isinstance(value, Tensor)]
     if any(dtype.is_floating_point for dtype in dtypes) or any(isinstance(value, float) for value in values):
         return torch.float32
@@ -118,7 +118,7 @@ class _Recorder:
             self._refuse(f"{name} into a tensor", "assign the result to a variable")
         if op == "embedding":
             return self.index(args[0], args[1:2])
-        args = [self._loaded(value) for value in args]  # first, because autograd is blind in here
+        args = [self._loaded(value) for value in args]  # first: a rewrite would lose requires_grad
         result = self._apply(op, *args, **kwargs)
         if result is None and (result := func.decompose(*args, **kwargs)) is NotImplemented:
             self._refuse(f"the operation {name}", "write it with those that docs/variants.md lists")
@@ -149,7 +149,7 @@ class _Recorder:
         return self.record("load", _common_dtype(table), *steps, value=self._capture(table))
 
     def _loaded(self, value: Any) -> Any:
-        """A tensor of one element as a scalar symbol. Anything else stays as it is."""
+        """Turns a tensor of one element into a scalar symbol, and returns anything else unchanged."""
         if (
             isinstance(value, Tensor)
             and value.numel() == 1
@@ -159,7 +159,7 @@ class _Recorder:
         return value
 
     def _apply(self, op: str, *args: Any, **options: Any) -> Any:
-        """None for an unknown operation."""
+        """Records one ATen operation. Returns None if it is unknown."""
         if op in ("local_scalar_dense", "is_nonzero", "item"):
             self._refuse(
                 "a branch or Python number that depends on its arguments", "use torch.where, & and |"

@@ -52,7 +52,7 @@ def test_mods_compose_with_dropout_and_biases():
 
 TABLE = torch.tensor([[3, -1, 4], [1, -5, 9]])
 
-# Of x, a float, and n, an integer. Between them, they use every primitive and every rewrite.
+# Formulas of a float x and an integer n. Together they use every primitive and every rewrite.
 FORMULAS = [
     *(
         lambda x, n, f=f: f(x)
@@ -89,7 +89,7 @@ FORMULAS = [
 
 
 def by_head(formulas):
-    """Head h computes formula h, so that one kernel tests many."""
+    """A score_mod in which head h computes formula h, so that one kernel tests many."""
 
     def mod(score, b, h, i, j):
         n = i % 17 - 8
@@ -268,17 +268,17 @@ def test_changing_a_captured_tensor_before_backward_is_an_error():
         out.sum().backward()
 
 
-@pytest.mark.parametrize("door", ["dense", "packed", "flex"])
-def test_under_torch_compile(door):
+@pytest.mark.parametrize("function", ["dense", "packed", "flex"])
+def test_under_torch_compile(function):
     def attend(q, bias):
         mod = {"score_mod": lambda s, b, h, i, j: s + bias[i, j]}
-        if door == "flex":
+        if function == "flex":
             return flex_attention(*[q.transpose(1, 2)] * 3, **mod, block_mask=blocks).sin()
-        if door == "packed":
-            return flash_attn_varlen_func(q[0], q[0], q[0], edges, edges, 20, 20, **mod).sin()
+        if function == "packed":
+            return flash_attn_varlen_func(q[0], q[0], q[0], cu_seqlens, cu_seqlens, 20, 20, **mod).sin()
         return flash_attn_func(q, q, q, **mod).sin()
 
-    edges = torch.tensor([0, 20], dtype=torch.int32)
+    cu_seqlens = torch.tensor([0, 20], dtype=torch.int32)
     blocks = create_block_mask(lambda b, h, i, j: i >= j, None, None, 20, 20, "cpu")
     graph = torch.compile(attend, backend="aot_eager")
     for _ in range(2):

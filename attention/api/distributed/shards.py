@@ -12,7 +12,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Piece:
-    """`length` tokens, from `start` on in the whole sequence and from `offset` on in their rank's shard."""
+    """A run of `length` tokens, at `start` in the whole sequence and at `offset` in its rank's shard."""
 
     start: int
     offset: int
@@ -32,7 +32,7 @@ def contiguous(lengths: Sequence[int]) -> Sharding:
 
 
 def zigzag(total: int, ranks: int) -> Sharding:
-    """Each rank has an early piece and a late one, so that under a causal mask all have the same work."""
+    """The zigzag sharding: an early and a late piece for each rank, which balances causal work."""
     spans = list(pairwise(total * cut // (2 * ranks) for cut in range(2 * ranks + 1)))
     return [
         [Piece(a, 0, b - a), Piece(c, b - a, d - c)]
@@ -45,7 +45,7 @@ def length_of(pieces: Sequence[Piece]) -> int:
 
 
 class Exchange:
-    """Starts sending and receiving at once. Each entry is a rank in `group` and a contiguous tensor."""
+    """Asynchronous sends and receives, started together. Each is a (rank in `group`, contiguous tensor)."""
 
     def __init__(
         self, group: Any, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]
@@ -66,7 +66,7 @@ class Exchange:
 
 
 class Reshard(torch.autograd.Function):
-    """Moves dimension 1 from one sharding to another."""
+    """Redistributes the tokens, in dimension 1, from one sharding to another."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, source: Sharding, target: Sharding, group: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""A mask that a model can carry from its mask function to its attention, without being dense."""
+"""A lazy causal or sliding-window mask, which a model passes from its mask function to its attention."""
 
 from typing import Any, NamedTuple
 
@@ -10,23 +10,23 @@ from attention.problem import UNBOUNDED
 from attention.reference import ahead_of_diagonal, in_band
 
 
-class Reach(NamedTuple):
-    """As in a `Problem`."""
+class Band(NamedTuple):
+    """How many keys a query sees before and after its diagonal, inclusive. Causal is `right=0`."""
 
     left: int = UNBOUNDED
     right: int = UNBOUNDED
 
 
 class BandMask(Tensor):
-    """A (batch, 1, queries, keys) tensor, which turns dense if a model computes with it.
+    """A (batch, 1, queries, keys) mask with no storage, which is materialised if a model computes with it.
 
     It is then additive, like `eager`'s, because that is what a model with its own attention code expects.
     """
 
-    reach: Reach
+    reach: Band
     padding: Tensor | None  # (batch, 1, 1, keys), True for tokens
     lengths: Tensor | None  # int32 (batch,): how much of a static cache is in use
-    edges: Tensor | None  # int32: where packed sequences start and end, with the batch's rows joined
+    edges: Tensor | None  # int32: the offsets of packed sequences in the flattened batch
 
     @staticmethod
     def __new__(cls: Any, shape: Any, dtype: torch.dtype, device: torch.device, *_: Any, **__: Any) -> Any:
@@ -37,7 +37,7 @@ class BandMask(Tensor):
         shape: Any,
         dtype: torch.dtype,
         device: torch.device,
-        reach: Reach,
+        reach: Band,
         padding: Tensor | None = None,
         lengths: Tensor | None = None,
         edges: Tensor | None = None,
@@ -75,7 +75,7 @@ class BandMask(Tensor):
         args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    # These two let it into a compiled model, as generation with a static cache does on a GPU.
+    # torch.compile needs these two. On a GPU, generation with a static cache compiles the model.
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         names = [name for name in ("padding", "lengths", "edges") if getattr(self, name) is not None]
         return names, (self.dtype, self.device, self.reach)

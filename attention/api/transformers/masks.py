@@ -1,4 +1,4 @@
-"""The mask function. It recognises a band by tracing, so any other pattern is safely left dense."""
+"""The transformers mask function. It recognises causal and window masks by tracing; others stay dense."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import masking_utils as patterns
 
-from attention.api.transformers.band_mask import BandMask, Reach
+from attention.api.transformers.band_mask import Band, BandMask
 from attention.mods.tracing import trace
 from attention.problem import UNBOUNDED
 
@@ -27,67 +27,67 @@ def make_mask(
     device: torch.device | str = "cpu",
     **options: Any,
 ) -> Tensor:
-    """Key `j` is at position `j + kv_offset`, and query `i` at `i + q_offset`."""
+    """A `BandMask` or a dense mask. Key `j` is at position `j + kv_offset`, query `i` at `i + q_offset`."""
     shape, device = (batch_size, 1, q_length, kv_length), torch.empty(0, device=device).device
-    reach, sequences = _recognise(mask_function, local_size, device)
-    if reach is not None and sequences is not None:
-        return BandMask(shape, dtype, device, reach, edges=_edges(sequences))
+    band, sequences = _recognise(mask_function, local_size, device)
+    if band is not None and sequences is not None:
+        return BandMask(shape, dtype, device, band, edges=_cu_seqlens(sequences))
     in_use, lengths = q_offset + q_length - kv_offset, None  # the keys up to the last query
-    if reach is None or (isinstance(in_use, Tensor) and 0 < reach.right < UNBOUNDED):
+    if band is None or (isinstance(in_use, Tensor) and 0 < band.right < UNBOUNDED):
         options |= {"allow_is_bidirectional_skip": False, "local_size": local_size, "device": device}
         sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
         return patterns.eager_mask(*sizes, mask_function, attention_mask, dtype, **options)
 
     if isinstance(in_use, Tensor):
-        lengths = in_use.int().expand(batch_size) if reach.right == 0 else None
-    elif in_use != kv_length and reach != Reach():
-        left, right, unused = *reach, kv_length - in_use
-        reach = Reach(
+        lengths = in_use.int().expand(batch_size) if band.right == 0 else None
+    elif in_use != kv_length and band != Band():
+        left, right, unused = *band, kv_length - in_use
+        band = Band(
             left if left == UNBOUNDED else left + unused, right if right == UNBOUNDED else right - unused
         )
-    return BandMask(shape, dtype, device, reach, _padding(attention_mask, kv_length, kv_offset), lengths)
+    return BandMask(shape, dtype, device, band, _padding(attention_mask, kv_length, kv_offset), lengths)
 
 
 def _recognise(
     function: Callable[..., Any], window: int | None, device: torch.device
-) -> tuple[Reach | None, Tensor | None]:
-    """The band, if it is one, and for packed sequences the number of each token's sequence."""
+) -> tuple[Band | None, Tensor | None]:
+    """The mask's band, or None if it has none, and for packed sequences each token's sequence number."""
     if function is patterns.causal_mask_function or function is patterns.bidirectional_mask_function:
-        return Reach(right=0 if function is patterns.causal_mask_function else UNBOUNDED), None
+        return Band(right=0 if function is patterns.causal_mask_function else UNBOUNDED), None
     if torch.compiler.is_compiling():
         return None, None
     captured: list[Tensor] = []
     try:
         program = trace("mask_mod", function, device, captured)
-    except (NotImplementedError, TypeError, ValueError, IndexError):  # the dense mask may still take it
+    except (NotImplementedError, TypeError, ValueError, IndexError):  # a dense mask can still express it
         return None, None
     return _known_programs(window).get(program), captured[-1] if captured else None
 
 
 @functools.cache
-def _known_programs(window: int | None) -> dict[str, Reach]:
-    return {trace("mask_mod", pattern, torch.device("cpu"), []): reach for pattern, reach in _bands(window)}
+def _known_programs(window: int | None) -> dict[str, Band]:
+    return {trace("mask_mod", pattern, torch.device("cpu"), []): band for pattern, band in _bands(window)}
 
 
-def _bands(window: int | None) -> Iterator[tuple[Callable[..., Any], Reach]]:
-    bands = {patterns.causal_mask_function: Reach(right=0), patterns.bidirectional_mask_function: Reach()}
+def _bands(window: int | None) -> Iterator[tuple[Callable[..., Any], Band]]:
+    bands = {patterns.causal_mask_function: Band(right=0), patterns.bidirectional_mask_function: Band()}
     if window:
-        bands[patterns.sliding_window_causal_mask_function(window)] = Reach(window - 1, 0)
-        bands[patterns.sliding_window_bidirectional_mask_function(window)] = Reach(window, window)
+        bands[patterns.sliding_window_causal_mask_function(window)] = Band(window - 1, 0)
+        bands[patterns.sliding_window_bidirectional_mask_function(window)] = Band(window, window)
     positions, sequences = torch.zeros(2, 1, 1, dtype=torch.int64, device="cpu")
-    for band, reach in bands.items():
-        yield band, reach
-        within = patterns.remap_positions_for_packed_sequence(band, positions)
-        yield patterns.and_masks(within, patterns.packed_sequence_mask_function(sequences)), reach
+    for pattern, band in bands.items():
+        yield pattern, band
+        within = patterns.remap_positions_for_packed_sequence(pattern, positions)
+        yield patterns.and_masks(within, patterns.packed_sequence_mask_function(sequences)), band
 
 
-def _edges(sequences: Tensor) -> Tensor:
+def _cu_seqlens(sequences: Tensor) -> Tensor:
     starts = F.pad(sequences.diff() != 0, (1, 0), value=True)
     return F.pad(starts.flatten(), (0, 1), value=True).nonzero().flatten().int()
 
 
 def _padding(is_token: Tensor | None, keys: int, offset: int) -> Tensor | None:
-    """On the CPU, finding that there is none costs no sync."""
+    """The key padding mask, or None. Only the CPU looks for padding first, since there it costs no sync."""
     if is_token is None or (
         is_token.is_cpu
         and not torch.compiler.is_compiling()

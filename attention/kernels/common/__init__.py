@@ -1,1 +1,1 @@
-"""What the programs of both back ends share: their parameters, addressing, scoring and division of work."""
+"""Code that the CPU and GPU kernels share: parameters, addressing, scoring and tile scheduling."""

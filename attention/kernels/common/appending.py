@@ -22,8 +22,8 @@ class StridedLoop:
     def loop(self, length: Expr) -> Any:
         return T.serial(tiles_in(length - self.first, self.step))
 
-    def index(self, turn: Expr) -> Expr:
-        return self.first + turn * self.step
+    def index(self, iteration: Expr) -> Expr:
+        return self.first + iteration * self.step
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Appender:
 
     @T.inline
     def run(self, task: Expr) -> None:
-        """A token that has no valid place in the cache is dropped."""
+        """Appends one token. A token that has no valid position in the cache is dropped."""
         args, variant, cache = self.args, self.spec.variant, Cache.of(self.args, self.spec.variant)
         batch, token = quotient(task, args.tokens), remainder(task, args.tokens)
         slot = args.cache_batch_idx[batch] if variant.has("cache_batch_idx") else batch
@@ -57,20 +57,20 @@ class Appender:
                 self._copy(args.q, (batch, token), args.rotated_q, (batch, token), query_position)
 
     @T.inline
-    def _copy(self, source: Buffer, origin: Index, target: Buffer, place: Index, position: Expr) -> None:
-        """All the heads of a token, rotated to `position` unless that is None."""
+    def _copy(self, source: Buffer, origin: Index, target: Buffer, to: Index, position: Expr) -> None:
+        """Copies all the heads of a token, with the rotary embedding of `position` unless that is None."""
         pairs = 0 if position is None else self.args.cos.shape[1]
-        for head_turn in self.heads.loop(source.shape[2]):
-            head = self.heads.index(head_turn)
+        for head_iteration in self.heads.loop(source.shape[2]):
+            head = self.heads.index(head_iteration)
             if position is not None:
                 angles = minimum(position, self.args.cos.shape[0] - 1)
-                for turn in self.elements.loop(pairs):
-                    pair = self.elements.index(turn)
+                for iteration in self.elements.loop(pairs):
+                    pair = self.elements.index(iteration)
                     a, b = (2 * pair, 2 * pair + 1) if self.spec.interleaved else (pair, pair + pairs)
                     x, y = widened(source[(*origin, head, a)]), widened(source[(*origin, head, b)])
                     cos, sin = widened(self.args.cos[angles, pair]), widened(self.args.sin[angles, pair])
-                    target[(*place, head, a)] = narrowed(x * cos - y * sin, target.dtype)
-                    target[(*place, head, b)] = narrowed(x * sin + y * cos, target.dtype)
-            for turn in self.elements.loop(source.shape[3] - 2 * pairs):
-                rest = 2 * pairs + self.elements.index(turn)
-                target[(*place, head, rest)] = source[(*origin, head, rest)]
+                    target[(*to, head, a)] = narrowed(x * cos - y * sin, target.dtype)
+                    target[(*to, head, b)] = narrowed(x * sin + y * cos, target.dtype)
+            for iteration in self.elements.loop(source.shape[3] - 2 * pairs):
+                rest = 2 * pairs + self.elements.index(iteration)
+                target[(*to, head, rest)] = source[(*origin, head, rest)]

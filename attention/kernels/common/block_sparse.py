@@ -1,4 +1,4 @@
-"""Reads the lists of tiles that launch/visits.py makes of a block mask."""
+"""Reads the block-sparse lists that plan/block_sparse.py makes from a block mask."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,16 +9,16 @@ from fused_softmax.runtime.tracing import Buffer, Expr, settled
 
 @dataclass(frozen=True)
 class BlockList:
-    """The tiles that pass one tile that stays."""
+    """The block-sparse list of tiles that one tile must visit: a count, then each 2 * tile + is_partial."""
 
     lists: Buffer
     row: tuple[Expr, ...]
 
     @classmethod
-    def of(cls, args: Any, batch: Expr, head: Expr, staying: Expr) -> "BlockList | None":
+    def of(cls, args: Any, batch: Expr, head: Expr, tile: Expr) -> "BlockList | None":
         if not hasattr(args, "block_lists"):
             return None
-        index = zip((batch, head, staying), args.block_lists.shape, strict=False)
+        index = zip((batch, head, tile), args.block_lists.shape, strict=False)
         return cls(args.block_lists, tuple(settled(minimum(i, size - 1)) for i, size in index))
 
     @property

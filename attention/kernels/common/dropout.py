@@ -11,7 +11,7 @@ _GOLDEN_RATIO = 0x9E3779B9  # spreads consecutive counters over all 32 bits
 
 
 def survives(args: Any, batch: Expr, head: Expr, query: Expr, key: Expr) -> Expr:
-    """Only the last round differs along a row; compilers hoist the others."""
+    """Whether dropout keeps a probability. Only the last hash depends on the key, so the rest is hoisted."""
     golden = T.uint32(_GOLDEN_RATIO)
     sequence = _mix(_mix(_word(args.seed[0]) + _word(batch)) + _word(head))
     row = _mix(_mix(sequence + _word(query)) ^ (_word(args.seed[1]) + sequence * golden))

@@ -1,4 +1,4 @@
-"""What the backward programs share: the gradient of one score, and which task computes which."""
+"""Shared by the backward kernels: P and dS for one score, and the division of tiles among workers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,24 +18,24 @@ Add = Callable[[Buffer, tuple[Expr, ...], Expr], None]  # (tensor, index, value)
 
 @dataclass(frozen=True)
 class QueryTotals:
-    """The LSE is in two parts, since one float cannot hold both a large shift and log(sum)."""
+    """One query's softmax statistics. The LSE is in two parts, as a large shift would swamp log(sum)."""
 
     shift: Expr
     normaliser: Expr
-    delta: Expr  # out . dout - dlse
+    delta: Expr  # rowsum(O * dO) - dLSE
 
     @classmethod
     def at(cls, packed: Buffer, *query: Expr) -> "QueryTotals":
-        """On a GPU, a query's totals lie side by side."""
+        """Reads one query's statistics from a buffer whose last dimension holds all three, as on a GPU."""
         return cls(*(packed[(*query, kind)] for kind in range(3)))
 
 
 @T.macro
 def recompute(scoring: Scoring, at: ScoreIndex, product: Expr, totals: QueryTotals) -> tuple[Expr, Expr]:
-    """From q . k (-inf outside the band): the probability, and what dropout multiplies it by."""
+    """Returns P and its dropout factor. `product` is q . k, or -inf outside the causal or window mask."""
     score = scoring.score(product, at)
     in_band = product != MINUS_INFINITY if scoring.variant.scales_first or scoring.variant.has_mods else True
-    if scoring.variant.has_mods:  # past the last query, they may give anything
+    if scoring.variant.has_mods:  # past the last query, a mod may return anything
         in_band = T.And(in_band, totals.normaliser != 0)
     difference = T.Select(in_band, score - totals.shift, MINUS_INFINITY)
     # A huge score may round differently than it did in the forward pass, and must not overflow.
@@ -45,25 +45,25 @@ def recompute(scoring: Scoring, at: ScoreIndex, product: Expr, totals: QueryTota
 
 @T.macro
 def backpropagate(
-    scoring: Scoring, at: ScoreIndex, product: Expr, dweight: Expr, totals: QueryTotals, add: Add
+    scoring: Scoring, at: ScoreIndex, product: Expr, dp: Expr, totals: QueryTotals, add: Add
 ) -> Any:
-    """From q . k and dout . v: the weight, and the scaled product's gradient."""
+    """From q . k and dP = dO . v, returns P after dropout, and dS, the gradient of scale * q . k."""
     probability, dropout = recompute(scoring, at, product, totals)
-    dscore = probability * (dweight * dropout - totals.delta)
+    dscore = probability * (dp * dropout - totals.delta)
     if scoring.variant.has("dmask"):
         _record(scoring, at, scoring.args.dmask, dscore, add)
     if scoring.variant.has("probabilities"):
         signed = T.Select(dropout > 0, probability, -probability)
         _record(scoring, at, scoring.args.probabilities, signed, add)
     dproduct = dscore * scoring.slope(product, at)
-    if scoring.variant.has_mods:  # where there is no weight, the slope need not be finite
+    if scoring.variant.has_mods:  # where P is 0, a mod's derivative may be infinite or NaN
         dproduct = T.Select(probability == 0, 0.0, dproduct)
     return probability * dropout, dproduct
 
 
 @T.macro
 def _record(scoring: Scoring, at: ScoreIndex, tensor: Buffer, value: Expr, add: Add) -> None:
-    """Indices wrap around, which sums over a broadcast dimension."""
+    """Adds `value` to a score's element of `tensor`. Indices wrap, which sums over a broadcast dimension."""
     index = T.meta_var(tuple(map(remainder, (scoring.batch, at.head, at.query, at.key), tensor.shape)))
     if all_of(at.query < scoring.queries.length, at.key < scoring.keys.length):
         add(tensor, index, value)
@@ -71,10 +71,10 @@ def _record(scoring: Scoring, at: ScoreIndex, tensor: Buffer, value: Expr, add: 
 
 @dataclass(frozen=True)
 class Worker:
-    """Takes every `batch_workers`th sequence, every `head_workers`th key head, and every `splits`th tile.
+    """One task of a backward kernel: every `splits`th tile of one or more (sequence, KV head) pairs.
 
-    Each count of workers is 1 or the whole dimension. planning.py picks them so that, where the order of a
-    sum matters, no two workers add to one element.
+    `batch_workers` and `head_workers` are each 1 or the whole dimension. The planner picks them so that, in
+    a deterministic backward, no two workers add to the same element.
     """
 
     args: Any
@@ -96,7 +96,7 @@ class Worker:
 
     @property
     def group(self) -> Expr:
-        """How many query heads share a key head."""
+        """The GQA group size: how many query heads share a KV head."""
         return quotient(self.args.q.shape[2], self.args.k.shape[2])
 
     @property
@@ -104,7 +104,7 @@ class Worker:
         return quotient(self.args.batch, self.args.batch_workers) * self._heads if self._shares_sums else 1
 
     def unit(self, number: Expr) -> tuple[Scoring, Expr]:
-        """A sequence and a key head."""
+        """The sequence and the KV head of this worker's `number`th pair."""
         batch, head = self.first_batch, self.first_head
         if self._shares_sums:
             batch, head = batch + quotient(number, self._heads), head + remainder(number, self._heads)
@@ -113,13 +113,13 @@ class Worker:
     def turns(self, length: Expr, size: int) -> Expr:
         return quotient(tiles_in(length, size) + self.args.splits - 1 - self.split, self.args.splits)
 
-    def tile(self, turn: Expr, length: Expr, size: int) -> Span:
-        start = settled((turn * self.args.splits + self.split) * size)
+    def tile(self, iteration: Expr, length: Expr, size: int) -> Span:
+        start = settled((iteration * self.args.splits + self.split) * size)
         return Span(start, settled(minimum(start + size, length)))
 
     @property
     def _shares_sums(self) -> bool:
-        """Only a mask's gradient can be common to several sequences or key heads."""
+        """Whether several sequences or KV heads may add to one element. Only a mask's gradient can."""
         return self.variant.has("dmask")
 
     @property

@@ -1,4 +1,4 @@
-"""How the tiles of all sequences and heads are numbered."""
+"""Tile scheduling: maps a task's number to a sequence, a head and a tile."""
 
 from collections.abc import Callable
 
@@ -9,27 +9,27 @@ from fused_softmax.blocks.scalars import minimum, quotient, remainder
 from fused_softmax.runtime.tracing import Buffer, Expr, settled
 
 
-def l2_swizzled(task: Expr, heads: Expr, tiles: Expr, abreast: Expr) -> tuple[Expr, Expr]:
-    """A head and a tile of it. The heads of a section all get a tile before any gets its next."""
-    first = settled(quotient(task, abreast * tiles) * abreast)
-    place, count = settled(task - first * tiles), settled(minimum(abreast, heads - first))
-    return settled(first + remainder(place, count)), settled(quotient(place, count))
+def l2_swizzled(task: Expr, heads: Expr, tiles: Expr, swizzle: Expr) -> tuple[Expr, Expr]:
+    """The (head, tile) of a task. `swizzle` heads advance together, so that their K and V stay in the L2."""
+    first = settled(quotient(task, swizzle * tiles) * swizzle)
+    within, count = settled(task - first * tiles), settled(minimum(swizzle, heads - first))
+    return settled(first + remainder(within, count)), settled(quotient(within, count))
 
 
-def first_tile(boundaries: Buffer, total: Expr, batch: Expr, size: int) -> Expr:
-    """Numbers the tiles of packed sequences, with at most one unused after each. It needs no max_seqlen."""
-    return quotient(bounded(boundaries[batch], total), size) + batch
+def first_tile(cu_seqlens: Buffer, total: Expr, batch: Expr, size: int) -> Expr:
+    """The number of a packed sequence's first tile. It needs no max_seqlen, but may leave a gap of one."""
+    return quotient(bounded(cu_seqlens[batch], total), size) + batch
 
 
-def sequence_with_tile(boundaries: Buffer, total: Expr, number: Expr, size: int) -> Expr:
+def sequence_with_tile(cu_seqlens: Buffer, total: Expr, number: Expr, size: int) -> Expr:
     return last_up_to(
-        number, lambda batch: first_tile(boundaries, total, batch, size), boundaries.shape[0] - 1
+        number, lambda batch: first_tile(cu_seqlens, total, batch, size), cu_seqlens.shape[0] - 1
     )
 
 
 @T.macro
 def last_up_to(bound: Expr, value: Callable[[Expr], Expr], count: Expr) -> Expr:
-    """The last of `count` indices whose `value`, which never falls, is at most `bound`; or else 0."""
+    """Binary search: the last index below `count` whose non-decreasing `value` is at most `bound`, or 0."""
     low, high = T.alloc_var("int32", init=0), T.alloc_var("int32", init=count)
     while low + 1 < high:
         middle = (low + high) >> 1

@@ -1,4 +1,4 @@
-"""The task of the forward and decode programs: some queries against a range of keys."""
+"""One task of a forward or decode kernel: a tile of queries against a range of keys."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,14 +20,14 @@ from fused_softmax.runtime.tracing import Buffer, Expr, settled, when
 
 @dataclass(frozen=True)
 class QueryTile:
-    """`count` rows that share a key head. Row `i` is query `position(i)`, in `positions`, of `head(i)`."""
+    """A tile of `count` queries that share a KV head. Row `i` is query `position(i)` of head `head(i)`."""
 
     scoring: Scoring
     kv_head: Expr
     count: Expr
     position: Callable[[Expr], Expr]
     head: Callable[[Expr], Expr]
-    positions: Span
+    positions: Span  # contains every position(i)
     keys: Span
     has_sink: Expr = True
     block_list: BlockList | None = None
@@ -41,27 +41,27 @@ class QueryTile:
 
     @T.inline
     def score(self, products: Scores, keys: Span, step: Expr) -> None:
-        """Turns q k^T into the softmax's input. Only a tile on a boundary pays for the band."""
+        """Turns Q K^T into S, in place. The causal or window mask is applied only to tiles that it cuts."""
         scoring = self.scoring
         if scoring.changes_products:
-            products.apply(lambda product, i, j: scoring.score(product, self._place(i, keys.start + j)))
+            products.apply(lambda product, i, j: scoring.score(product, self._score_index(i, keys.start + j)))
         if scoring.asks_mask_mod(self.block_list, step):
             products.apply(
-                lambda score, i, j: scoring.through_mask_mod(score, self._place(i, keys.start + j))
+                lambda score, i, j: scoring.through_mask_mod(score, self._score_index(i, keys.start + j))
             )
         with when(T.Not(scoring.mask.keeps_all(self.positions, keys))):
-            products.keep_spans(self._seen_by, keys.start)
+            products.keep_spans(self._visible_keys, keys.start)
 
     def drop_out(self, weights: Scores, keys: Span) -> None:
         if self.scoring.variant.has("seed"):
             survives = self.scoring.survives
             weights.apply(
-                lambda weight, i, j: T.Select(survives(self._place(i, keys.start + j)), weight, 0.0)
+                lambda weight, i, j: T.Select(survives(self._score_index(i, keys.start + j)), weight, 0.0)
             )
 
     @T.inline
     def finish(self, state: OnlineSoftmax, out: Scores, pending: Buffer = None) -> Totals:
-        """Adds the sink and normalises `out`, in one pass with any rescaling that is `pending`."""
+        """The softmax's epilogue: adds the sink, and normalises O in one pass with any `pending` rescale."""
         factors = out.row_values()
         for slot in out.each_slot():
             factors[slot] = self.scoring.dropout_scale * (1.0 if pending is None else pending[slot])
@@ -81,7 +81,7 @@ class QueryTile:
 
     @T.inline
     def store_totals(self, tile: Scores, state: OnlineSoftmax, totals: Totals) -> None:
-        """The LSE, and its two parts for the backward pass."""
+        """Stores each query's LSE, and for the backward pass its shift and normaliser."""
         args = self.scoring.args
         for slot in tile.each_slot():
             if all_of(tile.leads_its_rows, tile.row(slot) < self.count):
@@ -90,11 +90,11 @@ class QueryTile:
                 args.shift[sequence, head, row] = state.shift[slot]
                 args.normaliser[sequence, head, row] = totals.normaliser[slot]
 
-    def _seen_by(self, row: Expr) -> Span:
+    def _visible_keys(self, row: Expr) -> Span:
         query = self.position(row)
         return self.scoring.band.narrow(Span(query, query + 1), Span(0, self.scoring.keys.length))
 
-    def _place(self, row: Expr, key: Expr) -> ScoreIndex:
+    def _score_index(self, row: Expr, key: Expr) -> ScoreIndex:
         return ScoreIndex(self.head(row), self.position(row), key)
 
 
@@ -118,7 +118,7 @@ def forward_tile(task: Expr, args: Any, variant: Variant, size: int) -> QueryTil
 
 
 def query_tile(args: Any, variant: Variant, size: int, batch: Expr, head: Expr, from_end: Expr) -> QueryTile:
-    """Tiles are counted from a sequence's last, which is the longest if causal."""
+    """The query tile `from_end` before a sequence's last. If causal, that puts the longest tasks first."""
     scoring = Scoring.of(args, variant, batch)
     tile = tiles_in(scoring.queries.length, size) - 1 - from_end
     start = settled(T.Select(all_of(from_end >= 0, tile >= 0), tile * size, scoring.queries.length))
@@ -137,25 +137,25 @@ def decode_tasks(args: Any, size: int) -> Expr:
 
 
 def kv_heads_per_task(args: Any) -> Expr:
-    """Those of one entry. More than one only on the CPU, and only if all their rows fit one tile."""
+    """The KV heads of one decode task: 1, or on the CPU several if all their queries fit one tile."""
     return settled(quotient(args.lses.shape[1], quotient(args.q.shape[2], args.k.shape[2]) * args.q.shape[1]))
 
 
 def decode_tile(
     task: Expr, args: Any, variant: Variant, size: int, key_tile: int
 ) -> tuple[QueryTile, Expr, Expr]:
-    """The queries of all the heads that share `kv_heads_per_task` key heads, against one split of the keys.
+    """One split-KV task, with packed GQA: all queries of `kv_heads_per_task` KV heads, against one split.
 
-    Also returns the entry and the first row of its results.
+    Also returns where its partial results go: an index into `outs` and `lses`, and the first row there.
     """
     queries, rows = args.q.shape[1], args.lses.shape[1]
-    sections = settled(quotient(args.q.shape[2] * queries, rows))
+    head_groups = settled(quotient(args.q.shape[2] * queries, rows))
     entry, first = (
         settled(quotient(task, tiles_in(rows, size))),
         settled(remainder(task, tiles_in(rows, size)) * size),
     )
-    section, rest = settled(remainder(entry, sections)), quotient(entry, sections)
-    kv_head = settled(section * kv_heads_per_task(args))
+    head_group, rest = settled(remainder(entry, head_groups)), quotient(entry, head_groups)
+    kv_head = settled(head_group * kv_heads_per_task(args))
     scoring, split = (
         Scoring.of(args, variant, settled(remainder(rest, args.batch))),
         quotient(rest, args.batch),
@@ -171,7 +171,7 @@ def decode_tile(
         return settled(remainder(first + i, queries))
 
     def head(i: Expr) -> Expr:
-        return settled(section * quotient(rows, queries) + quotient(first + i, queries))
+        return settled(head_group * quotient(rows, queries) + quotient(first + i, queries))
 
     count = settled(minimum(rows - first, size))
     return (

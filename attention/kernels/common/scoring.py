@@ -1,4 +1,4 @@
-"""What happens to a score on its way from q . k to a weight, and its derivative."""
+"""Computes a score from q . k (scale, softcap, score_mod, biases and masks), and its derivative."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from fused_softmax.runtime.tracing import Buffer, Expr
 
 @dataclass(frozen=True)
 class ScoreIndex:
-    """Of one score. It may lie past the end of a sequence, where a tile does."""
+    """The head, query and key of one score. In a partial tile, they may lie past the sequence's end."""
 
     head: Expr
     query: Expr
@@ -32,14 +32,14 @@ class ScoreIndex:
 
 @dataclass(frozen=True)
 class Scoring:
-    """For sequence number `batch`."""
+    """The score function and the masks of sequence number `batch`."""
 
     args: Any
     variant: Variant
     batch: Expr
     queries: Sequence
     keys: Sequence
-    read_mask: Callable[[ScoreIndex], Expr] | None = None  # from a copy of attn_mask that is quicker to read
+    read_mask: Callable[[ScoreIndex], Expr] | None = None  # reads a staged tile of attn_mask instead
 
     @classmethod
     def of(cls, args: Any, variant: Variant, batch: Expr) -> "Scoring":
@@ -53,7 +53,7 @@ class Scoring:
 
     @property
     def mask(self) -> Mask:
-        """The part of masking that follows from positions, and so lets whole tiles be skipped."""
+        """The length, causal and window masks. They depend only on positions, so tiles can be skipped."""
         return Bounds(cols=self.keys.length) & self.band
 
     def keys_seen_by(self, queries: Span) -> Span:
@@ -65,7 +65,7 @@ class Scoring:
 
     @property
     def softmax_scale(self) -> Expr:
-        """What `score` leaves for the exponential to apply."""
+        """The scale that the exponential must apply: 1 if `score` has applied it already."""
         return 1.0 if self.variant.scales_first else self.args.scale
 
     @property
@@ -73,7 +73,7 @@ class Scoring:
         return self.variant.scales_first or self.variant.has("attn_mask") or self.variant.has("key_mask")
 
     def score(self, product: Expr, at: ScoreIndex) -> Expr:
-        """Scaled, then capped, then through `score_mod`, then biased, then masked by the mask tensors."""
+        """The score of q . k: scaled, capped, passed through `score_mod`, biased, and masked by tensors."""
         args, variant = self.args, self.variant
         score = self._capped(product)
         if variant.score_mod:
@@ -106,8 +106,8 @@ class Scoring:
         return self._unless_out_of_bounds(mod, T.Select(mod.result != 0, value, MINUS_INFINITY))
 
     def slope(self, product: Expr, at: ScoreIndex) -> Expr:
-        """The derivative of the score by the scaled product."""
-        slope = 1 - self._squashed(product) * self._squashed(product) if self.variant.softcap else 1.0
+        """The derivative of the score with respect to scale * q . k."""
+        slope = 1 - self._tanh(product) * self._tanh(product) if self.variant.softcap else 1.0
         if self.variant.score_mod:
             return slope * self._evaluate(self.variant.score_mod, self._capped(product), at).slope
         return slope
@@ -134,13 +134,13 @@ class Scoring:
 
     def _capped(self, product: Expr) -> Expr:
         if self.variant.softcap:
-            return self.args.softcap * self._squashed(product)
+            return self.args.softcap * self._tanh(product)
         return product * self.args.scale if self.variant.scales_first else product
 
-    def _squashed(self, product: Expr) -> Expr:
+    def _tanh(self, product: Expr) -> Expr:
         return T.tanh(product * (self.args.scale / self.args.softcap))
 
 
 def _broadcast(tensor: Buffer, *index: Expr) -> Expr:
-    """Clamping serves both a dimension of 1 and a place past the end."""
+    """Reads one element. Clamping the indices both broadcasts and keeps a partial tile in bounds."""
     return tensor[tuple(minimum(i, size - 1) for i, size in zip(index, tensor.shape, strict=True))]

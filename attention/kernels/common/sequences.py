@@ -1,6 +1,6 @@
-"""Where a sequence's rows are: dense, packed or paged.
+"""Addresses a sequence's rows in dense, packed or paged tensors.
 
-Every index that comes from a tensor is clamped, so that no value in one leads outside q, k or v.
+Every index that comes from a tensor is clamped, so that no bad value leads outside q, k or v.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ Index = tuple[Expr, ...]
 
 @dataclass(frozen=True)
 class RowSet:
-    """`count` rows, where row `i` of a tensor is `tensor[*index(i), :]`."""
+    """A set of `count` rows of a tensor, where row `i` is `tensor[*index(i), :]`."""
 
     index: Callable[[Expr], Index]
     count: Expr
@@ -25,7 +25,7 @@ class RowSet:
 
 @dataclass(frozen=True)
 class Sequence:
-    """`length` rows of one slot from `start` on. With `pages`, the slot is a row of that table."""
+    """One sequence: `length` rows from `start` on. `slot` indexes the batch, or with `pages` their table."""
 
     slot: Expr
     start: Expr
@@ -33,12 +33,12 @@ class Sequence:
     pages: "Pages | None" = None
 
     def locate(self, position: Expr) -> Index:
-        """The (slot, row) in the tensor."""
+        """The first two indices of a token in the tensor: (batch or page, row)."""
         row = self.start + position
         return self.pages.locate(self.slot, row) if self.pages else (self.slot, row)
 
     def rows(self, positions: Span, head: Expr) -> RowSet:
-        """Those of `positions` that exist."""
+        """One head's rows at `positions`, cut off at the sequence's end."""
         count = minimum(positions.stop, self.length) - positions.start
         return RowSet(lambda i: (*self.locate(positions.start + i), head), count)
 
@@ -58,7 +58,7 @@ class Pages:
 
 @dataclass(frozen=True)
 class Cache:
-    """k and v as `slots` places for a sequence of up to `capacity` rows."""
+    """The KV cache's shape, paged or not: room for `slots` sequences of up to `capacity` tokens."""
 
     slots: Expr
     capacity: Expr
@@ -74,7 +74,7 @@ class Cache:
 
 
 def bounded(untrusted: Expr, most: Expr) -> Expr:
-    """Settled, or TileLang would move later arithmetic inside the clamp, where it can overflow."""
+    """Clamps an index into a variable. Inlined, TileLang moves arithmetic inside the clamp and overflows."""
     return settled(clamp(untrusted, 0, most))
 
 
@@ -102,6 +102,6 @@ def key_sequence(args: Any, variant: Variant, batch: Expr) -> Sequence:
     return Sequence(slot, start, stop - start, cache.pages)
 
 
-def packed_sequence(boundaries: Buffer, batch: Expr, total: Expr) -> Sequence:
-    start, stop = bounded(boundaries[batch], total), bounded(boundaries[batch + 1], total)
+def packed_sequence(cu_seqlens: Buffer, batch: Expr, total: Expr) -> Sequence:
+    start, stop = bounded(cu_seqlens[batch], total), bounded(cu_seqlens[batch + 1], total)
     return Sequence(0, start, settled(maximum(stop - start, 0)))
