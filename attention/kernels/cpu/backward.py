@@ -1,4 +1,4 @@
-"""Attention backward on the CPU. A tile of queries stays, transposed once, while the keys pass."""
+"""Attention backward on the CPU. Each tile of queries is transposed once, and loops over the key tiles."""
 
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from attention.kernels.common.scoring import ScoreIndex, Scoring
 from attention.kernels.common.sequences import RowSet
 from attention.kernels.common.signature import backward_parameters
 from attention.kernels.cpu.mask_tiles import with_mask_tile
-from attention.kernels.cpu.steps import gather, keys_after, keys_of_step, steps_over
+from attention.kernels.cpu.steps import gather, keys_of_step, next_keys, steps_over
 from attention.kernels.specs import CpuBackward
 from attention.problem import MAX_HEAD_DIM
 from fused_softmax.blocks import Span
@@ -30,8 +30,8 @@ def backward(spec: CpuBackward) -> PrimFunc:
             for unit in T.serial(worker.units):
                 scoring, kv_head = worker.unit(unit)
                 for member in T.serial(worker.group):
-                    for turn in T.serial(worker.turns(scoring.queries.length, spec.queries)):
-                        queries = worker.tile(turn, scoring.queries.length, spec.queries)
+                    for iteration in T.serial(worker.turns(scoring.queries.length, spec.queries)):
+                        queries = worker.tile(iteration, scoring.queries.length, spec.queries)
                         _query_tile(
                             spec, scoring, queries, (kv_head * worker.group + member, kv_head), worker.split
                         )
@@ -40,7 +40,7 @@ def backward(spec: CpuBackward) -> PrimFunc:
 
 
 class TileTotals:
-    """The `QueryTotals` of each slot. Slots past the last query have a normaliser of 0."""
+    """The softmax statistics of a tile's queries. Slots past the last query have a normaliser of 0."""
 
     def __init__(self, tile: Columns) -> None:
         self.shift, self.normaliser, self.delta, self.dlse = (tile.row_values(0.0) for _ in range(4))
@@ -50,7 +50,7 @@ class TileTotals:
 
     @T.inline
     def load(self, args: Any, rows: RowSet) -> None:
-        """`args.delta` comes as -dlse. This completes it there too, for the sinks' gradient."""
+        """The preprocess: adds rowsum(O * dO) to `args.delta`, which holds -dLSE. The sinks need it too."""
         for i in T.serial(rows.count):
             slot, row, head = rows.index(i)
             both = T.meta_var([T.address_of(tensor[slot, row, head, 0]) for tensor in (args.out, args.dout)])
@@ -81,24 +81,24 @@ def _query_tile(
     block_list = BlockList.of(args, scoring.batch, head, quotient(queries.start, spec.queries))
     for step in steps_over(visible, spec.keys, block_list):
         keys = keys_of_step(visible, step, spec.keys, block_list)
-        weights, grads = [tile.first(keys.stop - keys.start) for tile in tiles]
+        weights, grads = [tile.first(keys.stop - keys.start) for tile in tiles]  # S then P, and dP then dS
         key_rows = scoring.keys.rows(keys, kv_head)
         k, v = [gather(tensor, key_rows, spec.keys) for tensor in (args.k, args.v)]
-        multiply(pack.along_rows(k), q_t, into=panel_of(weights), fetch=v)
+        multiply(pack.along_rows(k), q_t, into=panel_of(weights), prefetch=v)
         multiply(pack.along_rows(v), dout_t, into=panel_of(grads))
-        corner = ScoreIndex(head, queries.start, keys.start)
+        origin = ScoreIndex(head, queries.start, keys.start)
         if scoring.asks_mask_mod(block_list, step):
-            weights.apply(partial(_through_mask_mod, scoring, corner))
+            weights.apply(partial(_through_mask_mod, scoring, origin))
         if not scoring.mask.keeps_all(queries, keys):
             weights.scale_and_mask(mask=scoring.mask, origin=(queries.start, keys.start))
-        here = with_mask_tile(spec, scoring, head, queries, keys)
+        staged = with_mask_tile(spec, scoring, head, queries, keys)
         is_only_step = all_of(args.has_all_keys != 0, weights.count == visible.stop - visible.start)
         if spec.variant.dtype == "float32" and is_only_step:
-            _refine_delta(here, corner, weights, grads, totals)
+            _refine_delta(staged, origin, weights, grads, totals)
         for j in T.serial(weights.count):
             for i in weights.each_slot():
                 weight, grad = backpropagate(
-                    here, corner.moved(i, j), weights.buffer[j, i], grads.buffer[j, i], totals[i], _add
+                    staged, origin.moved(i, j), weights.buffer[j, i], grads.buffer[j, i], totals[i], _add
                 )
                 weights.buffer[j, i] = weight
                 grads.buffer[j, i] = grad * args.scale
@@ -115,35 +115,35 @@ def _query_tile(
             _sums(args.dk_sums, split, key_rows, args.first_key),
             accumulate=True,
         )
-        later = gather(
-            args.k, scoring.keys.rows(keys_after(visible, step, spec.keys, block_list), kv_head), spec.keys
+        next_k = gather(
+            args.k, scoring.keys.rows(next_keys(visible, step, spec.keys, block_list), kv_head), spec.keys
         )
         multiply(
             pack.across_rows(k).t,
             pack.across_lines(grads, rows.count),
             panel_of(dq),
             accumulate=True,
-            fetch=later,
+            prefetch=next_k,
         )
     unpack_columns(dq, into=gather(args.dq, rows, spec.queries))
 
 
 @T.macro
 def _refine_delta(
-    scoring: Scoring, corner: ScoreIndex, products: Columns, dweights: Columns, totals: TileTotals
+    scoring: Scoring, origin: ScoreIndex, products: Columns, dp: Columns, totals: TileTotals
 ) -> None:
-    """With few keys, dweight - delta cancels. Summed from the dweights, delta shares their rounding."""
+    """Recomputes delta as rowsum(P * dP). With few keys dP - delta cancels, so both must round alike."""
     sums = products.row_values(0.0)
     for j in T.serial(products.count):
         for i in products.each_slot():
-            probability, dropout = recompute(scoring, corner.moved(i, j), products.buffer[j, i], totals[i])
-            sums[i] += probability * (dweights.buffer[j, i] * dropout)
+            probability, dropout = recompute(scoring, origin.moved(i, j), products.buffer[j, i], totals[i])
+            sums[i] += probability * (dp.buffer[j, i] * dropout)
     for i in products.each_slot():
         totals.delta[i] = sums[i] - totals.dlse[i]
 
 
-def _through_mask_mod(scoring: Scoring, corner: ScoreIndex, product: Expr, i: Expr, j: Expr) -> Expr:
-    return scoring.through_mask_mod(product, corner.moved(i, j))
+def _through_mask_mod(scoring: Scoring, origin: ScoreIndex, product: Expr, i: Expr, j: Expr) -> Expr:
+    return scoring.through_mask_mod(product, origin.moved(i, j))
 
 
 def _sums(tensor: Buffer, split: Expr, rows: RowSet, first_key: Expr) -> Panel:

@@ -1,4 +1,4 @@
-"""Attention for a few queries on the CPU. They cannot fill a vector, so vectors run along heads and keys."""
+"""Split-KV decode on the CPU. A few queries cannot fill a vector, so vectors run along dims and keys."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from attention.kernels.cpu.steps import gather, keys_of_step, steps_over
 from attention.kernels.specs import CpuDecode
 from attention.problem import MAX_HEAD_DIM
 from fused_softmax.blocks import OnlineSoftmax, Span
-from fused_softmax.blocks.cpu.panels import ROWS_AHEAD, Packer, add_weighted_rows, dot_rows
+from fused_softmax.blocks.cpu.panels import PREFETCH_ROWS, Packer, add_weighted_rows, dot_rows
 from fused_softmax.blocks.cpu.rows import Rows
 from fused_softmax.blocks.scalars import minimum
 from fused_softmax.runtime.tracing import PrimFunc, program
@@ -34,8 +34,8 @@ def decode(spec: CpuDecode) -> PrimFunc:
             for step in steps_over(tile.keys, spec.keys):
                 keys = keys_of_step(tile.keys, step, spec.keys)
                 scores = scratch.first(keys.stop - keys.start)
-                rows = tile.key_rows(Span(keys.start, minimum(keys.stop + ROWS_AHEAD, tile.keys.stop)))
-                k, v = [gather(tensor, rows, spec.keys + ROWS_AHEAD) for tensor in (args.k, args.v)]
+                rows = tile.key_rows(Span(keys.start, minimum(keys.stop + PREFETCH_ROWS, tile.keys.stop)))
+                k, v = [gather(tensor, rows, spec.keys + PREFETCH_ROWS) for tensor in (args.k, args.v)]
                 dot_rows(q, k, heads, into=scores)
                 tile.score(scores, keys, step)
                 state.update(scores)

@@ -8,7 +8,7 @@ from tilelang.cpu.language import Kernel
 from attention.kernels.common.query_tiles import forward_tasks, forward_tile
 from attention.kernels.common.signature import forward_parameters
 from attention.kernels.cpu.mask_tiles import with_mask_tile
-from attention.kernels.cpu.steps import gather, keys_after, keys_of_step, steps_over
+from attention.kernels.cpu.steps import gather, keys_of_step, next_keys, steps_over
 from attention.kernels.specs import CpuForward
 from attention.problem import MAX_HEAD_DIM
 from fused_softmax.blocks import OnlineSoftmax
@@ -34,16 +34,16 @@ def forward(spec: CpuForward) -> PrimFunc:
                 keys = keys_of_step(tile.keys, step, spec.keys, tile.block_list)
                 scores = scratch.first(keys.stop - keys.start)
                 k, v = [gather(tensor, tile.key_rows(keys), spec.keys) for tensor in (args.k, args.v)]
-                multiply(pack.along_rows(k), q, into=panel_of(scores), fetch=v)
+                multiply(pack.along_rows(k), q, into=panel_of(scores), prefetch=v)
                 scoring = with_mask_tile(spec, tile.scoring, tile.head(0), tile.positions, keys)
                 replace(tile, scoring=scoring).score(scores, keys, step)
                 state.update(scores)
                 state.rescale(out)
                 tile.drop_out(scores, keys)
-                later = tile.key_rows(keys_after(tile.keys, step, spec.keys, tile.block_list))
+                ahead = tile.key_rows(next_keys(tile.keys, step, spec.keys, tile.block_list))
                 operands = (pack.across_rows(v).t, pack.across_lines(scores, tile.count))
                 multiply(
-                    *operands, into=panel_of(out), accumulate=True, fetch=gather(args.k, later, spec.keys)
+                    *operands, into=panel_of(out), accumulate=True, prefetch=gather(args.k, ahead, spec.keys)
                 )
 
             totals = tile.finish(state, out)

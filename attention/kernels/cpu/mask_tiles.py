@@ -1,4 +1,4 @@
-"""Scores are transposed on the CPU, so `attn_mask` is too, a tile at a time. In place, it needs gathers."""
+"""Transposes one tile of `attn_mask` to match the CPU's S^T. Reading it in place would need gathers."""
 
 from dataclasses import replace
 
@@ -13,14 +13,14 @@ from fused_softmax.runtime.tracing import Expr, each_lane, settled
 
 
 def with_mask_tile(spec: CpuSpec, scoring: Scoring, head: Expr, queries: Span, keys: Span) -> Scoring:
-    """The result can score these places alone."""
+    """A `Scoring` that reads the transposed copy, and so is valid only for these queries and keys."""
     if not spec.variant.has("attn_mask"):
         return scoring
     mask, staged = scoring.args.attn_mask, T.alloc_local((spec.queries * spec.keys,), "float32")
-    corner = T.address_of(scoring.mask_entry("attn_mask", ScoreIndex(head, queries.start, keys.start)))
+    origin = T.address_of(scoring.mask_entry("attn_mask", ScoreIndex(head, queries.start, keys.start)))
     strides = [T.Select(mask.shape[axis] > 1, mask.strides[axis], T.int64(0)) for axis in (2, 3)]
     rows, cols = queries.stop - queries.start, settled(keys.stop - keys.start)
-    call("stage_tile", start_of(staged), corner, *strides, rows, cols)
+    call("stage_tile", start_of(staged), origin, *strides, rows, cols)
     lines = T.alloc_local((spec.keys, spec.queries), "float32")
     with T.serial(cols) as column, T.unroll(spec.queries // VECTOR) as strip, each_lane(VECTOR) as lane:
         T.buffer_store(

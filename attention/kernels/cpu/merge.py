@@ -1,4 +1,4 @@
-"""Merges partial results on the CPU: their LSEs are the scores of one more softmax."""
+"""Merges split-KV results on the CPU, by an online softmax whose scores are their LSEs."""
 
 from typing import Any
 

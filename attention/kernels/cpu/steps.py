@@ -1,4 +1,4 @@
-"""How the CPU programs walk over keys."""
+"""The CPU kernels' main loop over tiles of keys."""
 
 from typing import Any
 
@@ -17,13 +17,13 @@ def steps_over(keys: Span, size: int, block_list: BlockList | None = None) -> An
 
 
 def keys_of_step(keys: Span, step: Expr, size: int, block_list: BlockList | None = None) -> Span:
-    """Unlike a GPU's tiles, these start at the first visible key and end with the last."""
+    """The keys of one iteration. Unlike a GPU's, these tiles start at the first visible key, unaligned."""
     start = settled(block_list.tile(step) * size if block_list else keys.start + step * size)
     return Span(start, settled(minimum(start + size, keys.stop)))
 
 
-def keys_after(keys: Span, step: Expr, size: int, block_list: BlockList | None = None) -> Span:
-    """Those of the next step, or after the last its own."""
+def next_keys(keys: Span, step: Expr, size: int, block_list: BlockList | None = None) -> Span:
+    """The keys of the next iteration, for prefetching. The last iteration gets its own."""
     return keys_of_step(
         keys, settled(minimum(step + 1, _steps(keys, size, block_list) - 1)), size, block_list
     )

@@ -1,4 +1,4 @@
-"""Rows stored as columns, one in each SIMD lane: the tile for many rows, as no reduction crosses lanes."""
+"""The CPU tile for many rows. It is transposed, a row to each SIMD lane, so no reduction crosses lanes."""
 
 import tilelang.language as T
 
@@ -8,7 +8,7 @@ from fused_softmax.runtime.tracing import Buffer, Expr
 
 
 class Columns(CpuTile):
-    """`slots` must be a multiple of 64, four of the widest vectors."""
+    """A tile stored as [column, row]. `slots`, its rows, must be a multiple of 64: four AVX-512 vectors."""
 
     def __init__(self, slots: int, capacity: int) -> None:
         super().__init__(slots, capacity)

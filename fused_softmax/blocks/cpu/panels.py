@@ -11,12 +11,12 @@ from fused_softmax.blocks.cpu.tiles import call, start_of
 from fused_softmax.runtime.tracing import Buffer, Expr
 
 WIDEST_VECTOR = 16
-ROWS_AHEAD = 16  # that a thin product fetches
+PREFETCH_ROWS = 16  # how far ahead `dot_rows` and `add_weighted_rows` prefetch
 
 
 @dataclass(frozen=True)
 class TensorRows:
-    """`count` runs along the last dimension of `tensor`, which may lie anywhere in it."""
+    """A list of `count` rows of `tensor`, each along its last dimension, at any element `offsets`."""
 
     tensor: Buffer
     offsets: Buffer
@@ -35,7 +35,7 @@ class TensorRows:
 def rows_of(
     tensor: Buffer, index: Callable[[Expr], tuple[Expr, ...]], count: Expr, capacity: int
 ) -> TensorRows:
-    """Row `i` is `tensor[*index(i), :]`."""
+    """Lists `count` rows of a tensor, where row `i` is `tensor[*index(i), :]`."""
     offsets = T.alloc_local((capacity,), "int64")
     for i in T.serial(count):
         offsets[i] = _offset(tensor, index(i))
@@ -48,7 +48,7 @@ def _offset(tensor: Buffer, index: tuple[Expr, ...]) -> Expr:
 
 @dataclass(frozen=True)
 class Panel:
-    """A `rows` x `cols` matrix of words, stored by rows unless `transposed`. See include/panels.h."""
+    """A packed `rows` x `cols` matmul operand, row-major unless `transposed`. See include/panels.h."""
 
     address: Expr
     pitch: Expr
@@ -67,11 +67,11 @@ def panel_of(tile: Columns) -> Panel:
 
 
 def multiply(
-    a: Panel, b: Panel, into: Panel, accumulate: bool = False, fetch: TensorRows | None = None
+    a: Panel, b: Panel, into: Panel, accumulate: bool = False, prefetch: TensorRows | None = None
 ) -> None:
-    """Only `a` may be transposed. Lines of `b` and `into` must have room for whole vectors.
+    """into = a b, or into += a b. Meanwhile, the rows of `prefetch` are brought into the cache.
 
-    Meanwhile, `fetch` comes into the cache.
+    Only `a` may be transposed. The rows of `b` and `into` must be padded to whole vectors.
     """
     a_steps = (1, a.pitch) if a.transposed else (a.pitch, 1)
     operands = (into.address, into.pitch, a.address, *a_steps, b.address, b.pitch)
@@ -82,21 +82,21 @@ def multiply(
         b.cols,
         a.cols,
         accumulate,
-        *(fetch.arguments if fetch else ()),
+        *(prefetch.arguments if prefetch else ()),
     )
 
 
 def dot_rows(a: Panel, b: TensorRows, heads: Expr, into: Rows) -> None:
-    """into = a b^T, for an `a` of few rows, which `heads` neighbouring heads of `b` share out equally.
+    """into = a b^T, for an `a` of few rows, which are divided equally among `heads` adjacent heads of `b`.
 
-    It reads `b` where it lies. Any rows beyond those that `into` has room for are only fetched.
+    `b` is read in place. Its rows beyond the columns of `into` are only prefetched.
     """
     panels = (start_of(into.buffer), into.capacity, a.address, a.pitch, a.rows)
     call(f"dot_rows<{int(a.paired)}>", *panels, *b.arguments, into.count, heads, b.tensor.strides[-2])
 
 
 def add_weighted_rows(weights: Rows, b: TensorRows, heads: Expr, into: Rows) -> None:
-    """into += weights b, in the manner of `dot_rows`."""
+    """into += weights b, with heads and prefetching as in `dot_rows`."""
     panels = (
         start_of(into.buffer),
         into.capacity,
@@ -109,27 +109,27 @@ def add_weighted_rows(weights: Rows, b: TensorRows, heads: Expr, into: Rows) -> 
 
 @dataclass(frozen=True)
 class Packer:
-    """Makes panels of float32, or if `paired` of bfloat16 pairs, from rows of at most `max_dim` elements."""
+    """Packs rows of up to `max_dim` elements into panels of float32, or if `paired` of bfloat16 pairs."""
 
     paired: bool
     max_dim: int
 
     def along_rows(self, rows: TensorRows) -> Panel:
-        """The rows, for a product that sums along them."""
+        """Packs rows for a matmul that sums along each row, as K in K Q^T."""
         return self._pack("pack_rows", rows, _whole_vectors((rows.dim + 1) >> 1 if self.paired else rows.dim))
 
     def across_rows(self, rows: TensorRows) -> Panel:
-        """The rows, for a product that sums across them."""
-        return self._pack("pack_deep", rows, _whole_vectors(rows.dim))
+        """Packs rows for a matmul that sums across the rows, as V in P V."""
+        return self._pack("pack_across_rows", rows, _whole_vectors(rows.dim))
 
     def as_columns(self, rows: TensorRows) -> Panel:
-        """The rows' transpose, filled up to a whole vector with zeros, for a product that sums along them."""
+        """Packs the rows' transpose, padded to a whole vector with zeros, as Q^T in K Q^T."""
         return replace(
             self._pack("pack_columns", rows, rows.offsets.shape[0]), rows=rows.dim, cols=rows.count
         )
 
     def across_lines(self, tile: Columns, slots: Expr) -> Panel:
-        """The first `slots` of a tile as it is stored, for a product that sums across its lines."""
+        """Packs a transposed tile's first `slots` rows for a matmul that sums over its columns: P in P V."""
         panel = replace(panel_of(tile), cols=slots)
         if not self.paired:
             return panel
@@ -138,7 +138,7 @@ class Packer:
         return replace(panel, address=words, paired=True)
 
     def along_lines(self, tile: Columns, slots: Expr) -> Panel:
-        """A tile as it is stored, for a product that sums along the first `slots` of its lines."""
+        """Packs a transposed tile for a matmul that sums over its first `slots` rows: P in P^T dO."""
         panel = replace(panel_of(tile), cols=slots)
         if not self.paired:
             return panel

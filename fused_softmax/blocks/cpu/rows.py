@@ -1,4 +1,4 @@
-"""Rows with SIMD vectors along them: the tile for few, long rows."""
+"""The CPU tile for a few long rows, with SIMD vectors along each row."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ Addresses = Callable[[Expr], Expr]  # slot -> the address of that row
 
 
 class Rows(CpuTile):
-    """Only the first `in_use` slots are worked on. `capacity` must be a multiple of 16, the widest vector."""
+    """A row-major tile, of which `in_use` rows are valid. `capacity` must be a multiple of 16 lanes."""
 
     def __init__(self, slots: int, capacity: int, in_use: Expr = None) -> None:
         super().__init__(slots, capacity)
@@ -52,7 +52,7 @@ class Rows(CpuTile):
 
     @T.inline
     def add_scaled(self, rows: Addresses, factors: Buffer) -> None:
-        """A row whose factor is 0 is not read."""
+        """Adds each of `rows` times its factor. A row whose factor is 0 is not read, so it may hold NaN."""
         for slot in self.each_slot():
             if factors[slot] != 0:
                 call("row_add_scaled", self.address(slot), rows(slot), self.count, factors[slot])

@@ -1,4 +1,4 @@
-"""What the CPU's tiles have in common: they live in scratch memory and call the primitives in include/."""
+"""The base class of the CPU's tiles, which live in scratch memory and call the primitives in include/."""
 
 import copy
 from typing import Any, TypeVar
@@ -20,7 +20,7 @@ def start_of(buffer: Buffer) -> Expr:
 
 
 class CpuTile(Scores):
-    """One thread has the whole tile: `slots` rows, each with `count` of its `capacity` columns in use."""
+    """A tile that one thread owns: `slots` rows, each with `count` of its `capacity` columns in use."""
 
     buffer: Buffer
 
@@ -34,7 +34,7 @@ class CpuTile(Scores):
         return view
 
     def sum_shares(self, shares: Buffer) -> None:
-        """A share is already the whole sum."""
+        """Does nothing: one thread owns each row, so its partial sum is the whole sum."""
 
     def each_slot(self) -> Any:
         return T.serial(self.slots)

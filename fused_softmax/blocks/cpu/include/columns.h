@@ -1,5 +1,5 @@
-// Passes over a transposed tile: `count` lines of `Slots` floats, where each lane is a row of its own,
-// so no reduction crosses lanes. columns.py is their caller.
+// Softmax passes over a transposed tile, which is stored as `count` lines of `Slots` floats. Each lane holds
+// a row of its own, so no reduction crosses lanes. columns.py calls these.
 #pragma once
 #include "storage.h"
 

@@ -1,25 +1,25 @@
-// c = a b or c += a b on panels (see panels.h), with a block of c held in registers.
+// The matmul microkernel: c = a b or c += a b on panels (see panels.h), with a block of c in registers.
 #pragma once
 #include "storage.h"
 
-// The block leaves room for one line of b and one element of a.
+// The block leaves enough registers for one row of b and one element of a.
 constexpr int kBlockRows = 6, kBlockVectors = kRegisters / 8;
-// Rounding error grows with the length of a running sum, so a deep product is summed in runs.
+// Rounding error grows with the length of a running sum, so the K dimension is summed in chunks.
 constexpr int kLongestSum = 32;
 
-// Rows of a tensor that will be packed next. They lie too far apart for the processor to fetch them by itself,
-// and asking for all at once would stall, so each block of a product asks for its share.
-struct Upcoming {
+// Prefetches the rows that will be packed next. They lie too far apart for the hardware prefetcher, and
+// asking for all at once would stall, so each block of a matmul asks for its share.
+struct Prefetcher {
   const char* base = nullptr;
   const int64_t* rows = nullptr;
   int count = 0, element_bytes = 0, row_bytes = 0, share = 0;
 
-  Upcoming() = default;
+  Prefetcher() = default;
   template <class Stored>
-  Upcoming(const Stored* base, const int64_t* rows, int count, int dim)
+  Prefetcher(const Stored* base, const int64_t* rows, int count, int dim)
       : base((const char*)base), rows(rows), count(count), element_bytes(sizeof *base), row_bytes(dim * sizeof *base) {}
 
-  INLINE void fetch_share() {
+  INLINE void prefetch_share() {
     for (int i = 0; i < share && count > 0; i++, count--, rows++)
       for (int at = 0; at < row_bytes; at += 64) __builtin_prefetch(base + *rows * element_bytes + at, 0, 2);
   }
@@ -29,7 +29,7 @@ struct Product {
   float* c;
   const float *a, *b;
   int64_t c_pitch, a_row_step, a_depth_step, b_pitch;
-  int depth;  // in words
+  int depth;  // the K dimension, in 4-byte words
   bool accumulate;
 };
 
@@ -61,28 +61,28 @@ INLINE void multiply_block(const Product& p, int row, int column, int rows) {
 }
 
 template <bool Paired, int Vectors>
-__attribute__((noinline)) void multiply_strip(const Product p, int rows, int column, int vectors, Upcoming& upcoming) {
+__attribute__((noinline)) void multiply_strip(const Product p, int rows, int column, int vectors, Prefetcher& prefetcher) {
   if constexpr (Vectors > 1)
-    if (vectors < Vectors) return multiply_strip<Paired, Vectors - 1>(p, rows, column, vectors, upcoming);
+    if (vectors < Vectors) return multiply_strip<Paired, Vectors - 1>(p, rows, column, vectors, prefetcher);
   for (int row = 0; row < rows; row += kBlockRows) {
-    upcoming.fetch_share();
+    prefetcher.prefetch_share();
     multiply_block<Paired, kBlockRows, Vectors>(p, row, column, rows - row);
   }
 }
 
-// `columns` is rounded up to whole vectors, and `depth` counts elements. The last arguments make an Upcoming.
+// `columns` is rounded up to whole vectors, and `depth` counts elements. The last arguments make a Prefetcher.
 template <bool Paired, class... Rows>
 void multiply(float* c, int64_t c_pitch, const float* a, int a_row_step, int a_depth_step, const float* b,
               int b_pitch, int rows, int columns, int depth, bool accumulate, Rows... next) {
   constexpr int kStripWidth = kBlockVectors * kLanes;
   const int words = (depth + Paired) >> Paired, run = Paired ? std::max(words, 1) : kLongestSum;
   const int blocks = std::max(columns / kStripWidth, 1) * std::max(words / run, 1) * std::max(rows / kBlockRows, 1);
-  Upcoming upcoming = Upcoming(next...);
-  upcoming.share = (upcoming.count + blocks - 1) / blocks;
+  Prefetcher prefetcher = Prefetcher(next...);
+  prefetcher.share = (prefetcher.count + blocks - 1) / blocks;
   for (int column = 0; column < columns; column += kStripWidth)
     for (int done = 0; done < words; done += run) {
       const Product p{c, a + done * a_depth_step, b + done * b_pitch, c_pitch, a_row_step, a_depth_step,
                       b_pitch, std::min(words - done, run), accumulate || done > 0};
-      multiply_strip<Paired, kBlockVectors>(p, rows, column, (columns - column + kLanes - 1) / kLanes, upcoming);
+      multiply_strip<Paired, kBlockVectors>(p, rows, column, (columns - column + kLanes - 1) / kLanes, prefetcher);
     }
 }

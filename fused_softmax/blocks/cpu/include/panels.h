@@ -1,11 +1,11 @@
-// Copies between a tensor's rows and the dense panels that matmul.h multiplies. panels.py is their caller.
+// Copies between a tensor's rows and the dense panels that matmul.h multiplies. panels.py calls these.
 //
-// A panel is made of 4-byte words, `pitch` to a line. A word is a float or, if `Paired`, two bfloat16 that
-// are neighbours along the product's depth. Row i of a tensor starts at base + rows[i] and has `dim` elements.
+// A panel is stored as lines of `pitch` 4-byte words. A word is a float or, if `Paired`, two bfloat16 that are
+// adjacent in the matmul's K dimension. Row i of a tensor starts at base + rows[i] and has `dim` elements.
 #pragma once
 #include "storage.h"
 
-// The words of a row from number `word` on, with zeros after its end.
+// Loads a vector of a row's words, from number `word` on, with zeros after the row's end.
 template <bool Paired, class Stored>
 INLINE Vec load_words(const Stored* row, int dim, int word) {
   if constexpr (Paired) return load_bytes<Vec>(row + 2 * word, 2 * (dim - 2 * word));
@@ -16,7 +16,7 @@ INLINE Vec pair_up(Vec even, Vec odd) {
   return (Vec)(zero_extend(narrow<BFloat16>(even)) | zero_extend(narrow<BFloat16>(odd)) << 16);
 }
 
-// A line for each row; the depth runs along the line.
+// Packs each row into a line. The K dimension runs along the rows.
 template <bool Paired, class Stored>
 void pack_rows(float* panel, int pitch, const Stored* base, const int64_t* rows, int count, int dim) {
   for (int row = 0; row < count; row++)
@@ -24,9 +24,9 @@ void pack_rows(float* panel, int pitch, const Stored* base, const int64_t* rows,
       store(panel + row * pitch + word, load_words<Paired>(base + rows[row], dim, word));
 }
 
-// The depth runs across the rows, so a line holds one row, or two if Paired.
+// Packs rows whose index is the K dimension: a line holds one row, or two interleaved if Paired.
 template <bool Paired, class Stored>
-void pack_deep(float* panel, int pitch, const Stored* base, const int64_t* rows, int count, int dim) {
+void pack_across_rows(float* panel, int pitch, const Stored* base, const int64_t* rows, int count, int dim) {
   if constexpr (!Paired) return pack_rows<false>(panel, pitch, base, rows, count, dim);
   for (int row = 0; row < count; row += 2)
     for (int i = 0; i < dim; i += kLanes) {
@@ -35,7 +35,7 @@ void pack_deep(float* panel, int pitch, const Stored* base, const int64_t* rows,
     }
 }
 
-// The transpose of pack_rows. A line's last vector is filled up with zeros.
+// The transpose of pack_rows. A line's last vector is padded with zeros.
 template <bool Paired, class Stored>
 void pack_columns(float* panel, int pitch, const Stored* base, const int64_t* rows, int count, int dim) {
   for (int row = 0; row < count; row += kLanes)

@@ -12,7 +12,7 @@
 #define exp(x) exp_of(x)
 #define tanhf(x) tanh_of(x)
 
-// An array for each thread. Hiding the pointer's origin stops g++ from looking it up again in inner loops.
+// A thread-local array. Hiding the pointer's origin stops g++ from looking it up again in inner loops.
 #ifdef __SANITIZE_ADDRESS__  // which does not watch thread-local arrays
 #define SCRATCH(Type, name, size) alignas(64) Type name[size]
 #else

@@ -1,4 +1,4 @@
-// Passes over one row, with vectors along it. rows.py is their caller.
+// Softmax passes over one row, with vectors along it. rows.py calls these.
 #pragma once
 #include "storage.h"
 

@@ -42,7 +42,7 @@ INLINE Bits lane_numbers() {
   return numbers;
 }
 
-// Passes over a NaN in `next`. The exponentials carry it to the result instead.
+// The maximum, ignoring a NaN in `next`. The exponentials carry that NaN to the result instead.
 INLINE Vec larger(Vec so_far, Vec next) {
 #if defined(__AVX512F__)
   return _mm512_max_ps(next, so_far);
@@ -117,7 +117,7 @@ INLINE float tanh_of(float x) {
   return s < 0.625f * 0.625f ? near : std::copysign((1 - decay) / (1 + decay), x);
 }
 
-// Adds the two bfloat16 products in each lane to `sum`. The slow form lets any processor test its callers.
+// Adds the two bfloat16 products in each lane to `sum`. The fallback lets the callers be tested on any processor.
 INLINE Vec dot_pairs(Vec sum, Vec a, Vec b) {
 #ifdef __AVX512BF16__
   return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);

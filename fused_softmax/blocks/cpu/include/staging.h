@@ -1,29 +1,29 @@
 // Moves elements between tensors of any type and strides, and the dense arrays of float or double that the row
-// kernels compute on. along.py and across.py are the callers.
+// kernels compute on. Attention uses it for tiles of attn_mask.
 #pragma once
 #include "storage.h"
 
-constexpr int kAbreast = 16;  // rows side by side in a staged tile: the widest vector
+constexpr int kStagedLanes = 16;  // rows side by side in a staged tile: the widest vector
 
-// Up to `kAbreast` elements at any stride. Out of line, these leave the registers of the callers' loops alone.
+// These move up to `kStagedLanes` elements at any stride. Inlined, they would take the callers' loops' registers.
 
 template <class Staged, class Stored>
 __attribute__((noinline)) void gather(Staged* to, const Stored* from, int64_t stride, int count) {
-  Stored raw[kAbreast];
-  UNROLL for (int i = 0; i < kAbreast; i++, from += i < count ? stride : 0) raw[i] = *from;
-  if constexpr (sizeof(Stored) == 8) std::copy_n(raw, kAbreast, to);
-  else UNROLL for (int i = 0; i < kAbreast; i += kLanes) store(to + i, load(raw + i));
+  Stored raw[kStagedLanes];
+  UNROLL for (int i = 0; i < kStagedLanes; i++, from += i < count ? stride : 0) raw[i] = *from;
+  if constexpr (sizeof(Stored) == 8) std::copy_n(raw, kStagedLanes, to);
+  else UNROLL for (int i = 0; i < kStagedLanes; i += kLanes) store(to + i, load(raw + i));
 }
 
 template <class Stored, class Staged>
 __attribute__((noinline)) void scatter(Stored* to, const Staged* from, int64_t stride, int count) {
-  Stored raw[kAbreast];
-  if constexpr (sizeof(Stored) == 8) std::copy_n(from, kAbreast, raw);
-  else UNROLL for (int i = 0; i < kAbreast; i += kLanes) store(raw + i, load(from + i));
-  for (int i = 0; i < std::min(count, kAbreast); i++) to[i * stride] = raw[i];
+  Stored raw[kStagedLanes];
+  if constexpr (sizeof(Stored) == 8) std::copy_n(from, kStagedLanes, raw);
+  else UNROLL for (int i = 0; i < kStagedLanes; i += kLanes) store(raw + i, load(from + i));
+  for (int i = 0; i < std::min(count, kStagedLanes); i++) to[i * stride] = raw[i];
 }
 
-// `kCount` adjacent elements.
+// These move `kCount` adjacent elements.
 
 template <int kCount, class Staged, class Stored>
 INLINE void stage_whole(Staged* to, const Stored* from) {
@@ -31,7 +31,7 @@ INLINE void stage_whole(Staged* to, const Stored* from) {
 #pragma omp simd
     for (int i = 0; i < kCount; i++) to[i] = from[i];
   } else if constexpr (sizeof(Staged) == 8) {
-    UNROLL for (int i = 0; i < kCount; i += kLanes / 2) double_up(to + i, from + i);
+    UNROLL for (int i = 0; i < kCount; i += kLanes / 2) widen_to_double(to + i, from + i);
   } else {
     UNROLL for (int i = 0; i < kCount; i += kLanes) store(to + i, load(from + i));
   }
@@ -43,14 +43,14 @@ INLINE void unstage_whole(Stored* to, const Staged* from) {
   else UNROLL for (int i = 0; i < kCount; i += kLanes) store(to + i, load(from + i));
 }
 
-// The first `count` of `kAbreast` elements. `count` is positive, and may be more than that.
+// These move min(count, kStagedLanes) elements. `count` is positive.
 
 template <class Staged, class Stored>
 INLINE void stage_some(Staged* to, const Stored* from, int64_t stride, int count) {
-  if (stride == 1 && count >= kAbreast) return stage_whole<kAbreast>(to, from);
+  if (stride == 1 && count >= kStagedLanes) return stage_whole<kStagedLanes>(to, from);
   if constexpr (sizeof(Stored) < 8)
     if (stride == 1) {
-      UNROLL for (int i = 0; i < kAbreast; i += kLanes) store(to + i, load_first(from + i, std::max(count - i, 0)));
+      UNROLL for (int i = 0; i < kStagedLanes; i += kLanes) store(to + i, load_first(from + i, std::max(count - i, 0)));
       return;
     }
   gather(to, from, stride, count);
@@ -58,34 +58,34 @@ INLINE void stage_some(Staged* to, const Stored* from, int64_t stride, int count
 
 template <class Stored, class Staged>
 INLINE void unstage_some(Stored* to, const Staged* from, int64_t stride, int count) {
-  if (stride == 1 && count >= kAbreast) return unstage_whole<kAbreast>(to, from);
+  if (stride == 1 && count >= kStagedLanes) return unstage_whole<kStagedLanes>(to, from);
   if constexpr (sizeof(Stored) < 8)
     if (stride == 1) {
-      UNROLL for (int i = 0; i < kAbreast; i += kLanes) store_first(to + i, std::max(count - i, 0), load(from + i));
+      UNROLL for (int i = 0; i < kStagedLanes; i += kLanes) store_first(to + i, std::max(count - i, 0), load(from + i));
       return;
     }
   scatter(to, from, stride, count);
 }
 
-// Brings `kCount` elements into the cache of level `kLevel`. `ahead` may lead anywhere.
+// Brings `kCount` elements into the cache of level `kLevel`. `ahead` may point outside the tensor.
 template <int kCount, int kLevel, class Stored>
 INLINE void prefetch(const Stored* run, int64_t ahead) {
   UNROLL for (int i = 0; i < kCount; i += 64 / sizeof(Stored)) __builtin_prefetch(run + ahead + i, 0, 4 - kLevel);
 }
 
-constexpr int kColumnsAhead = 8;  // the processor's own prefetcher loses track at each stride
+constexpr int kColumnsAhead = 8;  // the prefetch distance: the hardware prefetcher cannot follow the stride
 
-// The distance to the tile that follows, where a row's elements are adjacent.
+// The offset of the next tile, in a tensor whose rows are contiguous.
 INLINE int64_t next_tile(int64_t row_stride, int rows, int cols) {
   return cols < row_stride ? cols : rows * row_stride;
 }
 
-// A staged tile is indexed [row / kAbreast][column][row % kAbreast].
+// A staged tile is indexed [row / kStagedLanes][column][row % kStagedLanes].
 INLINE int in_tile(int row, int column, int cols) {
-  return (row / kAbreast * cols + column) * kAbreast + row % kAbreast;
+  return (row / kStagedLanes * cols + column) * kStagedLanes + row % kStagedLanes;
 }
 
-// Calls `move(row, column, rows, cols)` for each square of a tile, with constants for the size of a whole one.
+// Calls `move(row, column, rows, cols)` for each square of a tile, with constant sizes if it is whole.
 template <class Move>
 INLINE void each_square(int rows, int cols, Move move) {
   for (int row = 0; row < rows; row += kLanes)
@@ -108,15 +108,15 @@ __attribute__((noinline)) void stage_tile(Staged* to, const Stored* from, int64_
         transpose(square);
         Staged* corner = to + in_tile(row, column, cols);
         UNROLL for (int i = 0; i < kLanes; i++)
-          if (i < width) store(corner + i * kAbreast, square[i]);
+          if (i < width) store(corner + i * kStagedLanes, square[i]);
       });
-  const int whole = row_stride == 1 ? rows / kAbreast * kAbreast : 0;
-  for (int column = 0; column < cols; column++, from += column_stride, to += kAbreast) {
-    for (int64_t row = 0; row < whole; row += kAbreast) {
-      prefetch<kAbreast, 2>(from + row, kColumnsAhead * column_stride);
-      stage_whole<kAbreast>(to + row * cols, from + row);
+  const int whole = row_stride == 1 ? rows / kStagedLanes * kStagedLanes : 0;
+  for (int column = 0; column < cols; column++, from += column_stride, to += kStagedLanes) {
+    for (int64_t row = 0; row < whole; row += kStagedLanes) {
+      prefetch<kStagedLanes, 2>(from + row, kColumnsAhead * column_stride);
+      stage_whole<kStagedLanes>(to + row * cols, from + row);
     }
-    for (int64_t row = whole; row < rows; row += kAbreast)
+    for (int64_t row = whole; row < rows; row += kStagedLanes)
       stage_some(to + row * cols, from + row * row_stride, row_stride, rows - row);
   }
 }
@@ -130,19 +130,19 @@ __attribute__((noinline)) void unstage_tile(Stored* to, const Staged* from, int6
         Vec square[kLanes] = {};
         const Staged* corner = from + in_tile(row, column, cols);
         UNROLL for (int i = 0; i < kLanes; i++)
-          if (i < width) square[i] = load(corner + i * kAbreast);
+          if (i < width) square[i] = load(corner + i * kStagedLanes);
         transpose(square);
         Stored* line = to + row * row_stride + column;
         UNROLL for (int i = 0; i < kLanes; i++, line += row_stride)
           if (i < height) prefetch<kLanes, 2>(line, next_tile(row_stride, rows, cols)), store_first(line, width, square[i]);
       });
-  const int whole = row_stride == 1 ? rows / kAbreast * kAbreast : 0;
-  for (int column = 0; column < cols; column++, to += column_stride, from += kAbreast) {
-    for (int64_t row = 0; row < whole; row += kAbreast) {
-      prefetch<kAbreast, 2>(to + row, kColumnsAhead * column_stride);
-      unstage_whole<kAbreast>(to + row, from + row * cols);
+  const int whole = row_stride == 1 ? rows / kStagedLanes * kStagedLanes : 0;
+  for (int column = 0; column < cols; column++, to += column_stride, from += kStagedLanes) {
+    for (int64_t row = 0; row < whole; row += kStagedLanes) {
+      prefetch<kStagedLanes, 2>(to + row, kColumnsAhead * column_stride);
+      unstage_whole<kStagedLanes>(to + row, from + row * cols);
     }
-    for (int64_t row = whole; row < rows; row += kAbreast)
+    for (int64_t row = whole; row < rows; row += kStagedLanes)
       unstage_some(to + row * row_stride, from + row * cols, row_stride, rows - row);
   }
 }

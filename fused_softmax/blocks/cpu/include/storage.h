@@ -109,8 +109,8 @@ INLINE void store(Stored* to, Vec v) {
   std::memcpy(to, &raw, sizeof raw);
 }
 
-// Half a vector of floats to a whole one of doubles. g++ would load twice as many, and shuffle.
-INLINE void double_up(double* to, const float* from) {
+// Widens half a vector of floats to a whole one of doubles. g++ would load twice as many, and shuffle.
+INLINE void widen_to_double(double* to, const float* from) {
 #if defined(__AVX512F__)
   _mm512_storeu_pd(to, _mm512_cvtps_pd(_mm256_loadu_ps(from)));
 #elif defined(__AVX2__)
@@ -120,7 +120,7 @@ INLINE void double_up(double* to, const float* from) {
 #endif
 }
 
-// The first `bytes` bytes, which may be more than there are in a `Vector`; the rest are 0.
+// Loads min(bytes, sizeof(Vector)) bytes, and zeroes the rest of the vector.
 template <class Vector>
 INLINE Vector load_bytes(const void* from, int bytes) {
   Vector raw{};

@@ -1,13 +1,13 @@
-// Products of a few float rows with many rows of a tensor. Memory limits them, so nothing is packed.
-// panels.py is their caller.
+// Decode's matmuls: a few float rows times many rows of a tensor. They are memory-bound, so nothing is packed.
+// panels.py calls these.
 #pragma once
 #include "matmul.h"
 #include "panels.h"
 
-constexpr int kRun = 16;  // rows that all heads take before any goes on; ROWS_AHEAD in panels.py
+constexpr int kRun = 16;  // rows that every head processes before any moves on; PREFETCH_ROWS in panels.py
 
-// The rows of neighbouring heads. Row i of head h starts at base + h * head_stride + rows[i]. The product takes
-// `count` of them, and the rest of the `known` ones are for the product after it.
+// The rows of adjacent KV heads. Row i of head h starts at base + h * head_stride + rows[i]. The matmul uses
+// the first `count` rows. The rest, up to `known`, are only prefetched, for the next one.
 template <class Stored>
 struct Heads {
   const Stored* base;
@@ -15,8 +15,8 @@ struct Heads {
   int known, dim, count, heads;
   int64_t head_stride;
 
-  // Rows lie too far apart for the processor to fetch them by itself.
-  INLINE void fetch_ahead_of(int row, int first, int width) const {
+  // Rows lie too far apart for the hardware prefetcher.
+  INLINE void prefetch_ahead_of(int row, int first, int width) const {
     if (row + kRun < known)
       for (int i = 0; i < width; i += 64 / sizeof(Stored)) __builtin_prefetch(base + rows[row + kRun] + first + i, 0, 2);
   }
@@ -34,7 +34,7 @@ INLINE Vec sum_each(Vec (&vectors)[kLanes]) {
 }
 
 // Each head has an equal share of the `lines`. Calls visit(head, first row, stop row, first line, Size) on
-// groups of 4, 2 and 1 lines. Taking all heads for each run of rows follows a cache's order in memory.
+// groups of 4, 2 and 1 lines. Taking all heads for each run of rows follows the KV cache's order in memory.
 template <class Stored, class Visit>
 INLINE void in_groups(const Heads<Stored>& all, int lines, Visit visit) {
   const int each = lines / all.heads;
@@ -49,7 +49,7 @@ INLINE void in_groups(const Heads<Stored>& all, int lines, Visit visit) {
   }
 }
 
-// c[i][j] = a[i] . row j. Lines of `a` are filled up with zeros, and those of `c` have room for whole vectors.
+// c[i][j] = a[i] . row j. Lines of `a` are padded with zeros, and those of `c` have room for whole vectors.
 template <bool Paired, class Stored, class... Rest>
 void dot_rows(float* c, int c_pitch, const float* a, int a_pitch, int lines, const Stored* base, Rest... rest) {
   const Heads<Stored> all{base, rest...};
@@ -59,7 +59,7 @@ void dot_rows(float* c, int c_pitch, const float* a, int a_pitch, int lines, con
       const Stored* rows[kTogether];
       UNROLL for (int t = 0; t < kTogether; t++) {
         rows[t] = b.base + b.rows[std::min(j + t, stop - 1)];
-        b.fetch_ahead_of(j + t, 0, b.dim);
+        b.prefetch_ahead_of(j + t, 0, b.dim);
       }
       Vec sums[kLanes] = {};
       auto add_products = [&](int at, int width) __attribute__((always_inline)) {
@@ -90,7 +90,7 @@ void add_weighted_rows(float* c, int c_pitch, const float* a, int a_pitch, int l
     auto add_strip = [&](int at, int width) __attribute__((always_inline)) {
       Vec sums[group][kVectors] = {};
       for (int j = run; j < stop; j++) {
-        b.fetch_ahead_of(j, at, width);
+        b.prefetch_ahead_of(j, at, width);
         UNROLL for (int v = 0; v < kVectors; v++) {
           Vec piece = load_first(b.base + b.rows[j] + at + v * kLanes, std::max(width - v * kLanes, 0));
           UNROLL for (int i = 0; i < group; i++) sums[i][v] += a[(line + i) * a_pitch + j] * piece;
