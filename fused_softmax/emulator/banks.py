@@ -10,7 +10,7 @@ counted_conflicts: ContextVar[Counter[str] | None] = ContextVar("counted_conflic
 
 @contextmanager
 def bank_conflicts() -> Iterator[Counter[str]]:
-    """The excess wavefronts of the launches inside, by "file:line". A line that has none counts 0."""
+    """Counts the excess wavefronts of the launches in this context, by "file:line"."""
     conflicts: Counter[str] = Counter()
     token = counted_conflicts.set(conflicts)
     try:

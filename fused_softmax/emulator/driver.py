@@ -1,4 +1,4 @@
-"""The CUDA driver's part: the limits that it documents for launches and for tensor maps."""
+"""Checks launches and tensor maps against the limits that the CUDA driver documents."""
 
 import math
 import struct
@@ -32,7 +32,7 @@ def check_launch(gpu: Gpu, kernel: PtxKernel, geometry: Geometry) -> None:
 
 
 def encode_tensor_map(dtype: int, rank: int, base: int, *rest: int) -> bytes:
-    """Takes the arguments of TileLang's wrapper of cuTensorMapEncodeTiled; strides are in bytes."""
+    """Emulates cuTensorMapEncodeTiled, with the arguments of TileLang's wrapper. Strides are in bytes."""
     extents, strides, box, steps = (rest[i * rank : (i + 1) * rank] for i in range(4))
     interleave, swizzle, _l2_promotion, nan_fill = rest[4 * rank :]
     element, line = _ELEMENT_BYTES[dtype], _SWIZZLE_BYTES[swizzle]

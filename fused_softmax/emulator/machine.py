@@ -23,7 +23,7 @@ _machine_in_use = threading.Lock()  # the interpreter's state is global
 
 @dataclass(frozen=True)
 class Schedule:
-    """The order in which blocks, warps and lanes get their turn."""
+    """The order in which blocks, warps and lanes run."""
 
     order: str = "forward"
     seed: int = 0
@@ -107,7 +107,7 @@ class Executable:
     def run(
         self, geometry: Geometry, params: bytes, regions: Sequence[range], schedule: Schedule
     ) -> list[int]:
-        """`regions` are the addresses that the kernel may touch. Returns the bytes that it moved in each."""
+        """Runs the kernel, which may touch only the addresses in `regions`. Returns each one's traffic."""
         traffic = (c_uint64 * len(regions))()
         bounds = [bound for region in regions for bound in (region.start, region.stop)]
         conflicts, lines = counted_conflicts.get(), self.kernel.lines

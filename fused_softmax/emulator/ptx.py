@@ -88,7 +88,7 @@ class PtxKernel:
         return self.shared.end - SHARED_START + dynamic
 
     def is_register(self, slot: int) -> bool:
-        """Constants, addresses and special registers have slots too."""
+        """Whether a slot is a register, rather than a constant, an address or a special register."""
         return self.registers[slot] == _UNWRITTEN
 
     def _parse_body(self, body: str) -> None:
@@ -124,7 +124,7 @@ class PtxKernel:
                 raise EmulationError(f"the label {label} is not defined")
 
     def _locate(self, directive: str) -> None:
-        """Code inlined from a header is reported at the line of the kernel that called it."""
+        """Handles a .loc directive. Code inlined from a header gets the line of the kernel that calls it."""
         here, *caller = re.findall(r"(\d+) (\d+) (\d+)", directive)
         if caller and caller[0] in self._inlined_at:
             self._line = self._inlined_at[caller[0]]
@@ -202,7 +202,7 @@ class _Scope:
 
 
 def _split_operand(text: str) -> list[str]:
-    """A vector gives its elements, and an address its base, its offset and any TMA coordinates."""
+    """Splits a vector into its elements, and an address into base, offset and any TMA coordinates."""
     parts = re.findall(r"[^\s,{}\[\]|]+", re.sub(r"\s*\+\s*", "+", text))
     if text.startswith("["):
         base, _, offset = parts[0].partition("+")
@@ -211,7 +211,7 @@ def _split_operand(text: str) -> list[str]:
 
 
 def _fit_to_operands(opcode: Opcode, groups: list[list[str]], text: str) -> tuple[Opcode, list[list[str]]]:
-    """Settles the forms that PTX tells apart by their operands alone."""
+    """Resolves the forms that PTX tells apart by their operands alone."""
     if ".L2::cache_hint" in text:
         groups = groups[:-1]
     if opcode.handler == "create_policy":

@@ -1,4 +1,4 @@
-"""What the rules of `wgmma` and `setmaxnreg` need to know about a kernel's registers."""
+"""Static analysis of a kernel's registers, for checking `wgmma` and `setmaxnreg`."""
 
 import math
 import re
@@ -11,7 +11,7 @@ _A_REGISTERS, _AFTER_A = 4, 5  # operands of a wgmma that has A in registers
 
 
 def fragments(kernel: PtxKernel) -> dict[int, int]:
-    """Numbers the slots that a wgmma holds, with those that moves connect to them. Only these are watched."""
+    """Numbers the registers to check: a wgmma's accumulators and A, and those that a mov links to them."""
     moves, found = defaultdict(list), []
     for each in kernel.instructions:
         if each.opcode.handler == "wgmma":
@@ -29,14 +29,14 @@ def fragments(kernel: PtxKernel) -> dict[int, int]:
 
 
 def fragments_of(instruction: Instruction, numbers: dict[int, int]) -> tuple[list[int], int]:
-    """Its operands' numbers, and how many of the first it writes."""
+    """The numbers of an instruction's checked registers, written ones first, and how many it writes."""
     slots = _held(instruction) if instruction.opcode.handler == "wgmma" else instruction.operands
     written = sum(slot in numbers for slot in slots[: instruction.results])
     return [numbers[slot] for slot in slots if slot in numbers], written
 
 
 def registers_at_launch(kernel: PtxKernel) -> int:
-    """What ptxas gives each thread of a kernel with setmaxnreg, or 0 where it ignores the instruction."""
+    """The registers that ptxas gives each thread at launch, or 0 if it would ignore setmaxnreg."""
     given = {name: int(count) for name, count in re.findall(r"\.(\w+)\s+(\d+)", kernel.directives)}
     limits = [given["maxnreg"] + -given["maxnreg"] % 8] if "maxnreg" in given else []
     if "minnctapersm" in given:

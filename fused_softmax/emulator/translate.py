@@ -42,7 +42,7 @@ def translate(func: Any, arch: str) -> dict[str, Any]:
 
 
 def _with_plain_paths(source: str) -> str:
-    """TileLang does not escape a line break in a path, and what follows it would be compiled."""
+    """Sanitises #line paths. TileLang does not escape a line break, so what follows would be compiled."""
 
     def plain(directive: re.Match[str]) -> str:
         return directive[1] + re.sub(r"[^\w ./-]", "_", directive[2], flags=re.ASCII)

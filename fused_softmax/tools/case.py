@@ -15,11 +15,11 @@ class Case(ABC):
     @property
     @abstractmethod
     def name(self) -> str:
-        """As the planner looks it up."""
+        """The case's key in a tuning table, as the planner looks it up."""
 
     @abstractmethod
     def candidates(self, gpu: Gpu) -> dict[str, Spec]:
-        """The first is the default."""
+        """The kernels to try, by name. The first is the default."""
 
     @abstractmethod
     def checked_call(self, device: torch.device, tiny: bool) -> Callable[[], object]:
@@ -29,7 +29,7 @@ class Case(ABC):
 def require_accurate(
     results: Sequence[Tensor], exact: Sequence[Tensor], plain: Sequence[Tensor], factor: int
 ) -> None:
-    """`plain` is the same formula in PyTorch, and `exact` that in float64."""
+    """Raises unless the error against float64's `exact` is within `factor` times PyTorch's, in `plain`."""
     for number, (ours, truth, peer) in enumerate(zip(results, exact, plain, strict=True)):
         error, allowed = relative_error(ours, truth), allowed_error(peer, truth, factor)
         if not error <= allowed:

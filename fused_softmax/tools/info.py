@@ -1,4 +1,4 @@
-"""What `python -m fused_softmax info` shows. Whatever is missing is a line with its remedy, not an error."""
+"""The report of `python -m fused_softmax info`. A missing tool gives a line with its remedy, not an error."""
 
 import os
 import platform

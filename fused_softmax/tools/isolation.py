@@ -51,7 +51,7 @@ def on_all_cores(works: Iterable[Callable[[], Result]], title: str) -> list[Resu
 
 
 def compile_all(target: Target, specs: Iterable[Spec]) -> dict[Spec, Failure]:
-    """Fills the caches on disk. Returns those that do not compile."""
+    """Compiles the specs into the disk cache, and returns the failures."""
     specs = list(dict.fromkeys(specs))
     results = on_all_cores((partial(_compile, target, spec) for spec in specs), "Compiling")
     return {spec: result for spec, result in zip(specs, results, strict=True) if result}

@@ -1,4 +1,4 @@
-"""Times calls in turns, so that a change in the machine's speed hits all of them alike."""
+"""Times calls interleaved, so that a change in the machine's speed affects all of them alike."""
 
 import statistics
 import time
@@ -8,12 +8,12 @@ import torch
 
 Call = Callable[[], object]
 
-_BURST_SECONDS = 0.02  # long enough to hide the clock
-_SWEPT_BYTES = 2**30  # reading them empties the L2, and lasts until Python has launched the next call
+_BURST_SECONDS = 0.02  # long enough to make the timer's overhead negligible
+_FLUSH_BYTES = 2**30  # reading them flushes the L2, and lasts until Python has launched the next call
 
 
 def median_seconds(calls: Sequence[Call], device: torch.device, rounds: int = 11) -> list[float]:
-    """On a GPU, by device events and from a cold L2."""
+    """The median time of each call. On a GPU it is taken with CUDA events, from a cold L2."""
     for call in calls:
         call()  # compiles
     if device.type == "cuda":
@@ -32,11 +32,11 @@ def _burst(call: Call, count: int) -> float:
 
 
 def _on_gpu(calls: Sequence[Call], rounds: int) -> list[float]:
-    swept = torch.zeros(_SWEPT_BYTES // 4, device="cuda")
+    flush = torch.zeros(_FLUSH_BYTES // 4, device="cuda")
 
     def between_events(call: Call) -> tuple[torch.cuda.Event, torch.cuda.Event]:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        swept.sum()  # writing instead would leave dirty lines for the call to pay for
+        flush.sum()  # writing instead would leave dirty lines for the call to pay for
         start.record()
         call()
         end.record()

@@ -1,4 +1,4 @@
-"""Compiles each case's candidates, tries each in a process of its own, and stores the fastest right one."""
+"""Compiles each case's candidates, tries each in its own process, and stores the fastest correct one."""
 
 import os
 import pkgutil
@@ -20,7 +20,7 @@ from fused_softmax.tools.timing import median_seconds
 
 # By name, because this package does not import `attention`.
 _FAMILIES = ("attention.tools.tuning:cases", "fused_softmax.tools.row_cases:cases")
-_NOISE = 0.01  # a candidate must beat the default by more
+_NOISE = 0.01  # a candidate must beat the default by more than this fraction
 
 Outcomes = dict[str, float | Failure]  # milliseconds, by candidate
 
@@ -31,11 +31,11 @@ def all_cases(dtype: torch.dtype) -> list[Case]:
 
 @dataclass(frozen=True)
 class Tuner:
-    """For `device`, or for a rehearsal on tiny problems under the `emulated` architecture."""
+    """Tunes for `device`, or does a dry run on tiny problems under the `emulated` architecture."""
 
     device: torch.device
     emulated: str | None = None
-    patience: float = 120  # seconds for one candidate
+    patience: float = 120  # the timeout for one candidate, in seconds
 
     @property
     def gpu(self) -> Gpu:
@@ -45,7 +45,7 @@ class Tuner:
         return target
 
     def tune(self, cases: Sequence[Case]) -> dict[str, Outcomes]:
-        """Each winner is stored at once, so an interruption loses one case."""
+        """Tunes each case and stores its winner at once, so that an interruption loses only one case."""
         gpu, results = self.gpu, dict[str, Outcomes]()
         read_table(gpu.name)  # refuses a damaged table before any work is done
         uncompiled = compile_all(gpu, (spec for case in cases for spec in case.candidates(gpu).values()))
@@ -63,7 +63,7 @@ class Tuner:
             return isolated(partial(self._try, case, candidate, self.gpu.name, folder), self.patience)
 
     def _try(self, case: Case, candidate: str, device_name: str, folder: str) -> float:
-        """A table of its own selects the candidate, just as it would for a user."""
+        """Checks and times one candidate. A temporary tuning table selects it, as a user's table would."""
         os.environ["FUSED_SOFTMAX_TUNING"] = folder
         store_winner(device_name, case.name, (candidate, 0))
         torch.manual_seed(0)

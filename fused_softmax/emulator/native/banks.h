@@ -12,8 +12,8 @@ inline void note_banks(Thread& t, u32 address, u32 size) {
   if (block.launch->bank_conflicts) block.warps[t.warp()].accesses.push_back({t.now, u32(t.lane()), address, size});
 }
 
-// Lanes run one after another, so the nth time that each has executed an instruction since they last met is
-// taken as one request. It is served 128 bytes' worth of lanes at a time, and a bank gives one word a wavefront.
+// Lanes run one after another, so each lane's nth execution of an instruction since the warp last converged
+// counts as one request. It is served 128 bytes' worth of lanes at a time; a bank gives one word per wavefront.
 inline void count_bank_conflicts(Warp& warp) {
   if (warp.accesses.empty()) return;
   std::map<const Instruction*, std::array<u32, kWarp>> executions;

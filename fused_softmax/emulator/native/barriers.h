@@ -38,7 +38,7 @@ inline void release_if_complete(Barrier& barrier) {
 
 static void handle_barrier_sync(Thread& t);
 
-// A barrier counts warps. One arrives when all its live lanes have.
+// A barrier counts warps. A warp arrives when all its live lanes have.
 inline void arrive_if_gathered(int index) {
   Warp& warp = block.warps[index];
   if (!warp.at_barrier || warp.at_barrier != warp.alive) return;
@@ -80,7 +80,7 @@ HANDLER(barrier_arrive) { reach_barrier(t); }
 HANDLER(nothing) {}
 HANDLER(trap) { fail(t, "the kernel trapped"); }
 
-// It covers the warp's own writes and those ordered before it, and barriers pass that on.
+// A proxy fence covers the warp's own writes and those ordered before it, and barriers pass that on.
 HANDLER(proxy_fence) {
   Clock& seen = block.warps[t.warp()].seen;
   for (int warp = 0; warp < kWarp; warp++) seen[kProxyFenced + warp] = std::max(seen[kProxyFenced + warp], seen[warp]);
@@ -94,8 +94,8 @@ HANDLER(branch) {
   if (++t.jumps % kJumpsPerTurn) return;
   if (t.jumps >= kJumpLimit) fail(t, "deadlock: a loop has run " + std::to_string(kJumpLimit) + " times");
   // A thread that polls memory must let the writer run.
-  suspend(t, "its turn");
-  block.warps[t.warp()].napping |= lane_bit(t);
+  suspend(t, "the other threads to run");
+  block.warps[t.warp()].yielded |= lane_bit(t);
 }
 
 inline MBarrier& mbarrier_at(Thread& t, u32 address) {

@@ -1,4 +1,4 @@
-// Blocks that run side by side, meet at the cluster's barrier, and reach each other's shared memory.
+// Thread block clusters: the cluster barrier, and distributed shared memory.
 // An access to a peer is in flight until a barrier that its thread releases has completed.
 #pragma once
 #include "barriers.h"

@@ -13,7 +13,7 @@ HANDLER(copy_async) {
 }
 
 // cp.async writes through the generic proxy. Yet FlashAttention 3 and 4 hand its data to wgmma through an
-// mbarrier with no proxy fence, so that way needs none here.
+// mbarrier with no proxy fence, so the emulator allows that too.
 inline void land_copies(Thread& t, size_t count) {
   for (; t.copies.done < count; t.copies.done++) {
     const AsyncCopy& copy = t.copies.operations[t.copies.done];

@@ -1,4 +1,4 @@
-// What machine.py calls.
+// The entry points that machine.py calls.
 #pragma once
 #include "scheduler.h"
 

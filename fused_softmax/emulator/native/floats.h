@@ -78,7 +78,7 @@ inline double larger(Thread& t, double a, double b) {
   return t.now->flags & kKeepNaN && std::isunordered(a, b) ? NAN : std::fmax(a, b);
 }
 
-// tanh.approx may be off by 2^-11 of its result, which is enough to matter. So it always is, here, in a
+// tanh.approx may be off by 2^-11 of its result, which is enough to matter. So here it always is, in a
 // direction that a hash of the input picks. Subnormal inputs and saturated results stay exact.
 inline double coarse_tanh(double x) {
   const double exact = std::tanh(x);

@@ -2,7 +2,7 @@
 #pragma once
 #include "integers.h"
 
-// A wgmma takes its accumulators, which it writes, and its registers of A.
+// Checks and records a wgmma's use of its accumulators, which it writes, and of its registers of A.
 inline void hand_over_fragments(Thread& t, const Warp& warp) {
   const Instruction& now = *t.now;
   const u32 fence = warp.product_fences, product = warp.products.operations.size(), columns = now.count;
@@ -23,7 +23,7 @@ inline void check_not_held_as_a(Thread& t, const Warp& warp, const Fragment& fra
   if (fragment.read_by_product > warp.products.done) fail(t, "a register is written while a wgmma that takes it as A is in flight");
 }
 
-// Called before any other instruction that names such a register.
+// Checks any other instruction that names one of those registers, before it runs.
 inline void access_fragments(Thread& t) {
   const Instruction& now = *t.now;
   const Warp& warp = block.warps[t.warp()];

@@ -98,7 +98,7 @@ struct Groups {
   size_t before(size_t leave) const { return ends.size() > leave ? ends[ends.size() - leave - 1] : 0; }
 };
 
-// What has happened to a register that a wgmma may hold. Fences and products are numbered within the warp.
+// The access history of a register that a wgmma may hold. Fences and products are numbered within the warp.
 struct Fragment {
   u32 read_after_fence, written_after_fence;
   u32 written_by_product, read_by_product;
@@ -129,7 +129,7 @@ struct Thread {
 };
 
 // Shared memory's users are the warps, the copy engine (one agent per mbarrier), and the cluster's other
-// blocks. For each agent, a Clock holds the latest time up to which its accesses are known to have happened.
+// blocks. A Clock is a vector clock: for each of these agents, the time up to which its accesses are visible.
 // From kProxyFenced on, it holds for each warp the time up to which a fence.proxy.async covers its writes.
 constexpr int kAgents = 96, kPeers = kAgents - 1, kProxyFenced = kAgents;
 using Clock = std::array<u32, kAgents + kWarp>;
@@ -140,13 +140,13 @@ struct SharedAccess {
 };
 
 struct Warp {
-  u32 alive = 0, runnable = 0, napping = 0, arrived = 0, at_barrier = 0;
+  u32 alive = 0, runnable = 0, yielded = 0, arrived = 0, at_barrier = 0;
   Clock seen{};
   Groups<std::vector<u32>> products;  // for each wgmma, the addresses of the 16-byte chunks that it reads
   u32 product_fences = 0;
-  std::vector<int> register_counts;  // that its setmaxnreg have asked for
-  u32 register_time = 0;             // of the last one
-  std::vector<SharedAccess> accesses;  // since its lanes last met, if bank conflicts are counted
+  std::vector<int> register_counts;  // the count of each setmaxnreg so far
+  u32 register_time = 0;             // the time of the last setmaxnreg
+  std::vector<SharedAccess> accesses;  // since it last converged, if bank conflicts are counted
 };
 
 struct Barrier {
@@ -164,7 +164,7 @@ struct MBarrier {
   Clock arriving{}, completed{};
 };
 
-// What has happened to some bytes of shared memory.
+// The access history of some bytes of shared memory, for finding races.
 struct History {
   bool written, in_flight, needs_proxy_fence;
   u8 writer, last_reader;

@@ -35,7 +35,7 @@ inline void check_not_being_stored(Thread& t, const u8* bytes, u64 size) {
       fail(t, "global memory is used while a bulk store to it is in flight: only a wait without .read completes one");
 }
 
-// Readers of a semaphore run in other blocks, where the stale data would not show. So the release is checked.
+// Checks a release against unfinished bulk stores. Its readers run later, and would not see the stale data.
 inline void check_release(Thread& t) {
   Thread* lanes = &t - t.lane();
   for (int lane = 0; lane < kWarp && t.warp() * kWarp + lane < int(block.threads.size()); lane++)
@@ -110,13 +110,13 @@ inline u8* write_shared(Thread& t, u32 address, u32 size, u32 alignment) {
   return &block.shared[address];
 }
 
-// The bytes are off limits until mark_written.
+// Starts an asynchronous write. Any access to the bytes is a fault until mark_written.
 inline void begin_async_write(Thread& t, u32 address, u32 size, u32 alignment) {
   check_shared(t, address, size, alignment);
   each_history(address, size, [&](History& bytes) { check_overwritable(t, bytes), bytes.in_flight = true; });
 }
 
-// The bytes are read-only until end_async_read.
+// Starts an asynchronous read. The bytes are read-only until end_async_read.
 inline u8* begin_async_read(Thread& t, u32 address, u32 size, u32 alignment) {
   check_shared(t, address, size, alignment);
   each_history(address, size, [&](History& bytes) {

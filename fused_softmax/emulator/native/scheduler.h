@@ -1,5 +1,5 @@
 // Runs one cluster to its end. A thread keeps running until it has to wait, so that the order of
-// threads is as lopsided as the program allows.
+// threads is as uneven as the program allows, which exposes races.
 #pragma once
 #include <numeric>
 #include <random>
@@ -16,9 +16,9 @@ class Scheduler {
       : order_(order), random_(seed), warps_(in_order(block.warps.size())), ranks_(in_order(cluster.blocks.size())) {}
 
   void run() {
-    for (bool moved = true; std::exchange(moved, false);) {
+    for (bool progressed = true; std::exchange(progressed, false);) {
       if (order_ == kRandom) std::shuffle(ranks_.begin(), ranks_.end(), random_);
-      for (int rank : ranks_) switch_to(rank), moved |= run_block();
+      for (int rank : ranks_) switch_to(rank), progressed |= run_block();
     }
     for (int rank : ranks_) {
       switch_to(rank);
@@ -37,16 +37,16 @@ class Scheduler {
     return numbers;
   }
 
-  // For as long as it can go. Returns whether it went at all.
+  // Runs the current block until all its threads wait or exit. Returns whether it made progress.
   bool run_block() {
-    bool moved = false;
-    for (; block.alive; moved = true) {
+    bool progressed = false;
+    for (; block.alive; progressed = true) {
       if (order_ == kRandom) std::shuffle(warps_.begin(), warps_.end(), random_);
       auto next = std::find_if(warps_.begin(), warps_.end(), [](int warp) { return block.warps[warp].runnable; });
       if (next != warps_.end()) run_warp(*next);
-      else if (!land_awaited_copy() && !end_naps()) break;
+      else if (!land_awaited_copy() && !resume_yielded()) break;
     }
-    return moved;
+    return progressed;
   }
 
   void run_warp(int index) {
@@ -76,9 +76,9 @@ class Scheduler {
     return false;
   }
 
-  bool end_naps() {
+  bool resume_yielded() {
     bool any = false;
-    for (Warp& warp : block.warps) any |= warp.napping, warp.runnable |= std::exchange(warp.napping, 0);
+    for (Warp& warp : block.warps) any |= warp.yielded, warp.runnable |= std::exchange(warp.yielded, 0);
     return any;
   }
 

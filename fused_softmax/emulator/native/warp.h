@@ -7,7 +7,7 @@ constexpr u32 kAllLanes = ~0u;
 #define FOR_LANES(lane, members) \
   for (int lane = 0; lane < kWarp; lane++) if ((members) >> lane & 1)
 
-// Parks the thread until all of `members` have come. The last to come gets the warp's threads and
+// Suspends the thread until all of `members` have arrived. The last to arrive gets the warp's threads and
 // executes for all; the others get null. Lanes that wait in different places end as a deadlock.
 inline Thread* gather(Thread& t, u32 members) {
   if (!(members & lane_bit(t))) fail(t, "a thread is missing from its own member mask");

@@ -29,7 +29,7 @@ _KERNEL = """
 
 
 def run(body, x=None, threads=32, order="forward", directives=""):
-    """Returns `x` afterwards. %x is its address, %word the thread's word of it, and %mine that of `tile`."""
+    """Runs `body` and returns `x`, which is at %x. A thread's word of it is at %word, of `tile` at %mine."""
     x = torch.zeros(threads, dtype=torch.int32) if x is None else x.clone()
     kernel = PtxKernel(_KERNEL.format(body=body, directives=directives), "handwritten")
     region = range(x.data_ptr(), x.data_ptr() + x.nbytes)

@@ -21,7 +21,7 @@ UNGUARDED = {"tl.disable_safe_memory_legalize": True, "tl.disable_thread_storage
 
 
 def user_kernel(body):
-    """`body(x, shared, thread, block, n)` on two blocks of 64 threads."""
+    """A kernel that runs `body(x, shared, thread, block, n)` on two blocks of 64 threads."""
 
     @program({"x": T.Tensor((128,), "float32"), "n": T.int32()}, UNGUARDED)
     def kernel(args):

@@ -8,7 +8,7 @@ from tests.fused_softmax.emulator.handwritten import run, run_in_every_order
 
 
 def results(code, x=None):
-    """What each lane has in %r0 afterwards, as unsigned."""
+    """Runs the code, and returns each lane's %r0 as unsigned."""
     return [word % 2**32 for word in run_in_every_order(f"{code}; st.global.b32 [%word], %r0;", x).tolist()]
 
 
@@ -72,8 +72,8 @@ def test_tanh_is_as_wrong_as_the_manual_allows():
     error = (run(code, x) / x.double().tanh() - 1) * 2**11
     assert torch.allclose(error.abs(), torch.ones_like(error), atol=1e-3)
     assert error.min() < 0 < error.max()
-    edges = torch.tensor([0, 1e-40, 50, -torch.inf])
-    assert torch.equal(run(code, edges, threads=4), edges.tanh())
+    extremes = torch.tensor([0, 1e-40, 50, -torch.inf])
+    assert torch.equal(run(code, extremes, threads=4), extremes.tanh())
 
 
 def test_hints_change_nothing():

@@ -30,7 +30,7 @@ STEPS = {
 
 
 def program(steps):
-    """For three warps. Only warps 0 and 2 take the step "02:name"."""
+    """The PTX of these steps, for three warps. Only warps 0 and 2 run the step "02:name"."""
     code = ["@%first mbarrier.init.shared.b64 [tile+4096], 96; bar.sync 0;"]
     for step in steps.split():
         warps, _, name = step.rpartition(":")

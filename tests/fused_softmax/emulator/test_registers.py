@@ -56,7 +56,7 @@ def test_the_registers_of_a_wgmma(correct, faulty, message):
 
 
 def roles(producer, consumer):
-    """Three warpgroups. "dec 24" is a setmaxnreg."""
+    """The PTX for three warpgroups, where a step such as "dec 24" is a setmaxnreg."""
     code = f"setp.eq.u32 %p0, %group, 0; @%p0 bra PRODUCER; {consumer}; ret; PRODUCER: {producer};"
     return re.sub(r"(inc|dec) ", r"setmaxnreg.\1.sync.aligned.u32 ", code)
 
