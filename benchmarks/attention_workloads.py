@@ -1,4 +1,4 @@
-"""Attention, beside PyTorch's back ends and the GPU libraries. Each side gets its own layout."""
+"""Attention, beside PyTorch's back ends and the GPU libraries. Each gets its native layout."""
 
 from collections.abc import Iterator
 from functools import cache, partial
@@ -13,7 +13,7 @@ from attention import flash_attn_func, flash_attn_with_kvcache, scaled_dot_produ
 from benchmarks import peers
 from benchmarks.workload import PYTORCH, Call, Entry, Setting, Workload, compiled, gradient
 
-_PRODUCTS = {"forward": 1, "backward": 2.5, "both": 3.5}  # in units of the forward's
+_RELATIVE_FLOPS = {"forward": 1, "backward": 2.5, "both": 3.5}  # in units of the forward's
 
 
 class Shape(NamedTuple):
@@ -81,21 +81,21 @@ def attention(shape: Shape, setting: Setting, causal: bool, passes: str = "forwa
             others[name] = side(partial(function, causal=causal), False)
         if passes == "forward":
             others["TileOPs"] = side(peers.tileops_attention(tensors[0], causal), False)
-    flops = 4 * tensors[0].numel() * shape.length / (1 + causal) * _PRODUCTS[passes]
+    flops = 4 * tensors[0].numel() * shape.length / (1 + causal) * _RELATIVE_FLOPS[passes]
     return Workload(side(partial(flash_attn_func, causal=causal), False), others, flops=flops)
 
 
-def window(shape: Shape, reach: int, setting: Setting) -> Workload:
+def window(shape: Shape, left: int, setting: Setting) -> Workload:
     tensors = setting.randn(3, *shape)
     (q, k, v), (q_t, k_t, v_t) = tensors, tensors.transpose(2, 3).contiguous()
-    mask = torch.ones(shape.length, shape.length, dtype=torch.bool, device=setting.device).tril().triu(-reach)
+    mask = torch.ones(shape.length, shape.length, dtype=torch.bool, device=setting.device).tril().triu(-left)
     others: dict[str, Call] = {
         PYTORCH: lambda: F.scaled_dot_product_attention(q_t, k_t, v_t, mask).transpose(1, 2)
     }
     for name, function in peers.flash_attn("flash_attn_func").items() if setting.on_gpu else ():
-        others[name] = partial(function, q, k, v, window_size=(reach, 0))
+        others[name] = partial(function, q, k, v, window_size=(left, 0))
     return Workload(
-        partial(flash_attn_func, q, k, v, window_size=(reach, 0)), others, flops=4 * q.numel() * reach
+        partial(flash_attn_func, q, k, v, window_size=(left, 0)), others, flops=4 * q.numel() * left
     )
 
 
@@ -108,7 +108,7 @@ def masked(shape: Shape, setting: Setting) -> Workload:
 
 
 def decode(batch: int, keys: int, setting: Setting) -> Workload:
-    """PyTorch gets each group of heads as one sequence of queries, which is its fastest form."""
+    """A GQA decode step. PyTorch gets each group of heads as one sequence of queries, its fastest form."""
     q, both = setting.randn(batch, 1, 32, 128), setting.randn(2, batch, keys, 8, 128)
     (k, v), by_head = both, both.transpose(2, 3).contiguous().unbind()
     lengths = torch.full((batch,), keys, dtype=torch.int32, device=setting.device)
@@ -125,7 +125,7 @@ def decode(batch: int, keys: int, setting: Setting) -> Workload:
 
 
 def _backward(function: peers.Function, dout: Tensor, qkv: list[Tensor]) -> Call:
-    """The forward runs once, in the first call, which is not timed."""
+    """A call of the backward pass alone. The forward runs once, in the first call, which is not timed."""
     leaves = [x.detach().requires_grad_() for x in qkv]
     out = cache(partial(function, *leaves))
     return lambda: torch.autograd.grad(out(), leaves, dout, retain_graph=True)[0]

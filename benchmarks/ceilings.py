@@ -1,4 +1,4 @@
-"""How fast this device copies and multiplies, which the workloads' rates are shares of."""
+"""The device's copy bandwidth and matmul throughput: the ceilings that workloads are compared with."""
 
 import ctypes
 
@@ -32,7 +32,7 @@ extern "C" double flops(int threads, int paired) { return (paired ? spin<true> :
 
 
 def measure(setting: Setting) -> dict[str, float]:
-    """For each second. A copy's bytes are those read and those written."""
+    """The peak bytes and FLOPs per second. A copy's bytes are those read plus those written."""
     source = setting.randn(setting.sized(2**26, 2**28, 2**10))
     target = torch.empty_like(source)
     (copy,) = median_seconds([lambda: target.copy_(source)], setting.device)
@@ -49,7 +49,7 @@ def _matmul(setting: Setting) -> float:
 
 
 def _cpu_peak(setting: Setting) -> float:
-    """Multiply-adds from registers alone. PyTorch's matmul is far below that on some processors."""
+    """The FLOP/s of multiply-adds in registers. On some processors PyTorch's matmul is far below it."""
     spin = build_library(_PEAK, INCLUDE, native_cpu().flags).flops
     spin.restype = ctypes.c_double
     arguments = (

@@ -1,4 +1,4 @@
-"""Compiles the default GPU kernels and the tuner's main candidates, and reports what needs no GPU to know."""
+"""Compiles the default GPU kernels and the tuner's main candidates, and reports on their SASS."""
 
 import argparse
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ _PROCESSOR_REGISTERS, _RESERVED_SHARED = 2**16, 1024
 
 
 def kernels(arch: str) -> Iterator[tuple[str, Spec]]:
-    """Candidates beyond the default are for Hopper alone."""
+    """The kernels to inspect, by name: the defaults, and on Hopper the tuner's other candidates too."""
     gpu, dtype, is_hopper = Gpu.named(arch), torch.bfloat16, arch == "sm_90a"
     for program, storage in (("forward", "dense"), ("backward", "dense"), ("decode", "cached")):
         for dim in (64, 128, 256):
@@ -40,11 +40,11 @@ def kernels(arch: str) -> Iterator[tuple[str, Spec]]:
 
 def faults(spec: Spec, assembly: Assembly, gpu: Gpu) -> list[str]:
     narrow = sum(count for width, count in assembly.loads.items() if width not in ("16", "TMA"))
-    # A peeled row's loose ends are one load for each pass over a tile, which is full or the last.
-    loose = spec.peels * (4 if spec.streams else 1) if isinstance(spec, CudaRows) else 0
+    # A peeled row's unaligned ends take one narrow load in each pass, for a full tile and for the last.
+    allowed = spec.peels * (4 if spec.streams else 1) if isinstance(spec, CudaRows) else 0
     found = {
         f"it spills {assembly.spilled_bytes} bytes": assembly.spilled_bytes,
-        f"its main loop has {narrow} narrow loads": narrow > loose,
+        f"its main loop has {narrow} narrow loads": narrow > allowed,
         "it has too much shared memory": assembly.shared_bytes > gpu.shared_bytes,
     }
     return [fault for fault, holds in found.items() if holds] + assembly.complaints

@@ -1,4 +1,4 @@
-"""What must hold before any time is worth taking: accuracy, and on a GPU, streams and graphs."""
+"""The checks that run before any timing: accuracy, and on a GPU, side streams and CUDA graphs."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,7 +15,7 @@ Function = Callable[[Tensor], Tensor]
 
 
 def checks(setting: Setting) -> Iterator[tuple[str, Callable[[], object]]]:
-    """Each raises if it fails."""
+    """The checks, by name. Each raises if it fails."""
     on_device = setting.device.type == "cuda"
     cases = all_cases(setting.dtype)
     for case in cases[:1] + cases[-1:] if setting.rehearses else cases:
@@ -27,7 +27,7 @@ def checks(setting: Setting) -> Iterator[tuple[str, Callable[[], object]]]:
 
 
 def _functions(setting: Setting) -> Iterator[tuple[str, Function, Tensor]]:
-    """All are bitwise repeatable."""
+    """The functions to run on streams and in graphs, with their inputs. All are bitwise repeatable."""
     logits, q = setting.randn(64, 50257), setting.randn(2, 1000, 4, 128)
     target = torch.arange(64, device=setting.device)
     lengths = torch.tensor([1000, 300], dtype=torch.int32, device=setting.device)
@@ -41,7 +41,7 @@ def _functions(setting: Setting) -> Iterator[tuple[str, Function, Tensor]]:
 
 
 def _on_a_side_stream(function: Function, x: Tensor) -> None:
-    """The input arrives late, so a kernel on any other stream would read zeros."""
+    """Checks the stream. The input arrives late, so a kernel on any other stream would read zeros."""
     expected, late, busy = function(x), torch.zeros_like(x), x.new_ones(8192, 8192)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):

@@ -28,11 +28,11 @@ class TiledKernel(NamedTuple):
     listing: Listing
     queries: int
     keys: int
-    threads: int  # that share a tile
+    threads: int  # the consumers, which share a tile
 
 
 def obstacle() -> str | None:
-    """Why it cannot be compiled here."""
+    """The reason why FlashAttention 4 cannot be compiled here, or None."""
     try:
         version()
     except metadata.PackageNotFoundError:
@@ -47,7 +47,7 @@ def version() -> str:
 
 
 def compile_kernel(program: str, dim: int) -> TiledKernel:
-    """The causal "forward" or "backward" in bfloat16. Call it in a process of its own."""
+    """Compiles the causal "forward" or "backward" kernel in bfloat16. Call it in a process of its own."""
     with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), 2)  # its compiler prints a page of deprecation warnings, some from C++
         os.environ.update(_SETTINGS, CUTE_DSL_DUMP_DIR=folder)  # read on import

@@ -30,7 +30,7 @@ def variants(setting: Setting) -> Iterator[Entry]:
         return Workload(ours, {PYTORCH: theirs}, flops=4 * q.numel() * length * density)
 
     def entry(name: str, score_mod: Any = None, mask_mod: Any = None, **options: Any) -> Entry:
-        """With `options`, our side is `flash_attn_func` with those in place of the mods."""
+        """One variant. With `options`, we run `flash_attn_func` with them in place of the mods."""
         return Entry(
             f"flex, {name}", f"length {length}, dim {_DIM}", partial(workload, score_mod, mask_mod, options)
         )

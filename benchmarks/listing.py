@@ -25,7 +25,7 @@ class Instruction(NamedTuple):
 
 
 class Loop(NamedTuple):
-    """The graph's nodes are indices of instructions."""
+    """A loop's first instruction and control-flow graph. Instructions are given by their indices."""
 
     first: int
     flow: networkx.DiGraph
@@ -48,7 +48,7 @@ class Listing:
 
     @property
     def registers(self) -> int:
-        """Of the threads that have the most, after any setmaxnreg."""
+        """The most registers that a thread has, after any setmaxnreg."""
         asked = re.findall(r"USETMAXREG.*?(0x\w+)", self.text)
         return max([self._attribute("REGCOUNT"), *(int(count, 16) for count in asked)])
 
@@ -57,7 +57,7 @@ class Listing:
         return self._attribute("FRAME_SIZE")
 
     def flow(self) -> networkx.DiGraph:
-        """Which instruction can follow which."""
+        """The control-flow graph of the instructions."""
         labels, count = {}, 0
         for found in _STATEMENT.finditer(self.text):
             labels[found["label"]] = count
@@ -71,11 +71,11 @@ class Listing:
         return flow.subgraph(at for at in {0, *networkx.descendants(flow, 0)} if at < count)
 
     def main_loops(self) -> list[Loop]:
-        """The innermost loops with products and exponentials, in the order of the code."""
+        """The innermost loops with MMAs and exponentials, in the order of the code."""
         return sorted(self._loops_in(self.flow()), key=lambda loop: loop.first)
 
     def _loops_in(self, flow: networkx.DiGraph) -> Iterator[Loop]:
-        """Taking a loop's first instruction away leaves the loops inside it."""
+        """The main loops within `flow`. Removing a loop's first instruction exposes those nested in it."""
         for nodes in networkx.strongly_connected_components(flow):
             if all(any(self.instructions[at].opcode.startswith(kind) for at in nodes) for kind in _WORK):
                 first = min((at for at in nodes if set(flow.pred[at]) - nodes), default=min(nodes))

@@ -1,4 +1,4 @@
-"""The table that sets our default Hopper kernels' main loops beside FlashAttention 4's."""
+"""Tabulates the main loops of our default Hopper kernels beside FlashAttention 4's."""
 
 from functools import partial
 from typing import Any
@@ -9,17 +9,17 @@ from attention.kernels.specs import CudaSpec, Variant
 from attention.plan import planning
 from benchmarks import flash4
 from benchmarks.flash4 import TiledKernel
+from benchmarks.iterations import count_iterations
 from benchmarks.sass import assemble
-from benchmarks.turns import turns
 from fused_softmax.runtime.targets import Gpu
 from fused_softmax.tools.isolation import Failure, on_all_cores
 
 ARCH = "sm_90a"
 CASES = {f"{program} {dim}": (program, dim) for program in ("forward", "backward") for dim in (64, 128, 256)}
 _LEGEND = """\
-Instructions that a warp issues in a turn of the main loop, bfloat16, causal. Counted in the SASS, not timed.
+Instructions that a warp issues in a main-loop iteration, bfloat16, causal. Counted in the SASS, not timed.
 In brackets, the same for each score that a thread holds, which compares tiles of different shapes.
-Rescaling is an unmasked turn in which a row's maximum grew.
+Rescaling is an unmasked iteration in which a row's maximum grew.
 A tile is queries x keys on consumer threads, and the registers are theirs."""
 
 
@@ -34,17 +34,17 @@ def rows(name: str, ours: TiledKernel, theirs: TiledKernel | None) -> list[dict[
     table: list[dict[str, Any]] = []
     per_score = {}
     for side, (listing, queries, keys, threads) in kernels.items():
-        found = turns(listing)
+        found = count_iterations(listing)
         counts = {"Unmasked": found.unmasked.total(), "Masked": found.masked.total()}
         counts |= {"Rescaling": found.rescaling.total()} if name.startswith("forward") else {}
-        per_score[side] = {turn: count * threads / (queries * keys) for turn, count in counts.items()}
+        per_score[side] = {kind: count * threads / (queries * keys) for kind, count in counts.items()}
         table.append(
             {"Main loop": name, "Kernel": side, "Tile": f"{queries} x {keys} on {threads}"}
             | {"Registers": listing.registers, "Spilled": listing.stack_bytes}
-            | {turn: f"{count} ({per_score[side][turn]:.2f})" for turn, count in counts.items()}
+            | {kind: f"{count} ({per_score[side][kind]:.2f})" for kind, count in counts.items()}
         )
     if theirs:
-        ratios = {turn: f"{cost / per_score['FA4'][turn]:.0%}" for turn, cost in per_score["ours"].items()}
+        ratios = {kind: f"{cost / per_score['FA4'][kind]:.0%}" for kind, cost in per_score["ours"].items()}
         table.append({"Main loop": name, "Kernel": "ours / FA4, per score"} | ratios)
     return table
 

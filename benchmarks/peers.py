@@ -23,7 +23,7 @@ _FLASH_ATTN = {
 
 @functools.cache
 def attention_ref() -> Callable[..., Any]:
-    """What flash-attn tests its own kernels against. Loaded by path: importing the package needs a GPU."""
+    """flash-attn's own test reference. It is loaded by path, because importing the package needs a GPU."""
     try:
         path = metadata.distribution("flash-attn-4").locate_file("flash_attn/cute/testing.py")
     except metadata.PackageNotFoundError as error:
@@ -39,7 +39,7 @@ def flash_attention_2(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> 
 
 
 def sdpa(on_gpu: bool) -> dict[str, Function]:
-    """PyTorch's own choice, and on a GPU each of its fast back ends."""
+    """PyTorch's attention with its default back end, and on a GPU with each of the fast ones."""
     backends = (
         {"PyTorch flash": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION} if on_gpu else {}
     )
@@ -57,7 +57,7 @@ def tileops_attention(q: Tensor, causal: bool) -> Function:
 
 
 def softmax(op: str, with_backward: bool) -> dict[str, Function]:
-    """Over the last of two dimensions."""
+    """The GPU libraries' softmaxes, over the last of two dimensions."""
     paths = {"quack": "quack:softmax", "Liger": "liger_kernel.transformers.functional:liger_softmax"}
     found = {name: _function(path) for name, path in paths.items() if op == "softmax"}
     if not with_backward:

@@ -61,7 +61,7 @@ def rows(name: str, shape: Shape, setting: Setting, transposed: bool = False) ->
 
 
 def _usual_shapes(setting: Setting) -> list[Shape]:
-    """A megabyte, usual rows, a vocabulary, few wide rows, and a dimension that is not the last."""
+    """The shapes to time: a megabyte, usual rows, a vocabulary, few wide rows, and a middle dimension."""
     many = 32 if setting.on_gpu else 1
     batches = [(4096, 1024), (64, 50257), (2, 2**21), (4, 256, 4096)]
     return [(2, 1024)] if setting.rehearses else [(512, 1024), *((n * many, *rest) for n, *rest in batches)]

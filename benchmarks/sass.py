@@ -1,4 +1,4 @@
-"""What ptxas made of a kernel."""
+"""Assembles a kernel with ptxas, and reads its registers, spills, loads and main loop."""
 
 import re
 import subprocess
@@ -7,8 +7,8 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.iterations import fast_path
 from benchmarks.listing import Listing
-from benchmarks.turns import usual_code
 from fused_softmax.emulator.context import translation
 from fused_softmax.emulator.host import HostProgram
 from fused_softmax.runtime.lowering import find_nvcc
@@ -22,7 +22,7 @@ class Assembly:
     threads: int
     shared_bytes: int
     listing: Listing
-    # The innermost loop with products and exponentials, less its path for huge scores; else the whole kernel.
+    # The innermost loop with MMAs and exponentials, less its path for huge scores; else the whole kernel.
     main_loop: list[str]
 
     @property
@@ -35,7 +35,7 @@ class Assembly:
 
     @property
     def spilled_bytes(self) -> int:
-        """An array in local memory costs the same."""
+        """The bytes of spills or of stack: an array in local memory costs as much as a spill."""
         return max(self._logged(r"(\d+) bytes spill stores"), self._logged(r"(\d+) bytes stack frame"))
 
     @property
@@ -44,7 +44,7 @@ class Assembly:
 
     @property
     def loads(self) -> Counter[str]:
-        """The main loop's global loads, by their bytes or "TMA". A producer warp's count too."""
+        """The main loop's global loads, by width in bytes, and every "TMA" load of the kernel."""
         widths = Counter(
             str(access_bytes(opcode))
             for opcode in self.main_loop
@@ -69,7 +69,7 @@ def assemble(spec: Spec, arch: str) -> Assembly:
         log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
         listing = Listing.of(Path(folder, "kernel.cubin"))
     loops = listing.main_loops()
-    code = usual_code(listing, loops[0]) if loops else listing.flow()
+    code = fast_path(listing, loops[0]) if loops else listing.flow()
     loop = [listing.instructions[at].opcode for at in sorted(code)]
     return Assembly(translated["ptx"], log, *HostProgram(translated).block_needs(), listing, loop)
 

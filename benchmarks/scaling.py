@@ -1,4 +1,4 @@
-"""What takes a fresh process to measure: start-up, and time and memory at ten times the length."""
+"""Measurements that need a fresh process: start-up, and time and memory at ten times the length."""
 
 import json
 import resource

@@ -1,4 +1,4 @@
-"""What is timed: our call and each peer's, on the same values."""
+"""A workload: our call and that of each peer, a competing library, timed on the same values."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -41,16 +41,16 @@ class Setting:
 
 @dataclass(frozen=True)
 class Workload:
-    """`flops` or `bytes`, whichever limits it, is the least that the work takes."""
+    """The calls to compare, and the fewest `flops` or `bytes` that the work needs, whichever limits it."""
 
     ours: Call
     peers: dict[str, Call]
-    exact: Call | None = None  # for where PyTorch's own result is too rough to check the others
+    exact: Call | None = None  # the reference, where PyTorch's own result is too inaccurate to be one
     flops: float = 0
     bytes: float = 0
 
     def measure(self, setting: Setting) -> dict[str, Any]:
-        """A peer that is missing, fails or is wrong gets no time, and the reason is kept."""
+        """Checks and times each call. A peer that is missing, fails or is wrong gets a reason instead."""
         expected, sides, untimed = (self.exact or self.peers[PYTORCH])(), {OURS: self.ours}, {}
         tolerance = torch.finfo(setting.dtype).eps ** 0.5
         if _error(self.ours(), expected) > tolerance:
@@ -69,7 +69,7 @@ class Workload:
 
 @dataclass(frozen=True)
 class Entry:
-    """A workload that has not taken its memory yet."""
+    """A named workload, built on demand so that only one holds memory at a time."""
 
     name: str
     size: str
@@ -77,7 +77,7 @@ class Entry:
 
 
 def gradient(function: Callable[..., Tensor], dout: Tensor, *inputs: Tensor) -> Tensor:
-    """Computes that of every input, and returns the first."""
+    """Computes the gradient of every input, and returns the first."""
     leaves = [x.detach().requires_grad_() for x in inputs]
     return torch.autograd.grad(function(*leaves), leaves, dout)[0]
 
@@ -88,6 +88,6 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Tensor]:
 
 
 def _error(actual: Tensor, expected: Tensor) -> float:
-    """On a million elements, spread evenly: copying gigabytes to the host would take most of the run."""
+    """The relative error on a million evenly spaced elements. Copying all to the host would be too slow."""
     step = expected.numel() // 2**20 | 1
     return relative_error(actual.flatten()[::step], expected.flatten()[::step])

@@ -9,7 +9,7 @@ import torch
 from attention.kernels.specs import Variant
 from attention.plan import planning
 from benchmarks import codegen, main_loops, sass
-from benchmarks.turns import turns
+from benchmarks.iterations import count_iterations
 from fused_softmax import emulate, plan
 from fused_softmax.runtime.targets import Gpu
 from tests.attention.variants import CALLS, DIMS, attention_kernels
@@ -51,7 +51,7 @@ def test_hopper_attention_uses_wgmma_and_tma_and_does_not_spill(name, dims):
         assert kinds >= {"HGMMA", "UTMALDG"} and "HMMA" not in kinds
 
 
-# FlashAttention 4.0.0b43's unmasked and masked turns, as `python -m benchmarks.codegen --loops` counts them.
+# FlashAttention 4.0.0b43's unmasked and masked iterations, from `python -m benchmarks.codegen --loops`.
 @pytest.mark.parametrize(
     ("name", "unmasked", "masked"),
     [
@@ -60,7 +60,7 @@ def test_hopper_attention_uses_wgmma_and_tma_and_does_not_spill(name, dims):
     ],
 )
 def test_the_main_loops_are_as_lean_as_flash_attention_4s(name, unmasked, masked):
-    found = turns(main_loops.our_kernel(*main_loops.CASES[name]).listing)
+    found = count_iterations(main_loops.our_kernel(*main_loops.CASES[name]).listing)
     assert found.unmasked.total() <= 1.05 * unmasked and found.masked.total() <= 1.15 * masked
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from benchmarks import flash4, main_loops
 from benchmarks.flash4 import TiledKernel
+from benchmarks.iterations import count_iterations, fast_path
 from benchmarks.listing import Listing
-from benchmarks.turns import turns, usual_code
 from fused_softmax.runtime.lowering import find_nvcc
 from fused_softmax.tools.isolation import Failure, isolated
 from tests.support import exhaustive, python
@@ -21,7 +21,7 @@ ATTRIBUTES = "EIATTR_REGCOUNT\n.word 0xa8\nEIATTR_FRAME_SIZE\n.word 0x10\n"
 
 
 def listing(code):
-    """In `code`, "name:" is a label, and "BRA name" goes there."""
+    """A listing of `code`, in which "name:" is a label, and "BRA name" goes there."""
     lines = [ATTRIBUTES]
     for statement in f"NOP; {code} EXIT;".replace(":", ":;").split(";"):
         before, branches, label = statement.strip().rpartition("BRA ")
@@ -33,12 +33,12 @@ def listing(code):
 
 
 def counts(code):
-    found = turns(listing(code))
+    found = count_iterations(listing(code))
     return found.unmasked.total(), found.masked.total(), found.rescaling.total()
 
 
-def loop(body, name="turn"):
-    """The product, the exponentials and the branch back are 6 instructions."""
+def loop(body, name="main"):
+    """A main loop around `body`. Its MMA, exponentials and branch back are 6 instructions."""
     return f"{name}: {PRODUCT} {body} {WEIGHTS} @P0 BRA {name};"
 
 
@@ -56,7 +56,7 @@ HUGE = VOTE + arm("small", SHIFT + arm("inside", "LDG.E R9, [R2];"))
     ("body", "expected"),
     [
         (MASKED, (7, 11, 7)),
-        (f"@P1 BRA edge; @P0 BRA inside; edge: {MASK} inside:", (8, 12, 8)),
+        (f"@P1 BRA masked; @P0 BRA inside; masked: {MASK} inside:", (8, 12, 8)),
         (MASK + SCALE, (16, 16, 16)),
         (MASKED + arm("same", "SHFL.BFLY PT, R1, R0;") + arm("kept", SCALE), (9, 13, 16)),
         (MASKED + arm("same", f"SHFL.BFLY PT, R1, R0; {VOTE} @P0 BRA same; {SHIFT}"), (8, 12, 11)),
@@ -81,7 +81,7 @@ HUGE = VOTE + arm("small", SHIFT + arm("inside", "LDG.E R9, [R2];"))
         "second try",
     ],
 )
-def test_which_branches_a_turn_takes(body, expected):
+def test_which_branches_an_iteration_takes(body, expected):
     assert counts(loop(body)) == expected
 
 
@@ -93,12 +93,12 @@ def test_the_loop_over_tiles_and_the_waits_out_of_line_are_not_counted():
 
 def test_only_the_path_for_huge_scores_is_left_out_of_a_loops_code():
     found = listing(loop(HUGE + arm("unbiased", "LDG.E.U16 R9, [R2];" + SHIFT)))
-    opcodes = [found.instructions[at].opcode for at in usual_code(found, *found.main_loops())]
+    opcodes = [found.instructions[at].opcode for at in fast_path(found, *found.main_loops())]
     assert [opcode for opcode in opcodes if opcode.startswith("LDG")] == ["LDG.E.U16"]
 
 
 def test_masked_tiles_may_have_their_own_loop():
-    assert counts(loop(MASK + SCALE, "edge") + loop(SCALE)) == (12, 16, 12)
+    assert counts(loop(MASK + SCALE, "masked") + loop(SCALE)) == (12, 16, 12)
 
 
 def test_a_mask_that_is_not_recognised_is_an_error():
@@ -131,7 +131,7 @@ def test_registers_and_stack_are_read_from_a_cubin(tmp_path):
 
 @pytest.fixture
 def report(monkeypatch):
-    """Of a kernel of ours with 4 scores to a thread, and what is given for FlashAttention 4's."""
+    """Makes the report for a kernel of ours with 4 scores to a thread, and a given FlashAttention 4's."""
 
     def report(theirs, obstacle=None):
         monkeypatch.setattr(main_loops, "on_all_cores", lambda works, _: [work() for work in works])
@@ -169,7 +169,7 @@ def test_flash_attention_4s_kernel_is_counted():
     if obstacle := flash4.obstacle():
         pytest.skip(obstacle)
     kernel = isolated(partial(flash4.compile_kernel, "forward", 128), 600)
-    found, scores = turns(kernel.listing), kernel.queries * kernel.keys // kernel.threads
+    found, scores = count_iterations(kernel.listing), kernel.queries * kernel.keys // kernel.threads
     assert scores <= found.unmasked["MUFU"] < 1.1 * scores
     assert found.unmasked["FSEL"] < scores <= found.masked["FSEL"]
 

@@ -1,7 +1,7 @@
-"""Counts the instructions that a warp issues in one turn of an attention kernel's main loop.
+"""Counts the instructions that a warp issues in one iteration of an attention kernel's main loop.
 
-The code that a branch can skip is an *arm*, and its instructions tell what it is for. A turn takes every arm
-that is not known to be occasional: a warp issues even what only one lane runs, such as a bulk copy.
+The code that a branch can skip is an *arm*, and is classified by its instructions. An iteration runs every
+arm that is not known to be rare: a warp issues even what only one lane runs, such as a bulk copy.
 """
 
 import re
@@ -14,42 +14,42 @@ from benchmarks.listing import Instruction, Listing, Loop
 
 _END = -1  # where the branches back to a loop's start lead
 _MINUS_INFINITY = re.compile(r"-INF|0xff800000|-0x800000\b")
-_OUTWEIGHS = 10**5  # any number of instructions
+_OUTWEIGHS = 10**5  # a path weight above any count of instructions
 
 
 @dataclass(frozen=True)
-class Turns:
-    """Each turn's opcodes. None waits twice at an mbarrier, or takes the path for huge scores."""
+class Iterations:
+    """The opcodes of each kind of iteration. None polls an mbarrier twice, or takes the huge-score path."""
 
     unmasked: Counter[str]
     masked: Counter[str]
     rescaling: Counter[str]  # unmasked, when a row's maximum has grown
 
 
-def turns(listing: Listing) -> Turns:
-    """Masked tiles may have a branch in the loop, or a loop of their own."""
-    loops = [_Turn(listing.instructions, loop) for loop in listing.main_loops()]
-    masked = [code for loop in loops if loop.masks(code := loop.taking("mask"))]
+def count_iterations(listing: Listing) -> Iterations:
+    """Counts each kind of iteration. Masked tiles may have a branch in the loop, or a loop of their own."""
+    loops = [_LoopBody(listing.instructions, loop) for loop in listing.main_loops()]
+    masked = [code for loop in loops if loop.masks(code := loop.path("mask"))]
     if not masked:
         raise ValueError("the kernel has no loop with products, exponentials and a mask")
-    plain = min(loops, key=lambda loop: len(loop.taking(None)))
-    return Turns(*map(_mix, (plain.taking(None), min(masked, key=len), plain.taking("rescale"))))
+    plain = min(loops, key=lambda loop: len(loop.path(None)))
+    return Iterations(*map(_mix, (plain.path(None), min(masked, key=len), plain.path("rescale"))))
 
 
-def usual_code(listing: Listing, loop: Loop) -> set[int]:
-    """A loop without its path for huge scores, which may be slow."""
-    return set(loop.flow) - _Turn(listing.instructions, loop).within("huge scores")
+def fast_path(listing: Listing, loop: Loop) -> set[int]:
+    """The indices of a loop's instructions, without the rare path for huge scores, which may be slow."""
+    return set(loop.flow) - _LoopBody(listing.instructions, loop).within("huge scores")
 
 
-class _Turn:
+class _LoopBody:
     def __init__(self, instructions: list[Instruction], loop: Loop) -> None:
         self._instructions, self._first, self._flow = instructions, loop.first, _without_cycles(loop)
         shortest = networkx.shortest_path(self._flow, loop.first, _END)[:-1]
         self._scores = sum(instructions[at].opcode.startswith("MUFU.EX2") for at in shortest)  # of a thread
         self._kinds = {start: self._kind(start, code) for start, code in self._arms().items()}
 
-    def taking(self, wanted: str | None) -> list[Instruction]:
-        """The shortest way round through the arms of this kind and of none, and through no other."""
+    def path(self, wanted: str | None) -> list[Instruction]:
+        """The shortest iteration that runs the unclassified arms and those of this kind, and no others."""
 
         def weight(_: int, to: int, __: object) -> int:
             if to not in self._kinds:
@@ -61,7 +61,7 @@ class _Turn:
         return [self._instructions[at] for at in path[:-1]]
 
     def within(self, kind: str) -> set[int]:
-        """What can only be reached through the arms of this kind."""
+        """The instructions that can only be reached through the arms of this kind."""
         rest = self._flow.subgraph(at for at in self._flow if self._kinds.get(at) != kind)
         return set(self._flow) - {self._first, *networkx.descendants(rest, self._first)}
 
@@ -87,7 +87,7 @@ class _Turn:
         return "huge scores" if shifts and self._follows_a_vote(branch) else None
 
     def _follows_a_vote(self, at: int) -> bool:
-        """With no branch between."""
+        """Whether a VOTE comes before this instruction, with no branch between them."""
         while at - 1 in self._flow.pred[at] and not self._instructions[at - 1].opcode.startswith("BRA"):
             at -= 1
             if self._instructions[at].opcode.startswith("VOTE"):
@@ -95,7 +95,7 @@ class _Turn:
         return False
 
     def _arms(self) -> dict[int, list[Instruction]]:
-        """By their first instruction, and without the arms inside them."""
+        """Each arm's code, without the arms nested in it, by the index of its first instruction."""
         flow, dominators = self._flow, networkx.immediate_dominators(self._flow, self._first)
         joins = networkx.immediate_dominators(flow.reverse(), _END)
         arm_of: dict[int, int | None] = {self._first: None}
@@ -110,7 +110,7 @@ class _Turn:
 
 
 def _without_cycles(loop: Loop) -> networkx.DiGraph:
-    """The loops inside, which poll mbarriers, run once."""
+    """One iteration's control flow, as an acyclic graph. Inner loops, which poll mbarriers, run once."""
     flow = networkx.DiGraph()
     active: set[int] = set()
     for before, at, visit in networkx.dfs_labeled_edges(loop.flow, loop.first):
