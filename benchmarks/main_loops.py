@@ -6,7 +6,7 @@ from typing import Any
 from tabulate import tabulate
 
 from attention.kernels.specs import CudaSpec, Variant
-from attention.plan import planning
+from attention.plan import tiles
 from benchmarks import flash4
 from benchmarks.flash4 import TiledKernel
 from benchmarks.iterations import count_iterations
@@ -24,7 +24,7 @@ A tile is queries x keys on consumer threads, and the registers are theirs."""
 
 
 def our_kernel(program: str, dim: int) -> TiledKernel:
-    spec = getattr(planning, program)(Variant("bfloat16"), (dim, dim), Gpu.named(ARCH), banded=True)
+    spec = tiles.choose(program, Variant("bfloat16"), (dim, dim), Gpu.named(ARCH), banded=True)
     assert isinstance(spec, CudaSpec)
     return TiledKernel(assemble(spec, ARCH).listing, spec.queries, spec.keys, spec.threads)
 

@@ -1,5 +1,6 @@
 import os
 import re
+from functools import partial
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # test processes share the cores
 os.environ.pop("FUSED_SOFTMAX_QUIET", None)
@@ -7,6 +8,7 @@ os.environ.pop("FUSED_SOFTMAX_QUIET", None)
 import pytest
 import torch
 
+from fused_softmax.runtime import launching
 from fused_softmax.runtime.dispatch import plans
 from tests.guards import Guards
 from tests.support import BACKENDS, GPUS, Backend
@@ -34,6 +36,19 @@ def no_plans():
 def tables(tmp_path, monkeypatch):
     """An empty folder of tuning tables."""
     monkeypatch.setenv("FUSED_SOFTMAX_TUNING", str(tmp_path))
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The spec and the tensors of each launch."""
+    seen, load = [], launching.load
+
+    def launch(target, spec, arguments, tensors):
+        seen.append((spec, tensors))
+        load(target, spec)(arguments)(tensors)
+
+    monkeypatch.setattr(launching, "load", lambda *kernel: lambda bound: partial(launch, *kernel, bound))
+    return seen
 
 
 @pytest.fixture

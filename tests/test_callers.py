@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader
 
 from attention import flash_attn_func, flash_attn_with_kvcache
 from fused_softmax import cross_entropy, emulate, launch, softmax
-from fused_softmax.runtime import launching
 from fused_softmax.runtime.cxx import build_library
 from fused_softmax.runtime.tables import table_path, tables_directory
 from tests.support import python
@@ -60,10 +59,7 @@ assert list(torch.utils.data.DataLoader(range(2), None, num_workers=2, collate_f
     python("-c", code, FUSED_SOFTMAX_CACHE=tmp_path)
 
 
-def test_nothing_of_a_mod_but_its_arithmetic_reaches_the_kernel(monkeypatch):
-    specs, load = [], launching.load
-    monkeypatch.setattr(launching, "load", lambda target, spec: specs.append(spec) or load(target, spec))
-
+def test_nothing_of_a_mod_but_its_arithmetic_reaches_the_kernel(launches):
     class Owned(float):
         __repr__ = __str__ = __format__ = lambda *_: HOSTILE
 
@@ -77,7 +73,7 @@ def test_nothing_of_a_mod_but_its_arithmetic_reaches_the_kernel(monkeypatch):
     q = torch.randn(1, 9, 1, 8)
     expected = flash_attn_func(q, q, q, softmax_scale=2, attn_mask=tables[HOSTILE])
     torch.testing.assert_close(flash_attn_func(q, q, q, softmax_scale=1, score_mod=owned), expected)
-    assert "owned" not in (repr(specs[-1]) + specs[-1].build().script()).lower()
+    assert "owned" not in (repr(spec := launches[-1][0]) + spec.build().script()).lower()
 
 
 def test_paths_are_not_run(tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from attention.kernels.specs import Variant
-from attention.plan import planning
+from attention.plan import tiles
 from benchmarks import codegen, main_loops, sass
 from benchmarks.iterations import count_iterations
 from fused_softmax import emulate, plan
@@ -35,7 +35,7 @@ def row_spec(op, shape, dtype=torch.float32, arch="sm_90a", **options):
 )
 @usually("sm_80-64")
 def test_portable_attention_uses_mma_and_16_byte_copies(arch, dim):
-    assembly = assemble(planning.forward(PLAIN, (dim, dim), Gpu.named(arch)), arch)
+    assembly = assemble(tiles.choose("forward", PLAIN, (dim, dim), Gpu.named(arch)), arch)
     assert assembly.mix["HMMA"] and set(assembly.loads) == {"16"}
     assert "ld.global" not in assembly.ptx
 
@@ -66,16 +66,16 @@ def test_the_main_loops_are_as_lean_as_flash_attention_4s(name, unmasked, masked
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_the_hopper_forward_exponentiates_under_a_product(dim):
-    spec = planning.forward(PLAIN, (dim, dim), Gpu.named("sm_90a"))
+    spec = tiles.choose("forward", PLAIN, (dim, dim), Gpu.named("sm_90a"))
     loop = " ".join(assemble(spec, "sm_90a").main_loop)
     _, between_the_waits, _ = loop.split("WARPGROUP.DEPBAR")
     assert between_the_waits.count("MUFU.EX2") == loop.count("MUFU.EX2") >= spec.keys // 2
 
 
-@pytest.mark.parametrize("program", [planning.backward, planning.decode])
+@pytest.mark.parametrize("program", ["backward", "decode"])
 @exhaustive
 def test_portable_backward_and_decode_use_tensor_cores(program):
-    assert assemble(program(PLAIN, (128, 128), Gpu.named("sm_80")), "sm_80").mix["HMMA"]
+    assert assemble(tiles.choose(program, PLAIN, (128, 128), Gpu.named("sm_80")), "sm_80").mix["HMMA"]
 
 
 @pytest.mark.parametrize("width", [96, 4096, 32768])

@@ -8,7 +8,6 @@ import torch
 from attention import flash_attn_func
 from attention.plan.cpu import CpuPlanner
 from fused_softmax import emulate
-from fused_softmax.runtime import launching
 from tests.attention.problems import (
     check_with_gradients,
     dense,
@@ -87,23 +86,16 @@ def test_any_number_of_threads(backend, threads, count):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 @pytest.mark.parametrize("mask", [(1, 1, 1, 1), (1, 1, 70, 1), (1, 1, 70, 400)], ids=str)
 @usually("400.-sm_80")
-def test_deterministic_gradients_do_not_depend_on_the_order_of_blocks(arch, mask):
+def test_deterministic_gradients_do_not_depend_on_the_order_of_blocks(launches, arch, mask):
     q, k, v = torch.randn(3, 3, 400, 2, 32, dtype=torch.bfloat16)
     tensors, upstream = (q[:, :70], k, v), random_gradients(q[:, :70], v)
     learned = {"attn_mask": torch.randn(mask).bfloat16(), "learnable_sink": torch.randn(2)}
 
-    launched, load = [], launching.load
-
-    def watching(target, spec):
-        return lambda arguments: (
-            lambda tensors: launched.append(tensors) or load(target, spec)(arguments)(tensors)
-        )
-
     def sums(schedule, **options):
         """Before they are rounded to bfloat16, which would hide most differences."""
-        with emulate(arch, schedule=schedule), mock.patch.object(launching, "load", watching):
+        with emulate(arch, schedule=schedule):
             results = with_gradients(dense, tensors, learned | options, *upstream)
-        return [launched[-1]["dq_sums"], *results.values()]
+        return [launches[-1][1]["dq_sums"], *results.values()]
 
     expected = sums("forward", deterministic=True)
     assert all(map(torch.equal, sums("reverse", deterministic=True), expected))

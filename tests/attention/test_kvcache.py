@@ -207,5 +207,5 @@ def test_a_gradient_is_refused_but_a_model_with_parameters_can_generate():
     caches = torch.zeros(2, 1, 4, 2, 8)
     out = flash_attn_with_kvcache(x, *caches, x, x, cache_seqlens=0)
     assert torch.equal(out, x) and not caches.requires_grad
-    with pytest.raises(NotImplementedError, match="a KV cache .* has no backward"):
+    with pytest.raises(NotImplementedError, match="a KV cache or a block_table has no backward"):
         out.sum().backward()

@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 from attention import MultiheadAttention
-from fused_softmax.runtime import launching
 from tests.support import INF, ONE_GPU, assert_accurate, on, usually
 
 
@@ -74,21 +73,13 @@ def test_dropout_acts_only_in_training():
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("padded", [False, True])
-def test_our_kernel_runs_inside_an_encoder(monkeypatch, training, padded):
+def test_our_kernel_runs_inside_an_encoder(launches, training, padded):
     layer = nn.TransformerEncoderLayer(128, 2, 64, dropout=0, batch_first=True)
     theirs = nn.TransformerEncoder(layer, 2).train(training)
     layer.self_attn = MultiheadAttention(128, 2, batch_first=True)
     ours = pickle.loads(pickle.dumps(nn.TransformerEncoder(layer, 2))).train(training)
     ours.load_state_dict(theirs.state_dict())
 
-    launches, load = [], launching.load
-
-    def counting(target, spec):
-        return lambda arguments: (
-            lambda tensors: launches.append(spec) or load(target, spec)(arguments)(tensors)
-        )
-
-    monkeypatch.setattr(launching, "load", counting)
     x, padding = torch.randn(3, 40, 128), torch.arange(40) >= torch.tensor([[40], [3], [25]])
     with torch.set_grad_enabled(training):
         torch.testing.assert_close(*(model(x, None, padding if padded else None) for model in (ours, theirs)))

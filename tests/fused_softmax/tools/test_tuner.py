@@ -134,14 +134,10 @@ def test_cases_have_distinct_names_and_candidates():
     ],
 )
 @usually("forward")
-def test_a_case_runs_the_candidate_that_is_on_trial(tables, monkeypatch, name):
-    from fused_softmax.runtime import launching
-
+def test_a_case_runs_the_candidate_that_is_on_trial(tables, launches, name):
     (case,) = (case for case in all_cases(torch.bfloat16) if case.name == name)
     candidate, spec = list(case.candidates(Gpu.named("sm_90a")).items())[-1]
-    launched, load = [], launching.load
-    monkeypatch.setattr(launching, "load", lambda target, spec: launched.append(spec) or load(target, spec))
     store_winner(DEVICE, name, (candidate, 0))
     with emulate("sm_90a"):
         case.checked_call(torch.device("cpu"), tiny=True)
-    assert spec in launched
+    assert spec in dict(launches)
