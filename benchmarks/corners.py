@@ -58,7 +58,8 @@ def odd_shapes(setting: Setting) -> Iterator[Entry]:
 
 def small_calls(setting: Setting) -> Iterator[Entry]:
     if not setting.on_gpu:
-        yield Entry("softmax", "1 x 64", partial(row_workloads.rows, "softmax", (1, 64), setting))
+        for name in ("softmax", "cross_entropy", "cross_entropy and backward"):
+            yield Entry(name, "1 x 64", partial(row_workloads.rows, name, (1, 64), setting))
         for name in ("flash_attn_func", "flash_attn_with_kvcache", "flash_attn_with_kvcache, appending"):
             yield Entry(name, "1 x 9/3 heads, 16 keys, dim 64", partial(_one_token, name, setting))
 

@@ -3,11 +3,11 @@ whose launches the emulator executes. The driver must be loaded before TileLang,
 """
 
 import ctypes
+import re
 import sys
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -15,11 +15,11 @@ import torch
 
 import attention
 import fused_softmax
+from benchmarks.fake_driver import install, labelled_as_cuda
 from fused_softmax.emulator import context, driver
 from fused_softmax.emulator.machine import Executable, Geometry, Schedule
-from fused_softmax.runtime.cxx import build_library
 from fused_softmax.runtime.targets import Gpu, cpu_stand_in
-from tests.support import ROOT, python, usually
+from tests.support import ROOT, exhaustive, python, usually
 
 running = {}
 
@@ -43,19 +43,6 @@ def on_tensor_map(out, dtype, rank, base, extents, strides, box, steps, *modes):
     arrays = (*extents[:rank], 2, *strides[: rank - 1], *box[:rank], *steps[:rank])
     ctypes.memmove(out, driver.encode_tensor_map(dtype, rank, base, *arrays, *modes), 128)
     return 0
-
-
-def labelled_as_cuda(value):
-    import tvm_ffi
-
-    if not isinstance(value, torch.Tensor):
-        return value
-    capsule = torch.utils.dlpack.to_dlpack(value)
-    address_of = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-    c_int.from_address(address_of(capsule, b"dltensor") + 8).value = 2  # DLTensor.device.device_type
-    return tvm_ffi.from_dlpack(capsule)
 
 
 @dataclass(frozen=True)
@@ -108,10 +95,7 @@ def calls(arch):
 
 def main(arch, which):
     count = {"few": 4, "all": None}[which]
-    fake = build_library('#include "driver.h"', Path(__file__).parent / "fake_driver", [])
-    ctypes.CDLL(fake._name, ctypes.RTLD_GLOBAL)
-    for name, callback in [("on_launch", on_launch), ("on_tensor_map", on_tensor_map)]:
-        c_void_p.in_dll(fake, name).value = ctypes.cast(callback, c_void_p).value
+    install(on_launch=on_launch, on_tensor_map=on_tensor_map)
 
     def results_and_launches():
         with mock.patch.object(Executable, "run", autospec=True, side_effect=Executable.run) as run:
@@ -131,6 +115,14 @@ def main(arch, which):
 def test_tilelangs_runtime_launches_what_the_emulator_does(arch, which):
     done = python(__file__, arch, which, PYTHONPATH=ROOT, FUSED_SOFTMAX_QUIET=1)
     assert done.stdout + done.stderr == ""
+
+
+@pytest.mark.skipif(torch.version.cuda is not None, reason="this PyTorch loads the real CUDA runtime first")
+@exhaustive
+def test_the_launch_path_is_timed():
+    assert re.search(
+        r"softmax +\| +1 \| +\d", python("-m", "benchmarks.launch_path", "--only", "softmax").stdout
+    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-// As much of the CUDA driver as TileLang's runtime calls. Launches and tensor maps go to Python.
+// As much of the CUDA driver as TileLang's runtime calls. Launches and tensor maps go to callbacks, if any.
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -56,7 +56,7 @@ int cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** para
     }
     geometry[attribute.id == kClusterShape ? 7 : 8] = attribute.value[0];
   }
-  return on_launch(function->name, geometry, params);
+  return on_launch ? on_launch(function->name, geometry, params) : 0;
 }
 
 int cuLaunchKernel(Function* function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
@@ -68,6 +68,7 @@ int cuLaunchKernel(Function* function, unsigned gx, unsigned gy, unsigned gz, un
 int cuTensorMapEncodeTiled(void* map, int dtype, int rank, void* base, const uint64_t* extents,
                            const uint64_t* strides, const uint32_t* box, const uint32_t* steps, int interleave,
                            int swizzle, int promotion, int fill) {
+  if (!on_tensor_map) return 0;
   return on_tensor_map(map, dtype, rank, base, extents, strides, box, steps, interleave, swizzle, promotion, fill);
 }
 }
