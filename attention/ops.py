@@ -14,18 +14,11 @@ _SCHEMA_TYPES: dict[Any, str] = {
     **{Tensor | None: "Tensor?", Sequence[Tensor]: "Tensor[]"},
     **{int: "SymInt", float: "float", str: "str"},
 }
-_OPTIONS = (
-    ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in FIELDS.items()) + ", bool deterministic"
-)
+_OPTIONS = "".join(f"{_SCHEMA_TYPES[kind]} {name}, " for name, kind in FIELDS.items()) + "bool deterministic"
 _PROBLEM = f"Tensor q, Tensor k, Tensor v, {_OPTIONS}"
 _FOR_INFERENCE = "a KV cache or a block_table has no backward: train with flash_attn_func, or packed k and v"
 
-RESULTS = (
-    "out",
-    "lse",
-    "shift",
-    "normaliser",
-)  # the last two are the LSE in two parts, for the backward pass
+RESULTS = ("out", "lse", "shift", "normaliser")  # the backward pass takes the LSE as the last two
 
 
 def _planner(method: str) -> Callable[..., Plan]:

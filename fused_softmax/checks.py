@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 from torch.autograd import forward_ad
 
-from fused_softmax.torch_internals import is_in_forward_mode
+from fused_softmax.torch_internals import is_forward_ad
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -15,7 +15,7 @@ def check_tensor(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a torch.Tensor, not {type(value).__name__}")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor: convert it with to_dense() or to_padded_tensor()")
-    if is_in_forward_mode() and forward_ad.unpack_dual(value).tangent is not None:
+    if is_forward_ad() and forward_ad.unpack_dual(value).tangent is not None:
         raise NotImplementedError(
             f"{name} has a forward-mode tangent, which would be lost: use backward mode"
         )

@@ -43,7 +43,7 @@ def address_of(value: Any) -> int:
         return 0
 
 
-def is_in_forward_mode() -> bool:
+def is_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 
 

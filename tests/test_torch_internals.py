@@ -88,7 +88,7 @@ def test_a_lazy_tensor_does_not_take_a_plain_ones_plan():
     ("is_on", "context"),
     [
         (torch_internals.is_autocasting, lambda: torch.autocast("cpu")),
-        (torch_internals.is_in_forward_mode, forward_ad.dual_level),
+        (torch_internals.is_forward_ad, forward_ad.dual_level),
     ],
 )
 def test_the_switches_show(is_on, context):

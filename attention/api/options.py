@@ -33,11 +33,9 @@ class Options(NamedTuple):
 
 def op_for(problem: Problem, num_splits: int | None = 0) -> OpCall:
     """Without gradients, a few queries are decoded in `num_splits`: 0 for any number, None for never."""
-    arguments, mask = arguments_of(problem), problem.mask
-    learned = [
-        x for x in (problem.q, problem.k, problem.v, mask.attn_mask, problem.score.sink) if x is not None
-    ]
-    trains = num_splits is None or problem.dropout.seed is not None or needs_gradient(learned)
+    arguments = arguments_of(problem)
+    learns = needs_gradient(ops.attention.tensors_in(arguments).values())
+    trains = learns or num_splits is None or problem.dropout.seed is not None
     if trains and problem.lengths.block_table is None:
         return ops.attention, arguments
     return ops.inference, {**arguments, "num_splits": num_splits or 0}
@@ -60,9 +58,8 @@ def dense_problem(
     checks.check_heads(names[0], q, q)
     checks.check_keys(names[1:], k, v, q)
     checks.check_batch(names[1], k.shape[0], q.shape[0])
-    return with_options(
-        q, k, v, Lengths(q.shape[1], k.shape[1], cache_seqlens=cache_seqlens), options, **tensors
-    )
+    lengths = Lengths(q.shape[1], k.shape[1], cache_seqlens=cache_seqlens)
+    return with_options(q, k, v, lengths, options, **tensors)
 
 
 def with_options(
@@ -102,11 +99,9 @@ def with_options(
     if (p := check_real("dropout_p", options.dropout_p, 0, 1)) > 0:
         # PyTorch draws the seed on the device, so checkpointing restores it and a CUDA graph advances it.
         dropout = Dropout(p, torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=q.device))
-    groups = (
-        Mask(left, right, mask, key_mask, mask_mod),
-        Score(scale, softcap, sink, slopes, score_mod, captured),
-    )
-    return Problem(q, k, v, lengths, *groups, dropout, bool(options.deterministic))
+    score = Score(scale, softcap, sink, slopes, score_mod, captured)
+    masking = Mask(left, right, mask, key_mask, mask_mod)
+    return Problem(q, k, v, lengths, masking, score, dropout, bool(options.deterministic))
 
 
 def with_bias(mask: Tensor, bias: Tensor) -> Tensor:
@@ -130,13 +125,7 @@ def _traced(
 
 def autocast(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Under autocast, converts to `dtype` or else to autocast's own, as PyTorch's attention does."""
-    if (
-        not isinstance(tensor, Tensor)
-        or tensor.dtype not in DTYPES
-        or tensor.device.type not in ("cpu", "cuda")
-    ):
+    device = tensor.device.type if isinstance(tensor, Tensor) and tensor.dtype in DTYPES else None
+    if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
         return tensor
-    device = tensor.device.type
-    return (
-        tensor.to(dtype or torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else tensor
-    )
+    return tensor.to(dtype or torch.get_autocast_dtype(device))

@@ -51,7 +51,7 @@ class Planner(ABC):
         self.capacity = key_capacity(self.k, self.lengths.block_table)
         self.dims = tuple(x.shape[3] + -x.shape[3] % self.vector for x in (self.k, self.v))
         self.is_empty = 0 in (self.batch, *(x.numel() for x in pick(tensors, "q k block_table").values()))
-        self._captured = {name: x for name, x in tensors.items() if name.startswith("captured")}
+        self.captured = {name: x for name, x in tensors.items() if name.startswith("captured")}
         self._optional = {name: tensors[name] for name in TENSORS[3:] if name in tensors and name != "blocks"}
 
     def forward(self) -> Plan:
@@ -102,32 +102,19 @@ class Planner(ABC):
         return run
 
     def _forward(self) -> Plan:
-        slots, queries, heads, _ = self.q.shape
-        out_shape, value_dim = (slots, queries, heads, self.dims[1]), self.v.shape[3]
+        (slots, queries, heads, _), value_dim = self.q.shape, self.v.shape[3]
         new_rows = [self.new_result((slots, heads, queries), torch.float32, x) for x in (-math.inf, 0, 0)]
         if self.is_empty:
             new_out = self.new_result((slots, queries, heads, value_dim), self.q.dtype)
+            if "sink" in self.tensors:
+                new_lse = new_rows[0]
+                new_rows[0] = lambda tensors: new_lse(tensors).copy_(tensors["sink"][:, None])
+            return lambda tensors: tuple(new(tensors) for new in (new_out, *new_rows))
 
-            def without_keys(tensors: Tensors) -> tuple[Tensor, ...]:
-                lse, *parts = (new(tensors) for new in new_rows)
-                return (
-                    new_out(tensors),
-                    lse.copy_(tensors["sink"][:, None]) if "sink" in tensors else lse,
-                    *parts,
-                )
-
-            return without_keys
-
-        spec, new_out = self.spec("forward"), self.new_tokens(out_shape, "cu_seqlens_q")
-        tiles = (
-            queries // spec.queries + self.batch
-            if self.is_packed
-            else slots * math.ceil(queries / spec.queries)
-        )
-        read, launch = (
-            self.reader(spec),
-            self.launcher(spec, heads * tiles, l2_swizzle=self.forward_swizzle()),
-        )
+        spec = self.spec("forward")
+        tiles = slots * math.ceil(queries / spec.queries) + self.batch * self.is_packed  # at most
+        launch = self.launcher(spec, heads * tiles, l2_swizzle=self.forward_swizzle())
+        read, new_out = self.reader(spec), self.new_tokens((slots, queries, heads, self.dims[1]), "q")
 
         def run(tensors: Tensors) -> tuple[Tensor, ...]:
             out, (lse, shift, normaliser) = new_out(tensors), [new(tensors) for new in new_rows]
@@ -167,17 +154,15 @@ class Planner(ABC):
         """The step writes into k and v, and with rotary replaces q."""
         q, new_k, rotates = self.q, self.tensors["new_k"], "cos" in self.tensors
         optional = pick(self.tensors, "cache_seqlens cache_batch_idx block_table cos sin")
-        spec = self.append_kernel(
-            specs.Variant(dtype_name(q.dtype), _dtypes(optional)), self.scalars["interleaved"]
-        )
+        variant = specs.Variant(dtype_name(q.dtype), _dtypes(optional))
+        spec = self.append_kernel(variant, self.scalars["interleaved"])
         tokens, names = max(new_k.shape[1], q.shape[1] * rotates), ["k", "v", "new_k", "new_v", *optional]
         if 0 in (tokens, self.batch, self.k.numel(), self.capacity):
             return lambda tensors: tensors
         tasks = (new_k.numel() + q.numel() * rotates) // _ELEMENTS_PER_TASK + 1
         # Without a band, flash-attn rotates all the queries to the first new key's position.
-        launch = self.bind(
-            self.target, spec, tasks, tokens=tokens, query_step=int(is_banded(self.problem.mask))
-        )
+        query_step = int(is_banded(self.problem.mask))
+        launch = self.bind(self.target, spec, tasks, tokens=tokens, query_step=query_step)
         new_q = allocator(q.shape, q.dtype)
 
         def run(tensors: Tensors) -> Tensors:
@@ -205,21 +190,20 @@ class Planner(ABC):
             for axis, name, size in [(2, "q", spec.queries), (3, "k", spec.keys)] * bool(record):
                 if shape[axis] == 1:  # broadcast within a tile: each place in it gets a sum of its own
                     sizes[axis] = size * (splits if name == self.outer_loop else 1)
-        return sizes, self.gradients(
-            spec, {"batch_workers": batch, "head_workers": heads, "splits": splits}, copies
-        )
+        workers = dict(batch_workers=batch, head_workers=heads, splits=splits)
+        return sizes, self.gradients(spec, workers, copies)
 
     def variant(self, record: str = "") -> specs.Variant:
         mask, score = self.problem.mask, self.problem.score
         optional = _dtypes(self._optional) + ((record, "float32"),) * bool(record)
         optional += (("block_lists", "int32"),) * (mask.blocks is not None)
-        captured = tuple((dtype_name(x.dtype), x.dim()) for x in self._captured.values())
+        captured = tuple((dtype_name(x.dtype), x.dim()) for x in self.captured.values())
         changes = scales_first(self.problem), score.softcap > 0, score.score_mod, mask.mask_mod
         return specs.Variant(dtype_name(self.q.dtype), optional, *changes, captured)
 
     def reader(self, spec: Any, more: str = "") -> Step:
         """Picks the problem's tensors and `more`, and copies those that the kernel cannot read in place."""
-        names = ["q", "k", "v", *self._optional, *self._captured, *more.split()]
+        names = ["q", "k", "v", *self._optional, *self.captured, *more.split()]
         names += [name for name in ("dmask", "probabilities") if spec.variant.has(name)]
         heads = pick(self.tensors, "q k v out dout")
         copied = [name for name, x in heads.items() if not self.reads_in_place(x)]
@@ -237,20 +221,10 @@ class Planner(ABC):
     def launcher(self, spec: Any, tasks: int, **fixed: Any) -> Launch:
         """For a forward, decode or backward kernel."""
         mask, score, p = self.problem.mask, self.problem.score, self.problem.dropout.dropout_p
-        scalars = {
-            **{
-                "batch": self.batch,
-                "appended": self.lengths.appended,
-                "left": mask.left,
-                "right": mask.right,
-            },
-            **{"scale": score.scale, "softcap": score.softcap, "out_of_bounds_score": math.nan},
-            **{
-                "dropout_threshold": round(p * specs.DROPOUT_LEVELS),
-                "dropout_scale": 1 / (1 - p) if p < 1 else 0.0,
-            },
-        }
-        return self.bind(self.target, spec, tasks, **scalars | fixed)
+        fixed |= dict(batch=self.batch, appended=self.lengths.appended, left=mask.left, right=mask.right)
+        fixed |= dict(scale=score.scale, softcap=score.softcap, dropout_scale=1 / (1 - p) if p < 1 else 0.0)
+        fixed |= dict(dropout_threshold=round(p * specs.DROPOUT_LEVELS))
+        return self.bind(self.target, spec, tasks, **{"out_of_bounds_score": math.nan} | fixed)
 
     @staticmethod
     def bind(target: Any, spec: Any, tasks: int, **fixed: Any) -> Launch:
@@ -263,8 +237,8 @@ class Planner(ABC):
             return lambda tensors: new(tensors["q"]).fill_(fill)
         return lambda tensors: new(tensors["q"])
 
-    def new_tokens(self, shape: Sequence[int], cu_seqlens: str) -> Allocate:
-        """For a result with the tokens of q or of k."""
+    def new_tokens(self, shape: Sequence[int], like: str) -> Allocate:
+        """For a result with the tokens of "q" or of "k"."""
         return self.new_result(shape, self.q.dtype)
 
     def checking_indices(self, plan: Plan) -> Plan:

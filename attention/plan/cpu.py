@@ -68,9 +68,7 @@ class CpuPlanner(Planner):
             if (before := lse.isnan()).any():
                 again(tensors)
                 if (before & ~lse.isnan()).any():
-                    shapes = ", ".join(
-                        str(tuple(x.shape)) for name, x in tensors.items() if "captured" in name
-                    )
+                    shapes = ", ".join(str(tuple(x.shape)) for x in self.captured.values())
                     raise IndexError(
                         f"score_mod or mask_mod indexes outside a captured tensor ({shapes}) or divides an "
                         "integer by 0: clamp the index or the divisor, or mask those places"
@@ -83,9 +81,8 @@ class CpuPlanner(Planner):
         all_rows, kv_heads = math.prod(self.q.shape[:3]), self.k.shape[2]
         rows, products = all_rows // self.batch // kv_heads, all_rows * self.capacity * sum(self.dims)
         threads = threads_for(max(products // _PRODUCTS_PER_THREAD, 1))
-        most_splits = min(
-            math.ceil(self.capacity / KEYS_PER_SPLIT), _MOST_SPLITS, max(products // _PRODUCTS_PER_SPLIT, 1)
-        )
+        worth_a_merge = min(max(products // _PRODUCTS_PER_SPLIT, 1), _MOST_SPLITS)
+        most_splits = min(math.ceil(self.capacity / KEYS_PER_SPLIT), worth_a_merge)
         most = min(spec.queries // rows, all_rows // rows * (splits or most_splits) // threads)
         rows *= next((count for count in range(most, 1, -1) if kv_heads % count == 0), 1)
         tasks = all_rows // rows * math.ceil(rows / spec.queries)
@@ -103,12 +100,8 @@ class CpuPlanner(Planner):
         keys, in_order = self.k.shape[1], not (self.is_packed or "blocks" in self.tensors)
         chunk = keys_at_once(keys, copies) if in_order else keys
         fixed = workers | {"has_all_keys": self.scalars["has_all_keys"] and chunk == keys}
-        launches = {
-            first: self.launcher(
-                spec, math.prod(workers.values()), **fixed, first_key=first, stop_key=first + chunk
-            )
-            for first in range(0, keys, chunk)
-        }
+        tasks, firsts = math.prod(workers.values()), range(0, keys, chunk)
+        launches = {n: self.launcher(spec, tasks, **fixed, first_key=n, stop_key=n + chunk) for n in firsts}
         read = self.reader(spec, "out dout shift normaliser delta")
         new_grads = [self.new_result(x.shape, x.dtype) for x in (self.q, self.k, self.v)]
 

@@ -42,21 +42,21 @@ class Sm80Planner(Planner):
     def readable(self, x: Tensor) -> Tensor:
         x = F.pad(x, (0, -x.shape[-1] % self.vector)) if x.shape[-1] % self.vector else x
         # The stride of a dimension of 1 is arbitrary, but the driver checks it.
-        x = x.as_strided(
-            x.shape, [x.shape[-1] if n == 1 else s for n, s in zip(x.shape, x.stride(), strict=True)]
-        )
+        strides = [x.shape[-1] if n == 1 else s for n, s in zip(x.shape, x.stride(), strict=True)]
+        x = x.as_strided(x.shape, strides)
         return x if self.reads_in_place(x) else x.clone(memory_format=torch.contiguous_format)
 
-    def new_tokens(self, shape: Sequence[int], cu_seqlens: str) -> Allocate:
+    def new_tokens(self, shape: Sequence[int], like: str) -> Allocate:
         """A kernel zeroes only the packed tokens that are outside every sequence."""
         if not self.is_packed:
-            return super().new_tokens(shape, cu_seqlens)
+            return super().new_tokens(shape, like)
         new = allocator(shape, self.q.dtype)
         zero = bind(self.target, specs.CudaZeroPadding(), blocks=self.target.processors)
 
         def run(tensors: Tensors) -> Tensor:
             result = new(tensors["q"])
-            zero({"words": result.view(shape[1], -1).view(torch.int64), "boundaries": tensors[cu_seqlens]})
+            words = result.view(shape[1], -1).view(torch.int64)
+            zero({"words": words, "boundaries": tensors[f"cu_seqlens_{like}"]})
             return result
 
         return run
@@ -85,16 +85,15 @@ class Sm80Planner(Planner):
     def gradients(self, spec: Any, workers: dict[str, int], copies: int) -> Differentiate:
         read, find_dq = self.reader(spec, "out dout"), self.backward_kernels(spec, workers, copies)
         shapes = ((*x.shape[:3], dim) for x, dim in zip((self.k, self.v), self.dims, strict=True))
-        new_grads = [self.new_tokens(shape, "cu_seqlens_k") for shape in shapes]
+        new_grads = [self.new_tokens(shape, "k") for shape in shapes]
 
         def run(tensors: Tensors) -> list[Tensor]:
             dk, dv = (new(tensors) for new in new_grads)
             if "cache_seqlens" in tensors:  # no tile has the keys past a sequence's end
                 dk, dv = dk.zero_(), dv.zero_()
             inputs = read(tensors) | {"dk": dk, "dv": dv}
-            saved = {"out": inputs.pop("out"), "dout": inputs["dout"]} | pick(
-                tensors, "lse shift normaliser delta"
-            )
+            saved = pick(tensors, "lse shift normaliser delta") | pick(inputs, "out dout")
+            del inputs["out"]
             grads = find_dq(inputs, saved), dk, dv
             return [
                 trimmed(grad, x.shape[3]) for grad, x in zip(grads, (self.q, self.k, self.v), strict=True)
@@ -105,9 +104,8 @@ class Sm80Planner(Planner):
     def backward_kernels(self, spec: Any, workers: dict[str, int], copies: int) -> Callable[..., Tensor]:
         """A function of the main kernel's tensors and the preprocess's, which returns dq."""
         slots, queries, heads, dim = self.q.shape
-        preprocess = bind(
-            self.target, specs.CudaPreprocess(spec.variant.dtype, specs.tile_width(spec.value_dim))
-        )
+        width, scale = specs.tile_width(spec.value_dim), self.problem.score.scale
+        preprocess = bind(self.target, specs.CudaPreprocess(spec.variant.dtype, width))
         launch = self.launcher(spec, math.prod(workers.values()), **workers)
 
         def run(inputs: Tensors, saved: Tensors) -> Tensor:
@@ -116,9 +114,7 @@ class Sm80Planner(Planner):
             dq_sums = lse.new_zeros((copies, *q.shape))
             preprocess(saved | totals)
             launch(inputs | totals | {"dq_sums": dq_sums})
-            return torch.mul(
-                summed(dq_sums)[..., :dim], self.problem.score.scale, out=q.new_empty(self.q.shape)
-            )
+            return torch.mul(summed(dq_sums)[..., :dim], scale, out=q.new_empty(self.q.shape))
 
         return run
 

@@ -29,24 +29,20 @@ class Sm90Planner(Sm80Planner):
         box_rows = 1 if "cache_leftpad" in self.tensors else math.gcd(self.k.shape[1], spec.keys)
         launch = super().launcher(spec, tasks, **fixed, blocks=min(tasks, sms), box_rows=box_rows)
         new_schedule = allocator((self.batch * sorts + 1, 2), torch.int32)
+        outer, inner = ("k", "q") if isinstance(spec, specs.HopperBackward) else ("q", "k")
         if sorts:
-            is_backward = isinstance(spec, specs.HopperBackward)
-            outer, inner, size = ("k", "q", spec.keys) if is_backward else ("q", "k", spec.queries)
-            total = self.tensors[outer].shape[1]
-            sort = bind(
-                self.target, specs.HopperSchedule(), total=total, size=size, most=fixed.get("splits", total)
-            )
+            total, size = self.tensors[outer].shape[1], spec.keys if outer == "k" else spec.queries
+            most = fixed.get("splits", total)
+            sort = bind(self.target, specs.HopperSchedule(), total=total, size=size, most=most)
 
         def run(tensors: Tensors) -> None:
-            schedule = {"schedule": new_schedule(tensors["q"])}
+            schedule = tensors["schedule"] = new_schedule(tensors["q"])
             if sorts:
-                sort(
-                    schedule
-                    | {"staying": tensors[f"cu_seqlens_{outer}"], "passing": tensors[f"cu_seqlens_{inner}"]}
-                )
+                sides = {"staying": tensors[f"cu_seqlens_{outer}"], "passing": tensors[f"cu_seqlens_{inner}"]}
+                sort({"schedule": schedule, **sides})
             elif tasks > sms:  # with a block for every task, nothing reads the counter
-                schedule["schedule"].zero_()
-            launch(tensors | schedule)
+                schedule.zero_()
+            launch(tensors)
 
         return run
 
@@ -65,20 +61,15 @@ class Sm90Planner(Sm80Planner):
         )
         new_totals = allocator((slots, heads, tiles, len(spec.totals) * spec.queries), torch.float32)
         new_sums = allocator((copies, slots, heads, warps, _WARP_QUERIES * dim), torch.float32)
-        new_dq = self.new_tokens((slots, queries, heads, dim), "cu_seqlens_q")
+        new_dq = self.new_tokens((slots, queries, heads, dim), "q")
 
-        per_head = (
-            max(self.lengths.max_seqlen_q, 1) * heads / self.k.shape[2] * (6 * dim + 2 * spec.value_dim)
-        )
+        rows_per_head = max(self.lengths.max_seqlen_q, 1) * heads / self.k.shape[2]
+        per_head = rows_per_head * (6 * dim + 2 * spec.value_dim)  # the bytes of Q, dQ's sums and dO
         together = workers["head_workers"] * (1 if spec.sorts_sequences else workers["batch_workers"])
         swizzle = l2_swizzle(together, per_head) if is_banded(self.problem.mask) else 1
-        step, has_delta = (
-            (spec.variant.dtype, dim, spec.queries, self.is_packed),
-            bool(pick(self.tensors, "sink dlse")),
-        )
-        preprocess = bind(
-            self.target, specs.HopperPreprocess(*step, spec.value_dim, spec.totals), has_delta=int(has_delta)
-        )
+        step = spec.variant.dtype, dim, spec.queries, self.is_packed
+        first = specs.HopperPreprocess(*step, spec.value_dim, spec.totals)
+        preprocess = bind(self.target, first, has_delta=int("sink" in self.tensors or "dlse" in self.tensors))
         launch = self.launcher(spec, math.prod(workers.values()), **workers, l2_swizzle=swizzle)
         postprocess = bind(self.target, specs.HopperPostprocess(*step), scale=self.problem.score.scale)
 

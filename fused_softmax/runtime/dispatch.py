@@ -12,13 +12,7 @@ from torch import Tensor, get_num_threads
 
 from fused_softmax.runtime.spec import Tensors, check_declared
 from fused_softmax.runtime.targets import VECTOR_BYTES, cpu_stand_in, target_of
-from fused_softmax.torch_internals import (
-    address_of,
-    direct_apply,
-    is_autocasting,
-    is_in_forward_mode,
-    is_observed,
-)
+from fused_softmax.torch_internals import address_of, direct_apply, is_autocasting, is_forward_ad, is_observed
 
 Plan = Callable[..., Any]
 OpCall = tuple["Op", dict[str, Any]]  # an op and its arguments
@@ -34,7 +28,7 @@ def call(validate: Callable[..., OpCall], tensors: dict[str, Any], *options: Any
     an earlier one, and neither autograd nor anything else in PyTorch needs to see it.
     """
     key, given = None, {}
-    if not (is_observed() or is_autocasting() or is_in_forward_mode()):
+    if not (is_observed() or is_autocasting() or is_forward_ad()):
         # With the options' types, because True == 1 == 1.0.
         parts: list[Any] = [validate, options, cpu_stand_in.get(), get_num_threads(), *map(type, options)]
         for name, x in tensors.items():
@@ -55,16 +49,20 @@ def call(validate: Callable[..., OpCall], tensors: dict[str, Any], *options: Any
     if key is not None and _is_constant(options):
         converted = op.tensors_in(arguments)
         if converted.keys() == given.keys() and all(converted[name] is given[name] for name in given):
-            _remember(key, op.plan(converted, arguments))
+            return _remember(key, op.plan(converted, arguments))(given)
     return op(**arguments)
 
 
 def plan_for(planner: Callable[..., Plan], tensors: Tensors, **scalars: Any) -> Plan:
-    settings = cpu_stand_in.get(), get_num_threads(), torch.are_deterministic_algorithms_enabled()
-    metadata = [
-        (x.dtype, x.shape, x.stride(), x.data_ptr() % VECTOR_BYTES, x.device) for x in tensors.values()
+    parts: Any = [
+        planner,
+        cpu_stand_in.get(),
+        get_num_threads(),
+        torch.are_deterministic_algorithms_enabled(),
     ]
-    key = (planner, settings, *scalars.items(), *tensors, *metadata)
+    for name, x in tensors.items():
+        parts += name, x.dtype, x.shape, x.stride(), x.data_ptr() % VECTOR_BYTES, x.device
+    key = (*parts, *scalars.items())
     if (plan := plans.get(key)) is None:
         target = target_of(next(iter(tensors.values())).device)
         plan = _remember(key, planner(target, {name: _as_meta(x) for name, x in tensors.items()}, **scalars))
