@@ -129,7 +129,7 @@ class Fragment(Scores):
         """Combines this thread's elements into row values."""
         for register in T.unroll(self.layout.registers):
             slot = T.meta_var(self.layout.slot(register))
-            values[slot] = combine(values[slot], T.cast(self[register], "float32"))
+            values[slot] = combine(values[slot], T.cast(self[register], values.dtype))
 
     def across_lanes(self, values: Buffer, combine: Combine) -> None:
         """Combines the row values of the threads that share a row."""
