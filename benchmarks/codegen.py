@@ -40,11 +40,11 @@ def kernels(arch: str) -> Iterator[tuple[str, Spec]]:
 
 def faults(spec: Spec, assembly: Assembly, gpu: Gpu) -> list[str]:
     narrow = sum(count for width, count in assembly.loads.items() if width not in ("16", "TMA"))
-    # A peeled row's loose ends are one load for each pass over a tile, which is full or the last.
-    loose = spec.peels * (4 if spec.streams else 1) if isinstance(spec, CudaRows) else 0
+    # A row's unaligned ends are one load for each pass over a tile, which is full or the last.
+    allowed = spec.unaligned_ends * (4 if spec.streams else 1) if isinstance(spec, CudaRows) else 0
     found = {
         f"it spills {assembly.spilled_bytes} bytes": assembly.spilled_bytes,
-        f"its main loop has {narrow} narrow loads": narrow > loose,
+        f"its main loop has {narrow} narrow loads": narrow > allowed,
         "it has too much shared memory": assembly.shared_bytes > gpu.shared_bytes,
     }
     return [fault for fault, holds in found.items() if holds] + assembly.complaints

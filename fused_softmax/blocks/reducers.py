@@ -7,38 +7,44 @@ import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 import tilelang.language as T
 from tvm import tirx
 
-from fused_softmax.blocks.scores import scaled_exp
 from fused_softmax.blocks.states import State, States, choose
 from fused_softmax.runtime.tracing import Expr
 
 
-class Element(Protocol):
+@dataclass(frozen=True)
+class Element:
+    """One element of a tile. `element[name]` is the value there of the kernel's operand `name`."""
+
     slot: Expr  # which of the thread's rows it is in
-    column: Expr  # counted from the start of the piece
+    row: Expr  # within the tile, like `column`
+    column: Expr
+    index: Expr  # where the tile stores it
+    read: Callable[[str], Expr]
+    in_bounds: Expr = True
 
-    def __getitem__(self, operand: str) -> Expr: ...
-
-    def keep(self, value: Expr) -> Expr:
-        """Returns `value`, and offers it to the pass that writes the result."""
+    def __getitem__(self, operand: str) -> Expr:
+        return self.read(operand)
 
 
 Value = Callable[[Element], Expr]
+# Reduces `term(partial, slot)` over the parts of each row, where `partial` is the state of one part.
+FoldParts = Callable[["Reducer", Callable[[State, Expr], State]], States]
 
 
-class Piece(Protocol):
-    """A stretch of a thread's rows that is on chip, so that a second pass over it is cheap."""
+class Foldable(Protocol):
+    """A tile on chip, so that a second pass over it is cheap."""
 
-    start: Expr
+    start: Expr  # its first column
 
     def fold(self, reducer: "Reducer", term: Callable[[Element], State]) -> States: ...
 
-    def map(self, function: Callable[[Expr], State]) -> States:
-        """Evaluates `function` for each slot."""
+    def map(self, function: Callable[[Expr], State]) -> States: ...
 
 
 class Reducer(ABC):
@@ -60,9 +66,9 @@ class Reducer(ABC):
     def finish(self, state: State, count: Expr) -> Expr:
         return state[0]
 
-    def summarise(self, piece: Piece, value: Value) -> States:
-        """The state for a whole piece. Where `combine` is dear, two cheap passes replace it."""
-        return piece.fold(self, lambda element: (value(element),))
+    def summarise(self, tile: Foldable, value: Value) -> States:
+        """The state for a whole tile. Where `combine` is dear, two cheap passes replace it."""
+        return tile.fold(self, lambda element: (value(element),))
 
 
 class Sum(Reducer):
@@ -86,8 +92,8 @@ class Mean(Sum):
 
 
 class Norm2(Sum):
-    def summarise(self, piece: Piece, value: Value) -> States:
-        return super().summarise(piece, lambda element: value(element) * value(element))
+    def summarise(self, tile: Foldable, value: Value) -> States:
+        return super().summarise(tile, lambda element: value(element) * value(element))
 
     def finish(self, state: State, count: Expr) -> Expr:
         return T.sqrt(state[0])
@@ -140,15 +146,15 @@ class Position(Reducer):
         first, second = (T.Select(_is(value, best), at, self.identity[1]) for value, at in (a, b))
         return best, T.Select(first < second, first, second)
 
-    def summarise(self, piece: Piece, value: Value) -> States:
-        best, earliest = self.extreme.summarise(piece, value), Extreme(self.dtype, -1, heeds_nan=False)
+    def summarise(self, tile: Foldable, value: Value) -> States:
+        best, earliest = self.extreme.summarise(tile, value), Extreme(self.dtype, -1, heeds_nan=False)
 
         def candidate(element: Element) -> State:
             column = T.cast(element.column, self.dtype)
             return choose(_is(value(element), *best[element.slot]), (column,), earliest.identity)
 
-        columns, start = piece.fold(earliest, candidate), T.cast(piece.start, "float64")
-        return piece.map(lambda slot: (*best[slot], start + T.cast(*columns[slot], "float64")))
+        columns, start = tile.fold(earliest, candidate), T.cast(tile.start, "float64")
+        return tile.map(lambda slot: (*best[slot], start + T.cast(*columns[slot], "float64")))
 
     def finish(self, state: State, count: Expr) -> Expr:
         return state[1]
@@ -174,23 +180,23 @@ class Welford(Reducer):
         step = T.bind(gap * self._per(b[0], count))
         return count, a[1] + step, a[2] + b[2] + gap * a[0] * step
 
-    def summarise(self, piece: Piece, value: Value) -> States:
+    def summarise(self, tile: Foldable, value: Value) -> States:
         pairs = Sum(self.dtype, 2)
-        totals = piece.fold(pairs, lambda element: (value(element), self.constant(1)))
-        guess = piece.map(lambda slot: (self._per(*totals[slot]),))
+        totals = tile.fold(pairs, lambda element: (value(element), self.constant(1)))
+        guess = tile.map(lambda slot: (self._per(*totals[slot]),))
 
         def deviations(element: Element) -> State:
             deviation = T.bind(value(element) - guess[element.slot][0])
             return deviation, deviation * deviation
 
-        moments = piece.fold(pairs, deviations)
+        moments = tile.fold(pairs, deviations)
 
         def corrected(slot: Expr) -> State:
             count, (excess, squares) = totals[slot][1], moments[slot]
             error = T.bind(self._per(excess, count))  # of the guess, from rounding
             return count, guess[slot][0] + error, self._not_negative(squares - excess * error)
 
-        return piece.map(corrected)
+        return tile.map(corrected)
 
     def finish(self, state: State, count: Expr) -> Expr:
         variance = state[2] / self._not_negative(count - self.correction)
@@ -202,61 +208,3 @@ class Welford(Reducer):
     def _not_negative(self, value: Expr) -> Expr:
         value = T.bind(value)
         return T.Select(value < 0, self.constant(0), value)
-
-
-class MaxAndSum(Reducer):
-    """The softmax's pair: the maximum, and the sum of `weight(x, shift(maximum))`.
-
-    `OnlineSoftmax` takes its step from here.
-    """
-
-    def __init__(self, dtype: str, scale: Expr = 1.0) -> None:
-        super().__init__(dtype)
-        self.scale = scale
-        self.highest = Extreme(dtype, heeds_nan=False)  # the weights carry a NaN to the sum
-
-    @property
-    def identity(self) -> State:
-        return self.constant(-math.inf), self.constant(0)
-
-    def shift(self, maximum: Expr) -> Expr:
-        """0 while the row is empty, because -inf minus -inf is NaN."""
-        return T.Select(maximum == self.constant(-math.inf), self.constant(0), maximum)
-
-    def weight(self, value: Expr, shift: Expr) -> Expr:
-        return scaled_exp(value - shift, self.scale)
-
-    def combine(self, a: State, b: State) -> State:
-        (maximum,) = map(T.bind, self.highest.combine(a[:1], b[:1]))
-        shift = T.bind(self.shift(maximum))
-        return maximum, a[1] * self.weight(a[0], shift) + b[1] * self.weight(b[0], shift)
-
-    def summarise(self, piece: Piece, value: Value) -> States:
-        maxima = self.highest.summarise(piece, value)
-        shifts = piece.map(lambda slot: (self.shift(*maxima[slot]),))
-        terms = Sum(self.dtype, len(self.identity) - 1)
-        sums = piece.fold(terms, lambda element: self.terms(element, value(element), *shifts[element.slot]))
-        return piece.map(lambda slot: maxima[slot] + sums[slot])
-
-    def terms(self, element: Element, value: Expr, shift: Expr) -> State:
-        """What an element adds to each component after the maximum."""
-        return (element.keep(self.weight(value, shift)),)
-
-    def normaliser(self, total: Expr, empty_is_nan: bool) -> Expr:
-        return 1 / total if empty_is_nan else T.Select(total == 0, self.constant(0), 1 / total)
-
-    def log_sum(self, total: Expr, empty_is_nan: bool) -> Expr:
-        return T.log(total) if empty_is_nan else T.Select(total == 0, self.constant(0), T.log(total))
-
-    def lse(self, shift: Expr, total: Expr) -> Expr:
-        return shift * self.scale + T.log(total)
-
-    def finish(self, state: State, count: Expr) -> Expr:
-        return self.lse(self.shift(state[0]), state[1])
-
-
-class LogSumExp(MaxAndSum):
-    """As in PyTorch, +inf makes a softmax NaN but a logsumexp +inf."""
-
-    def weight(self, value: Expr, shift: Expr) -> Expr:
-        return T.Select(value == shift, self.constant(1), super().weight(value, shift))

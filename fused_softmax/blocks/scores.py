@@ -25,9 +25,10 @@ def scaled_exp(difference: Expr, scale: Expr) -> Expr:
 
 
 class Scores(ABC):
-    """A thread sees `slots` rows of the tile. *Row values* are a float32 buffer with one value for each."""
+    """A thread sees `slots` rows of the tile. *Row values* are a buffer with one value for each."""
 
     slots: int
+    accumulator = "float32"  # the dtype of row values
 
     @abstractmethod
     def row_max(self) -> Buffer:
@@ -63,7 +64,7 @@ class Scores(ABC):
 
     @T.inline
     def row_values(self, fill: Expr = None) -> Buffer:
-        values = T.alloc_local((self.slots,), "float32")
+        values = T.alloc_local((self.slots,), self.accumulator)
         if fill is not None:
             for slot in self.each_slot():
                 values[slot] = fill
@@ -88,6 +89,7 @@ class Scores(ABC):
 
         def masked(value: Expr, row: Expr, column: Expr) -> Expr:
             keeps = mask is None or mask.keeps(origin[0] + row, origin[1] + column)
-            return T.Select(keeps, value * scale, MINUS_INFINITY)  # selecting also hides a NaN
+            # Selecting also hides a NaN.
+            return T.Select(keeps, value * scale, T.cast(MINUS_INFINITY, self.accumulator))
 
         self.apply(masked)

@@ -19,8 +19,8 @@ REDUCTIONS = {
     **{"sum": 0.0, "mean": math.nan, "max": None, "min": None, "prod": 1.0, "norm2": 0.0},
     **{"logsumexp": -math.inf, "var": math.nan, "std": math.nan, "argmax": None, "argmin": None},
 }
-# The first dimension of cross-entropy's operand "totals". engine/cross_entropy.py explains them.
-ROW_TOTALS = ("loss", "target_weight", "shift", "pull")
+# The first dimension of cross-entropy's operand "totals". kernels/common/cross_entropy.py explains them.
+ROW_TOTALS = ("loss", "target_weight", "shift", "grad_scale")
 
 # In float32, these would lose digits or overflow where PyTorch's CPU kernels do not.
 _WIDENING = ("sum", "mean", "prod", "norm2", "var", "std", "cumsum", "cumprod")
@@ -85,7 +85,7 @@ class CpuRows(RowKernel):
     program = "fused_softmax.rows.kernels.cpu.row_kernel:row_kernel"
     schedule = "static"  # tasks are equal, and a thread finds its rows in its own cache
 
-    vector: ClassVar[int] = 16  # kAbreast in cpu/include/staging.h
+    vector: ClassVar[int] = 16  # kAbreast in blocks/cpu/include/staging.h
     most_rows: ClassVar[int] = 256  # in a tile whose vectors lie across them
 
     capacity: int  # the most elements in a tile
@@ -108,7 +108,7 @@ class CudaRows(RowKernel):
     vector: int
     aligned: tuple[str, ...]  # the operands that move in vectors
     bounds: str  # which tiles test for the end of the row: "none", all ("masked") or the last ("branched")
-    peels: bool = False  # rows begin or end inside a vector, and those few elements move one to a lane
+    unaligned_ends: bool = False  # rows begin or end inside a vector; those elements move one to a lane
     cluster: int = 1  # the blocks that share a row, with one tile each
     flat: bool = False  # the outer and inner axes have size 1, so a block finds its rows without dividing
     resident: int = 1  # ptxas leaves registers for this many blocks on a processor

@@ -14,7 +14,7 @@ _WARP = 32
 _REGISTERS = 64  # for a thread's elements: half of what it has in a block of 512
 _BLOCKS_PER_PROCESSOR = 4  # which share its shared memory
 _ENOUGH_BLOCKS = 256  # two for each processor of an H100
-_NARROWEST_PEELED = 129  # its tile has a lane for each element of two vectors
+_NARROWEST_UNALIGNED = 129  # its tile has a lane for each element of two vectors
 _SHARING_THREADS = 256  # two such blocks fit a processor, so that one loads while the other reduces
 _LANES = {"thread": (1,), "warp": (2, 4, 8, 16, 32), "block": (64, 96, 128, 160, 192, 256, 320, 384, 512)}
 _WIDTH_CLASSES = sorted((8, 32, *(2**power for power in range(7, 16)), 6144, 10240, 12288, 14336))
@@ -47,10 +47,10 @@ def choose(
         )
     across = geometry.interleaved and not forced.layout
     layout = forced.layout or ("contiguous" if task.scans and not across else "coalesced")
-    may_peel = layout == "coalesced" and not across and forced.strategy != "thread"
-    vectors = _vectors(task, geometry, across, placements, peels=False)
-    if not vectors.aligned and may_peel and geometry.cols >= _NARROWEST_PEELED:
-        vectors = _vectors(task, geometry, across, placements, peels=True)
+    allows_ends = layout == "coalesced" and not across and forced.strategy != "thread"
+    vectors = _vectors(task, geometry, across, placements, unaligned_ends=False)
+    if not vectors.aligned and allows_ends and geometry.cols >= _NARROWEST_UNALIGNED:
+        vectors = _vectors(task, geometry, across, placements, unaligned_ends=True)
     is_plain = set(task.dtypes) <= {"x", "grad", "out"} and not across and forced == Forced()
     case = case_name(task.op, task.dtypes["x"], geometry.cols) if is_plain else ""
     search = _Search(task, geometry, gpu, gpu.choose(case, PREFERENCES), across, layout, *vectors)
@@ -67,25 +67,25 @@ def choose(
 class _Vectors(NamedTuple):
     width: int
     aligned: tuple[str, ...]  # the operands that move in vectors
-    peels: bool
+    unaligned_ends: bool
 
 
 def _vectors(
-    task: Task, geometry: Geometry, across: bool, placements: Sequence[Placement], peels: bool
+    task: Task, geometry: Geometry, across: bool, placements: Sequence[Placement], unaligned_ends: bool
 ) -> _Vectors:
-    """Unless `x` can move in vectors, no operand does. Peeled rows must all begin at `x`'s place in one."""
+    """Unless `x` can move in vectors, no operand does. With unaligned ends, each must be offset as `x` is."""
     axis, length = (2, geometry.rows) if across else (3, geometry.cols)
     vector = min(VECTOR_BYTES // placements[0].dtype.itemsize, 4 if across else 8)  # across, each is a slot
 
     def is_aligned(operand: Placement) -> bool:
         size, strides = operand.dtype.itemsize, geometry.strides[operand.name]
-        drifts = [own - peels * x for own, x in zip(strides, geometry.strides["x"], strict=True)]
+        drifts = [own - unaligned_ends * x for own, x in zip(strides, geometry.strides["x"], strict=True)]
         starts = math.gcd(operand.misalignment // size, *drifts[:axis], *drifts[axis + 1 :])
-        ends = peels or length % vector == 0
+        ends = unaligned_ends or length % vector == 0
         return strides[axis] == 1 and ends and starts % min(vector, VECTOR_BYTES // size) == 0
 
     aligned = tuple(p.name for p in placements if p.name in (*task.inputs, "out") and is_aligned(p))
-    return _Vectors(vector, aligned, peels) if "x" in aligned else _Vectors(1, (), False)
+    return _Vectors(vector, aligned, unaligned_ends) if "x" in aligned else _Vectors(1, (), False)
 
 
 @dataclass(frozen=True)
@@ -100,13 +100,19 @@ class _Search:
     layout: str
     vector: int
     aligned: tuple[str, ...]
-    peels: bool
+    unaligned_ends: bool
 
     def best(self, strategy: str | None) -> Tiling:
         tile = next(filter(self._fits, self._across(strategy) if self.across else self._along(strategy)))
         streams = self.geometry.cols > tile.cols
         bounds = "none" if self.geometry.cols % tile.cols == 0 else "branched" if streams else "masked"
-        access = (self.layout, self.vector, self.aligned, "masked" if self.peels else bounds, self.peels)
+        access = (
+            self.layout,
+            self.vector,
+            self.aligned,
+            "masked" if self.unaligned_ends else bounds,
+            self.unaligned_ends,
+        )
         kernel = CudaRows(self.task, self.across, streams, "whole", tile, *access)
         kernel = replace(kernel, flat=self._is_flat, resident=1 if streams else self._resident(tile))
         span = tile.threads if self.across else tile.lanes
@@ -140,7 +146,11 @@ class _Search:
         if "grad" in self.task.inputs:
             return 512 // tile.threads  # 128 registers each
         # 80 registers each, with which any other kernel would spill.
-        fits = (self.task.op, self.gpu.arch) == ("softmax", "sm_90a") and self._is_flat and not self.peels
+        fits = (
+            (self.task.op, self.gpu.arch) == ("softmax", "sm_90a")
+            and self._is_flat
+            and not self.unaligned_ends
+        )
         return 3 if fits and (tile.threads, elements) == (_SHARING_THREADS, 64) else 1
 
     @property
@@ -175,7 +185,7 @@ class _Search:
         for cols in self._widths(strategy):
             usual = self.prefers.elements or self._usual_elements(cols)
             for lanes in sorted(choices, key=lambda lanes: abs(math.log(cols / lanes / usual))):
-                if cols % (lanes * self.vector) == 0 and lanes >= 2 * self.vector * self.peels:
+                if cols % (lanes * self.vector) == 0 and lanes >= 2 * self.vector * self.unaligned_ends:
                     threads = lanes if 128 % lanes else 128
                     yield TileShape(threads // lanes * slots, cols, threads, lanes)
 
@@ -204,13 +214,13 @@ class _Search:
     def _across(self, strategy: str | None) -> Iterator[TileShape]:
         """Neighbouring threads hold neighbouring rows, and each a few adjacent columns of them."""
         geometry, vector = self.geometry, self.vector
-        abreast = next((count for count in (2, 8) if count * vector >= geometry.rows), _WARP)
+        per_column = next((count for count in (2, 8) if count * vector >= geometry.rows), _WARP)
         if strategy is None:
             fills_the_gpu = geometry.all_rows >= _ENOUGH_BLOCKS * 512 * vector
             alone = geometry.rows >= 128 and (fills_the_gpu or geometry.cols <= 8)
             strategy = "thread" if alone else "warp" if geometry.cols <= 32 else "block"
-        blocks = {"thread": [(128, 128)], "warp": [(_WARP, min(abreast, 8))]}
-        for threads, side in blocks.get(strategy, [(threads, abreast) for threads in (256, 128, 64)]):
+        blocks = {"thread": [(128, 128)], "warp": [(_WARP, min(per_column, 8))]}
+        for threads, side in blocks.get(strategy, [(threads, per_column) for threads in (256, 128, 64)]):
             for depth in (16, 8, 4, 2):
                 if depth * vector <= 32:
                     yield TileShape(side * vector, threads // side * depth, threads, threads // side)

@@ -5,7 +5,7 @@ import tilelang.language as T
 import torch
 
 from fused_softmax import EmulationError, emulate, launch
-from fused_softmax.rows.kernels.cuda.exchange import EXCHANGE_SOURCE
+from fused_softmax.rows.kernels.cuda.exchange import await_bytes, expect_bytes, send_to_peer
 from fused_softmax.runtime.tracing import program
 from tests.fused_softmax.emulator.test_faults import UNGUARDED
 
@@ -73,18 +73,16 @@ def test_a_bug_is_caught_under_every_schedule(blocks, bug, message):
 def swap(args):
     """Two blocks trade values with st.async. Bug n leaves out the nth wait."""
     with T.Kernel(2, threads=32, cluster_dims=2) as block:
-        T.import_source(EXCHANGE_SOURCE)
         thread, inbox = T.get_thread_binding(), T.alloc_shared((32,), "float32")
         barrier = T.alloc_shared((1,), "uint64")
         if thread == 0:
-            T.call_extern("handle", "expect_bytes", T.access_ptr(barrier[0], "w"), args.bytes)
+            expect_bytes(barrier[0], args.bytes)
         T.pdl_sync()
         if args.bug != 0:
             T.cluster_sync()
-        place, value = T.access_ptr(inbox[thread], "w"), args.x[block * 32 + thread]
-        T.call_extern("handle", "send_to_peer", place, T.access_ptr(barrier[0], "r"), 1 - block, value)
+        send_to_peer(inbox[thread], barrier[0], 1 - block, args.x[block * 32 + thread])
         if args.bug != 1:
-            T.call_extern("handle", "await_bytes", T.access_ptr(barrier[0], "r"))
+            await_bytes(barrier[0])
         args.x[block * 32 + thread] = inbox[thread]
 
 

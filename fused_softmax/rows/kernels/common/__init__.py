@@ -1,1 +1,1 @@
-"""The row operations, and the walk over a row that runs any of them on any back end."""
+"""The row operations, written once over a tile that each back end supplies."""

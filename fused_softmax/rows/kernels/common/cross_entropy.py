@@ -2,94 +2,112 @@
 
     -(1 - s) * w[target] * log p[target] - s / C * sum(w * log p).
 
-The forward pass leaves four totals for each row: that loss, w[target], the softmax's shift, and the *pull*,
+The forward pass leaves four totals for each row: that loss, w[target], the softmax's shift, and `grad_scale`,
 which is the factor of exp(x - shift) in the gradient. So the backward pass needs no probabilities.
 """
 
 import math
-from typing import Any
 
 import tilelang.language as T
 
-from fused_softmax.blocks.reducers import MaxAndSum
+from fused_softmax.blocks.online_softmax import OnlineSoftmax
+from fused_softmax.blocks.reducers import Element, FoldParts, Sum
 from fused_softmax.blocks.scalars import all_of
-from fused_softmax.blocks.states import State, choose
-from fused_softmax.rows.kernels.common.walk import Element, Operation, Row
-from fused_softmax.rows.specs import RowKernel
-from fused_softmax.runtime.tracing import Expr
+from fused_softmax.blocks.scores import scaled_exp
+from fused_softmax.blocks.states import State, States, choose
+from fused_softmax.rows.kernels.common.row_tile import RowTile
+from fused_softmax.rows.kernels.common.softmax import compute_scores
+from fused_softmax.runtime.tracing import Buffer, Expr
 
 
-class _Smoothed(MaxAndSum):
-    """Adds sum(w) and sum(w * (shift - x)). Measuring from the shift keeps large logits accurate."""
+def forward(tile: RowTile) -> None:
+    args, smooths, constant = tile.args, "smoothing" in tile.task.scalars, Sum(tile.accumulator).constant
+    state = _SmoothedSoftmax(tile) if smooths else OnlineSoftmax(tile)
+    for _ in tile.input_pass(fill=-math.inf):
+        compute_scores(tile)
+        state.update(tile, first=not tile.streams)
+    tile.merge(state.partial, state.merge_parts)
+    totals = state.finish(empty_is_nan=True)
 
-    def __init__(self, dtype: str, weighted: bool) -> None:
-        super().__init__(dtype)
-        self.weighted = weighted
+    def row_totals(slot: Expr) -> State:
+        target, shift, log_sum = T.bind(tile.read("target", slot)), state.shift[slot], totals.log_sum[slot]
+        valid = all_of(target >= 0, target < args.cols)
+        column = T.bind(T.Select(valid, target, T.int64(0)))
+        weight = tile.read("weight", slot, column) if "weight" in tile.task.dtypes else constant(1)
+        weight = T.bind(T.Select(valid, weight, constant(math.nan)))  # a GPU cannot raise, but can show it
+
+        loss, grad_scale = weight * (log_sum + T.bind(shift - tile.read("x", slot, column))), weight
+        if smooths:
+            share, (weights, distances) = _share(tile), state.partial[slot][2:]
+            loss = (1 - args.smoothing) * loss + share * (weights * log_sum + distances)
+            grad_scale = (1 - args.smoothing) * weight + share * weights
+        results = (T.bind(loss), weight, shift, T.bind(grad_scale * totals.normaliser[slot]))
+        return choose(target == args.ignore_index, (constant(0),) * 4, results)
+
+    tile.store_rows("totals", row_totals)
+
+
+def backward(tile: RowTile) -> None:
+    """The operand `factor` is the gradient of each row's loss."""
+    args, smooths, zero = tile.args, "smoothing" in tile.task.scalars, T.cast(0, tile.accumulator)
+
+    def saved(slot: Expr) -> State:
+        weight, shift, grad_scale = (tile.read("totals", slot, column) for column in (1, 2, 3))
+        weight, target = weight * (1 - args.smoothing) if smooths else weight, tile.read("target", slot)
+        counts = T.cast(target != args.ignore_index, "int32")
+        return shift, grad_scale, weight, tile.read("factor", slot), target, counts
+
+    def gradient(element: Element) -> Expr:
+        shift, grad_scale, target_weight, factor, target, counts = rows[element.slot]
+        ahead = T.bind(target - tile.start)
+        on_target = element.column == T.cast(T.Select(ahead >> 31 == 0, ahead, T.int64(-1)), "int32")
+        value = scaled_exp(element["x"] - shift, 1.0) * grad_scale - T.Select(on_target, target_weight, zero)
+        if smooths:
+            value -= share * _class_weight(tile, element)
+        return T.Select(counts == 0, zero, T.bind(value * factor))
+
+    rows, share = tile.map(saved), _share(tile) if smooths else None
+    for _ in tile.output_pass():
+        tile.store(gradient)
+
+
+class _SmoothedSoftmax(OnlineSoftmax):
+    """Also keeps sum(w) and sum(w * (shift - x)). Measuring from the shift keeps large logits accurate."""
+
+    def __init__(self, tile: RowTile) -> None:
+        super().__init__(tile)
+        self._tile, self._pair = tile, Sum(tile.accumulator, 2)
+        self._sums = tile.map(lambda _: self._pair.identity)
 
     @property
-    def identity(self) -> State:
-        return *super().identity, self.constant(0), self.constant(0)
+    def partial(self) -> States:
+        return States(super().partial.buffers + self._sums.buffers)
 
-    def terms(self, element: Any, value: Expr, shift: Expr) -> State:
-        weight = element["weight"] if self.weighted else self.constant(1)
-        return *super().terms(element, value, shift), weight, weight * (shift - value)
+    def update_max(self, scores: RowTile, *, first: bool = False) -> Buffer:  # type: ignore[override]
+        def terms(element: Element) -> State:
+            weight = _class_weight(scores, element)
+            return weight, weight * (self.shift[element.slot] - scores.value(element))
 
-    def combine(self, a: State, b: State) -> State:
-        maximum, total = super().combine(a, b)
-        depths = [
-            depth + weights * (self.shift(maximum) - self.shift(own)) for own, _, weights, depth in (a, b)
-        ]
-        return maximum, total, a[2] + b[2], depths[0] + depths[1]
+        earlier, factor = scores.map(self.partial.__getitem__), super().update_max(scores, first=first)
+        self._sums.copy_from(scores.fold(self._pair, terms), scores.each_slot())
+        scores.include(self._pair, self._sums, lambda slot: self._from_shift(earlier[slot], slot))
+        return factor
 
+    def merge_parts(self, fold: FoldParts) -> Buffer:
+        factor = super().merge_parts(fold)
+        self._sums.copy_from(fold(self._pair, self._from_shift), self._tile.each_slot())
+        return factor
 
-class _Loss(Operation):
-    def __init__(self, spec: RowKernel, args: Any) -> None:
-        super().__init__(spec, args)
-        self.pair = MaxAndSum(self.dtype)
-        self.smooths, self.weighted = "smoothing" in self.task.scalars, "weight" in self.task.dtypes
-        if self.smooths:
-            self.share = T.bind(args.smoothing / T.cast(args.cols, self.dtype))  # of each class
-
-
-class CrossEntropy(_Loss):
-    def __init__(self, spec: RowKernel, args: Any) -> None:
-        super().__init__(spec, args)
-        self.reducer = _Smoothed(self.dtype, self.weighted) if self.smooths else self.pair
-
-    def conclude(self, row: Row, state: State) -> State:
-        constant, target = self.pair.constant, T.bind(row["target"])
-        valid = all_of(target >= 0, target < self.args.cols)
-        column = T.bind(T.Select(valid, target, T.int64(0)))
-        weight = row.at("weight", column) if self.weighted else constant(1)
-        weight = T.bind(T.Select(valid, weight, constant(math.nan)))  # a GPU cannot raise, but can show it
-        shift, log_sum = T.bind(self.pair.shift(state[0])), T.bind(T.log(state[1]))
-
-        loss, pull = weight * (log_sum + T.bind(shift - row.at("x", column))), weight
-        if self.smooths:
-            loss = (1 - self.args.smoothing) * loss + self.share * (state[2] * log_sum + state[3])
-            pull = (1 - self.args.smoothing) * weight + self.share * state[2]
-        results = (T.bind(loss), weight, shift, T.bind(pull / state[1]))
-        row.store("totals", *choose(target == self.args.ignore_index, (constant(0),) * 4, results))
-        return ()
+    def _from_shift(self, part: State, slot: Expr) -> State:
+        """A part's two sums, measured from the row's present shift."""
+        maximum, _, weights, distances = part
+        return weights, distances + weights * (self.shift[slot] - self.shift_for(maximum))
 
 
-class CrossEntropyBackward(_Loss):
-    """`factor` is the gradient of each row's loss."""
+def _share(tile: RowTile) -> Expr:
+    """Each class's share of the smoothing."""
+    return T.bind(tile.args.smoothing / T.cast(tile.args.cols, tile.accumulator))
 
-    reducer = None
 
-    def conclude(self, row: Row, state: State) -> State:
-        weight, shift, pull = (row.at("totals", column) for column in (1, 2, 3))
-        weight = weight * (1 - self.args.smoothing) if self.smooths else weight
-        counts = T.cast(row["target"] != self.args.ignore_index, "int32")
-        return shift, pull, weight, row["factor"], row["target"], counts
-
-    def result(self, element: Element, totals: State) -> Expr:
-        shift, pull, target_weight, factor, target, counts = totals
-        zero = self.pair.constant(0)
-        ahead = T.bind(target - element.start)
-        on_target = element.column == T.cast(T.Select(ahead >> 31 == 0, ahead, T.int64(-1)), "int32")
-        gradient = self.pair.weight(element["x"], shift) * pull - T.Select(on_target, target_weight, zero)
-        if self.smooths:
-            gradient -= self.share * element["weight"] if self.weighted else self.share
-        return T.Select(counts == 0, zero, T.bind(gradient * factor))
+def _class_weight(tile: RowTile, element: Element) -> Expr:
+    return element["weight"] if "weight" in tile.task.dtypes else T.cast(1, tile.accumulator)

@@ -4,11 +4,11 @@ Tensors are flat, with a run-time stride for each of `AXES`. `causal` is an oper
 offset of an element is its key minus its query.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import tilelang.language as T
 
+from fused_softmax.blocks.masks import Band, Mask, Predicate
 from fused_softmax.blocks.scalars import clamp, quotient, remainder, tiles_in
 from fused_softmax.rows.specs import AXES, CpuRows, CudaRows, RowKernel
 from fused_softmax.runtime.storage import stored_as
@@ -41,22 +41,22 @@ def block_count(spec: RowKernel, args: Any) -> Expr:
 
 
 class Operands:
-    """As one block sees them: it has `row_count` rows from `first_row`, and of their columns one part."""
+    """The operands as one block sees them: `row_count` rows from `first_row`, and one part of each."""
 
     def __init__(self, spec: RowKernel, args: Any, block: Expr) -> None:
-        self.args, self._causal = args, spec.task.causal
+        self.args = args
         self.part, self.first_column, self.stop_column = 0, T.int64(0), args.cols
         cluster, flat = (spec.cluster, spec.flat) if isinstance(spec, CudaRows) else (1, False)
         if spec.phase != "whole" or cluster > 1:
             self.part, block = (
-                (block % cluster, block // cluster) if cluster > 1 else _peel(block, args.copies)
+                (block % cluster, block // cluster) if cluster > 1 else _unravel(block, args.copies)
             )
             self.first_column = settled(self.part * T.cast(args.part_cols, "int64"))
             self.stop_column = settled(T.min(self.first_column + args.part_cols, args.cols))
         tile, self._matrix, self._inner, self._outer = block, 0, 0, 0
         if not flat:
-            tile, self._matrix = _peel(block, tiles_in(args.rows, _tile_rows(spec, args)))
-            self._inner, self._outer = _peel(self._matrix, args.inners)
+            tile, self._matrix = _unravel(block, tiles_in(args.rows, _tile_rows(spec, args)))
+            self._inner, self._outer = _unravel(self._matrix, args.inners)
         self.first_row = settled(T.cast(tile, "int64") * _tile_rows(spec, args))
         self.row_count = settled(T.cast(T.min(args.rows - self.first_row, _tile_rows(spec, args)), "int32"))
 
@@ -70,14 +70,12 @@ class Operands:
         index = (self._outer, self._inner, row, column)
         return sum(at * self.stride(name, axis) for at, axis in zip(index, AXES, strict=True))
 
-    def beyond_diagonal(self, row: Expr, column: Expr) -> Callable[[Expr, Expr], Expr]:
-        """For the elements of a tile with that corner: positive if `causal` masks it. 32 bits are enough."""
-        if not self._causal:
-            return lambda *_: None
-        corner = settled(self.offset("causal", row, column) - self.args.diagonal)
-        near = settled(T.cast(clamp(corner, -(2**30), 2**30), "int32"))
+    def causal_mask(self, row: Expr, column: Expr) -> Mask:
+        """For the tile with that corner. Queries and keys may lie along its rows, its columns or neither."""
+        corner = settled(self.args.diagonal - self.offset("causal", row, column))
+        band = Band(right=0, offset=settled(T.cast(clamp(corner, -(2**30), 2**30), "int32")))
         down, right = (settled(T.cast(self.stride("causal", axis), "int32")) for axis in AXES[2:])
-        return lambda rows, columns: near + rows * down + columns * right
+        return Predicate(lambda row, column: band.keeps(row * -down, column * right))
 
     def workspace_offset(self, component: int, part: Expr, row: Expr) -> Expr:
         args = self.args
@@ -88,7 +86,7 @@ def _tile_rows(spec: RowKernel, args: Any) -> Expr:
     return spec.tile.rows if isinstance(spec, CudaRows) else args.tile_rows
 
 
-def _peel(index: Expr, size: Expr) -> tuple[Expr, Expr]:
-    """Divides in the index's own type, because 64-bit division is slow on a GPU."""
+def _unravel(index: Expr, size: Expr) -> tuple[Expr, Expr]:
+    """The remainder and the quotient, in the index's own type, because 64-bit division is slow on a GPU."""
     size = settled(T.cast(size, index.dtype))
     return settled(remainder(index, size)), settled(quotient(index, size))

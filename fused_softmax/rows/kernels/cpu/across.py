@@ -1,4 +1,4 @@
-"""A walk down many rows at once, one in each SIMD lane, so that no reduction crosses lanes."""
+"""A tile of many rows, one in each SIMD lane, so that no reduction crosses lanes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,42 +6,37 @@ from typing import Any
 import tilelang.language as T
 
 from fused_softmax.blocks.cpu.tiles import call, start_of
-from fused_softmax.blocks.reducers import Reducer, Sum
+from fused_softmax.blocks.reducers import Element, Reducer, Sum, Value
 from fused_softmax.blocks.scalars import quotient, tiles_in
 from fused_softmax.blocks.states import State, States
 from fused_softmax.rows.kernels.common.operands import Operands
-from fused_softmax.rows.kernels.common.walk import Element, Operation
-from fused_softmax.rows.kernels.cpu.staging import VECTOR, StagedWalk, fold_halves
+from fused_softmax.rows.kernels.cpu.staging import VECTOR, StagedTile, fold_halves
 from fused_softmax.rows.specs import CpuRows
 from fused_softmax.runtime.tracing import Expr, each_lane, settled, when
 
 
-class Across(StagedWalk):
+class Across(StagedTile):
     slots = CpuRows.most_rows
 
-    def __init__(self, spec: CpuRows, operands: Operands, operation: Operation) -> None:
-        super().__init__(spec, operands, operation)
+    def __init__(self, spec: CpuRows, operands: Operands) -> None:
+        super().__init__(spec, operands)
         self._rows = operands.row_count
         self._staged = self.staging_for(self.task.inputs, spec.capacity)
         if self.task.writes_elements:
-            self._out = self.staging_for(["out"], spec.capacity)["out"]
+            self.buffer = self.staging_for(["out"], spec.capacity)["out"]
 
     def each_slot(self) -> Any:
-        return each_lane(self._rows)
+        return T.serial(self._rows)
 
-    def row(self, slot: Expr) -> tuple[Expr, Expr]:
-        return self.operands.first_row + slot, True
-
-    def load(self, start: Expr, count: Expr) -> None:
+    def load(self, start: Expr, count: Expr, fill: float | None) -> None:
         self.start, self._count, self._passes = start, count, 0
-        self._corners = self.offsets(self.operands.first_row, start)
-        self._beyond = self.operands.beyond_diagonal(self.operands.first_row, start)
+        self._corners = self.offsets()
         for name, staged in self._staged.items():
             call("stage_tile", start_of(staged), self._corner(name), *self._extent(name))
 
-    def fold(self, reducer: Reducer, term: Callable[[Any], State]) -> States:
+    def fold(self, reducer: Reducer, term: Callable[[Element], State]) -> States:
         # Several running results for each row hide latency, and keep a float32 sum as accurate as PyTorch's.
-        count = 8 if isinstance(reducer, Sum) and self.dtype == "float32" else 4
+        count = 8 if isinstance(reducer, Sum) and self.accumulator == "float32" else 4
         states, chains = (States.like(reducer.identity, size) for size in (self.slots, count * VECTOR))
         self._passes += 1
 
@@ -65,30 +60,26 @@ class Across(StagedWalk):
                 states[strip * VECTOR + lane] = chains[lane]
         return states
 
-    def write(self, result: Callable[[Element], Expr]) -> None:
+    def store(self, value: Value) -> None:
         with self._each_strip() as strip, T.serial(self._count) as column, each_lane(VECTOR) as lane:
-            value = result(self._element(strip, column, lane))
-            T.buffer_store(self._out, T.cast(value, self._out.dtype), [self._index(strip, column, lane)])
-        call("unstage_tile", self._corner("out"), start_of(self._out), *self._extent("out"))
+            element = self._element(strip, column, lane)
+            T.buffer_store(self.buffer, T.cast(value(element), self.buffer.dtype), [element.index])
+        call("unstage_tile", self._corner("out"), start_of(self.buffer), *self._extent("out"))
 
     def scan(self, reducer: Reducer, carries: States) -> None:
         def advance(element: Element) -> Expr:
             carries[element.slot] = reducer.combine(carries[element.slot], (element["x"],))
             return carries[element.slot][0]
 
-        self.write(advance)
+        self.store(advance)
 
     def _each_strip(self) -> Any:
         """The last strip's spare lanes compute on leftovers, and nothing comes of it."""
         return T.serial(tiles_in(self._rows, VECTOR))
 
-    def _index(self, strip: Expr, column: Expr, lane: Expr) -> Expr:
-        return (strip * self._count + column) * VECTOR + lane
-
     def _element(self, strip: Expr, column: Expr, lane: Expr) -> Element:
-        slot, index = strip * VECTOR + lane, self._index(strip, column, lane)
-        read = self.reader(self._staged, index, self._beyond(slot, column))
-        return Element(slot, column, self.start, read, (self._out, index) if self.keeps else None)
+        slot, index = strip * VECTOR + lane, (strip * self._count + column) * VECTOR + lane
+        return Element(slot, slot, column, index, self.reader(self._staged, index))
 
     def _corner(self, name: str) -> Expr:
         return self.address(name, self._corners[name])

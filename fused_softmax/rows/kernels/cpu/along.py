@@ -1,26 +1,23 @@
-"""A walk down one row, with vectors along it."""
+"""A tile of one row, with vectors along it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import tilelang.language as T
 
 from fused_softmax.blocks.cpu.tiles import call, start_of
-from fused_softmax.blocks.reducers import Reducer
+from fused_softmax.blocks.reducers import Element, Reducer, Value
 from fused_softmax.blocks.scalars import all_of, quotient, tiles_in
 from fused_softmax.blocks.states import State, States, choose
 from fused_softmax.rows.kernels.common.operands import Operands
-from fused_softmax.rows.kernels.common.walk import Element, Operation
-from fused_softmax.rows.kernels.cpu.staging import VECTOR, StagedWalk, fold_halves
+from fused_softmax.rows.kernels.cpu.staging import VECTOR, StagedTile, fold_halves
 from fused_softmax.rows.specs import CpuRows
 from fused_softmax.runtime.tracing import Buffer, Expr, each_lane, settled
 
 _RUN = 4 * VECTOR  # four vectors at a time hide the latency of an addition
 _AHEAD = 32 * _RUN  # how far a streaming pass prefetches
 _GROUP = 4  # a scan's columns for each step of its carry
-_STRETCH = 32 * _RUN  # columns in a subtotal; subtotals keep a long sum accurate
+_CHUNK = 32 * _RUN  # columns in a subtotal; subtotals keep a long sum accurate
 
 
 @dataclass(frozen=True)
@@ -36,28 +33,20 @@ class _Run:
         return _RUN if self.count is None else VECTOR
 
 
-class Along(StagedWalk):
+class Along(StagedTile):
     slots = 1
 
-    def __init__(self, spec: CpuRows, operands: Operands, operation: Operation, row: Expr) -> None:
-        super().__init__(spec, operands, operation)
-        self._index = row
-        self._kept = T.alloc_local((spec.capacity,), self.dtype) if self.keeps else None
+    def __init__(self, spec: CpuRows, operands: Operands, row: Expr) -> None:
+        super().__init__(spec, operands)
+        self.first_row += row
+        self.buffer = T.alloc_local((spec.capacity,), self.accumulator) if self.keeps else None
 
-    @contextmanager
-    def each_slot(self) -> Iterator[Expr]:
-        yield 0
-
-    def row(self, slot: Expr) -> tuple[Expr, Expr]:
-        return self._index, True
-
-    def load(self, start: Expr, count: Expr) -> None:
-        """Each pass reads the piece where it lies. The first brings it into the cache."""
+    def load(self, start: Expr, count: Expr, fill: float | None) -> None:
+        """Each pass reads the tile where it lies. The first brings it into the cache."""
         self.start, self._count, self._passes = start, count, 0
-        self._origins = self.offsets(self._index, start)
-        self._beyond = self.operands.beyond_diagonal(self._index, start)
+        self._origins = self.offsets()
 
-    def fold(self, reducer: Reducer, term: Callable[[Any], State]) -> States:
+    def fold(self, reducer: Reducer, term: Callable[[Element], State]) -> States:
         totals, subtotals = States.like(reducer.identity, VECTOR), States.like(reducer.identity, _RUN)
         self._passes += 1
 
@@ -70,21 +59,21 @@ class Along(StagedWalk):
 
         with each_lane(VECTOR) as lane:
             totals[lane] = reducer.identity
-        with T.serial(tiles_in(self._count, _STRETCH)) as stretch:
+        with T.serial(tiles_in(self._count, _CHUNK)) as chunk:
             with each_lane(_RUN) as lane:
                 subtotals[lane] = reducer.identity
-            count = settled(T.min(self._count - stretch * _STRETCH, _STRETCH))
-            self._each_run(self.task.inputs, stretch * _STRETCH, count, take_in)
+            count = settled(T.min(self._count - chunk * _CHUNK, _CHUNK))
+            self._each_run(self.task.inputs, chunk * _CHUNK, count, take_in)
             fold_halves(subtotals, reducer, VECTOR)
             with each_lane(VECTOR) as lane:
                 totals[lane] = reducer.combine(totals[lane], subtotals[lane])
         fold_halves(totals, reducer, 1)
         return self.map(lambda _: totals[0])
 
-    def write(self, result: Callable[[Element], Expr]) -> None:
+    def store(self, value: Value) -> None:
         def compute(run: _Run, out: Buffer) -> None:
             with each_lane(run.lanes) as lane:
-                T.buffer_store(out, T.cast(result(self._element(run, lane)), out.dtype), [lane])
+                T.buffer_store(out, T.cast(value(self._element(run, lane)), out.dtype), [lane])
 
         self._write([] if self.keeps else self.task.inputs, compute)
 
@@ -139,8 +128,7 @@ class Along(StagedWalk):
 
     def _element(self, run: _Run, lane: Expr) -> Element:
         column = run.first + lane
-        read = self.reader(run.staged, lane, self._beyond(0, column))
-        return Element(0, column, self.start, read, (self._kept, column) if self.keeps else None)
+        return Element(0, 0, column, column, self.reader(run.staged, lane))
 
     def _prefetch_in_fold(self, run: _Run) -> None:
         """Every pass keeps memory busy: one that finds its operands in the cache fetches for a later one."""

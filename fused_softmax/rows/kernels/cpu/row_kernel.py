@@ -6,7 +6,7 @@ import tilelang.language as T
 from tilelang.cpu.language import Kernel
 
 from fused_softmax.rows.kernels.common.operands import Operands, block_count, parameters
-from fused_softmax.rows.kernels.common.operations import operation_for
+from fused_softmax.rows.kernels.common.operations import OPERATIONS
 from fused_softmax.rows.kernels.cpu.across import Across
 from fused_softmax.rows.kernels.cpu.along import Along
 from fused_softmax.rows.specs import CpuRows
@@ -15,12 +15,12 @@ from fused_softmax.runtime.tracing import Expr, PrimFunc, program
 
 def row_kernel(spec: CpuRows) -> PrimFunc:
     def run(args: Any, block: Expr) -> None:
-        operands, operation = Operands(spec, args, block), operation_for(spec, args)
+        operands, operation = Operands(spec, args, block), OPERATIONS[spec.task.op]
         if spec.across:
-            Across(spec, operands, operation).run()
+            operation(Across(spec, operands))
         else:
             with T.serial(operands.row_count) as row:
-                Along(spec, operands, operation, operands.first_row + row).run()
+                operation(Along(spec, operands, row))
 
     @program(parameters(spec))
     def row_kernel(args: Any) -> None:

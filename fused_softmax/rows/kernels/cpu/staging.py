@@ -1,13 +1,15 @@
-"""What the CPU's two walks share: operands are copied to dense arrays, whose loops g++ vectorises."""
+"""What the CPU's two row tiles share: operands are copied to dense arrays, whose loops g++ vectorises."""
 
 from collections.abc import Callable
 
 import tilelang.language as T
 
-from fused_softmax.blocks.reducers import Reducer
+from fused_softmax.blocks.cpu.tiles import CpuTile
+from fused_softmax.blocks.reducers import Element, Extreme, Reducer, Sum, Value
+from fused_softmax.blocks.scores import scaled_exp
 from fused_softmax.blocks.states import States
 from fused_softmax.rows.kernels.common.operands import Operands
-from fused_softmax.rows.kernels.common.walk import Operation, Walk
+from fused_softmax.rows.kernels.common.row_tile import RowTile
 from fused_softmax.rows.specs import CpuRows
 from fused_softmax.runtime.tracing import Buffer, Expr, each_lane, settled
 
@@ -21,27 +23,53 @@ def fold_halves(states: States, reducer: Reducer, left: int) -> None:
             states[lane] = reducer.combine(states[lane], states[lane + half])
 
 
-class StagedWalk(Walk):
-    def __init__(self, spec: CpuRows, operands: Operands, operation: Operation) -> None:
-        super().__init__(spec, operands, operation)
-        self.tile_cols = operands.args.tile_cols
+class StagedTile(RowTile, CpuTile):
+    """Its elements are a formula, which each reduction and store evaluates, so that a step costs no pass.
+
+    Only exponentials are dear enough to keep in `buffer`, and only if the result is made from them.
+    """
+
+    def __init__(self, spec: CpuRows, operands: Operands) -> None:
+        super().__init__(spec, operands)
+        self.tile_cols, self.keeps = operands.args.tile_cols, self.task.op == "softmax" and not spec.streams
+
+    def assign(self, value: Value) -> None:
+        self.value = value
+
+    def scale_rows(self, factors: Buffer) -> None:
+        self.apply(lambda value, slot, _: value * factors[slot])
+
+    def shift_rows(self, amounts: Buffer) -> None:
+        self.apply(lambda value, slot, _: value - amounts[slot])
+
+    def row_max(self) -> Buffer:
+        return Extreme(self.accumulator, heeds_nan=False).summarise(self, self.value).buffers[0]
+
+    def exp_diff(self, shift: Buffer, scale: Expr = 1.0) -> Buffer:
+        self.apply(lambda value, slot, _: scaled_exp(value - shift[slot], scale))
+        exponential = self.value
+
+        def kept(element: Element) -> Expr:
+            T.buffer_store(self.buffer, value := T.bind(exponential(element)), [element.index])
+            return value
+
+        if self.keeps:
+            self.assign(lambda element: self.buffer[element.index])
+        return Sum(self.accumulator).summarise(self, kept if self.keeps else exponential).buffers[0]
 
     def staging_for(self, names: list[str], size: int, widens: tuple[str, ...] = ()) -> dict[str, Buffer]:
         """Any dtype but float64 and those in `widens` is staged as float32, and widened later if need be."""
-        wide = {
-            name
-            for name in names
-            if self.dtype == "float64" and self.task.dtypes[name] in ("float64", *widens)
-        }
-        return {name: T.alloc_local((size,), "float64" if name in wide else "float32") for name in names}
+        wide = ("float64", *widens) if self.accumulator == "float64" else ()
+        dtypes = {name: "float64" if self.task.dtypes[name] in wide else "float32" for name in names}
+        return {name: T.alloc_local((size,), dtype) for name, dtype in dtypes.items()}
 
-    def offsets(self, row: Expr, column: Expr) -> dict[str, Expr]:
-        """Of that element, in each operand that is staged."""
+    def offsets(self) -> dict[str, Expr]:
+        """Where the tile begins, in each operand that is staged."""
         names = [*self.task.inputs, *["out"] * self.task.writes_elements]
-        return {name: settled(self.operands.offset(name, row, column)) for name in names}
+        return {name: settled(self.operands.offset(name, self.first_row, self.start)) for name in names}
 
     def address(self, name: str, offset: Expr) -> Expr:
         return T.address_of(self.operands.buffer(name)[offset])
 
-    def reader(self, staged: dict[str, Buffer], index: Expr, beyond_diagonal: Expr) -> Callable[[str], Expr]:
-        return lambda name: beyond_diagonal if name == "causal" else T.cast(staged[name][index], self.dtype)
+    def reader(self, staged: dict[str, Buffer], index: Expr) -> Callable[[str], Expr]:
+        return lambda name: T.cast(staged[name][index], self.accumulator)

@@ -1,0 +1,193 @@
+"""The tile that a row operation works on, and its passes over rows that are wider than it."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import tilelang.language as T
+
+from fused_softmax.blocks.masks import Mask, Predicate
+from fused_softmax.blocks.reducers import Element, FoldParts, Reducer, Value
+from fused_softmax.blocks.scalars import all_of, minimum, tiles_in
+from fused_softmax.blocks.scores import Elementwise, Scores
+from fused_softmax.blocks.states import Combine, State, States, choose
+from fused_softmax.rows.kernels.common.operands import Operands
+from fused_softmax.rows.specs import RowKernel
+from fused_softmax.runtime.storage import narrowed, widened
+from fused_softmax.runtime.tracing import Buffer, Expr, settled, when
+
+Merged = TypeVar("Merged")
+
+
+class RowTile(Scores):
+    """Scores that are computed from a row kernel's operands. A back end supplies the abstract methods.
+
+    A reduction covers the part of each row that a group of threads has, and `merge` combines the parts.
+    """
+
+    start: Expr  # the first column of what is loaded
+    tile_cols: Expr
+    shift_rows: Callable[..., None]
+    value: Value  # reads the tile's own elements
+    lanes = 1  # the threads that share a row
+    place: Expr = 0  # this thread's among them
+
+    def __init__(self, spec: RowKernel, operands: Operands) -> None:
+        self.operands, self.args, self.task = operands, operands.args, spec.task
+        self.streams, self.phase, self.accumulator = spec.streams, spec.phase, spec.task.accumulator
+        self.first_row, self._is_held = operands.first_row, False
+
+    @abstractmethod
+    def load(self, start: Expr, count: Expr, fill: float | None) -> None:
+        """Brings the inputs on chip. Where the tile is wider than `count`, `x` is padded with `fill`."""
+
+    @abstractmethod
+    def assign(self, value: Value) -> None:
+        """Sets the tile's own elements."""
+
+    @abstractmethod
+    def fold(self, reducer: Reducer, term: Callable[[Element], State]) -> States: ...
+
+    @abstractmethod
+    def store(self, value: Value) -> None:
+        """Writes the operand `out`."""
+
+    @abstractmethod
+    def scan(self, reducer: Reducer, carries: States) -> None:
+        """Writes the running result from `carries` on, and leaves the last in them."""
+
+    def sum_shares(self, shares: Buffer) -> None:
+        """`exp_diff` has summed over the group already, since merging needs that."""
+
+    def apply(self, function: Elementwise) -> None:
+        previous = self.value
+
+        def applied(element: Element) -> Expr:
+            value, self._visited = T.bind(previous(element)), element
+            return function(value, element.row, element.column)
+
+        self.assign(applied)
+
+    def where(self, keeps: Value) -> Mask:
+        """A mask for this tile that may read its operands."""
+        return Predicate(lambda *_: keeps(self._visited))
+
+    def map(self, function: Callable[[Expr], State]) -> States:
+        """Evaluates `function` for each slot."""
+        with self.each_slot() as slot:
+            state = function(slot)
+            states = States.like(state, self.slots)
+            states[slot] = state
+        return states
+
+    def include(self, reducer: Reducer, states: States, more: Callable[[Expr], State]) -> None:
+        with self.each_slot() as slot:
+            states[slot] = self._combine_of(reducer)(states[slot], more(slot))
+
+    def input_pass(self, fill: float | None = None) -> Iterator[None]:
+        """A loop that loads each tile in turn, to reduce it. A split row's second launch skips it."""
+        return iter(()) if self.phase == "merge" else self._each_tile(fill)
+
+    def output_pass(self) -> Iterator[None]:
+        """The same loop, to write results. A split row's first launch skips it."""
+        return iter(()) if self.phase == "fold" else self._each_tile(None)
+
+    def merge(self, partial: States, merge_parts: Callable[[FoldParts], Merged]) -> Merged | None:
+        """Has `merge_parts` turn `partial` into the state of whole rows, unless it is that already."""
+        parts = self._saved_parts(partial) if self.phase == "merge" else self._parts_on_chip(partial)
+        merged = merge_parts(parts) if parts else None
+        if self.phase == "fold":
+            with self.each_slot() as slot, when(self._writes(slot)):
+                for component, value in enumerate(partial[slot]):
+                    at = self.operands.workspace_offset(component, self.operands.part, self._row_index(slot))
+                    T.buffer_store(self.args.workspace, T.cast(value, "float64"), [at])
+        return merged
+
+    def read(self, name: str, slot: Expr, column: Expr = 0) -> Expr:
+        """One value of an operand, straight from memory."""
+        value = self.operands.buffer(name)[self.operands.offset(name, self._row_index(slot), column)]
+        return value if value.dtype == "int64" else widened(value, self.accumulator)
+
+    def store_rows(self, name: str, values: Callable[[Expr], State]) -> None:
+        """Writes a result that has a few values for each row."""
+        if self.phase == "fold":
+            return
+        buffer = self.operands.buffer(name)
+        with self.each_slot() as slot, when(self._writes(slot)):
+            for column, value in enumerate(values(slot)):
+                offset = self.operands.offset(name, self._row_index(slot), column)
+                T.buffer_store(buffer, narrowed(value, buffer.dtype), [offset])
+
+    def _each_tile(self, fill: float | None) -> Iterator[None]:
+        first, stop = self.operands.first_column, self.operands.stop_column
+        if self.streams:
+            with T.serial(tiles_in(stop - first, self.tile_cols)) as step:
+                start = settled(first + step * self.tile_cols)
+                count = settled(T.cast(T.min(stop - start, self.tile_cols), "int32"))
+                for _ in self._each_case(count):
+                    yield self.load(start, count, fill)
+            return
+        if not self._is_held:
+            self.load(first, T.cast(stop - first, "int32"), fill)
+        self._is_held = True
+        yield
+
+    def _saved_parts(self, like: States) -> FoldParts:
+        """The parts in the workspace: all of them, or for a scan those before this block's."""
+
+        def saved(part: Expr, slot: Expr) -> State:
+            row = self._row_index(slot)
+            offsets = [self.operands.workspace_offset(i, part, row) for i in range(len(like.buffers))]
+            pairs = zip(offsets, like.buffers, strict=True)
+            return tuple(T.bind(T.cast(self.args.workspace[at], buffer.dtype)) for at, buffer in pairs)
+
+        count = self.operands.part if self.task.scans else T.cast(self.args.parts, "int32")
+        return self._dealt_out(count, saved, self.lanes)
+
+    def _dealt_out(self, count: Expr, read: Callable[[Expr, Expr], State], lanes: int) -> FoldParts:
+        """`count` parts, of which each of `lanes` threads reads its own by `read(part, slot)`."""
+
+        def fold(reducer: Reducer, term: Callable[[State, Expr], State]) -> States:
+            def take(turn: Expr) -> Callable[[Expr], State]:
+                part = turn * lanes + self.place % lanes
+                exists = lanes == 1 or (isinstance(count, int) and count % lanes == 0) or part < count
+                at = minimum(part, count - 1)
+                return lambda slot: choose(exists, term(read(at, slot), slot), reducer.identity)
+
+            if isinstance(count, int):
+                states = self.map(take(0))
+                for turn in range(1, tiles_in(count, lanes)):
+                    self.include(reducer, states, take(turn))
+            else:
+                states = self.map(lambda _: reducer.identity)
+                with T.serial(tiles_in(count, lanes)) as turn:
+                    self.include(reducer, states, take(turn))
+            self._across(reducer, states, lanes)
+            return states
+
+        return fold
+
+    def _writes(self, slot: Expr) -> Expr:
+        is_first_part = self.phase != "merge" or self.operands.part == 0
+        return all_of(self.leads_its_rows, self._has_row(self.row(slot)), is_first_part)
+
+    # These hold for a thread that has its rows to itself, as on the CPU.
+
+    def _each_case(self, count: Expr) -> Iterator[None]:
+        """The branches in which a tile of `count` columns is worked on."""
+        yield
+
+    def _parts_on_chip(self, partial: States) -> FoldParts | None:
+        return None
+
+    def _across(self, reducer: Reducer, states: States, lanes: int) -> None:
+        """Combines the states of `lanes` threads of a row."""
+
+    def _combine_of(self, reducer: Reducer) -> Combine:
+        return reducer.combine
+
+    def _has_row(self, row: Expr) -> Expr:
+        return True
+
+    def _row_index(self, slot: Expr) -> Expr:
+        return self.first_row + self.row(slot)

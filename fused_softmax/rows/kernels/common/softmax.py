@@ -1,0 +1,103 @@
+"""Softmax, log_softmax, logsumexp and their gradients, for every back end and strategy."""
+
+import math
+
+import tilelang.language as T
+
+from fused_softmax.blocks.online_softmax import OnlineSoftmax
+from fused_softmax.blocks.reducers import Element, Sum
+from fused_softmax.blocks.scores import scaled_exp
+from fused_softmax.rows.kernels.common.reductions import reduce_rows
+from fused_softmax.rows.kernels.common.row_tile import RowTile
+from fused_softmax.runtime.storage import rounded
+from fused_softmax.runtime.tracing import Buffer, Expr
+
+
+def softmax(tile: RowTile) -> None:
+    """Also log_softmax, and with a `factor` for each row the gradient of logsumexp."""
+    task, state = tile.task, OnlineSoftmax(tile)
+    for _ in tile.input_pass(fill=-math.inf):
+        compute_scores(tile)
+        state.update(tile, first=not tile.streams)
+    rescale = tile.merge(state.partial, state.merge_parts)
+    totals = state.finish(empty_is_nan=not (task.causal or {"mask", "bias"} & set(task.dtypes)))
+
+    def factor(slot: Expr) -> tuple[Expr]:
+        kept = 1 if tile.streams or rescale is None else rescale[slot]
+        upstream = tile.read("factor", slot) if "factor" in task.dtypes else 1
+        return (totals.normaliser[slot] * upstream * kept,)
+
+    (factors,) = tile.map(factor).buffers
+    for _ in tile.output_pass():
+        if task.op == "log_softmax":  # in two steps, because a large shift would swallow the logarithm
+            compute_scores(tile)
+            tile.shift_rows(state.shift)
+            tile.shift_rows(totals.log_sum)
+        else:
+            if tile.streams:  # otherwise the tile still holds its exponentials
+                compute_scores(tile)
+                tile.shift_rows(state.shift)
+                tile.apply(lambda difference, *_: scaled_exp(difference, 1.0))
+            tile.scale_rows(factors)
+        tile.store(tile.value)
+
+
+def compute_scores(tile: RowTile) -> None:
+    """Makes the tile `x`, converted, scaled, biased and masked. Its padding must have been -inf."""
+    task, args, dtype = tile.task, tile.args, tile.accumulator
+
+    def score(element: Element) -> Expr:
+        x, out = element["x"], task.dtypes.get("out", dtype)
+        if out != task.dtypes["x"] and out.endswith("float16"):
+            x = rounded(x, str(args.out.dtype))
+        bias = element["bias"] if "bias" in task.dtypes else T.cast(0, dtype)
+        if "scale" not in task.scalars:
+            return x + bias if "bias" in task.dtypes else x
+        # A plain product could be fused with the subtraction of the maximum, and then exceed it.
+        return T.call_pure_extern(dtype, "fmaf" if dtype == "float32" else "fma", x, args.scale, bias)
+
+    tile.assign(score)
+    if "mask" in task.dtypes:  # it is padded with False
+        tile.scale_and_mask(mask=tile.where(lambda element: element["mask"] != 0))
+    elif "scale" in task.scalars:  # which may be 0 or negative, and so spoil the padding
+        tile.scale_and_mask(mask=tile.where(lambda element: element.in_bounds))
+    if task.causal:
+        tile.scale_and_mask(mask=tile.operands.causal_mask(tile.first_row, tile.start))
+
+
+def logsumexp(tile: RowTile) -> None:
+    state = _AllowingInfinity(tile)
+    for _ in tile.input_pass(fill=-math.inf):
+        compute_scores(tile)
+        state.update(tile, first=not tile.streams)
+    tile.merge(state.partial, state.merge_parts)
+    lse = state.finish().lse
+    tile.store_rows("result", lambda slot: (lse[slot],))
+
+
+class _AllowingInfinity(OnlineSoftmax):
+    """As in PyTorch, +inf makes a softmax NaN but a logsumexp +inf. So the maximum always weighs 1."""
+
+    def _weight(self, value: Expr, slot: Expr) -> Expr:
+        value = T.bind(value)
+        return T.Select(value == self.shift[slot], T.cast(1, value.dtype), super()._weight(value, slot))
+
+    def _exp_diff(self, scores: RowTile) -> Buffer:  # type: ignore[override]
+        sums = Sum(scores.accumulator).summarise(scores, lambda e: self._weight(scores.value(e), e.slot))
+        return sums.buffers[0]
+
+
+def softmax_backward(tile: RowTile) -> None:
+    """The gradient of softmax or log_softmax, from its result `x` and that result's gradient."""
+    task, sums, log = tile.task, Sum(tile.accumulator), tile.task.op != "softmax_backward"
+    totals = reduce_rows(tile, sums, lambda e: e["grad"] if log else e["grad"] * e["x"], fill=0.0)
+
+    def gradient(element: Element) -> Expr:
+        result, grad, (total,) = element["x"], element["grad"], totals[element.slot]
+        value = T.bind(grad - scaled_exp(result, 1.0) * total if log else result * (grad - total))
+        if task.op == "masked_log_softmax_backward":
+            value = T.Select(result == sums.constant(-math.inf), sums.constant(0), value)
+        return value * tile.args.scale if "scale" in task.scalars else value
+
+    for _ in tile.output_pass():
+        tile.store(gradient)
