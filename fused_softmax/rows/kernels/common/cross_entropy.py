@@ -13,7 +13,7 @@ import tilelang.language as T
 from fused_softmax.blocks.online_softmax import OnlineSoftmax
 from fused_softmax.blocks.reducers import Element, FoldParts, Sum
 from fused_softmax.blocks.scalars import all_of
-from fused_softmax.blocks.scores import scaled_exp
+from fused_softmax.blocks.scores import Scores, scaled_exp
 from fused_softmax.blocks.states import State, States, choose
 from fused_softmax.rows.kernels.common.row_tile import RowTile
 from fused_softmax.rows.kernels.common.softmax import compute_scores
@@ -83,20 +83,29 @@ class _SmoothedSoftmax(OnlineSoftmax):
     def partial(self) -> States:
         return States(super().partial.buffers + self._sums.buffers)
 
-    def update_max(self, scores: RowTile, *, first: bool = False) -> Buffer:  # type: ignore[override]
-        def terms(element: Element) -> State:
-            weight = _class_weight(scores, element)
-            return weight, weight * (self.shift[element.slot] - scores.value(element))
-
-        earlier, factor = scores.map(self.partial.__getitem__), super().update_max(scores, first=first)
-        self._sums.copy_from(scores.fold(self._pair, terms), scores.each_slot())
-        scores.include(self._pair, self._sums, lambda slot: self._from_shift(earlier[slot], slot))
+    def update_max(self, scores: Scores, *, first: bool = False) -> Buffer:
+        tile = self._tile
+        earlier, factor = tile.map(self.partial.__getitem__), super().update_max(scores, first=first)
+        if not first:
+            with tile.each_slot() as slot:
+                self._sums[slot] = self._from_shift(earlier[slot], slot)
         return factor
 
     def merge_parts(self, fold: FoldParts) -> Buffer:
         factor = super().merge_parts(fold)
         self._sums.copy_from(fold(self._pair, self._from_shift), self._tile.each_slot())
         return factor
+
+    def _exp_diff(self, scores: RowTile) -> Buffer:  # type: ignore[override]
+        """Takes all three sums in one pass, and keeps no exponentials."""
+
+        def terms(element: Element) -> State:
+            score, weight, slot = scores.value(element), _class_weight(scores, element), element.slot
+            return self._weight(score, slot), weight, weight * (self.shift[slot] - score)
+
+        sums = scores.fold(Sum(scores.accumulator, 3), terms)
+        scores.include(self._pair, self._sums, lambda slot: sums[slot][1:])
+        return sums.buffers[0]
 
     def _from_shift(self, part: State, slot: Expr) -> State:
         """A part's two sums, measured from the row's present shift."""
