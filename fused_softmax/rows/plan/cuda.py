@@ -11,13 +11,14 @@ from fused_softmax.rows.specs import CudaRows, Task, TileShape
 from fused_softmax.runtime.targets import VECTOR_BYTES, Gpu
 
 _WARP = 32
+_SECTOR_BYTES = 32
 _REGISTERS = 64  # for a thread's elements: half of what it has in a block of 512
 _BLOCKS_PER_PROCESSOR = 4  # which share its shared memory
 _ENOUGH_BLOCKS = 256  # two for each processor of an H100
 _NARROWEST_UNALIGNED = 129  # its tile has a lane for each element of two vectors
 _SHARING_THREADS = 256  # two such blocks fit a processor, so that one loads while the other reduces
 _LANES = {"thread": (1,), "warp": (2, 4, 8, 16, 32), "block": (64, 96, 128, 160, 192, 256, 320, 384, 512)}
-_WIDTH_CLASSES = sorted((8, 32, *(2**power for power in range(7, 16)), 6144, 10240, 12288, 14336))
+_WIDTH_CLASSES = sorted((4, 8, 16, 32, *(2**power for power in range(7, 16)), 6144, 10240, 12288, 14336))
 _EXACT_WIDTHS = sorted(factor * 2**power for factor in (2, 3, 5) for power in range(5, 15))
 
 
@@ -46,7 +47,7 @@ def choose(
             "layout 'coalesced' gives lanes alternate columns, which a scan cannot use: leave it out"
         )
     across = geometry.interleaved and not forced.layout
-    layout = forced.layout or ("contiguous" if task.scans and not across else "coalesced")
+    layout = forced.layout or ("coalesced" if across else _layout_along(task, geometry, placements[0]))
     allows_ends = layout == "coalesced" and not across and forced.strategy != "thread"
     vectors = _vectors(task, geometry, across, placements, unaligned_ends=False)
     if not vectors.aligned and allows_ends and geometry.cols >= _NARROWEST_UNALIGNED:
@@ -62,6 +63,14 @@ def choose(
     parts = 2 * _ENOUGH_BLOCKS // whole.blocks(geometry)
     pays = parts > 2 and geometry.cols > 3 * whole.cols
     return search.best("split").split(geometry, parts) if forced.splits(pays) else whole
+
+
+def _layout_along(task: Task, geometry: Geometry, x: Placement) -> str:
+    """Lanes take turns along a row only where it is longer than the sector that memory delivers anyway."""
+    row_bytes = geometry.cols * x.dtype.itemsize
+    if row_bytes <= VECTOR_BYTES:  # a second row is the only way to a second load in flight
+        return "split_rows"
+    return "contiguous" if row_bytes <= _SECTOR_BYTES or task.scans else "coalesced"
 
 
 class _Vectors(NamedTuple):
@@ -191,9 +200,10 @@ class _Search:
 
     def _usual_elements(self, cols: int) -> int:
         """For a thread. Where a row is held whole, they are all the loads that it has in flight."""
+        fewest = max(2 * self.vector, 8)
         if not self._is_plain or self.geometry.cols > cols:
-            return 8 if cols <= 64 else 16 if cols <= 512 or not self.task.rereads else 32
-        return 8 if cols <= 32 else 16 if cols <= 128 else 32 if cols <= 1024 else 64
+            return fewest if cols <= 64 else 16 if cols <= 512 or not self.task.rereads else 32
+        return fewest if cols <= 32 else 16 if cols <= 128 else 32 if cols <= 1024 else 64
 
     def _widths(self, strategy: str | None) -> Iterator[int]:
         """The row's own, then the class that holds it, then ever narrower ones that stream it."""
