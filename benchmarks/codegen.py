@@ -1,4 +1,4 @@
-"""Compiles the default GPU kernels and the tuner's main candidates, and reports what needs no GPU to know."""
+"""Compiles the default GPU kernels and the tuner's main candidates, and reports on their SASS."""
 
 import argparse
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ _PROCESSOR_REGISTERS, _RESERVED_SHARED = 2**16, 1024
 
 
 def kernels(arch: str) -> Iterator[tuple[str, Spec]]:
-    """Candidates beyond the default are for Hopper alone."""
+    """The kernels to inspect, by name: the defaults, and on Hopper the tuner's other candidates too."""
     gpu, dtype, is_hopper = Gpu.named(arch), torch.bfloat16, arch == "sm_90a"
     for program, storage in (("forward", "dense"), ("backward", "dense"), ("decode", "cached")):
         for dim in (64, 128, 256):
@@ -40,7 +40,7 @@ def kernels(arch: str) -> Iterator[tuple[str, Spec]]:
 
 def faults(spec: Spec, assembly: Assembly, gpu: Gpu) -> list[str]:
     narrow = sum(count for width, count in assembly.loads.items() if width not in ("16", "TMA"))
-    # A row's unaligned ends are one load for each pass over a tile, which is full or the last.
+    # A row's unaligned ends take one narrow load in each pass, for a full tile and for the last.
     allowed = spec.unaligned_ends * (4 if spec.streams else 1) if isinstance(spec, CudaRows) else 0
     found = {
         f"it spills {assembly.spilled_bytes} bytes": assembly.spilled_bytes,
