@@ -79,11 +79,11 @@ def when(condition: Expr) -> Iterator[None]:
             T.evaluate(T.call_extern("handle", "(void)sizeof", 0))
 
 
-@contextmanager
-def each_lane(count: int) -> Iterator[Expr]:
+def each_lane(count: Expr) -> Any:
     """A loop of a CPU program whose steps are independent. cpu_source.py has it vectorised, by its name."""
-    with T.serial(count) as lane:
-        yield IRBuilder.name("lane", lane)
+    loop = T.serial(count)
+    IRBuilder.name("lane", loop.vars[0])
+    return loop
 
 
 def paths_by_thread() -> list[tuple[str, ...] | None]:

@@ -26,7 +26,7 @@ class Across(StagedTile):
             self.buffer = self.staging_for(["out"], spec.capacity)["out"]
 
     def each_slot(self) -> Any:
-        return T.serial(self._rows)
+        return each_lane(self._rows)
 
     def load(self, start: Expr, count: Expr, fill: float | None) -> None:
         self.start, self._count, self._passes = start, count, 0
