@@ -60,7 +60,7 @@ def exclusive_scan(states: States, combine: Combine, identity: State, width: int
 
 
 def require_block_together(groups: list[Lanes]) -> None:
-    """A barrier takes the whole block, or a fixed range of whole warps that holds whole `groups`."""
+    """Refuses a barrier unless a fixed range of whole warps, with whole `groups`, reaches it."""
     paths = paths_by_thread()
     arriving = [thread for thread, path in enumerate(paths) if path is not None]
     span = [Lanes(arriving[-1] - arriving[0] + 1, arriving[0])] if arriving else []
@@ -84,7 +84,7 @@ def _require_together(paths: Sequence[object], groups: Iterable[Lanes], collecti
 
 
 def _member_mask(paths: Sequence[object], width: int) -> Expr:
-    """The whole warp where it arrives together, which is fastest, and otherwise the lane's own row."""
+    """A shuffle's mask: the whole warp if it arrives together, which is fastest, or else the lane's row."""
     if len(paths) % WARP == 0 and not _first_divided(paths, _partition(len(paths), WARP)):
         return T.uint32(Lanes(WARP).member_mask)
     first = T.get_thread_binding() // width * width % WARP
@@ -103,7 +103,7 @@ def _butterfly(states: States, combine: Combine, width: int, stride: int, member
 
 
 def _tree_and_broadcast(states: States, combine: Combine, width: int, stride: int, members: Expr) -> None:
-    """For a width that is no power of two, where a butterfly would count some lanes twice."""
+    """An all-reduce for a width that is no power of two, where a butterfly would count some lanes twice."""
     place = T.get_thread_binding() // stride % width
     first = T.get_thread_binding() - place * stride
     for distance in [1 << level for level in reversed(range(width.bit_length()))]:

@@ -46,11 +46,11 @@ class Lanes:
         return all_of(thread >= self.offset, thread <= self.last, on_stride)
 
     def within(self, start: int, stop: int) -> "Lanes":
-        """Those with `start <= thread < stop`."""
+        """The lanes with `start <= thread < stop`."""
         return _spaced([thread for thread in self if start <= thread < stop], self.stride)
 
     def congruent(self, remainder: int, modulus: int) -> "Lanes":
-        """Those with `thread % modulus == remainder`."""
+        """The lanes with `thread % modulus == remainder`."""
         if modulus < 1:
             raise ValueError(f"modulus must be at least 1, not {modulus}")
         return _spaced(

@@ -123,7 +123,7 @@ class FragmentLayout:
         return lane, self.register(slot, column // self._sweep * self.run + column % self.run)
 
     def register(self, slot: Expr, rank: Expr) -> Expr:
-        """The one that holds a lane's element number `rank` of a row."""
+        """The register that holds a lane's element number `rank` of a row."""
         turn = slot // self._pair * (self.cols // self._sweep) + rank // self.run
         return (turn * self._pair + slot % self._pair) * self.run + rank % self.run
 
@@ -156,5 +156,5 @@ class FragmentLayout:
 
 
 def _whole_share(rows: int, cols: int, lanes: int, rows_per_lane: int) -> int:
-    """At least 1, so that a tile that does not divide is refused with the reason."""
+    """A lane's columns. At least 1, so that a tile that does not divide is refused with the reason."""
     return max(rows * cols // max(lanes * rows_per_lane, 1), 1)

@@ -27,7 +27,7 @@ class Span:
 
 
 class Mask(ABC):
-    """Masks combine with `&`. Only `keeps` is exact; the other two answers let a kernel save work."""
+    """A set of elements. Masks combine with `&`. Only `keeps` is exact; the rest lets a kernel save work."""
 
     @abstractmethod
     def keeps(self, row: Expr, column: Expr) -> Expr: ...

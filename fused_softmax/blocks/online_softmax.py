@@ -97,12 +97,13 @@ class OnlineSoftmax:
         """
         self._raise_max(*fold(self._highest, lambda part, _: part[:1]).buffers, is_highest=True)
         sums = fold(Sum(self._rows.accumulator), lambda part, slot: (part[1] * self._weight(part[0], slot),))
-        States((self._sum,)).copy_from(sums, self._rows.each_slot())
+        with self._rows.each_slot() as slot:
+            T.buffer_store(self._sum, sums[slot][0], [slot])
         return self._factor
 
     @T.inline
     def finish(self, empty_is_nan: bool = False) -> Totals:
-        """A row with nothing in it has probabilities 0 and LSE -inf; with `empty_is_nan`, PyTorch's NaN."""
+        """The rows' totals. An empty row's probabilities are 0, or with `empty_is_nan` PyTorch's NaN."""
         total, normaliser, log_sum, lse = [self._rows.row_values() for _ in range(4)]
         for slot in self._rows.each_slot():
             total[slot] = self._sum[slot]
@@ -114,7 +115,7 @@ class OnlineSoftmax:
             lse[slot] = self.shift[slot] * self.scale + T.log(total[slot])
         return Totals(normaliser, log_sum, lse)
 
-    def shift_for(self, maximum: Expr) -> Expr:
+    def _shift_for(self, maximum: Expr) -> Expr:
         """What is subtracted from a row: its maximum, or 0 while it is empty, as -inf minus -inf is NaN."""
         return T.Select(maximum == self._highest.constant(-math.inf), self._zero, maximum)
 
@@ -123,7 +124,7 @@ class OnlineSoftmax:
         for slot in self._rows.each_slot():
             old, new = T.meta_var(((self.max[slot],), (candidates[slot],)))
             highest = (new if is_highest else self._highest.combine(old, new))[0]
-            self.shift[slot] = self.shift_for(highest)
+            self.shift[slot] = self._shift_for(highest)
             if rescales:
                 self._factor[slot] = self._weight(self.max[slot], slot)
                 self._sum[slot] *= self._factor[slot]

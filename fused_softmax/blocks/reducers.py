@@ -48,7 +48,7 @@ class Foldable(Protocol):
 
 
 class Reducer(ABC):
-    """`combine` is commutative and, up to rounding, associative."""
+    """A reduction, whose `combine` is commutative and, up to rounding, associative."""
 
     def __init__(self, dtype: str) -> None:
         self.dtype = dtype
@@ -67,7 +67,7 @@ class Reducer(ABC):
         return state[0]
 
     def summarise(self, tile: Foldable, value: Value) -> States:
-        """The state for a whole tile. Where `combine` is dear, two cheap passes replace it."""
+        """The state for a whole tile. Where `combine` is costly, two cheap passes replace it."""
         return tile.fold(self, lambda element: (value(element),))
 
 

@@ -25,7 +25,7 @@ def scaled_exp(difference: Expr, scale: Expr) -> Expr:
 
 
 class Scores(ABC):
-    """A thread sees `slots` rows of the tile. *Row values* are a buffer with one value for each."""
+    """A tile, of which a thread sees `slots` rows. *Row values* are a buffer with one value for each."""
 
     slots: int
     accumulator = "float32"  # the dtype of row values

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import tilelang.language as T
 
@@ -41,10 +40,6 @@ class States:
             state = tuple(map(T.bind, state))
         for buffer, value in zip(self.buffers, state, strict=True):
             T.buffer_store(buffer, T.cast(value, buffer.dtype), [slot])
-
-    def copy_from(self, other: "States", each_slot: Any) -> None:
-        with each_slot as slot:
-            self[slot] = other[slot]
 
 
 def choose(condition: Expr, yes: State, no: State) -> State:

@@ -57,7 +57,7 @@ class Task:
 
     @property
     def rereads(self) -> bool:
-        """Whether it goes over a row again once it is reduced, and so gains by holding all of it."""
+        """Whether the task reads a row again after reducing it, and so gains by holding all of it."""
         return self.writes_elements and self.state_size > 0 and not self.scans
 
     @property
@@ -85,7 +85,7 @@ class CpuRows(RowKernel):
     program = "fused_softmax.rows.kernels.cpu.row_kernel:row_kernel"
     schedule = "static"  # tasks are equal, and a thread finds its rows in its own cache
 
-    vector: ClassVar[int] = 16  # kAbreast in blocks/cpu/include/staging.h
+    vector: ClassVar[int] = 16  # kStagedLanes in blocks/cpu/include/staging.h
     most_rows: ClassVar[int] = 256  # in a tile whose vectors lie across them
 
     capacity: int  # the most elements in a tile

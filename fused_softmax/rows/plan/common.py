@@ -38,15 +38,15 @@ class Tiling:
         return self.parts * (self.kernel.cluster if isinstance(self.kernel, CudaRows) else 1)
 
     def blocks(self, geometry: Geometry) -> int:
-        """For each part."""
+        """The blocks that cover all rows, for each part."""
         return geometry.outers * geometry.inners * tiles_in(geometry.rows, self.rows)
 
     def workspace_size(self, geometry: Geometry) -> int:
-        """In float64 values."""
+        """The float64 values that hold a split's partial results."""
         return (self.parts > 1) * self.kernel.task.state_size * self.parts * geometry.all_rows
 
     def split(self, geometry: Geometry, parts: int) -> "Tiling":
-        """Into about that many parts, each of whole tiles."""
+        """Splits each row into about that many parts, each of whole tiles."""
         pieces = tiles_in(geometry.cols, self.cols)
         if pieces < 2:
             raise ValueError(

@@ -42,7 +42,7 @@ def _tile_along(geometry: Geometry, streams: bool) -> tuple[int, int]:
 
 
 def _tile_across(geometry: Geometry, streams: bool) -> tuple[int, int]:
-    """Interleaved rows are taken many at a time, because memory is fastest in long runs."""
+    """A tile's rows and columns. Interleaved rows go many at a time: memory is fastest in long runs."""
     fewest = _STRIP if not geometry.interleaved else CpuRows.most_rows if streams else 4 * _STRIP
     wanted = min(max(_IN_L1 // geometry.cols // _STRIP * _STRIP, fewest), CpuRows.most_rows)
     rows = _STRIP * tiles_in(tiles_in(geometry.rows, tiles_in(geometry.rows, wanted)), _STRIP)  # even shares

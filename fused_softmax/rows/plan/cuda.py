@@ -66,7 +66,7 @@ def choose(
 
 
 def _layout_along(task: Task, geometry: Geometry, x: Placement) -> str:
-    """Lanes take turns along a row only where it is longer than the sector that memory delivers anyway."""
+    """The layout for vectors along the rows. Lanes take turns only on a row longer than a sector."""
     row_bytes = geometry.cols * x.dtype.itemsize
     if row_bytes <= VECTOR_BYTES:  # a second row is the only way to a second load in flight
         return "split_rows"
@@ -82,7 +82,7 @@ class _Vectors(NamedTuple):
 def _vectors(
     task: Task, geometry: Geometry, across: bool, placements: Sequence[Placement], unaligned_ends: bool
 ) -> _Vectors:
-    """Unless `x` can move in vectors, no operand does. With unaligned ends, each must be offset as `x` is."""
+    """The operands that move in vectors: none unless `x` does. Unaligned ends must match `x`'s."""
     axis, length = (2, geometry.rows) if across else (3, geometry.cols)
     vector = min(VECTOR_BYTES // placements[0].dtype.itemsize, 4 if across else 8)  # across, each is a slot
 
@@ -115,13 +115,8 @@ class _Search:
         tile = next(filter(self._fits, self._across(strategy) if self.across else self._along(strategy)))
         streams = self.geometry.cols > tile.cols
         bounds = "none" if self.geometry.cols % tile.cols == 0 else "branched" if streams else "masked"
-        access = (
-            self.layout,
-            self.vector,
-            self.aligned,
-            "masked" if self.unaligned_ends else bounds,
-            self.unaligned_ends,
-        )
+        bounds = "masked" if self.unaligned_ends else bounds
+        access = (self.layout, self.vector, self.aligned, bounds, self.unaligned_ends)
         kernel = CudaRows(self.task, self.across, streams, "whole", tile, *access)
         kernel = replace(kernel, flat=self._is_flat, resident=1 if streams else self._resident(tile))
         span = tile.threads if self.across else tile.lanes
@@ -142,29 +137,26 @@ class _Search:
         return max(clusters, key=self.suits_a_block, default=None)
 
     def suits_a_block(self, tiling: Tiling) -> bool:
-        """Whether it holds its columns at once and, unless a width is preferred, leaves room for another."""
+        """Whether a tile holds its row and, unless a width is preferred, two blocks fit a processor."""
         assert isinstance(tiling.kernel, CudaRows)
         leaves_room = tiling.kernel.tile.threads <= _SHARING_THREADS
         return not tiling.kernel.streams and (leaves_room or self.prefers.widest > 0)
 
     def _resident(self, tile: TileShape) -> int:
-        """Left alone, ptxas takes a few registers too many for the fullest tiles, and a block fewer fits."""
+        """The blocks to keep registers for. Left alone, ptxas fits one fewer of the fullest tiles."""
         elements = tile.rows * tile.cols // tile.threads
         if not (self._is_plain and elements > 48 and self.task.dtypes["x"].endswith("float16")):
             return 1
         if "grad" in self.task.inputs:
             return 512 // tile.threads  # 128 registers each
         # 80 registers each, with which any other kernel would spill.
-        fits = (
-            (self.task.op, self.gpu.arch) == ("softmax", "sm_90a")
-            and self._is_flat
-            and not self.unaligned_ends
-        )
-        return 3 if fits and (tile.threads, elements) == (_SHARING_THREADS, 64) else 1
+        is_simplest = self.task.op == "softmax" and self._is_flat and not self.unaligned_ends
+        fills_a_block = (tile.threads, elements) == (_SHARING_THREADS, 64)
+        return 3 if is_simplest and fills_a_block and self.gpu.arch == "sm_90a" else 1
 
     @property
     def _is_plain(self) -> bool:
-        """A softmax or its gradient with no options, in one dtype and in vectors."""
+        """Whether the task is a softmax or its gradient with no options, in one dtype and in vectors."""
         task = self.task
         has_options = task.scalars or task.causal or len(set(task.dtypes.values())) > 1
         return (
@@ -173,7 +165,7 @@ class _Search:
 
     @property
     def _is_flat(self) -> bool:
-        """Not where the batch size would decide it, and so compile another kernel."""
+        """Whether rows have one axis. Never where the batch size would decide it, and so recompile."""
         broadcasts = self.task.causal or bool({"mask", "bias"} & set(self.task.dtypes))
         return self.geometry.all_rows == self.geometry.rows and not (self.across or broadcasts)
 
@@ -199,14 +191,14 @@ class _Search:
                     yield TileShape(threads // lanes * slots, cols, threads, lanes)
 
     def _usual_elements(self, cols: int) -> int:
-        """For a thread. Where a row is held whole, they are all the loads that it has in flight."""
+        """A thread's elements. Where a row is held whole, they are all its loads in flight."""
         fewest = max(2 * self.vector, 8)
         if not self._is_plain or self.geometry.cols > cols:
             return fewest if cols <= 64 else 16 if cols <= 512 or not self.task.rereads else 32
         return fewest if cols <= 32 else 16 if cols <= 128 else 32 if cols <= 1024 else 64
 
     def _widths(self, strategy: str | None) -> Iterator[int]:
-        """The row's own, then the class that holds it, then ever narrower ones that stream it."""
+        """Tile widths: the row's own, then the class that holds it, then narrower ones that stream it."""
         width = self.geometry.cols
         holds = self.task.rereads and strategy != "split"
         widest = (self.prefers.widest or _WIDTH_CLASSES[-1]) if holds else 4096
@@ -222,15 +214,15 @@ class _Search:
         yield from _WIDTH_CLASSES  # a forced strategy may have more lanes than the row has use for
 
     def _across(self, strategy: str | None) -> Iterator[TileShape]:
-        """Neighbouring threads hold neighbouring rows, and each a few adjacent columns of them."""
+        """Tiles where neighbouring threads hold neighbouring rows, and each a few adjacent columns."""
         geometry, vector = self.geometry, self.vector
-        per_column = next((count for count in (2, 8) if count * vector >= geometry.rows), _WARP)
+        groups = next((count for count in (2, 8) if count * vector >= geometry.rows), _WARP)
         if strategy is None:
             fills_the_gpu = geometry.all_rows >= _ENOUGH_BLOCKS * 512 * vector
             alone = geometry.rows >= 128 and (fills_the_gpu or geometry.cols <= 8)
             strategy = "thread" if alone else "warp" if geometry.cols <= 32 else "block"
-        blocks = {"thread": [(128, 128)], "warp": [(_WARP, min(per_column, 8))]}
-        for threads, side in blocks.get(strategy, [(threads, per_column) for threads in (256, 128, 64)]):
+        blocks = {"thread": [(128, 128)], "warp": [(_WARP, min(groups, 8))]}
+        for threads, side in blocks.get(strategy, [(threads, groups) for threads in (256, 128, 64)]):
             for depth in (16, 8, 4, 2):
                 if depth * vector <= 32:
                     yield TileShape(side * vector, threads // side * depth, threads, threads // side)

@@ -42,7 +42,7 @@ class Geometry:
 
 
 def geometry_of(placements: Sequence[Placement], dim: int, causal: bool) -> Geometry | None:
-    """The first placement is that of `x`. None if the strides need more axes than there are."""
+    """The axes of the operands, of which `x` is first. None if their strides need more than four."""
     shape = tuple(placements[0].shape) or (1,)
     strides = {placement.name: _broadcast(placement, len(shape), dim) for placement in placements}
     if causal:
@@ -72,7 +72,7 @@ _Axis = tuple[int, tuple[int, ...]]  # a size, and each operand's stride
 
 
 def _broadcast(placement: Placement, rank: int, dim: int) -> list[int]:
-    """A tensor with a value for each row may lack the reduced dimension, and `weight` has no other."""
+    """An operand's stride along each of `x`'s dimensions. One with a value a row may lack `dim`."""
     strides = [stride * (size > 1) for size, stride in zip(placement.shape, placement.strides, strict=True)]
     if placement.name == "weight":
         return [strides[0] * (axis == dim) for axis in range(rank)]

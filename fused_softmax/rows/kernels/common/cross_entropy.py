@@ -16,17 +16,14 @@ from fused_softmax.blocks.scalars import all_of
 from fused_softmax.blocks.scores import Scores, scaled_exp
 from fused_softmax.blocks.states import State, States, choose
 from fused_softmax.rows.kernels.common.row_tile import RowTile
-from fused_softmax.rows.kernels.common.softmax import compute_scores
+from fused_softmax.rows.kernels.common.softmax import run_online_softmax
 from fused_softmax.runtime.tracing import Buffer, Expr
 
 
 def forward(tile: RowTile) -> None:
     args, smooths, constant = tile.args, "smoothing" in tile.task.scalars, Sum(tile.accumulator).constant
     state = _SmoothedSoftmax(tile) if smooths else OnlineSoftmax(tile)
-    for _ in tile.input_pass(fill=-math.inf):
-        compute_scores(tile)
-        state.update(tile, first=not tile.streams)
-    tile.merge(state.partial, state.merge_parts)
+    run_online_softmax(tile, state)
     totals = state.finish(empty_is_nan=True)
 
     def row_totals(slot: Expr) -> State:
@@ -48,7 +45,7 @@ def forward(tile: RowTile) -> None:
 
 
 def backward(tile: RowTile) -> None:
-    """The operand `factor` is the gradient of each row's loss."""
+    """The gradient of the logits. The operand `factor` is that of each row's loss."""
     args, smooths, zero = tile.args, "smoothing" in tile.task.scalars, T.cast(0, tile.accumulator)
 
     def saved(slot: Expr) -> State:
@@ -72,7 +69,7 @@ def backward(tile: RowTile) -> None:
 
 
 class _SmoothedSoftmax(OnlineSoftmax):
-    """Also keeps sum(w) and sum(w * (shift - x)). Measuring from the shift keeps large logits accurate."""
+    """An online softmax with sum(w) and sum(w * (shift - x)), which stays accurate on large logits."""
 
     def __init__(self, tile: RowTile) -> None:
         super().__init__(tile)
@@ -87,13 +84,12 @@ class _SmoothedSoftmax(OnlineSoftmax):
         tile = self._tile
         earlier, factor = tile.map(self.partial.__getitem__), super().update_max(scores, first=first)
         if not first:
-            with tile.each_slot() as slot:
-                self._sums[slot] = self._from_shift(earlier[slot], slot)
+            tile.map(lambda slot: self._from_shift(earlier[slot], slot), self._sums)
         return factor
 
     def merge_parts(self, fold: FoldParts) -> Buffer:
         factor = super().merge_parts(fold)
-        self._sums.copy_from(fold(self._pair, self._from_shift), self._tile.each_slot())
+        self._tile.map(fold(self._pair, self._from_shift).__getitem__, self._sums)
         return factor
 
     def _exp_diff(self, scores: RowTile) -> Buffer:  # type: ignore[override]
@@ -110,7 +106,7 @@ class _SmoothedSoftmax(OnlineSoftmax):
     def _from_shift(self, part: State, slot: Expr) -> State:
         """A part's two sums, measured from the row's present shift."""
         maximum, _, weights, distances = part
-        return weights, distances + weights * (self.shift[slot] - self.shift_for(maximum))
+        return weights, distances + weights * (self.shift[slot] - self._shift_for(maximum))
 
 
 def _share(tile: RowTile) -> Expr:

@@ -71,7 +71,7 @@ class Operands:
         return sum(at * self.stride(name, axis) for at, axis in zip(index, AXES, strict=True))
 
     def causal_mask(self, row: Expr, column: Expr) -> Mask:
-        """For the tile with that corner. Queries and keys may lie along its rows, its columns or neither."""
+        """The mask of the tile with that corner. Queries and keys may lie along either axis or neither."""
         corner = settled(self.args.diagonal - self.offset("causal", row, column))
         band = Band(right=0, offset=settled(T.cast(clamp(corner, -(2**30), 2**30), "int32")))
         down, right = (settled(T.cast(self.stride("causal", axis), "int32")) for axis in AXES[2:])

@@ -31,7 +31,7 @@ def reduce(tile: RowTile) -> None:
 
 
 def scan(tile: RowTile) -> None:
-    """Each part of a split row starts from the reduction of the parts before it."""
+    """An inclusive scan. Each part of a split row starts from the reduction of the parts before it."""
     reducer = _REDUCERS[tile.task.op.removeprefix("cum")](tile.accumulator, tile.args)
     carries = tile.map(lambda _: reducer.identity) if tile.phase == "whole" else reduce_rows(tile, reducer)
     for _ in tile.output_pass():
@@ -47,5 +47,5 @@ def reduce_rows(
             tile.include(reducer, states, reducer.summarise(tile, value).__getitem__)
         else:
             states = reducer.summarise(tile, value)
-    tile.merge(states, lambda fold: states.copy_from(fold(reducer, lambda part, _: part), tile.each_slot()))
+    tile.merge(states, lambda fold: tile.map(fold(reducer, lambda part, _: part).__getitem__, states))
     return states

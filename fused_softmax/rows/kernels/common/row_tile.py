@@ -27,7 +27,7 @@ class RowTile(Scores):
 
     start: Expr  # the first column of what is loaded
     tile_cols: Expr
-    shift_rows: Callable[..., None]
+    shift_rows: Callable[..., None]  # as `Fragment` has it
     value: Value  # reads the tile's own elements
     lanes = 1  # the threads that share a row
     place: Expr = 0  # this thread's among them
@@ -52,12 +52,17 @@ class RowTile(Scores):
     def store(self, value: Value) -> None:
         """Writes the operand `out`."""
 
-    @abstractmethod
     def scan(self, reducer: Reducer, carries: States) -> None:
         """Writes the running result from `carries` on, and leaves the last in them."""
 
+        def advance(element: Element) -> Expr:
+            carries[element.slot] = reducer.combine(carries[element.slot], (element["x"],))
+            return carries[element.slot][0]
+
+        self.store(advance)
+
     def sum_shares(self, shares: Buffer) -> None:
-        """`exp_diff` has summed over the group already, since merging needs that."""
+        """Does nothing: `exp_diff` has summed over the group already, since merging needs that."""
 
     def apply(self, function: Elementwise) -> None:
         previous = self.value
@@ -72,17 +77,16 @@ class RowTile(Scores):
         """A mask for this tile that may read its operands."""
         return Predicate(lambda *_: keeps(self._visited))
 
-    def map(self, function: Callable[[Expr], State]) -> States:
+    def map(self, function: Callable[[Expr], State], into: States | None = None) -> States:
         """Evaluates `function` for each slot."""
         with self.each_slot() as slot:
             state = function(slot)
-            states = States.like(state, self.slots)
+            states = into or States.like(state, self.slots)
             states[slot] = state
         return states
 
     def include(self, reducer: Reducer, states: States, more: Callable[[Expr], State]) -> None:
-        with self.each_slot() as slot:
-            states[slot] = self._combine_of(reducer)(states[slot], more(slot))
+        self.map(lambda slot: self._combine_of(reducer)(states[slot], more(slot)), states)
 
     def input_pass(self, fill: float | None = None) -> Iterator[None]:
         """A loop that loads each tile in turn, to reduce it. A split row's second launch skips it."""
@@ -142,10 +146,10 @@ class RowTile(Scores):
             return tuple(T.bind(T.cast(self.args.workspace[at], buffer.dtype)) for at, buffer in pairs)
 
         count = self.operands.part if self.task.scans else T.cast(self.args.parts, "int32")
-        return self._dealt_out(count, saved, self.lanes)
+        return self._fold_parts(count, saved, self.lanes)
 
-    def _dealt_out(self, count: Expr, read: Callable[[Expr, Expr], State], lanes: int) -> FoldParts:
-        """`count` parts, of which each of `lanes` threads reads its own by `read(part, slot)`."""
+    def _fold_parts(self, count: Expr, read: Callable[[Expr, Expr], State], lanes: int) -> FoldParts:
+        """A fold over `count` parts, which `lanes` threads take turns to `read(part, slot)`."""
 
         def fold(reducer: Reducer, term: Callable[[State, Expr], State]) -> States:
             def take(turn: Expr) -> Callable[[Expr], State]:
@@ -171,13 +175,14 @@ class RowTile(Scores):
         is_first_part = self.phase != "merge" or self.operands.part == 0
         return all_of(self.leads_its_rows, self._has_row(self.row(slot)), is_first_part)
 
-    # These hold for a thread that has its rows to itself, as on the CPU.
+    # These defaults are for a thread that has its rows to itself, as on the CPU.
 
     def _each_case(self, count: Expr) -> Iterator[None]:
         """The branches in which a tile of `count` columns is worked on."""
         yield
 
     def _parts_on_chip(self, partial: States) -> FoldParts | None:
+        """A fold over the groups that share a row in a block or a cluster, if there are several."""
         return None
 
     def _across(self, reducer: Reducer, states: States, lanes: int) -> None:

@@ -13,13 +13,18 @@ from fused_softmax.runtime.storage import rounded
 from fused_softmax.runtime.tracing import Buffer, Expr
 
 
-def softmax(tile: RowTile) -> None:
-    """Also log_softmax, and with a `factor` for each row the gradient of logsumexp."""
-    task, state = tile.task, OnlineSoftmax(tile)
-    for _ in tile.input_pass(fill=-math.inf):
+def run_online_softmax(tile: RowTile, state: OnlineSoftmax) -> Buffer | None:
+    """Takes whole rows into `state`. Returns the factor for the tile's exponentials, if they need one."""
+    for _ in tile.input_pass(fill=-math.inf):  # loads
         compute_scores(tile)
         state.update(tile, first=not tile.streams)
-    rescale = tile.merge(state.partial, state.merge_parts)
+    return tile.merge(state.partial, state.merge_parts)
+
+
+def softmax(tile: RowTile) -> None:
+    """Softmax or log_softmax. With a `factor` for each row, a softmax is the gradient of logsumexp."""
+    task, state = tile.task, OnlineSoftmax(tile)
+    rescale = run_online_softmax(tile, state)
     totals = state.finish(empty_is_nan=not (task.causal or {"mask", "bias"} & set(task.dtypes)))
 
     def factor(slot: Expr) -> tuple[Expr]:
@@ -43,7 +48,7 @@ def softmax(tile: RowTile) -> None:
 
 
 def compute_scores(tile: RowTile) -> None:
-    """Makes the tile `x`, converted, scaled, biased and masked. Its padding must have been -inf."""
+    """Sets the tile to `x`, converted, scaled, biased and masked. `x` must be padded with -inf."""
     task, args, dtype = tile.task, tile.args, tile.accumulator
 
     def score(element: Element) -> Expr:
@@ -66,17 +71,14 @@ def compute_scores(tile: RowTile) -> None:
 
 
 def logsumexp(tile: RowTile) -> None:
-    state = _AllowingInfinity(tile)
-    for _ in tile.input_pass(fill=-math.inf):
-        compute_scores(tile)
-        state.update(tile, first=not tile.streams)
-    tile.merge(state.partial, state.merge_parts)
+    state = _InfinitySafeSoftmax(tile)
+    run_online_softmax(tile, state)
     lse = state.finish().lse
     tile.store_rows("result", lambda slot: (lse[slot],))
 
 
-class _AllowingInfinity(OnlineSoftmax):
-    """As in PyTorch, +inf makes a softmax NaN but a logsumexp +inf. So the maximum always weighs 1."""
+class _InfinitySafeSoftmax(OnlineSoftmax):
+    """An online softmax whose maximum weighs 1 even if it is +inf, which is then PyTorch's logsumexp."""
 
     def _weight(self, value: Expr, slot: Expr) -> Expr:
         value = T.bind(value)

@@ -66,15 +66,8 @@ class Across(StagedTile):
             T.buffer_store(self.buffer, T.cast(value(element), self.buffer.dtype), [element.index])
         call("unstage_tile", self._corner("out"), start_of(self.buffer), *self._extent("out"))
 
-    def scan(self, reducer: Reducer, carries: States) -> None:
-        def advance(element: Element) -> Expr:
-            carries[element.slot] = reducer.combine(carries[element.slot], (element["x"],))
-            return carries[element.slot][0]
-
-        self.store(advance)
-
     def _each_strip(self) -> Any:
-        """The last strip's spare lanes compute on leftovers, and nothing comes of it."""
+        """A loop over vectors of rows. The last one's spare lanes compute values that nothing reads."""
         return T.serial(tiles_in(self._rows, VECTOR))
 
     def _element(self, strip: Expr, column: Expr, lane: Expr) -> Element:

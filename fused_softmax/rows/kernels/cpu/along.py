@@ -42,7 +42,7 @@ class Along(StagedTile):
         self.buffer = T.alloc_local((spec.capacity,), self.accumulator) if self.keeps else None
 
     def load(self, start: Expr, count: Expr, fill: float | None) -> None:
-        """Each pass reads the tile where it lies. The first brings it into the cache."""
+        """Copies nothing: each pass reads the tile where it lies. The first brings it into the cache."""
         self.start, self._count, self._passes = start, count, 0
         self._origins = self.offsets()
 
@@ -131,7 +131,7 @@ class Along(StagedTile):
         return Element(0, 0, column, column, self.reader(run.staged, lane))
 
     def _prefetch_in_fold(self, run: _Run) -> None:
-        """Every pass keeps memory busy: one that finds its operands in the cache fetches for a later one."""
+        """Keeps memory busy: a pass that finds its operands in the cache fetches for a later one."""
         if self.streams and self._passes == 1:
             self._prefetch(run, self.task.inputs, lambda _: _AHEAD, level=1)
         if not self.streams and self._passes == 2:

@@ -24,9 +24,9 @@ def fold_halves(states: States, reducer: Reducer, left: int) -> None:
 
 
 class StagedTile(RowTile, CpuTile):
-    """Its elements are a formula, which each reduction and store evaluates, so that a step costs no pass.
+    """A tile whose elements are a formula. Only a reduction or a store evaluates it, in one pass.
 
-    Only exponentials are dear enough to keep in `buffer`, and only if the result is made from them.
+    Only exponentials are costly enough to keep in `buffer`, and only if the result is made from them.
     """
 
     def __init__(self, spec: CpuRows, operands: Operands) -> None:
@@ -58,7 +58,7 @@ class StagedTile(RowTile, CpuTile):
         return Sum(self.accumulator).summarise(self, kept if self.keeps else exponential).buffers[0]
 
     def staging_for(self, names: list[str], size: int, widens: tuple[str, ...] = ()) -> dict[str, Buffer]:
-        """Any dtype but float64 and those in `widens` is staged as float32, and widened later if need be."""
+        """Dense arrays for operands: float32, unless float64 is computed from float64 or `widens`."""
         wide = ("float64", *widens) if self.accumulator == "float64" else ()
         dtypes = {name: "float64" if self.task.dtypes[name] in wide else "float32" for name in names}
         return {name: T.alloc_local((size,), dtype) for name, dtype in dtypes.items()}

@@ -16,7 +16,7 @@ from fused_softmax.runtime.tracing import Expr, when
 
 
 class Exchange:
-    """Make it before the kernel's first global access, and use it once, outside any loop."""
+    """An all-gather. Make it before the kernel's first global access, and use it once, outside any loop."""
 
     def __init__(self, spec: CudaRows) -> None:
         self._blocks, self._rows, self._warps = spec.cluster, spec.tile.rows, spec.tile.lanes // WARP
@@ -30,7 +30,7 @@ class Exchange:
             T.evaluate(T.pdl_sync())  # TileLang lets every cluster start before the previous kernel has ended
 
     def all_gather(self, own: State) -> Callable[[Expr], State]:
-        """`own` is the warp's state, in all its lanes. Returns a function from a part to its state."""
+        """Publishes the warp's state, which all its lanes have. Returns a reader of each part's."""
         warp, lane = T.get_thread_binding() // WARP, T.get_thread_binding() % WARP
         inbox = States(tuple(T.alloc_shared((self._rows * self.parts,), value.dtype) for value in own))
         if self._blocks == 1:
@@ -67,5 +67,5 @@ def await_bytes(barrier: Expr) -> None:
 
 
 def _address(element: Expr, access: str = "r") -> Expr:
-    """Of a shared element. Declared a write, each send would get a needless barrier from TileLang."""
+    """A shared element's address. Declared a write, each send would get a needless barrier."""
     return T.call_extern("uint32", "smem_ptr_to_uint", T.access_ptr(element, access))

@@ -25,7 +25,7 @@ from fused_softmax.runtime.tracing import Buffer, Expr, settled, when
 
 
 class RowFragment(RowTile, Fragment):
-    """It adds two things to a fragment's layout.
+    """A fragment whose vectors may lie across the rows, and whose rows may have unaligned ends.
 
     With vectors across the rows, neighbouring threads hold neighbouring rows, so a row's lanes are `_stride`
     threads apart. With unaligned ends, vectors begin where one does in memory, and the columns before the
@@ -66,7 +66,7 @@ class RowFragment(RowTile, Fragment):
         return sums
 
     def load(self, start: Expr, count: Expr, fill: float | None) -> None:
-        """Nothing is converted before the last load, so that all are in flight together."""
+        """Loads the inputs. None is converted before the last load, so that all are in flight together."""
         self.start, self._count, self._fill, vector = start, count, fill, self.spec.vector
         self._columns = Bounds(cols=count if self._tests_columns else None)  # for whole vectors
         if self.spec.unaligned_ends:
@@ -98,18 +98,12 @@ class RowFragment(RowTile, Fragment):
                 T.buffer_store(out, raw[i], [offset + i])
 
     def scan(self, reducer: Reducer, carries: States) -> None:
-        """A lane's columns are adjacent, and its registers hold them in order."""
+        """Scans the lanes' totals, and then each lane's own columns, which are adjacent."""
         running = self._fold_own(reducer, lambda element: (element["x"],))
         totals = exclusive_scan(running, reducer.combine, reducer.identity, self.lanes, self._stride)
-        with self.each_slot() as slot:
-            running[slot] = reducer.combine(carries[slot], running[slot])
-            carries[slot] = reducer.combine(carries[slot], totals[slot])
-
-        def advance(element: Element) -> Expr:
-            running[element.slot] = reducer.combine(running[element.slot], (element["x"],))
-            return running[element.slot][0]
-
-        self.store(advance)
+        self.include(reducer, running, carries.__getitem__)
+        self.include(reducer, carries, totals.__getitem__)
+        super().scan(reducer, running)
 
     def _each_case(self, count: Expr) -> Iterator[None]:
         if self.spec.bounds != "branched":
@@ -123,19 +117,19 @@ class RowFragment(RowTile, Fragment):
     def _parts_on_chip(self, partial: States) -> FoldParts | None:
         if self._exchange:
             parts, inbox = self._exchange.parts, self._exchange.all_gather(partial[0])
-            return self._dealt_out(
+            return self._fold_parts(
                 parts, lambda part, _: inbox(part), min(1 << (parts - 1).bit_length(), WARP)
             )
         if self._group == self.lanes:
             return None
         own = self.map(partial.__getitem__)  # merging changes `partial`
-        return self._dealt_out(self.lanes, lambda _, slot: own[slot], self.lanes)
+        return self._fold_parts(self.lanes, lambda _, slot: own[slot], self.lanes)
 
     def _across(self, reducer: Reducer, states: States, lanes: int) -> None:
         all_reduce(states, self._combine_of(reducer), lanes, self._stride)
 
     def _combine_of(self, reducer: Reducer) -> Callable[[State, State], State]:
-        """Where a NaN is passed over, a GPU's own maximum or minimum saves an instruction."""
+        """The reducer's `combine`, or where it skips NaNs the GPU's own maximum or minimum."""
         if isinstance(reducer, Extreme) and not reducer.heeds_nan:
             return lambda a, b: ((T.max if reducer.sign > 0 else T.min)(a[0], b[0]),)
         return reducer.combine
@@ -144,7 +138,7 @@ class RowFragment(RowTile, Fragment):
         return self._rows.keeps(row, 0)
 
     def _row_index(self, slot: Expr) -> Expr:
-        """A slot past the last row reads that one."""
+        """A slot's row in the operands. A slot past the last row reads that one."""
         return self.first_row + (0 if self._rows.rows is None else T.min(self.row(slot), self._rows.rows - 1))
 
     def _load(self, name: str, fill: float) -> Buffer:
@@ -172,7 +166,7 @@ class RowFragment(RowTile, Fragment):
         return self.layout.register(i % self.slots, i // self.slots) if self.spec.across else i
 
     def _in_bounds(self, i: Expr) -> Expr:
-        """A vector along the row is there whole or not at all, so its elements share one test."""
+        """Whether the row has that column. The elements of a vector along it share one test."""
         spec = self.spec
         first = self._register(i) if spec.across else i // spec.vector * spec.vector
         in_vectors = self._columns.keeps(*self._vectors.position(self.lane, first))
