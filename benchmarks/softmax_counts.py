@@ -15,11 +15,14 @@ from tqdm import tqdm
 
 from benchmarks.listing import Listing
 from benchmarks.sass import access_bytes, assemble
+from fused_softmax.rows.plan.common import LAYOUTS, Forced
+from fused_softmax.rows.plan.planner import RowCall
 from fused_softmax.rows.specs import CudaRows
+from fused_softmax.runtime.pages import meta
 from fused_softmax.runtime.targets import Gpu
-from fused_softmax.tools.row_cases import RowCase
 
 _ARCH = "sm_90a"
+_ROWS = 2**16  # enough that no row is split
 _WIDTHS = sorted((*(2**power for power in range(6, 19)), 5120, 50257, 128256))
 _OPS = ("softmax", "softmax_backward", "log_softmax", "log_softmax_backward")
 _QUACK_CLASSES = {"softmax": "Softmax", "softmax_backward": "SoftmaxBackward"}
@@ -28,7 +31,7 @@ _QUACK_DTYPES = {"bfloat16": "BFloat16", "float16": "Float16", "float32": "Float
 
 @dataclass(frozen=True)
 class Counts:
-    """Of a kernel in which a thread runs each instruction once."""
+    """The counts of a kernel in which a thread runs each instruction once."""
 
     listing: Listing
     threads: int
@@ -52,19 +55,19 @@ class Counts:
 
     @property
     def resident_blocks(self) -> int:
-        """Each quarter of an SM has 16,384 registers, and gives them to a warp 256 at a time."""
+        """The blocks on an SM. Each quarter of one has 16,384 registers, which a warp gets 256 at a time."""
         warps = min(2**14 // (256 * -(-self.registers // 8)), 16) * 4
         shared = (Gpu.named(_ARCH).shared_bytes + 1024) // (self.shared_bytes + 1024)
         return min(warps * 32 // self.threads, shared, 32)
 
     @property
     def passes(self) -> float:
-        """Over global memory, the result's included."""
+        """The passes over global memory, the result's included."""
         return 1 + self.moved("LDG") / self.moved("STG")
 
     @property
     def bytes_in_flight(self) -> float:
-        """On an SM whose threads have each got as far as their first wait for a load."""
+        """The bytes that an SM's threads have asked for when each reaches its first wait for a load."""
         pending, issued = set[int](), 0
         for opcode, operands in self.instructions:
             registers = [int(number) for number in re.findall(r"\bR(\d+)", operands)]
@@ -85,19 +88,23 @@ class Counts:
         return sum(_bytes(opcode, kind) for opcode, _ in self.instructions)
 
 
-def ours(op: str, dtype: str, cols: int) -> Counts | None:
-    """None if the kernel loops over the row."""
-    spec = RowCase(op, getattr(torch, dtype), cols).candidates(Gpu.named(_ARCH))["usual"]
+def ours(op: str, dtype: str, cols: int, layout: str | None = None) -> Counts | None:
+    """Our kernel's counts, or None if it loops over the row. `layout` overrides the planner's."""
+    x = meta([_ROWS, cols], getattr(torch, dtype))
+    tensors = {"x": x, "grad": x} if op.endswith("backward") else {"x": x}
+    call = RowCall(Gpu.named(_ARCH), tensors, op, 1, x.dtype, forced=Forced(layout=layout))
+    assert call.geometry
+    spec = call.tiling(call.geometry)[0].kernel
     assert isinstance(spec, CudaRows)
     if spec.streams:
         return None
     assembly = assemble(spec, _ARCH)
-    result_bytes = spec.tile.rows * cols * getattr(torch, dtype).itemsize / spec.cluster
+    result_bytes = spec.tile.rows * cols * x.itemsize / spec.cluster
     return Counts(assembly.listing, assembly.threads, spec.cluster, assembly.shared_bytes, result_bytes)
 
 
 class Quack:
-    """Make it once in a process: the compiler reads its settings when it is imported."""
+    """quack's kernels. Make it once in a process: its compiler reads the settings on import."""
 
     def __init__(self, folder: Path) -> None:
         os.environ.update(CUTE_DSL_ARCH=_ARCH, CUTE_DSL_KEEP="cubin", CUTE_DSL_DUMP_DIR=str(folder))
@@ -108,7 +115,7 @@ class Quack:
         self.version = metadata.version("quack-kernels")
 
     def counts(self, op: str, dtype: str, cols: int) -> Counts | None:
-        """None for what it has no kernel for: log_softmax, and rows that end inside a vector."""
+        """quack's counts, or None where it has no kernel: log_softmax, and rows that end inside a vector."""
         row_bytes = cols * getattr(torch, dtype).itemsize
         if op not in _QUACK_CLASSES or row_bytes % 16:
             return None
@@ -155,6 +162,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=_QUACK_DTYPES, default="bfloat16")
     parser.add_argument("--op", choices=_OPS, nargs="+", default=_OPS[:2], help="by default the first two")
     parser.add_argument("--cols", type=int, nargs="+", default=_WIDTHS, help="by default 64 to 262144")
+    parser.add_argument("--layout", choices=LAYOUTS, help="for our kernel; by default the planner's")
     options, spills = parser.parse_args(), []
     if min(options.cols) < 1:
         parser.error("--cols must be positive")
@@ -168,7 +176,7 @@ def main() -> None:
         for op in options.op:
             table = []
             for cols in tqdm(dict.fromkeys(options.cols), op, leave=False, disable=None):
-                own = ours(op, options.dtype, cols)
+                own = ours(op, options.dtype, cols, options.layout)
                 peer = quack.counts(op, options.dtype, cols) if quack else None
                 table.append({f"{op}, {options.dtype}": str(cols)} | _line(own, peer))
                 spills += [f"{op} spills at {cols} columns"] if own and own.spilled_bytes else []

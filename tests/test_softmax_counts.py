@@ -10,6 +10,9 @@ from tests.support import usually
 @pytest.mark.parametrize(
     ("op", "cols", "kib_in_flight", "instructions_per_byte"),
     [
+        ("softmax", 8, 64, 3.6),
+        ("softmax", 16, 64, 3.2),
+        ("softmax", 32, 64, 3.2),
         ("softmax", 64, 64, 3.5),
         ("softmax", 1024, 80, 2.9),
         ("softmax", 8192, 96, 2.4),
@@ -23,13 +26,21 @@ from tests.support import usually
         ("softmax_backward", 262144, 128, 1.8),
     ],
 )
-@usually("1024|50257|backward-32768")
+@usually("-8-|1024|50257|backward-32768")
 def test_an_sm_keeps_its_loads_in_flight(op, cols, kib_in_flight, instructions_per_byte):
     counts = ours(op, "bfloat16", cols)
     assert counts.spilled_bytes == 0 and counts.passes == (3 if op.endswith("backward") else 2)
     assert counts.resident_blocks >= 2 and counts.bytes_in_flight >= kib_in_flight * 1024
     assert counts.instructions_per_byte <= instructions_per_byte
     assert "MEMBAR" not in counts.listing.text
+
+
+@pytest.mark.parametrize(("dtype", "cols"), [("bfloat16", 8), ("float32", 4)])
+@usually("bfloat16")
+def test_split_rows_double_the_loads_in_flight_for_rows_of_one_vector(dtype, cols):
+    planned, contiguous = ours("softmax", dtype, cols), ours("softmax", dtype, cols, "contiguous")
+    assert planned.bytes_in_flight == 2 * contiguous.bytes_in_flight
+    assert planned.instructions_per_byte < contiguous.instructions_per_byte
 
 
 def test_only_the_loads_before_the_first_wait_are_in_flight():

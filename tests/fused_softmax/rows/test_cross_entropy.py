@@ -52,9 +52,16 @@ def test_every_option(poisoned, reduction, smoothing, weighted):
 @on_both
 @pytest.mark.parametrize(
     ("shape", "dtype", "smoothing"),
-    [((9, 1000), torch.bfloat16, 0), ((3, 128_256), torch.float32, 0.1), ((3, 100, 40), torch.float32, 0.1)],
+    [
+        ((9, 1000), torch.bfloat16, 0),
+        ((3, 128_256), torch.float32, 0.1),
+        ((3, 100, 40), torch.float32, 0.1),
+        ((300, 3), torch.float32, 0.1),
+        ((300, 8), torch.float32, 0),
+        ((200, 4500), torch.bfloat16, 0.1),
+    ],
 )
-@usually("shape0|shape1.*cpu")
+@usually("shape0|shape1.*cpu|shape3")
 def test_every_back_end(backend, shape, dtype, smoothing):
     check(*problem(shape, dtype, backend.device, weighted=bool(smoothing)), label_smoothing=smoothing)
 

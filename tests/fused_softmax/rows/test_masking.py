@@ -24,7 +24,9 @@ def everything(backend, dtype, shape):
 
 
 @on_both
-@pytest.mark.parametrize(("log", "dim", "keys"), [(False, -1, 104), (True, -1, 101), (False, 2, 24)])
+@pytest.mark.parametrize(
+    ("log", "dim", "keys"), [(False, -1, 104), (True, -1, 101), (False, 2, 24), (False, -1, 8)]
+)
 @usually("cpu|True")
 def test_all_options_together(backend, log, dim, keys):
     shape = (2, 3, 30, keys)

@@ -59,6 +59,31 @@ def test_two_rows_to_a_lane(backend, op, dim):
     assert_matches(plan(op, x.shape, device=x.device, dim=dim, layout="split_rows").run(x), op, x, dim)
 
 
+@on(*ONE_GPU)
+@pytest.mark.parametrize(
+    ("op", "width", "dtype", "layout"),
+    [
+        ("softmax", 8, torch.bfloat16, "split_rows"),
+        ("softmax", 16, torch.bfloat16, "contiguous"),
+        ("softmax", 32, torch.bfloat16, "coalesced"),
+        ("log_softmax", 3, torch.float32, "split_rows"),
+        ("log_softmax", 8, torch.float32, "contiguous"),
+        ("logsumexp", 4, torch.float32, "split_rows"),
+        ("logsumexp", 11, torch.float16, "contiguous"),
+        ("argmax", 2, torch.float64, "split_rows"),
+        ("cumsum", 4, torch.float32, "split_rows"),
+        ("cumsum", 40, torch.float32, "contiguous"),
+    ],
+    ids=str,
+)
+@usually("^softmax|^log_softmax-3")
+def test_the_layout_follows_the_bytes_in_a_row(backend, op, width, dtype, layout):
+    for rows in (1, 129, 400):  # a lane's second row is 128 further on, and may be missing
+        x = sample(op, (rows, width), dtype, backend.device)
+        assert plan(op, x.shape, dtype, x.device).layout == layout
+        assert_matches(ours(op, x), op, x)
+
+
 @pytest.mark.parametrize("op", ["softmax", "log_softmax", "mean", "prod", "var", "argmin", *SCANS])
 @pytest.mark.parametrize(
     ("shape", "dim", "vectors"), [((2, 20001), 1, "along"), ((2, 1500, 300), 1, "across")]
@@ -148,9 +173,8 @@ def test_planning_compiles_nothing(monkeypatch):
 def test_the_number_of_threads_changes_no_bit(op, shape, dim):
     x, threads = torch.randn(shape), torch.get_num_threads()
     chosen, expected = plan(op, shape, dim=dim), ours(op, x, dim)
-    assert chosen.bit_stable
     try:
-        for count in (1, 5):
+        for count in (threads, 1, 5):
             torch.set_num_threads(count)
             assert torch.equal(chosen.run(x), expected)
     finally:

@@ -12,7 +12,6 @@ from tests.support import (
     NAN,
     ONE_GPU,
     assert_values,
-    exhaustive,
     on,
     spread_out,
     surrounded_by_nan,
@@ -82,7 +81,7 @@ def test_every_16_bit_value_is_read_and_written_exactly(backend, dtype):
 @on(*ONE_GPU)
 @pytest.mark.parametrize("layout", ["contiguous", "split_rows", "coalesced"])
 @pytest.mark.parametrize(("op", "shape"), [("softmax", (37, 100)), ("log_softmax", (3, 3001))])
-@exhaustive
+@usually("^softmax|split_rows")
 def test_a_plan_runs_the_layout_it_is_given(backend, layout, op, shape):
     x = backend.randn(*shape, dtype=torch.float32)
     plan = fused_softmax.plan(op, x.shape, x.dtype, x.device, layout=layout)
