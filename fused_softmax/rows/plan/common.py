@@ -47,14 +47,14 @@ class Tiling:
 
     def split(self, geometry: Geometry, parts: int) -> "Tiling":
         """Splits each row into about that many parts, each of whole tiles."""
-        pieces = tiles_in(geometry.cols, self.cols)
-        if pieces < 2:
+        tiles = tiles_in(geometry.cols, self.cols)
+        if tiles < 2:
             raise ValueError(
                 f"strategy 'split' needs rows longer than a tile of {self.cols}, not of {geometry.cols}: "
                 "leave strategy out"
             )
-        each = tiles_in(pieces, max(parts, 2))
-        return replace(self, strategy="split", parts=tiles_in(pieces, each), part_cols=each * self.cols)
+        each = tiles_in(tiles, max(parts, 2))
+        return replace(self, strategy="split", parts=tiles_in(tiles, each), part_cols=each * self.cols)
 
 
 def tiles_in(length: int, size: int) -> int:

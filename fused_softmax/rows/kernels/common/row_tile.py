@@ -27,7 +27,6 @@ class RowTile(Scores):
 
     start: Expr  # the first column of what is loaded
     tile_cols: Expr
-    shift_rows: Callable[..., None]  # as `Fragment` has it
     value: Value  # reads the tile's own elements
     lanes = 1  # the threads that share a row
     place: Expr = 0  # this thread's among them

@@ -15,7 +15,7 @@ from fused_softmax.runtime.tracing import Buffer, Expr
 
 def run_online_softmax(tile: RowTile, state: OnlineSoftmax) -> Buffer | None:
     """Takes whole rows into `state`. Returns the factor for the tile's exponentials, if they need one."""
-    for _ in tile.input_pass(fill=-math.inf):  # loads
+    for _ in tile.input_pass(fill=-math.inf):
         compute_scores(tile)
         state.update(tile, first=not tile.streams)
     return tile.merge(state.partial, state.merge_parts)
@@ -32,19 +32,19 @@ def softmax(tile: RowTile) -> None:
         upstream = tile.read("factor", slot) if "factor" in task.dtypes else 1
         return (totals.normaliser[slot] * upstream * kept,)
 
-    (factors,) = tile.map(factor).buffers
+    def log_probability(element: Element) -> Expr:
+        """Subtracts in two steps, because a large shift would swallow the logarithm."""
+        return T.bind(tile.value(element) - state.shift[element.slot]) - totals.log_sum[element.slot]
+
+    def probability(element: Element) -> Expr:
+        value, slot = tile.value(element), element.slot
+        return (scaled_exp(value - state.shift[slot], 1.0) if tile.streams else value) * factors[slot][0]
+
+    factors, log = tile.map(factor), task.op == "log_softmax"
     for _ in tile.output_pass():
-        if task.op == "log_softmax":  # in two steps, because a large shift would swallow the logarithm
+        if log or tile.streams:  # otherwise the tile still holds its exponentials
             compute_scores(tile)
-            tile.shift_rows(state.shift)
-            tile.shift_rows(totals.log_sum)
-        else:
-            if tile.streams:  # otherwise the tile still holds its exponentials
-                compute_scores(tile)
-                tile.shift_rows(state.shift)
-                tile.apply(lambda difference, *_: scaled_exp(difference, 1.0))
-            tile.scale_rows(factors)
-        tile.store(tile.value)
+        tile.store(log_probability if log else probability)
 
 
 def compute_scores(tile: RowTile) -> None:

@@ -39,9 +39,6 @@ class StagedTile(RowTile, CpuTile):
     def scale_rows(self, factors: Buffer) -> None:
         self.apply(lambda value, slot, _: value * factors[slot])
 
-    def shift_rows(self, amounts: Buffer) -> None:
-        self.apply(lambda value, slot, _: value - amounts[slot])
-
     def row_max(self) -> Buffer:
         return Extreme(self.accumulator, heeds_nan=False).summarise(self, self.value).buffers[0]
 

@@ -34,11 +34,9 @@ class RowFragment(RowTile, Fragment):
 
     def __init__(self, spec: CudaRows, operands: Operands) -> None:
         tile, self._vectors, thread = spec.tile, _layout_of(spec), T.get_thread_binding()
-        with_ends = (
-            replace(self._vectors, cols=tile.cols + tile.lanes, run=1) if spec.unaligned_ends else None
-        )
+        with_ends = replace(self._vectors, cols=tile.cols + tile.lanes, run=1)  # one more register
         RowTile.__init__(self, spec, operands)
-        Fragment.__init__(self, with_ends or self._vectors, self.accumulator)
+        Fragment.__init__(self, with_ends if spec.unaligned_ends else self._vectors, self.accumulator)
         self.spec, self.lanes, self.tile_cols = spec, tile.lanes, tile.cols
         self.value = lambda element: self[element.index]
         self._stride = tile.threads // tile.lanes if spec.across else 1
