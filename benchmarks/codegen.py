@@ -40,8 +40,8 @@ def kernels(arch: str) -> Iterator[tuple[str, Spec]]:
 
 def faults(spec: Spec, assembly: Assembly, gpu: Gpu) -> list[str]:
     narrow = sum(count for width, count in assembly.loads.items() if width not in ("16", "TMA"))
-    # A peeled row's unaligned ends take one narrow load in each pass, for a full tile and for the last.
-    allowed = spec.peels * (4 if spec.streams else 1) if isinstance(spec, CudaRows) else 0
+    # A row's unaligned ends take one narrow load in each pass, for a full tile and for the last.
+    allowed = spec.unaligned_ends * (4 if spec.streams else 1) if isinstance(spec, CudaRows) else 0
     found = {
         f"it spills {assembly.spilled_bytes} bytes": assembly.spilled_bytes,
         f"its main loop has {narrow} narrow loads": narrow > allowed,
