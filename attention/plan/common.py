@@ -128,25 +128,25 @@ class Planner(ABC):
         (batch, queries, heads, _), width, dtype = self.q.shape, self.dims[1], self.q.dtype
         spec = self.spec("decode")
         rows, splits, tasks = self.decode_grid(spec, splits)
-        outs = meta((splits, batch, heads, queries, width), torch.float32)
-        lses = meta(outs.shape[:-1], torch.float32)
-        views = {"outs": outs.view(-1, rows, width), "lses": lses.view(-1, rows)}
-        read, launch = self.reader(spec), self.launcher(spec, tasks, splits=splits, **views)
-        shapes: Any = (batch, 1, heads, width), (batch, heads, 1)  # with nothing to merge, out and the LSE
-        merge = None
-        if splits > 1 or queries > 1 or width > self.v.shape[3]:
-            shapes = outs.shape, lses.shape
-            merge = self.merge(self.target, outs.transpose(2, 3)[..., : self.v.shape[3]], lses, dtype)
-        new_outs, new_lses = (allocator(shape, torch.float32) for shape in shapes)
+        merges = splits > 1 or queries > 1 or width > self.v.shape[3]
+        if merges:
+            out = meta((splits, batch, heads, queries, width), torch.float32)
+            lse, written, unused = meta(out.shape[:-1], torch.float32), "outs", "out"
+            merge = self.merge(self.target, out.transpose(2, 3)[..., : self.v.shape[3]], lse, dtype)
+        else:
+            out = meta((batch, 1, heads, width), dtype)
+            lse, written, unused = meta((batch, heads, 1), torch.float32), "out", "outs"
+        views = {written: out.view(-1, rows, width), unused: meta((0, rows, width), dtype)}
+        launch = self.launcher(spec, tasks, splits=splits, lses=lse.view(-1, rows), **views)
+        read, (new_out, new_lse) = self.reader(spec), [allocator(x.shape, x.dtype) for x in (out, lse)]
 
         def run(tensors: Tensors) -> tuple[Tensor, Tensor]:
             tensors = read(tensors)
-            outs = tensors["outs"] = new_outs(tensors["q"])
-            lses = tensors["lses"] = new_lses(outs)
+            out = tensors[written] = new_out(tensors["q"])
+            lse = tensors["lses"] = new_lse(out)
+            tensors[unused] = tensors["q"] if merges else lse  # any tensor of the right dtype
             launch(tensors)
-            return (
-                merge(tensors) if merge else (outs if dtype == torch.float32 else outs.to(dtype=dtype), lses)
-            )
+            return merge(tensors) if merges else (out, lse)
 
         return run
 

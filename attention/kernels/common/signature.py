@@ -56,11 +56,15 @@ def forward_parameters(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
 
 
 def decode_parameters(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
-    """The results have an entry per (split, sequence, section of heads), in it a row per (head, query)."""
+    """The results have an entry per (split, sequence, group of heads), and in it a row per (head, query).
+
+    O goes to `outs`, to be merged, or to `out`, in its final dtype. The other one has no entries.
+    """
     declare, _, value_dim = _declarer_and_widths(spec)
     return {
         **_problem(spec),
         **declare.rows("outs", 3, "float32", value_dim),
+        **declare.rows("out", 3, spec.variant.dtype, value_dim),
         **declare.rows("lses", 2, "float32"),
         **integers("splits"),
     }
@@ -90,7 +94,7 @@ def backward_parameters(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
 
 
 def workspace_parameters() -> dict[str, Any]:
-    """Of the Hopper backward; see cuda/hopper/workspace.py."""
+    """Of the Hopper backward; see sm90/workspace.py."""
     declare = Declarer(on_cpu=False)
     return declare.rows("dq_sums", 5, "float32") | declare.rows("totals", 4, "float32")
 

@@ -1,5 +1,6 @@
 """Split-KV decode on the CPU. A few queries cannot fill a vector, so vectors run along dims and keys."""
 
+from functools import partial
 from typing import Any
 
 import tilelang.language as T
@@ -14,7 +15,7 @@ from fused_softmax.blocks import OnlineSoftmax, Span
 from fused_softmax.blocks.cpu.panels import PREFETCH_ROWS, Packer, add_weighted_rows, dot_rows
 from fused_softmax.blocks.cpu.rows import Rows
 from fused_softmax.blocks.scalars import minimum
-from fused_softmax.runtime.tracing import PrimFunc, program
+from fused_softmax.runtime.tracing import Buffer, Expr, PrimFunc, program
 
 
 def decode(spec: CpuDecode) -> PrimFunc:
@@ -45,7 +46,12 @@ def decode(spec: CpuDecode) -> PrimFunc:
             totals = tile.finish(state, out)
             for slot in out.each_slot():
                 args.lses[entry, first + slot] = totals.lse[slot]
-                for column in T.serial(out.count):
-                    args.outs[entry, first + slot, column] = out.buffer[slot, column]
+            for results in [args.outs, args.out]:
+                if results.shape[0] > 0:
+                    out.store_scaled(partial(_row, results, entry, first), out.row_values(1.0))
 
     return decode
+
+
+def _row(results: Buffer, entry: Expr, first: Expr, slot: Expr) -> Expr:
+    return T.address_of(results[entry, first + slot, 0])

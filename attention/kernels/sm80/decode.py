@@ -12,7 +12,7 @@ from attention.kernels.specs import CudaDecode
 from fused_softmax.blocks import Fragment, Tile
 from fused_softmax.blocks.online_softmax import Totals
 from fused_softmax.runtime.kernel import gpu_program
-from fused_softmax.runtime.tracing import Expr, PrimFunc
+from fused_softmax.runtime.tracing import Expr, PrimFunc, when
 
 
 def decode(spec: CudaDecode) -> PrimFunc:
@@ -28,5 +28,7 @@ def decode(spec: CudaDecode) -> PrimFunc:
 
 def store_partial(tile: QueryTile, out: Fragment, totals: Totals, entry: Expr, first: Expr) -> None:
     args = tile.scoring.args
-    out.store(Tile(args.outs, (entry, first, 0), vector=2))
+    for results in (args.outs, args.out):
+        with when(results.shape[0] > 0):
+            out.store(Tile(results, (entry, first, 0), vector=2))
     out.store_row_values(totals.lse, args.lses, (entry, first))
