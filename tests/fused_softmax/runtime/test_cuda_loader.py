@@ -91,6 +91,12 @@ def calls(arch):
     yield from torch.autograd.grad(out, tokens, tokens)
     out = attention.flash_attn_func(q.requires_grad_(), q, q, deterministic=True)
     yield from torch.autograd.grad(out, q, q)
+    from examples import hopper_attention, tiled_attention  # they import TileLang
+
+    heads = q[:1].half().transpose(1, 2)
+    yield from torch.autograd.grad(tiled_attention.tiled_attention(heads, heads, heads, True)[0], q, heads)
+    if arch == "sm_90a":
+        yield hopper_attention.hopper_attention(heads, heads, heads, True)
 
 
 def main(arch, which):
