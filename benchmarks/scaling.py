@@ -28,23 +28,23 @@ def start_up() -> tuple[float, list[str]]:
     return min(json.loads(printed) for printed in runs[1:])
 
 
-def growth(length: int, reach: int = -1, threads: int | None = None) -> tuple[float, float]:
+def growth(length: int, left: int = -1, threads: int | None = None) -> tuple[float, float]:
     """One head's causal forward and backward: seconds, and peak memory over that of its 8 tensors."""
-    work = partial(_train, length, reach, threads or torch.get_num_threads())
-    isolated(partial(_train, 64, reach, 1), 600)  # compiles
+    work = partial(_train, length, left, threads or torch.get_num_threads())
+    isolated(partial(_train, 64, left, 1), 600)  # compiles
     result = isolated(work, 600)
     if isinstance(result, Failure):
         raise RuntimeError(result.reason)
     return result
 
 
-def _train(length: int, reach: int, threads: int) -> tuple[float, float]:
+def _train(length: int, left: int, threads: int) -> tuple[float, float]:
     def step(tokens: int) -> float:
         dout, q, k, v = (
             torch.randn(1, tokens, 1, 128, dtype=torch.bfloat16, requires_grad=True) for _ in range(4)
         )
         start = time.perf_counter()
-        torch.autograd.grad(flash_attn_func(q, k, v, causal=True, window_size=(reach, 0)), (q, k, v), dout)
+        torch.autograd.grad(flash_attn_func(q, k, v, causal=True, window_size=(left, 0)), (q, k, v), dout)
         return time.perf_counter() - start
 
     torch.set_num_threads(threads)

@@ -33,22 +33,22 @@ class Variant:
     @property
     def is_plain(self) -> bool:
         """Whether nothing but the scale and the band touches a score."""
-        changes = self.scales_first or self.has_mods or self.records
+        changes = self.scales_first or self.has_mods or self.writes_per_score
         return not (changes or any(map(self.has, ("attn_mask", "key_mask", "seed", "block_lists"))))
 
     @property
-    def is_costly(self) -> bool:
+    def is_register_heavy(self) -> bool:
         """Whether the work on a score takes so many registers that a whole tile's would spill."""
-        gathers = self.captured or self.has("attn_mask") or self.has("key_mask") or self.records
+        gathers = self.captured or self.has("attn_mask") or self.has("key_mask") or self.writes_per_score
         return bool(gathers or (self.has("seed") and self.scales_first))
 
     @property
-    def needs_products(self) -> bool:
-        """Whether a score's gradient takes more than its probability, dout . v and delta."""
-        return bool(self.softcap or self.score_mod or self.has("seed") or self.records)
+    def grad_needs_scores(self) -> bool:
+        """Whether a score's gradient takes more than its probability, dP and delta."""
+        return bool(self.softcap or self.score_mod or self.has("seed") or self.writes_per_score)
 
     @property
-    def records(self) -> bool:
+    def writes_per_score(self) -> bool:
         return self.has("dmask") or self.has("probabilities")
 
     @property
@@ -106,11 +106,11 @@ class CudaDecode(CudaSpec):
 class HopperSpec(CudaSpec):
     """`threads` counts the consumers. The producer warpgroup comes on top."""
 
-    stages: int = 2  # of the tiles that pass
-    resident_stages: int = 1  # of the tile that stays. With 2, the next task's loads early
+    stages: int = 2  # of the inner loop's tiles
+    resident_stages: int = 1  # of the outer loop's tile. With 2, the next task's tile loads early
 
     @property
-    def launched(self) -> int:
+    def block_threads(self) -> int:
         return self.threads + 128
 
     @property
@@ -146,13 +146,13 @@ class HopperBackward(HopperSpec):
     program = "attention.kernels.sm90.backward:backward"
 
     @property
-    def in_strips(self) -> bool:
+    def splits_columns(self) -> bool:
         return self.keys == WGMMA_ROWS
 
     @property
     def totals(self) -> tuple[str, ...]:
         """What a step reads of each query. With an `offset`, a probability is one FMA and an exponential."""
-        return ("shift", "normaliser", "delta") if self.variant.needs_products else ("offset", "delta")
+        return ("shift", "normaliser", "delta") if self.variant.grad_needs_scores else ("offset", "delta")
 
     @property
     def tiles(self) -> dict[str, tuple[int, TileShape]]:
@@ -162,14 +162,14 @@ class HopperBackward(HopperSpec):
             "v": (1, _swizzled(self.keys, self.value_dim)),
             "q": (self.stages, _swizzled(self.queries, self.dim, strips)),
             "dout": (self.stages, _swizzled(self.queries, self.value_dim, strips)),
-            "grads": (2, scores),
-            **({"weights": (2, scores)} if self.in_strips else {}),
+            "ds": (2, scores),
+            **({"p": (2, scores)} if self.splits_columns else {}),
         }
 
     @property
     def staged_dq_bytes(self) -> int:
         """Wide heads leave no room to stage dq."""
-        return 0 if self.in_strips else 4 * self.queries * self.tiles["k"][1][1]
+        return 0 if self.splits_columns else 4 * self.queries * self.tiles["k"][1][1]
 
     @property
     def shared_bytes(self) -> int:
@@ -181,8 +181,8 @@ class HopperSchedule(Spec):
 
 
 @dataclass(frozen=True)
-class BackwardStep(Spec):
-    """Before or after `HopperBackward`, over its tiles of `queries`."""
+class WorkspaceSpec(Spec):
+    """The preprocess or the postprocess of `HopperBackward`, over its tiles of `queries`."""
 
     dtype: str
     dim: int
@@ -191,14 +191,14 @@ class BackwardStep(Spec):
 
 
 @dataclass(frozen=True)
-class HopperPreprocess(BackwardStep):
+class HopperPreprocess(WorkspaceSpec):
     program = "attention.kernels.sm90.workspace:preprocess"
 
     value_dim: int
     totals: tuple[str, ...]
 
 
-class HopperPostprocess(BackwardStep):
+class HopperPostprocess(WorkspaceSpec):
     program = "attention.kernels.sm90.workspace:postprocess"
 
 

@@ -38,7 +38,7 @@ class Sm90Planner(Sm80Planner):
         def run(tensors: Tensors) -> None:
             schedule = tensors["schedule"] = new_schedule(tensors["q"])
             if sorts:
-                sides = {"staying": tensors[f"cu_seqlens_{outer}"], "passing": tensors[f"cu_seqlens_{inner}"]}
+                sides = {"outer": tensors[f"cu_seqlens_{outer}"], "inner": tensors[f"cu_seqlens_{inner}"]}
                 sort({"schedule": schedule, **sides})
             elif tasks > sms:  # with a block for every task, nothing reads the counter
                 schedule.zero_()

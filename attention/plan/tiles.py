@@ -66,7 +66,7 @@ def candidates(program: str, variant: Variant, dims: Dims, gpu: Gpu) -> dict[str
 def _gpu_forward(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
     if gpu.has_wgmma:
         table = _HOPPER_FORWARD_PLAIN if variant.is_plain else _HOPPER_FORWARD
-        table = _HOPPER_FORWARD_COSTLY if variant.is_costly else table
+        table = _HOPPER_FORWARD_COSTLY if variant.is_register_heavy else table
         return _hopper(specs.HopperForward, table, _STAGES, variant, dims, gpu)
     table = _FORWARD_MMA_PLAIN if variant.is_plain and not variant.optional else _FORWARD_MMA
     pitch, value_pitch = map(tile_pitch, dims)
@@ -78,7 +78,7 @@ def _gpu_forward(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
 def _gpu_backward(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
     if gpu.has_wgmma:
         table = _HOPPER_BACKWARD_PLAIN if variant.is_plain else _HOPPER_BACKWARD
-        table = _HOPPER_BACKWARD_COSTLY if variant.is_costly and variant.needs_products else table
+        table = _HOPPER_BACKWARD_COSTLY if variant.is_register_heavy and variant.grad_needs_scores else table
         return _hopper(specs.HopperBackward, table, _STAGES, variant, dims, gpu)
     both = sum(map(tile_pitch, dims))  # besides: a query's totals, and two padded tiles of scores
     fitting = _fitting(_BACKWARD, dims, gpu, both + 2 * specs.TOTALS, both + 2 * specs.GPU_VECTOR, 2)

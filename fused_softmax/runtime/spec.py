@@ -26,7 +26,7 @@ class Spec:
     """
 
     program: ClassVar[str]
-    schedule: ClassVar[str] = "dynamic"  # how OpenMP deals out a CPU program's tasks
+    schedule: ClassVar[str] = "dynamic"  # how OpenMP distributes a CPU program's tasks
 
     def build(self) -> Any:
         module, function = self.program.split(":")

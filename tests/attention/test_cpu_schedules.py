@@ -53,7 +53,7 @@ def test_a_backward_that_takes_the_keys_in_chunks(backend, monkeypatch, dtype, o
 @usually("16")
 def test_64k_tokens_need_under_twice_their_tensors(threads):
     """A window saves time, and no memory."""
-    assert 0.9 < scaling.growth(65536, reach=64, threads=threads)[1] < 2
+    assert 0.9 < scaling.growth(65536, left=64, threads=threads)[1] < 2
 
 
 def test_a_warm_start_imports_no_compiler():

@@ -36,18 +36,18 @@ def check(shards, backend=None, dtype=None, group=None, layout="contiguous", **o
         )
 
 
-def stretches(*lengths):
+def chunks(*lengths):
     return [shard.tolist() for shard in torch.arange(sum(lengths)).split(lengths)]
 
 
 def results(rank, ranks):
-    even, uneven = stretches(*[110] * ranks), stretches(*[131, 7, 0, 60][:ranks])
+    even, uneven = chunks(*[110] * ranks), chunks(*[131, 7, 0, 60][:ranks])
     for shards in (even, uneven):
         for options in ({}, {"causal": True}, {"window_size": (40, 9)}, {"window_size": (0, -1)}):
             check(shards, **options)
     check(even, dtype=torch.bfloat16, causal=True)
     check(even, causal=True, softcap=3.0, softmax_scale=0.3)
-    pieces = stretches(*[45] * 2 * ranks)
+    pieces = chunks(*[45] * 2 * ranks)
     check([pieces[each] + pieces[-1 - each] for each in range(ranks)], layout="zigzag", causal=True)
     for members in ([0], [*range(1, ranks)]):
         group = dist.new_group(members)
@@ -57,7 +57,7 @@ def results(rank, ranks):
 
 def on_a_gpu(rank, ranks):
     with Backend("sm_80").active() as backend:
-        check(stretches(70, 90), backend, causal=True)
+        check(chunks(70, 90), backend, causal=True)
 
 
 def work_and_memory(rank, ranks):

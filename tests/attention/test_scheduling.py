@@ -20,11 +20,11 @@ from tests.support import Backend, usually
 HOPPER = Backend("sm_90a")
 
 
-def schedule_of(staying, passing, total, most=2**20):
-    table = torch.full((len(staying), 2), -1, dtype=torch.int32)
+def schedule_of(outer, inner, total, most=2**20):
+    table = torch.full((len(outer), 2), -1, dtype=torch.int32)
     sizes = {"total": total, "size": 128, "most": most}
     with HOPPER.active():
-        arguments = {"schedule": table, "staying": staying, "passing": passing, **sizes}
+        arguments = {"schedule": table, "outer": outer, "inner": inner, **sizes}
         launching.run(target_of(table.device), specs.HopperSchedule(), arguments)
     return table[:-1, 0].tolist(), table[:, 1].diff().tolist(), table[-1].tolist()
 

@@ -31,7 +31,7 @@ def ring_attention(
 ) -> Any:
     """`flash_attn_func` over a sequence that the ranks of `group` share. Each passes and gets its own tokens.
 
-    With the "contiguous" layout, ranks hold consecutive stretches of any lengths. With "zigzag", the sequence
+    With the "contiguous" layout, ranks hold consecutive chunks of any lengths. With "zigzag", the sequence
     is cut in 2 * ranks equal pieces, and rank r holds piece r and then the r-th from the end.
     """
     if not dist.is_initialized() or dist.get_rank(group) < 0:
@@ -82,12 +82,12 @@ class _Ring:
     sharding: Sharding
     group: Any
 
-    def turns(self, k: Tensor, v: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+    def steps(self, k: Tensor, v: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Each rank's keys and values in turn, from our own on."""
         rank, ranks = dist.get_rank(self.group), len(self.sharding)
-        for turn in range(ranks):
-            owner = (rank - turn) % ranks
-            exchange = self.pass_on(owner, k, v) if turn + 1 < ranks else None
+        for step in range(ranks):
+            owner = (rank - step) % ranks
+            exchange = self.pass_on(owner, k, v) if step + 1 < ranks else None
             yield owner, k, v
             k, v = exchange.wait() if exchange else (k, v)
 
@@ -120,8 +120,8 @@ class _RingAttention(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: _Ring) -> tuple[Tensor, Tensor]:
         out = q.new_zeros((*q.shape[:3], v.shape[3]), dtype=torch.float32)
         lse = out.new_full((len(q), q.shape[2], q.shape[1]), -torch.inf)
-        for owner, *passing in ring.turns(k, v):
-            for queries, _, problem in ring.problems(owner, q, *passing):
+        for owner, *kv in ring.steps(k, v):
+            for queries, _, problem in ring.problems(owner, q, *kv):
                 so_far = queries.of(out), queries.of(lse, 2)
                 outs, lses = map(torch.stack, zip(so_far, ops.attention(**problem), strict=False))
                 for total, merged in zip(so_far, ops.merge(outs=outs, lses=lses), strict=True):
@@ -133,15 +133,15 @@ class _RingAttention(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
-        """A shard's gradients follow it round the ring, a turn behind, and so arrive back at its owner."""
+        """A shard's gradients follow it round the ring, a step behind, and so arrive back at its owner."""
         (q, k, v, out, lse), ring = ctx.saved_tensors, ctx.ring
         shift = lse.nan_to_num(torch.nan, neginf=0) / shift_scale(ring.options)
         per_query = dict(dlse=dlse, lse=lse, shift=shift, normaliser=(lse != -torch.inf).float())
         dq = torch.zeros_like(q, dtype=torch.float32)
         exchange: Exchange | None = None
-        for owner, *passing in ring.turns(k, v):
-            sums = [x.new_zeros(x.shape, dtype=torch.float32) for x in passing]
-            for queries, keys, problem in ring.problems(owner, q, *passing):
+        for owner, *kv in ring.steps(k, v):
+            sums = [x.new_zeros(x.shape, dtype=torch.float32) for x in kv]
+            for queries, keys, problem in ring.problems(owner, q, *kv):
                 own = {name: queries.of(x, 2).contiguous() for name, x in per_query.items()}
                 own |= dict(out=queries.of(out), dout=queries.of(dout))
                 grads = ops.attention_backward(**problem, **own, record="", has_all_keys=False)

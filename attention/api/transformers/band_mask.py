@@ -24,10 +24,10 @@ class BandMask(Tensor):
     It is then additive, like `eager`'s, because that is what a model with its own attention code expects.
     """
 
-    reach: Band
+    band: Band
     padding: Tensor | None  # (batch, 1, 1, keys), True for tokens
     lengths: Tensor | None  # int32 (batch,): how much of a static cache is in use
-    edges: Tensor | None  # int32: the offsets of packed sequences in the flattened batch
+    cu_seqlens: Tensor | None  # int32: the offsets of packed sequences in the flattened batch
 
     @staticmethod
     def __new__(cls: Any, shape: Any, dtype: torch.dtype, device: torch.device, *_: Any, **__: Any) -> Any:
@@ -38,29 +38,29 @@ class BandMask(Tensor):
         shape: Any,
         dtype: torch.dtype,
         device: torch.device,
-        reach: Band,
+        band: Band,
         padding: Tensor | None = None,
         lengths: Tensor | None = None,
-        edges: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
     ) -> None:
-        self.reach, self.padding, self.lengths, self.edges = reach, padding, lengths, edges
+        self.band, self.padding, self.lengths, self.cu_seqlens = band, padding, lengths, cu_seqlens
 
     def dense(self) -> Tensor:
         batch, _, queries, keys = self.shape
         length = keys if self.lengths is None else self.lengths.view(-1, 1, 1, 1)
-        keeps = in_band(ahead_of_diagonal(queries, keys, length, self.device), *self.reach)
+        keeps = in_band(ahead_of_diagonal(queries, keys, length, self.device), *self.band)
         keeps = keeps & (torch.arange(keys, device=self.device) < length)
         if self.padding is not None:
             keeps = keeps & self.padding
-        if self.edges is not None:
+        if self.cu_seqlens is not None:
             tokens = torch.arange(batch * keys, device=self.device).view(batch, 1, 1, keys)
-            sequences = torch.bucketize(tokens, self.edges, right=True)
+            sequences = torch.bucketize(tokens, self.cu_seqlens, right=True)
             keeps = keeps & (sequences == sequences.mT)
         zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
         return zeros.masked_fill_(~keeps, torch.finfo(self.dtype).min)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"BandMask({tuple(self.shape)}, {self.reach})"
+        return f"BandMask({tuple(self.shape)}, {self.band})"
 
     __torch_function__ = no_torch_function  # type: ignore[assignment]
 
@@ -69,7 +69,7 @@ class BandMask(Tensor):
         if func is torch.ops.aten.detach.default:  # checkpointing asks for this
             mask = args[0]
             return cls(
-                mask.shape, mask.dtype, mask.device, mask.reach, mask.padding, mask.lengths, mask.edges
+                mask.shape, mask.dtype, mask.device, mask.band, mask.padding, mask.lengths, mask.cu_seqlens
             )
         if func._schema.is_mutable and isinstance(args[0], cls):
             raise NotImplementedError(f"this model changes its mask in place, with {func}: use 'sdpa' for it")
@@ -78,12 +78,12 @@ class BandMask(Tensor):
 
     # torch.compile needs these two. On a GPU, generation with a static cache compiles the model.
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        names = [name for name in ("padding", "lengths", "edges") if getattr(self, name) is not None]
-        return names, (self.dtype, self.device, self.reach)
+        names = [name for name in ("padding", "lengths", "cu_seqlens") if getattr(self, name) is not None]
+        return names, (self.dtype, self.device, self.band)
 
     @staticmethod
     def __tensor_unflatten__(
         tensors: dict[str, Tensor], context: Any, shape: Any, strides: Any
     ) -> "BandMask":
-        dtype, device, reach = context
-        return BandMask(shape, dtype, device, reach, **tensors)
+        dtype, device, band = context
+        return BandMask(shape, dtype, device, band, **tensors)

@@ -74,10 +74,10 @@ def _masks(
         is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         return checks.check_window([window - 1 if window else -1] * 2, is_causal and queries > 1), packed
     if isinstance(mask, BandMask) and mask.shape == (batch, 1, queries, keys):
-        if mask.edges is None:
-            return mask.reach, {**packed, "key_mask": mask.padding, "cache_seqlens": mask.lengths}
+        if mask.cu_seqlens is None:
+            return mask.band, {**packed, "key_mask": mask.padding, "cache_seqlens": mask.lengths}
         if bias is None:
-            return mask.reach, dict.fromkeys(packed, mask.edges)
+            return mask.band, dict.fromkeys(packed, mask.cu_seqlens)
 
     mask = mask.dense() if isinstance(mask, BandMask) else mask
     checks.check_companion("attention_mask", mask, q, (torch.bool, *checks.DTYPES))

@@ -31,7 +31,7 @@ def make_mask(
     shape, device = (batch_size, 1, q_length, kv_length), torch.empty(0, device=device).device
     band, sequences = _recognise(mask_function, local_size, device)
     if band is not None and sequences is not None:
-        return BandMask(shape, dtype, device, band, edges=_cu_seqlens(sequences))
+        return BandMask(shape, dtype, device, band, cu_seqlens=_cu_seqlens(sequences))
     in_use, lengths = q_offset + q_length - kv_offset, None  # the keys up to the last query
     if band is None or (isinstance(in_use, Tensor) and 0 < band.right < UNBOUNDED):
         options |= {"allow_is_bidirectional_skip": False, "local_size": local_size, "device": device}

@@ -5,7 +5,7 @@ from typing import Any
 
 import tilelang.language as T
 
-from attention.kernels.common.sequences import Cache, Index, bounded
+from attention.kernels.common.sequences import Cache, Index, clamp_index
 from attention.kernels.specs import AppendSpec
 from fused_softmax.blocks.scalars import all_of, minimum, quotient, remainder, tiles_in
 from fused_softmax.runtime.storage import narrowed, widened
@@ -40,7 +40,7 @@ class Appender:
         batch, token = quotient(task, args.tokens), remainder(task, args.tokens)
         slot = args.cache_batch_idx[batch] if variant.has("cache_batch_idx") else batch
         length = args.cache_seqlens[batch]
-        position = bounded(length, cache.capacity) + token
+        position = clamp_index(length, cache.capacity) + token
         if all_of(
             token < args.new_k.shape[1], slot >= 0, slot < cache.slots, length >= 0, position < cache.capacity
         ):

@@ -10,7 +10,7 @@ from fused_softmax.runtime.tracing import Expr, settled
 _GOLDEN_RATIO = 0x9E3779B9  # spreads consecutive counters over all 32 bits
 
 
-def survives(args: Any, batch: Expr, head: Expr, query: Expr, key: Expr) -> Expr:
+def dropout_keeps(args: Any, batch: Expr, head: Expr, query: Expr, key: Expr) -> Expr:
     """Whether dropout keeps a probability. Only the last hash depends on the key, so the rest is hoisted."""
     golden = T.uint32(_GOLDEN_RATIO)
     sequence = _mix(_mix(_word(args.seed[0]) + _word(batch)) + _word(head))

@@ -40,7 +40,7 @@ def recompute(scoring: Scoring, at: ScoreIndex, product: Expr, totals: QueryTota
     difference = T.Select(in_band, score - totals.shift, MINUS_INFINITY)
     # A huge score may round differently than it did in the forward pass, and must not overflow.
     power = scaled_exp(T.Select(difference > 0, 0.0, difference), scoring.softmax_scale)
-    return power * totals.normaliser, T.Select(scoring.survives(at), scoring.dropout_scale, 0.0)
+    return power * totals.normaliser, T.Select(scoring.dropout_keeps(at), scoring.dropout_scale, 0.0)
 
 
 @T.macro
@@ -110,7 +110,7 @@ class Worker:
             batch, head = batch + quotient(number, self._heads), head + remainder(number, self._heads)
         return Scoring.of(self.args, self.variant, settled(batch)), settled(head)
 
-    def turns(self, length: Expr, size: int) -> Expr:
+    def tile_count(self, length: Expr, size: int) -> Expr:
         return quotient(tiles_in(length, size) + self.args.splits - 1 - self.split, self.args.splits)
 
     def tile(self, iteration: Expr, length: Expr, size: int) -> Span:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import tilelang.language as T
 
-from attention.kernels.common.sequences import bounded
+from attention.kernels.common.sequences import clamp_index
 from fused_softmax.blocks.scalars import minimum, quotient, remainder
 from fused_softmax.runtime.tracing import Buffer, Expr, settled
 
@@ -18,17 +18,17 @@ def l2_swizzled(task: Expr, heads: Expr, tiles: Expr, swizzle: Expr) -> tuple[Ex
 
 def first_tile(cu_seqlens: Buffer, total: Expr, batch: Expr, size: int) -> Expr:
     """The number of a packed sequence's first tile. It needs no max_seqlen, but may leave a gap of one."""
-    return quotient(bounded(cu_seqlens[batch], total), size) + batch
+    return quotient(clamp_index(cu_seqlens[batch], total), size) + batch
 
 
 def sequence_with_tile(cu_seqlens: Buffer, total: Expr, number: Expr, size: int) -> Expr:
-    return last_up_to(
+    return binary_search(
         number, lambda batch: first_tile(cu_seqlens, total, batch, size), cu_seqlens.shape[0] - 1
     )
 
 
 @T.macro
-def last_up_to(bound: Expr, value: Callable[[Expr], Expr], count: Expr) -> Expr:
+def binary_search(bound: Expr, value: Callable[[Expr], Expr], count: Expr) -> Expr:
     """Binary search: the last index below `count` whose non-decreasing `value` is at most `bound`, or 0."""
     low, high = T.alloc_var("int32", init=0), T.alloc_var("int32", init=count)
     while low + 1 < high:

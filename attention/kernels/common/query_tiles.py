@@ -43,20 +43,22 @@ class QueryTile:
     def score(self, products: Scores, keys: Span, step: Expr) -> None:
         """Turns Q K^T into S, in place. The causal or window mask is applied only to tiles that it cuts."""
         scoring = self.scoring
-        if scoring.changes_products:
+        if scoring.modifies_scores:
             products.apply(lambda product, i, j: scoring.score(product, self._score_index(i, keys.start + j)))
-        if scoring.asks_mask_mod(self.block_list, step):
+        if scoring.needs_mask_mod(self.block_list, step):
             products.apply(
-                lambda score, i, j: scoring.through_mask_mod(score, self._score_index(i, keys.start + j))
+                lambda score, i, j: scoring.apply_mask_mod(score, self._score_index(i, keys.start + j))
             )
         with when(T.Not(scoring.mask.keeps_all(self.positions, keys))):
             products.keep_spans(self._visible_keys, keys.start)
 
-    def drop_out(self, weights: Scores, keys: Span) -> None:
+    def apply_dropout(self, weights: Scores, keys: Span) -> None:
         if self.scoring.variant.has("seed"):
-            survives = self.scoring.survives
+            dropout_keeps = self.scoring.dropout_keeps
             weights.apply(
-                lambda weight, i, j: T.Select(survives(self._score_index(i, keys.start + j)), weight, 0.0)
+                lambda weight, i, j: T.Select(
+                    dropout_keeps(self._score_index(i, keys.start + j)), weight, 0.0
+                )
             )
 
     @T.inline
@@ -80,7 +82,7 @@ class QueryTile:
         return totals
 
     @T.inline
-    def store_totals(self, tile: Scores, state: OnlineSoftmax, totals: Totals) -> None:
+    def store_lse(self, tile: Scores, state: OnlineSoftmax, totals: Totals) -> None:
         """Stores each query's LSE, and for the backward pass its shift and normaliser."""
         args = self.scoring.args
         for slot in tile.each_slot():

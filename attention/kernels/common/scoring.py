@@ -7,7 +7,7 @@ from typing import Any
 import tilelang.language as T
 
 from attention.kernels.common.block_sparse import BlockList
-from attention.kernels.common.dropout import survives
+from attention.kernels.common.dropout import dropout_keeps
 from attention.kernels.common.sequences import Sequence, key_sequence, query_sequence
 from attention.kernels.specs import Variant
 from attention.mods.codegen import Evaluation
@@ -69,7 +69,7 @@ class Scoring:
         return 1.0 if self.variant.scales_first else self.args.scale
 
     @property
-    def changes_products(self) -> bool:
+    def modifies_scores(self) -> bool:
         return self.variant.scales_first or self.variant.has("attn_mask") or self.variant.has("key_mask")
 
     def score(self, product: Expr, at: ScoreIndex) -> Expr:
@@ -98,10 +98,10 @@ class Scoring:
             getattr(self.args, name), self.batch, at.head, at.query if name == "attn_mask" else 0, column
         )
 
-    def asks_mask_mod(self, block_list: BlockList | None, step: Expr) -> Expr:
+    def needs_mask_mod(self, block_list: BlockList | None, step: Expr) -> Expr:
         return bool(self.variant.mask_mod) and (block_list is None or block_list.is_partial(step))
 
-    def through_mask_mod(self, value: Expr, at: ScoreIndex) -> Expr:
+    def apply_mask_mod(self, value: Expr, at: ScoreIndex) -> Expr:
         mod = self._evaluate(self.variant.mask_mod, 0.0, at)
         return self._unless_out_of_bounds(mod, T.Select(mod.result != 0, value, MINUS_INFINITY))
 
@@ -112,9 +112,11 @@ class Scoring:
             return slope * self._evaluate(self.variant.score_mod, self._capped(product), at).slope
         return slope
 
-    def survives(self, at: ScoreIndex) -> Expr:
+    def dropout_keeps(self, at: ScoreIndex) -> Expr:
         return (
-            survives(self.args, self.batch, at.head, at.query, at.key) if self.variant.has("seed") else True
+            dropout_keeps(self.args, self.batch, at.head, at.query, at.key)
+            if self.variant.has("seed")
+            else True
         )
 
     @property

@@ -76,7 +76,7 @@ class Cache:
         return cls(table.shape[0], table.shape[1] * rows, Pages(table, slots, rows))
 
 
-def bounded(untrusted: Expr, most: Expr) -> Expr:
+def clamp_index(untrusted: Expr, most: Expr) -> Expr:
     """Clamps an index into a variable. Inlined, TileLang moves arithmetic inside the clamp and overflows."""
     return settled(clamp(untrusted, 0, most))
 
@@ -93,18 +93,18 @@ def key_sequence(args: Any, variant: Variant, batch: Expr) -> Sequence:
         if cache.pages is None:
             return packed_sequence(args.cu_seqlens_k, batch, cache.capacity)
         length = packed_sequence(args.cu_seqlens_k, batch, 2**31 - 1).length
-        return Sequence(batch, 0, bounded(length, cache.capacity), cache.pages)
+        return Sequence(batch, 0, clamp_index(length, cache.capacity), cache.pages)
 
     slot, start, stop = batch, 0, cache.capacity
     if variant.has("cache_batch_idx"):
-        slot = bounded(args.cache_batch_idx[batch], cache.slots - 1)
+        slot = clamp_index(args.cache_batch_idx[batch], cache.slots - 1)
     if variant.has("cache_seqlens"):
-        stop = settled(minimum(bounded(args.cache_seqlens[batch], stop) + args.appended, stop))
+        stop = settled(minimum(clamp_index(args.cache_seqlens[batch], stop) + args.appended, stop))
     if variant.has("cache_leftpad"):
-        start = bounded(args.cache_leftpad[batch], stop)
+        start = clamp_index(args.cache_leftpad[batch], stop)
     return Sequence(slot, start, stop - start, cache.pages)
 
 
 def packed_sequence(cu_seqlens: Buffer, batch: Expr, total: Expr) -> Sequence:
-    start, stop = bounded(cu_seqlens[batch], total), bounded(cu_seqlens[batch + 1], total)
+    start, stop = clamp_index(cu_seqlens[batch], total), clamp_index(cu_seqlens[batch + 1], total)
     return Sequence(0, start, settled(maximum(stop - start, 0)))

@@ -30,7 +30,7 @@ def backward(spec: CpuBackward) -> PrimFunc:
             for unit in T.serial(worker.units):
                 scoring, kv_head = worker.unit(unit)
                 for member in T.serial(worker.group):
-                    for iteration in T.serial(worker.turns(scoring.queries.length, spec.queries)):
+                    for iteration in T.serial(worker.tile_count(scoring.queries.length, spec.queries)):
                         queries = worker.tile(iteration, scoring.queries.length, spec.queries)
                         _query_tile(
                             spec, scoring, queries, (kv_head * worker.group + member, kv_head), worker.split
@@ -87,8 +87,8 @@ def _query_tile(
         multiply(pack.along_rows(k), q_t, into=panel_of(weights), prefetch=v)
         multiply(pack.along_rows(v), dout_t, into=panel_of(grads))
         origin = ScoreIndex(head, queries.start, keys.start)
-        if scoring.asks_mask_mod(block_list, step):
-            weights.apply(partial(_through_mask_mod, scoring, origin))
+        if scoring.needs_mask_mod(block_list, step):
+            weights.apply(partial(_apply_mask_mod, scoring, origin))
         if not scoring.mask.keeps_all(queries, keys):
             weights.scale_and_mask(mask=scoring.mask, origin=(queries.start, keys.start))
         staged = with_mask_tile(spec, scoring, head, queries, keys)
@@ -142,8 +142,8 @@ def _refine_delta(
         totals.delta[i] = sums[i] - totals.dlse[i]
 
 
-def _through_mask_mod(scoring: Scoring, origin: ScoreIndex, product: Expr, i: Expr, j: Expr) -> Expr:
-    return scoring.through_mask_mod(product, origin.moved(i, j))
+def _apply_mask_mod(scoring: Scoring, origin: ScoreIndex, product: Expr, i: Expr, j: Expr) -> Expr:
+    return scoring.apply_mask_mod(product, origin.moved(i, j))
 
 
 def _sums(tensor: Buffer, split: Expr, rows: RowSet, first_key: Expr) -> Panel:

@@ -39,7 +39,7 @@ def forward(spec: CpuForward) -> PrimFunc:
                 replace(tile, scoring=scoring).score(scores, keys, step)
                 state.update(scores)
                 state.rescale(out)
-                tile.drop_out(scores, keys)
+                tile.apply_dropout(scores, keys)
                 ahead = tile.key_rows(next_keys(tile.keys, step, spec.keys, tile.block_list))
                 operands = (pack.across_rows(v).t, pack.across_lines(scores, tile.count))
                 multiply(
@@ -48,6 +48,6 @@ def forward(spec: CpuForward) -> PrimFunc:
 
             totals = tile.finish(state, out)
             unpack_columns(out, into=gather(args.out, tile.rows, spec.queries))
-            tile.store_totals(out, state, totals)
+            tile.store_lse(out, state, totals)
 
     return forward

@@ -28,7 +28,7 @@ def attend(spec: CudaSpec, tile: QueryTile, stream: KeyStream) -> tuple[MmaFragm
         values = stream.values(step)
         state.update(s)
         state.rescale(out)
-        tile.drop_out(s, stream.span(step))
+        tile.apply_dropout(s, stream.span(step))
         s.copy_to(p)
         gemm(out, p, values)
     return out, state
@@ -50,6 +50,6 @@ def forward(spec: CudaForward) -> PrimFunc:
             out.store(staged)
             T.sync_threads()
             staged.store(tile.rows.of(args.out))
-            tile.store_totals(out, state, totals)
+            tile.store_lse(out, state, totals)
 
     return forward

@@ -86,8 +86,8 @@ class KeyTile:
         """Masks S. Only a tile on the band's boundary pays for the band."""
         scoring, keys = self.scoring, Span(self.keys.start, self.keys.start + self.spec.keys)
         if scoring.variant.mask_mod:
-            with when(scoring.asks_mask_mod(self._block_list, step.number)):
-                s.apply(lambda value, *at: scoring.through_mask_mod(value, step.place(keys, at)))
+            with when(scoring.needs_mask_mod(self._block_list, step.number)):
+                s.apply(lambda value, *at: scoring.apply_mask_mod(value, step.place(keys, at)))
         # Past the last query, a mod may give anything.
         mask = scoring.mask & Bounds(rows=scoring.queries.length if scoring.variant.has_mods else None)
         with when(T.Not(mask.keeps_all(step.queries, keys))):
@@ -107,7 +107,7 @@ class KeyTile:
 def each_key_tile(spec: CudaSpec, worker: Worker) -> Iterator[KeyTile]:
     with T.serial(worker.units) as unit:
         length = worker.unit(unit)[0].keys.length
-        with T.serial(worker.turns(length, spec.keys)) as number:
+        with T.serial(worker.tile_count(length, spec.keys)) as number:
             here = worker if isinstance(spec, HopperSpec) else _prevent_hoisting(worker)
             scoring, kv_head = here.unit(unit)
             yield KeyTile(spec, scoring, kv_head, worker.tile(number, length, spec.keys))

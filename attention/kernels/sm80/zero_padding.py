@@ -4,7 +4,7 @@ from typing import Any
 
 import tilelang.language as T
 
-from attention.kernels.common.sequences import bounded
+from attention.kernels.common.sequences import clamp_index
 from attention.kernels.common.signature import Declarer, integers
 from attention.kernels.specs import CudaZeroPadding
 from fused_softmax.blocks.scalars import tiles_in
@@ -24,8 +24,8 @@ def zero_padding(spec: CudaZeroPadding) -> PrimFunc:
     def zero_padding(args: Any) -> None:
         tokens, width = T.meta_var(args.words.shape)
         with T.Kernel(args.blocks, threads=THREADS) as block:
-            start = bounded(args.boundaries[0], tokens)
-            stop = bounded(args.boundaries[args.boundaries.shape[0] - 1], tokens)
+            start = clamp_index(args.boundaries[0], tokens)
+            stop = clamp_index(args.boundaries[args.boundaries.shape[0] - 1], tokens)
             for first, count in [(0, start), (stop, tokens - stop)]:
                 for step in T.serial(tiles_in(T.max(count - block, 0), args.blocks)):
                     for chunk in T.serial(tiles_in(width, THREADS)):

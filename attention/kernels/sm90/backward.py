@@ -34,7 +34,7 @@ from fused_softmax.runtime.tracing import Buffer, Expr, PrimFunc, assign, settle
 def backward(spec: HopperBackward) -> PrimFunc:
     @gpu_program(backward_parameters(spec))
     def backward(args: Any) -> None:
-        with T.Kernel(args.blocks, threads=spec.launched):
+        with T.Kernel(args.blocks, threads=spec.block_threads):
             _Backward(spec, args).start()
 
     return backward
@@ -129,7 +129,7 @@ class _Backward(Block):
         """One iteration of the main loop. Its arithmetic runs under products that were started before."""
         spec, q, dout, (k, v), (dq, dk, dv) = self.spec, self.q, self.dout, resident, results
         s, dp = (
-            Accumulator(self.roles, spec.keys, spec.queries, unroll=not spec.variant.is_costly)
+            Accumulator(self.roles, spec.keys, spec.queries, unroll=not spec.variant.is_register_heavy)
             for _ in range(2)
         )
         gradients = ScoreGradients(tile, step, self._totals_of(n), s, dp)
@@ -139,7 +139,7 @@ class _Backward(Block):
                 result, a.narrowed(b.tile.cols), b.arrived(n).narrowed(a.cols), transpose_b=True, clear=True
             )
         # dV can start early only if there are registers for P in both precisions.
-        is_early = spec.variant.is_plain and spec.queries == 64 and not spec.in_strips
+        is_early = spec.variant.is_plain and spec.queries == 64 and not spec.splits_columns
         if "offset" in spec.totals:
             wait_gemm(s, pending=1)
             gradients.recompute()
@@ -151,7 +151,7 @@ class _Backward(Block):
             wait_gemm(s, dp)
             gradients.backpropagate()
         ds, shared_ds = HalfFragment(dp, self.dtype), self._shared_ds[n & 1]
-        if spec.in_strips:
+        if spec.splits_columns:
             HalfFragment(s, self.dtype).store(self._shared_p[0][n & 1])
         elif not is_early:
             start_gemm(dv, HalfFragment(s, self.dtype), dout[n])
@@ -159,15 +159,15 @@ class _Backward(Block):
         self.roles.sync_consumers()  # one for each step is enough, since the tiles are double-buffered
 
         start_gemm(dq, shared_ds, k, transpose_a=True, clear=True)
-        if spec.in_strips:
+        if spec.splits_columns:
             start_gemm(dv, self._shared_p[0][n & 1], dout[n])
-        start_gemm(dk, shared_ds if spec.in_strips else ds, q[n])
-        wait_gemm(dq, pending=1 + spec.in_strips)
-        if not spec.in_strips:
+        start_gemm(dk, shared_ds if spec.splits_columns else ds, q[n])
+        wait_gemm(dq, pending=1 + spec.splits_columns)
+        if not spec.splits_columns:
             dout.release(n)
         add_dq()
         wait_gemm(dk, dv)
-        if spec.in_strips:
+        if spec.splits_columns:
             dout.release(n)
         q.release(n)
 

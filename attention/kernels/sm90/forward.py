@@ -28,7 +28,7 @@ Epilogue = Callable[[Accumulator, ConditionalSoftmax, Totals], None]
 def forward(spec: HopperForward) -> PrimFunc:
     @gpu_program(forward_parameters(spec))
     def forward(args: Any) -> None:
-        with T.Kernel(args.blocks, threads=spec.launched):
+        with T.Kernel(args.blocks, threads=spec.block_threads):
             _Forward(spec, args).start()
 
     return forward
@@ -37,7 +37,7 @@ def forward(spec: HopperForward) -> PrimFunc:
 def decode(spec: HopperDecode) -> PrimFunc:
     @gpu_program(decode_parameters(spec))
     def decode(args: Any) -> None:
-        with T.Kernel(args.blocks, threads=spec.launched):
+        with T.Kernel(args.blocks, threads=spec.block_threads):
             _Decode(spec, args).start()
 
     return decode
@@ -63,7 +63,7 @@ class _Forward(Block):
 
         def epilogue(out: Accumulator, state: ConditionalSoftmax, totals: Totals) -> None:
             HalfFragment(out, self.dtype).store(tile.rows.of(self.args.out))
-            tile.store_totals(out, state, totals)
+            tile.store_lse(out, state, totals)
 
         return tile, epilogue
 
@@ -90,7 +90,7 @@ class _Forward(Block):
         with PingPong(self.roles) as ping_pong, self.scheduler.each_task() as task:
             tile, epilogue = self.tile(task)
             keys = KeyTiles(tile, self.spec.keys)
-            s = Accumulator(self.roles, spec.queries, spec.keys, unroll=not spec.variant.is_costly)
+            s = Accumulator(self.roles, spec.queries, spec.keys, unroll=not spec.variant.is_register_heavy)
             out = Accumulator(self.roles, spec.queries, self.v.tile.cols)
             state = ConditionalSoftmax(s, tile.scoring.softmax_scale)
             out.zero()
@@ -117,7 +117,7 @@ class _Forward(Block):
             span = keys.span(step)
             keys.tile.score(s, span, step)
             state.update(s)
-            keys.tile.drop_out(s, span)
+            keys.tile.apply_dropout(s, span)
             # Without a branch that needs the sums, ptxas puts the softmax after the wait that it should hide.
             with when((step + 1 < keys.count) & state.depends_on_sums()):
                 k.wait(n + 1)

@@ -10,7 +10,7 @@ from typing import Any
 
 import tilelang.language as T
 
-from attention.kernels.common.ordering import l2_swizzled, last_up_to
+from attention.kernels.common.ordering import binary_search, l2_swizzled
 from attention.kernels.common.sequences import packed_sequence
 from attention.kernels.common.signature import Declarer, integers
 from attention.kernels.specs import HopperSchedule, HopperSpec
@@ -45,7 +45,7 @@ def schedule_tiles(
         return quotient(entry, heads), remainder(entry, heads), tile
 
     def packed(task: Expr) -> Task:
-        row = last_up_to(settled(quotient(task, heads)), lambda row: table[row, 1], batch)
+        row = binary_search(settled(quotient(task, heads)), lambda row: table[row, 1], batch)
         first = settled(table[row, 1])
         own = settled(table[row + 1, 1] - first)
         return table[row, 0], *l2_swizzled(task - first * heads, heads, own, args.l2_swizzle)
@@ -59,7 +59,7 @@ def schedule_tiles(
 def schedule(spec: HopperSchedule) -> PrimFunc:
     """Writes `schedule` by a bucket sort, a warp to a bucket. A sequence has up to `most` tiles of `size`."""
     declare = Declarer(on_cpu=False)
-    boundaries = declare.strided("staying passing", 1, "int32")
+    boundaries = declare.strided("outer inner", 1, "int32")
     parameters = declare.rows("schedule", 2, "int32", 2) | boundaries | integers("total size most")
 
     @gpu_program(parameters)
@@ -77,11 +77,11 @@ def _sort(args: Any, bucket: Expr) -> None:
         with T.serial(tiles_in(batch, WARP)) as chunk:
             number = settled(chunk * WARP + lane())
             safe = settled(minimum(number, batch - 1))
-            zeros = T.clz(packed_sequence(args.passing, safe, 2**31 - 1).length | 1)
+            zeros = T.clz(packed_sequence(args.inner, safe, 2**31 - 1).length | 1)
             counts = settled(
                 T.Cast("int32", (number < batch) & (zeros == bucket if writes else zeros < bucket))
             )
-            length = packed_sequence(args.staying, safe, args.total).length
+            length = packed_sequence(args.outer, safe, args.total).length
             own = settled(counts * minimum(tiles_in(length, args.size), args.most))
             rows_to_here, tiles_to_here = _running_sum(counts), _running_sum(own)
             if writes:

@@ -32,7 +32,7 @@ class ScoreGradients:
 
     def recompute(self) -> None:
         s, scoring = self._s, self._scoring
-        if scoring.changes_products:
+        if scoring.modifies_scores:
             s.apply(lambda product, *at: scoring.score(product, self._place(at)))
         self._tile.mask(s, self._step)
         self._shift_huge_scores()

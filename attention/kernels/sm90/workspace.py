@@ -13,7 +13,7 @@ from attention.kernels.common.ordering import first_tile, sequence_with_tile
 from attention.kernels.common.sequences import RowSet, Sequence, packed_sequence
 from attention.kernels.common.signature import Declarer, integers, workspace_parameters
 from attention.kernels.sm80.preprocess import out_times_dout
-from attention.kernels.specs import BackwardStep, HopperPostprocess, HopperPreprocess, tile_width
+from attention.kernels.specs import HopperPostprocess, HopperPreprocess, WorkspaceSpec, tile_width
 from fused_softmax.blocks import Fragment, FragmentLayout, Span, Tile
 from fused_softmax.blocks.lanes import WARP
 from fused_softmax.blocks.layout import MMA_ROWS
@@ -118,7 +118,7 @@ def postprocess(spec: HopperPostprocess) -> PrimFunc:
     return postprocess
 
 
-def _parameters(spec: BackwardStep) -> dict[str, Any]:
+def _parameters(spec: WorkspaceSpec) -> dict[str, Any]:
     return workspace_parameters() | Declarer(on_cpu=False).strided("cu_seqlens_q" * spec.packed, 1, "int32")
 
 
@@ -128,7 +128,7 @@ def _tiles(args: Any) -> Expr:
 
 
 def _locate(
-    spec: BackwardStep, args: Any, block: Expr, length: Expr
+    spec: WorkspaceSpec, args: Any, block: Expr, length: Expr
 ) -> tuple[tuple[Expr, ...], Expr, RowSet]:
     """A tile's index in `totals`, its first slab in `dq_sums`, and its queries."""
     _, heads, tiles, _ = args.totals.shape
