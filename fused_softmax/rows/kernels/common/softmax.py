@@ -37,14 +37,16 @@ def softmax(tile: RowTile) -> None:
         return T.bind(tile.value(element) - state.shift[element.slot]) - totals.log_sum[element.slot]
 
     def probability(element: Element) -> Expr:
-        value, slot = tile.value(element), element.slot
-        return (scaled_exp(value - state.shift[slot], 1.0) if tile.streams else value) * factors[slot][0]
+        return scaled_exp(tile.value(element) - state.shift[element.slot], 1.0) * factors[element.slot]
 
-    factors, log = tile.map(factor), task.op == "log_softmax"
+    (factors,), log = tile.map(factor).buffers, task.op == "log_softmax"
     for _ in tile.output_pass():
-        if log or tile.streams:  # otherwise the tile still holds its exponentials
+        if log or tile.streams:
             compute_scores(tile)
-        tile.store(log_probability if log else probability)
+            tile.store(log_probability if log else probability)
+        else:  # the tile still holds its exponentials
+            tile.scale_rows(factors)
+            tile.store(tile.value)
 
 
 def compute_scores(tile: RowTile) -> None:
