@@ -90,7 +90,9 @@ def test_links_lead_somewhere():
         for path, anchor in re.findall(r"\]\((?!http)([^#)]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), (page, path)
-            assert not anchor or f"#-{anchor}\n" in target.read_text().lower().replace(" ", "-"), (
+            assert not anchor or f"#-{anchor}\n" in target.read_text().lower().replace(" ", "-").replace(
+                "'", ""
+            ), (
                 page,
                 anchor,
             )

@@ -96,7 +96,7 @@ class FragmentLayout:
         return Lanes(self.lanes_per_row, self.owner(row, 0)[0])
 
     # Registers follow the tensor cores' order: along a run, then over a pair of slots, then to the
-    # next turn along the row, then to the next pair.
+    # lane's next run along the row, then to the next pair.
 
     def slot(self, register: Expr) -> Expr:
         """Which of its lane's rows a register belongs to."""
@@ -111,8 +111,8 @@ class FragmentLayout:
 
     def position(self, lane: Expr, register: Expr) -> tuple[Expr, Expr]:
         """The (row, column) that a register holds."""
-        turn = register // (self._pair * self.run) % (self.cols // self._sweep)
-        column = turn * self._sweep + lane % self.lanes_per_row * self.run + register % self.run
+        nth_run = register // (self._pair * self.run) % (self.cols // self._sweep)
+        column = nth_run * self._sweep + lane % self.lanes_per_row * self.run + register % self.run
         return self.row(lane, self.slot(register)), column
 
     def owner(self, row: Expr, column: Expr) -> tuple[Expr, Expr]:
@@ -124,8 +124,8 @@ class FragmentLayout:
 
     def register(self, slot: Expr, rank: Expr) -> Expr:
         """The register that holds a lane's element number `rank` of a row."""
-        turn = slot // self._pair * (self.cols // self._sweep) + rank // self.run
-        return (turn * self._pair + slot % self._pair) * self.run + rank % self.run
+        nth_run = slot // self._pair * (self.cols // self._sweep) + rank // self.run
+        return (nth_run * self._pair + slot % self._pair) * self.run + rank % self.run
 
     def held_before(self, lane: Expr, column: Expr) -> Expr:
         """How many elements of a row a lane holds left of `column`. It goes on counting past the edges."""

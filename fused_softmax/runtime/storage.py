@@ -4,7 +4,7 @@ import tilelang.language as T
 
 from fused_softmax.runtime.tracing import Expr
 
-_STAND_INS = {"bfloat16": "uint16", "float16": "int16", "bool": "uint8"}  # see cpu/include/storage.h
+_STAND_INS = {"bfloat16": "uint16", "float16": "int16", "bool": "uint8"}  # see blocks/cpu/include/storage.h
 
 
 def stored_as(dtype: str) -> str:

@@ -1,6 +1,5 @@
 """Describes tensors of any rank and strides by the four axes that the row kernels know."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -62,10 +61,6 @@ def geometry_of(placements: Sequence[Placement], dim: int, causal: bool) -> Geom
     by_operand = dict(zip(strides, zip(*(steps for _, steps in axes), strict=True), strict=True))
     outers, inners, rows, cols = (size for size, _ in axes)
     return Geometry(outers, inners, rows, cols, by_operand, lies_across(axes[-2]))
-
-
-def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 _Axis = tuple[int, tuple[int, ...]]  # a size, and each operand's stride
