@@ -18,8 +18,6 @@ is_autocasting = torch._C._is_any_autocast_enabled
 no_torch_function = torch._C._disabled_torch_function_impl
 without_subclass_torch_function = torch._C.DisableTorchFunctionSubclass
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-
 
 def is_observed() -> bool:
     """Whether a compiler, a tracer, a profiler, a mode or a transform must see this thread's calls."""
@@ -31,16 +29,6 @@ def is_observed() -> bool:
         or _are_functorch_transforms_active()
         or _is_tracing()
     )
-
-
-def address_of(value: Any) -> int:
-    """Where a tensor's values are, or 0 unless it is a plain tensor whose memory holds them as they are."""
-    if type(value) not in _PLAIN_TYPES or value.is_neg() or value.is_meta or value.is_nested:
-        return 0
-    try:
-        return value.data_ptr()
-    except RuntimeError:  # it is sparse, or a transform's wrapper
-        return 0
 
 
 def is_forward_ad() -> bool:

@@ -1,6 +1,7 @@
 """What fused_softmax/torch_internals.py assumes of PyTorch's private API, which any release may change."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fused_softmax import reduce, torch_internals
-from fused_softmax.torch_internals import address_of, direct_apply, is_observed
+from fused_softmax.rows.api import functional
+from fused_softmax.runtime.dispatch import is_plain, plans
+from fused_softmax.torch_internals import direct_apply, is_observed
 from tests.support import ROOT
 
 X = torch.randn(3, 4)
@@ -57,7 +60,7 @@ def test_every_observer_shows(observer):
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
 def test_the_usual_contexts_are_no_observers(context):
     with context():
-        assert not is_observed() and address_of(x := X.clone()) == x.data_ptr()
+        assert not is_observed() and is_plain(X.clone())
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -73,12 +76,15 @@ def test_the_usual_contexts_are_no_observers(context):
         torch.Tensor.tolist,
     ],
 )
-def test_only_a_plain_tensor_has_an_address(convert):
-    assert address_of(X) == address_of(torch.nn.Parameter(X)) == X.data_ptr()
-    assert address_of(convert(X)) == 0
+def test_only_a_plain_tensor_takes_a_plain_ones_plan(convert):
+    assert is_plain(X) and is_plain(torch.nn.Parameter(X)) and not is_plain(convert(X))
+    reduce(X, "max")
+    plans.update(dict.fromkeys(plans, lambda _: pytest.fail("it ran the plain tensor's plan")))
+    with mock.patch.object(functional, "check_floats", side_effect=LookupError), pytest.raises(LookupError):
+        reduce(convert(X), "max")
 
 
-def test_a_lazy_tensor_does_not_take_a_plain_ones_plan():
+def test_a_lazy_tensor_gets_its_own_values():
     highest = reduce(X, "max")
     assert torch.equal(reduce(torch._neg_view(-X), "max"), highest)
     assert not reduce(torch._efficientzerotensor(X.shape), "max").any()

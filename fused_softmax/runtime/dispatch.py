@@ -12,11 +12,12 @@ from torch import Tensor, get_num_threads
 
 from fused_softmax.runtime.spec import Tensors, check_declared
 from fused_softmax.runtime.targets import VECTOR_BYTES, cpu_stand_in, target_of
-from fused_softmax.torch_internals import address_of, direct_apply, is_autocasting, is_forward_ad, is_observed
+from fused_softmax.torch_internals import direct_apply, is_autocasting, is_forward_ad, is_observed
 
 Plan = Callable[..., Any]
 OpCall = tuple["Op", dict[str, Any]]  # an op and its arguments
 
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _MOST_PLANS = 1024
 plans: dict[Hashable, Plan] = {}
 
@@ -27,26 +28,27 @@ def call(validate: Callable[..., OpCall], tensors: dict[str, Any], *options: Any
     Validation costs more than a small kernel. So a call goes straight to its plan if it has the metadata of
     an earlier one, and neither autograd nor anything else in PyTorch needs to see it.
     """
-    key, given = None, {}
+    key, plan, given = None, None, {}
     if not (is_observed() or is_autocasting() or is_forward_ad()):
         # With the options' types, because True == 1 == 1.0.
         parts: list[Any] = [validate, options, cpu_stand_in.get(), get_num_threads(), *map(type, options)]
-        for name, x in tensors.items():
-            if x is not None:
-                if not (address := address_of(x)) or (x.requires_grad and torch.is_grad_enabled()):
-                    break
-                given[name] = x
-                parts += name, x.dtype, x.shape, x.stride(), address % VECTOR_BYTES, x.device
-        else:
-            try:
+        try:
+            for name, x in tensors.items():
+                if x is not None:
+                    if type(x) not in _PLAIN_TYPES or (x.requires_grad and torch.is_grad_enabled()):
+                        break
+                    given[name], address = x, x.data_ptr()
+                    parts += name, x.dtype, x.shape, x.stride(), x.device, x.is_neg()
+                    parts.append(address % VECTOR_BYTES if address else None)
+            else:
                 plan = plans.get(key := tuple(parts))
-            except TypeError:  # an option is a list
-                plan = None
-            if plan is not None:
-                return plan(given)
+        except (RuntimeError, TypeError):  # a tensor has no memory of its own, or an option is a list
+            key = None
+        if plan is not None:
+            return plan(given)
 
     op, arguments = validate(*options, **tensors)
-    if key is not None and _is_constant(options):
+    if key is not None and _is_constant(options) and all(map(is_plain, given.values())):
         converted = op.tensors_in(arguments)
         if converted.keys() == given.keys() and all(converted[name] is given[name] for name in given):
             return _remember(key, op.plan(converted, arguments))(given)
@@ -71,6 +73,14 @@ def plan_for(planner: Callable[..., Plan], tensors: Tensors, **scalars: Any) -> 
 
 def needs_gradient(tensors: Iterable[Tensor]) -> bool:
     return torch.is_grad_enabled() and True in [x.requires_grad for x in tensors]
+
+
+def is_plain(x: Any) -> bool:
+    """Whether it is a tensor whose memory holds its values as they are, so that a kernel can read them."""
+    try:
+        return type(x) in _PLAIN_TYPES and not (x.is_neg() or x.is_meta or x.is_nested) and x.data_ptr() != 0
+    except RuntimeError:  # it is sparse, or a transform's wrapper
+        return False
 
 
 def _remember(key: Hashable, plan: Plan) -> Plan:
@@ -122,7 +132,7 @@ class Op:
             with torch.no_grad():
                 results = self(**arguments)
             return _refusing_gradients(results, tensors, self._no_gradient)
-        if is_observed() or not all(map(address_of, tensors.values())):
+        if is_observed() or not all(map(is_plain, tensors.values())):
             return self.overload(**arguments)
         check_declared(self._kinds.keys(), arguments)
         if records:

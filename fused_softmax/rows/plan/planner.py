@@ -12,8 +12,8 @@ from fused_softmax.rows.plan import cpu, cuda
 from fused_softmax.rows.plan.common import UNFORCED, Forced, Tiling
 from fused_softmax.rows.plan.geometry import Geometry, Placement, geometry_of
 from fused_softmax.rows.specs import AXES, INPUTS, REDUCTIONS, ROW_TOTALS, Task
+from fused_softmax.runtime import launching
 from fused_softmax.runtime.dispatch import Plan, plan_for
-from fused_softmax.runtime.launching import bind
 from fused_softmax.runtime.pages import allocator, meta
 from fused_softmax.runtime.spec import Launch, Tensors, dtype_name
 from fused_softmax.runtime.targets import Cpu, Target, threads_for
@@ -69,18 +69,18 @@ class RowCall:
     def launcher(self, geometry: Geometry) -> Launch:
         tiling, threads = self.tiling(geometry)
         fixed: dict[str, Any] = self.scalars | threads | _sizes_and_strides(geometry, tiling)
-        fixed |= {
-            each.name: meta([each.extent], each.dtype) for each in self.placements
-        }  # kernels index flat
+        for each in self.placements:  # a kernel sees each tensor as flat
+            fixed[each.name] = meta([each.extent], each.dtype)
         if self.task.causal:
             fixed["diagonal"] = self.shape[-1] - self.shape[-2]
         if tiling.parts == 1:
-            return bind(self.target, tiling.kernel, **fixed)
+            return launching.load(self.target, tiling.kernel)(fixed)
 
+        workspace = fixed["workspace"] = meta([max(tiling.workspace_size(geometry), 1)], torch.float64)
         merging = fixed if self.task.writes_elements else fixed | dict.fromkeys(("copies", *threads), 1)
-        phases = [("fold", fixed)] * bool(self.task.state_size) + [("merge", merging)]
-        launches = [bind(self.target, replace(tiling.kernel, phase=phase), **own) for phase, own in phases]
-        new_workspace = allocator([max(tiling.workspace_size(geometry), 1)], torch.float64)
+        phases: Any = [("fold", fixed)] * bool(self.task.state_size) + [("merge", merging)]
+        launches = [launching.load(self.target, replace(tiling.kernel, phase=p))(own) for p, own in phases]
+        new_workspace = allocator(workspace.shape, workspace.dtype)
 
         def launch_both(tensors: Tensors) -> None:
             tensors["workspace"] = new_workspace(tensors["x"])
