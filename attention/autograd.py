@@ -6,15 +6,16 @@ import torch
 from torch import Tensor
 
 from attention import ops
-from attention.problem import TENSORS
+from attention.problem import FIELDS, TENSORS
 from fused_softmax.runtime.spec import Tensors
 
 _SAVED = (*ops.RESULTS, *TENSORS)
+_SCALARS = [name for name in (*FIELDS, "deterministic") if name not in (*TENSORS, "captured")]
 
 
 def _save_attention(ctx: Any, inputs: dict[str, Any], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*output, *[inputs.pop(name) for name in TENSORS], *inputs.pop("captured"))
-    ctx.scalars = inputs
+    ctx.save_for_backward(*output, *[inputs[name] for name in TENSORS], *inputs["captured"])
+    ctx.scalars = {name: inputs[name] for name in _SCALARS}
     ctx.mark_non_differentiable(*output[2:])
     ctx.set_materialize_grads(False)
 

@@ -1,6 +1,7 @@
 """A call with an earlier one's metadata skips validation and planning, and must give the same results."""
 
 import gc
+import itertools
 import random
 import weakref
 from unittest import mock
@@ -83,11 +84,24 @@ def test_a_repeat_neither_validates_nor_plans(backend, monkeypatch):
 
 
 @on("cpu")
-def test_training_plans_once_too(backend, monkeypatch):
+def test_training_validates_and_plans_once_too(backend, monkeypatch):
     q = backend.randn(1, 9, 2, 64).requires_grad_()
     first = torch.autograd.grad(flash_attn_func(q, q, q), q, q)
+    monkeypatch.setattr(checks, "check_heads", None)
     monkeypatch.setattr(ops, "planner_for", None)
     assert torch.equal(*first, *torch.autograd.grad(flash_attn_func(q, q, q), q, q))
+
+
+def test_a_repeat_follows_which_tensors_need_a_gradient():
+    x, bias = torch.randn(2, 3, 9)
+    for needs in itertools.product([False, True], repeat=4):  # each pattern comes twice
+        leaves = [each.clone().requires_grad_(need) for each, need in zip((x, bias), needs[2:], strict=True)]
+        with torch.set_grad_enabled(needs[1]):
+            results = softmax(leaves[0], bias=leaves[1]), (leaves[0] + leaves[1]).softmax(-1)
+        assert results[0].requires_grad == results[1].requires_grad
+        if results[1].requires_grad:
+            wanted = [each for each in leaves if each.requires_grad]
+            torch.testing.assert_close(*(torch.autograd.grad(result, wanted, x) for result in results))
 
 
 @on("cpu")
@@ -138,6 +152,7 @@ def test_no_tensor_is_kept_alive(backend):
     flash_attn_with_kvcache(q, k, v, k[:, :1].clone(), v[:, :1].clone(), cache_seqlens=3)
     flash_attn_func(q, k, v, score_mod=lambda s, b, h, i, j, table=table: s + table[j])
     flash_attn_func(q.requires_grad_(), k, v).sum().backward()
+    flash_attn_with_kvcache(q, k, v)
     softmax(k)
     alive = [weakref.ref(x) for x in (q, k, v, table)]
     del q, k, v, table

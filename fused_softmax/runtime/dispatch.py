@@ -5,10 +5,11 @@ makes it from the target, the scalar arguments, and meta tensors with the same s
 """
 
 from collections.abc import Callable, Hashable, Iterable
+from itertools import compress
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, get_num_threads
+from torch import Tensor, get_num_threads, is_grad_enabled
 
 from fused_softmax.runtime.spec import Tensors, check_declared
 from fused_softmax.runtime.targets import VECTOR_BYTES, cpu_stand_in, target_of
@@ -26,7 +27,7 @@ def call(validate: Callable[..., OpCall], tensors: dict[str, Any], *options: Any
     """Runs the op that `validate(*options, **tensors)` returns, which must depend on nothing else.
 
     Validation costs more than a small kernel. So a call goes straight to its plan if it has the metadata of
-    an earlier one, and neither autograd nor anything else in PyTorch needs to see it.
+    an earlier one, and nothing in PyTorch but autograd needs to see it.
     """
     key, plan, given = None, None, {}
     if not (is_observed() or is_autocasting() or is_forward_ad()):
@@ -35,11 +36,14 @@ def call(validate: Callable[..., OpCall], tensors: dict[str, Any], *options: Any
         try:
             for name, x in tensors.items():
                 if x is not None:
-                    if type(x) not in _PLAIN_TYPES or (x.requires_grad and torch.is_grad_enabled()):
+                    if type(x) not in _PLAIN_TYPES:
                         break
                     given[name], address = x, x.data_ptr()
                     parts += name, x.dtype, x.shape, x.stride(), x.device, x.is_neg()
-                    parts.append(address % VECTOR_BYTES if address else None)
+                    parts += (
+                        address % VECTOR_BYTES if address else None,
+                        x.requires_grad and is_grad_enabled(),
+                    )
             else:
                 plan = plans.get(key := tuple(parts))
         except (RuntimeError, TypeError):  # a tensor has no memory of its own, or an option is a list
@@ -51,7 +55,7 @@ def call(validate: Callable[..., OpCall], tensors: dict[str, Any], *options: Any
     if key is not None and _is_constant(options) and all(map(is_plain, given.values())):
         converted = op.tensors_in(arguments)
         if converted.keys() == given.keys() and all(converted[name] is given[name] for name in given):
-            return _remember(key, op.plan(converted, arguments))(given)
+            return _remember(key, op.undispatched(converted, arguments))(given)
     return op(**arguments)
 
 
@@ -72,7 +76,7 @@ def plan_for(planner: Callable[..., Plan], tensors: Tensors, **scalars: Any) -> 
 
 
 def needs_gradient(tensors: Iterable[Tensor]) -> bool:
-    return torch.is_grad_enabled() and True in [x.requires_grad for x in tensors]
+    return is_grad_enabled() and True in [x.requires_grad for x in tensors]
 
 
 def is_plain(x: Any) -> bool:
@@ -123,21 +127,28 @@ class Op:
         self._tensors = [name for name in self._kinds if name not in self._scalars + self._lists]
         self._planner, self._no_gradient = planner, no_gradient
         self.overload = _define(name, parameters, results, self._run, lambda *row: fake(**self._named(row)))
-        self._recorded = self.overload
+        self._recorded = _autograd_function(
+            name, lambda *_: None, lambda _, grad, *__: _refuse(grad, no_gradient)
+        )
 
     def __call__(self, **arguments: Any) -> Any:
         tensors = self.tensors_in(arguments)
-        records = needs_gradient(tensors.values())
-        if records and self._no_gradient:
-            with torch.no_grad():
-                results = self(**arguments)
-            return _refusing_gradients(results, tensors, self._no_gradient)
-        if is_observed() or not all(map(is_plain, tensors.values())):
+        if not is_observed() and all(map(is_plain, tensors.values())):
+            check_declared(self._kinds.keys(), arguments)
+            return self.undispatched(tensors, arguments)(tensors)
+        if not (self._no_gradient and needs_gradient(tensors.values())):
             return self.overload(**arguments)
-        check_declared(self._kinds.keys(), arguments)
-        if records:
-            return self._recorded(*[arguments[name] for name in self._kinds])
-        return self.plan(tensors, arguments)(tensors)
+        with torch.no_grad():
+            results = self.overload(**arguments)
+        return _refusing_gradients(results, tensors, self._no_gradient)
+
+    def undispatched(self, tensors: Tensors, arguments: dict[str, Any]) -> Plan:
+        """The plan, inside an autograd function if a tensor needs a gradient."""
+        plan = self._plan(tensors, arguments)
+        if not needs_gradient(tensors.values()):
+            return plan
+        others = {name: value for name, value in arguments.items() if name not in tensors}
+        return lambda tensors: self._recorded(plan, others, tuple(tensors), *tensors.values())
 
     def tensors_in(self, arguments: dict[str, Any]) -> Tensors:
         """The arguments that are tensors. Those of a list `name` become `name0`, `name1` and so on."""
@@ -146,39 +157,47 @@ class Op:
             tensors.update({f"{name}{number}": x for number, x in enumerate(arguments[name])})
         return tensors
 
-    def plan(self, tensors: Tensors, arguments: dict[str, Any]) -> Plan:
-        return plan_for(self._planner, tensors, **{name: arguments[name] for name in self._scalars})
-
     def register_autograd(self, save: Callable[..., None], gradients: Callable[..., Tensors]) -> None:
         """`save(ctx, inputs, output)` gets the inputs by name, and `gradients(ctx, *grads)` returns them so.
 
         `ctx.needed` names the inputs that need one.
         """
 
-        def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-            save(ctx, self._named(inputs), output)
-
-        def forward(ctx: Any, *inputs: Any) -> Any:
-            setup(ctx, inputs, output := self._run(*inputs))
-            return output
-
         def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
             needs = self._named(ctx.needs_input_grad)
             ctx.needed = [name for name in self._tensors if needs[name]]
-            lists = {name: [None] * len(needs[name]) for name in self._lists if needs[name] is not False}
+            lists = {name: [None] * len(needs[name]) for name in self._lists}
             return tuple(map((gradients(ctx, *grads) | lists).get, self._kinds))
 
+        def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            save(ctx, self._named(inputs), output)
+
         torch.library.register_autograd(self.overload, backward, setup_context=setup)
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        name = self.overload.name().replace("::", "_")
-        self._recorded = direct_apply(type(name, (torch.autograd.Function,), methods))
+        self._recorded = _autograd_function(self.overload.name().partition("::")[2], save, gradients)
+
+    def _plan(self, tensors: Tensors, arguments: dict[str, Any]) -> Plan:
+        return plan_for(self._planner, tensors, **{name: arguments[name] for name in self._scalars})
 
     def _named(self, values: Iterable[Any]) -> dict[str, Any]:
         return dict(zip(self._kinds, values, strict=True))
 
     def _run(self, *values: Any) -> Any:
         tensors = self.tensors_in(arguments := self._named(values))
-        return self.plan(tensors, arguments)(tensors)
+        return self._plan(tensors, arguments)(tensors)
+
+
+def _autograd_function(name: str, save: Callable[..., None], gradients: Callable[..., Tensors]) -> Plan:
+    def forward(ctx: Any, plan: Plan, others: dict[str, Any], names: tuple[str, ...], *values: Tensor) -> Any:
+        ctx.names, tensors = names, dict(zip(names, values, strict=True))
+        save(ctx, others | tensors, output := plan(tensors))  # the union is made before the plan adds to it
+        return output
+
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
+        ctx.needed = list(compress(ctx.names, ctx.needs_input_grad[3:]))
+        return None, None, None, *map(gradients(ctx, *grads).get, ctx.names)
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return direct_apply(type(f"fused_softmax_{name}", (torch.autograd.Function,), methods))
 
 
 def _define(name: str, parameters: str, results: int, real: Plan, fake: Plan) -> Any:
