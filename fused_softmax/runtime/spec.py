@@ -61,8 +61,8 @@ def check_declared(parameters: Set[str], arguments: Arguments) -> None:
 def bind_in_order(names: Sequence[str], function: Callable[..., None], arguments: Arguments) -> Launch:
     """A GPU's `Kernel`, for a host function that takes all its parameters in order, tensors as tensors."""
     check_declared(set(names), arguments)
+    places = [(index, name) for index, name in enumerate(names) if isinstance(arguments[name], torch.Tensor)]
     scalars = [None if isinstance(x := arguments[name], torch.Tensor) else x for name in names]
-    places = [(index, name) for index, name in enumerate(names) if scalars[index] is None]
     views = [(index, x.shape, x.stride()) for index, name in places if (x := arguments[name]).is_meta]
 
     def launch(tensors: Tensors) -> None:
