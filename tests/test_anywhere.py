@@ -202,7 +202,7 @@ def test_the_cpu_kernels_under_addresssanitizer(tmp_path, simd):
         "attention/test_varlen",
         "attention/test_kvcache",
     ]
-    files += ["fused_softmax/test_softmax", "fused_softmax/test_cross_entropy", "test_hostile"]
+    files += ["fused_softmax/rows/test_softmax", "fused_softmax/rows/test_cross_entropy", "test_hostile"]
     selection = [
         "-m",
         "",
