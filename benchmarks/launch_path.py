@@ -4,7 +4,6 @@ It covers our Python, PyTorch's CPU allocator and TileLang's compiled host code.
 """
 
 import argparse
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +19,7 @@ from fused_softmax.runtime.spec import Arguments, Kernel, Launch, Spec
 from fused_softmax.runtime.targets import ARCHITECTURES, Gpu, cpu_stand_in
 from fused_softmax.tools.timing import median_seconds
 
-bound = Counter[str]()  # how many kernels each call has bound
+bound: list[Spec] = []  # the kernels of the latest call
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class IdleGpu(Gpu):
                 main(*labelled)
 
             kernel.main = call
-            bound["kernels"] += 1
+            bound.append(spec)
             return kernel(arguments)
 
         return bind
@@ -74,8 +73,9 @@ def main() -> None:
     cpu_stand_in.set(IdleGpu.named(options.arch))
     calls, kernels = {name: call for name, call in small_calls().items() if options.only in name}, []
     for call in calls.values():
+        bound.clear()
         call()
-        kernels.append(bound.pop("kernels"))
+        kernels.append(len(bound))
     micros = [1e6 * each for each in median_seconds(list(calls.values()), torch.device("cpu"))]
     print(
         tabulate(

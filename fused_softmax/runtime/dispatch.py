@@ -125,7 +125,7 @@ class Op:
         self._scalars = [name for name, kind in self._kinds.items() if not kind.startswith("Tensor")]
         self._lists = [name for name, kind in self._kinds.items() if kind == "Tensor[]"]
         self._tensors = [name for name in self._kinds if name not in self._scalars + self._lists]
-        self._planner, self._no_gradient = planner, no_gradient
+        self._name, self._planner, self._no_gradient = name, planner, no_gradient
         self.overload = _define(name, parameters, results, self._run, lambda *row: fake(**self._named(row)))
         self._recorded = _autograd_function(
             name, lambda *_: None, lambda _, grad, *__: _refuse(grad, no_gradient)
@@ -173,7 +173,7 @@ class Op:
             save(ctx, self._named(inputs), output)
 
         torch.library.register_autograd(self.overload, backward, setup_context=setup)
-        self._recorded = _autograd_function(self.overload.name().partition("::")[2], save, gradients)
+        self._recorded = _autograd_function(self._name, save, gradients)
 
     def _plan(self, tensors: Tensors, arguments: dict[str, Any]) -> Plan:
         return plan_for(self._planner, tensors, **{name: arguments[name] for name in self._scalars})
