@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attention import ops
 from attention.problem import FIELDS, TENSORS
+from fused_softmax.runtime.dispatch import OpCall
 from fused_softmax.runtime.spec import Tensors
 
 _SAVED = (*ops.RESULTS, *TENSORS)
@@ -38,6 +39,13 @@ def _attention_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_:
     return grads
 
 
+def _attention_backward_call(inputs: dict[str, Any], output: tuple[Tensor, ...]) -> OpCall:
+    mask = inputs["attn_mask"]
+    record = "dmask" * (mask is not None and mask.requires_grad)
+    more = dict(dout=output[0], dlse=None, record=record, has_all_keys=True)
+    return ops.attention_backward, inputs | dict(zip(ops.RESULTS, output, strict=True)) | more
+
+
 def _save_merge(ctx: Any, inputs: Tensors, output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(inputs["outs"], inputs["lses"], *output)
 
@@ -55,5 +63,5 @@ def _weights(scores: Tensor, lse: Tensor) -> Tensor:
     return (scores - lse.masked_fill(lse == -torch.inf, torch.inf)).exp()
 
 
-ops.attention.register_autograd(_save_attention, _attention_gradients)
+ops.attention.register_autograd(_save_attention, _attention_gradients, _attention_backward_call)
 ops.merge.register_autograd(_save_merge, _merge_gradients)

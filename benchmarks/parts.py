@@ -12,7 +12,7 @@ import torch
 from benchmarks import attention_workloads, ceilings, corners, correctness, flex_workloads, row_workloads
 from benchmarks.results import Results
 from benchmarks.workload import Entry, Setting
-from fused_softmax.runtime import launching, targets
+from fused_softmax.runtime import compiling, launching, targets
 from fused_softmax.runtime.spec import Kernel, Spec, dtype_name
 from fused_softmax.tools.isolation import Failure, compile_all, isolated
 
@@ -65,7 +65,11 @@ class Run:
             specs.append(spec)
             return lambda arguments: lambda tensors: None
 
-        with self.setting.active(), mock.patch.object(launching, "load", note):
+        with (
+            self.setting.active(),
+            mock.patch.object(launching, "load", note),
+            mock.patch.object(compiling, "start"),
+        ):
             for _, ours, _ in self._steps(part):
                 with suppress(ArithmeticError):
                     ours()

@@ -1,7 +1,6 @@
-"""Assembles a kernel with ptxas, and reads its registers, spills, loads and main loop."""
+"""Compiles a kernel as for a real GPU, and reads its registers, spills, loads and main loop."""
 
 import re
-import subprocess
 import tempfile
 from collections import Counter
 from dataclasses import dataclass
@@ -9,9 +8,9 @@ from pathlib import Path
 
 from benchmarks.iterations import fast_path
 from benchmarks.listing import Listing
-from fused_softmax.emulator.context import translation
-from fused_softmax.emulator.host import HostProgram
-from fused_softmax.runtime.lowering import find_nvcc
+from fused_softmax.emulator.program import Program
+from fused_softmax.runtime.cuda import code, nvrtc
+from fused_softmax.runtime.cuda.host import HostProgram
 from fused_softmax.runtime.spec import Spec
 
 
@@ -61,17 +60,16 @@ class Assembly:
 
 
 def assemble(spec: Spec, arch: str) -> Assembly:
-    translated = translation(spec, arch)
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.ptx").write_text(translated["ptx"])
-        ptxas = str(Path(find_nvcc()).with_name("ptxas"))
-        command = [ptxas, "-v", f"-arch={arch}", "kernel.ptx", "-o", "kernel.cubin"]
-        log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
-        listing = Listing.of(Path(folder, "kernel.cubin"))
+    translated = code.translation(spec, arch)
+    compiled = nvrtc.compile_cuda(translated["source"], arch, [*translated["flags"], "--ptxas-options=-v"])
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(compiled.cubin)
+        listing = Listing.of(Path(file.name))
     loops = listing.main_loops()
-    code = fast_path(listing, loops[0]) if loops else listing.flow()
-    loop = [listing.instructions[at].opcode for at in sorted(code)]
-    return Assembly(translated["ptx"], log, *HostProgram(translated).block_needs(), listing, loop)
+    path = fast_path(listing, loops[0]) if loops else listing.flow()
+    loop = [listing.instructions[at].opcode for at in sorted(path)]
+    program = Program(HostProgram(translated), ptx := compiled.ptx.decode())
+    return Assembly(ptx, compiled.log, *program.block_needs(), listing, loop)
 
 
 def access_bytes(opcode: str) -> int:

@@ -1,4 +1,4 @@
-"""The command line: `python -m fused_softmax info`, `compile` and `tune`."""
+"""The command line: `python -m fused_softmax info`, `compile`, `clear` and `tune`."""
 
 import argparse
 import os
@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import torch
 
-from fused_softmax.runtime.cache import cache_directory, make_writable
+from fused_softmax.runtime.cache import cache_directory, entry_sizes, make_writable
 from fused_softmax.runtime.tables import TableError, table_path
-from fused_softmax.runtime.targets import ARCHITECTURES, Gpu, target_of
+from fused_softmax.runtime.targets import ARCHITECTURES, Gpu, device_arch, target_of
 from fused_softmax.tools.info import report
 from fused_softmax.tools.isolation import compile_all
 from fused_softmax.tools.precompile import usual_kernels
@@ -25,14 +25,16 @@ def info(options: argparse.Namespace) -> None:
 
 
 def precompile(options: argparse.Namespace) -> None:
-    """Compiles plain softmax, log_softmax, cross-entropy and attention, with gradients, on all cores."""
+    """Compiles softmax, log_softmax, cross-entropy and attention, with gradients, on all cores."""
     device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
         make_writable(cache_directory())
-        target = Gpu.named(device) if device in ARCHITECTURES else target_of(torch.device(device))
-        specs = usual_kernels(
-            target, getattr(torch, options.dtype), options.rows or _SHAPES, options.head_dims
+        target = (
+            Gpu.named(device_arch(device)) if device in ARCHITECTURES else target_of(torch.device(device))
         )
+        model = {name: getattr(options, name) for name in ("causal", "window", "softcap", "sinks", "paged")}
+        shapes, dtype = options.rows or _SHAPES, getattr(torch, options.dtype)
+        specs = usual_kernels(target, dtype, shapes, options.head_dims, **model)
     except OSError as error:
         raise SystemExit(f"{error}: set FUSED_SOFTMAX_CACHE to a folder that can be written") from None
     except (RuntimeError, ValueError) as error:
@@ -40,6 +42,17 @@ def precompile(options: argparse.Namespace) -> None:
     if failures := compile_all(target, specs):
         raise SystemExit("\n".join({failure.reason for failure in failures.values()}))
     print(f"{len(specs)} {options.dtype} kernels for {target} are in {cache_directory()}")
+
+
+def clear(options: argparse.Namespace) -> None:
+    """Removes the compiled kernels from the cache. Tuning tables and other files stay."""
+    sizes = entry_sizes()
+    try:
+        for path in sizes:
+            path.unlink(missing_ok=True)
+    except OSError as error:
+        raise SystemExit(f"{error}: run this as the user who owns the cache") from None
+    print(f"Removed {len(sizes)} entries, {sum(sizes.values()) / 1e6:.0f} MB, from {cache_directory()}")
 
 
 def tune(options: argparse.Namespace) -> None:
@@ -78,6 +91,7 @@ def main() -> None:
         return command
 
     add("info", info)
+    add("clear", clear)
 
     command = add("compile", precompile)
     command.add_argument(
@@ -95,6 +109,12 @@ def main() -> None:
     command.add_argument(
         "--head-dims", type=int, nargs="*", default=[64, 128], metavar="DIM", help="by default 64 and 128"
     )
+    model = command.add_argument_group("attention's options, as the model passes them")
+    model.add_argument("--causal", action="store_true", help="by default, both causal and full attention")
+    model.add_argument("--window", type=int, nargs=2, default=(-1, -1), metavar=("LEFT", "RIGHT"))
+    model.add_argument("--softcap", type=float, default=0.0, metavar="CAP")
+    model.add_argument("--sinks", action="store_true", help="a learnable_sink")
+    model.add_argument("--paged", action="store_true", help="a block_table, besides a contiguous KV cache")
 
     command = add("tune", tune)
     command.add_argument("--only", default="", metavar="TEXT", help="the cases whose name has this text")

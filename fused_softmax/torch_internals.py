@@ -31,6 +31,11 @@ def is_observed() -> bool:
     )
 
 
+def current_stream_getter() -> Callable[[int], int]:
+    """From a device's index to its current stream's handle. A `torch.cuda.Stream` takes microseconds."""
+    return torch._C._cuda_getCurrentRawStream
+
+
 def is_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 

@@ -2,15 +2,14 @@
 
 import subprocess
 from functools import partial
-from pathlib import Path
 
 import pytest
+from cuda.pathfinder import find_nvidia_binary_utility
 
 from benchmarks import flash4, main_loops
 from benchmarks.flash4 import TiledKernel
 from benchmarks.iterations import count_iterations, fast_path
 from benchmarks.listing import Listing
-from fused_softmax.runtime.lowering import find_nvcc
 from fused_softmax.tools.isolation import Failure, isolated
 from tests.support import exhaustive, python
 
@@ -123,7 +122,7 @@ def test_registers_and_stack_are_read_from_a_cubin(tmp_path):
             nanosleep.u32 %at;
         }
     """)
-    ptxas = Path(find_nvcc()).with_name("ptxas")
+    ptxas = find_nvidia_binary_utility("ptxas")
     subprocess.run([ptxas, "-arch=sm_90a", "kernel.ptx", "-o", "kernel.cubin"], cwd=tmp_path, check=True)
     found = Listing.of(tmp_path / "kernel.cubin")
     assert (found.registers, found.stack_bytes) == (232, 48)

@@ -1,21 +1,57 @@
 """Attention's calls for `python -m fused_softmax compile`."""
 
+from itertools import product
+from typing import Any
+
 import torch
 
 from attention.api.flash import flash_attn_func, flash_attn_varlen_func
 from attention.api.kvcache import flash_attn_with_kvcache
 
-_TOKENS = 64  # too many for the decode program
+_TOKENS = 256  # too many for the decode program
+_DECODED = (1, 16, 32, 64)  # the queries of a KV head, which choose the decode program's tile
 
 
-def usual_calls(dtype: torch.dtype, dim: int) -> None:
+def usual_calls(
+    dtype: torch.dtype,
+    dim: int,
+    causal: bool = False,
+    window: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    sinks: bool = False,
+    paged: bool = False,
+) -> None:
+    """Without `causal`, both kinds of call are made: a tuning table may give each its own kernel."""
     x = torch.zeros(1, _TOKENS, 1, dim, dtype=dtype, requires_grad=True)
-    edges, cache = torch.tensor([0, _TOKENS], dtype=torch.int32), torch.zeros_like(x)
-    for causal in (False, True):  # a tuning table may give each its own kernel
-        flash_attn_func(x, x, x, causal=causal).sum().backward()
+    for is_causal, window_size in product({causal, True}, {tuple(window), (-1, -1)}):
+        options: dict[str, Any] = dict(causal=is_causal, window_size=window_size, softcap=softcap)
+        options["learnable_sink"] = torch.zeros(1, dtype=dtype) if sinks else None
+        _training(x, options)
+        _inference(x.detach(), options, paged)
+
+
+def _training(x: torch.Tensor, options: dict[str, Any]) -> None:
+    flash_attn_func(x, x, x, **options).sum().backward()
+    for edges in _edges():
+        flash_attn_varlen_func(x[0], x[0], x[0], edges, edges, _TOKENS, _TOKENS, **options).sum().backward()
+
+
+def _inference(x: torch.Tensor, options: dict[str, Any], paged: bool) -> None:
+    cache, lengths = torch.zeros_like(x), torch.zeros(1, dtype=torch.int32)
+    tables = [None, lengths[None]] if paged else [None]
+    for queries in (*_DECODED, _TOKENS):
+        new = x[:, :queries]
+        flash_attn_func(new, cache, cache, **options)
+        for table, splits in product(tables, (1, 2)):
+            serving: dict[str, Any] = dict(cache_seqlens=lengths, block_table=table, num_splits=splits)
+            flash_attn_with_kvcache(new, cache, cache, new, new, **serving, **options)
+    for edges in _edges() if paged else ():
+        table = edges.new_zeros(len(edges) - 1, 1)
         flash_attn_varlen_func(
-            x[0], x[0], x[0], edges, edges, _TOKENS, _TOKENS, causal=causal
-        ).sum().backward()
-    flash_attn_func(cache[:, :1], cache, cache)
-    for new, splits in ((x, 0), (x[:, :1], 2)):
-        flash_attn_with_kvcache(new, cache, cache, new, new, cache_seqlens=0, causal=True, num_splits=splits)
+            x[0], cache, cache, edges, edges, _TOKENS, _TOKENS, block_table=table, **options
+        )
+
+
+def _edges() -> list[torch.Tensor]:
+    """Of one sequence, and of several, which a GPU may sort."""
+    return [torch.arange(0, _TOKENS + 1, step, dtype=torch.int32) for step in (_TOKENS, _TOKENS // 2)]

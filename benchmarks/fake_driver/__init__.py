@@ -1,31 +1,30 @@
-"""A stand-in for the CUDA driver, on which TileLang's compiled host code runs without a GPU."""
+"""A stand-in for the CUDA driver, on which the path of CUDA tensors runs without a GPU."""
 
 import ctypes
-from ctypes import c_char_p, c_int, c_void_p
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from ctypes import c_void_p
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-import torch
-
+from fused_softmax.runtime.cuda import driver, loader, nvrtc
 from fused_softmax.runtime.cxx import build_library
 
 
-def install(**callbacks: Any) -> None:
-    """Call it before TileLang is imported. The callbacks are `on_launch` and `on_tensor_map`."""
-    library = build_library('#include "driver.h"', Path(__file__).parent, [])
-    ctypes.CDLL(library._name, ctypes.RTLD_GLOBAL)
-    for name, callback in callbacks.items():
+@contextmanager
+def installed(
+    on_launch: Any = None, on_tensor_map: Any = None, stream_of: Callable[[int], int] = abs
+) -> Iterator[None]:
+    """A CPU tensor is on its device -1."""
+    library = build_library('#include "driver.h"', Path(__file__).parent, [f"-I{nvrtc.headers('cudart')}"])
+    for name, callback in dict(on_launch=on_launch, on_tensor_map=on_tensor_map).items():
         c_void_p.in_dll(library, name).value = ctypes.cast(callback, c_void_p).value
-
-
-def labelled_as_cuda(value: Any) -> Any:
-    """A CPU tensor as an argument that the host code takes for a CUDA tensor."""
-    import tvm_ffi
-
-    if not isinstance(value, torch.Tensor):
-        return value
-    capsule = torch.utils.dlpack.to_dlpack(value)
-    get_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)
-    address = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-    c_int.from_address(address + 8).value = 2  # DLTensor.device.device_type
-    return tvm_ffi.from_dlpack(capsule)
+    with (
+        mock.patch.object(driver, "library", lambda: library),
+        mock.patch.object(loader, "current_stream_getter", lambda: stream_of),
+    ):
+        try:
+            yield
+        finally:
+            driver.primary_context.cache_clear()

@@ -14,7 +14,7 @@ import tilelang.language as T
 from tvm import tirx
 
 from fused_softmax.blocks.states import State, States, choose
-from fused_softmax.runtime.tracing import Expr
+from fused_softmax.runtime.tracing import Expr, settled
 
 
 @dataclass(frozen=True)
@@ -142,8 +142,8 @@ class Position(Reducer):
         return (*self.extreme.identity, tirx.const(math.inf, "float64"))
 
     def combine(self, a: State, b: State) -> State:
-        (best,) = map(T.bind, self.extreme.combine(a[:1], b[:1]))
-        first, second = (T.Select(_is(value, best), at, self.identity[1]) for value, at in (a, b))
+        (best,) = map(settled, self.extreme.combine(a[:1], b[:1]))
+        first, second = (settled(T.Select(_is(value, best), at, self.identity[1])) for value, at in (a, b))
         return best, T.Select(first < second, first, second)
 
     def summarise(self, tile: Foldable, value: Value) -> States:

@@ -4,8 +4,8 @@ import math
 import struct
 
 from fused_softmax.emulator.errors import EmulationError
-from fused_softmax.emulator.machine import Geometry
 from fused_softmax.emulator.ptx import PtxKernel
+from fused_softmax.runtime.cuda.host import Geometry, TensorMap
 from fused_softmax.runtime.targets import Gpu
 
 _ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4)  # by CUtensorMapDataType
@@ -31,10 +31,10 @@ def check_launch(gpu: Gpu, kernel: PtxKernel, geometry: Geometry) -> None:
     )
 
 
-def encode_tensor_map(dtype: int, rank: int, base: int, *rest: int) -> bytes:
-    """Emulates cuTensorMapEncodeTiled, with the arguments of TileLang's wrapper. Strides are in bytes."""
-    extents, strides, box, steps = (rest[i * rank : (i + 1) * rank] for i in range(4))
-    interleave, swizzle, _l2_promotion, nan_fill = rest[4 * rank :]
+def encode_tensor_map(described: TensorMap, base: int) -> bytes:
+    """Emulates cuTensorMapEncodeTiled."""
+    dtype, _, extents, strides, box, steps, (interleave, swizzle, _, nan_fill) = described
+    rank = len(extents)
     element, line = _ELEMENT_BYTES[dtype], _SWIZZLE_BYTES[swizzle]
     inner = box[0] * element
     _require(

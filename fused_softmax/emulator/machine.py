@@ -14,6 +14,7 @@ from fused_softmax.emulator.banks import counted_conflicts
 from fused_softmax.emulator.errors import EmulationError
 from fused_softmax.emulator.ptx import PtxKernel
 from fused_softmax.emulator.registers import fragments, fragments_of, registers_at_launch
+from fused_softmax.runtime.cuda.host import Geometry
 from fused_softmax.runtime.cxx import build_library
 
 ORDERS = ("forward", "reverse", "random")  # enum Order in native/scheduler.h
@@ -32,15 +33,6 @@ class Schedule:
         if self.order == "random":
             return random.Random(self.seed).sample(range(count), count)
         return range(count)[:: -1 if self.order == "reverse" else 1]
-
-
-@dataclass(frozen=True)
-class Geometry:
-    grid: tuple[int, ...]
-    block: tuple[int, ...]
-    dynamic_shared_bytes: int
-    cluster: int = 1  # blocks, along x
-    programmatic: bool = False  # programmatic stream serialisation: it may overlap the previous kernel
 
 
 class _Instruction(ctypes.Structure):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fused_softmax.rows import ops
-from fused_softmax.runtime.dispatch import refuse
+from fused_softmax.runtime.dispatch import OpCall, refuse
 from fused_softmax.runtime.spec import Tensors
 
 
@@ -21,10 +21,18 @@ def _per_row(x: Tensor, op: str, dim: int, correction: float = 1) -> Tensor:
     return ops.reduce(x=x, op=op, dim=dim, dtype=x.dtype, keepdim=True, correction=correction)
 
 
+def _softmax_kind(inputs: dict[str, Any]) -> str:
+    masked = inputs["causal"] or inputs["mask"] is not None or inputs["bias"] is not None
+    return "masked_log_softmax" if masked and inputs["op"] == "log_softmax" else inputs["op"]
+
+
+def _softmax_backward_call(inputs: dict[str, Any], output: Tensor) -> OpCall:
+    op, dtype = f"{_softmax_kind(inputs)}_backward", inputs["x"].dtype
+    return ops.softmax_backward, inputs | dict(x=output, grad=output, op=op, dtype=dtype)
+
+
 def _save_softmax(ctx: Any, inputs: dict[str, Any], output: Tensor) -> None:
-    op, bias = inputs["op"], inputs["bias"]
-    masked = inputs["causal"] or inputs["mask"] is not None or bias is not None
-    ctx.op = "masked_log_softmax" if masked and op == "log_softmax" else op
+    ctx.op, bias = _softmax_kind(inputs), inputs["bias"]
     ctx.dim, ctx.scale, ctx.dtype = inputs["dim"], inputs["scale"], inputs["x"].dtype
     ctx.bias = None if bias is None else (bias.shape, bias.dtype)
     ctx.save_for_backward(output)
@@ -110,6 +118,13 @@ def _save_loss(ctx: Any, inputs: dict[str, Any], output: tuple[Tensor, ...]) -> 
     ctx.set_materialize_grads(False)
 
 
+def _loss_backward_call(inputs: dict[str, Any], output: tuple[Tensor, ...]) -> OpCall:
+    loss, totals, sums = output
+    factor = sums.new_empty(()) if inputs["reduction"] == "mean" else loss
+    more = dict(op="cross_entropy_backward", dtype=inputs["x"].dtype, factor=factor, totals=totals)
+    return ops.cross_entropy_backward, inputs | more
+
+
 def _loss_gradients(ctx: Any, grad: Tensor | None, *_: Any) -> Tensors:
     totals, sums, x, target, weight = ctx.saved_tensors
     if grad is None:
@@ -121,7 +136,7 @@ def _loss_gradients(ctx: Any, grad: Tensor | None, *_: Any) -> Tensors:
     }
 
 
-ops.softmax.register_autograd(_save_softmax, _softmax_gradients)
+ops.softmax.register_autograd(_save_softmax, _softmax_gradients, _softmax_backward_call)
 ops.reduce.register_autograd(_save_reduction, _reduction_gradients)
 ops.scan.register_autograd(_save_scan, _scan_gradients)
-ops.cross_entropy.register_autograd(_save_loss, _loss_gradients)
+ops.cross_entropy.register_autograd(_save_loss, _loss_gradients, _loss_backward_call)

@@ -79,6 +79,10 @@ class RowKernel(Spec):
     streams: bool  # a row may be wider than a tile
     phase: Literal["whole", "fold", "merge"]  # split rows take two launches: fold, then merge
 
+    @property
+    def title(self) -> str:
+        return self.task.op
+
 
 @dataclass(frozen=True)
 class CpuRows(RowKernel):

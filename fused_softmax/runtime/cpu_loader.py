@@ -7,7 +7,7 @@ from typing import Any
 
 from fused_softmax.runtime.cache import cached_json, digest
 from fused_softmax.runtime.cxx import build_library
-from fused_softmax.runtime.spec import Arguments, Launch, Spec, Tensors, check_declared
+from fused_softmax.runtime.spec import Arguments, Launch, Spec, Tensors, check_declared, import_with_tilelang
 
 INCLUDE = Path(__file__).parents[1] / "blocks" / "cpu" / "include"
 FLAGS = (
@@ -44,6 +44,4 @@ class CpuKernel:
 
 
 def _generate(spec: Spec) -> dict[str, Any]:
-    from fused_softmax.runtime.cpu_source import generate
-
-    return generate(spec.build(), spec.schedule)
+    return import_with_tilelang("fused_softmax.runtime.cpu_source").generate(spec.build(), spec.schedule)

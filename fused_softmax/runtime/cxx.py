@@ -6,10 +6,11 @@ import platform
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from fused_softmax.runtime.cache import cached_file, digest, digest_files
+from fused_softmax.runtime.cache import cached_entry, digest, digest_files
 
 
 def find_compiler() -> str:
@@ -20,26 +21,25 @@ def find_compiler() -> str:
     )
 
 
-def cached_library(key: str, link: Callable[[Path], object]) -> Path:
-    """The compiler's version is no part of the name, so that a full cache serves a machine that has none."""
-
+def build_library(source: str, include: Path, flags: Sequence[str]) -> ctypes.CDLL:
     def build() -> bytes:
         with tempfile.TemporaryDirectory() as folder:
-            link(library := Path(folder, "kernel.so"))
+            command = [find_compiler(), "-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", *flags]
+            command += [f"-I{include}", "-xc++", "-", "-o", str(library := Path(folder, "kernel.so"))]
+            done = subprocess.run(command, input=source, text=True, capture_output=True)
+            if done.returncode:
+                raise RuntimeError(f"{command[0]} failed; it must support C++17 and OpenMP:\n{done.stderr}")
             return library.read_bytes()
 
-    return cached_file(f"{digest(key, _compiler_name(), platform.machine(), platform.libc_ver())}.so", build)
-
-
-def build_library(source: str, include: Path, flags: Sequence[str]) -> ctypes.CDLL:
-    def link(output: Path) -> None:
-        command = [find_compiler(), "-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", *flags]
-        command += [f"-I{include}", "-xc++", "-", "-o", str(output)]
-        done = subprocess.run(command, input=source, text=True, capture_output=True)
-        if done.returncode:
-            raise RuntimeError(f"{command[0]} failed; it must support C++17 and OpenMP:\n{done.stderr}")
-
-    return ctypes.CDLL(str(cached_library(digest(source, digest_files(include.glob("*.h")), flags), link)))
+    # The compiler's version is no part of the name, so that a full cache serves a machine that has none.
+    machine = _compiler_name(), platform.machine(), platform.libc_ver()
+    entry = cached_entry(f"{digest(source, digest_files(include.glob('*.h')), flags, machine)}.so", build)
+    if entry.path:
+        with suppress(OSError):  # another process has just evicted it
+            return ctypes.CDLL(str(entry.path))
+    with tempfile.NamedTemporaryFile(suffix=".so") as copy:
+        Path(copy.name).write_bytes(entry.content)
+        return ctypes.CDLL(copy.name)
 
 
 def _compiler_name() -> str:

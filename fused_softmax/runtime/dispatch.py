@@ -5,12 +5,14 @@ makes it from the target, the scalar arguments, and meta tensors with the same s
 """
 
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
 from itertools import compress
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
 
+from fused_softmax.runtime.compiling import is_compiling
 from fused_softmax.runtime.spec import Tensors, check_declared
 from fused_softmax.runtime.targets import VECTOR_BYTES, cpu_stand_in, target_of
 from fused_softmax.torch_internals import direct_apply, is_autocasting, is_forward_ad, is_observed
@@ -126,6 +128,8 @@ class Op:
         self._lists = [name for name, kind in self._kinds.items() if kind == "Tensor[]"]
         self._tensors = [name for name in self._kinds if name not in self._scalars + self._lists]
         self._name, self._planner, self._no_gradient = name, planner, no_gradient
+        self._fake = fake
+        self._backward_call: Callable[..., OpCall] | None = None
         self.overload = _define(name, parameters, results, self._run, lambda *row: fake(**self._named(row)))
         self._recorded = _autograd_function(
             name, lambda *_: None, lambda _, grad, *__: _refuse(grad, no_gradient)
@@ -147,6 +151,9 @@ class Op:
         plan = self._plan(tensors, arguments)
         if not needs_gradient(tensors.values()):
             return plan
+        if self._backward_call and is_compiling():
+            with suppress(Exception):  # it is raised if there ever is a backward pass
+                self._compile_backward(self._backward_call, tensors, arguments)
         others = {name: value for name, value in arguments.items() if name not in tensors}
         return lambda tensors: self._recorded(plan, others, tuple(tensors), *tensors.values())
 
@@ -157,11 +164,18 @@ class Op:
             tensors.update({f"{name}{number}": x for number, x in enumerate(arguments[name])})
         return tensors
 
-    def register_autograd(self, save: Callable[..., None], gradients: Callable[..., Tensors]) -> None:
+    def register_autograd(
+        self,
+        save: Callable[..., None],
+        gradients: Callable[..., Tensors],
+        backward_call: Callable[..., OpCall] | None = None,
+    ) -> None:
         """`save(ctx, inputs, output)` gets the inputs by name, and `gradients(ctx, *grads)` returns them so.
 
-        `ctx.needed` names the inputs that need one.
+        `ctx.needed` names the inputs that need one. `backward_call(inputs, output)` foresees, on meta
+        tensors, the op that `gradients` will call, so that its kernels compile beside those of this op.
         """
+        self._backward_call = backward_call
 
         def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
             needs = self._named(ctx.needs_input_grad)
@@ -174,6 +188,19 @@ class Op:
 
         torch.library.register_autograd(self.overload, backward, setup_context=setup)
         self._recorded = _autograd_function(self._name, save, gradients)
+
+    def _compile_backward(
+        self, call: Callable[..., OpCall], tensors: Tensors, arguments: dict[str, Any]
+    ) -> None:
+        inputs = arguments | {
+            name: _as_meta(x).requires_grad_(x.requires_grad)
+            for name, x in tensors.items()
+            if name in arguments
+        }
+        op, arguments = call(inputs, self._fake(**inputs))
+        metas = {name: _as_meta(x) for name, x in op.tensors_in(arguments).items()}
+        target = target_of(next(iter(tensors.values())).device)
+        op._planner(target, metas, **{name: arguments[name] for name in op._scalars})
 
     def _plan(self, tensors: Tensors, arguments: dict[str, Any]) -> Plan:
         return plan_for(self._planner, tensors, **{name: arguments[name] for name in self._scalars})

@@ -1,21 +1,22 @@
 """Lowers a TileLang program to C++ or CUDA source, the same way for real and for emulated devices."""
 
-import os
-import tempfile
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import tilelang
 from tilelang import tvm
-from tilelang.contrib import nvcc
-
-from fused_softmax.runtime.cxx import find_compiler
 
 # Flushing denormals makes exp2 one instruction. Division and log stay exact, unlike under fast math.
 _CUDA_OPTIONS = {"tl.device_compile_flags": ["-ftz=true"], "tl.disable_vectorize_256": True}
 # CPU programs do their own bounds checks, and leave vectors to the SIMD header and to g++.
 _CPU_OPTIONS = {"tl.disable_safe_memory_legalize": True, "tirx.disable_vectorize": True}
+# A pass that reasons about indices is slow even where it changes nothing. These, and seven of the
+# simplifier's nine runs, take over half of the lowering, and do nothing to our kernels that a compiler won't.
+_IDLE_PASSES = {
+    *("LegalizeNegativeIndex", "ReducerPlanAndMaterialize"),  # for features that no kernel of ours uses
+    *("RenormalizeSplitPattern", "RemoveNoOp", "HoistIfThenElse"),
+}
+_SIMPLIFIED_AFTER = {"InjectAssumes", "RenormalizeSplitPattern"}  # at the start, and after vectorising
 
 
 def serialize(func: Any) -> str:
@@ -36,36 +37,13 @@ def cuda_options(func: Any) -> dict[str, Any]:
     return {**_CUDA_OPTIONS, **_own_options(func)}
 
 
-def find_nvcc() -> str:
-    with suppress(RuntimeError):
-        if os.path.exists(path := nvcc.get_nvcc_compiler()):
-            return path
-    raise RuntimeError(
-        "nvcc was not found: install this package's `nvcc` extra (pip install '.[nvcc]' in its "
-        "checkout), or put the nvcc of CUDA 13.0 on PATH"
-    )
-
-
-def toolchain() -> tuple[str, str]:
-    """The versions of TileLang and nvcc."""
-    find_nvcc()
-    return tilelang.__version__, ".".join(map(str, nvcc.get_nvcc_version()))
-
-
-def check_nvcc_can_run() -> None:
-    """It needs a C++ compiler, and hands the paths that it is given to a shell, in double quotes."""
-    paths = {"TMPDIR": tempfile.gettempdir(), "TileLang's folder": tilelang.__path__[0]}
-    for name, path in (paths | {"CXX": find_compiler(), "nvcc's path": find_nvcc()}).items():
-        if set(path) & set('$`"\\\n'):
-            raise RuntimeError(f"{name} is {path!r}, which nvcc would run as shell code: use a plainer path")
-
-
-def lower_for_cuda(func: Any, arch: str, options: Mapping[str, Any]) -> Any:
-    return _lower(func, cuda_target(arch), options)
+def lower_for_cuda(func: Any, arch: str, options: Mapping[str, Any], lean: bool = False) -> Any:
+    """`lean` is for the library's own kernels, which are known to need none of the `_IDLE_PASSES`."""
+    return _lower(func, cuda_target(arch), options, lean)
 
 
 def lower_for_cpu(func: Any) -> Any:
-    return _lower(func, tvm.target.Target("c"), {**_CPU_OPTIONS, **_own_options(func)})
+    return _lower(func, tvm.target.Target("c"), {**_CPU_OPTIONS, **_own_options(func)}, lean=True)
 
 
 def _own_options(func: Any) -> dict[str, Any]:
@@ -73,6 +51,19 @@ def _own_options(func: Any) -> dict[str, Any]:
     return {str(name): getattr(value, "value", value) for name, value in options.items()}
 
 
-def _lower(func: Any, target: Any, options: Mapping[str, Any]) -> Any:
-    with tvm.transform.PassContext(opt_level=3, config=dict(options)), target:
+def _lower(func: Any, target: Any, options: Mapping[str, Any], lean: bool) -> Any:
+    instruments = [_WithoutIdlePasses()] if lean else []
+    with tvm.transform.PassContext(opt_level=3, config=dict(options), instruments=instruments), target:
         return tilelang.lower(func, target=target, target_host="c")
+
+
+@tvm.ir.instrument.pass_instrument
+class _WithoutIdlePasses:
+    def __init__(self) -> None:
+        self.previous = ""
+
+    def should_run(self, module: Any, info: Any) -> bool:
+        previous, self.previous = self.previous, str(info.name).rpartition(".")[2]
+        if self.previous == "Simplify":
+            return previous in _SIMPLIFIED_AFTER
+        return self.previous not in _IDLE_PASSES

@@ -1,8 +1,10 @@
 """What the runtime needs to know about a kernel before it has been built."""
 
 import functools
+import gc
 import importlib
-from collections.abc import Callable, Mapping, Sequence, Set
+import threading
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,6 +18,8 @@ Tensors = dict[str, torch.Tensor]
 Launch = Callable[[Tensors], None]
 Kernel = Callable[[Arguments], Launch]  # binds a call's arguments, but for its tensors' addresses
 
+_tracing = threading.RLock()  # TileLang's tracer has global state, and its modules import each other
+
 
 @dataclass(frozen=True)
 class Spec:
@@ -28,9 +32,14 @@ class Spec:
     program: ClassVar[str]
     schedule: ClassVar[str] = "dynamic"  # how OpenMP distributes a CPU program's tasks
 
+    @property
+    def title(self) -> str:
+        return type(self).__name__
+
     def build(self) -> Any:
         module, function = self.program.split(":")
-        return getattr(importlib.import_module(module), function)(self)
+        with _tracing:
+            return getattr(import_with_tilelang(module), function)(self)
 
     def identity(self) -> str:
         """Changes whenever the program that `build` returns could."""
@@ -52,28 +61,22 @@ class Prebuilt(Spec):
         return digest(serialize(self.func), _package_digest("fused_softmax"))
 
 
+def import_with_tilelang(module: str) -> Any:
+    """Imports a module that imports TileLang, on any thread."""
+    with _tracing:
+        collects = gc.isenabled()
+        gc.disable()  # or it would scan all of PyTorch's objects, several times
+        try:
+            return importlib.import_module(module)
+        finally:
+            if collects:
+                gc.enable()
+
+
 def check_declared(parameters: Set[str], arguments: Arguments) -> None:
     if arguments.keys() != parameters:
         undeclared, missing = sorted(arguments.keys() - parameters), sorted(parameters - arguments.keys())
         raise TypeError(f"the arguments {undeclared} are not declared, and {missing} are missing")
-
-
-def bind_in_order(names: Sequence[str], function: Callable[..., None], arguments: Arguments) -> Launch:
-    """A GPU's `Kernel`, for a host function that takes all its parameters in order, tensors as tensors."""
-    check_declared(set(names), arguments)
-    places = [(index, name) for index, name in enumerate(names) if isinstance(arguments[name], torch.Tensor)]
-    scalars = [None if isinstance(x := arguments[name], torch.Tensor) else x for name in names]
-    views = [(index, x.shape, x.stride()) for index, name in places if (x := arguments[name]).is_meta]
-
-    def launch(tensors: Tensors) -> None:
-        values: list[Any] = scalars.copy()
-        for index, name in places:
-            values[index] = tensors[name]
-        for index, shape, strides in views:
-            values[index] = values[index].as_strided(shape, strides)
-        function(*values)
-
-    return launch
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 
 from fused_softmax.runtime.cpu_loader import FLAGS, CpuKernel
+from fused_softmax.runtime.cuda import loader
 from fused_softmax.runtime.spec import Kernel, Spec
 from fused_softmax.runtime.tables import Winners, winners_for
 
@@ -81,9 +82,7 @@ class Gpu:
         return replace(self, winners=frozenset({(case, candidate)}))
 
     def load(self, spec: Spec) -> Kernel:
-        from fused_softmax.runtime.cuda_loader import CudaKernel
-
-        return CudaKernel(spec, self.arch)
+        return loader.load(spec, self.arch)
 
 
 Target = Cpu | Gpu
@@ -98,6 +97,11 @@ def target_of(device: torch.device) -> Target:
     if device.type == "cuda" and torch.version.hip is None:
         return _cuda_gpu(torch.cuda.current_device() if device.index is None else device.index)
     raise ValueError(f"device {device} is not supported: move the tensors to the CPU or to an NVIDIA GPU")
+
+
+def device_arch(arch: str) -> str:
+    """What a real device of this kind compiles for. Only on Hopper do kernels use an "a" instruction."""
+    return "sm_90a" if arch in ("sm_90", "sm_90a") else arch.removesuffix("a")
 
 
 def threads_for(tasks: int) -> int:
@@ -121,14 +125,13 @@ def native_cpu() -> Cpu:
 @functools.cache
 def _cuda_gpu(index: int) -> Gpu:
     device: Any = torch.cuda.get_device_properties(index)
-    arch = f"sm_{device.major}{device.minor}"
+    arch = device_arch(f"sm_{device.major}{device.minor}")
     if device.major < 8:
         raise RuntimeError(f"{device.name} is {arch}: use an sm_80 (Ampere) or later GPU, or CPU tensors")
     # A cluster must fit one of the chip's 8 groups of processors. Above 112, some group has 16.
     cluster = (
         1 if device.major < 9 else 16 if device.major <= 10 and device.multi_processor_count > 112 else 8
     )
-    arch = "sm_90a" if arch == "sm_90" else arch
     limits = device.shared_memory_per_block_optin, cluster
     winners = winners_for(device.name)
     return Gpu(arch, *limits, device.name, winners, device.multi_processor_count, _asks_for_portable())

@@ -9,9 +9,9 @@ from importlib import metadata
 
 import torch
 
-from fused_softmax.runtime.cache import cache_directory
+from fused_softmax.runtime.cache import cache_directory, entry_sizes, size_limit
+from fused_softmax.runtime.cuda import nvrtc
 from fused_softmax.runtime.cxx import find_compiler
-from fused_softmax.runtime.lowering import find_nvcc, toolchain
 from fused_softmax.runtime.tables import read_table, table_path, tables_directory
 from fused_softmax.runtime.targets import native_cpu, supported_simd_levels, target_of
 
@@ -22,7 +22,8 @@ def report() -> Iterator[str]:
         "Versions": _versions,
         "CPU": _cpu,
         "C++": _compiler,
-        "nvcc": _nvcc,
+        "NVRTC": _nvrtc,
+        "Headers": _headers,
     }
     topics |= {"Cache": _cache} if gpus else {"Cache": _cache, "GPU": _no_gpu, "Tuning": _no_table}
     for index in gpus:
@@ -61,14 +62,17 @@ def _compiler() -> str:
     return f"{find_compiler()}, {version}"
 
 
-def _nvcc() -> str:
-    return f"{find_nvcc()}, {toolchain()[1]}"
+def _nvrtc() -> str:
+    return "{}, {}.{}".format(nvrtc.library()._name, *nvrtc.version())
+
+
+def _headers() -> str:
+    return f"{nvrtc.headers('cudart')} and {nvrtc.headers('cccl')}; only your own kernels need them"
 
 
 def _cache() -> str:
-    folder = cache_directory()
-    entries = [path for path in folder.glob("*") if path.suffix in (".so", ".json", ".ptx")]
-    size = f"{len(entries)} entries, {sum(path.stat().st_size for path in entries) / 1e6:.0f} MB"
+    folder, sizes = cache_directory(), entry_sizes()
+    size = f"{len(sizes)} entries, {sum(sizes.values()) / 1e6:.0f} of {size_limit() / 1e6:.0f} MB"
     return f"{folder}, {size}" + ", read-only" * (folder.exists() and not os.access(folder, os.W_OK))
 
 

@@ -15,24 +15,29 @@ _ATTENTION = "attention.tools.precompile:usual_calls"
 
 
 def usual_kernels(
-    target: Target, dtype: torch.dtype, shapes: Sequence[Sequence[int]], head_dims: Sequence[int]
+    target: Target,
+    dtype: torch.dtype,
+    shapes: Sequence[Sequence[int]],
+    head_dims: Sequence[int],
+    **options: object,
 ) -> list[Spec]:
+    """`options` are those of attention's `usual_calls`."""
+
     def calls() -> None:
         for shape in shapes:
             _row_calls(torch.empty(shape, dtype=dtype, requires_grad=True))
         for dim in head_dims if isinstance(target, Cpu) or dtype != torch.float32 else ():
-            pkgutil.resolve_name(_ATTENTION)(dtype, dim)
+            pkgutil.resolve_name(_ATTENTION)(dtype, dim, **options)
 
     return kernels_of(calls, target)
 
 
 def kernels_of(calls: Callable[[], object], target: Target) -> list[Spec]:
     """Makes the calls on a stand-in for `target`, which notes each kernel and runs none."""
-    specs = []
+    specs: list[Spec] = []
 
     def note(_: Target, spec: Spec) -> Kernel:
-        specs.append(spec)
-        return lambda arguments: lambda tensors: None
+        return lambda arguments: lambda tensors: specs.append(spec)
 
     token = cpu_stand_in.set(type("Noting", (type(target),), {"load": note})(**vars(target)))
     try:

@@ -11,7 +11,7 @@ import torch
 from attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from attention.kernels import specs
 from attention.plan import sm80, sm90
-from fused_softmax.emulator import host
+from fused_softmax.emulator import program
 from fused_softmax.runtime import launching
 from fused_softmax.runtime.targets import Gpu, target_of
 from tests.attention.problems import boundaries, check_with_gradients, inputs, int32, planner
@@ -81,9 +81,9 @@ def traffic(monkeypatch):
 
     def counting(target, spec):
         def launch(arguments, tensors):
-            host.traffic.clear()
+            program.traffic.clear()
             load(target, spec)(arguments)(tensors)
-            moved.setdefault(type(spec), Counter()).update(host.traffic)
+            moved.setdefault(type(spec), Counter()).update(program.traffic)
 
         return lambda arguments: partial(launch, arguments)
 

@@ -13,7 +13,7 @@ HANDLER(await_previous_kernel) { t.awaited_previous_kernel = true; }
 
 inline void check_previous_kernel_done(Thread& t) {
   if (block.launch->programmatic && !t.awaited_previous_kernel)
-    fail(t, "race with the previous kernel: this launch has programmatic stream serialisation, as every cluster's does, "
+    fail(t, "race with the previous kernel: this launch has programmatic stream serialisation, "
             "and global memory is used before griddepcontrol.wait (T.pdl_sync)");
 }
 

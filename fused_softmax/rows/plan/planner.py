@@ -74,12 +74,14 @@ class RowCall:
         if self.task.causal:
             fixed["diagonal"] = self.shape[-1] - self.shape[-2]
         if tiling.parts == 1:
-            return launching.load(self.target, tiling.kernel)(fixed)
+            return launching.bind_all(self.target, tiling.kernel, fixed)
 
         workspace = fixed["workspace"] = meta([max(tiling.workspace_size(geometry), 1)], torch.float64)
         merging = fixed if self.task.writes_elements else fixed | dict.fromkeys(("copies", *threads), 1)
         phases: Any = [("fold", fixed)] * bool(self.task.state_size) + [("merge", merging)]
-        launches = [launching.load(self.target, replace(tiling.kernel, phase=p))(own) for p, own in phases]
+        launches = [
+            launching.bind_all(self.target, replace(tiling.kernel, phase=p), own) for p, own in phases
+        ]
         new_workspace = allocator(workspace.shape, workspace.dtype)
 
         def launch_both(tensors: Tensors) -> None:

@@ -123,14 +123,15 @@ def test_every_thread_waits_for_the_previous_kernel_before_it_reads_or_writes():
                 launch(add_one, x, bug)
 
 
-def test_a_cluster_is_launched_programmatically_though_it_never_waits():
+def test_a_cluster_that_never_waits_starts_after_the_previous_kernel():
     @program({"x": T.Tensor((64,), "float32")}, UNGUARDED)
     def fill(args):
         with T.Kernel(2, threads=32, cluster_dims=2) as block:
             args.x[block * 32 + T.get_thread_binding()] = 1
 
-    with emulate("sm_90a"), pytest.raises(EmulationError, match="race with the previous kernel"):
-        launch(fill, torch.zeros(64))
+    with emulate("sm_90a"):
+        launch(fill, x := torch.zeros(64))
+    assert (x == 1).all()
 
 
 def test_a_launch_attribute_that_is_not_modelled_is_refused():

@@ -1,6 +1,5 @@
 """Each kind of bug is planted, in a user's kernel or in the PTX of ours, and must be caught."""
 
-import copy
 import inspect
 import re
 import struct
@@ -13,8 +12,10 @@ from attention import flash_attn_func
 from fused_softmax import EmulationError, emulate, launch, softmax
 from fused_softmax.emulator import context
 from fused_softmax.emulator.driver import encode_tensor_map
-from fused_softmax.emulator.host import HostProgram
 from fused_softmax.emulator.opcodes import decode
+from fused_softmax.emulator.program import Program
+from fused_softmax.runtime.cuda import code
+from fused_softmax.runtime.cuda.host import HostProgram, TensorMap
 from fused_softmax.runtime.tracing import program
 
 UNGUARDED = {"tl.disable_safe_memory_legalize": True, "tl.disable_thread_storage_sync": True}
@@ -139,13 +140,13 @@ def plant(monkeypatch):
     """Rewrites the PTX of the kernels that follow. It uses a seed of its own, so nothing cached is run."""
 
     def plant(pattern, replacement):
-        def host_program(spec, arch):
-            translation = copy.deepcopy(context.translation(spec, arch))
-            translation["ptx"], count = re.subn(pattern, replacement, translation["ptx"])
+        def program_of(spec, arch):
+            translation = code.translation(spec, arch)
+            ptx, count = re.subn(pattern, replacement, code.ptx(translation, arch))
             assert count, "the pattern is not in the PTX"
-            return HostProgram(translation)
+            return Program(HostProgram(translation), ptx)
 
-        monkeypatch.setattr(context, "_host_program", host_program)
+        monkeypatch.setattr(context, "program_of", program_of)
         return hash((pattern, replacement))
 
     return plant
@@ -219,7 +220,7 @@ def test_a_launch_that_the_driver_would_reject(blocks, words, message):
 )
 def test_a_tensor_map_that_the_driver_would_reject(change, message):
     def encode(base=1024, extents=(64, 9), strides=(2, 128), box=(64, 8)):
-        return encode_tensor_map(6, 2, base, *extents, *strides, *box, 1, 1, 0, 3, 0, 0)
+        return encode_tensor_map(TensorMap(6, "x", extents, strides, box, (1, 1), (0, 3, 0, 0)), base)
 
     assert struct.unpack_from("Q", encode()) == (1024,)
     with pytest.raises(EmulationError, match=message):
@@ -230,7 +231,7 @@ def test_a_tensor_map_that_the_driver_would_reject(change, message):
     ("arguments", "error", "message"),
     [
         ((torch.zeros(128),), TypeError, r"takes 2 arguments \(x, n\)"),
-        ((torch.zeros(128).half(), 0), TypeError, "x must be a CPU tensor of dtype float32"),
+        ((torch.zeros(128).half(), 0), TypeError, "x must be a tensor of dtype float32"),
         ((torch.zeros(100), 0), ValueError, r"x.shape\[0\] is 100"),
         ((torch.zeros(256)[::2], 0), ValueError, r"x.stride\(0\) is 2"),
     ],

@@ -2,13 +2,12 @@
 
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
+from cuda.pathfinder import find_nvidia_binary_utility
 
 from fused_softmax.emulator.ptx import PtxKernel
 from fused_softmax.emulator.registers import registers_at_launch
-from fused_softmax.runtime.lowering import find_nvcc
 from tests.fused_softmax.emulator.handwritten import check
 
 _MMA = (
@@ -113,7 +112,7 @@ def test_the_count_at_launch_is_the_one_that_ptxas_gives(tmp_path, directives, m
         }}
     """
     (tmp_path / "roles.ptx").write_text(ptx)
-    command = [Path(find_nvcc()).with_name("ptxas"), "-v", "-arch=sm_90a", "roles.ptx"]
+    command = [find_nvidia_binary_utility("ptxas"), "-v", "-arch=sm_90a", "roles.ptx"]
     log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
     expected = 0 if "ignored" in log else int(re.search(r"Used (\d+) registers", log)[1])
     assert registers_at_launch(PtxKernel(ptx, "roles")) == expected

@@ -7,7 +7,7 @@ import torch
 
 import fused_softmax
 from fused_softmax import emulate, plan, reference
-from fused_softmax.emulator.host import traffic
+from fused_softmax.emulator.program import traffic
 from fused_softmax.reference import PYTORCH
 from tests.fused_softmax.rows.problems import check, sample
 from tests.support import INF, NAN, ONE_GPU, REAL_GPU, assert_accurate, on, usually

@@ -2,13 +2,14 @@
 
 import os
 import shutil
+import time
 
 import pytest
 
-from fused_softmax.runtime.cache import cached_bytes
+from fused_softmax.runtime.cache import cached_bytes, digest, entry_sizes
 from fused_softmax.runtime.cxx import build_library, find_compiler
 from fused_softmax.runtime.targets import supported_simd_levels
-from tests.support import exhaustive, python
+from tests.support import python
 
 SETUP = """
 import os, sys, threading, torch, attention, fused_softmax
@@ -78,7 +79,7 @@ def test_a_process_that_is_killed_while_compiling_hinders_no_other(filled, tmp_p
 
 
 def test_truncated_entries_are_made_again(filled):
-    sizes = {path: path.stat().st_size for path in filled.iterdir() if path.suffix != ".lock"}
+    sizes = {path: path.stat().st_size for path in filled.iterdir()}
     assert {path.suffix for path in sizes} == {".json", ".so"}
     for path, size in sizes.items():
         os.truncate(path, size // 2)
@@ -129,20 +130,63 @@ def test_a_changed_header_flag_or_machine_is_built_again(cache, tmp_path, monkey
     assert len(list(cache.glob("*.so"))) == 4
 
 
-def test_after_compiling_ahead_of_time_the_usual_calls_need_no_compiler():
-    python("-m", "fused_softmax", "compile", "--device", "cpu", "--dtype", "float32", "--rows", "70", "300")
-    calls = """
-x, q = torch.randn(70, 300, requires_grad=True), torch.randn(2, 90, 4, 40, requires_grad=True)
-(fused_softmax.softmax(x).sum() + fused_softmax.cross_entropy(x, torch.arange(70))).backward()
-attention.flash_attn_func(q, q, q, window_size=(9, 0)).sum().backward()
-attention.flash_attn_with_kvcache(q[:, :1], *torch.zeros(2, 2, 9, 4, 40), q[:, :1], q[:, :1], cache_seqlens=3)
+def entry(number, size=400_000):
+    """Whether it had to be made."""
+    made = []
+    assert cached_bytes(f"{digest(number)}.ptx", lambda: made.append(1) or bytes(size)) == bytes(size)
+    time.sleep(0.02)  # mtimes are coarse
+    return bool(made)
+
+
+def test_the_least_recently_used_go_first_and_the_users_files_stay(cache, monkeypatch):
+    monkeypatch.setenv("FUSED_SOFTMAX_CACHE_MB", "1")
+    cache.mkdir()
+    (cache / "notes.json").write_bytes(bytes(2_000_000))
+    assert [entry(number) for number in (1, 2, 1, 3, 1, 2, 3)] == [True, True, False, True, False, True, True]
+    assert entry(4, size=1_100_000) and entry(4, size=1_100_000)
+    assert sum(entry_sizes().values()) <= 10**6 and (cache / "notes.json").exists()
+
+
+def test_a_bad_bound_names_the_remedy(cache, monkeypatch):
+    monkeypatch.setenv("FUSED_SOFTMAX_CACHE_MB", "2G")
+    with pytest.raises(ValueError, match="FUSED_SOFTMAX_CACHE_MB is '2G'; unset it, or make it a whole"):
+        entry(1)
+
+
+def test_readers_get_whole_entries_while_others_evict_them(cache):
+    churn = """
+import multiprocessing, random
+from fused_softmax.runtime.cache import cached_bytes, digest
+def read(seed):
+    for number in random.Random(seed).choices(range(8), k=150):
+        content = bytes([number]) * 300_000
+        assert cached_bytes(f"{digest(number)}.ptx", lambda: content) == content
+with multiprocessing.get_context("fork").Pool(4) as pool: pool.map(read, range(4), 1)
 """
-    assert python("-c", SETUP + calls, PATH="").stderr == ""
+    assert "not kept" not in python("-c", churn, FUSED_SOFTMAX_CACHE_MB=1).stderr
+    assert 0 < sum(entry_sizes().values()) <= 10**6
 
 
-@exhaustive
-def test_compiling_ahead_of_time_for_an_absent_gpu(cache):
-    arguments = ("-m", "fused_softmax", "compile", "--device", "sm_86", "--rows", "9", "64", "--head-dims")
-    count = int(python(*arguments).stdout.split()[0])
-    assert len(list(cache.glob("*.so"))) == count > 0
-    assert "`nvcc` extra" in python(*arguments, fails=True, CUDA_HOME=cache).stderr
+def test_a_library_that_is_evicted_at_once_still_loads(cache, tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSED_SOFTMAX_CACHE_MB", "0")
+    assert build_library('extern "C" int answer() { return 7; }', tmp_path, []).answer() == 7
+    assert not list(cache.iterdir())
+
+
+@pytest.mark.parametrize("room", [0, 300_000])
+def test_a_full_disk_costs_one_warning_and_leaves_no_litter(cache, room):
+    full = f"""
+import resource, signal
+from fused_softmax.runtime.cache import cached_bytes, digest
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))
+for number in range(3):
+    assert cached_bytes(f"{{digest(number)}}.ptx", lambda: bytes(400_000)) == bytes(400_000)
+"""
+    assert python("-c", full).stderr.count("not kept") == 1 and not list(cache.iterdir())
+
+
+def test_clearing_removes_our_entries_alone(filled):
+    (filled / "notes.json").touch()
+    assert python("-m", "fused_softmax", "clear").stdout.startswith("Removed 2 entries")
+    assert [path.name for path in filled.iterdir()] == ["notes.json"]

@@ -1,17 +1,21 @@
+import re
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import tilelang.language as T
 import torch
+from cuda import pathfinder
 from tilelang.cpu.language import Kernel
 
 from fused_softmax.runtime import targets
 from fused_softmax.runtime.cpu_source import generate
+from fused_softmax.runtime.cuda import nvrtc
 from fused_softmax.runtime.cxx import build_library
 from fused_softmax.runtime.tables import table_path
 from fused_softmax.runtime.tracing import program
 from fused_softmax.tools import info
-from tests.support import python
+from tests.support import python, usually
 
 SOFTMAX = "import torch, fused_softmax as f; f.softmax(torch.ones(3))"
 
@@ -35,9 +39,31 @@ def test_a_missing_compiler_names_the_remedy(monkeypatch, tmp_path):
         build_library("", tmp_path, [])
 
 
-def test_a_missing_nvcc_names_the_remedy(tmp_path):
-    code = "import fused_softmax as f, torch\nwith f.emulate('sm_80'): f.softmax(torch.ones(3))"
-    assert "install this package's `nvcc` extra" in python("-c", code, fails=True, CUDA_HOME=tmp_path).stderr
+@pytest.mark.parametrize(
+    ("cuda", "remedy"), [(None, "fused-softmax[nvrtc]"), ("12.8", "cuda-toolkit[nvrtc]==12.8.*")]
+)
+def test_a_missing_nvrtc_names_the_remedy_as_info_does(cuda, remedy, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(nvrtc, "library", nvrtc.library.__wrapped__)
+    monkeypatch.setattr(
+        pathfinder, "load_nvidia_dynamic_lib", Mock(side_effect=pathfinder.DynamicLibNotFoundError)
+    )
+    with pytest.raises(RuntimeError, match=re.escape(f"not found: pip install '{remedy}'")) as error:
+        nvrtc.compile_cuda("", "sm_80", [])
+    assert f"NVRTC     unusable: {error.value}" in info.report()
+
+
+@pytest.mark.parametrize("home", ["", "/no/such/cuda"])
+@usually("such")
+def test_a_gpu_kernel_needs_no_program_on_the_path_whatever_cuda_home_is(home, tmp_path):
+    arguments = ("-m", "fused_softmax", "compile", "--device", "sm_90a", "--rows", "9", "64", "--head-dims")
+    done = python(*arguments, PATH="", CUDA_HOME=home, CUDA_PATH=home, FUSED_SOFTMAX_CACHE=tmp_path)
+    assert len(list(tmp_path.glob("*.cubin"))) == int(done.stdout.split()[0]) > 0
+
+
+def test_a_gpu_that_nvrtc_does_not_know_is_named():
+    with pytest.raises(RuntimeError, match=r"NVRTC 1\d.* cannot compile for sm_990: .*this GPU"):
+        nvrtc.compile_cuda("", "sm_990", [])
 
 
 def test_an_old_gpu_names_the_remedy(gpus):
@@ -50,10 +76,10 @@ def test_an_unknown_simd_level_names_the_choices():
     assert "FUSED_SOFTMAX_SIMD is 'mmx'; unset it, or pick one of" in done.stderr
 
 
-def test_info_works_with_no_compiler_at_all(tmp_path):
+def test_info_works_without_a_cxx_compiler(tmp_path):
     nothing = {"CXX": "no-such-compiler", "CUDA_HOME": tmp_path, "FUSED_SOFTMAX_CACHE": tmp_path}
     done = python("-m", "fused_softmax", "info", FUSED_SOFTMAX_SIMD="portable", **nothing)
-    for expected in ("SIMD level portable", "install g++", "`nvcc` extra", f"{tmp_path}, 0 entries"):
+    for expected in ("SIMD level portable", "install g++", f"{tmp_path}, 0 entries"):
         assert expected in done.stdout
     assert done.stderr == ""
 
@@ -63,7 +89,7 @@ def test_info_shows_each_gpu_and_its_table(gpus):
     lines = {line[:10].strip(): line[10:] for line in info.report()}
     assert lines["GPU 0"] == "NVIDIA H100, sm_90a" and "use an sm_80" in lines["GPU 1"]
     assert str(table_path("NVIDIA H100")) in lines["Tuning 0"] and "cannot be read" in lines["Tuning 1"]
-    assert "unusable" not in lines["C++"] + lines["nvcc"]
+    assert "unusable" not in lines["C++"] + lines["NVRTC"] + lines["Headers"]
 
 
 def test_a_maximum_that_tilelang_would_miscompile_is_refused():

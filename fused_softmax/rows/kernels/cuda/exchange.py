@@ -27,7 +27,7 @@ class Exchange:
             with when(T.get_thread_binding() == 0):
                 expect_bytes(self._barrier[0], self.parts * state_bytes)
             T.evaluate(T.cluster_arrive_relaxed())
-            T.evaluate(T.pdl_sync())  # TileLang lets every cluster start before the previous kernel has ended
+            T.evaluate(T.pdl_sync())  # so the launch may overlap the end of the previous kernel
 
     def all_gather(self, own: State) -> Callable[[Expr], State]:
         """Publishes the warp's state, which all its lanes have. Returns a reader of each part's."""

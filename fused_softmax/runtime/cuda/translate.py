@@ -1,43 +1,45 @@
-"""Turns a TileLang program into PTX, plus a JSON account of what its host code does before a launch."""
+"""Turns a TileLang program into CUDA source, plus a JSON account of what its host code does."""
 
 import re
+import shlex
 from typing import Any
 
-from tilelang.contrib import nvcc
+import tilelang  # noqa: F401 (it puts tvm on the path)
 from tvm import tirx
 
-from fused_softmax.emulator.errors import EmulationError
-from fused_softmax.runtime.cache import cached_bytes, digest
-from fused_softmax.runtime.lowering import check_nvcc_can_run, cuda_options, lower_for_cuda, toolchain
+from fused_softmax.runtime.lowering import cuda_options, lower_for_cuda
+from fused_softmax.runtime.spec import Prebuilt, Spec
 
 
-def translate(func: Any, arch: str) -> dict[str, Any]:
-    check_nvcc_can_run()
-    options = cuda_options(func)
-    # Line directives make the PTX refer to the Python source.
-    lowered = lower_for_cuda(func, arch, {**options, "tl.emit_line_directives": True})
-    # TileLang's runtime makes launch attributes of a kernel's tags, and of two attributes read here.
-    kernels = {name.name_hint: kernel.attrs for name, kernel in lowered.device_mod.functions.items()}
-    if any(attributes.get("use_cooperative_groups") for attributes in kernels.values()):
-        raise EmulationError("unsupported: the launch attribute of a cooperative launch")
+def translate(spec: Spec, arch: str) -> dict[str, Any]:
+    options, is_ours = cuda_options(func := spec.build()), not isinstance(spec, Prebuilt)
+    # Line directives make the emulator, compute-sanitizer and profilers point to the Python source.
+    lowered = lower_for_cuda(func, arch, {**options, "tl.emit_line_directives": True}, lean=is_ours)
     source = _with_plain_paths(lowered.kernel_source)
-    flags = nvcc.default_compile_options(list(options["tl.device_compile_flags"]))
-    flags += ["--use_fast_math"] if options.get("tl.enable_fast_math") else []
-    ptx = cached_bytes(
-        f"{digest(source, arch, flags, toolchain())}.ptx",
-        lambda: bytes(nvcc.compile_cuda(source, "ptx", [f"-arch={arch}"], flags)),
-    )
+    if is_ours:
+        source = '#include "prelude.h"\n' + re.sub(r"^#include .*\n", "", source, flags=re.MULTILINE)
+    else:
+        source = f"#include <tl_templates/cuda/nvrtc_std.h>\n{source}"
+    flags = [flag for text in options["tl.device_compile_flags"] for flag in shlex.split(str(text))]
     describe = _Describer()
     (host,) = lowered.host_mod.functions.values()
     return {
-        "ptx": ptx.decode(),
+        "source": source,
+        "flags": flags + ["--use_fast_math"] * bool(options.get("tl.enable_fast_math")),
         "parameters": [describe.parameter(func.buffer_map.get(p, p)) for p in func.params],
         "calls": describe.calls(host.body),
-        "launch_tags": {
-            name: [str(tag) for tag in attributes["tirx.kernel_launch_params"]]
-            for name, attributes in kernels.items()
+        "kernels": {
+            name.name_hint: _launch(each.attrs) for name, each in lowered.device_mod.functions.items()
         },
-        "programmatic": [name for name, attributes in kernels.items() if attributes.get("has_cuda_pdl_sync")],
+    }
+
+
+def _launch(attributes: Any) -> dict[str, Any]:
+    """The tags name the last operands of the kernel's call."""
+    return {
+        "tags": [str(tag) for tag in attributes["tirx.kernel_launch_params"]],
+        "programmatic": bool(attributes.get("has_cuda_pdl_sync")),
+        "cooperative": bool(attributes.get("use_cooperative_groups")),
     }
 
 
@@ -68,13 +70,13 @@ class _Describer:
         }
 
     def calls(self, body: Any) -> list[list[Any]]:
-        found = []
+        found: list[list[Any]] = []
 
         def visit(node: Any) -> None:
             if isinstance(node, tirx.For | tirx.While | tirx.IfThenElse) and self.calls(
                 getattr(node, "body", None) or node.then_case
             ):
-                raise EmulationError("unsupported: a launch inside a loop or a branch of the host code")
+                found.append(["a launch inside a loop or a branch"])
             if isinstance(node, tirx.Call) and node.op.name.endswith("tvm_call_packed"):
                 name, *arguments = node.args
                 if name.value != "__tvm_set_device":
