@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from fused_softmax.runtime.launching import run
+from fused_softmax.runtime.dispatch import plans, remember
+from fused_softmax.runtime.launching import load
 from fused_softmax.runtime.requirements import Requirements
 from fused_softmax.runtime.spec import Prebuilt
 from fused_softmax.runtime.targets import Gpu, target_of
@@ -36,7 +37,10 @@ def launch(kernel: Any, *arguments: Any) -> None:
     named = dict(zip(names, arguments, strict=True))
     requirements.check_gpu(target)
     requirements.check_arguments(named)
-    run(target, Prebuilt(kernel), named)
+    # Binding takes longer than a small kernel. The repr tells 0.0 from -0.0.
+    seen = [(x.dtype, x.shape, x.stride()) if isinstance(x, torch.Tensor) else repr(x) for x in arguments]
+    key = kernel, target, *seen
+    (plans.get(key) or remember(key, load(target, Prebuilt(kernel))(named)))(named)
 
 
 def custom_op(

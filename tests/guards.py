@@ -37,7 +37,8 @@ class Guards:
             count = math.prod(shape) * dtype.itemsize
             memory = torch.full((count + 2 * _BAND,), 255, dtype=torch.uint8, device=like.device)
             memory[_BAND : _BAND + count] = fill
-            self._watched += [(band, band.clone()) for band in (memory[:_BAND], memory[_BAND + count :])]
+            bands = () if like.is_meta else (memory[:_BAND], memory[_BAND + count :])
+            self._watched += [(band, band.clone()) for band in bands]
             result = torch.empty(0, dtype=dtype, device=like.device)
             return result.set_(memory.untyped_storage(), _BAND // dtype.itemsize, shape)
 

@@ -83,8 +83,8 @@ def test_paths_are_not_run(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSED_SOFTMAX_CACHE", str(folder))
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     assert build_library('#include "a.h"', folder, []).answer() == 42
-    with emulate("sm_89"), pytest.raises(RuntimeError, match=r"TMPDIR is .* use a plainer path"):
-        softmax(torch.ones(5))
+    with emulate("sm_89"):
+        assert (softmax(torch.ones(4)) == 0.25).all() and list(folder.glob("*.ptx"))
     assert list(tmp_path.iterdir()) == [folder]
     assert table_path(f"../{HOSTILE}").parent == tables_directory()
 

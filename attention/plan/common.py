@@ -136,7 +136,10 @@ class Planner(ABC):
         else:
             out = meta((batch, 1, heads, width), dtype)
             lse, written, unused = meta((batch, heads, 1), torch.float32), "out", "outs"
-        views = {written: out.view(-1, rows, width), unused: meta((0, rows, width), dtype)}
+        views = {
+            written: out.view(-1, rows, width),
+            unused: meta((0, rows, width), dtype if merges else lse.dtype),
+        }
         launch = self.launcher(spec, tasks, splits=splits, lses=lse.view(-1, rows), **views)
         read, (new_out, new_lse) = self.reader(spec), [allocator(x.shape, x.dtype) for x in (out, lse)]
 

@@ -57,7 +57,7 @@ def call(validate: Callable[..., OpCall], tensors: dict[str, Any], *options: Any
     if key is not None and _is_constant(options) and all(map(is_plain, given.values())):
         converted = op.tensors_in(arguments)
         if converted.keys() == given.keys() and all(converted[name] is given[name] for name in given):
-            return _remember(key, op.undispatched(converted, arguments))(given)
+            return remember(key, op.undispatched(converted, arguments))(given)
     return op(**arguments)
 
 
@@ -73,7 +73,7 @@ def plan_for(planner: Callable[..., Plan], tensors: Tensors, **scalars: Any) -> 
     key = (*parts, *scalars.items())
     if (plan := plans.get(key)) is None:
         target = target_of(next(iter(tensors.values())).device)
-        plan = _remember(key, planner(target, {name: _as_meta(x) for name, x in tensors.items()}, **scalars))
+        plan = remember(key, planner(target, {name: _as_meta(x) for name, x in tensors.items()}, **scalars))
     return plan
 
 
@@ -89,7 +89,7 @@ def is_plain(x: Any) -> bool:
         return False
 
 
-def _remember(key: Hashable, plan: Plan) -> Plan:
+def remember(key: Hashable, plan: Plan) -> Plan:
     if len(plans) >= _MOST_PLANS:
         plans.clear()
     plans[key] = plan

@@ -6,6 +6,7 @@ import operator
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +41,11 @@ _FLOAT_TYPES: dict[str, Callable[[float], Any]] = {  # ctypes makes infinity of 
     "float16": struct.Struct("e").pack,
     "float32": ctypes.c_float,
     "float64": ctypes.c_double,
+}
+_INTEGERS = {  # the lowest value, and how many there are
+    f"{sign}int{bits}": (0 if sign else -(2 ** (bits - 1)), 2**bits)
+    for sign in ("", "u")
+    for bits in (8, 16, 32, 64)
 }
 _GEOMETRY_TAGS = [f"{level}.{axis}" for level in ("blockIdx", "threadIdx") for axis in "xyz"]
 _SHARED_TAG = "tirx.use_dyn_shared_memory"
@@ -152,6 +158,11 @@ def _bind(parameters: dict[str, Any], arguments: Arguments) -> dict[str, Any]:
     for name, parameter in parameters.items():
         value, (_, scalar_type, variable) = arguments[name], parameter["value"]
         if "shape" not in parameter:
+            is_real = "float" in scalar_type
+            if not isinstance(value, Real if is_real else Integral):
+                raise TypeError(
+                    f"{name} must be {'a float' if is_real else 'an int'}, not {type(value).__name__}"
+                )
             variables[variable] = _convert(value, scalar_type)
             continue
         dtype, rank = parameter["dtype"], len(parameter["shape"])
@@ -161,16 +172,18 @@ def _bind(parameters: dict[str, Any], arguments: Arguments) -> dict[str, Any]:
             raise ValueError(f"{name} must have {rank} dimensions, not {value.dim()}")
         variables[variable] = name
         for axis, size in enumerate(value.shape):
-            claims.append((f"{name}.shape[{axis}]", parameter["shape"][axis], size))
+            claims.append(("{}.shape[{}]", name, axis, parameter["shape"][axis], size))
             stride = parameter["strides"][axis] if parameter["strides"] else _dense_stride(value, axis)
             if size > 1 or stride[0] == "Var":
-                claims.append((f"{name}.stride({axis})", stride, value.stride(axis)))
-    for _, declared, actual in claims:
+                claims.append(("{}.stride({})", name, axis, stride, value.stride(axis)))
+    for *_, declared, actual in claims:
         if declared[0] == "Var":
             variables.setdefault(declared[2], _convert(actual, declared[1]))
-    for subject, declared, actual in claims:
+    for subject, name, axis, declared, actual in claims:
         if (expected := _evaluate(declared, variables)) != actual:
-            raise ValueError(f"{subject} is {actual}, but the kernel's signature requires {expected}")
+            raise ValueError(
+                f"{subject.format(name, axis)} is {actual}, but the kernel's signature requires {expected}"
+            )
     return variables
 
 
@@ -179,20 +192,18 @@ def _dense_stride(tensor: torch.Tensor, axis: int) -> Expression:
 
 
 def _evaluate(expression: Expression, variables: dict[str, Any]) -> Any:
-    name, dtype, *operands = expression
+    if (name := expression[0]) == "Var":
+        return variables[expression[2]]
     if name == "Constant":
-        return operands[0]
-    if name == "Var":
-        return variables[operands[0]]
-    return _convert(_OPERATORS[name](*(_evaluate(operand, variables) for operand in operands)), dtype)
+        return expression[2]
+    return _convert(_OPERATORS[name](*[_evaluate(each, variables) for each in expression[2:]]), expression[1])
 
 
 def _convert(value: Any, dtype: str) -> Any:
     """Integers wrap around as they would in C."""
-    if "int" not in dtype:
+    if dtype not in _INTEGERS:
         return float(value) if "float" in dtype else value
-    span = 2 ** int(dtype.partition("int")[2])
-    lowest = 0 if dtype.startswith("u") else -span // 2
+    lowest, span = _INTEGERS[dtype]
     return (int(value) - lowest) % span + lowest
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_uint, c_uint64, c_void_p
@@ -184,6 +185,20 @@ def test_a_failed_launch_raises_the_drivers_error(noted):
     with pytest.raises(RuntimeError, match=r"launch of add_one.* error 719: the fake driver refuses"):
         noted[0](tensor_at(13))
     assert current_context() is None
+
+
+def test_a_users_launch_follows_its_arguments_and_keeps_no_tensor_alive():
+    @program({"x": T.Tensor((size := T.dynamic("size"),), "float32"), "value": T.float32()})
+    def fill(args):
+        with T.Kernel(size, threads=1) as block:
+            args.x[block] = args.value
+
+    with on_a_fake("sm_80"):
+        for count, value in [(3, 0.0), (3, -0.0), (5, -0.0), (3, 0.0), (3, 1e39)]:
+            fused_softmax.launch(fill, x := torch.ones(count), value)
+            assert repr(x) == repr(torch.tensor([value] * count))
+    x = weakref.ref(x)
+    assert x() is None
 
 
 def test_a_grid_that_would_wrap_around_is_refused():
