@@ -175,4 +175,4 @@ def test_an_argument_that_is_not_declared_is_an_error(backend):
     spec, more = (CpuMerge(dtype, dtype), {"threads": 1}) if backend.is_cpu else (CudaMerge(dtype, dtype), {})
     arguments = {"outs": outs, "lses": lses, "out": outs[0].clone(), **more}
     with pytest.raises(TypeError, match=r"\['LSE'\] are not declared, and \['lse'\] are missing"):
-        launching.run(target_of(outs.device), spec, arguments | {"LSE": lses[0].clone()})
+        launching.bind(target_of(outs.device), spec)(arguments | {"LSE": lses[0].clone()})

@@ -68,7 +68,7 @@ class PtxKernel:
         self._files = dict(re.findall(r'\.file\s+(\d+)\s+"(.*?)"', module))
         self._inlined_at: dict[tuple[str, ...], int] = {}
         self._line = 0
-        self._used_bytes: list[str] = []  # of the next load, if nvcc has widened it past what is needed
+        self._used_bytes: list[str] = []  # of the next load, if NVRTC has widened it past what is needed
         self._constants: dict[int, int] = {}
         # Inline assembly reuses names inside braces, so each brace opens a scope.
         self._scopes = [_Scope({special: slot for slot, special in enumerate(_SPECIALS)}, {"_"})]

@@ -74,7 +74,7 @@ def asm(text: str, *operands: Expr | Registers, result: str = "", pure: bool = F
 
 
 def opaque(value: Expr) -> Expr:
-    """An int32 that nvcc computes here: not before a loop around this point, nor again in a later one."""
+    """An int32 that is computed here: not before a loop around this point, nor again in a later one."""
     return asm("mov.b32 $r, $0;", value, result="int32")
 
 

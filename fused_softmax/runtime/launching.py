@@ -23,10 +23,6 @@ def bind_all(target: Target, spec: Spec, arguments: Arguments) -> Launch:
     return _bind(target, spec, lambda _: arguments)
 
 
-def run(target: Target, spec: Spec, arguments: dict[str, Any]) -> None:
-    load(target, spec)(arguments)(arguments)
-
-
 @functools.cache
 def load(target: Target, spec: Spec) -> Kernel:
     return compiling.finish(compiling.start(target, spec))

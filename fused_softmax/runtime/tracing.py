@@ -73,7 +73,7 @@ def assign(target: Expr, value: Expr) -> None:
 
 
 def rolled(count: Expr) -> Any:
-    """A loop that nvcc does not unroll, where that would spill."""
+    """A loop that the compiler does not unroll, where that would spill."""
     return T.unroll(count, unroll_factor=1)
 
 

@@ -25,7 +25,7 @@ def schedule_of(outer, inner, total, most=2**20):
     sizes = {"total": total, "size": 128, "most": most}
     with HOPPER.active():
         arguments = {"schedule": table, "outer": outer, "inner": inner, **sizes}
-        launching.run(target_of(table.device), specs.HopperSchedule(), arguments)
+        launching.bind(target_of(table.device), specs.HopperSchedule())(arguments)
     return table[:-1, 0].tolist(), table[:, 1].diff().tolist(), table[-1].tolist()
 
 

@@ -114,7 +114,7 @@ def each_key_tile(spec: CudaSpec, worker: Worker) -> Iterator[KeyTile]:
 
 
 def _prevent_hoisting(worker: Worker) -> Worker:
-    """Hides the indices behind a shuffle. nvcc would otherwise hoist every tensor's address, and spill."""
+    """Hides the indices behind a shuffle. NVRTC would otherwise hoist every tensor's address, and spill."""
     batch, head = (settled(T.shfl_sync(first, 0)) for first in (worker.first_batch, worker.first_head))
     return replace(worker, first_batch=batch, first_head=head)
 

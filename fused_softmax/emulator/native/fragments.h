@@ -27,7 +27,7 @@ inline void check_not_held_as_a(Thread& t, const Warp& warp, const Fragment& fra
 inline void access_fragments(Thread& t) {
   const Instruction& now = *t.now;
   const Warp& warp = block.warps[t.warp()];
-  if (now.run == handle_move && now.fragment_count == 2) {  // nvcc's moves between registers only rename them
+  if (now.run == handle_move && now.fragment_count == 2) {  // moves between registers only rename them
     Fragment &to = t.fragments[now.fragments[0]], &from = t.fragments[now.fragments[1]];
     if (t[0] != t[1]) check_not_held_as_a(t, warp, to);
     to = {0, from.written_after_fence, from.written_by_product, to.read_by_product, from.columns};

@@ -47,7 +47,7 @@ inline u64 wide_product(Thread& t) { return u64(extend(t[1], t.now->type)) * ext
 HANDLER(mul_wide) { t[0] = low_bits(wide_product(t), 2 * t.now->type.bits); }
 HANDLER(mad_wide) { t[0] = low_bits(wide_product(t) + t[3], 2 * t.now->type.bits); }
 
-// dp2a: the two halves of one word times the two lowest `bytes`, unsigned. nvcc uses it for small indices.
+// dp2a: the two halves of one word times the two lowest `bytes`, unsigned. NVRTC uses it for small indices.
 inline u64 dot_halves(u64 halves, u64 bytes) {
   return (halves & 0xffff) * (bytes & 255) + (halves >> 16 & 0xffff) * (bytes >> 8 & 255);
 }
