@@ -5,6 +5,7 @@ from attention.api.flash import flash_attn_func, flash_attn_varlen_func
 from attention.api.flex import flex_attention
 from attention.api.kvcache import flash_attn_with_kvcache
 from attention.api.merge import merge_attention_states
+from attention.api.patch import patch_pytorch
 from attention.api.sdpa import scaled_dot_product_attention
 from attention.api.stacked import (
     flash_attn_kvpacked_func,
@@ -12,7 +13,7 @@ from attention.api.stacked import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
-from attention.api.transformers.forward import register_transformers
+from attention.api.transformers.registration import register_transformers
 from attention.layer import MultiheadAttention
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "flash_attn_with_kvcache",
     "flex_attention",
     "merge_attention_states",
+    "patch_pytorch",
     "register_transformers",
     "ring_attention",
     "scaled_dot_product_attention",

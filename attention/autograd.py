@@ -6,12 +6,21 @@ import torch
 from torch import Tensor
 
 from attention import ops
-from attention.problem import FIELDS, TENSORS
-from fused_softmax.runtime.dispatch import OpCall
+from attention.problem import FIELDS, TENSORS, with_bias
+from fused_softmax.runtime.op import OpCall, refused
 from fused_softmax.runtime.spec import Tensors
 
 _SAVED = (*ops.RESULTS, *TENSORS)
 _SCALARS = [name for name in (*FIELDS, "deterministic") if name not in (*TENSORS, "captured")]
+SLOPES_HAVE_NO_GRADIENT = "alibi_slopes gets no gradient: detach it, or learn the slopes in a score_mod"
+
+
+def _training_call(arguments: dict[str, Any]) -> OpCall:
+    arguments = {name: value for name, value in arguments.items() if name != "num_splits"}
+    mask, padding = arguments["attn_mask"], arguments["key_mask"]
+    if padding is not None and padding.requires_grad:  # only attn_mask gets a gradient
+        arguments |= {"attn_mask": padding if mask is None else with_bias(mask, padding), "key_mask": None}
+    return ops.attention, arguments
 
 
 def _save_attention(ctx: Any, inputs: dict[str, Any], output: tuple[Tensor, ...]) -> None:
@@ -28,10 +37,20 @@ def _attention_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_:
         torch.zeros_like(saved["out"]) if dout is None else dout,
         "dmask" * ("attn_mask" in ctx.needed),
     )
-    dq, dk, dv, dmask, delta = ops.attention_backward(
-        **saved, **ctx.scalars, dout=dout, dlse=dlse, record=record, has_all_keys=True
+    captured = {f"captured{number}": x for number, x in enumerate(saved["captured"])}
+    learned = "".join(str(int(name in ctx.needed)) for name in captured)
+    dq, dk, dv, dmask, delta, dcaptured = ops.attention_backward(
+        **saved, **ctx.scalars, dout=dout, dlse=dlse, record=record, learned=learned, has_all_keys=True
     )
-    grads = {"q": dq, "k": dk, "v": dv}
+    grads, first = {"q": dq, "k": dk, "v": dv}, 0
+    for name, x in captured.items():
+        if name in ctx.needed:
+            grads[name], first = (
+                dcaptured[first : first + x.numel()].view(x.shape).to(x.dtype),
+                first + x.numel(),
+            )
+    if "alibi_slopes" in ctx.needed:
+        grads["alibi_slopes"] = refused(dout, saved["alibi_slopes"].shape, SLOPES_HAVE_NO_GRADIENT)
     if record:
         grads["attn_mask"] = dmask.to(saved["attn_mask"].dtype)
     if "sink" in ctx.needed:  # it is a key whose value is 0
@@ -42,7 +61,8 @@ def _attention_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_:
 def _attention_backward_call(inputs: dict[str, Any], output: tuple[Tensor, ...]) -> OpCall:
     mask = inputs["attn_mask"]
     record = "dmask" * (mask is not None and mask.requires_grad)
-    more = dict(dout=output[0], dlse=None, record=record, has_all_keys=True)
+    learned = "".join(str(int(x.requires_grad)) for x in inputs["captured"])
+    more = dict(dout=output[0], dlse=None, record=record, learned=learned, has_all_keys=True)
     return ops.attention_backward, inputs | dict(zip(ops.RESULTS, output, strict=True)) | more
 
 
@@ -63,5 +83,6 @@ def _weights(scores: Tensor, lse: Tensor) -> Tensor:
     return (scores - lse.masked_fill(lse == -torch.inf, torch.inf)).exp()
 
 
+ops.attend.for_training = _training_call
 ops.attention.register_autograd(_save_attention, _attention_gradients, _attention_backward_call)
 ops.merge.register_autograd(_save_merge, _merge_gradients)

@@ -1,6 +1,5 @@
 """`torch.nn.MultiheadAttention` on our kernels. Pickles record this module's name, so it must not move."""
 
-from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any
 
@@ -10,10 +9,12 @@ from torch import Tensor
 
 from attention.api import checks
 from attention.api.flash import flash_attn_varlen_func
-from attention.api.options import Options, dense_op, with_bias
+from attention.api.options import Options, dense_op
 from attention.api.sdpa import NAMES
 from attention.problem import UNBOUNDED
 from fused_softmax.runtime.dispatch import call
+
+Shape = tuple[int, ...]
 
 
 class MultiheadAttention(torch.nn.MultiheadAttention):
@@ -48,23 +49,21 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
 
         q, k, v = (self._batch_first(x) for x in self._projections(query, key, value))
         (batch, queries, heads, _), keys = q.shape, k.shape[1]
-        shapes = {(batch, keys)[3 - query.dim() :]: (batch, 1, 1, keys)}
+        shapes = [((batch, keys)[3 - query.dim() :], (batch, 1, 1, keys))]
         padding = self._as_ours("key_padding_mask", key_padding_mask, shapes, q)
-        shapes = {
-            (queries, keys): (1, 1, queries, keys),
-            (batch * heads, queries, keys): (batch, heads, queries, keys),
-        }
+        shapes = [
+            ((queries, keys), (1, 1, queries, keys)),
+            ((batch * heads, queries, keys), (batch, heads, queries, keys)),
+        ]
         mask = None if is_causal else self._as_ours("attn_mask", attn_mask, shapes, q)
-        if padding is not None and padding.requires_grad:  # only attn_mask gets a gradient
-            mask, padding = padding if mask is None else with_bias(mask, padding), None
         if self.bias_k is not None and self.bias_v is not None:  # in front, where the causal band sees it
             k, v = (
                 torch.cat([extra.to(x.dtype).view(1, 1, *x.shape[2:]).expand(batch, -1, -1, -1), x], 1)
                 for extra, x in ((self.bias_k, k), (self.bias_v, v))
             )
 
-        band = UNBOUNDED, queries - keys if is_causal else UNBOUNDED
-        options = Options(dropout_p=self.dropout * self.training, band=band, names=NAMES)
+        band = UNBOUNDED, int(self.bias_k is not None) if is_causal else UNBOUNDED
+        options = Options(dropout_p=self.dropout * self.training, band=band, top_left=True, names=NAMES)
         tensors = dict(q=q, k=k, v=v, attn_mask=mask, key_mask=padding, sink=self._sink(q))
         out = call(dense_op, tensors, options)[0].flatten(2)
         out = out[0] if query.dim() == 2 else out if self.batch_first else out.transpose(0, 1)
@@ -102,15 +101,17 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         return x[None] if x.dim() == 3 else x if self.batch_first else x.transpose(0, 1)
 
     def _as_ours(
-        self, name: str, mask: Tensor | None, shapes: Mapping[tuple[int, ...], tuple[int, ...]], q: Tensor
+        self, name: str, mask: Tensor | None, shapes: list[tuple[Shape, Shape]], q: Tensor
     ) -> Tensor | None:
-        """`shapes` maps those that PyTorch takes to (batch, heads, queries, keys)."""
+        """`shapes` pairs those that PyTorch takes with (batch, heads, queries, keys). Hashing would fix a size."""
         if mask is None:
             return None
         checks.check_companion(name, mask, q, (torch.bool, *checks.DTYPES))
-        if tuple(mask.shape) not in shapes:
-            raise ValueError(f"{name} must be {' or '.join(map(str, shapes))}, not {tuple(mask.shape)}")
-        mask = mask.reshape(shapes[tuple(mask.shape)])
+        matching = [ours for theirs, ours in shapes if len(theirs) == mask.dim() and mask.shape == theirs]
+        if not matching:
+            wanted = " or ".join(str(theirs) for theirs, _ in shapes)
+            raise ValueError(f"{name} must be {wanted}, not {tuple(mask.shape)}")
+        mask = mask.reshape(matching[0])
         mask = mask if self.bias_k is None else F.pad(mask, (1, 0))
         return mask if mask.is_floating_point() else ~mask
 

@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from attention.plan import planner_for
-from attention.problem import FIELDS, problem_of, recorded_shape
-from fused_softmax.runtime.dispatch import Op, Plan
+from attention.problem import FIELDS, learned_tensors, problem_of, recorded_shape
+from fused_softmax.runtime.dispatch import Plan
+from fused_softmax.runtime.op import Op
+from fused_softmax.runtime.spec import Tensors
+from fused_softmax.runtime.targets import Target
 
 _SCHEMA_TYPES: dict[Any, str] = {
     **{Tensor | None: "Tensor?", Sequence[Tensor]: "Tensor[]"},
-    **{int: "SymInt", float: "float", str: "str"},
+    **{int: "SymInt", float: "float", str: "str", bool: "bool"},
 }
 _OPTIONS = "".join(f"{_SCHEMA_TYPES[kind]} {name}, " for name, kind in FIELDS.items()) + "bool deterministic"
 _PROBLEM = f"Tensor q, Tensor k, Tensor v, {_OPTIONS}"
@@ -22,7 +25,10 @@ RESULTS = ("out", "lse", "shift", "normaliser")  # the backward pass takes the L
 
 
 def _planner(method: str) -> Callable[..., Plan]:
-    return lambda target, tensors, **scalars: getattr(planner_for(target)(target, tensors, scalars), method)()
+    def plan(target: Target, tensors: Tensors, **scalars: Any) -> Plan:
+        return getattr(planner_for(target, tensors["q"].dtype)(target, tensors, scalars), method)()
+
+    return plan
 
 
 def _forward_results(q: Tensor, v: Tensor, **_: Any) -> tuple[Tensor, ...]:
@@ -31,11 +37,12 @@ def _forward_results(q: Tensor, v: Tensor, **_: Any) -> tuple[Tensor, ...]:
     return q.new_empty((slots, queries, heads, v.shape[3])), *rows
 
 
-def _backward_results(lse: Tensor, record: str, **arguments: Any) -> tuple[Tensor, ...]:
+def _backward_results(lse: Tensor, record: str, learned: str, **arguments: Any) -> tuple[Tensor, ...]:
     problem = problem_of(arguments)
     grads = (x.new_empty(x.shape) for x in (problem.q, problem.k, problem.v))
     delta = lse.new_empty(0 if problem.score.sink is None else lse.shape)
-    return *grads, lse.new_empty(recorded_shape(problem, record)), delta
+    dcaptured = lse.new_empty(sum(x.numel() for x in learned_tensors(problem, learned)), dtype=torch.float64)
+    return *grads, lse.new_empty(recorded_shape(problem, record)), delta, dcaptured
 
 
 def _inference(name: str, parameters: str) -> Op:
@@ -50,12 +57,13 @@ attention = Op("attention", _PROBLEM, _planner("forward"), _forward_results, len
 attention_backward = Op(
     "attention_backward",
     f"{_PROBLEM}, Tensor out, Tensor lse, Tensor shift, Tensor normaliser, Tensor dout, Tensor? dlse, "
-    "str record, bool has_all_keys",
+    "str record, str learned, bool has_all_keys",
     _planner("backward"),
     _backward_results,
-    5,
+    6,
     "attention has no second derivative: use PyTorch's math back end where one is needed",
 )
+attend = _inference("attend", _PROBLEM)  # `inference`, or where a gradient is needed `attention`
 inference = _inference("inference", _PROBLEM)
 inference_with_append = _inference(
     "inference_with_append",
@@ -65,7 +73,9 @@ inference_with_append = _inference(
 merge = Op(
     "merge",
     "Tensor outs, Tensor lses",
-    lambda target, tensors: planner_for(target).merge(target, **tensors, dtype=tensors["outs"].dtype),
+    lambda target, tensors: planner_for(target, torch.float32).merge(
+        target, **tensors, dtype=tensors["outs"].dtype
+    ),
     lambda outs, lses: (outs.new_empty(outs.shape[1:]), lses.new_empty(lses.shape[1:])),
     2,
 )

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 MAX_HEAD_DIM = 256
@@ -23,7 +24,6 @@ class Lengths(NamedTuple):
     cache_leftpad: Tensor | None = None
     cache_batch_idx: Tensor | None = None
     block_table: Tensor | None = None
-    appended: int = 0  # keys that follow cache_seqlens
 
 
 class Mask(NamedTuple):
@@ -31,6 +31,7 @@ class Mask(NamedTuple):
 
     left: int = UNBOUNDED  # keys before the query's diagonal; negative moves the band
     right: int = UNBOUNDED
+    top_left: bool = False  # `right` counts from the diagonal through the first key, not through the last
     attn_mask: Tensor | None = (
         None  # (batch, heads, queries, keys), any of which may be 1; boolean, or a bias
     )
@@ -57,7 +58,14 @@ class Dropout(NamedTuple):
     seed: Tensor | None = None  # int32 (2,)
 
 
-GROUPS: dict[str, Any] = {"mask": Mask, "score": Score, "dropout": Dropout, "lengths": Lengths}
+class Shard(NamedTuple):
+    """Where a DTensor's shard starts. Mods and dropout count sequences and heads in the whole."""
+
+    first_batch: int = 0
+    first_head: int = 0
+
+
+GROUPS: dict[str, Any] = dict(mask=Mask, score=Score, dropout=Dropout, lengths=Lengths, shard=Shard)
 FIELDS = {name: kind for group in GROUPS.values() for name, kind in group.__annotations__.items()}
 TENSORS = ["q", "k", "v", *(name for name, kind in FIELDS.items() if kind == Tensor | None)]
 
@@ -73,6 +81,7 @@ class Problem(NamedTuple):
     score: Score = Score()
     dropout: Dropout = Dropout()
     deterministic: bool = False
+    shard: Shard = Shard()
 
 
 def arguments_of(problem: Problem) -> dict[str, Any]:
@@ -112,6 +121,11 @@ def shift_scale(problem: Problem) -> float:
     return 1.0 if scales_first(problem) else problem.score.scale
 
 
+def with_bias(mask: Tensor, bias: Tensor) -> Tensor:
+    """One additive mask in place of both."""
+    return mask + bias if mask.is_floating_point() else torch.where(mask, bias, -torch.inf)
+
+
 def is_banded(mask: Mask) -> bool:
     """Causal, or with a window."""
     return mask.left != UNBOUNDED or mask.right != UNBOUNDED
@@ -123,3 +137,8 @@ def recorded_shape(problem: Problem, record: str) -> tuple[int, ...]:
     if record == "probabilities":
         return batch_size(q, lengths), q.shape[2], lengths.max_seqlen_q, lengths.max_seqlen_k
     return tuple(mask.shape) if record and mask is not None else (0,)
+
+
+def learned_tensors(problem: Problem, learned: str) -> list[Tensor]:
+    """The captured tensors that get a gradient. `learned` has a "1" for each of them, and a "0" for the others."""
+    return [x for x, flag in zip(problem.score.captured, learned, strict=False) if flag == "1"]

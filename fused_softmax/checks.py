@@ -1,13 +1,17 @@
 """Argument checks that both packages share."""
 
+import operator
 from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
-from fused_softmax.torch_internals import is_forward_ad
+from fused_softmax.torch_internals import has_values, is_forward_ad
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def check_tensor(name: str, value: object) -> None:
@@ -15,10 +19,29 @@ def check_tensor(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a torch.Tensor, not {type(value).__name__}")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor: convert it with to_dense() or to_padded_tensor()")
+    check_no_tangent(name, value)
+    check_allocated(name, value)
+
+
+def check_no_tangent(name: str, value: torch.Tensor) -> None:
     if is_forward_ad() and forward_ad.unpack_dual(value).tangent is not None:
         raise NotImplementedError(
-            f"{name} has a forward-mode tangent, which would be lost: use backward mode"
+            f"{name} has a forward-mode tangent, but jvp, jacfwd and hessian are not supported: use backward mode"
         )
+
+
+def check_allocated(name: str, value: torch.Tensor) -> None:
+    """Sharded training frees a tensor's storage and keeps its shape."""
+    if has_values(value) and value.numel():
+        last = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
+        needed, held = (
+            (value.storage_offset() + last + 1) * value.element_size(),
+            value.untyped_storage().nbytes(),
+        )
+        if held < needed:
+            raise RuntimeError(
+                f"{name} needs {needed} bytes, but its storage has {held}: gather or reallocate it"
+            )
 
 
 def check_floats(name: str, value: torch.Tensor) -> None:
@@ -41,9 +64,23 @@ def check_flag(name: str, value: object) -> None:
         raise TypeError(f"{name} must be True or False, not {value!r}")
 
 
-def check_number(name: str, value: object) -> None:
-    if not isinstance(value, int | float) or isinstance(value, bool):
-        raise TypeError(f"{name} must be a Python number, not {type(value).__name__}")
+def check_number(name: str, value: Any) -> float:
+    """Returns it as a Python number. As in PyTorch, it may be NumPy's, or a scalar tensor."""
+    if isinstance(value, torch.Tensor) and value.dim() == 0:
+        if value.requires_grad:
+            raise TypeError(f"{name} gets no gradient: detach it, or multiply the input by it")
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, Real | torch.SymFloat | torch.SymInt):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    return value if isinstance(value, int | float | torch.SymFloat | torch.SymInt) else float(value)
+
+
+def check_integer(name: str, value: Any) -> int:
+    """Like `check_number`."""
+    value = value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
+    if isinstance(value, bool) or not isinstance(value, Integral | torch.SymInt):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    return value if isinstance(value, int | torch.SymInt) else operator.index(value)
 
 
 def check_dtype(name: str, dtype: object, dtypes: Collection[torch.dtype]) -> None:
@@ -53,9 +90,7 @@ def check_dtype(name: str, dtype: object, dtypes: Collection[torch.dtype]) -> No
 
 def check_dim(dim: int, rank: int) -> int:
     """Returns `dim` counted from the front. As in PyTorch, a scalar counts as one-dimensional."""
-    rank = max(rank, 1)
-    if not isinstance(dim, int) or isinstance(dim, bool):
-        raise TypeError(f"dim must be an integer, not {dim!r}")
+    dim, rank = check_integer("dim", dim), max(rank, 1)
     if not -rank <= dim < rank:
         raise IndexError(f"dim must be from {-rank} to {rank - 1}, not {dim}")
     return dim % rank

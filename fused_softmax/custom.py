@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fused_softmax.checks import check_allocated
 from fused_softmax.runtime.dispatch import plans, remember
 from fused_softmax.runtime.launching import load
 from fused_softmax.runtime.requirements import Requirements
@@ -35,6 +36,9 @@ def launch(kernel: Any, *arguments: Any) -> None:
     if not isinstance(target, Gpu):
         raise ValueError("arguments are CPU tensors: move them to a GPU, or launch inside emulate('sm_80')")
     named = dict(zip(names, arguments, strict=True))
+    for name, value in named.items():
+        if isinstance(value, torch.Tensor) and not value.untyped_storage().nbytes():
+            check_allocated(name, value)
     requirements.check_gpu(target)
     requirements.check_arguments(named)
     # Binding takes longer than a small kernel. The repr tells 0.0 from -0.0.

@@ -1,6 +1,8 @@
 """All that the library uses of PyTorch's private API. tests/test_torch_internals.py checks each piece."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +12,10 @@ from torch._C import (
     _is_tracing,
     _len_torch_dispatch_stack,
 )
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_compiling
 
@@ -17,6 +23,11 @@ is_autocasting = torch._C._is_any_autocast_enabled
 # For tensor subclasses that act in __torch_dispatch__.
 no_torch_function = torch._C._disabled_torch_function_impl
 without_subclass_torch_function = torch._C.DisableTorchFunctionSubclass
+# Lets `direct_apply` record at the level of the `torch.func` transform that the dispatcher is serving.
+within_one_transform = enable_single_level_autograd_function
+# (wrapper, function): Dynamo makes `function` a graph, whose closure's tensors become arguments, and the
+# compiled program calls `wrapper(graph)`.
+call_as_subgraph = dynamo_bypassing_wrapper
 
 
 def is_observed() -> bool:
@@ -31,6 +42,17 @@ def is_observed() -> bool:
     )
 
 
+def is_intercepted() -> bool:
+    """Like `is_observed`, but for the profiler, which changes no call."""
+    modes = _is_torch_function_mode_enabled() or _len_torch_dispatch_stack() > 0
+    return modes or is_compiling() or _are_functorch_transforms_active() or _is_tracing()
+
+
+def is_transformed() -> bool:
+    """Whether this runs under `torch.func`, `torch.export` or `torch.jit.trace`."""
+    return _are_functorch_transforms_active() or torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
 def current_stream_getter() -> Callable[[int], int]:
     """From a device's index to its current stream's handle. A `torch.cuda.Stream` takes microseconds."""
     return torch._C._cuda_getCurrentRawStream
@@ -43,3 +65,49 @@ def is_forward_ad() -> bool:
 def direct_apply(function: Any) -> Callable[..., Any]:
     """An autograd function's `apply`, without the checks for transforms, which take microseconds."""
     return super(torch.autograd.Function, function).apply
+
+
+def has_values(x: torch.Tensor) -> bool:
+    """Whether it is a real tensor with memory of its own: not a tracer's, a transform's or a subclass."""
+    return (
+        not is_compiling()
+        and type(x) in (torch.Tensor, torch.nn.Parameter)
+        and not (x.is_meta or torch._C._functorch.is_functorch_wrapped_tensor(x) or x._is_zerotensor())
+        and torch._C._has_storage(x)
+    )
+
+
+def below_autograd(op: Any, keyset: Any, arguments: tuple[Any, ...]) -> Callable[[], Any]:
+    """From an op's autograd kernel, the rest of its dispatch.
+
+    It runs in today's grad modes, which outer transforms need, and which an autograd function turns off.
+    """
+    backward, forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+
+    def run() -> Any:
+        with torch._C._AutoDispatchBelowAutograd(), ExitStack() as modes:
+            if _are_functorch_transforms_active() or is_forward_ad():
+                modes.enter_context(torch.set_grad_enabled(backward))
+                modes.enter_context(forward_ad._set_fwd_grad_enabled(forward))
+            return op.redispatch(keyset & torch._C._after_autograd_keyset, *arguments)
+
+    return run
+
+
+def is_traced(x: torch.Tensor) -> bool:
+    return isinstance(x, FakeTensor | FunctionalTensor)
+
+
+def is_unknown_subclass(x: torch.Tensor) -> bool:
+    """Whether it implements operations itself, and so perhaps not ours."""
+    return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not is_traced(x)
+
+
+def composite_kernel(op: Any) -> Callable[..., Any]:
+    """PyTorch's own implementation of an op that it writes in terms of others, whatever overrides it."""
+    return partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def call_with_side_effects(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Inside a subgraph, where Dynamo otherwise refuses them."""
+    return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *arguments)

@@ -139,10 +139,11 @@ def test_dropout_draws_again(backend):
     assert not torch.equal(*(flash_attn_func(q, k, v, 0.5) for _ in range(2)))
 
 
-def test_the_emulator_does_not_get_the_cpus_plan():
-    flash_attn_func(q := torch.ones(1, 2, 1, 8), q, q)
-    with emulate("sm_80"), pytest.raises(TypeError, match="float32"):
-        flash_attn_func(q, q, q)
+def test_the_emulator_does_not_get_the_cpus_plan(launches):
+    softmax(x := torch.ones(2, 8))
+    with emulate("sm_80"):
+        softmax(x)
+    assert [type(spec).__name__ for spec, _ in launches] == ["CpuRows", "CudaRows"]
 
 
 @on("cpu")
@@ -176,3 +177,23 @@ def test_an_argument_that_is_not_declared_is_an_error(backend):
     arguments = {"outs": outs, "lses": lses, "out": outs[0].clone(), **more}
     with pytest.raises(TypeError, match=r"\['LSE'\] are not declared, and \['lse'\] are missing"):
         launching.bind(target_of(outs.device), spec)(arguments | {"LSE": lses[0].clone()})
+
+
+def test_a_negated_view_does_not_get_the_plain_tensors_plan():
+    x = torch.randn(3, 9)
+    assert torch.equal(reduce(x, "max"), x.amax(-1))
+    assert torch.equal(reduce(torch._neg_view(x), "max"), -x.amin(-1))
+
+
+def test_a_dispatched_call_is_planned_for_its_own_alignment(gpu):
+    memory = gpu.randn(4 * 256 + 1, dtype=torch.float32)
+    with torch.profiler.profile():
+        for x in (memory[:-1].view(4, 256), memory[1:].view(4, 256)):
+            torch.testing.assert_close(softmax(x), x.softmax(-1))
+
+
+def test_expanded_keys_and_values(backend, launches):
+    q, k, v = inputs(backend, 70, 1, kv_heads=1)
+    k, v = (x.expand(1, 70, 2, 64) for x in (k, v))
+    assert torch.equal(flash_attn_func(q, k, v), flash_attn_func(q, k.contiguous(), v.contiguous()))
+    assert backend.is_cpu or not any(0 in tensors["k"].stride() for _, tensors in launches)  # TMA takes none

@@ -1,13 +1,13 @@
 """Checks of attention's arguments that need no look at their values."""
 
 from collections.abc import Collection, Sequence
-from numbers import Integral, Real
+from numbers import Integral
 
 import torch
 from torch import Tensor
 
 from attention.problem import MAX_HEAD_DIM, MAX_LENGTH, UNBOUNDED
-from fused_softmax.checks import check_device, check_dtype, check_tensor
+from fused_softmax.checks import check_device, check_dtype, check_integer, check_number, check_tensor
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 DENSE, PACKED = ("batch", "seq", "heads", "dim"), ("total", "heads", "dim")
@@ -70,17 +70,14 @@ def check_block_table(block_table: Tensor, k: Tensor, q: Tensor) -> None:
 
 
 def check_count(name: str, value: int, most: int = MAX_LENGTH) -> int:
-    if not isinstance(value, Integral | torch.SymInt | Tensor):
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
-    value = value if isinstance(value, int | torch.SymInt) else int(value)
+    value = check_integer(name, int(value) if isinstance(value, bool | Tensor) else value)
     if not 0 <= value <= most:
         raise ValueError(f"{name} must be from 0 to {most}, not {value}")
     return value
 
 
 def check_real(name: str, value: float, least: float = -_LARGEST, most: float = _LARGEST) -> float:
-    if not isinstance(value, Real | torch.SymFloat | torch.SymInt):
-        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    value = check_number(name, int(value) if isinstance(value, bool) else value)
     if not least <= value <= most:
         raise ValueError(f"{name} must be from {least:g} to {most:g}, not {value}")
     return value * 1.0
@@ -90,11 +87,16 @@ def check_window(window_size: Sequence[int | None], causal: bool) -> tuple[int, 
     """How many keys a query sees before and after its diagonal."""
     if not isinstance(window_size, tuple | list) or len(window_size) != 2:
         raise TypeError(f"window_size must be a pair (left, right), not {window_size!r}")
+    sides = []
     for side in window_size:
+        side = side.item() if isinstance(side, Tensor) and side.numel() == 1 else side
         if side is not None and (not isinstance(side, Integral | torch.SymInt) or side < -1):
             raise ValueError(f"window_size must hold integers from 0 up, or -1 for no limit, not {side!r}")
-    left, right = (UNBOUNDED if side is None or side == -1 else min(side, UNBOUNDED) for side in window_size)
-    return left, 0 if causal else right
+        unbounded = side is None or side == -1
+        sides.append(
+            UNBOUNDED if unbounded else torch.sym_min(check_integer("window_size", side + 0), UNBOUNDED)
+        )
+    return sides[0], 0 if causal else sides[1]
 
 
 def check_broadcast(name: str, tensor: Tensor, full: tuple[int, ...], axes: str) -> Tensor:

@@ -8,10 +8,20 @@ from torch import Tensor
 from attention import ops
 from attention.api import checks
 from attention.api.checks import PACKED
-from attention.api.options import Options, Window, attend, autocast, dense_problem, op_for, with_options
+from attention.api.options import (
+    Options,
+    Window,
+    attend,
+    autocast,
+    dense_problem,
+    op_for,
+    taking_mods,
+    with_options,
+)
 from attention.mods.tracing import Mod
-from attention.problem import Lengths, Problem, arguments_of
-from fused_softmax.runtime.dispatch import OpCall, call
+from attention.problem import Lengths, Problem, arguments_of, key_capacity
+from fused_softmax.runtime.dispatch import call
+from fused_softmax.runtime.op import OpCall
 
 
 def flash_attn_func(
@@ -94,11 +104,13 @@ def flash_attn_varlen_func(
             raise ValueError("dropout_p must be 0 with block_table, which is for inference")
     else:
         k, v = k[None], v[None]
-    longest = (
-        checks.check_count("max_seqlen_q", max_seqlen_q),
-        checks.check_count("max_seqlen_k", max_seqlen_k),
-    )
-    lengths = Lengths(*longest, cu_seqlens_q, cu_seqlens_k, block_table=block_table)
+    longest = [
+        _longest("max_seqlen_q", max_seqlen_q, q.shape[0], attn_mask, -2, return_attn_probs),
+        _longest(
+            "max_seqlen_k", max_seqlen_k, key_capacity(k, block_table), attn_mask, -1, return_attn_probs
+        ),
+    ]
+    lengths = Lengths(longest[0], longest[1], cu_seqlens_q, cu_seqlens_k, block_table=block_table)
     options = Options(
         softmax_scale, causal, window_size, softcap, dropout_p, deterministic, score_mod, mask_mod
     )
@@ -106,6 +118,15 @@ def flash_attn_varlen_func(
     out, lse, *rest = _with_probabilities(problem) if return_attn_probs else attend(problem)[:2]
     out, lse = out.squeeze(0), lse.squeeze(0)
     return (out, lse, *rest) if return_attn_probs or return_lse else out
+
+
+def _longest(name: str, given: Any, total: int, mask: Tensor | None, axis: int, is_a_size: bool) -> int:
+    """Kernels take max_seqlen as a hint. So a compiled program takes a bound in place of a tensor's value."""
+    if not (isinstance(given, Tensor) and torch.compiler.is_compiling()):
+        return checks.check_count(name, given)
+    if isinstance(mask, Tensor) and mask.dim() >= -axis and mask.shape[axis] != 1:
+        return mask.shape[axis]
+    return given.item() if is_a_size else total
 
 
 def _dense(options: Options, **tensors: Any) -> OpCall:
@@ -121,5 +142,6 @@ def _with_probabilities(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
         return results[0], results[1], q.new_empty(0)
     saved = dict(zip(ops.RESULTS, results, strict=True), dout=results[0], dlse=None, has_all_keys=True)
     with torch.no_grad():
-        recorded = ops.attention_backward(**arguments_of(problem), **saved, record="probabilities")[3]
+        backward = taking_mods(ops.attention_backward, problem)
+        recorded = backward(**arguments_of(problem), **saved, record="probabilities", learned="")[3]
     return results[0], results[1], recorded.to(q.dtype)

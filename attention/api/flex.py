@@ -29,10 +29,6 @@ def flex_attention(
 
     `kernel_options` tune PyTorch's own kernels, and have no effect here.
     """
-    if torch.compiler.is_compiling() and (score_mod is not None or block_mask is not None):
-        # A mod breaks the graph, and PyTorch 2.11 fails if that happens part of the way through.
-        arguments = (query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse)
-        return torch.compiler.disable(flex_attention)(*arguments, return_aux=return_aux)
     for name, tensor in zip(NAMES, (query, key, value), strict=True):
         check_tensor(name, tensor)
         if tensor.dim() != 4:
@@ -89,7 +85,7 @@ def _table_of(block_mask: Any, q: Tensor, k: Tensor) -> Tensor:
     if block_mask.kv_indices.device != q.device:
         raise ValueError(f"block_mask is on {block_mask.kv_indices.device}: move it to {q.device}")
 
-    table = q.new_full((*shape, cols + 1), EMPTY, dtype=torch.int32)  # unused entries go to the last
+    table = torch.full((*shape, cols + 1), EMPTY, dtype=torch.int32, device=q.device)  # the last is a dummy
     for kind, counts, columns in (
         (PARTIAL, block_mask.kv_num_blocks, block_mask.kv_indices),
         (FULL, block_mask.full_kv_num_blocks, block_mask.full_kv_indices),
@@ -97,5 +93,5 @@ def _table_of(block_mask: Any, q: Tensor, k: Tensor) -> Tensor:
         if counts is not None and columns is not None:
             used = torch.arange(columns.shape[-1], device=columns.device) < counts[..., None]
             columns = torch.where(used & (columns >= 0), columns.clamp_max(cols), cols)
-            table.scatter_(-1, columns.long().expand(*shape, -1), kind)
+            table = table.scatter(-1, columns.long().expand(*shape, -1), kind)
     return table[:, :, :rows, :cols]

@@ -10,7 +10,8 @@ from attention.api import checks
 from attention.api.options import Options, Window, autocast, with_options
 from attention.problem import Lengths, arguments_of, key_capacity
 from fused_softmax.checks import check_tensor
-from fused_softmax.runtime.dispatch import OpCall, call
+from fused_softmax.runtime.dispatch import call
+from fused_softmax.runtime.op import OpCall
 
 _MOST_SPLITS = 256
 _BY_SEQUENCE = ("cache_seqlens", "cache_batch_idx", "cache_leftpad")
@@ -109,7 +110,7 @@ def _lengths(q: Tensor, k: Tensor, indices: dict[str, Any], length: int | None, 
         if indices[name] is not None:
             checks.check_indices(name, indices[name], q)
             checks.check_batch(name, indices[name].shape[0], q.shape[0])
-    return Lengths(q.shape[1], capacity, **indices, appended=appended)
+    return Lengths(q.shape[1], capacity, **indices)
 
 
 def _check_new_tokens(k: Tensor, v: Tensor, q: Tensor, v_cache: Tensor) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attention import autograd, ops  # noqa: F401 (importing autograd registers the gradient)
+from attention import autograd, ops, transforms  # noqa: F401 (they register the ops' rules)
 from attention.api.checks import DTYPES
 from attention.problem import MAX_HEAD_DIM
 from fused_softmax.checks import check_device, check_dtype, check_tensor

@@ -1,17 +1,18 @@
 """What the public functions share: from their arguments to a `Problem`, and from that to an op."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from attention import autograd, ops  # noqa: F401 (importing autograd registers the gradients)
+from attention import autograd, ops, transforms  # noqa: F401 (they register the ops' rules)
 from attention.api import checks
 from attention.api.checks import DTYPES, check_broadcast, check_companion, check_real, check_window
 from attention.mods.tracing import Mod, trace
 from attention.problem import Dropout, Lengths, Mask, Problem, Score, arguments_of, batch_size
-from fused_softmax.runtime.dispatch import OpCall, needs_gradient
+from fused_softmax.runtime.op import Op, OpCall
 
 Window = Sequence[int | None]
 
@@ -28,17 +29,27 @@ class Options(NamedTuple):
     score_mod: Mod | None = None
     mask_mod: Mod | None = None
     band: tuple[int, int] | None = None  # a `Mask`'s left and right, in place of causal and window_size
+    top_left: bool = False  # see `Mask`
     names: tuple[str, str, str] = ("q", "k", "v")  # for errors
 
 
 def op_for(problem: Problem, num_splits: int | None = 0) -> OpCall:
     """Without gradients, a few queries are decoded in `num_splits`: 0 for any number, None for never."""
     arguments = arguments_of(problem)
-    learns = needs_gradient(ops.attention.tensors_in(arguments).values())
-    trains = learns or num_splits is None or problem.dropout.seed is not None
-    if trains and problem.lengths.block_table is None:
-        return ops.attention, arguments
-    return ops.inference, {**arguments, "num_splits": num_splits or 0}
+    if problem.lengths.block_table is not None:
+        return taking_mods(ops.inference, problem), {**arguments, "num_splits": num_splits or 0}
+    if num_splits is None:
+        return taking_mods(ops.attention, problem), arguments
+    return taking_mods(ops.attend, problem), {**arguments, "num_splits": num_splits}
+
+
+def taking_mods(op: Op, problem: Problem) -> Any:
+    """Under Dynamo a problem's mods are still functions, and are traced along with the op."""
+    if isinstance(problem.score.score_mod, str) and isinstance(problem.mask.mask_mod, str):
+        return op
+    from attention.mods.dynamo import call_with_mods  # it imports PyTorch's compiler, which is slow
+
+    return partial(call_with_mods, op.name)
 
 
 def attend(problem: Problem, num_splits: int | None = 0) -> tuple[Tensor, ...]:
@@ -79,7 +90,7 @@ def with_options(
     if slopes is not None:
         check_companion("alibi_slopes", slopes, q, DTYPES)
         if slopes.requires_grad and torch.is_grad_enabled():
-            raise ValueError("alibi_slopes gets no gradient: detach it, or learn the bias through attn_mask")
+            raise ValueError(autograd.SLOPES_HAVE_NO_GRADIENT)
         slopes = check_broadcast("alibi_slopes", slopes.float(), (batch, heads), "batch, heads")
     if sink is not None:
         check_companion("learnable_sink", sink, q, DTYPES)
@@ -93,6 +104,10 @@ def with_options(
         if mask.numel() == 0:  # kernels need an element to clamp to
             mask = mask.new_zeros((1, 1, 1, 1))
     left, right = options.band or check_window(options.window_size, options.causal)
+    if (
+        options.softmax_scale is None and torch.jit.is_tracing()
+    ):  # the trace keeps the scale: refuse other heads
+        q = q.unflatten(3, (int(q.shape[3]),))
     scale = q.shape[3] ** -0.5 if options.softmax_scale is None else options.softmax_scale
     scale, softcap = check_real("softmax_scale", scale), check_real("softcap", options.softcap, least=0)
     dropout = Dropout()
@@ -100,23 +115,14 @@ def with_options(
         # PyTorch draws the seed on the device, so checkpointing restores it and a CUDA graph advances it.
         dropout = Dropout(p, torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=q.device))
     score = Score(scale, softcap, sink, slopes, score_mod, captured)
-    masking = Mask(left, right, mask, key_mask, mask_mod)
+    masking = Mask(left, right, options.top_left, mask, key_mask, mask_mod)
     return Problem(q, k, v, lengths, masking, score, dropout, bool(options.deterministic))
 
 
-def with_bias(mask: Tensor, bias: Tensor) -> Tensor:
-    """One additive mask in place of both."""
-    return mask + bias if mask.is_floating_point() else torch.where(mask, bias, -torch.inf)
-
-
-def _traced(
-    score_mod: Mod | None, mask_mod: Mod | None, device: torch.device
-) -> tuple[str, str, list[Tensor]]:
+def _traced(score_mod: Any, mask_mod: Any, device: torch.device) -> tuple[str, str, list[Tensor]]:
     """The two mods' programs, and the tensors that they capture."""
-    if score_mod is None and mask_mod is None:
-        return "", "", []
-    if torch.compiler.is_compiling():  # as a decorator, this would import the compiler with this module
-        return torch.compiler.disable(_traced)(score_mod, mask_mod, device)
+    if torch.compiler.is_dynamo_compiling():
+        return "" if score_mod is None else score_mod, "" if mask_mod is None else mask_mod, []
     captured: list[Tensor] = []
     score = "" if score_mod is None else trace("score_mod", score_mod, device, captured)
     mask = "" if mask_mod is None else trace("mask_mod", mask_mod, device, captured)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from attention.api import checks
 from attention.api.options import Options, dense_op
-from attention.problem import UNBOUNDED
 from fused_softmax.checks import check_tensor
 from fused_softmax.runtime.dispatch import call
 from fused_softmax.runtime.spec import Tensors
@@ -29,14 +28,13 @@ def scaled_dot_product_attention(
     """The same as PyTorch's, on (..., heads, seq, dim) tensors. `is_causal` is aligned at the top left."""
     tensors, leading = heads_first(query, key, value, enable_gqa)
     queries, keys = query.shape[-2], key.shape[-2]
-    right = queries - keys if is_causal else UNBOUNDED
+    top_left = True
     if type(attn_mask).__name__ == "CausalBias":  # importing the class would import PyTorch's compiler
-        right, attn_mask = _causal_right(attn_mask, queries, keys, is_causal), None
+        top_left, is_causal, attn_mask = _is_top_left(attn_mask, queries, keys, is_causal), True, None
     if attn_mask is not None:
         tensors["attn_mask"] = _folded_mask(attn_mask, (*leading, queries, keys))
-    out = call(dense_op, tensors, Options(scale, dropout_p=dropout_p, band=(UNBOUNDED, right), names=NAMES))[
-        0
-    ]
+    options = Options(scale, bool(is_causal), dropout_p=dropout_p, top_left=top_left, names=NAMES)
+    out = call(dense_op, tensors, options)[0]
     return laid_out_like(query, out).view(*leading, queries, value.shape[-1])
 
 
@@ -90,9 +88,9 @@ def _folded_mask(mask: Tensor, scores: tuple[int, ...]) -> Tensor:
     return _folded(mask, mask.shape[:-3] if is_shared else scores[:-3], mask.shape[-3])
 
 
-def _causal_right(bias: Any, queries: int, keys: int, is_causal: bool) -> int:
+def _is_top_left(bias: Any, queries: int, keys: int, is_causal: bool) -> bool:
     if is_causal or (bias.seq_len_q, bias.seq_len_kv) != (queries, keys):
         raise ValueError(
             f"attn_mask is a causal bias: make it for ({queries}, {keys}), and leave is_causal out"
         )
-    return 0 if bias.variant.name == "LOWER_RIGHT" else queries - keys
+    return bias.variant.name != "LOWER_RIGHT"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from fused_softmax.runtime.spec import Spec
+from fused_softmax.runtime.targets import VECTOR_BYTES
 
 GPU_VECTOR = 8  # 16-bit elements in a load
 TOTALS = 4  # floats for each query in the portable backward: a `QueryTotals`, padded to one load
@@ -25,6 +26,7 @@ class Variant:
     score_mod: str = ""
     mask_mod: str = ""
     captured: tuple[tuple[str, int], ...] = ()  # (dtype, rank) of each tensor that the mods read
+    learned: tuple[int, ...] = ()  # the numbers of those that get a gradient
 
     @property
     def has_mods(self) -> bool:
@@ -247,9 +249,9 @@ def tile_width(dim: int) -> int:
     return -(-dim // 32) * 32
 
 
-def tile_pitch(dim: int) -> int:
-    """The distance between a shared tile's rows, for mma.sync. The padding avoids bank conflicts."""
-    return tile_width(dim) + GPU_VECTOR
+def tile_pitch(width: int, dtype: str) -> int:
+    """The bytes between a shared tile's rows, for mma.sync. The padding avoids bank conflicts."""
+    return width * (4 if dtype == "float32" else 2) + VECTOR_BYTES
 
 
 def _swizzled(rows: int, dim: int, strips: int = 1) -> TileShape:

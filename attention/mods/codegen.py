@@ -1,12 +1,12 @@
-"""Emits the TileLang code of a traced mod for one score, and of its derivative with respect to the score.
+"""Emits the TileLang code of a traced mod for one score, and of its derivatives.
 
 Each step is stored in a variable, which hides it from TileLang's simplifier: that one ignores NaN.
 """
 
 import math
 import operator
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import tilelang.language as T
@@ -20,8 +20,12 @@ from fused_softmax.runtime.storage import widened
 from fused_softmax.runtime.tracing import Buffer, Expr, settled
 
 
-def _real(value: float) -> Expr:
-    return tirx.const(value, "float32")
+def _real(value: float, dtype: str = "float32") -> Expr:
+    return tirx.const(value, dtype)
+
+
+def _is_real(x: Expr) -> bool:
+    return "float" in x.dtype
 
 
 def _constant(value: float, dtype: str = "float32") -> Expr:
@@ -32,22 +36,26 @@ def _constant(value: float, dtype: str = "float32") -> Expr:
 
 
 def _exp2(x: Expr) -> Expr:
+    if x.dtype == "float64":
+        return _library("exp2")(x)
     return T.Select(x > 128, _real(math.inf), T.exp2(x))  # the CPU's exp2 never returns inf
 
 
 def _library(name: str) -> Callable[..., Expr]:
     """A function of the C maths library. TileLang would expand some into less accurate formulas."""
-    return lambda *operands: T.call_pure_extern("float32", f"{name}f", *operands)
+    return lambda *operands: T.call_pure_extern(
+        operands[0].dtype, name + "f" * (operands[0].dtype == "float32"), *operands
+    )
 
 
 def _sine(x: Expr, phase: float = 0) -> Expr:
     """sin(x + pi * phase), accurate up to 1e8. The libraries' sinf needs a table, which would spill."""
     angle = settled(T.cast(x, "float64") * _constant(1 / math.pi, "float64") + phase)
     whole, even = (settled(T.call_pure_extern("float64", "rint", each)) for each in (angle, angle / 2))
-    rest = settled(T.cast(angle - whole, "float32") * _constant(math.pi))
-    series = _real(1)
-    for order in range(13, 1, -2):
-        series = settled(1 - rest * rest * series * (1 / (order * (order - 1))))
+    rest = settled(T.cast(angle - whole, x.dtype) * _constant(math.pi, x.dtype))
+    series = _real(1, x.dtype)
+    for order in range(13 if x.dtype == "float32" else 21, 1, -2):
+        series = settled(1 - rest * rest * series * _constant(1 / (order * (order - 1)), x.dtype))
     return T.Select(whole == 2 * even, rest * series, -rest * series)
 
 
@@ -58,7 +66,7 @@ def _cosine(x: Expr) -> Expr:
 def _extreme(beats: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
     def extreme(a: Expr, b: Expr) -> Expr:
         chosen = settled(T.Select(beats(a, b), a, b))
-        return T.Select(T.isnan(a), a, chosen) if a.dtype == "float32" else chosen
+        return T.Select(T.isnan(a), a, chosen) if _is_real(a) else chosen
 
     return extreme
 
@@ -84,15 +92,15 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "cos": _cosine,
     "ne": lambda a, b: 1 - T.cast(a == b, "int32"),
     "div": operator.truediv,
-    "pow": lambda a, b: (_library("pow") if a.dtype == "float32" else _integer_power)(a, b),
+    "pow": lambda a, b: (_library("pow") if _is_real(a) else _integer_power)(a, b),
     "exp2": _exp2,
-    "tanh": T.tanh,
-    "sigmoid": lambda x: 1 / (1 + _exp2(x * -LOG2_E)),
+    "tanh": lambda x: T.tanh(x) if x.dtype == "float32" else _library("tanh")(x),
+    "sigmoid": lambda x: 1 / (1 + _exp2(x * _constant(-LOG2_E, x.dtype))),
     "abs": lambda x: T.Select(x < 0, -x, x),
     "maximum": _extreme(operator.gt),
     "minimum": _extreme(operator.lt),
-    "floor": lambda x: _library("floor")(x) if x.dtype == "float32" else x,
-    "round": lambda x: _library("rint")(x) if x.dtype == "float32" else x,
+    "floor": lambda x: _library("floor")(x) if _is_real(x) else x,
+    "round": lambda x: _library("rint")(x) if _is_real(x) else x,
     "bitwise_and": operator.and_,
     "bitwise_or": operator.or_,
     "bitwise_xor": operator.xor,
@@ -148,47 +156,72 @@ _BOUNDS: dict[str, Callable[..., float]] = {
 class _Value:
     expr: Expr
     bound: float  # integers that provably fit are computed in 32 bits
-    slope: Expr = None
+    slopes: dict[int, Expr] = field(
+        default_factory=dict
+    )  # the derivatives, by the number of the input's step
 
 
 class Evaluation:
-    """A mod's result and derivative. A bad index or an integer divisor of 0 sets `out_of_bounds`."""
+    """A mod's result. A bad index or an integer divisor of 0 sets `out_of_bounds`.
 
-    def __init__(self, program: str, args: Any, inputs: Mapping[str, Expr]) -> None:
+    With `learned`, the numbers of some captured tensors or of none, it also finds the derivatives: `slope` with
+    respect to the score, and `load_slopes` with respect to each load from those.
+    """
+
+    def __init__(
+        self, program: str, args: Any, inputs: Mapping[str, Expr], learned: Collection[int] | None = None
+    ) -> None:
         self._args, self._inputs, self.out_of_bounds = args, inputs, 0
+        self._firsts, first = {}, 0  # where each learned tensor starts, with all of them end to end
+        for number in learned or ():
+            self._firsts[number], first = first, first + math.prod(self._captured(number).shape)
         values: list[_Value] = []
-        for step in decode(program):
-            values.append(self._evaluate(step, [values[number] for number in step.operands]))
-        self.result, self.slope = values[-1].expr, _real(0) if values[-1].slope is None else values[-1].slope
+        elements: dict[int, Expr] = {}
+        for number, step in enumerate(decode(program)):
+            value = self._evaluate(step, [values[each] for each in step.operands])
+            if is_learned := step.op == "load" and step.value in self._firsts:
+                elements[number] = self._firsts[int(step.value)] + self._element
+            if is_learned or (step.op == "score" and learned is not None):
+                value.slopes[number] = _real(1)
+            values.append(value)
+        self.result, slopes = values[-1].expr, values[-1].slopes
+        self.slope = slopes.get(0, _real(0))
+        self.load_slopes = {number: (at, slopes.get(number, _real(0))) for number, at in elements.items()}
+
+    def _captured(self, number: float) -> Buffer:
+        return getattr(self._args, f"captured{number:d}")
 
     def _evaluate(self, step: Step, operands: list[_Value]) -> _Value:
         dtype, bound = getattr(torch, step.dtype), _bound(step, operands)
-        held = "float32" if dtype.is_floating_point else "int32" if bound < 2**31 else "int64"
+        is_real = dtype.is_floating_point
+        held = step.dtype if is_real else "int32" if bound < 2**31 else "int64"
         exprs = [operand.expr for operand in operands]
         if len(set(step.operands)) < len(exprs):  # x == x would become true, and x - x 0
             exprs = list(map(settled, exprs))
         if step.op == "constant":
-            result = _constant(step.value) if held == "float32" else tirx.const(step.value, "int64")
+            result = _constant(step.value, held) if is_real else tirx.const(step.value, "int64")
         elif step.op == "load":
-            result = self._load(getattr(self._args, f"captured{step.value:d}"), exprs, held)
+            result = self._load(self._captured(step.value), exprs, held)
         elif not operands:
             result = self._inputs[step.op]
         else:
-            if step.op != "cast" and exprs[-1].dtype != "float32":
+            if step.op != "cast" and not _is_real(exprs[-1]):
                 wide = "shift" in step.op or "int64" in (held, *(expr.dtype for expr in exprs))
                 exprs = [T.cast(expr, "int64" if wide else "int32") for expr in exprs]
-            divides = step.op in ("quotient", "fmod") and held != "float32"
+            divides = step.op in ("quotient", "fmod") and not is_real
             result = self._divide(step.op, *exprs) if divides else _FORMULAS[step.op](*exprs)
+            if is_real and step.op in ("mul", "div", "sigmoid", "sin", "cos"):  # a product ends each of these
+                result = unfused(result, self._args)
 
         if dtype == torch.bool and step.op not in COMPARISONS:
             result = _FORMULAS["ne"](result, T.cast(0, result.dtype))
         elif dtype.itemsize < 4 and dtype != torch.bool:
             result = settled(T.cast(result, step.dtype))
         result = settled(T.cast(result, held))
-        return _Value(result, bound, _slope(step.op, result, operands) if held == "float32" else None)
+        return _Value(result, bound, _slopes(step.op, result, operands) if is_real else {})
 
     def _load(self, tensor: Buffer, indices: list[Expr], held: str) -> Expr:
-        safe = []
+        safe, self._element = [], 0  # the last load's index in the flattened tensor
         for index, size in zip(indices, tensor.shape, strict=False):
             index = settled(index + T.cast(index < 0, "int32") * size)
             within = settled(
@@ -196,8 +229,9 @@ class Evaluation:
             )
             self.out_of_bounds = settled(self.out_of_bounds | (1 - within))
             safe.append(settled(T.cast(index, "int32") & -within))
+            self._element = self._element * size + safe[-1]
         element = tensor[tuple(safe or [0])]
-        return widened(element) if held == "float32" else element
+        return widened(element, held) if "float" in held else element
 
     def _divide(self, op: str, dividend: Expr, divisor: Expr) -> Expr:
         """Integer division that cannot trap, as a CPU would on x / 0 and on INT_MIN / -1."""
@@ -206,6 +240,14 @@ class Evaluation:
         if op == "fmod":
             return T.truncmod(dividend, safe)
         return T.Select(divisor == -1, -dividend, T.truncdiv(dividend, safe))
+
+
+def unfused(product: Expr, args: Any) -> Expr:
+    """A product that is rounded now. A compiler might fuse it with a later sum in one kernel and not in another.
+
+    Adding a run-time -0 changes no value, whether it is fused or not.
+    """
+    return settled(product + T.cast(args.minus_zero, product.dtype))
 
 
 def _bound(step: Step, operands: list[_Value]) -> float:
@@ -218,14 +260,19 @@ def _bound(step: Step, operands: list[_Value]) -> float:
     return min(bound, torch.iinfo(dtype).max) if dtype.itemsize >= 4 else 2**16
 
 
-def _slope(op: str, result: Expr, operands: list[_Value]) -> Expr:
-    """A step's derivative. It is None if the score has no effect, as 0 times an infinity would be NaN."""
-    slopes = [operand.slope for operand in operands]
-    if op == "score":
-        return _real(1)
-    if all(slope is None for slope in slopes) or op not in (*_DERIVATIVES, "where"):
-        return None
+def _slopes(op: str, result: Expr, operands: list[_Value]) -> dict[int, Expr]:
+    """A step's derivatives, in float32. An input with no effect has none, as 0 times an infinity would be NaN."""
+    inputs = sorted({number for operand in operands for number in operand.slopes})
+    if not inputs or op not in (*_DERIVATIVES, "where"):
+        return {}
     if op == "where":
-        return settled(_FORMULAS[op](operands[0].expr, *(_real(0) if s is None else s for s in slopes[1:])))
-    factors = _DERIVATIVES[op](result, *(operand.expr for operand in operands))
-    return settled(sum(f * slope for f, slope in zip(factors, slopes, strict=True) if slope is not None))
+        condition, *branches = operands
+        return {
+            n: settled(_FORMULAS[op](condition.expr, *(x.slopes.get(n, _real(0)) for x in branches)))
+            for n in inputs
+        }
+    factors = _DERIVATIVES[op](
+        *(T.cast(x, "float32") for x in (result, *(operand.expr for operand in operands)))
+    )
+    pairs = list(zip(factors, (operand.slopes for operand in operands), strict=True))
+    return {n: settled(sum(factor * slopes[n] for factor, slopes in pairs if n in slopes)) for n in inputs}

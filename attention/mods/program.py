@@ -3,7 +3,9 @@
 import json
 from typing import NamedTuple
 
-INPUTS = ("score", "batch", "head", "query", "key")
+import torch
+
+MOST_STEPS = 1000  # that take about a minute to compile
 
 # PyTorch's names. codegen.py has the formula and the derivative of each.
 REAL = ("div", "exp2", "expm1", "log", "log1p", "sqrt", "pow", "tanh", "sigmoid", "erf", "sin", "cos", "atan")
@@ -16,9 +18,15 @@ class Step(NamedTuple):
     """One operation. `op` is a name above, "constant", "load", "cast", "where" or "quotient" (truncating)."""
 
     op: str
-    dtype: str  # of the result. All floating point is float32
+    dtype: str  # of the result. 16-bit floats count as float32
     operands: tuple[int, ...] = ()  # earlier steps
     value: float = 0  # of a constant, or the number of the captured tensor that a load reads
+
+
+def inputs_of(mod: str) -> dict[str, torch.dtype]:
+    """The arguments of a "score_mod" or "mask_mod"."""
+    indices = dict.fromkeys(("batch", "head", "query", "key"), torch.int64)
+    return {"score": torch.float32, **indices} if mod == "score_mod" else indices
 
 
 def encode(steps: list[Step]) -> str:

@@ -6,7 +6,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, where
+from torch import Tensor
+
+
+def where(condition: Tensor, yes: Any, no: Any) -> Tensor:
+    """Rewrites run where PyTorch no longer asks the symbol, and would make a tensor of each number."""
+    return condition.__torch_function__(torch.where, (), (condition, yes, no))
 
 
 def _fmod(a: Any, b: Any) -> Tensor:
@@ -47,7 +52,7 @@ def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _nan_to_num(x: Tensor, *replacements: float | None) -> Tensor:
-    largest, result = torch.finfo(torch.float32).max, x
+    largest, result = torch.finfo(torch.promote_types(x.dtype, torch.float32)).max, x
     cases = ((x.isnan(), 0.0), (x == math.inf, largest), (x == -math.inf, -largest))
     for (applies, default), given in zip(cases, (*replacements, None, None, None), strict=False):
         result = where(applies, default if given is None else given, result)

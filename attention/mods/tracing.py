@@ -1,225 +1,50 @@
-"""Runs a mod on symbolic scalars, and records the ATen operations that reach PyTorch's dispatcher.
+"""Traces a mod into a program. That is cheap enough for every call, so a changed closure is never missed."""
 
-This is cheap enough to do on every call, so that a changed closure is never missed. An operation on captured
-tensors alone is not recorded: PyTorch runs it eagerly.
-"""
-
-import functools
-import math
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from attention.mods.program import ARITHMETIC, BITWISE, COMPARISONS, INPUTS, REAL, Step, encode
-from attention.mods.rewrites import REWRITES
-from fused_softmax.checks import FLOATS, check_dtype, check_tensor
-from fused_softmax.runtime.spec import dtype_name
-from fused_softmax.torch_internals import without_subclass_torch_function
+from attention.mods.recorder import Recorder, Run, Symbol, symbols_in
+from fused_softmax.torch_internals import is_intercepted
 
 Mod = Callable[..., Any]
-
-_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-_SYNONYMS = {"lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift", "sgn": "sign"}
-_SYNONYMS |= {name: f"bitwise_{name}" for name in ("and", "or", "xor")}
-_SYNONYMS |= {f"i{name}": _SYNONYMS[name] for name in ("lshift", "rshift", "and", "or", "xor")}
-_FILLS = {"new_zeros": 0, "zeros_like": 0, "new_ones": 1, "ones_like": 1, "new_full": None, "full_like": None}
 
 
 def trace(name: str, mod: Mod, device: torch.device, captured: list[Tensor]) -> str:
     """Traces a "score_mod" or "mask_mod" into a program, and adds the tensors it reads to `captured`."""
+    check_callable(name, mod)
+    with hidden_from_tracers() as run:
+        recorder = Recorder(name, device, captured, run)
+        return recorder.program(mod(*recorder.inputs))
+
+
+def check_callable(name: str, mod: Mod) -> None:
     if not callable(mod):
         raise TypeError(f"{name} must be a function, not {type(mod).__name__}")
-    recorder, scores = _Recorder(name, device, captured), name == "score_mod"
-    inputs = [recorder.record(op, torch.float32 if op == "score" else torch.int64) for op in INPUTS]
-    result = mod(*inputs[0 if scores else 1 :])
-    if not isinstance(result, Tensor | float | int) or (not scores and _common_dtype(result) != torch.bool):
-        kind = result.dtype if isinstance(result, Tensor) else type(result).__name__
-        raise TypeError(f"{name} must return {'a number' if scores else 'a boolean'}, not {kind}")
-    dtype = torch.float32 if scores else torch.bool
-    last = Step("cast", dtype_name(dtype), (recorder.step_of(result, dtype),))
-    return encode([*recorder.steps, last])
 
 
-class Symbol(Tensor):
-    """A traced value: the scalar result of `step`, or, if it has dimensions, `table[chosen]`."""
+@contextmanager
+def hidden_from_tracers() -> Iterator[Run]:
+    """PyTorch's tracers, modes and transforms must see operations on captured tensors, and none on symbols.
 
-    recorder: "_Recorder"
-    step: int
-    table: Tensor
-    chosen: tuple[Any, ...]
-
-    @staticmethod
-    def of(recorder: "_Recorder", shape: tuple[int, ...], dtype: torch.dtype) -> "Symbol":
-        symbol: Any = Tensor._make_wrapper_subclass(Symbol, shape, dtype=dtype, device=recorder.device)
-        symbol.recorder = recorder
-        return symbol
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"<a traced {self.dtype}>"
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__getitem__:  # PyTorch would ask a scalar index for its value
-            key = args[1] if isinstance(args[1], tuple) else (args[1],)
-            return _recorder_of(args[0], *key).index(args[0], key)
-        if func is torch.where and len(args) == 3:  # PyTorch would make a tensor of each number
-            return _recorder_of(*args).dispatch(torch.ops.aten.where.self, args, {})
-        with without_subclass_torch_function():
-            return func(*args, **kwargs or {})
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
-        return _recorder_of(*args, *kwargs.values()).dispatch(func, args, kwargs)
+    All of them belong to a thread, so the latter run on another.
+    """
+    if not is_intercepted():
+        yield lambda operation: operation()
+        return
+    with ThreadPoolExecutor(1) as thread, _SymbolsFirst():
+        yield lambda operation: thread.submit(operation).result()
 
 
-def _recorder_of(*values: Any) -> "_Recorder":
-    flat = (item for value in values for item in (value if isinstance(value, list) else [value]))
-    return next(value.recorder for value in flat if isinstance(value, Symbol))
+class _SymbolsFirst(TorchFunctionMode):
+    """Other modes would get a call before the symbols in it do."""
 
-
-def _common_dtype(*values: Any) -> torch.dtype:
-    """The promoted dtype. As in PyTorch, a Python number does not widen it."""
-    dtypes = [value.dtype for value in values if isinstance(value, Tensor)]
-    if any(dtype.is_floating_point for dtype in dtypes) or any(isinstance(value, float) for value in values):
-        return torch.float32
-    dtype = functools.reduce(torch.promote_types, dtypes, torch.bool)
-    return torch.int64 if dtype == torch.bool and any(type(value) is int for value in values) else dtype
-
-
-class _Recorder:
-    def __init__(self, name: str, device: torch.device, captured: list[Tensor]) -> None:
-        self.name, self.device, self._captured = name, device, captured
-        self.steps: list[Step] = []
-
-    def record(self, op: str, dtype: torch.dtype, *operands: int, value: float = 0) -> Symbol:
-        symbol = Symbol.of(self, (), dtype)
-        symbol.step = self._append(op, dtype, operands, value)
-        return symbol
-
-    def step_of(self, value: Any, dtype: torch.dtype) -> int:
-        if isinstance(value, float | int):
-            number = (
-                float(value) if dtype == torch.float32 else int(bool(value) if dtype == torch.bool else value)
-            )
-            return self._append("constant", dtype, (), number)
-        if not isinstance(value, Tensor) or value.numel() != 1:
-            self._refuse(
-                f"a value of shape {tuple(getattr(value, 'shape', ()))}", "index it down to one element"
-            )
-        value = self._loaded(value)
-        return value.step if value.dtype == dtype else self._append("cast", dtype, (value.step,))
-
-    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name = func.overloadpacket.__name__.strip("_")
-        op, in_place = _SYNONYMS.get(name, name), func._schema.is_mutable
-        if in_place and ("out" in kwargs or not isinstance(args[0], Symbol)):
-            self._refuse(f"{name} into a tensor", "assign the result to a variable")
-        if op == "embedding":
-            return self.index(args[0], args[1:2])
-        args = [self._loaded(value) for value in args]  # first: a rewrite would lose requires_grad
-        result = self._apply(op, *args, **kwargs)
-        if result is None and (result := func.decompose(*args, **kwargs)) is NotImplemented:
-            self._refuse(f"the operation {name}", "write it with those that docs/variants.md lists")
-        if in_place:
-            args[0].step = self.step_of(result, args[0].dtype)
-        return args[0] if in_place else result
-
-    def index(self, source: Tensor, key: tuple[Any, ...]) -> Symbol:
-        if isinstance(source, Symbol) and source.dim() == 0:
-            self._refuse("indexing of a scalar", "index captured tensors alone")
-        table, chosen = (source.table, source.chosen) if isinstance(source, Symbol) else (source, ())
-        if not all(part is ... or isinstance(part, slice) or _is_index(part) for part in key):
-            self._refuse("an index that is no integer or slice", "convert it with .long()")
-        spare = [slice(None)] * (source.dim() - sum(part is not ... for part in key))
-        parts = [*chosen, *(each for part in key for each in (spare if part is ... else [part]))]
-        if len(parts) > table.dim():
-            raise IndexError(f"{self.name} has too many indices for a tensor of {tuple(table.shape)}")
-        axes = [axis for axis, part in enumerate(parts) if not isinstance(part, slice)]
-        if len(axes) < len(parts):
-            table = table[tuple(part if isinstance(part, slice) else slice(None) for part in parts)]
-            table = table.movedim(axes, list(range(len(axes))))
-        indices = tuple(parts[axis] for axis in axes)
-        if len(indices) < table.dim():
-            rest = Symbol.of(self, table.shape[len(indices) :], table.dtype)
-            rest.table, rest.chosen = table, indices
-            return rest
-        steps = [self.step_of(index, torch.int64) for index in indices]
-        return self.record("load", _common_dtype(table), *steps, value=self._capture(table))
-
-    def _loaded(self, value: Any) -> Any:
-        """Turns a tensor of one element into a scalar symbol, and returns anything else unchanged."""
-        if (
-            isinstance(value, Tensor)
-            and value.numel() == 1
-            and (value.dim() or not isinstance(value, Symbol))
-        ):
-            return self.index(value, (0,) * value.dim())
-        return value
-
-    def _apply(self, op: str, *args: Any, **options: Any) -> Any:
-        """Records one ATen operation. Returns None if it is unknown."""
-        if op in ("local_scalar_dense", "is_nonzero", "item"):
-            self._refuse(
-                "a branch or Python number that depends on its arguments", "use torch.where, & and |"
-            )
-        if op in ("to_copy", "clone", "alias", "squeeze") or op in _FILLS:
-            dtype = options.get("dtype") or args[0].dtype
-            dtype, fill = torch.float32 if dtype in FLOATS else dtype, _FILLS.get(op, args[0])
-            check_dtype(f"a conversion in {self.name}", dtype, (torch.float32, *_INTEGERS))
-            return self.record("cast", dtype, self.step_of(args[-1] if fill is None else fill, dtype))
-        if op in REWRITES:
-            return REWRITES[op](*args, **options)
-        dtype = _common_dtype(*args)
-        if rounding := options.pop("rounding_mode", None):
-            if rounding == "floor" or dtype == torch.float32:
-                return REWRITES["floor_divide"](*args) if rounding == "floor" else torch.div(*args).trunc()
-            op = "quotient"
-        if (alpha := options.pop("alpha", 1)) != 1:
-            args = (args[0], args[1] * alpha)
-        if op == "pow" and type(args[1]) is int and 0 < args[1] <= 8:
-            return math.prod([args[0]] * args[1])
-
-        if op == "where":
-            dtype = _common_dtype(*args[1:])
-            branches = [self.step_of(branch, dtype) for branch in args[1:]]
-            return self.record(op, dtype, self.step_of(args[0], torch.bool), *branches)
-        if options or op not in (*REAL, *ARITHMETIC, *BITWISE, *COMPARISONS, "quotient"):
-            return None
-        if op in BITWISE and dtype == torch.float32:
-            raise TypeError(f"{self.name} applies {op} to a float: put comparisons in parentheses")
-        if op in REAL and (op != "pow" or dtype == torch.float32):
-            dtype = torch.float32
-        steps = [self.step_of(value, dtype) for value in args]
-        return self.record(op, torch.bool if op in COMPARISONS else dtype, *steps)
-
-    def _append(self, op: str, dtype: torch.dtype, operands: tuple[int, ...], value: float = 0) -> int:
-        self.steps.append(Step(op, dtype_name(dtype), operands, value))
-        return len(self.steps) - 1
-
-    def _capture(self, tensor: Tensor) -> int:
-        name = f"a tensor that {self.name} captures"
-        check_tensor(name, tensor)
-        check_dtype(name, tensor.dtype, (*FLOATS, *_INTEGERS))
-        if tensor.requires_grad and torch.is_grad_enabled():
-            raise NotImplementedError(
-                f"{name} gets no gradient: detach it, or learn the bias through attn_mask"
-            )
-        if tensor.numel() == 0:
-            raise IndexError(f"{name} is empty, so no index is within it")
-        if tensor.device != self.device:
-            if tensor.dim():
-                raise ValueError(f"{name} is on {tensor.device}: move it to {self.device}, where q is")
-            tensor = tensor.to(self.device, non_blocking=tensor.is_cpu)
-        number = next((n for n, known in enumerate(self._captured) if known is tensor), len(self._captured))
-        self._captured[number : number + 1] = [tensor]
-        return number
-
-    def _refuse(self, what: str, remedy: str) -> NoReturn:
-        raise NotImplementedError(f"{self.name} uses {what}, which cannot be compiled: {remedy}")
-
-
-def _is_index(part: object) -> bool:
-    return type(part) is int or (isinstance(part, Tensor) and part.dim() == 0 and part.dtype in _INTEGERS[2:])
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if symbols_in(args, kwargs):
+            return Symbol.__torch_function__(func, types, args, kwargs)
+        return func(*args, **kwargs or {})

@@ -12,9 +12,12 @@ from attention.kernels import specs
 from attention.plan.block_sparse import block_lists_of
 from attention.problem import (
     TENSORS,
+    UNBOUNDED,
+    Problem,
     batch_size,
     is_banded,
     key_capacity,
+    learned_tensors,
     problem_of,
     recorded_shape,
     scales_first,
@@ -30,6 +33,7 @@ Differentiate = Callable[[Tensors], Sequence[Tensor]]  # to dq, dk and dv
 
 KEYS_PER_SPLIT = 256  # at least
 _ELEMENTS_PER_TASK = 2**15  # of a copy or a merge, that are worth waking a CPU thread for
+_FEW_SUMS = 2**20
 _MOST_COPIES = 16  # of a gradient, in a deterministic backward pass
 
 
@@ -45,13 +49,18 @@ class Planner(ABC):
 
     def __init__(self, target: Any, tensors: Tensors, scalars: dict[str, Any]) -> None:
         self.target, self.tensors, self.scalars = target, tensors, scalars
-        self.problem = problem = problem_of(tensors | scalars)
+        self.captured = {name: x for name, x in tensors.items() if name.startswith("captured")}
+        self.problem = problem = _resolved(
+            problem_of(tensors | scalars | {"captured": [*self.captured.values()]})
+        )
+        self.learned = tuple(n for n, flag in enumerate(scalars.get("learned", "")) if flag == "1")
+        self.learned_size = sum(x.numel() for x in learned_tensors(problem, scalars.get("learned", "")))
+        self.appended = tensors["new_k"].shape[1] if "new_k" in tensors else 0
         self.q, self.k, self.v, self.lengths = problem.q, problem.k, problem.v, problem.lengths
         self.batch, self.is_packed = batch_size(self.q, self.lengths), "cu_seqlens_q" in tensors
         self.capacity = key_capacity(self.k, self.lengths.block_table)
         self.dims = tuple(x.shape[3] + -x.shape[3] % self.vector for x in (self.k, self.v))
         self.is_empty = 0 in (self.batch, *(x.numel() for x in pick(tensors, "q k block_table").values()))
-        self.captured = {name: x for name, x in tensors.items() if name.startswith("captured")}
         self._optional = {name: tensors[name] for name in TENSORS[3:] if name in tensors and name != "blocks"}
 
     def forward(self) -> Plan:
@@ -60,17 +69,18 @@ class Planner(ABC):
 
     def inference(self) -> Plan:
         """The plan appends any new keys and values, and returns out and the LSE."""
-        splits, can_decode = self.scalars["num_splits"], not (self.is_packed or "blocks" in self.tensors)
+        splits, can_decode = self.scalars["num_splits"], not pick(self.tensors, "cu_seqlens_q blocks seed")
         decodes = can_decode and not self.is_empty and (splits > 1 or self.q.shape[1] <= self.most_decoded)
         attend = self._decode(splits) if decodes else self._forward()
         append = self._append() if "new_k" in self.tensors else None
         return self.checking_indices(lambda tensors: attend(append(tensors) if append else tensors)[:2])
 
     def backward(self) -> Plan:
-        """The plan returns dq, dk, dv, what is recorded, and with a sink each query's delta."""
+        """The plan returns dq, dk, dv, what is recorded, with a sink each query's delta, and `dcaptured`."""
         record, has_sink = self.scalars["record"], "sink" in self.tensors
         shape = recorded_shape(self.problem, record)
-        sizes, differentiate = (shape, _zero_gradients) if self.is_empty else self._backward(record, shape)
+        empty = shape, 1, _zero_gradients
+        sizes, copies, differentiate = empty if self.is_empty else self._backward(record, shape)
 
         def run(tensors: Tensors) -> tuple[Tensor, ...]:
             lse, recorded = tensors["lse"], tensors["lse"].new_zeros(sizes)
@@ -79,15 +89,20 @@ class Planner(ABC):
                 tensors["delta"] = torch.zeros_like(tensors["shift"])
             if "dlse" in tensors:
                 tensors["delta"].sub_(tensors["dlse"].masked_fill(lse == -math.inf, 0))
-            grads = differentiate(tensors)
-            return *grads, recorded.sum_to_size(shape), tensors["delta"] if has_sink else lse.new_empty(0)
+            sums = tensors["dcaptured"] = lse.new_zeros((copies, self.learned_size), dtype=torch.float64)
+            grads, delta = differentiate(tensors), tensors["delta"] if has_sink else lse.new_empty(0)
+            return *grads, recorded.sum_to_size(shape), delta, summed(sums)
 
         return run
 
     @classmethod
     def merge(cls, target: Any, outs: Tensor, lses: Tensor, dtype: torch.dtype) -> Plan:
-        """`outs` is (parts, batch, queries, heads, dim), and `lses` (parts, batch, heads, queries)."""
-        new_out, new_lse = allocator(outs.shape[1:], dtype), allocator(lses.shape[1:], torch.float32)
+        """`outs` is (parts, batch, queries, heads, dim), and `lses` (parts, batch, heads, queries).
+
+        In place of the latter, decode passes the maxima and the sums, stacked.
+        """
+        lses = lses[None] if lses.dim() == 4 else lses
+        new_out, new_lse = allocator(outs.shape[1:], dtype), allocator(lses.shape[2:], torch.float32)
         copies, spec = outs.stride(-1) != 1, cls.merge_kernel(dtype_name(outs.dtype), dtype_name(dtype))
         views = {"outs": meta(outs.shape, outs.dtype) if copies else outs, "lses": lses}
         tasks = math.ceil(outs.numel() / _ELEMENTS_PER_TASK)
@@ -131,7 +146,7 @@ class Planner(ABC):
         merges = splits > 1 or queries > 1 or width > self.v.shape[3]
         if merges:
             out = meta((splits, batch, heads, queries, width), torch.float32)
-            lse, written, unused = meta(out.shape[:-1], torch.float32), "outs", "out"
+            lse, written, unused = meta((2, *out.shape[:-1]), torch.float32), "outs", "out"
             merge = self.merge(self.target, out.transpose(2, 3)[..., : self.v.shape[3]], lse, dtype)
         else:
             out = meta((batch, 1, heads, width), dtype)
@@ -140,7 +155,7 @@ class Planner(ABC):
             written: out.view(-1, rows, width),
             unused: meta((0, rows, width), dtype if merges else lse.dtype),
         }
-        launch = self.launcher(spec, tasks, splits=splits, lses=lse.view(-1, rows), **views)
+        launch = self.launcher(spec, tasks, splits=splits, lses=lse.view(1 + merges, -1, rows), **views)
         read, (new_out, new_lse) = self.reader(spec), [allocator(x.shape, x.dtype) for x in (out, lse)]
 
         def run(tensors: Tensors) -> tuple[Tensor, Tensor]:
@@ -156,6 +171,8 @@ class Planner(ABC):
     def _append(self) -> Step:
         """The step writes into k and v, and with rotary replaces q."""
         q, new_k, rotates = self.q, self.tensors["new_k"], "cos" in self.tensors
+        for name in "kv":
+            _check_distinct_elements(f"{name}_cache", self.tensors[name])
         optional = pick(self.tensors, "cache_seqlens cache_batch_idx block_table cos sin")
         variant = specs.Variant(dtype_name(q.dtype), _dtypes(optional))
         spec = self.append_kernel(variant, self.scalars["interleaved"])
@@ -178,36 +195,48 @@ class Planner(ABC):
 
         return run
 
-    def _backward(self, record: str, shape: tuple[int, ...]) -> tuple[Sequence[int], Differentiate]:
-        """Also the shape in which the kernel records. `kernels.common.gradients.Worker` explains the grid."""
+    def _backward(self, record: str, shape: tuple[int, ...]) -> tuple[Sequence[int], int, Differentiate]:
+        """Also the shape in which the kernel records, and the copies of `dcaptured`. `Worker` explains the grid."""
         spec, lengths, is_q = self.spec("backward", record), self.lengths, self.outer_loop == "q"
         tile, longest = (spec.queries, lengths.max_seqlen_q) if is_q else (spec.keys, lengths.max_seqlen_k)
         # Workers loop until their sequence ends, so max_seqlen is only a hint, and a loose one costs little.
         average = math.prod(self.tensors[self.outer_loop].shape[:2]) / self.batch
         batch, heads = self.batch, self.k.shape[2]
         splits, copies, sizes = max(math.ceil(min(longest, 16 * average) / tile), 1), 1, list(shape)
+        most = self.most_learned_copies() if self.learned else 1
         if self.is_deterministic():  # each split gets its own copy of the sums, so few are wanted
             if record:  # one worker takes all the sequences, or heads, that share the mask
                 batch, heads = min(batch, shape[0]), min(heads, shape[1])
+            if self.learned:  # each worker has a copy
+                heads = heads if heads <= most else 1
+                batch = min(batch, most // heads)
+                splits = min(splits, most // heads // batch)
             splits = copies = min(self.deterministic_splits(batch * heads), splits, _MOST_COPIES)
             for axis, name, size in [(2, "q", spec.queries), (3, "k", spec.keys)] * bool(record):
                 if shape[axis] == 1:  # broadcast within a tile: each place in it gets a sum of its own
                     sizes[axis] = size * (splits if name == self.outer_loop else 1)
         workers = dict(batch_workers=batch, head_workers=heads, splits=splits)
-        return sizes, self.gradients(spec, workers, copies)
+        return sizes, min(most, batch * heads * splits), self.gradients(spec, workers, copies)
+
+    def most_learned_copies(self) -> int:
+        """Of `dcaptured`: as many as take about the memory of q's gradient."""
+        if self.learned_size >= 2**31:
+            raise ValueError("score_mod learns over 2^31 elements: pass the bias as attn_mask")
+        return max(max(self.q.numel() // 2, _FEW_SUMS) // self.learned_size, 1)
 
     def variant(self, record: str = "") -> specs.Variant:
         mask, score = self.problem.mask, self.problem.score
         optional = _dtypes(self._optional) + ((record, "float32"),) * bool(record)
         optional += (("block_lists", "int32"),) * (mask.blocks is not None)
+        optional += (("dcaptured", "float64"),) * bool(self.learned)
         captured = tuple((dtype_name(x.dtype), x.dim()) for x in self.captured.values())
         changes = scales_first(self.problem), score.softcap > 0, score.score_mod, mask.mask_mod
-        return specs.Variant(dtype_name(self.q.dtype), optional, *changes, captured)
+        return specs.Variant(dtype_name(self.q.dtype), optional, *changes, captured, self.learned)
 
     def reader(self, spec: Any, more: str = "") -> Step:
         """Picks the problem's tensors and `more`, and copies those that the kernel cannot read in place."""
         names = ["q", "k", "v", *self._optional, *self.captured, *more.split()]
-        names += [name for name in ("dmask", "probabilities") if spec.variant.has(name)]
+        names += [name for name in ("dmask", "probabilities", "dcaptured") if spec.variant.has(name)]
         heads = pick(self.tensors, "q k v out dout")
         copied = [name for name, x in heads.items() if not self.reads_in_place(x)]
 
@@ -224,7 +253,8 @@ class Planner(ABC):
     def launcher(self, spec: Any, tasks: int, **fixed: Any) -> Launch:
         """For a forward, decode or backward kernel."""
         mask, score, p = self.problem.mask, self.problem.score, self.problem.dropout.dropout_p
-        fixed |= dict(batch=self.batch, appended=self.lengths.appended, left=mask.left, right=mask.right)
+        fixed |= dict(batch=self.batch, appended=self.appended, left=mask.left, right=mask.right)
+        fixed |= dict(self.problem.shard._asdict(), minus_zero=-0.0)
         fixed |= dict(scale=score.scale, softcap=score.softcap, dropout_scale=1 / (1 - p) if p < 1 else 0.0)
         fixed |= dict(dropout_threshold=round(p * specs.DROPOUT_LEVELS))
         return self.bind(self.target, spec, tasks, **{"out_of_bounds_score": math.nan} | fixed)
@@ -274,6 +304,26 @@ class Planner(ABC):
 
     @abstractmethod
     def gradients(self, spec: Any, workers: dict[str, int], copies: int) -> Differentiate: ...
+
+
+def _resolved(problem: Problem) -> Problem:
+    """With what follows from the shapes. An op's scalars leave that out, because a tracer would keep them."""
+    mask, lengths, queries, keys = problem.mask, problem.lengths, problem.q.shape[1], problem.k.shape[1]
+    if mask.top_left and mask.right != UNBOUNDED:
+        mask = mask._replace(right=mask.right + queries - keys, top_left=False)
+    if lengths.cu_seqlens_q is None:
+        lengths = lengths._replace(
+            max_seqlen_q=queries, max_seqlen_k=key_capacity(problem.k, lengths.block_table)
+        )
+    return problem._replace(mask=mask, lengths=lengths)
+
+
+def _check_distinct_elements(name: str, x: Tensor) -> None:
+    reach = 0
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)) if x.numel() else ():
+        if size > 1 and stride <= reach:
+            raise ValueError(f"{name} is expanded or overlaps itself, so it takes no append: clone it")
+        reach += (size - 1) * stride
 
 
 def pick(tensors: Tensors, names: str) -> Tensors:

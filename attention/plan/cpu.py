@@ -43,7 +43,7 @@ class CpuPlanner(Planner):
         return x.clone(memory_format=torch.contiguous_format)
 
     def checking_indices(self, plan: Plan) -> Plan:
-        check = index_checker(self.problem)
+        check = index_checker(self.problem, self.appended)
 
         def checked(tensors: Tensors) -> Any:
             check(tensors)
@@ -91,6 +91,9 @@ class CpuPlanner(Planner):
 
     def is_deterministic(self) -> bool:
         return True
+
+    def most_learned_copies(self) -> int:
+        return min(super().most_learned_copies(), 4 * torch.get_num_threads())
 
     def deterministic_splits(self, tasks: int) -> int:
         return _splits_to_balance(tasks, torch.get_num_threads())

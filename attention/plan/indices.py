@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+import torch
 from torch import Tensor
 
 from attention.problem import Problem, is_banded, key_capacity
@@ -10,13 +11,13 @@ from fused_softmax.runtime.spec import Launch, Tensors
 INDICES = {"cu_seqlens_q", "cache_seqlens", "cache_leftpad", "cache_batch_idx", "block_table"}
 
 
-def index_checker(problem: Problem) -> Launch:
+def index_checker(problem: Problem, appended: int) -> Launch:
     lengths, (batch, queries, _, _), (pages, page_size, _, _) = (
         problem.lengths,
         problem.q.shape,
         problem.k.shape,
     )
-    is_paged, appended = lengths.block_table is not None, lengths.appended
+    is_paged = lengths.block_table is not None
     capacity = key_capacity(problem.k, lengths.block_table)
     last_slot = len(problem.k if lengths.block_table is None else lengths.block_table) - 1
     why = f" (the cache holds {capacity} and {appended} are appended)"
@@ -46,8 +47,32 @@ def index_checker(problem: Problem) -> Launch:
             if start < stop + appended:  # unused entries may hold anything
                 used = tensors["block_table"][slot, start // page_size : -(-(stop + appended) // page_size)]
                 _within("block_table", used, pages - 1)
+        if appended and (slots or is_paged):
+            _check_appends_apart(tensors.get("block_table"), page_size, slots, starts, stops, appended)
 
     return check
+
+
+def _check_appends_apart(
+    table: Tensor | None,
+    page_size: int,
+    slots: list[int] | None,
+    starts: list[int] | None,
+    stops: list[int],
+    count: int,
+) -> None:
+    """Sequences may share pages that they only read, or that only one of them writes, as a prefix is."""
+    slots, starts = slots or list(range(len(stops))), starts or [0] * len(stops)
+    for before, after in pairwise(sorted(zip(slots, stops, starts, strict=True))):
+        if before[0] == after[0] and before[1] + count > after[2]:
+            raise ValueError(
+                f"cache_batch_idx repeats slot {after[0]} in an append: give each sequence its own"
+            )
+    if table is not None and len(stops) > 1:
+        positions = torch.tensor(stops)[:, None] + torch.arange(count)
+        pages = table[torch.tensor(slots)[:, None], positions // page_size].long()
+        if (pages * page_size + positions % page_size).unique().numel() < positions.numel():
+            raise ValueError("block_table has two tokens appended to one place: copy a shared page first")
 
 
 def _lengths(side: str, cu_seqlens: Tensor, total: int | None, longest: int) -> list[int]:

@@ -25,11 +25,6 @@ class Sm80Planner(Planner):
     vector, most_decoded, outer_loop = specs.GPU_VECTOR, 32, "k"
     append_kernel, merge_kernel = specs.CudaAppend, specs.CudaMerge
 
-    def __init__(self, target: Any, tensors: Tensors, scalars: dict[str, Any]) -> None:
-        if tensors["q"].dtype == torch.float32:
-            raise TypeError("q is torch.float32, which GPU attention does not take: use float16 or bfloat16")
-        super().__init__(target, tensors, scalars)
-
     def spec(self, program: str, record: str = "") -> specs.CudaSpec:
         banded = program != "decode" and is_banded(self.problem.mask)
         return tiles.choose(program, self.variant(record), self.dims, self.target, banded)
@@ -63,7 +58,9 @@ class Sm80Planner(Planner):
 
     def forward_swizzle(self) -> int:
         heads, kv_heads = self.q.shape[2], self.k.shape[2]
-        per_head = max(self.lengths.max_seqlen_k, 1) * 2 * sum(self.dims) * kv_heads / heads
+        per_head = (
+            max(self.lengths.max_seqlen_k, 1) * self.k.element_size() * sum(self.dims) * kv_heads / heads
+        )
         return l2_swizzle(heads * self.q.shape[0], per_head) if is_banded(self.problem.mask) else 1
 
     def decode_grid(self, spec: Any, splits: int) -> tuple[int, int, int]:
@@ -78,6 +75,15 @@ class Sm80Planner(Planner):
 
     def is_deterministic(self) -> bool:
         return self.problem.deterministic or torch.are_deterministic_algorithms_enabled()
+
+    def most_learned_copies(self) -> int:
+        """Here they only make the atomic additions contend less."""
+        if self.is_deterministic():
+            raise NotImplementedError(
+                "on a GPU, the gradient of a tensor that score_mod captures is not deterministic: "
+                "learn the bias through attn_mask, or do not ask for determinism"
+            )
+        return min(super().most_learned_copies(), self.target.processors)
 
     def deterministic_splits(self, tasks: int) -> int:
         return math.ceil(2 * self.target.processors / tasks)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from attention.kernels import specs
-from attention.kernels.specs import CudaSpec, HopperSpec, Variant, tile_pitch
+from attention.kernels.specs import CudaSpec, HopperSpec, Variant, tile_pitch, tile_width
 from attention.problem import LARGEST_TILE
 from fused_softmax.runtime.targets import Gpu
 
@@ -15,6 +15,12 @@ _FORWARD_MMA: Tiles = {256: [(128, 64, 256), (64, 64, 128), (64, 32, 128)]}
 _FORWARD_MMA_PLAIN: Tiles = {96: [(128, 64, 128)], **_FORWARD_MMA}  # 32 rows a warp leave no spare register
 _BACKWARD: Tiles = {128: [(64, 128, 256), (64, 64, 256)], 256: [(64, 64, 256), (32, 32, 128)]}
 _DECODE: Tiles = {128: [(64, 64, 128), (64, 128, 128)], 256: [(64, 64, 128), (64, 32, 128)]}
+_FORWARD_FLOAT32: Tiles = {64: [(128, 64, 256), (64, 64, 128)], 256: [(64, 32, 128), (64, 16, 128)]}
+_BACKWARD_FLOAT32: Tiles = {
+    128: [(32, 64, 128), (32, 32, 128)],
+    256: [(32, 64, 256), (32, 32, 128), (16, 16, 32)],
+}
+_DECODE_FLOAT32: Tiles = {128: [(64, 64, 128), (64, 32, 128)], 256: [(64, 32, 128), (64, 16, 128)]}
 _HOPPER_FORWARD: Tiles = {
     128: [(128, 128, 256), (128, 176, 256)],
     192: [(128, 128, 256), (128, 96, 256), (128, 64, 256)],
@@ -35,6 +41,10 @@ TUNED_STORAGE = {
     "packed": (("cu_seqlens_q", "int32"), ("cu_seqlens_k", "int32")),
     "cached": (("cache_seqlens", "int32"),),
 }
+
+
+def uses_wgmma(gpu: Gpu, dtype: str) -> bool:
+    return gpu.has_wgmma and dtype != "float32"
 
 
 def choose(program: str, variant: Variant, dims: Dims, gpu: Gpu, banded: bool = False) -> CudaSpec:
@@ -64,32 +74,37 @@ def candidates(program: str, variant: Variant, dims: Dims, gpu: Gpu) -> dict[str
 
 
 def _gpu_forward(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
-    if gpu.has_wgmma:
+    if uses_wgmma(gpu, variant.dtype):
         table = _HOPPER_FORWARD_PLAIN if variant.is_plain else _HOPPER_FORWARD
         table = _HOPPER_FORWARD_COSTLY if variant.is_register_heavy else table
         return _hopper(specs.HopperForward, table, _STAGES, variant, dims, gpu)
     table = _FORWARD_MMA_PLAIN if variant.is_plain and not variant.optional else _FORWARD_MMA
-    pitch, value_pitch = map(tile_pitch, dims)
+    table = _FORWARD_FLOAT32 if variant.dtype == "float32" else table
+    pitch, value_pitch = _pitches(variant, dims)
     per_query = pitch + (value_pitch if value_pitch > pitch else 0)
     fitting = _fitting(table, dims, gpu, per_query, pitch + value_pitch)
     return (specs.CudaForward(variant, dims[0], dims[1], *tiles) for tiles in fitting)
 
 
 def _gpu_backward(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
-    if gpu.has_wgmma:
+    if uses_wgmma(gpu, variant.dtype):
         table = _HOPPER_BACKWARD_PLAIN if variant.is_plain else _HOPPER_BACKWARD
         table = _HOPPER_BACKWARD_COSTLY if variant.is_register_heavy and variant.grad_needs_scores else table
         return _hopper(specs.HopperBackward, table, _STAGES, variant, dims, gpu)
-    both = sum(map(tile_pitch, dims))  # besides: a query's totals, and two padded tiles of scores
-    fitting = _fitting(_BACKWARD, dims, gpu, both + 2 * specs.TOTALS, both + 2 * specs.GPU_VECTOR, 2)
+    table, both = _BACKWARD_FLOAT32 if variant.dtype == "float32" else _BACKWARD, sum(_pitches(variant, dims))
+    padding = tile_pitch(0, variant.dtype)  # besides: a query's totals, and two padded tiles of scores
+    per_score = tile_pitch(1, variant.dtype) - padding
+    fitting = _fitting(table, dims, gpu, both + 4 * specs.TOTALS, both + 2 * padding, 2 * per_score)
     return (specs.CudaBackward(variant, dims[0], dims[1], *tiles) for tiles in fitting)
 
 
 def _gpu_decode(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
-    if gpu.has_wgmma:
+    if uses_wgmma(gpu, variant.dtype):
         return _hopper(specs.HopperDecode, _HOPPER_DECODE, _DECODE_STAGES, variant, dims, gpu)
-    pitch, value_pitch = map(tile_pitch, dims)
-    fitting = _fitting(_DECODE, dims, gpu, pitch, pitch + value_pitch)
+    pitch, value_pitch = _pitches(variant, dims)
+    fitting = _fitting(
+        _DECODE_FLOAT32 if variant.dtype == "float32" else _DECODE, dims, gpu, pitch, pitch + value_pitch
+    )
     return (specs.CudaDecode(variant, dims[0], dims[1], *tiles) for tiles in fitting)
 
 
@@ -107,6 +122,10 @@ def _hopper(
             yield from [spec for spec in kernels if spec.shared_bytes <= gpu.shared_bytes][:1]
 
 
+def _pitches(variant: Variant, dims: Dims) -> list[int]:
+    return [tile_pitch(tile_width(dim), variant.dtype) for dim in dims]
+
+
 def _of_class(table: Tiles, dims: Dims) -> list[tuple[int, int, int]]:
     return next(tiles for widest, tiles in table.items() if max(dims) <= widest)
 
@@ -114,7 +133,7 @@ def _of_class(table: Tiles, dims: Dims) -> list[tuple[int, int, int]]:
 def _fitting(
     table: Tiles, dims: Dims, gpu: Gpu, per_query: int, per_key: int, per_score: int = 0
 ) -> Iterator[tuple[int, int, int]]:
-    """The counts are of 16-bit elements in shared memory."""
+    """The counts are of bytes in shared memory."""
     for queries, keys, threads in _of_class(table, dims):
-        if 2 * (queries * per_query + keys * per_key + queries * keys * per_score) <= gpu.shared_bytes:
+        if queries * per_query + keys * per_key + queries * keys * per_score <= gpu.shared_bytes:
             yield queries, keys, threads

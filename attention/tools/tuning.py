@@ -22,7 +22,7 @@ _SHORTER = 77  # by this the last sequence falls short, so that it ends inside a
 
 
 def cases(dtype: torch.dtype) -> Iterator[Case]:
-    for dim in (64, 128, 256) if dtype != torch.float32 else ():
+    for dim in (64, 128, 256):
         for program, storage, causal in itertools.product(
             ("forward", "backward"), ("dense", "packed"), (False, True)
         ):

@@ -121,6 +121,7 @@ _RULES = {
     "cp.reduce.async.bulk.TENSOR.global.shared::cta.addTILE.bulk_groupHINT": "tensor_add",
     "(?P<op>(?:ld|st)matrix).sync.alignedMATRICES.shared.b16": "{op}",
     "mma.sync.aligned.m16n8k16.row.col.f32.(?P<type>b?f16).(?P=type).f32": "mma",
+    "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32": "mma_tf32",
     "wgmma.mma_async.sync.aligned.m64n(?P<count>[0-9]+)k16.f32.(?P<type>b?f16).(?P=type)": "wgmma",
     "wgmma.(?P<op>fence|commit_group|wait_group).sync.aligned": "wgmma_{op}",
 }

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from fused_softmax.rows import ops
-from fused_softmax.runtime.dispatch import OpCall, refuse
+from fused_softmax.runtime.op import OpCall, refused
 from fused_softmax.runtime.spec import Tensors
+
+WEIGHT_HAS_NO_GRADIENT = "weight requires a gradient, which cross_entropy does not have: pass weight.detach()"
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -77,7 +79,7 @@ def _reduction_gradients(ctx: Any, grad: Tensor) -> Tensors:
 def _reduction_gradient(ctx: Any, grad: Tensor) -> Tensor:
     op, dim, count = ctx.op, ctx.dim, ctx.shape[ctx.dim] if ctx.shape else 1
     if op == "prod":
-        return refuse(grad, "reduce(x, 'prod') has no gradient: use torch.prod where x needs one")
+        return refused(grad, (), "reduce(x, 'prod') has no gradient: use torch.prod where x needs one")
     if op in ("sum", "mean"):
         return grad if op == "sum" else grad / count
     (x,) = ctx.saved_tensors
@@ -106,8 +108,7 @@ def _save_scan(ctx: Any, inputs: dict[str, Any], output: Tensor) -> None:
 def _scan_gradients(ctx: Any, grad: Tensor) -> Tensors:
     if ctx.op == "cumsum":
         return {"x": ops.scan(x=grad.flip(ctx.dim), op="cumsum", dim=ctx.dim, dtype=ctx.dtype).flip(ctx.dim)}
-    refusal = refuse(grad, "scan(x, 'prod') has no gradient: use torch.cumprod where x needs one")
-    return {"x": refusal.to(ctx.dtype).expand(grad.shape)}
+    return {"x": refused(grad, grad.shape, "scan(x, 'prod') has no gradient: use torch.cumprod for one")}
 
 
 def _save_loss(ctx: Any, inputs: dict[str, Any], output: tuple[Tensor, ...]) -> None:
@@ -131,9 +132,11 @@ def _loss_gradients(ctx: Any, grad: Tensor | None, *_: Any) -> Tensors:
         return {}
     factor = grad.to(sums.dtype) / sums[1] if ctx.is_mean else grad
     tensors = dict(x=x, target=target, weight=weight, factor=factor, totals=totals)
-    return {
-        "x": ops.cross_entropy_backward(op="cross_entropy_backward", dtype=x.dtype, **tensors, **ctx.options)
-    }
+    grads = {"weight": refused(grad, weight.shape, WEIGHT_HAS_NO_GRADIENT)} if "weight" in ctx.needed else {}
+    grads["x"] = ops.cross_entropy_backward(
+        op="cross_entropy_backward", dtype=x.dtype, **tensors, **ctx.options
+    )
+    return grads
 
 
 ops.softmax.register_autograd(_save_softmax, _softmax_gradients, _softmax_backward_call)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fused_softmax.rows.plan.planner import plan_cross_entropy, plan_rows, result_shape
-from fused_softmax.runtime.dispatch import Op
+from fused_softmax.runtime.op import Op
 
 
 def _result(x: Tensor, op: str, dim: int, dtype: torch.dtype, keepdim: bool = False, **_: Any) -> Tensor:

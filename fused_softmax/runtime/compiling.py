@@ -4,8 +4,10 @@ TileLang recurses deeply, and must not meet the caller's PyTorch modes. Its pass
 without the GIL.
 """
 
+import atexit
 import os
 import shutil
+import sys
 import threading
 from concurrent.futures import Future, wait
 
@@ -18,10 +20,8 @@ _PROGRESS_SECONDS = 0.5
 
 
 class _Loading(threading.Thread):
-    """No daemon: the interpreter must not be torn down around a pass."""
-
     def __init__(self, target: Target, spec: Spec) -> None:
-        super().__init__(name=f"{spec.title} for {target}", daemon=False)
+        super().__init__(name=f"{spec.title} for {target}", daemon=True)
         self.key, self.kernel = (target, spec), Future[Kernel]()
         self.missed_cache = Future[bool]()
 
@@ -90,6 +90,14 @@ def _before_fork() -> None:
     _starting.acquire()
     for each in list(_running):
         each.join()
+
+
+@atexit.register
+def _before_exit() -> None:
+    """The C++ runtime must not be torn down around a pass. After Ctrl-C it is not: the signal ends the process."""
+    if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        for each in list(_running):
+            each.join()
 
 
 os.register_at_fork(before=_before_fork, after_in_parent=_starting.release, after_in_child=_starting.release)

@@ -16,7 +16,7 @@ def planner(target, q_shape, k_shape, dtype):
     """For a plain call with these shapes."""
     q, k = meta(q_shape, dtype), meta(k_shape, dtype)
     scalars = arguments_of(Problem(q, k, k, Lengths(q_shape[1], k_shape[1])))
-    return planner_for(target)(target, {"q": q, "k": k, "v": k}, scalars)
+    return planner_for(target, dtype)(target, {"q": q, "k": k, "v": k}, scalars)
 
 
 def inputs(backend, queries, keys, dim=64, heads=2, kv_heads=2, batch=1, dtype=None):

@@ -6,12 +6,15 @@ import pytest
 import torch
 
 from attention import flash_attn_func
+from attention.api.options import Options, dense_op
 from attention.plan.cpu import CpuPlanner
 from fused_softmax import emulate
+from fused_softmax.runtime.dispatch import call
 from tests.attention.problems import (
     check_with_gradients,
     dense,
     inputs,
+    int32,
     random_gradients,
     scalars,
     with_gradients,
@@ -170,3 +173,10 @@ def test_a_second_derivative_is_refused():
     (grad,) = torch.autograd.grad(flash_attn_func(x, x, x).sum(), x, create_graph=True)
     with pytest.raises(NotImplementedError, match="no second derivative"):
         grad.sum().backward()
+
+
+def test_the_unused_part_of_a_static_cache_gets_zeros(backend):
+    q, k, v = (x.requires_grad_() for x in inputs(backend, 3, 300))
+    out = call(dense_op, dict(q=q, k=k, v=v, cache_seqlens=int32(backend, [5])), Options())[0]
+    for grad in torch.autograd.grad(out, (k, v), out):
+        assert grad[:, :5].all() and (grad[:, 5:] == 0).all()

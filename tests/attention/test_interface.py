@@ -9,7 +9,6 @@ import torch
 
 import attention
 from attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, merge_attention_states
-from fused_softmax import emulate
 from fused_softmax.runtime import launching
 
 X = torch.ones(2, 5, 4, 32)
@@ -122,11 +121,6 @@ def test_bad_stacked_input_is_named():
         attention.flash_attn_qkvpacked_func(X)
     with pytest.raises(ValueError, match=r"lses must stack to \(2, 2, 4, 5\)"):
         merge_attention_states([X, X], [X[..., 0], X[..., 0]])
-
-
-def test_a_gpu_refuses_float32():
-    with emulate("sm_80"), pytest.raises(TypeError, match=r"q is torch\.float32, which GPU"):
-        flash_attn_func(X, X, X)
 
 
 def test_a_new_length_window_or_scale_compiles_nothing(backend):

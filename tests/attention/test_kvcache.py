@@ -1,4 +1,5 @@
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -7,10 +8,12 @@ from attention import flash_attn_func, flash_attn_with_kvcache, reference
 from fused_softmax.runtime import launching
 from tests.attention.problems import inputs, int32, one_by_one, scalars
 from tests.support import (
+    GPUS,
     NAN,
     assert_accurate,
     assert_values,
     on,
+    python,
     spread_out,
     surrounded_by_nan,
     usually,
@@ -209,3 +212,64 @@ def test_a_gradient_is_refused_but_a_model_with_parameters_can_generate():
     assert torch.equal(out, x) and not caches.requires_grad
     with pytest.raises(NotImplementedError, match="a KV cache or a block_table has no backward"):
         out.sum().backward()
+
+
+def test_autograd_notices_an_append_to_a_tensor_that_it_saved():
+    caches, new = torch.ones(2, 1, 4, 2, 8), torch.zeros(1, 1, 2, 8)
+    product = torch.ones((), requires_grad=True) * caches
+    flash_attn_with_kvcache(new, *caches, new, new, cache_seqlens=0)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.sum().backward()
+
+
+@on("cpu")
+def test_the_page_after_the_last_is_refused(backend):
+    q, k, v = inputs(backend, 1, 4)
+    with pytest.raises(ValueError, match="block_table must hold values from 0 to 0, not 1"):
+        flash_attn_with_kvcache(q, k, v, block_table=int32(backend, [[1]]))
+
+
+@on(*GPUS)
+def test_left_padding_may_end_inside_a_page(backend):
+    Decoder(backend, ["paged", "leftpad"], [200, 333], page=60).check_step(1, 1)
+    k, v = backend.randn(2, 6, 64, 2, 64)
+    q, table = backend.randn(1, 1, 2, 64), int32(backend, [[4, 1, 5, 0]])
+    out = flash_attn_with_kvcache(q, k, v, block_table=table, cache_leftpad=int32(backend, [3]))
+    k, v = (x[table[0]].flatten(0, 1)[None, 3:] for x in (k, v))
+    assert_accurate(out, *(reference.attention(q, k, v, dtype=t)[0] for t in (torch.float64, q.dtype)))
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_an_expanded_cache_takes_no_append(backend, axis):
+    q, cache, _ = inputs(backend, 1, 4, batch=2)
+    with pytest.raises(ValueError, match="v_cache is expanded"):
+        flash_attn_with_kvcache(q, cache, cache.narrow(axis, 0, 1).expand(cache.shape), q, q, cache_seqlens=0)
+
+
+@on("cpu")
+@pytest.mark.parametrize(
+    ("indices", "message"),
+    [
+        ({"cache_batch_idx": [1, 1], "cache_seqlens": [2, 2]}, "cache_batch_idx repeats slot 1"),
+        ({"cache_batch_idx": [1, 1], "cache_seqlens": [3, 0]}, "cache_batch_idx repeats slot 1"),
+        ({"block_table": [[0, 1], [1, 2]], "cache_seqlens": [6, 2]}, "two tokens appended to one place"),
+        ({"block_table": [[0, 1], [0, 2]], "cache_seqlens": [5, 5]}, None),
+        ({"cache_batch_idx": [1, 1], "cache_seqlens": [1, 3], "cache_leftpad": [0, 2]}, None),
+    ],
+)
+def test_on_the_cpu_sequences_do_not_append_over_each_other(backend, indices, message):
+    new, caches = torch.ones(2, 1, 1, 8), torch.zeros(2, 3, 4, 1, 8)
+    with pytest.raises(ValueError, match=message) if message else nullcontext():
+        flash_attn_with_kvcache(
+            new, *caches, new, new, **{name: int32(backend, x) for name, x in indices.items()}
+        )
+    assert caches.sum() == (0 if message else 32)
+
+
+def test_a_first_paged_append_is_silent(tmp_path):
+    code = """if True:
+        import torch, attention
+        x, zero = torch.ones(1, 1, 1, 8), torch.zeros(1, dtype=torch.int32)
+        attention.flash_attn_with_kvcache(x, x + 1, x + 1, x, x, cache_seqlens=zero, block_table=zero[None])"""
+    done = python("-c", code, FUSED_SOFTMAX_QUIET=1, FUSED_SOFTMAX_CACHE=tmp_path)
+    assert done.stdout + done.stderr == ""

@@ -46,3 +46,9 @@ def test_an_empty_state_counts_for_nothing_whatever_its_output(backend, lses, ou
     assert_values(merged[1], lse)
     for grad in torch.autograd.grad(merged, states, [torch.ones_like(x) for x in merged]):
         assert_values(grad.flatten(), [0, out / 3])
+
+
+def test_gradients_beside_a_large_lse():
+    outs = torch.ones(2, 1, 1, 1, requires_grad=True)
+    merge_attention_states(outs, torch.full((2, 1, 1), 1e9))[0].backward()
+    assert_values(outs.grad, 0.5)

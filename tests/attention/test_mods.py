@@ -234,6 +234,7 @@ def test_a_mod_can_empty_a_row():
         ({"score_mod": lambda s, b, h, i, j: s if i > j else -s}, NotImplementedError, "use torch.where"),
         ({"score_mod": lambda s, b, h, i, j: s + math.exp(h)}, NotImplementedError, "Python number"),
         ({"score_mod": lambda s, b, h, i, j: s + TABLE[i / 2, 0]}, NotImplementedError, "no integer"),
+        ({"score_mod": lambda s, b, h, i, j: TABLE[0, 0].add_(i)}, NotImplementedError, "into a tensor"),
         ({"score_mod": lambda s, b, h, i, j: None}, TypeError, "score_mod must return a number"),
         ({"mask_mod": lambda b, h, i, j: i - j}, TypeError, "mask_mod must return a boolean"),
         ({"mask_mod": "causal"}, TypeError, "mask_mod must be a function"),
@@ -244,20 +245,40 @@ def test_refusals(options, error, message):
         flash_attn_func(*inputs(CPU, 2, 2), **options)
 
 
-def test_a_captured_tensor_that_needs_a_gradient_is_refused():
-    bias = torch.nn.Parameter(torch.randn(20, 30))
-    q, k, v = inputs(CPU, 20, 30)
-    for mod in (
-        lambda s, b, h, i, j: s + bias[i, j],
-        lambda s, b, h, i, j: s + (2 * bias).T[j][i],
-        lambda s, b, h, i, j: s + F.embedding(i, bias)[j],
-        lambda s, b, h, i, j: torch.add(s, bias[0, 0], alpha=2),
-    ):
-        with pytest.raises(NotImplementedError, match="gets no gradient: detach it"):
-            flash_attn_func(q, k, v, score_mod=mod)
-    with torch.inference_mode():
-        out = flash_attn_func(q, k, v, score_mod=lambda s, b, h, i, j: s + bias[i, j].float())
-        torch.testing.assert_close(out, flash_attn_func(q, k, v, attn_mask=bias))
+@on("cpu", *ONE_GPU)
+@pytest.mark.parametrize("part", range(4))
+@usually("0-cpu|cpu-0")
+def test_each_operation_in_float64(backend, part):
+    """A formula's float64 result is subtracted inside the mod, so what is left is its error."""
+    formulas, xs = FORMULAS[part::4], torch.arange(-12, 13).repeat_interleave(17).double() / 4 + 1e-9
+    n = torch.arange(len(xs)) % 17 - 8
+    exact = torch.stack([formula(xs, n).double() for formula in formulas]).to(backend.device)
+    in_double = [formula(xs, n).dtype == torch.float64 for formula in formulas]
+    xs, mod = xs.to(backend.device), by_head(formulas)
+    q, k = backend.randn(1, len(xs), len(formulas), 32), backend.randn(1, 1, 1, 32)
+    lse = flash_attn_func(
+        q, k, k, score_mod=lambda s, b, h, i, j: mod(xs[i], b, h, i, j) - exact[h, i], return_lse=True
+    )[1]
+    errors = (lse[0] / exact.abs().clamp_min(1)).abs().amax(1)
+    assert errors[in_double].max() < 1e-13 and errors.max() < 2e-6, errors
+
+
+@usually("cpu|sm_80")
+def test_times_in_float64_are_not_rounded(backend):
+    times = 1.7e9 + backend.tensor(torch.rand(70) * 200, torch.float64)
+    check_with_gradients(
+        *inputs(backend, 70, 70), mask_mod=lambda b, h, i, j: (times[i] - times[j]).abs() <= 30
+    )
+
+
+def test_a_mod_that_would_compile_for_minutes_is_refused():
+    def mod(score, *_):
+        for _ in range(5000):
+            score = score.sin()
+        return score
+
+    with pytest.raises(NotImplementedError, match=f"over {program.MOST_STEPS} operations"):
+        flash_attn_func(*inputs(CPU, 2, 2), score_mod=mod)
 
 
 def test_changing_a_captured_tensor_before_backward_is_an_error():
@@ -280,7 +301,7 @@ def test_under_torch_compile(function):
 
     cu_seqlens = torch.tensor([0, 20], dtype=torch.int32)
     blocks = create_block_mask(lambda b, h, i, j: i >= j, None, None, 20, 20, "cpu")
-    graph = torch.compile(attend, backend="aot_eager")
+    graph = torch.compile(attend, fullgraph=True, backend="aot_eager")
     for _ in range(2):
         q, bias = torch.randn(1, 20, 2, 64, requires_grad=True), torch.randn(20, 20)
         torch.testing.assert_close(*(torch.autograd.grad(f(q, bias).sum(), q) for f in (graph, attend)))

@@ -34,16 +34,25 @@ def problem(requires_grad=False):
 
 def test_opcheck_of_training():
     opcheck(ops.attention, **problem(requires_grad=True))
+    opcheck(ops.attend, **problem(requires_grad=True), num_splits=0)
     saved = dict(zip(ops.RESULTS, ops.attention(**problem()), strict=True))
     upstream = {"dout": saved["out"], "dlse": saved["lse"]}
-    opcheck(ops.attention_backward, **problem(), **saved, **upstream, record="dmask", has_all_keys=True)
+    opcheck(
+        ops.attention_backward,
+        **problem(),
+        **saved,
+        **upstream,
+        record="dmask",
+        learned="",
+        has_all_keys=True,
+    )
     outs, lses = (torch.stack([x, x / 2]).requires_grad_() for x in upstream.values())
     opcheck(ops.merge, outs=outs, lses=lses)
 
 
 @pytest.mark.parametrize("angles", [None, torch.ones(9, 4)], ids=["plain", "rotary"])
 def test_opcheck_of_serving(angles):
-    cached = problem() | {"cache_seqlens": torch.tensor([0, 4], dtype=torch.int32), "appended": 1}
+    cached = problem() | {"cache_seqlens": torch.tensor([0, 4], dtype=torch.int32)}
     new = {"new_k": cached["k"][:, :1] + 1, "new_v": cached["v"][:, :1] + 1, "cos": angles, "sin": angles}
     opcheck(ops.inference_with_append, **cached, **new, interleaved=True, num_splits=2)
     opcheck(ops.inference, **cached, num_splits=2)

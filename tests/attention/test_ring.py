@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from attention import ops, reference, ring_attention
 from tests.attention.problems import inputs, random_gradients, with_gradients
-from tests.support import Backend, assert_accurate, usually
+from tests.support import Backend, assert_accurate, assert_values, usually
 
 
 def check(shards, backend=None, dtype=None, group=None, layout="contiguous", **options):
@@ -55,6 +55,16 @@ def results(rank, ranks):
             check(even[: len(members)], group=group, causal=True)
 
 
+def a_large_shared_score(rank, ranks):
+    x = torch.full((1, [3, 61][rank], 1, 8), 2.0**14)
+    v = torch.full_like(x, rank, requires_grad=True)
+    out = ring_attention(x, x, v)
+    assert_values(out, 61 / 64)
+    assert_values(torch.autograd.grad(out.sum(), v)[0], 1)
+    with pytest.raises(NotImplementedError, match=r"none of torch\.func"):
+        torch.func.vmap(ring_attention)(x[None], x[None], x[None])
+
+
 def on_a_gpu(rank, ranks):
     with Backend("sm_80").active() as backend:
         check(chunks(70, 90), backend, causal=True)
@@ -94,7 +104,7 @@ def main(rank, ranks, store, jobs):
 
 @pytest.mark.parametrize(
     ("ranks", "jobs"),
-    [(2, [results, refusals]), (4, [results, work_and_memory]), (2, [on_a_gpu])],
+    [(2, [results, refusals, a_large_shared_score]), (4, [results, work_and_memory]), (2, [on_a_gpu])],
     ids=["2", "4", "sm_80"],
 )
 @usually("2")

@@ -256,3 +256,70 @@ def test_real_weights_give_the_same_tokens(auto, name):
 def test_real_bert_gives_the_same_outputs():
     models, inputs = pretrained(AutoModel, "google-bert/bert-base-uncased")
     assert_agree(*(model(**inputs)[0][inputs["attention_mask"] > 0] for model in models))
+
+
+@pytest.mark.parametrize("family", [*DECODERS, "llama4_text"])
+@pytest.mark.parametrize("compiled", [False, True])
+@usually("False|True-gemma2")
+def test_a_flattened_batch_keeps_its_documents_apart_with_a_cache(family, compiled):
+    ours, eager = pair(AutoModelForCausalLM, family, DECODERS.get(family, CHUNKED))
+    sequences = [{"input_ids": torch.randint(99, (length,)).tolist()} for length in (16, 1, 7)]
+    sequences = (
+        sequences[::2] if family == "llama4_text" else sequences
+    )  # its chunks count from the row's start
+    inputs = transformers.DataCollatorWithFlattening()(sequences)
+    torch.compiler.reset()
+    ours = torch.compile(ours, fullgraph=True, backend="aot_eager") if compiled else ours
+    expected = torch.cat([eager(torch.tensor([x["input_ids"]])).logits for x in sequences], 1)
+    assert_agree(ours(inputs["input_ids"], position_ids=inputs["position_ids"]).logits, expected)
+
+
+def test_an_unknown_tensor_is_refused_by_name_and_a_tokenizers_is_not():
+    model, inputs = pair(AutoModel, "llama", GROUPED)[0], batch("left")
+    assert torch.equal(model(**inputs, token_type_ids=inputs["input_ids"] * 0)[0], model(**inputs)[0])
+    with pytest.raises(NotImplementedError, match="the tensor key_weights"):
+        model(**inputs, key_weights=torch.ones(3))
+
+
+SMALL = {
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "image_size": 32,
+    "patch_size": 8,
+}
+SAM = {
+    "vision_config": SMALL
+    | {"output_channels": 32, "window_size": 3, "global_attn_indexes": [1]}
+    | {"num_pos_feats": 16, "mlp_dim": 32, "initializer_range": 0.15},
+    "prompt_encoder_config": {"hidden_size": 32, "image_size": 32, "patch_size": 8},
+    "mask_decoder_config": {
+        "hidden_size": 32,
+        "mlp_dim": 32,
+        "num_attention_heads": 2,
+        "iou_head_hidden_dim": 8,
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "inputs", "calls"),
+    [
+        ("sam", SAM, {"input_points": torch.full((2, 1, 1, 2), 9.0)}, 9),
+        ("data2vec-vision", SMALL | {"use_relative_position_bias": True, "drop_path_rate": 0.0}, {}, 2),
+        ("git", SMALL | {"vision_config": SMALL}, {"input_ids": torch.arange(1, 7).view(2, 3)}, 2),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_vision_models_with_their_own_table_of_attention_classes(launches, family, options, inputs, calls):
+    pixels = torch.randn(2, 3, 32, 32)
+    ours, eager = (
+        copy.deepcopy(x).eval()(pixel_values=pixels, **inputs) for x in pair(AutoModel, family, options)
+    )
+    assert len(launches) >= calls
+    assert_agree(*(out.get("pred_masks", out[0]) for out in (ours, eager)))
+
+
+def test_an_encoder_that_does_not_say_so_is_not_causal():
+    models = [model.eval() for model in pair(AutoModel, "layoutlm", TINY)]
+    assert_agree(*(model.encoder(torch.arange(640.0).sin().view(1, 10, 64))[0] for model in models))

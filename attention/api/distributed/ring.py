@@ -13,6 +13,7 @@ from attention.api.distributed.shards import Exchange, Piece, Reshard, Sharding,
 from attention.api.options import Options, Window, dense_problem
 from attention.problem import UNBOUNDED, Lengths, Problem, arguments_of, shift_scale
 from fused_softmax.checks import check_choice
+from fused_softmax.torch_internals import is_transformed
 
 
 def ring_attention(
@@ -37,6 +38,11 @@ def ring_attention(
     if not dist.is_initialized() or dist.get_rank(group) < 0:
         raise RuntimeError("this process is not in group: call torch.distributed.init_process_group first")
     check_choice("layout", layout, ("contiguous", "zigzag"))
+    if is_transformed() or any(type(x).__name__ == "DTensor" for x in (q, k, v)):
+        raise NotImplementedError(
+            "ring_attention takes no DTensor, and runs under none of torch.func, torch.export and torch.jit.trace: "
+            "call it outside them, on each rank's plain tensors"
+        )
     options = Options(softmax_scale, causal, window_size, softcap, deterministic=deterministic)
     problem = dense_problem(options, q, k, v)
     given = balanced = _sharding_of(problem, layout, group)
@@ -115,28 +121,41 @@ class _Ring:
                     yield queries, keys, arguments_of(problem) | own
 
 
+def _merged(out: Tensor, log_sum: Tensor, shift: Tensor, piece: Any, scale: float) -> tuple[Tensor, ...]:
+    """The first three, with the results of attention to one more piece."""
+    piece_out, _, piece_shift, normaliser = piece
+    is_empty = normaliser == 0
+    shifts = torch.stack([shift, piece_shift.masked_fill(is_empty, -torch.inf)])
+    log_sums, highest = torch.stack([log_sum, -normaliser.log().masked_fill(is_empty, 0)]), shifts.amax(0)
+    lses = (shifts - highest.masked_fill(highest == -torch.inf, 0)) * scale + log_sums
+    return *ops.merge(outs=torch.stack([out, piece_out]), lses=lses), highest
+
+
 class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: _Ring) -> tuple[Tensor, Tensor]:
         out = q.new_zeros((*q.shape[:3], v.shape[3]), dtype=torch.float32)
-        lse = out.new_full((len(q), q.shape[2], q.shape[1]), -torch.inf)
+        # The LSE is `shift * scale + log_sum`. As one number, it would lose the sum beside a large score.
+        shift, log_sum = (out.new_full((len(q), q.shape[2], q.shape[1]), -torch.inf) for _ in range(2))
+        scale = shift_scale(ring.options)
         for owner, *kv in ring.steps(k, v):
             for queries, _, problem in ring.problems(owner, q, *kv):
-                so_far = queries.of(out), queries.of(lse, 2)
-                outs, lses = map(torch.stack, zip(so_far, ops.attention(**problem), strict=False))
-                for total, merged in zip(so_far, ops.merge(outs=outs, lses=lses), strict=True):
+                so_far = queries.of(out), queries.of(log_sum, 2), queries.of(shift, 2)
+                for total, merged in zip(
+                    so_far, _merged(*so_far, ops.attention(**problem), scale), strict=True
+                ):
                     total.copy_(merged)
-        out, ctx.ring = out.to(q.dtype), ring
-        ctx.save_for_backward(q, k, v, out, lse)
+        out, shift, ctx.ring = out.to(q.dtype), shift.masked_fill(shift == -torch.inf, 0), ring
+        lse, normaliser = shift * scale + log_sum, (-log_sum).exp().masked_fill(log_sum == -torch.inf, 0)
+        ctx.save_for_backward(q, k, v, out, lse, shift, normaliser)
         return out, lse
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
         """A shard's gradients follow it round the ring, a step behind, and so arrive back at its owner."""
-        (q, k, v, out, lse), ring = ctx.saved_tensors, ctx.ring
-        shift = lse.nan_to_num(torch.nan, neginf=0) / shift_scale(ring.options)
-        per_query = dict(dlse=dlse, lse=lse, shift=shift, normaliser=(lse != -torch.inf).float())
+        (q, k, v, out, lse, shift, normaliser), ring = ctx.saved_tensors, ctx.ring
+        per_query = dict(dlse=dlse, lse=lse, shift=shift, normaliser=normaliser)
         dq = torch.zeros_like(q, dtype=torch.float32)
         exchange: Exchange | None = None
         for owner, *kv in ring.steps(k, v):
@@ -144,7 +163,7 @@ class _RingAttention(torch.autograd.Function):
             for queries, keys, problem in ring.problems(owner, q, *kv):
                 own = {name: queries.of(x, 2).contiguous() for name, x in per_query.items()}
                 own |= dict(out=queries.of(out), dout=queries.of(dout))
-                grads = ops.attention_backward(**problem, **own, record="", has_all_keys=False)
+                grads = ops.attention_backward(**problem, **own, record="", learned="", has_all_keys=False)
                 for total, grad in zip((queries.of(dq), *map(keys.of, sums)), grads, strict=False):
                     total += grad
             if exchange:

@@ -1,4 +1,4 @@
-"""The attention function, and its registration."""
+"""The attention function."""
 
 from typing import Any
 
@@ -6,26 +6,31 @@ import torch
 from torch import Tensor
 
 from attention.api import checks
-from attention.api.options import Options, dense_problem, op_for, with_bias
+from attention.api.options import Options, dense_problem, op_for
 from attention.api.sdpa import NAMES
 from attention.api.transformers.band_mask import BandMask
-from attention.problem import UNBOUNDED
-from fused_softmax.runtime.dispatch import OpCall, call
+from attention.api.transformers.packing import cu_seqlens_of, unmasked_sequences
+from attention.problem import UNBOUNDED, with_bias
+from fused_softmax.runtime.dispatch import call
+from fused_softmax.runtime.op import OpCall
 
-# What some models pass to change which keys count, and we would otherwise ignore.
-_REFUSED = ("head_mask", "indices", "block_indices", "block_table")
-
-
-def register_transformers() -> None:
-    """Makes `attn_implementation="fused_softmax"` available."""
-    try:
-        from transformers import AttentionInterface, AttentionMaskInterface
-    except ImportError as error:
-        raise ImportError("transformers 5 is needed: pip install 'fused-softmax[transformers]'") from error
-    from attention.api.transformers.masks import make_mask
-
-    AttentionInterface.register("fused_softmax", attend)
-    AttentionMaskInterface.register("fused_softmax", make_mask)  # without one, padding is silently dropped
+# Tensors that models hand down to every layer, and that have no part in attention itself.
+_PASSED_ALONG = {
+    *(
+        "position_ids",
+        "cache_position",
+        "cu_seq_lens_q",
+        "cu_seq_lens_k",
+        "max_length_q",
+        "max_length_k",
+        "seq_idx",
+    ),
+    *("labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "input_ids", "inputs_embeds"),
+    *("token_type_ids", "mm_token_type_ids", "special_tokens_mask", "offset_mapping", "length"),
+    *("pixel_values", "pixel_values_videos", "image_sizes", "image_grid_thw", "video_grid_thw"),
+    *("original_sizes", "reshaped_input_sizes", "input_features"),
+}
+_REFUSED = ("output_attentions", "head_mask", "indices", "block_indices", "block_table")  # tensors or not
 
 
 def attend(
@@ -43,19 +48,37 @@ def attend(
 ) -> tuple[Tensor, None]:
     """Takes (batch, heads, seq, dim) tensors, and returns (batch, seq, heads, dim) and no weights."""
     _refuse_what_is_not_fused(extras)
-    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    batch = max(query.shape[0], key.shape[0])  # learned queries may serve the whole batch
+    q, k, v = (x.transpose(1, 2).expand(batch, -1, -1, -1) for x in (query, key, value))
     band, masks = _masks(attention_mask, position_bias, q, k.shape[1], module, extras)
     options = Options(scaling, softcap=softcap or 0.0, dropout_p=dropout, band=band, names=NAMES)
-    out = call(
-        _validate, {"q": q, "k": k, "v": v, "sink": s_aux, "attn_mask": position_bias, **masks}, options
-    )[0]
-    return out if len(out) == len(q) else out.view(*q.shape[:3], v.shape[3]), None
+    tensors = {"q": q, "k": k, "v": v, "sink": s_aux, "attn_mask": position_bias, **masks}
+    if _is_causal(module, extras) and tensors.get("cu_seqlens_q") is None:
+        sequences = unmasked_sequences(attention_mask, extras.get("position_ids"))
+        if sequences is not None and (tensors["attn_mask"] is not None or torch.compiler.is_compiling()):
+            options = options._replace(mask_mod=lambda b, h, i, j: sequences[b, i] == sequences[b, j])
+        elif sequences is not None:
+            tensors |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), cu_seqlens_of(sequences))
+    out = call(_validate, tensors, options)[0]
+    return out if out.shape[0] == batch else out.view(*q.shape[:3], v.shape[3]), None
 
 
 def _refuse_what_is_not_fused(extras: dict[str, Any]) -> None:
-    for name in ("output_attentions", *_REFUSED):
-        if extras.get(name) is not None and extras[name] is not False:
+    for name, value in extras.items():
+        if name in _REFUSED and value is not None and value is not False:
             raise NotImplementedError(f"{name} cannot be fused: use attn_implementation='eager' for it")
+        if isinstance(value, Tensor) and name not in _PASSED_ALONG:
+            raise NotImplementedError(
+                f"attention got the tensor {name}, which it does not know: leave it out of the model's "
+                "inputs, or if the model needs it use attn_implementation='eager'"
+            )
+
+
+def _is_causal(module: torch.nn.Module, extras: dict[str, Any]) -> bool:
+    """Of transformers' own modules, only encoders' do not say. For others, the default is that of `sdpa`."""
+    if extras.get("is_causal") is not None:
+        return extras["is_causal"]
+    return getattr(module, "is_causal", not type(module).__module__.startswith("transformers.models."))
 
 
 def _masks(
@@ -70,8 +93,7 @@ def _masks(
     batch, queries, heads, _ = q.shape
     packed = {"cu_seqlens_q": extras.get("cu_seq_lens_q"), "cu_seqlens_k": extras.get("cu_seq_lens_k")}
     if mask is None:  # the model does not call the mask function, so do what a flash kernel would
-        is_causal, window = extras.get("is_causal"), extras.get("sliding_window")
-        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        is_causal, window = _is_causal(module, extras), extras.get("sliding_window")
         return checks.check_window([window - 1 if window else -1] * 2, is_causal and queries > 1), packed
     if isinstance(mask, BandMask) and mask.shape == (batch, 1, queries, keys):
         if mask.cu_seqlens is None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import masking_utils as patterns
 
 from attention.api.transformers.band_mask import Band, BandMask
+from attention.api.transformers.packing import cu_seqlens_of
 from attention.mods.tracing import trace
 from attention.problem import UNBOUNDED
 
@@ -31,12 +32,20 @@ def make_mask(
     shape, device = (batch_size, 1, q_length, kv_length), torch.empty(0, device=device).device
     band, sequences = _recognise(mask_function, local_size, device)
     if band is not None and sequences is not None:
-        return BandMask(shape, dtype, device, band, cu_seqlens=_cu_seqlens(sequences))
+        return BandMask(shape, dtype, device, band, cu_seqlens=cu_seqlens_of(sequences))
+    is_whole = (
+        attention_mask is None
+        and not isinstance(q_offset, Tensor)
+        and q_offset == 0
+        and q_length == kv_length
+    )
     in_use, lengths = q_offset + q_length - kv_offset, None  # the keys up to the last query
     if band is None or (isinstance(in_use, Tensor) and 0 < band.right < UNBOUNDED):
         options |= {"allow_is_bidirectional_skip": False, "local_size": local_size, "device": device}
         sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
-        return patterns.eager_mask(*sizes, mask_function, attention_mask, dtype, **options)
+        mask = patterns.eager_mask(*sizes, mask_function, attention_mask, dtype, **options)
+        mask.may_be_packed = is_whole
+        return mask
 
     if isinstance(in_use, Tensor):
         lengths = in_use.int().expand(batch_size) if band.right == 0 else None
@@ -45,7 +54,9 @@ def make_mask(
         band = Band(
             left if left == UNBOUNDED else left + unused, right if right == UNBOUNDED else right - unused
         )
-    return BandMask(shape, dtype, device, band, _padding(attention_mask, kv_length, kv_offset), lengths)
+    mask = BandMask(shape, dtype, device, band, _padding(attention_mask, kv_length, kv_offset), lengths)
+    mask.may_be_packed = is_whole
+    return mask
 
 
 def _recognise(
@@ -79,11 +90,6 @@ def _bands(window: int | None) -> Iterator[tuple[Callable[..., Any], Band]]:
         yield pattern, band
         within = patterns.remap_positions_for_packed_sequence(pattern, positions)
         yield patterns.and_masks(within, patterns.packed_sequence_mask_function(sequences)), band
-
-
-def _cu_seqlens(sequences: Tensor) -> Tensor:
-    starts = F.pad(sequences.diff() != 0, (1, 0), value=True)
-    return F.pad(starts.flatten(), (0, 1), value=True).nonzero().flatten().int()
 
 
 def _padding(is_token: Tensor | None, keys: int, offset: int) -> Tensor | None:

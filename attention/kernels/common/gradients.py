@@ -6,6 +6,7 @@ from typing import Any
 
 import tilelang.language as T
 
+from attention.kernels.common.learning import CapturedGradients
 from attention.kernels.common.scoring import ScoreIndex, Scoring
 from attention.kernels.specs import Variant
 from fused_softmax.blocks import Span
@@ -45,7 +46,13 @@ def recompute(scoring: Scoring, at: ScoreIndex, product: Expr, totals: QueryTota
 
 @T.macro
 def backpropagate(
-    scoring: Scoring, at: ScoreIndex, product: Expr, dp: Expr, totals: QueryTotals, add: Add
+    scoring: Scoring,
+    at: ScoreIndex,
+    product: Expr,
+    dp: Expr,
+    totals: QueryTotals,
+    add: Add,
+    captured: CapturedGradients,
 ) -> Any:
     """From q . k and dP = dO . v, returns P after dropout, and dS, the gradient of scale * q . k."""
     probability, dropout = recompute(scoring, at, product, totals)
@@ -55,7 +62,10 @@ def backpropagate(
     if scoring.variant.has("probabilities"):
         signed = T.Select(dropout > 0, probability, -probability)
         _record(scoring, at, scoring.args.probabilities, signed, add)
-    dproduct = dscore * scoring.slope(product, at)
+    slope, load_slopes = T.meta_var(scoring.slopes(product, at))
+    for load, (element, load_slope) in list(load_slopes.items()):
+        captured.add(load, element, T.Select(probability == 0, 0.0, dscore * load_slope))
+    dproduct = dscore * slope
     if scoring.variant.has_mods:  # where P is 0, a mod's derivative may be infinite or NaN
         dproduct = T.Select(probability == 0, 0.0, dproduct)
     return probability * dropout, dproduct
@@ -73,8 +83,8 @@ def _record(scoring: Scoring, at: ScoreIndex, tensor: Buffer, value: Expr, add: 
 class Worker:
     """One task of a backward kernel: every `splits`th tile of one or more (sequence, KV head) pairs.
 
-    `batch_workers` and `head_workers` are each 1 or the whole dimension. The planner picks them so that, in
-    a deterministic backward, no two workers add to the same element.
+    `batch_workers` take the sequences in turn, and `head_workers` is 1 or all the KV heads. The planner picks
+    them so that, in a deterministic backward, no two workers add to the same element.
     """
 
     args: Any
@@ -101,13 +111,16 @@ class Worker:
 
     @property
     def units(self) -> Expr:
-        return quotient(self.args.batch, self.args.batch_workers) * self._heads if self._shares_sums else 1
+        if not self._shares_sums:
+            return 1
+        return tiles_in(self.args.batch - self.first_batch, self.args.batch_workers) * self._heads
 
     def unit(self, number: Expr) -> tuple[Scoring, Expr]:
         """The sequence and the KV head of this worker's `number`th pair."""
         batch, head = self.first_batch, self.first_head
         if self._shares_sums:
-            batch, head = batch + quotient(number, self._heads), head + remainder(number, self._heads)
+            batch += quotient(number, self._heads) * self.args.batch_workers
+            head += remainder(number, self._heads)
         return Scoring.of(self.args, self.variant, settled(batch)), settled(head)
 
     def tile_count(self, length: Expr, size: int) -> Expr:
@@ -119,8 +132,8 @@ class Worker:
 
     @property
     def _shares_sums(self) -> bool:
-        """Whether several sequences or KV heads may add to one element. Only a mask's gradient can."""
-        return self.variant.has("dmask")
+        """Whether several sequences or KV heads may add to one element. Only these gradients can."""
+        return self.variant.has("dmask") or bool(self.variant.learned)
 
     @property
     def _heads(self) -> Expr:

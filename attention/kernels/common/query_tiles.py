@@ -134,13 +134,13 @@ def query_tile(args: Any, variant: Variant, size: int, batch: Expr, head: Expr, 
 
 
 def decode_tasks(args: Any, size: int) -> Expr:
-    entries, rows = args.lses.shape
+    _, entries, rows = args.lses.shape
     return entries * tiles_in(rows, size)
 
 
 def kv_heads_per_task(args: Any) -> Expr:
     """The KV heads of one decode task: 1, or on the CPU several if all their queries fit one tile."""
-    return settled(quotient(args.lses.shape[1], quotient(args.q.shape[2], args.k.shape[2]) * args.q.shape[1]))
+    return settled(quotient(args.lses.shape[2], quotient(args.q.shape[2], args.k.shape[2]) * args.q.shape[1]))
 
 
 def decode_tile(
@@ -150,7 +150,7 @@ def decode_tile(
 
     Also returns where its partial results go: an index into `outs` and `lses`, and the first row there.
     """
-    queries, rows = args.q.shape[1], args.lses.shape[1]
+    queries, rows = args.q.shape[1], args.lses.shape[2]
     head_groups = settled(quotient(args.q.shape[2] * queries, rows))
     entry, first = (
         settled(quotient(task, tiles_in(rows, size))),

@@ -10,7 +10,7 @@ from attention.kernels.common.block_sparse import BlockList
 from attention.kernels.common.dropout import dropout_keeps
 from attention.kernels.common.sequences import Sequence, key_sequence, query_sequence
 from attention.kernels.specs import Variant
-from attention.mods.codegen import Evaluation
+from attention.mods.codegen import Evaluation, unfused
 from fused_softmax.blocks import Band, Bounds, Mask, Span
 from fused_softmax.blocks.scalars import minimum
 from fused_softmax.blocks.scores import MINUS_INFINITY
@@ -73,7 +73,10 @@ class Scoring:
         return self.variant.scales_first or self.variant.has("attn_mask") or self.variant.has("key_mask")
 
     def score(self, product: Expr, at: ScoreIndex) -> Expr:
-        """The score of q . k: scaled, capped, passed through `score_mod`, biased, and masked by tensors."""
+        """The score of q . k: scaled, capped, passed through `score_mod`, biased, and masked by tensors.
+
+        The backward pass must find the same bits: beside a large score, one rounding is a large factor in P.
+        """
         args, variant = self.args, self.variant
         score = self._capped(product)
         if variant.score_mod:
@@ -82,7 +85,7 @@ class Scoring:
         if variant.has("alibi_slopes"):
             behind = at.query + self.band.offset - at.key
             distance = T.cast(T.max(behind, -behind), "float32")
-            score -= _broadcast(args.alibi_slopes, self.batch, at.head) * distance
+            score -= unfused(_broadcast(args.alibi_slopes, self.batch, at.head) * distance, args)
         for name, read in (("attn_mask", self.read_mask), ("key_mask", None)):
             if variant.has(name):
                 entry = read(at) if read else self.mask_entry(name, at)
@@ -105,27 +108,28 @@ class Scoring:
         mod = self._evaluate(self.variant.mask_mod, 0.0, at)
         return self._unless_out_of_bounds(mod, T.Select(mod.result != 0, value, MINUS_INFINITY))
 
-    def slope(self, product: Expr, at: ScoreIndex) -> Expr:
-        """The derivative of the score with respect to scale * q . k."""
+    def slopes(self, product: Expr, at: ScoreIndex) -> tuple[Expr, dict[int, tuple[Expr, Expr]]]:
+        """The score's derivative with respect to scale * q . k, and an `Evaluation`'s `load_slopes`."""
         slope = 1 - self._tanh(product) * self._tanh(product) if self.variant.softcap else 1.0
-        if self.variant.score_mod:
-            return slope * self._evaluate(self.variant.score_mod, self._capped(product), at).slope
-        return slope
+        if not self.variant.score_mod:
+            return slope, {}
+        mod = self._evaluate(self.variant.score_mod, self._capped(product), at, self.variant.learned)
+        return slope * mod.slope, mod.load_slopes
 
     def dropout_keeps(self, at: ScoreIndex) -> Expr:
-        return (
-            dropout_keeps(self.args, self.batch, at.head, at.query, at.key)
-            if self.variant.has("seed")
-            else True
-        )
+        return dropout_keeps(self.args, *self._in_whole(at).values()) if self.variant.has("seed") else True
 
     @property
     def dropout_scale(self) -> Expr:
         return self.args.dropout_scale if self.variant.has("seed") else 1.0
 
-    def _evaluate(self, program: str, score: Expr, at: ScoreIndex) -> Evaluation:
-        inputs = {"score": score, "batch": self.batch, "head": at.head, "query": at.query, "key": at.key}
-        return Evaluation(program, self.args, inputs)
+    def _in_whole(self, at: ScoreIndex) -> dict[str, Expr]:
+        """A score's indices in the whole tensors, of which the kernel may have a shard."""
+        batch, head = self.batch + self.args.first_batch, at.head + self.args.first_head
+        return {"batch": batch, "head": head, "query": at.query, "key": at.key}
+
+    def _evaluate(self, program: str, score: Expr, at: ScoreIndex, learned: Any = None) -> Evaluation:
+        return Evaluation(program, self.args, {"score": score, **self._in_whole(at)}, learned)
 
     def _unless_out_of_bounds(self, mod: Evaluation, value: Expr) -> Expr:
         return (
@@ -136,8 +140,8 @@ class Scoring:
 
     def _capped(self, product: Expr) -> Expr:
         if self.variant.softcap:
-            return self.args.softcap * self._tanh(product)
-        return product * self.args.scale if self.variant.scales_first else product
+            return unfused(self.args.softcap * self._tanh(product), self.args)
+        return unfused(product * self.args.scale, self.args) if self.variant.scales_first else product
 
     def _tanh(self, product: Expr) -> Expr:
         return T.tanh(product * (self.args.scale / self.args.softcap))

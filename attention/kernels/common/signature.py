@@ -12,7 +12,7 @@ from fused_softmax.runtime.tracing import Expr
 _OPTIONAL_RANKS = {
     **dict.fromkeys(("sink", "seed", "cu_seqlens_q", "cu_seqlens_k"), 1),
     **dict.fromkeys(("cache_seqlens", "cache_leftpad", "cache_batch_idx"), 1),
-    **dict.fromkeys(("alibi_slopes", "block_table", "cos", "sin"), 2),
+    **dict.fromkeys(("alibi_slopes", "block_table", "dcaptured", "cos", "sin"), 2),
     **dict.fromkeys(("attn_mask", "key_mask", "block_lists", "dmask", "probabilities"), 4),
 }
 
@@ -58,14 +58,15 @@ def forward_parameters(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
 def decode_parameters(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
     """The results have an entry per (split, sequence, group of heads), and in it a row per (head, query).
 
-    O goes to `outs`, to be merged, or to `out`, in its final dtype. The other one has no entries.
+    O goes to `outs`, to be merged, or to `out`, in its final dtype. The other one has no entries. `lses` has
+    one more dimension in front: see merging.py.
     """
     declare, _, value_dim = _declarer_and_widths(spec)
     return {
         **_problem(spec),
         **declare.rows("outs", 3, "float32", value_dim),
         **declare.rows("out", 3, spec.variant.dtype, value_dim),
-        **declare.rows("lses", 2, "float32"),
+        **declare.rows("lses", 3, "float32"),
         **integers("splits"),
     }
 
@@ -113,7 +114,7 @@ def merge_parameters(dtype: str, out_dtype: str, on_cpu: bool) -> dict[str, Any]
     declare = Declarer(on_cpu)
     return {
         **declare.rows("outs", 5, dtype),
-        **declare.strided("lses", 4, "float32"),
+        **declare.strided("lses", 5, "float32"),
         **declare.rows("out", 4, out_dtype),
         **declare.rows("lse", 3, "float32"),
     }
@@ -127,8 +128,9 @@ def _problem(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
         **declare.rows("q k", 4, spec.variant.dtype, dim),
         **declare.rows("v", 4, spec.variant.dtype, value_dim),
         **declare.optional(spec.variant),
-        **integers("batch left right appended dropout_threshold"),
+        **integers("batch left right appended dropout_threshold first_batch first_head"),
         **{name: T.float32() for name in ("scale", "softcap", "dropout_scale", "out_of_bounds_score")},
+        "minus_zero": T.float32(),
     }
 
 

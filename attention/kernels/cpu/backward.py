@@ -8,6 +8,7 @@ from tilelang.cpu.language import Kernel
 
 from attention.kernels.common.block_sparse import BlockList
 from attention.kernels.common.gradients import QueryTotals, Worker, backpropagate, recompute
+from attention.kernels.common.learning import LaneGradients
 from attention.kernels.common.scoring import ScoreIndex, Scoring
 from attention.kernels.common.sequences import RowSet
 from attention.kernels.common.signature import backward_parameters
@@ -32,9 +33,8 @@ def backward(spec: CpuBackward) -> PrimFunc:
                 for member in T.serial(worker.group):
                     for iteration in T.serial(worker.tile_count(scoring.queries.length, spec.queries)):
                         queries = worker.tile(iteration, scoring.queries.length, spec.queries)
-                        _query_tile(
-                            spec, scoring, queries, (kv_head * worker.group + member, kv_head), worker.split
-                        )
+                        heads = T.meta_var((kv_head * worker.group + member, kv_head))
+                        _query_tile(spec, scoring, queries, heads, worker.split, task)
 
     return backward
 
@@ -63,7 +63,7 @@ class TileTotals:
 
 @T.macro
 def _query_tile(
-    spec: CpuBackward, scoring: Scoring, queries: Span, heads: tuple[Expr, Expr], split: Expr
+    spec: CpuBackward, scoring: Scoring, queries: Span, heads: tuple[Expr, Expr], split: Expr, task: Expr
 ) -> None:
     args, pack, (head, kv_head) = scoring.args, Packer(spec.paired, MAX_HEAD_DIM), heads
     rows = scoring.queries.rows(queries, head)
@@ -75,6 +75,7 @@ def _query_tile(
     dq.zero()
     totals = TileTotals(dq)
     totals.load(args, rows)
+    captured = LaneGradients(args, spec.variant, spec.queries)
 
     seen = scoring.keys_seen_by(queries)
     visible = Span(settled(maximum(seen.start, args.first_key)), settled(minimum(seen.stop, args.stop_key)))
@@ -98,10 +99,17 @@ def _query_tile(
         for j in T.serial(weights.count):
             for i in weights.each_slot():
                 weight, grad = backpropagate(
-                    staged, origin.moved(i, j), weights.buffer[j, i], grads.buffer[j, i], totals[i], _add
+                    staged,
+                    origin.moved(i, j),
+                    weights.buffer[j, i],
+                    grads.buffer[j, i],
+                    totals[i],
+                    _add,
+                    captured.at(i),
                 )
                 weights.buffer[j, i] = weight
                 grads.buffer[j, i] = grad * args.scale
+            captured.flush(task, rows.count)
 
         multiply(
             pack.along_lines(weights, rows.count),

@@ -6,6 +6,7 @@ from typing import Any
 import tilelang.language as T
 from tilelang.cpu.language import Kernel
 
+from attention.kernels.common.merging import store_split
 from attention.kernels.common.query_tiles import decode_tasks, decode_tile, kv_heads_per_task
 from attention.kernels.common.signature import decode_parameters
 from attention.kernels.cpu.steps import gather, keys_of_step, steps_over
@@ -43,9 +44,7 @@ def decode(spec: CpuDecode) -> PrimFunc:
                 state.rescale(out)
                 add_weighted_rows(scores, v, heads, into=out)
 
-            totals = tile.finish(state, out)
-            for slot in out.each_slot():
-                args.lses[entry, first + slot] = totals.lse[slot]
+            store_split(args, out, state, tile.finish(state, out), entry, first)
             for results in [args.outs, args.out]:
                 if results.shape[0] > 0:
                     out.store_scaled(partial(_row, results, entry, first), out.row_values(1.0))

@@ -8,11 +8,12 @@ from typing import Any
 import tilelang.language as T
 
 from attention.kernels.common.gradients import QueryTotals, Worker, backpropagate
+from attention.kernels.common.learning import AtomicGradients
 from attention.kernels.common.signature import backward_parameters
 from attention.kernels.sm80.key_tiles import KeyTile, Step, add_atomically, each_key_tile
-from attention.kernels.sm80.streams import head_tile
+from attention.kernels.sm80.streams import gemm_for, head_tile
 from attention.kernels.specs import TOTALS, CudaBackward
-from fused_softmax.blocks import MmaFragment, Tile, gemm, wait_loads
+from fused_softmax.blocks import MmaFragment, SharedTile, Tile, wait_loads
 from fused_softmax.runtime.kernel import gpu_program
 from fused_softmax.runtime.tracing import PrimFunc
 
@@ -49,7 +50,8 @@ class QueryStream:
 def _key_tile(spec: CudaBackward, tile: KeyTile) -> None:
     args, scores, stream = tile.scoring.args, (spec.keys, spec.queries), QueryStream(spec, tile)
     k, v = head_tile(spec, spec.keys, spec.dim), head_tile(spec, spec.keys, spec.value_dim)
-    shared_p, shared_ds = head_tile(spec, *scores), head_tile(spec, *scores)
+    shared_p, shared_ds = [SharedTile(*scores, spec.variant.dtype) for _ in range(2)]
+    gemm = T.meta_var(gemm_for(spec, mirrored=True))
     s, dp = MmaFragment(*scores), MmaFragment(*scores)
     dq, dk, dv = [MmaFragment(*like.extent) for like in (stream.q, k, v)]
 
@@ -64,10 +66,12 @@ def _key_tile(spec: CudaBackward, tile: KeyTile) -> None:
         gemm(s, k, stream.q, transpose_b=True, clear=True)
         gemm(dp, v, stream.dout, transpose_b=True, clear=True)
         tile.mask(s, step)
+        captured = AtomicGradients(args, spec.variant)
         for r in T.unroll(s.layout.registers):  # S becomes P, and dP becomes dS
             j, i = s.position(r)
             at, totals = step.place(tile.keys, (j, i)), QueryTotals.at(stream.totals, i)
-            s[r], dp[r] = backpropagate(tile.scoring, at, s[r], dp[r], totals, add_atomically)
+            s[r], dp[r] = backpropagate(tile.scoring, at, s[r], dp[r], totals, add_atomically, captured)
+        captured.flush()
         s.store(shared_p)
         dp.store(shared_ds)
         T.sync_threads()

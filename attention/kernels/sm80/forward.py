@@ -6,15 +6,16 @@ import tilelang.language as T
 
 from attention.kernels.common.query_tiles import QueryTile, forward_tasks, forward_tile
 from attention.kernels.common.signature import forward_parameters
-from attention.kernels.sm80.streams import KeyStream, head_tile
+from attention.kernels.sm80.streams import KeyStream, gemm_for, head_tile
 from attention.kernels.specs import CudaForward, CudaSpec, tile_width
-from fused_softmax.blocks import MmaFragment, OnlineSoftmax, gemm
+from fused_softmax.blocks import MmaFragment, OnlineSoftmax
 from fused_softmax.runtime.kernel import gpu_program
 from fused_softmax.runtime.tracing import PrimFunc
 
 
 @T.macro
 def attend(spec: CudaSpec, tile: QueryTile, stream: KeyStream) -> tuple[MmaFragment, OnlineSoftmax]:
+    gemm = T.meta_var(gemm_for(spec))
     s = MmaFragment(spec.queries, spec.keys)
     p = MmaFragment(spec.queries, spec.keys, spec.variant.dtype)
     out = MmaFragment(spec.queries, tile_width(spec.value_dim))

@@ -1,13 +1,14 @@
-"""Split-KV's combine on a GPU, a warp to a row: the parts' LSEs are the scores of one more softmax."""
+"""Split-KV's combine on a GPU, a warp to a row."""
 
 from typing import Any
 
 import tilelang.language as T
 
+from attention.kernels.common.merging import Merger, load_split
 from attention.kernels.common.signature import merge_parameters
 from attention.kernels.specs import CudaMerge
 from attention.problem import MAX_HEAD_DIM
-from fused_softmax.blocks import Bounds, Fragment, FragmentLayout, OnlineSoftmax, Tile
+from fused_softmax.blocks import Fragment, FragmentLayout, Tile
 from fused_softmax.blocks.lanes import WARP
 from fused_softmax.blocks.scalars import quotient, remainder, tiles_in
 from fused_softmax.runtime.tracing import PrimFunc, program, settled
@@ -27,22 +28,23 @@ def merge(spec: CudaMerge) -> PrimFunc:
             row = block * WARPS + T.get_thread_binding() // WARP
             token, head = quotient(row, heads), settled(remainder(row, heads))
             b, query = settled(quotient(token, queries)), settled(remainder(token, queries))
-            scores, out = Fragment(FragmentLayout.contiguous(1, AT_ONCE, lanes=1)), Fragment(ROW)
+            scalar, out = Fragment(FragmentLayout.contiguous(1, 1, lanes=1)), Fragment(ROW)
             partials = T.meta_var([Fragment(ROW) for _ in list(range(AT_ONCE))])
             if b < batch:
                 out.zero()
-                state = OnlineSoftmax(scores)
+                state = Merger(scalar)
                 for step in T.serial(tiles_in(parts, AT_ONCE)):
+                    splits = T.meta_var([])
                     for i, partial in list(enumerate(partials)):
                         part = settled(T.min(step * AT_ONCE + i, parts - 1))
                         partial.load(Tile(args.outs, (part, b, query, head, 0)))
-                        scores[i] = args.lses[part, b, head, query]
-                    scores.scale_and_mask(mask=Bounds(cols=parts), origin=(0, step * AT_ONCE))
-                    state.update(scores)
-                    state.rescale(out)
+                        splits.append(load_split(args.lses, part, b, head, query))
                     for i, partial in list(enumerate(partials)):
-                        for register in T.unroll(ROW.registers):  # an empty part's output may be anything
-                            out[register] += T.Select(scores[i] == 0, 0.0, scores[i] * partial[register])
+                        if step * AT_ONCE + i < parts:
+                            weight = state.take(*splits[i])
+                            state.rescale(out)
+                            for register in T.unroll(ROW.registers):  # an empty part's output may be anything
+                                out[register] += T.Select(weight[0] == 0, 0.0, weight[0] * partial[register])
                 totals = state.finish()
                 out.scale_rows(totals.normaliser)
                 out.store(Tile(args.out, (b, query, head, 0)))

@@ -5,10 +5,11 @@ from typing import Any
 import tilelang.language as T
 
 from attention.kernels.common.signature import Declarer
-from attention.kernels.specs import GPU_VECTOR, TOTALS, CudaPreprocess
+from attention.kernels.specs import TOTALS, CudaPreprocess
 from fused_softmax.blocks import Fragment, FragmentLayout, Tile
 from fused_softmax.blocks.scalars import quotient, remainder, tiles_in
 from fused_softmax.runtime.kernel import gpu_program
+from fused_softmax.runtime.targets import VECTOR_BYTES
 from fused_softmax.runtime.tracing import Expr, PrimFunc, settled
 
 QUERIES, THREADS = 32, 128
@@ -44,6 +45,6 @@ def preprocess(spec: CudaPreprocess) -> PrimFunc:
 def out_times_dout(args: Any, layout: FragmentLayout, corner: tuple[Expr, ...]) -> Fragment:
     out, dout = Fragment(layout), Fragment(layout)
     for fragment, tensor in [(out, args.out), (dout, args.dout)]:
-        fragment.load(Tile(tensor, (*corner, 0), axes=(1, 3), vector=GPU_VECTOR))
+        fragment.load(Tile(tensor, (*corner, 0), axes=(1, 3), vector=VECTOR_BYTES // tensor.dtype.bytes))
     out.multiply(dout)
     return out

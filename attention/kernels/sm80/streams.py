@@ -1,16 +1,24 @@
 """The tiles of K and V that a tile of queries visits, and the cp.async pipeline that loads them."""
 
+from collections.abc import Callable
+from functools import partial
+
 import tilelang.language as T
 
 from attention.kernels.common.query_tiles import QueryTile
 from attention.kernels.common.sequences import RowSet
 from attention.kernels.specs import CudaSpec, tile_width
-from fused_softmax.blocks import SharedTile, Span, wait_loads
+from fused_softmax.blocks import SharedTile, Span, float32_mma, gemm, wait_loads
 from fused_softmax.runtime.tracing import Expr, settled
 
 
 def head_tile(spec: CudaSpec, rows: int, dim: int) -> SharedTile:
     return SharedTile(rows, tile_width(dim), spec.variant.dtype)
+
+
+def gemm_for(spec: CudaSpec, mirrored: bool = False) -> Callable[..., None]:
+    """`mirrored` gives K Q^T the bits of Q K^T. In 16 bits it has them anyway."""
+    return partial(float32_mma.gemm, mirrored=mirrored) if spec.variant.dtype == "float32" else gemm
 
 
 class KeyTiles:

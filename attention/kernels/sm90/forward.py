@@ -155,4 +155,4 @@ class _Decode(_Forward):
     def tile(self, task: Task) -> tuple[QueryTile, Epilogue]:
         spec = self.spec
         tile, entry, first = decode_tile(task[0], self.args, spec.variant, spec.queries, spec.keys)
-        return tile, lambda out, _, totals: store_partial(tile, out, totals, entry, first)
+        return tile, lambda *results: store_partial(tile, entry, first, *results)

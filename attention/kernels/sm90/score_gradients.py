@@ -7,6 +7,7 @@ from typing import Any
 import tilelang.language as T
 
 from attention.kernels.common.gradients import QueryTotals, backpropagate
+from attention.kernels.common.learning import AtomicGradients
 from attention.kernels.common.scoring import ScoreIndex
 from attention.kernels.sm80.key_tiles import KeyTile, Step, add_atomically
 from attention.kernels.sm90.workspace import GROUP, PER_LANE, is_marked
@@ -46,13 +47,17 @@ class ScoreGradients:
     def backpropagate(self) -> None:
         s, dp = self._s, self._dp
         self._tile.mask(s, self._step)
+        captured = AtomicGradients(self._scoring.args, self._scoring.variant)
         with (
             s.each_chunk(dp) as (count, first_column),
             self._each_register("shift", "normaliser", "delta", chunk=(count, first_column)) as (r, *totals),
         ):
             at = self._place(s.position(r)).moved(first_column, 0)
-            results = backpropagate(self._scoring, at, s[r], dp[r], QueryTotals(*totals), add_atomically)
+            results = backpropagate(
+                self._scoring, at, s[r], dp[r], QueryTotals(*totals), add_atomically, captured
+            )
             s[r], dp[r] = map(settled, results)
+        captured.flush()
 
     def _shift_huge_scores(self) -> None:
         """Subtracts the shift from the scores of marked queries. They are rare, so this may be slow."""

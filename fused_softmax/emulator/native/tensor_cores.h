@@ -1,4 +1,4 @@
-// mma.sync and wgmma on 16-bit inputs, summed in ordinary float32.
+// mma.sync and wgmma. Products of 16-bit inputs are summed in ordinary float32.
 #pragma once
 #include "copies.h"
 #include "fragments.h"
@@ -44,6 +44,28 @@ HANDLER(mma) {
   FOR_LANES(lane, kAllLanes) {
     float sums[4];
     for (int i = 0; i < 4; i++) sums[i] = bit_cast<float>(lanes[lane][10 + i]) + product.held_by(lane, i);
+    for (int i = 0; i < 4; i++) lanes[lane][i] = bit_cast<u32>(sums[i]);
+  }
+}
+
+// The same operands. As on hardware, inputs lose their last 13 bits, and the sum is rounded towards zero.
+HANDLER(mma_tf32) {
+  Thread* lanes = gather(t, kAllLanes);
+  if (!lanes) return;
+  float a[kRows][8], b[8][8];
+  auto input = [&](int lane, int operand) { return bit_cast<float>(u32(lanes[lane][operand]) & ~0x1fffu); };
+  FOR_LANES(lane, kAllLanes) {
+    for (int i = 0; i < 4; i++) a[lane / 4 + (i & 1) * 8][lane % 4 + (i & 2) * 2] = input(lane, 4 + i);
+    for (int i = 0; i < 2; i++) b[lane % 4 + i * 4][lane / 4] = input(lane, 8 + i);
+  }
+  FOR_LANES(lane, kAllLanes) {
+    float sums[4];
+    for (int i = 0; i < 4; i++) {
+      double sum = bit_cast<float>(lanes[lane][10 + i]);
+      for (int k = 0; k < 8; k++) sum += double(a[lane / 4 + (i & 2) * 4][k]) * b[k][lane % 4 * 2 + (i & 1)];
+      sums[i] = sum;
+      if (std::isfinite(sums[i]) && std::fabs(sums[i]) > std::fabs(sum)) sums[i] = std::nextafter(sums[i], 0.0f);
+    }
     for (int i = 0; i < 4; i++) lanes[lane][i] = bit_cast<u32>(sums[i]);
   }
 }

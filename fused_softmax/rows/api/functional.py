@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-import fused_softmax.rows.autograd  # noqa: F401
 from fused_softmax.checks import (
     FLOATS,
     check_choice,
@@ -15,9 +14,10 @@ from fused_softmax.checks import (
     check_number,
     check_tensor,
 )
-from fused_softmax.rows import ops
+from fused_softmax.rows import autograd, ops, transforms  # noqa: F401 (they register the ops' rules)
 from fused_softmax.rows.specs import REDUCTIONS
-from fused_softmax.runtime.dispatch import OpCall, call
+from fused_softmax.runtime.dispatch import call
+from fused_softmax.runtime.op import OpCall
 
 SCANS = ("sum", "prod")
 
@@ -94,7 +94,7 @@ def _reduce(op: str, dim: int, keepdim: bool, correction: float, x: Tensor) -> O
     check_floats("x", x)
     check_choice("op", op, REDUCTIONS)
     check_flag("keepdim", keepdim)
-    check_number("correction", correction)
+    correction = check_number("correction", correction)
     if op not in ("var", "std") and correction != 1:
         raise ValueError(f"correction applies to var and std: leave it out for {op}")
     dim, dtype = check_dim(dim, x.dim()), reduced_dtype(op, _result_dtype(x, op))
@@ -123,7 +123,7 @@ def _softmax(
         check_dtype("x", x.dtype, FLOATS)
         dtype = _result_dtype(x, "softmax")
     check_dtype("dtype", dtype, FLOATS)
-    check_number("scale", scale)
+    scale = check_number("scale", scale)
     check_flag("causal", causal)
     if causal and x.dim() < 2:
         raise ValueError(

@@ -3,10 +3,17 @@
 import torch
 from torch import Tensor
 
-import fused_softmax.rows.autograd  # noqa: F401
-from fused_softmax.checks import check_choice, check_device, check_floats, check_number, check_tensor
-from fused_softmax.rows import ops
-from fused_softmax.runtime.dispatch import OpCall, call
+from fused_softmax.checks import (
+    check_choice,
+    check_device,
+    check_floats,
+    check_integer,
+    check_number,
+    check_tensor,
+)
+from fused_softmax.rows import autograd, ops, transforms  # noqa: F401 (they register the ops' rules)
+from fused_softmax.runtime.dispatch import call
+from fused_softmax.runtime.op import OpCall
 
 _INDICES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -43,11 +50,10 @@ def _cross_entropy(
     check_floats("logits", x)
     check_target(target, x)
     check_choice("reduction", reduction, ("mean", "sum", "none"))
-    check_number("label_smoothing", label_smoothing)
+    label_smoothing = check_number("label_smoothing", label_smoothing)
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
-    if not isinstance(ignore_index, int):
-        raise TypeError(f"ignore_index must be an integer, not {ignore_index!r}")
+    ignore_index = check_integer("ignore_index", ignore_index)
     if weight is not None:
         _check_weight(weight, x)
     autocasts = torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
@@ -86,6 +92,4 @@ def _check_weight(weight: Tensor, logits: Tensor) -> None:
             f"weight is {tuple(weight.shape)}: give it one value for each of the {classes} classes"
         )
     if weight.requires_grad and torch.is_grad_enabled():
-        raise ValueError(
-            "weight requires a gradient, which cross_entropy does not have: pass weight.detach()"
-        )
+        raise ValueError(autograd.WEIGHT_HAS_NO_GRADIENT)

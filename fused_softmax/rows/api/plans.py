@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -142,13 +143,13 @@ def plan(
     `layout` forces "coalesced", "contiguous" or "split_rows" on a GPU kernel.
     """
     check_choice("op", op, _OPS)
-    if not isinstance(shape, Sequence) or not all(isinstance(size, int) and size >= 0 for size in shape):
+    if not isinstance(shape, Sequence) or not all(isinstance(size, Integral) and size >= 0 for size in shape):
         raise ValueError(f"shape must be a sequence of sizes, such as x.shape, not {shape!r}")
     check_dtype("dtype", dtype, FLOATS)
     for name, value, choices in (("layout", layout, LAYOUTS), ("strategy", strategy, STRATEGIES)):
         if value is not None:
             check_choice(name, value, choices)
-    shape, target, forced = tuple(shape), target_of(torch.device(device)), Forced(strategy, layout)
+    shape, target, forced = tuple(map(int, shape)), target_of(torch.device(device)), Forced(strategy, layout)
     if op == "cross_entropy" and len(shape) > 1:
         if dim != -1 and check_dim(dim, len(shape)) != 1:
             raise ValueError(f"dim is {dim}, but cross_entropy's classes are dimension 1: leave dim out")

@@ -98,3 +98,15 @@ assert os.waitpid(child, 0)[1] == 0
         [sys.executable, "-c", code], cwd=ROOT, env=settings, stderr=terminal, check=True, timeout=600
     )
     assert b"] Compiling softmax for the CPU" in os.read(reader, 2**16)
+
+
+def test_ctrl_c_ends_a_compile():
+    code = """if True:
+        import os, signal, time, torch, fused_softmax
+        from fused_softmax.runtime.targets import Cpu
+
+        Cpu.load = lambda *_: (time.sleep(0.3), os.kill(os.getpid(), signal.SIGINT), time.sleep(50), print("done"))
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        fused_softmax.softmax(torch.ones(3))"""
+    done = python("-c", code, fails=True)
+    assert "KeyboardInterrupt" in done.stderr and not done.stdout

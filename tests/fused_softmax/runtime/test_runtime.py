@@ -10,7 +10,7 @@ from tilelang.cpu.language import Kernel
 
 from fused_softmax.runtime import targets
 from fused_softmax.runtime.cpu_source import generate
-from fused_softmax.runtime.cuda import nvrtc
+from fused_softmax.runtime.cuda import code, nvrtc
 from fused_softmax.runtime.cxx import build_library
 from fused_softmax.runtime.tables import table_path
 from fused_softmax.runtime.tracing import program
@@ -105,3 +105,11 @@ def test_a_maximum_that_tilelang_would_miscompile_is_refused():
 
     with pytest.raises(RuntimeError, match=r"use T\.Select"):
         generate(kernel)
+
+
+def test_cuda_12_does_not_get_what_was_compiled_for_cuda_13(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSED_SOFTMAX_CACHE", str(tmp_path))
+    for version, entries in [("13.0", 1), ("13.2", 1), ("12.8", 2)]:
+        monkeypatch.setattr(torch.version, "cuda", version)
+        code.cubin({"source": "__global__ void nothing() {}", "flags": []}, "sm_80")
+        assert len(list(tmp_path.glob("*.cubin"))) == entries

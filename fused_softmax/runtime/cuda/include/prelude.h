@@ -64,6 +64,8 @@ TL_DEVICE void cudaGridDependencySynchronize() { asm volatile("griddepcontrol.wa
 
 TL_DEVICE void AtomicAdd(float* total, float value) { atomicAdd(total, value); }
 
+TL_DEVICE void AtomicAdd(double* total, double value) { atomicAdd(total, value); }
+
 TL_DEVICE void AtomicAddx2(float* totals, const float* values) {
 #if __CUDA_ARCH__ >= 900
   atomicAdd(reinterpret_cast<float2*>(totals), make_float2(values[0], values[1]));

@@ -1,0 +1,64 @@
+"""Makes our attention known to transformers, and to the models that choose a class by its name."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from attention.api.sdpa import scaled_dot_product_attention
+from attention.api.transformers.forward import attend
+
+_NAME = "fused_softmax"
+
+
+def register_transformers() -> None:
+    """Makes `attn_implementation="fused_softmax"` available."""
+    try:
+        from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+    except ImportError as error:
+        raise ImportError("transformers 5 is needed: pip install 'fused-softmax[transformers]'") from error
+    from attention.api.transformers.masks import make_mask
+
+    if _NAME not in AttentionInterface():
+        choose = PreTrainedModel.get_correct_attn_implementation
+        PreTrainedModel.get_correct_attn_implementation = _with_class_tables(choose)
+    AttentionInterface.register(_NAME, attend)
+    AttentionMaskInterface.register(_NAME, make_mask)  # without one, padding is silently dropped
+
+
+def _with_class_tables(choose: Callable[..., str]) -> Callable[..., str]:
+    """SAM and a few others look up the name in a table of their own, just after the model calls `choose`."""
+
+    @functools.wraps(choose)
+    def choose_and_register(model: Any, *arguments: Any, **options: Any) -> str:
+        if (chosen := choose(model, *arguments, **options)) == _NAME:
+            for kind in type(model).__mro__:
+                for name, table in getattr(sys.modules.get(kind.__module__), "__dict__", {}).items():
+                    if name.endswith("ATTENTION_CLASSES") and "eager" in table and _NAME not in table:
+                        table[_NAME] = (
+                            functools.partial(_fused, table["sdpa"]) if "sdpa" in table else table["eager"]
+                        )
+        return chosen
+
+    return choose_and_register
+
+
+def _fused(kind: Any, *arguments: Any, **options: Any) -> Any:
+    """A module that is written for PyTorch's `scaled_dot_product_attention`, and calls ours."""
+    module = kind(*arguments, **options)
+    module.forward = functools.partial(_forward, module)
+    return module
+
+
+def _forward(module: Any, *arguments: Any, **options: Any) -> Any:
+    with _OurAttention():
+        return type(module).forward(module, *arguments, **options)
+
+
+class _OurAttention(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        func = scaled_dot_product_attention if func is F.scaled_dot_product_attention else func
+        return func(*args, **kwargs or {})

@@ -1,0 +1,81 @@
+"""Sums the gradients of the tensors that a score_mod captures.
+
+Each load from such a tensor gives every score a term for one element. `dcaptured` has the sums of all the
+tensors end to end, in float64, because an element may get a term from every score. It has several copies of them.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import tilelang.language as T
+
+from attention.kernels.specs import Variant
+from attention.mods.program import decode
+from fused_softmax.blocks.scalars import remainder
+from fused_softmax.runtime.tracing import Expr, assign, settled, variable, when
+
+
+class CapturedGradients(ABC):
+    def __init__(self, args: Any, variant: Variant) -> None:
+        steps = decode(variant.score_mod) if variant.learned else []
+        self.args = args
+        self.loads = [
+            n for n, step in enumerate(steps) if step.op == "load" and step.value in variant.learned
+        ]
+
+    @abstractmethod
+    def add(self, load: int, element: Expr, term: Expr) -> None:
+        """`load` is the number of the mod's step, and `element` an index into `dcaptured`."""
+
+
+class AtomicGradients(CapturedGradients):
+    """For a GPU thread. Consecutive terms for one element, as of a head's slope, share one atomic addition."""
+
+    def __init__(self, args: Any, variant: Variant) -> None:
+        super().__init__(args, variant)
+        self._runs = {load: (variable(0), variable(T.float32(0))) for load in self.loads}
+
+    def add(self, load: int, element: Expr, term: Expr) -> None:
+        (current, total), element = self._runs[load], settled(element)
+        with when(element != current):
+            self._flush(current, total)
+            assign(current, element)
+        assign(total, total + term)
+
+    def flush(self) -> None:
+        for run in self._runs.values():
+            self._flush(*run)
+
+    @T.inline
+    def _flush(self, element: Expr, total: Expr) -> None:
+        if total != 0:
+            copy = remainder(T.get_block_binding(), self.args.dcaptured.shape[0])
+            T.atomic_add(self.args.dcaptured[copy, element], T.cast(total, "float64"))
+            assign(total, T.float32(0))
+
+
+class LaneGradients(CapturedGradients):
+    """For a CPU task, which has a copy of its own. A vector's lanes may share an element, so they add later."""
+
+    def __init__(self, args: Any, variant: Variant, lanes: int) -> None:
+        super().__init__(args, variant)
+        self.lane: Expr = None
+        self._lanes, self._staged = lanes, {}
+        for load in self.loads:
+            self._staged[load] = T.alloc_local((lanes,), "int32"), T.alloc_local((lanes,), "float32")
+
+    def at(self, lane: Expr) -> "LaneGradients":
+        self.lane = lane
+        return self
+
+    def add(self, load: int, element: Expr, term: Expr) -> None:
+        for buffer, value in zip(self._staged[load], (element, term), strict=True):
+            T.buffer_store(buffer, value, [self.lane])
+
+    def flush(self, copy: Expr, count: Expr) -> None:
+        sums = self.args.dcaptured if self.loads else None
+        for elements, terms in self._staged.values():
+            with T.serial(count) as i:
+                T.buffer_store(
+                    sums, sums[copy, elements[i]] + T.cast(terms[i], "float64"), [copy, elements[i]]
+                )

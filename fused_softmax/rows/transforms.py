@@ -1,0 +1,67 @@
+"""The custom ops under `torch.func.vmap`, and on DTensors. Importing this registers the rules."""
+
+from functools import partial
+from string import ascii_letters
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_softmax.rows import ops
+from fused_softmax.rows.specs import ELEMENTWISE
+from fused_softmax.runtime.batching import Batch, register_vmap
+from fused_softmax.runtime.op import Op
+from fused_softmax.runtime.sharding import on_shards
+
+
+def _more_rows(batch: Batch, **changes: Any) -> Any:
+    """The mapped dimension is one more that rows lie along."""
+    tensors, rank = {}, batch.stacked("x").dim()
+    for name in batch.op.tensors_in(batch.arguments).keys() - {"weight"}:
+        x = batch.stacked(name)
+        missing = 0 if name == "totals" else rank - x.dim() - (name not in ELEMENTWISE)
+        tensors[name] = x.movedim(0, 1) if name == "totals" else x[(slice(None), *[None] * missing)]
+    return batch.call(tensors, dim=batch.arguments["dim"] + 1, **changes)
+
+
+def _mapped(batch: Batch) -> Any:
+    if "weight" in batch.mapped or batch.stacked("x").dim() == 1:
+        return batch.one_by_one()
+    if batch.op is not ops.cross_entropy:
+        return _more_rows(batch)
+    losses, totals, _ = _more_rows(batch, **_unreduced(batch.arguments))
+    by_call = totals.movedim(1, 0)
+    sums = by_call[..., None].flatten(2).sum(2)
+    loss = _reduced(batch.arguments, losses, losses[..., None].flatten(1).sum(1), sums[:, 1])
+    return loss, by_call, sums
+
+
+def _sharded(op: Op, arguments: dict[str, Any]) -> Any:
+    rank, dim = arguments["x"].dim(), arguments["dim"]
+    whole = (dim, rank - 2, rank - 1) if arguments.get("causal") else (dim,)
+    elements = "".join(["." if axis in whole else ascii_letters[axis] for axis in range(rank)])
+    rows = elements[:dim] + elements[dim + 1 :]
+    given = [name for name in ("x", "mask", "bias") if arguments.get(name) is not None]
+    axes = {name: elements[rank - arguments[name].dim() :] for name in given}
+    if op is not ops.cross_entropy:
+        return on_shards(op, arguments, axes, [elements if arguments.get("keepdim", True) else rows])
+    axes["target"] = rows
+    losses, totals, sums = on_shards(op, arguments | _unreduced(arguments), axes, [rows, f".{rows}", None])
+    return _reduced(arguments, losses, losses.sum(), sums[1]), totals, sums
+
+
+def _unreduced(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {"reduction": "none", "dtype": torch.promote_types(arguments["dtype"], torch.float32)}
+
+
+def _reduced(arguments: dict[str, Any], losses: Tensor, total: Tensor, weight: Tensor) -> Tensor:
+    reduction = arguments["reduction"]
+    loss = losses if reduction == "none" else total if reduction == "sum" else total / weight
+    return loss.to(arguments["dtype"])
+
+
+for _op in (ops.softmax, ops.reduce, ops.scan, ops.cross_entropy):
+    _op.on_dtensors = partial(_sharded, _op)
+    register_vmap(_op, _mapped)
+for _op in (ops.softmax_backward, ops.logsumexp_backward, ops.cross_entropy_backward):
+    register_vmap(_op, _mapped)

@@ -1,0 +1,41 @@
+"""float32 attention on GPUs."""
+
+import pytest
+import torch
+
+from attention import flash_attn_func
+from tests.attention.problems import check_with_gradients, inputs, scalars
+from tests.attention.test_kvcache import Decoder
+from tests.support import GPUS, ONE_GPU, on, usually
+
+
+@on(*GPUS, "sm_86")
+@pytest.mark.parametrize("dim", [20, 64, 128, 256])
+@usually("64-sm_90a|128-sm_80|sm_90a-64|sm_80-128")
+def test_forward_and_backward(backend, dim):
+    check_with_gradients(*inputs(backend, 140, 100, dim, heads=4, dtype=torch.float32), causal=True)
+
+
+@on(*ONE_GPU)
+def test_packed_sequences_with_options(backend):
+    q, k, v = inputs(backend, 70, 90, heads=4, batch=2, dtype=torch.float32)
+    options = {"attn_mask": torch.randn(1, 4, 70, 90).to(q), "learnable_sink": torch.randn(4).to(q)}
+    check_with_gradients(q, k, v[..., :40], [(70, 90), (33, 20)], softcap=4.0, window_size=(50, 9), **options)
+
+
+@on(*ONE_GPU)
+def test_a_paged_cache(backend):
+    decoder = Decoder(backend, ["paged", "halves"], [0, 127, 400], dtype=torch.float32)
+    decoder.check_step(1, 1, num_splits=1)
+    decoder.check_step(2, 5, num_splits=3, causal=True)
+
+
+@on(*ONE_GPU)
+def test_long_sums_do_not_drift_and_every_nan_survives(backend):
+    q, k, v = inputs(backend, 40, 3000, heads=1, kv_heads=1, dtype=torch.float32)
+    check_with_gradients(q / 9, k, v + 5)
+    values = scalars(backend, [1, 1]).float()
+    for bits in (2**31 - 1, -1, 0x7F800001):
+        values.view(torch.int32)[0, 0, 0, 0] = bits
+        out = flash_attn_func(q[:, :, :1] * 0, values.nan_to_num(), values)
+        assert out[..., 0].isnan().all() and (out[..., 1:] == 1).all()

@@ -1,0 +1,176 @@
+"""Every public function beside its formula in plain PyTorch, for the tests of each transform."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention.flex_attention import create_block_mask
+
+import attention
+import fused_softmax as fs
+
+
+class Function(NamedTuple):
+    """`shapes` has a word for each argument, whose letters are sizes. Arguments are floats, and differentiable."""
+
+    ours: Callable
+    theirs: Callable
+    shapes: str
+    has_gradient: bool = True
+
+    def arguments(self, **sizes):
+        sizes = dict(b=2, h=4, g=2, q=5, k=7, d=8, t=40) | {str(n): n for n in range(4)} | sizes
+        return [torch.randn([sizes[letter] for letter in word]) for word in self.shapes.split()]
+
+
+def formula(q, k, v, change=lambda scores, i, j: scores):
+    """On (batch, seq, heads, dim)."""
+    k, v = (x.repeat_interleave(q.shape[2] // k.shape[2], 2).transpose(1, 2) for x in (k, v))
+    scores = q.transpose(1, 2) @ k.mT * q.shape[3] ** -0.5
+    scores = change(scores, torch.arange(q.shape[1])[:, None], torch.arange(k.shape[2]))
+    return (scores.softmax(-1) @ v).transpose(1, 2)
+
+
+def causal(scores, i, j):
+    return scores.masked_fill(j - len(j) > i - len(i), -torch.inf)
+
+
+def learned(table, slopes):
+    return lambda score, b, h, i, j: score * (1 + b) + table[h, i - j] + slopes[h] * (i - j).abs()
+
+
+def learned_formula(q, k, v, table, slopes):
+    def change(scores, i, j):
+        factors = 1 + torch.arange(len(q)).view(-1, 1, 1, 1)
+        scores = scores * factors + table[:, i - j] + slopes[:, None, None] * (i - j).abs()
+        return scores.masked_fill((i + j) % 3 == 1, -torch.inf)
+
+    return formula(q, k, v, change)
+
+
+def not_every_third(b, h, i, j):
+    return (i + j) % 3 != 1
+
+
+def flex(q, k, v, table, slopes, block_mask=None):
+    block_mask = block_mask or BLOCK_MASK
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    out = attention.flex_attention(q, k, v, learned(table, slopes), block_mask, enable_gqa=True)
+    return out.transpose(1, 2)
+
+
+def varlen(q, k, v):
+    edges = [torch.arange(x.shape[0] + 1, dtype=torch.int32) * x.shape[1] for x in (q, k)]
+    packed = (x.flatten(0, 1) for x in (q, k, v))
+    out = attention.flash_attn_varlen_func(*packed, *edges, q.shape[1], k.shape[1], causal=True)
+    return out.view(q.shape)
+
+
+def with_sink(q, k, v, sink):
+    def change(scores, i, j):
+        return torch.where(j == 0, sink[:, None, None], scores)
+
+    return formula(q, *(F.pad(x, (0, 0, 0, 0, 1, 0)) for x in (k, v)), change)
+
+
+def append(q, k, v):
+    lengths = torch.zeros(q.shape[0], dtype=torch.int32)
+    return attention.flash_attn_with_kvcache(q, k * 0, v * 0, k, v, cache_seqlens=lengths)
+
+
+def labels(x):
+    return torch.where(x[:, 0] > 1, -100, (-x).argmax(1))
+
+
+def loss(function, **options):
+    return lambda x: function(x, labels(x), torch.arange(1.0, x.shape[1] + 1), **options)
+
+
+def layer(module, **options):
+    def attend(x, memory, padding):
+        mask = torch.ones(x.shape[1], memory.shape[1], dtype=torch.bool).triu(1)
+        mask = torch.zeros(mask.shape).masked_fill(mask, -torch.inf)
+        return module(x, memory, memory, padding, need_weights=False, attn_mask=mask, **options)[0]
+
+    return attend
+
+
+BLOCK_MASK = create_block_mask(not_every_third, None, None, 5, 7, "cpu")
+with torch.random.fork_rng():
+    torch.manual_seed(0)
+    THEIR_LAYER = torch.nn.MultiheadAttention(8, 2, batch_first=True).requires_grad_(False)
+OUR_LAYER = attention.MultiheadAttention(8, 2, batch_first=True).requires_grad_(False)
+OUR_LAYER.load_state_dict(THEIR_LAYER.state_dict())
+
+QKV = "bqhd bkgd bkgd"
+FUNCTIONS = {
+    "softmax": Function(lambda x: fs.softmax(x, 2), lambda x: x.softmax(2), "bhqk"),
+    "softmax with options": Function(
+        lambda x, bias: fs.softmax(x, scale=0.5, bias=bias, mask=bias < 9, causal=True),
+        lambda x, bias: causal(
+            x * 0.5 + bias, torch.arange(x.shape[2])[:, None], torch.arange(x.shape[3])
+        ).softmax(-1),
+        "bhqk h1k",
+    ),
+    "log_softmax": Function(fs.log_softmax, lambda x: x.log_softmax(-1), "bhqk"),
+    "logsumexp": Function(fs.logsumexp, lambda x: x.logsumexp(-1), "bhqk"),
+    "var": Function(lambda x: fs.reduce(x, "var", keepdim=True), lambda x: x.var(-1, keepdim=True), "bhqk"),
+    "max": Function(lambda x: fs.reduce(x, "max", 2), lambda x: x.amax(2), "bhqk"),
+    "cumsum": Function(lambda x: fs.scan(x, "sum"), lambda x: x.cumsum(-1), "bhqk"),
+    **{
+        f"cross_entropy {reduction}": Function(
+            *(loss(f, reduction=reduction, label_smoothing=0.1) for f in (fs.cross_entropy, F.cross_entropy)),
+            "bkhq",
+        )
+        for reduction in ("mean", "sum", "none")
+    },
+    "flash": Function(
+        lambda *qkv: attention.flash_attn_func(*qkv, causal=True), lambda *qkv: formula(*qkv, causal), QKV
+    ),
+    "one query": Function(attention.flash_attn_func, formula, "b1hd bkgd bkgd"),
+    "sink": Function(
+        lambda q, k, v, s: attention.flash_attn_func(q, k, v, learnable_sink=s), with_sink, f"{QKV} h"
+    ),
+    "mods": Function(
+        lambda q, k, v, *rest: attention.flash_attn_func(
+            q, k, v, score_mod=learned(*rest), mask_mod=not_every_third
+        ),
+        learned_formula,
+        f"{QKV} ht h",
+    ),
+    "flex": Function(flex, learned_formula, f"{QKV} ht h"),
+    "qkvpacked": Function(attention.flash_attn_qkvpacked_func, lambda x: formula(*x.unbind(2)), "bq3hd"),
+    "varlen": Function(varlen, lambda *qkv: formula(*qkv, causal), QKV),
+    "kvcache": Function(append, formula, QKV, has_gradient=False),
+    "sdpa": Function(
+        *(
+            lambda *qkv, f=f: f(*qkv, is_causal=True, enable_gqa=True)
+            for f in (attention.scaled_dot_product_attention, F.scaled_dot_product_attention)
+        ),
+        "bhqd bgkd bgkd",
+    ),
+    "sdpa with a bias": Function(
+        attention.scaled_dot_product_attention,
+        lambda q, k, v, bias: (q @ k.mT * q.shape[3] ** -0.5 + bias).softmax(-1) @ v,
+        "bhqd bhkd bhkd hqk",
+    ),
+    "layer": Function(layer(OUR_LAYER), layer(THEIR_LAYER), "bqd bkd bk"),
+    "causal layer": Function(layer(OUR_LAYER, is_causal=True), layer(THEIR_LAYER), "bqd bkd bk"),
+    "merge": Function(
+        lambda outs, lses: attention.merge_attention_states(outs, lses)[0],
+        lambda outs, lses: (lses.softmax(0).mT[..., None] * outs).sum(0),
+        "3bqhd 3bhq",
+    ),
+}
+
+
+def with_gradients(function, arguments, has_gradient=True):
+    """The result, and the gradients of a fixed function of it."""
+    leaves = [x.detach().requires_grad_(has_gradient) for x in arguments]
+    out = function(*leaves)
+    return out, *(torch.autograd.grad(out.asinh().sum(), leaves) if has_gradient else ())
+
+
+def assert_agree(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=2e-5)
