@@ -8,7 +8,7 @@ import fused_softmax
 from attention import flash_attn_func
 from benchmarks.machine import default_device, describe
 from benchmarks.peers import attention_ref, flash_attention_2
-from fused_softmax.reference import allowed_error, relative_error
+from fused_softmax.reference import promised_error, relative_error
 from fused_softmax.tools.timing import median_seconds
 
 
@@ -44,7 +44,7 @@ def main() -> None:
 
     table = []
     for name, (ours, pytorch, exact) in cases.items():
-        error, allowed = relative_error(ours(), exact), allowed_error(pytorch(), exact)
+        error, allowed = relative_error(ours(), exact), promised_error(pytorch(), exact)
         if error > allowed:
             raise SystemExit(f"{name}: the error {error:.1e} exceeds {allowed:.1e}")
         our_time, their_time = median_seconds([ours, pytorch], device)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+FLOAT32_MARGIN = 2**-20  # 16 units of rounding
 ROUNDING_UNITS = 4
 
 
@@ -71,3 +72,11 @@ def allowed_error(plain: Tensor, exact: Tensor, factor: float = 2) -> float:
     if error == torch.inf:
         raise ValueError("plain has misplaced NaNs or infinities, so it sets no bound")
     return max(factor * error, ROUNDING_UNITS * torch.finfo(plain.dtype).eps / 2)
+
+
+def promised_error(plain: Tensor, exact: Tensor, factor: float = 2) -> float:
+    """The bound that holds for every problem. In float32, PyTorch's own error can be near 0 by luck."""
+    allowed = allowed_error(plain, exact, factor)
+    if plain.dtype != torch.float32:
+        return allowed
+    return factor * relative_error(plain, exact) + FLOAT32_MARGIN

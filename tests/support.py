@@ -13,7 +13,7 @@ import torch
 
 import fused_softmax
 from fused_softmax.emulator.machine import Schedule
-from fused_softmax.reference import allowed_error, relative_error
+from fused_softmax.reference import allowed_error, promised_error, relative_error
 from fused_softmax.runtime.targets import SIMD_LEVELS, Cpu, Gpu, cpu_stand_in, supported_simd_levels
 
 REAL_GPU = ["cuda"] if torch.cuda.is_available() else []
@@ -118,6 +118,11 @@ def assert_accurate(actual, exact, plain, factor=2, what="the result"):
     """`exact` is float64, and `plain` the same formula in PyTorch at the dtype under test."""
     error, allowed = relative_error(actual, exact), allowed_error(plain, exact, factor)
     assert error <= allowed, f"{what} has error {error:.3g}, over {allowed:.3g}"
+
+
+def assert_as_promised(actual, exact, plain, factor=2, what="the result"):
+    """For float32 problems too many or too small for `assert_accurate`'s stricter bound."""
+    assert relative_error(actual, exact) <= promised_error(plain, exact, factor), what
 
 
 class Sweep:

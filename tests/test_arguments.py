@@ -16,7 +16,9 @@ CALLS = [
     lambda n, x: fused_softmax.cross_entropy(X, TARGET, ignore_index=n(0), label_smoothing=x(0.25)),
     lambda n, x: scaled_dot_product_attention(X, X, X, dropout_p=x(0.0), scale=x(0.5)),
     lambda n, x: flash_attn_func(X, X, X, softcap=x(2.0), window_size=(n(1), n(-1))),
-    lambda n, x: flash_attn_with_kvcache(X, X, X, cache_seqlens=n(3), num_splits=n(2), softmax_scale=n(2)),
+    lambda n, x: flash_attn_with_kvcache(
+        X, X, X, cache_seqlens=np.int64(3), num_splits=n(2), softmax_scale=n(2)
+    ),
 ]
 
 

@@ -6,7 +6,7 @@ from fused_softmax.runtime.spec import Spec
 from fused_softmax.runtime.targets import VECTOR_BYTES
 
 GPU_VECTOR = 8  # 16-bit elements in a load
-TOTALS = 4  # floats for each query in the portable backward: a `QueryTotals`, padded to one load
+TOTALS = 4  # floats for each query in the portable backward: a `QueryTotals`, and -dLSE
 DROPOUT_LEVELS = 2**24  # the resolution of dropout_p
 WGMMA_ROWS = 64
 SWIZZLE_ROWS = 8  # in shared memory, a TMA box starts on a multiple of them

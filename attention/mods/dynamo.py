@@ -4,6 +4,7 @@ Dynamo runs the mods on scalar tensors and calls the op, all in a subgraph. That
 operations and arguments. When the subgraph runs, or is traced further, its scalars are symbols, and it records.
 """
 
+import operator
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -88,6 +89,6 @@ class _IndexingByScalars(TorchFunctionMode):
     """PyTorch would ask a scalar index for its value."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") == "__getitem__":  # under export it is not `Tensor`'s own
+        if func is Tensor.__getitem__ or func is operator.getitem:  # the latter under export
             return _index(args[0], args[1] if isinstance(args[1], tuple) else (args[1],))
         return func(*args, **kwargs or {})

@@ -112,7 +112,9 @@ class Sm80Planner(Planner):
         slots, queries, heads, dim = self.q.shape
         width, scale = specs.tile_width(spec.value_dim), self.problem.score.scale
         preprocess = bind(self.target, specs.CudaPreprocess(spec.variant.dtype, width))
-        launch = self.launcher(spec, math.prod(workers.values()), **workers)
+        launch = self.launcher(
+            spec, math.prod(workers.values()), **workers, has_all_keys=self.scalars["has_all_keys"]
+        )
 
         def run(inputs: Tensors, saved: Tensors) -> Tensor:
             q, lse = inputs["q"], saved.pop("lse")

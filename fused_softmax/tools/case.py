@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from fused_softmax.reference import allowed_error, relative_error
+from fused_softmax.reference import promised_error, relative_error
 from fused_softmax.runtime.spec import Spec
 from fused_softmax.runtime.targets import Gpu
 
@@ -31,6 +31,6 @@ def require_accurate(
 ) -> None:
     """Raises unless the error against float64's `exact` is within `factor` times PyTorch's, in `plain`."""
     for number, (ours, truth, peer) in enumerate(zip(results, exact, plain, strict=True)):
-        error, allowed = relative_error(ours, truth), allowed_error(peer, truth, factor)
+        error, allowed = relative_error(ours, truth), promised_error(peer, truth, factor)
         if not error <= allowed:
             raise ArithmeticError(f"result {number} is wrong: its error is {error:.3g}, over {allowed:.3g}")

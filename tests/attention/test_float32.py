@@ -1,4 +1,6 @@
-"""float32 attention on GPUs."""
+"""float32 attention on GPUs, and its accuracy everywhere."""
+
+import random
 
 import pytest
 import torch
@@ -6,7 +8,7 @@ import torch
 from attention import flash_attn_func
 from tests.attention.problems import check_with_gradients, inputs, scalars
 from tests.attention.test_kvcache import Decoder
-from tests.support import GPUS, ONE_GPU, on, usually
+from tests.support import GPUS, ONE_GPU, assert_as_promised, on, usually
 
 
 @on(*GPUS, "sm_86")
@@ -26,8 +28,8 @@ def test_packed_sequences_with_options(backend):
 @on(*ONE_GPU)
 def test_a_paged_cache(backend):
     decoder = Decoder(backend, ["paged", "halves"], [0, 127, 400], dtype=torch.float32)
-    decoder.check_step(1, 1, num_splits=1)
-    decoder.check_step(2, 5, num_splits=3, causal=True)
+    decoder.check_step(1, 1, num_splits=1, judge=assert_as_promised)
+    decoder.check_step(2, 5, num_splits=3, judge=assert_as_promised, causal=True)
 
 
 @on(*ONE_GPU)
@@ -39,3 +41,14 @@ def test_long_sums_do_not_drift_and_every_nan_survives(backend):
         values.view(torch.int32)[0, 0, 0, 0] = bits
         out = flash_attn_func(q[:, :, :1] * 0, values.nan_to_num(), values)
         assert out[..., 0].isnan().all() and (out[..., 1:] == 1).all()
+
+
+@on("cpu", *ONE_GPU)
+def test_every_small_problem_is_within_the_promise(backend):
+    rng = random.Random(1)
+    for _ in range(500 if backend.is_cpu else 40):
+        sizes = rng.choice([1, 2, 3, 9, 20, 70]), rng.choice([1, 2, 3, 5, 17, 40, 100])
+        tensors = inputs(
+            backend, *sizes, rng.choice([4, 16, 40, 128]) if backend.is_cpu else 64, dtype=torch.float32
+        )
+        check_with_gradients(*tensors, judge=assert_as_promised, causal=rng.random() < 0.5)

@@ -53,7 +53,7 @@ class Decoder:
         }
         self.layout = {name: value for word in words for name, value in choices.get(word, {}).items()}
 
-    def check_step(self, queries, new, num_splits=0, **options):
+    def check_step(self, queries, new, num_splits=0, judge=assert_accurate, **options):
         backend, batch = self.backend, len(self.lengths)
         q = backend.randn(batch, queries, self.heads[0], self.dims[0], dtype=self.dtype)
         k, v = (backend.randn(batch, new, self.heads[1], dim, dtype=self.dtype) for dim in self.dims)
@@ -78,7 +78,7 @@ class Decoder:
             one_by_one(reference.attention, spans)(q, k, v, **options, dtype=dtype)
             for dtype in (torch.float64, q.dtype, torch.float32)
         )
-        assert_accurate(out, exact[0], plain[0])
+        judge(out, exact[0], plain[0])
         assert_accurate(lse, exact[1], (plain if "rotary_cos" in self.layout else single)[1], what="lse")
 
     def _as_cache(self, x):

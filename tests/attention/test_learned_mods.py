@@ -15,7 +15,7 @@ def check(tensors, mod_of, captured, attend=dense, formula=reference.attention, 
     """`mod_of(*captured)` is the score_mod."""
     dout = torch.randn_like(tensors[0])
 
-    def gradients(attend, dtype, **more):
+    def gradients(attend, dtype, /, **more):
         leaves = [x.detach().to(dtype or x.dtype).requires_grad_() for x in (*tensors, *captured)]
         out = attend(*leaves[:3], score_mod=mod_of(*leaves[3:]), **options, **more)[0]
         return torch.autograd.grad(out, leaves, dout.to(out.dtype))
@@ -40,8 +40,8 @@ def test_a_relative_position_table_and_slopes(backend, lengths):
 @pytest.mark.parametrize(
     "mod_of",
     [
-        lambda x: lambda s, b, h, i, j: s + (2 * x).T[j][i],
-        lambda x: lambda s, b, h, i, j: s + F.embedding(i, x)[j] * x[1:][h, b].detach(),
+        lambda x: lambda s, b, h, i, j: s + (2 * x).T[j, i],
+        lambda x: lambda s, b, h, i, j: s + F.embedding(i, x)[..., 4] * x[1:][h, b].detach() * j,
         lambda x: (
             lambda s, b, h, i, j: x[0, 0] * torch.tanh(s / x[0, 0]) + torch.where(i > j, x[i, 0], x[0, j])
         ),

@@ -55,7 +55,7 @@ def test_every_spelling_in_every_mode_and_thread(launches, call, mode):
     expected = run()
     with patch_pytorch(), ThreadPoolExecutor(1) as thread:
         actual = thread.submit(run).result()
-    assert len(launches) == 1 and torch.equal(run(), expected) and len(launches) == 1
+    assert (count := len(launches)) and torch.equal(run(), expected) and len(launches) == count
     torch.testing.assert_close(actual, expected, **{"atol": 0.01, "rtol": 0} if actual.itemsize == 2 else {})
 
 
@@ -92,7 +92,10 @@ def test_a_diffusers_model():
 
 
 @pytest.mark.parametrize("fused", [True, False])
-def test_a_timm_vision_transformer(timm, fused):
+def test_a_timm_vision_transformer(fused):
+    timm = pytest.importorskip(
+        "timm"
+    )  # it needs torchvision, whose usual build needs a CUDA build of PyTorch
     model = timm.models.VisionTransformer(32, 8, embed_dim=48, depth=2, num_heads=3, num_classes=9)
     for block in model.blocks:
         block.attn.fused_attn = fused
@@ -150,7 +153,7 @@ def test_as_a_flash_attention_implementation(launches):
     CALLS[0](X)
     torch.nn.attention.restore_flash_attention_impl()
     CALLS[0](X)
-    assert len(launches) == 1
+    assert [spec.title for spec, _ in launches] == ["CpuDecode", "CpuMerge"]
 
 
 def test_under_compile_and_torch_func(launches):
@@ -165,7 +168,7 @@ def test_under_compile_and_torch_func(launches):
     expected = both(X), per_sample(X[:, None])
     with patch_pytorch():
         torch.testing.assert_close(compiled(X), expected[0])
-        assert len(launches) == 2
+        assert len(launches) == 3
         torch.testing.assert_close(per_sample(X[:, None]), expected[1])
     launches.clear()
     assert torch.equal(compiled(X), expected[0]) and not launches

@@ -24,26 +24,28 @@ class BandMask(Tensor):
     It is then additive, like `eager`'s, because that is what a model with its own attention code expects.
     """
 
+    empty: Tensor  # on the mask's device. torch.compile cannot trace a subclass that holds no tensor
     band: Band
     padding: Tensor | None  # (batch, 1, 1, keys), True for tokens
     lengths: Tensor | None  # int32 (batch,): how much of a static cache is in use
     cu_seqlens: Tensor | None  # int32: the offsets of packed sequences in the flattened batch
 
     @staticmethod
-    def __new__(cls: Any, shape: Any, dtype: torch.dtype, device: torch.device, *_: Any, **__: Any) -> Any:
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+    def __new__(cls: Any, shape: Any, dtype: torch.dtype, empty: Tensor, *_: Any, **__: Any) -> Any:
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=empty.device)
 
     def __init__(
         self,
         shape: Any,
         dtype: torch.dtype,
-        device: torch.device,
+        empty: Tensor,
         band: Band,
         padding: Tensor | None = None,
         lengths: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
     ) -> None:
-        self.band, self.padding, self.lengths, self.cu_seqlens = band, padding, lengths, cu_seqlens
+        self.empty, self.band = empty, band
+        self.padding, self.lengths, self.cu_seqlens = padding, lengths, cu_seqlens
 
     def dense(self) -> Tensor:
         batch, _, queries, keys = self.shape
@@ -69,7 +71,7 @@ class BandMask(Tensor):
         if func is torch.ops.aten.detach.default:  # checkpointing asks for this
             mask = args[0]
             return cls(
-                mask.shape, mask.dtype, mask.device, mask.band, mask.padding, mask.lengths, mask.cu_seqlens
+                mask.shape, mask.dtype, mask.empty, mask.band, mask.padding, mask.lengths, mask.cu_seqlens
             )
         if func._schema.is_mutable and isinstance(args[0], cls):
             raise NotImplementedError(f"this model changes its mask in place, with {func}: use 'sdpa' for it")
@@ -79,11 +81,11 @@ class BandMask(Tensor):
     # torch.compile needs these two. On a GPU, generation with a static cache compiles the model.
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         names = [name for name in ("padding", "lengths", "cu_seqlens") if getattr(self, name) is not None]
-        return names, (self.dtype, self.device, self.band)
+        return ["empty", *names], (self.dtype, self.band)
 
     @staticmethod
     def __tensor_unflatten__(
         tensors: dict[str, Tensor], context: Any, shape: Any, strides: Any
     ) -> "BandMask":
-        dtype, device, band = context
-        return BandMask(shape, dtype, device, band, **tensors)
+        dtype, band = context
+        return BandMask(shape, dtype, band=band, **tensors)

@@ -29,10 +29,10 @@ def make_mask(
     **options: Any,
 ) -> Tensor:
     """A `BandMask` or a dense mask. Key `j` is at position `j + kv_offset`, query `i` at `i + q_offset`."""
-    shape, device = (batch_size, 1, q_length, kv_length), torch.empty(0, device=device).device
-    band, sequences = _recognise(mask_function, local_size, device)
+    shape, empty = (batch_size, 1, q_length, kv_length), torch.empty(0, device=device)
+    band, sequences = _recognise(mask_function, local_size, empty.device)
     if band is not None and sequences is not None:
-        return BandMask(shape, dtype, device, band, cu_seqlens=cu_seqlens_of(sequences))
+        return BandMask(shape, dtype, empty, band, cu_seqlens=cu_seqlens_of(sequences))
     is_whole = (
         attention_mask is None
         and not isinstance(q_offset, Tensor)
@@ -54,7 +54,7 @@ def make_mask(
         band = Band(
             left if left == UNBOUNDED else left + unused, right if right == UNBOUNDED else right - unused
         )
-    mask = BandMask(shape, dtype, device, band, _padding(attention_mask, kv_length, kv_offset), lengths)
+    mask = BandMask(shape, dtype, empty, band, _padding(attention_mask, kv_length, kv_offset), lengths)
     mask.may_be_packed = is_whole
     return mask
 

@@ -12,7 +12,12 @@ import tilelang.language as T
 from attention.kernels.specs import Variant
 from attention.mods.program import decode
 from fused_softmax.blocks.scalars import remainder
-from fused_softmax.runtime.tracing import Expr, assign, settled, variable, when
+from fused_softmax.runtime.tracing import Buffer, Expr, assign, settled, variable, when
+
+
+@T.macro
+def add_atomically(tensor: Buffer, index: tuple[Expr, ...], value: Expr) -> None:
+    T.atomic_add(tensor[index], value)
 
 
 class CapturedGradients(ABC):
@@ -46,11 +51,10 @@ class AtomicGradients(CapturedGradients):
         for run in self._runs.values():
             self._flush(*run)
 
-    @T.inline
     def _flush(self, element: Expr, total: Expr) -> None:
-        if total != 0:
+        with when(total != 0):
             copy = remainder(T.get_block_binding(), self.args.dcaptured.shape[0])
-            T.atomic_add(self.args.dcaptured[copy, element], T.cast(total, "float64"))
+            add_atomically(self.args.dcaptured, (copy, element), T.cast(total, "float64"))
             assign(total, T.float32(0))
 
 

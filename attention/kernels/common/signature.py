@@ -86,6 +86,7 @@ def backward_parameters(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
             own |= workspace_parameters() | declare.rows("shift", 3, "float32") | integers("l2_swizzle")
         else:
             own |= declare.rows("dq_sums", 5, "float32", dim) | declare.rows("totals", 4, "float32", TOTALS)
+            own |= integers("has_all_keys")
     return {
         **_problem(spec),
         **declare.rows("dout", 4, dtype, value_dim),

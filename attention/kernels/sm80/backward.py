@@ -7,15 +7,16 @@ from typing import Any
 
 import tilelang.language as T
 
-from attention.kernels.common.gradients import QueryTotals, Worker, backpropagate
-from attention.kernels.common.learning import AtomicGradients
+from attention.kernels.common.gradients import QueryTotals, Worker, backpropagate, recompute
+from attention.kernels.common.learning import AtomicGradients, add_atomically
 from attention.kernels.common.signature import backward_parameters
-from attention.kernels.sm80.key_tiles import KeyTile, Step, add_atomically, each_key_tile
+from attention.kernels.sm80.key_tiles import KeyTile, Step, each_key_tile
 from attention.kernels.sm80.streams import gemm_for, head_tile
 from attention.kernels.specs import TOTALS, CudaBackward
 from fused_softmax.blocks import MmaFragment, SharedTile, Tile, wait_loads
+from fused_softmax.blocks.scalars import all_of
 from fused_softmax.runtime.kernel import gpu_program
-from fused_softmax.runtime.tracing import PrimFunc
+from fused_softmax.runtime.tracing import Buffer, PrimFunc, when
 
 
 def backward(spec: CudaBackward) -> PrimFunc:
@@ -66,6 +67,9 @@ def _key_tile(spec: CudaBackward, tile: KeyTile) -> None:
         gemm(s, k, stream.q, transpose_b=True, clear=True)
         gemm(dp, v, stream.dout, transpose_b=True, clear=True)
         tile.mask(s, step)
+        if spec.variant.dtype == "float32":
+            with when(all_of(args.has_all_keys != 0, tile.scoring.keys.length <= spec.keys)):
+                _refine_delta(tile, step, s, dp, stream.totals, shared_p)
         captured = AtomicGradients(args, spec.variant)
         for r in T.unroll(s.layout.registers):  # S becomes P, and dP becomes dS
             j, i = s.position(r)
@@ -92,4 +96,25 @@ def _key_tile(spec: CudaBackward, tile: KeyTile) -> None:
     T.sync_threads()
     k.store(tile.rows.of(args.dk))
     v.store(tile.rows.of(args.dv))
+    T.sync_threads()
+
+
+@T.macro
+def _refine_delta(
+    tile: KeyTile, step: Step, s: MmaFragment, dp: MmaFragment, totals: Buffer, terms: SharedTile
+) -> None:
+    """Recomputes delta as rowsum(P * dP). With few keys dP - delta cancels, so both must round alike."""
+    for r in T.unroll(s.layout.registers):
+        j, i = s.position(r)
+        probability, dropout = recompute(
+            tile.scoring, step.place(tile.keys, (j, i)), s[r], QueryTotals.at(totals, i)
+        )
+        terms.buffer[j, i] = probability * (dp[r] * dropout)
+    T.sync_threads()
+    query = T.get_thread_binding()
+    if query < tile.spec.queries:
+        total = T.alloc_var("float32", init=0.0)
+        for key in T.serial(tile.rows.count):
+            total += terms.buffer[key, query]
+        totals[query, 2] = total + totals[query, 3]
     T.sync_threads()

@@ -13,7 +13,7 @@ from attention.kernels.common.sequences import RowSet
 from attention.kernels.specs import CudaSpec, HopperSpec
 from fused_softmax.blocks import Bounds, Fragment, Span
 from fused_softmax.blocks.scalars import quotient, remainder
-from fused_softmax.runtime.tracing import Buffer, Expr, assign, rolled, settled, variable, when
+from fused_softmax.runtime.tracing import Expr, assign, rolled, settled, variable, when
 
 
 @dataclass(frozen=True)
@@ -117,8 +117,3 @@ def _prevent_hoisting(worker: Worker) -> Worker:
     """Hides the indices behind a shuffle. NVRTC would otherwise hoist every tensor's address, and spill."""
     batch, head = (settled(T.shfl_sync(first, 0)) for first in (worker.first_batch, worker.first_head))
     return replace(worker, first_batch=batch, first_head=head)
-
-
-@T.macro
-def add_atomically(tensor: Buffer, index: tuple[Expr, ...], value: Expr) -> None:
-    T.atomic_add(tensor[index], value)

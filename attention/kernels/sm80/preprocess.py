@@ -34,8 +34,9 @@ def preprocess(spec: CudaPreprocess) -> PrimFunc:
             terms = out_times_dout(args, layout, (slot, first, head))
             dots, query = terms.row_sum(), first + terms.row(0)
             if terms.leads_its_rows and query < queries:
+                args.totals[slot, query, head, 3] = args.delta[slot, head, query]
                 args.delta[slot, head, query] += dots[0]
-                for kind, tensor in [(0, args.shift), (1, args.normaliser), (2, args.delta), (3, args.delta)]:
+                for kind, tensor in [(0, args.shift), (1, args.normaliser), (2, args.delta)]:
                     args.totals[slot, query, head, kind] = tensor[slot, head, query]
 
     return preprocess

@@ -7,9 +7,9 @@ from typing import Any
 import tilelang.language as T
 
 from attention.kernels.common.gradients import QueryTotals, backpropagate
-from attention.kernels.common.learning import AtomicGradients
+from attention.kernels.common.learning import AtomicGradients, add_atomically
 from attention.kernels.common.scoring import ScoreIndex
-from attention.kernels.sm80.key_tiles import KeyTile, Step, add_atomically
+from attention.kernels.sm80.key_tiles import KeyTile, Step
 from attention.kernels.sm90.workspace import GROUP, PER_LANE, is_marked
 from fused_softmax.blocks.lanes import WARP
 from fused_softmax.blocks.scalars import any_of, minimum

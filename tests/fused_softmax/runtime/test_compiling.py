@@ -14,7 +14,7 @@ from attention import flash_attn_func
 from fused_softmax import cross_entropy, log_softmax, softmax
 from fused_softmax.runtime import cache, compiling
 from fused_softmax.runtime.targets import Gpu, cpu_stand_in
-from tests.support import ROOT
+from tests.support import ROOT, python
 
 
 @dataclass(frozen=True)
