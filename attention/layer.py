@@ -1,5 +1,6 @@
 """`torch.nn.MultiheadAttention` on our kernels. Pickles record this module's name, so it must not move."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -101,9 +102,9 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         return x[None] if x.dim() == 3 else x if self.batch_first else x.transpose(0, 1)
 
     def _as_ours(
-        self, name: str, mask: Tensor | None, shapes: list[tuple[Shape, Shape]], q: Tensor
+        self, name: str, mask: Tensor | None, shapes: Sequence[tuple[Shape, Shape]], q: Tensor
     ) -> Tensor | None:
-        """`shapes` pairs those that PyTorch takes with (batch, heads, queries, keys). Hashing would fix a size."""
+        """`shapes` pairs those that PyTorch takes with ours. Hashing a compiled size would fix it."""
         if mask is None:
             return None
         checks.check_companion(name, mask, q, (torch.bool, *checks.DTYPES))

@@ -140,5 +140,5 @@ def recorded_shape(problem: Problem, record: str) -> tuple[int, ...]:
 
 
 def learned_tensors(problem: Problem, learned: str) -> list[Tensor]:
-    """The captured tensors that get a gradient. `learned` has a "1" for each of them, and a "0" for the others."""
+    """The captured tensors that get a gradient. `learned` has "1" for those, and "0" for the others."""
     return [x for x, flag in zip(problem.score.captured, learned, strict=False) if flag == "1"]

@@ -1,4 +1,4 @@
-"""The custom ops under `torch.func.vmap` and `FlopCounterMode`, and on DTensors. Importing this registers them."""
+"""The custom ops' rules for `torch.func.vmap`, `FlopCounterMode` and DTensors. Importing registers them."""
 
 from functools import partial
 from typing import Any

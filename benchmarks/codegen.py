@@ -30,6 +30,11 @@ def kernels(arch: str) -> Iterator[tuple[str, Spec]]:
             for number, (name, spec) in enumerate(candidates):
                 if number == 0 or (is_hopper and name.startswith("hand")):
                     yield f"{program} {dim}, {name}", spec
+        for dim in (64, 128) if is_hopper else ():
+            name, spec = next(
+                iter(AttentionCase(program, torch.float32, dim, storage, False).candidates(gpu).items())
+            )
+            yield f"float32 {program} {dim}, {name}", spec
     ops = ("softmax", "log_softmax", "softmax_backward", "log_softmax_backward")
     for op in ops if is_hopper else ops[:1]:
         for cols in (2**power for power in range(10, 19, 2 if is_hopper else 4)):

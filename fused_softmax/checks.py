@@ -26,7 +26,7 @@ def check_tensor(name: str, value: object) -> None:
 def check_no_tangent(name: str, value: torch.Tensor) -> None:
     if is_forward_ad() and forward_ad.unpack_dual(value).tangent is not None:
         raise NotImplementedError(
-            f"{name} has a forward-mode tangent, but jvp, jacfwd and hessian are not supported: use backward mode"
+            f"{name} has a forward-mode tangent, but jvp and jacfwd are not supported: use backward mode"
         )
 
 
@@ -64,7 +64,7 @@ def check_flag(name: str, value: object) -> None:
         raise TypeError(f"{name} must be True or False, not {value!r}")
 
 
-def check_number(name: str, value: Any) -> float:
+def check_number(name: str, value: Any) -> Any:
     """Returns it as a Python number. As in PyTorch, it may be NumPy's, or a scalar tensor."""
     if isinstance(value, torch.Tensor) and value.dim() == 0:
         if value.requires_grad:
@@ -75,7 +75,7 @@ def check_number(name: str, value: Any) -> float:
     return value if isinstance(value, int | float | torch.SymFloat | torch.SymInt) else float(value)
 
 
-def check_integer(name: str, value: Any) -> int:
+def check_integer(name: str, value: Any) -> Any:
     """Like `check_number`."""
     value = value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
     if isinstance(value, bool) or not isinstance(value, Integral | torch.SymInt):

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from numbers import Integral
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -87,16 +88,15 @@ def check_window(window_size: Sequence[int | None], causal: bool) -> tuple[int, 
     """How many keys a query sees before and after its diagonal."""
     if not isinstance(window_size, tuple | list) or len(window_size) != 2:
         raise TypeError(f"window_size must be a pair (left, right), not {window_size!r}")
-    sides = []
-    for side in window_size:
-        side = side.item() if isinstance(side, Tensor) and side.numel() == 1 else side
-        if side is not None and (not isinstance(side, Integral | torch.SymInt) or side < -1):
-            raise ValueError(f"window_size must hold integers from 0 up, or -1 for no limit, not {side!r}")
-        unbounded = side is None or side == -1
-        sides.append(
-            UNBOUNDED if unbounded else torch.sym_min(check_integer("window_size", side + 0), UNBOUNDED)
-        )
-    return sides[0], 0 if causal else sides[1]
+    left, right = map(_window_side, window_size)
+    return left, 0 if causal else right
+
+
+def _window_side(side: Any) -> int:
+    side = side.item() if isinstance(side, Tensor) and side.numel() == 1 else -1 if side is None else side
+    if not isinstance(side, Integral | torch.SymInt) or side < -1:
+        raise ValueError(f"window_size must hold integers from 0 up, or -1 for no limit, not {side!r}")
+    return UNBOUNDED if side == -1 else torch.sym_min(check_integer("window_size", side + 0), UNBOUNDED)
 
 
 def check_broadcast(name: str, tensor: Tensor, full: tuple[int, ...], axes: str) -> Tensor:

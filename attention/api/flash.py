@@ -120,7 +120,7 @@ def flash_attn_varlen_func(
     return (out, lse, *rest) if return_attn_probs or return_lse else out
 
 
-def _longest(name: str, given: Any, total: int, mask: Tensor | None, axis: int, is_a_size: bool) -> int:
+def _longest(name: str, given: Any, total: int, mask: Tensor | None, axis: int, is_a_size: bool) -> Any:
     """Kernels take max_seqlen as a hint. So a compiled program takes a bound in place of a tensor's value."""
     if not (isinstance(given, Tensor) and torch.compiler.is_compiling()):
         return checks.check_count(name, given)

@@ -108,9 +108,10 @@ class Patch:
 
 
 def patch_pytorch() -> Patch:
-    """Makes PyTorch's `scaled_dot_product_attention`, `softmax` and `log_softmax` run our kernels, in all threads.
+    """Makes PyTorch's `scaled_dot_product_attention`, `softmax` and `log_softmax` run our kernels.
 
-    A call that they do not support stays PyTorch's, and logs why. Undo it with `remove()`, or use it in a `with`.
+    That holds in all threads, until `remove()` or the end of a `with`. A call that the kernels do not support
+    stays PyTorch's, and logs why.
     """
     return Patch()
 

@@ -164,8 +164,8 @@ class _Value:
 class Evaluation:
     """A mod's result. A bad index or an integer divisor of 0 sets `out_of_bounds`.
 
-    With `learned`, the numbers of some captured tensors or of none, it also finds the derivatives: `slope` with
-    respect to the score, and `load_slopes` with respect to each load from those.
+    Given `learned`, which numbers some captured tensors or none, it also finds the derivatives: `slope` with
+    respect to the score, and `load_slopes`, an element and a slope for each load from those tensors.
     """
 
     def __init__(
@@ -243,7 +243,7 @@ class Evaluation:
 
 
 def unfused(product: Expr, args: Any) -> Expr:
-    """A product that is rounded now. A compiler might fuse it with a later sum in one kernel and not in another.
+    """Rounds a product now. A compiler might fuse it with a later sum in one kernel and not in another.
 
     Adding a run-time -0 changes no value, whether it is fused or not.
     """
@@ -261,7 +261,7 @@ def _bound(step: Step, operands: list[_Value]) -> float:
 
 
 def _slopes(op: str, result: Expr, operands: list[_Value]) -> dict[int, Expr]:
-    """A step's derivatives, in float32. An input with no effect has none, as 0 times an infinity would be NaN."""
+    """A step's derivatives, in float32. An input with no effect has none, as 0 times infinity is NaN."""
     inputs = sorted({number for operand in operands for number in operand.slopes})
     if not inputs or op not in (*_DERIVATIVES, "where"):
         return {}

@@ -1,7 +1,8 @@
 """Mods under `torch.compile`, whose front end, Dynamo, cannot follow the recorder.
 
-Dynamo runs the mods on scalar tensors and calls the op, all in a subgraph. That turns their closures into plain
-operations and arguments. When the subgraph runs, or is traced further, its scalars are symbols, and it records.
+Dynamo runs the mods on scalar tensors and calls the op, all in a subgraph. That turns their closures into
+plain operations and arguments. When the subgraph runs, or is traced further, its scalars are symbols instead,
+and the op gets the programs that they record.
 """
 
 import operator
@@ -36,7 +37,7 @@ def call_with_mods(op: str, **arguments: Any) -> Any:
     def subgraph() -> Any:
         results = {}
         for name, mod in mods.items():
-            inputs = _inputs(name, others["q"].device)
+            inputs = _inputs(name, arguments["q"].device)
             results[name] = call_with_side_effects(_evaluate, mod, inputs)  # entering a mode is one
         return _call(op, results, others)
 

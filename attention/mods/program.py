@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-MOST_STEPS = 1000  # that take about a minute to compile
+MOST_STEPS = 1000  # so many take seconds to compile for a CPU, and minutes for a GPU
 
 # PyTorch's names. codegen.py has the formula and the derivative of each.
 REAL = ("div", "exp2", "expm1", "log", "log1p", "sqrt", "pow", "tanh", "sigmoid", "erf", "sin", "cos", "atan")

@@ -118,7 +118,7 @@ class Recorder:
                 else int(bool(value) if dtype == torch.bool else value)
             )
             return self._append("constant", dtype, (), number)
-        if not isinstance(value, Tensor) or value.numel() != 1:
+        if not isinstance(value, Symbol) or value.numel() != 1:
             self._refuse(
                 f"a value of shape {tuple(getattr(value, 'shape', ()))}", "index it down to one element"
             )
@@ -169,7 +169,7 @@ class Recorder:
         """A captured tensor as a symbol. So too a size that a compiled program learns only when it runs."""
         if isinstance(value, torch.SymInt | torch.SymFloat):
             dtype = torch.int64 if isinstance(value, torch.SymInt) else torch.float32
-            value = torch.full((), value, dtype=dtype, device=self.device)
+            value = torch.full((), value, dtype=dtype, device=self.device)  # type: ignore[call-overload]
         if isinstance(value, Symbol) or not isinstance(value, Tensor):
             return value
         name = f"a tensor that {self.name} captures"

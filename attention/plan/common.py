@@ -196,7 +196,7 @@ class Planner(ABC):
         return run
 
     def _backward(self, record: str, shape: tuple[int, ...]) -> tuple[Sequence[int], int, Differentiate]:
-        """Also the shape in which the kernel records, and the copies of `dcaptured`. `Worker` explains the grid."""
+        """Also the shape in which the kernel records, and the copies of `dcaptured`. See its `Worker`."""
         spec, lengths, is_q = self.spec("backward", record), self.lengths, self.outer_loop == "q"
         tile, longest = (spec.queries, lengths.max_seqlen_q) if is_q else (spec.keys, lengths.max_seqlen_k)
         # Workers loop until their sequence ends, so max_seqlen is only a hint, and a loose one costs little.

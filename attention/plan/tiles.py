@@ -15,12 +15,12 @@ _FORWARD_MMA: Tiles = {256: [(128, 64, 256), (64, 64, 128), (64, 32, 128)]}
 _FORWARD_MMA_PLAIN: Tiles = {96: [(128, 64, 128)], **_FORWARD_MMA}  # 32 rows a warp leave no spare register
 _BACKWARD: Tiles = {128: [(64, 128, 256), (64, 64, 256)], 256: [(64, 64, 256), (32, 32, 128)]}
 _DECODE: Tiles = {128: [(64, 64, 128), (64, 128, 128)], 256: [(64, 64, 128), (64, 32, 128)]}
-_FORWARD_FLOAT32: Tiles = {64: [(128, 64, 256), (64, 64, 128)], 256: [(64, 32, 128), (64, 16, 128)]}
+_FORWARD_FLOAT32: Tiles = {256: [(64, 32, 128), (128, 32, 256), (64, 16, 128)]}
 _BACKWARD_FLOAT32: Tiles = {
-    128: [(32, 64, 128), (32, 32, 128)],
-    256: [(32, 64, 256), (32, 32, 128), (16, 16, 32)],
+    64: [(32, 64, 128), (64, 64, 256)],
+    128: [(64, 64, 256), (32, 64, 128), (32, 32, 128)],
+    256: [(32, 32, 128), (16, 16, 32)],
 }
-_DECODE_FLOAT32: Tiles = {128: [(64, 64, 128), (64, 32, 128)], 256: [(64, 32, 128), (64, 16, 128)]}
 _HOPPER_FORWARD: Tiles = {
     128: [(128, 128, 256), (128, 176, 256)],
     192: [(128, 128, 256), (128, 96, 256), (128, 64, 256)],
@@ -103,7 +103,7 @@ def _gpu_decode(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
         return _hopper(specs.HopperDecode, _HOPPER_DECODE, _DECODE_STAGES, variant, dims, gpu)
     pitch, value_pitch = _pitches(variant, dims)
     fitting = _fitting(
-        _DECODE_FLOAT32 if variant.dtype == "float32" else _DECODE, dims, gpu, pitch, pitch + value_pitch
+        _FORWARD_FLOAT32 if variant.dtype == "float32" else _DECODE, dims, gpu, pitch, pitch + value_pitch
     )
     return (specs.CudaDecode(variant, dims[0], dims[1], *tiles) for tiles in fitting)
 

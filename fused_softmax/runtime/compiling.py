@@ -94,7 +94,7 @@ def _before_fork() -> None:
 
 @atexit.register
 def _before_exit() -> None:
-    """The C++ runtime must not be torn down around a pass. After Ctrl-C it is not: the signal ends the process."""
+    """The C++ runtime must not be torn down around a pass. After Ctrl-C, the signal ends the process."""
     if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
         for each in list(_running):
             each.join()

@@ -112,7 +112,7 @@ class Op:
         self._backward_call, self._recorded = backward_call, _autograd_function(self.name, save, gradients)
 
     def _autograd_kernel(self, keyset: Any, *values: Any) -> Any:
-        """Unlike `torch.library.register_autograd`'s, it works under `torch.func`, which calls it by level."""
+        """Unlike `torch.library.register_autograd`'s, it works under `torch.func`, one level at a time."""
         tensors = self.tensors_in(arguments := self.named(values))
         for name, x in tensors.items():
             check_no_tangent(name, x)

@@ -1,7 +1,7 @@
 """Runs an op on DTensors, each rank on its own shards.
 
-An op names its tensors' dimensions by letters, as `einsum` does, with "." for one that it needs whole. Sharding
-along a letter costs no communication. Any other is first gathered, as PyTorch's own ops do.
+An op names its tensors' dimensions by letters, as `einsum` does, with "." for one that it needs whole.
+Sharding along a letter costs no communication. Any other is first gathered, as in PyTorch's ops.
 """
 
 import math
@@ -22,7 +22,7 @@ def on_shards(
 ) -> Any:
     """A tensor that `axes` leaves out is replicated, and a result with None is a sum over the shards.
 
-    The op's first tensor has every letter. `offsets` names the argument that says where a letter's shard starts.
+    The op's first tensor has every letter. `offsets` names the argument that takes a shard's first index.
     """
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 

@@ -12,7 +12,7 @@ from tests.support import GPUS, ONE_GPU, assert_as_promised, on, usually
 
 
 @on(*GPUS, "sm_86")
-@pytest.mark.parametrize("dim", [20, 64, 128, 256])
+@pytest.mark.parametrize("dim", [20, 64, 96, 128, 160, 256])
 @usually("64-sm_90a|128-sm_80|sm_90a-64|sm_80-128")
 def test_forward_and_backward(backend, dim):
     check_with_gradients(*inputs(backend, 140, 100, dim, heads=4, dtype=torch.float32), causal=True)

@@ -270,6 +270,6 @@ def test_a_first_paged_append_is_silent(tmp_path):
     code = """if True:
         import torch, attention
         x, zero = torch.ones(1, 1, 1, 8), torch.zeros(1, dtype=torch.int32)
-        attention.flash_attn_with_kvcache(x, x + 1, x + 1, x, x, cache_seqlens=zero, block_table=zero[None])"""
+        attention.flash_attn_with_kvcache(x, -x, -x, x, x, cache_seqlens=zero, block_table=zero[None])"""
     done = python("-c", code, FUSED_SOFTMAX_QUIET=1, FUSED_SOFTMAX_CACHE=tmp_path)
     assert done.stdout + done.stderr == ""

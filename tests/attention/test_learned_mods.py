@@ -1,5 +1,7 @@
 """The gradients of the tensors that a score_mod captures."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -73,7 +75,7 @@ def test_only_what_needs_a_gradient_and_affects_a_score_gets_one():
 
 @pytest.mark.parametrize("threads", [1, 2, 7])
 def test_on_the_cpu_it_is_repeatable_however_the_work_is_divided(threads, request):
-    request.addfinalizer(lambda usual=torch.get_num_threads(): torch.set_num_threads(usual))
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(threads)
     tensors, captured = inputs(CPU, 130, 40, heads=4, batch=11), (torch.randn(4, 400), torch.randn(4))
     check(tensors, table_and_slopes, captured, causal=True)

@@ -12,7 +12,7 @@ import fused_softmax as fs
 
 
 class Function(NamedTuple):
-    """`shapes` has a word for each argument, whose letters are sizes. Arguments are floats, and differentiable."""
+    """`shapes` has a word for each argument, whose letters are sizes. All arguments are floats."""
 
     ours: Callable
     theirs: Callable

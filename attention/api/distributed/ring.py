@@ -40,8 +40,8 @@ def ring_attention(
     check_choice("layout", layout, ("contiguous", "zigzag"))
     if is_transformed() or any(type(x).__name__ == "DTensor" for x in (q, k, v)):
         raise NotImplementedError(
-            "ring_attention takes no DTensor, and runs under none of torch.func, torch.export and torch.jit.trace: "
-            "call it outside them, on each rank's plain tensors"
+            "ring_attention takes no DTensor, and runs under none of torch.func, torch.export and "
+            "torch.jit.trace: call it outside them, on each rank's plain tensors"
         )
     options = Options(softmax_scale, causal, window_size, softcap, deterministic=deterministic)
     problem = dense_problem(options, q, k, v)

@@ -25,6 +25,7 @@ class BandMask(Tensor):
     """
 
     empty: Tensor  # on the mask's device. torch.compile cannot trace a subclass that holds no tensor
+    may_be_packed = False  # see packing.py
     band: Band
     padding: Tensor | None  # (batch, 1, 1, keys), True for tokens
     lengths: Tensor | None  # int32 (batch,): how much of a static cache is in use

@@ -1,7 +1,7 @@
 """Sums the gradients of the tensors that a score_mod captures.
 
 Each load from such a tensor gives every score a term for one element. `dcaptured` has the sums of all the
-tensors end to end, in float64, because an element may get a term from every score. It has several copies of them.
+tensors end to end, in several copies. They are float64, because an element may get a term from every score.
 """
 
 from abc import ABC, abstractmethod
@@ -34,7 +34,7 @@ class CapturedGradients(ABC):
 
 
 class AtomicGradients(CapturedGradients):
-    """For a GPU thread. Consecutive terms for one element, as of a head's slope, share one atomic addition."""
+    """For a GPU thread. Consecutive terms for one element, such as a slope, share an atomic addition."""
 
     def __init__(self, args: Any, variant: Variant) -> None:
         super().__init__(args, variant)
@@ -59,7 +59,7 @@ class AtomicGradients(CapturedGradients):
 
 
 class LaneGradients(CapturedGradients):
-    """For a CPU task, which has a copy of its own. A vector's lanes may share an element, so they add later."""
+    """For a CPU task, which has a copy of its own. Lanes may share an element, so they add in turn."""
 
     def __init__(self, args: Any, variant: Variant, lanes: int) -> None:
         super().__init__(args, variant)
@@ -77,8 +77,8 @@ class LaneGradients(CapturedGradients):
             T.buffer_store(buffer, value, [self.lane])
 
     def flush(self, copy: Expr, count: Expr) -> None:
-        sums = self.args.dcaptured if self.loads else None
         for elements, terms in self._staged.values():
+            sums = self.args.dcaptured
             with T.serial(count) as i:
                 T.buffer_store(
                     sums, sums[copy, elements[i]] + T.cast(terms[i], "float64"), [copy, elements[i]]

@@ -1,4 +1,4 @@
-"""Split-KV's partial results: how a decode kernel stores a split's statistics, and how a merge takes them in."""
+"""Split-KV: how a decode kernel stores a split's statistics, and how a merge takes them in."""
 
 from typing import Any
 

@@ -110,7 +110,7 @@ class Scoring:
 
     def slopes(self, product: Expr, at: ScoreIndex) -> tuple[Expr, dict[int, tuple[Expr, Expr]]]:
         """The score's derivative with respect to scale * q . k, and an `Evaluation`'s `load_slopes`."""
-        slope = 1 - self._tanh(product) * self._tanh(product) if self.variant.softcap else 1.0
+        slope: Expr = 1 - self._tanh(product) * self._tanh(product) if self.variant.softcap else 1.0
         if not self.variant.score_mod:
             return slope, {}
         mod = self._evaluate(self.variant.score_mod, self._capped(product), at, self.variant.learned)

@@ -105,7 +105,13 @@ def test_ctrl_c_ends_a_compile():
         import os, signal, time, torch, fused_softmax
         from fused_softmax.runtime.targets import Cpu
 
-        Cpu.load = lambda *_: (time.sleep(0.3), os.kill(os.getpid(), signal.SIGINT), time.sleep(50), print("done"))
+        def load(*_):
+            time.sleep(0.3)
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(50)
+            print("done", flush=True)
+
+        Cpu.load = load
         signal.signal(signal.SIGINT, signal.default_int_handler)
         fused_softmax.softmax(torch.ones(3))"""
     done = python("-c", code, fails=True)
