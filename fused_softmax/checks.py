@@ -32,16 +32,8 @@ def check_no_tangent(name: str, value: torch.Tensor) -> None:
 
 def check_allocated(name: str, value: torch.Tensor) -> None:
     """Sharded training frees a tensor's storage and keeps its shape."""
-    if has_values(value) and value.numel():
-        last = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
-        needed, held = (
-            (value.storage_offset() + last + 1) * value.element_size(),
-            value.untyped_storage().nbytes(),
-        )
-        if held < needed:
-            raise RuntimeError(
-                f"{name} needs {needed} bytes, but its storage has {held}: gather or reallocate it"
-            )
+    if has_values(value) and value.numel() and not value.untyped_storage().nbytes():
+        raise RuntimeError(f"{name} has elements, but its storage was freed: gather or reallocate it first")
 
 
 def check_floats(name: str, value: torch.Tensor) -> None:

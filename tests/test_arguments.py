@@ -55,5 +55,5 @@ def test_so_is_one_that_is_freed_before_the_backward():
     q, k, v = FUNCTIONS["flash"].arguments()
     out = flash_attn_func(q.requires_grad_(), k, v)
     k.untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match=r"k needs \d+ bytes, but its storage has 0"):
+    with pytest.raises(RuntimeError, match="k has elements, but its storage was freed"):
         out.sum().backward()

@@ -35,7 +35,8 @@ def scaled_dot_product_attention(
         tensors["attn_mask"] = _folded_mask(attn_mask, (*leading, queries, keys))
     options = Options(scale, bool(is_causal), dropout_p=dropout_p, top_left=top_left, names=NAMES)
     out = call(dense_op, tensors, options)[0]
-    return laid_out_like(query, out).view(*leading, queries, value.shape[-1])
+    out = laid_out_like(query, out)
+    return out if len(leading) == 2 else out.view(*leading, queries, value.shape[-1])
 
 
 def heads_first(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensors, list[int]]:
@@ -45,6 +46,16 @@ def heads_first(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> 
         check_tensor(name, tensor)
         if tensor.dim() < 2:
             raise ValueError(f"{name} must be (..., seq, dim), not {tuple(tensor.shape)}")
+    q, k, v = query.shape, key.shape, value.shape
+    if len(q) == 4 and len(k) == 4 and k[:2] == v[:-2] and q[0] == k[0] and (enable_gqa or q[1] == k[1]):
+        return {"q": query.transpose(1, 2), "k": key.transpose(1, 2), "v": value.transpose(1, 2)}, [
+            q[0],
+            q[1],
+        ]
+    return _broadcast_and_folded(tensors, enable_gqa)
+
+
+def _broadcast_and_folded(tensors: Sequence[Tensor], enable_gqa: bool) -> tuple[Tensors, list[int]]:
     rank = max([tensor.dim() for tensor in tensors])
     q, k, v = (tensor[(None,) * (max(rank, 4) - tensor.dim())] for tensor in tensors)
     batch = [_common([x.shape[axis] for x in (q, k, v)], "leading sizes") for axis in range(q.dim() - 3)]
