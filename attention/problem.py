@@ -98,6 +98,18 @@ def problem_of(arguments: Mapping[str, Any]) -> Problem:
     return Problem(**{name: groups[name] if name in groups else arguments[name] for name in Problem._fields})
 
 
+def resolved(problem: Problem) -> Problem:
+    """With what follows from the shapes. An op's scalars leave that out, because a tracer would keep them."""
+    mask, lengths, queries, keys = problem.mask, problem.lengths, problem.q.shape[1], problem.k.shape[1]
+    if mask.top_left and mask.right != UNBOUNDED:
+        mask = mask._replace(right=mask.right + queries - keys, top_left=False)
+    if lengths.cu_seqlens_q is None:
+        lengths = lengths._replace(
+            max_seqlen_q=queries, max_seqlen_k=key_capacity(problem.k, lengths.block_table)
+        )
+    return problem._replace(mask=mask, lengths=lengths)
+
+
 def batch_size(q: Tensor, lengths: Lengths) -> int:
     return q.shape[0] if lengths.cu_seqlens_q is None else lengths.cu_seqlens_q.shape[0] - 1
 

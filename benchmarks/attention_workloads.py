@@ -140,6 +140,6 @@ def _shapes(setting: Setting) -> list[Shape]:
     gpu = [
         Shape(16384 // length, length, 2048 // dim, dim)
         for dim in (64, 128, 256)
-        for length in (1024, 4096, 16384)
+        for length in (1024, 4096, 16384)[: 2 if setting.dtype == torch.float32 else 3]
     ]
     return setting.sized(cpu, gpu, [Shape(1, 256, 1, 128)])

@@ -104,10 +104,11 @@ class Run:
         data["timed"].append(key | entry.build().measure(setting))
 
     def _settings(self, part: str) -> list[Setting]:
+        if self.setting.rehearses:
+            return [self.setting]
         other = torch.float16 if self.setting.on_gpu and part not in _ROW_PARTS else torch.float32
-        return (
-            [self.setting] if self.setting.rehearses else [replace(self.setting, dtype=other), self.setting]
-        )
+        last = [torch.float32] * (self.setting.on_gpu and part in ("attention", "training"))
+        return [replace(self.setting, dtype=dtype) for dtype in (other, self.setting.dtype, *last)]
 
 
 def _our_side(entry: Entry) -> None:

@@ -131,3 +131,16 @@ def test_no_other_module_uses_torch_c():
     sources = [path for package in ("fused_softmax", "attention") for path in (ROOT / package).rglob("*.py")]
     users = [path.name for path in sources if re.search(r"torch\._C|import .*\b_C\b", path.read_text())]
     assert users == ["torch_internals.py"]
+
+
+def test_only_a_real_tensor_has_values():
+    seen = []
+    torch.func.vmap(lambda x: seen.append(torch_internals.has_values(x)) or x)(X)
+    fake = torch._subclasses.FakeTensorMode().from_tensor(X)
+    assert [*seen, *map(torch_internals.has_values, (fake, X.to("meta"), X))] == [False] * 3 + [True]
+    assert torch_internals.is_traced(fake) and not torch_internals.is_traced(X)
+
+
+def test_a_subclass_is_unknown_if_it_dispatches():
+    tensors = X, torch.nn.Parameter(X), torch.nested.as_nested_tensor([X], layout=torch.jagged)
+    assert list(map(torch_internals.is_unknown_subclass, tensors)) == [False, False, True]

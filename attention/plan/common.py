@@ -10,16 +10,16 @@ from torch import Tensor
 
 from attention.kernels import specs
 from attention.plan.block_sparse import block_lists_of
+from attention.plan.indices import check_distinct_elements
 from attention.problem import (
     TENSORS,
-    UNBOUNDED,
-    Problem,
     batch_size,
     is_banded,
     key_capacity,
     learned_tensors,
     problem_of,
     recorded_shape,
+    resolved,
     scales_first,
 )
 from fused_softmax.runtime import launching
@@ -50,7 +50,7 @@ class Planner(ABC):
     def __init__(self, target: Any, tensors: Tensors, scalars: dict[str, Any]) -> None:
         self.target, self.tensors, self.scalars = target, tensors, scalars
         self.captured = {name: x for name, x in tensors.items() if name.startswith("captured")}
-        self.problem = problem = _resolved(
+        self.problem = problem = resolved(
             problem_of(tensors | scalars | {"captured": [*self.captured.values()]})
         )
         self.learned = tuple(n for n, flag in enumerate(scalars.get("learned", "")) if flag == "1")
@@ -172,7 +172,7 @@ class Planner(ABC):
         """The step writes into k and v, and with rotary replaces q."""
         q, new_k, rotates = self.q, self.tensors["new_k"], "cos" in self.tensors
         for name in "kv":
-            _check_distinct_elements(f"{name}_cache", self.tensors[name])
+            check_distinct_elements(f"{name}_cache", self.tensors[name])
         optional = pick(self.tensors, "cache_seqlens cache_batch_idx block_table cos sin")
         variant = specs.Variant(dtype_name(q.dtype), _dtypes(optional))
         spec = self.append_kernel(variant, self.scalars["interleaved"])
@@ -304,26 +304,6 @@ class Planner(ABC):
 
     @abstractmethod
     def gradients(self, spec: Any, workers: dict[str, int], copies: int) -> Differentiate: ...
-
-
-def _resolved(problem: Problem) -> Problem:
-    """With what follows from the shapes. An op's scalars leave that out, because a tracer would keep them."""
-    mask, lengths, queries, keys = problem.mask, problem.lengths, problem.q.shape[1], problem.k.shape[1]
-    if mask.top_left and mask.right != UNBOUNDED:
-        mask = mask._replace(right=mask.right + queries - keys, top_left=False)
-    if lengths.cu_seqlens_q is None:
-        lengths = lengths._replace(
-            max_seqlen_q=queries, max_seqlen_k=key_capacity(problem.k, lengths.block_table)
-        )
-    return problem._replace(mask=mask, lengths=lengths)
-
-
-def _check_distinct_elements(name: str, x: Tensor) -> None:
-    reach = 0
-    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)) if x.numel() else ():
-        if size > 1 and stride <= reach:
-            raise ValueError(f"{name} is expanded or overlaps itself, so it takes no append: clone it")
-        reach += (size - 1) * stride
 
 
 def pick(tensors: Tensors, names: str) -> Tensors:

@@ -1,4 +1,4 @@
-"""Checks the values in index tensors, before a CPU kernel reads or writes anything."""
+"""Checks where a call will read and write, before it does. Only the CPU looks at index tensors' values."""
 
 from itertools import pairwise
 
@@ -51,6 +51,14 @@ def index_checker(problem: Problem, appended: int) -> Launch:
             _check_appends_apart(tensors.get("block_table"), page_size, slots, starts, stops, appended)
 
     return check
+
+
+def check_distinct_elements(name: str, x: Tensor) -> None:
+    reach = 0
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)) if x.numel() else ():
+        if size > 1 and stride <= reach:
+            raise ValueError(f"{name} is expanded or overlaps itself, so it takes no append: clone it")
+        reach += (size - 1) * stride
 
 
 def _check_appends_apart(
