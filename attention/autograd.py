@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attention import ops
-from attention.problem import FIELDS, TENSORS, with_bias
+from attention.problem import FIELDS, TENSORS, problem_of, shift_scale, with_bias
 from fused_softmax.runtime.op import OpCall, refused
 from fused_softmax.runtime.spec import Tensors
 
@@ -54,8 +54,17 @@ def _attention_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_:
     if record:
         grads["attn_mask"] = dmask.to(saved["attn_mask"].dtype)
     if "sink" in ctx.needed:  # it is a key whose value is 0
-        grads["sink"] = -(_weights(saved["sink"][:, None], saved["lse"]) * delta).sum((0, 2))
+        weights = _sink_weights(saved, shift_scale(problem_of(saved | ctx.scalars)))
+        grads["sink"] = -(weights * delta).sum((0, 2)).float()
     return grads
+
+
+def _sink_weights(saved: Tensors, scale: float) -> Tensor:
+    """As the kernel found them. Where none ran, there are no keys, and the LSE is exact."""
+    sink, normaliser = saved["sink"][:, None], saved["normaliser"]
+    difference = sink / sink.new_full((), scale) - saved["shift"]  # by a number, CUDA takes the reciprocal
+    weights = (difference.double() * scale).clamp_max(0).exp() * normaliser
+    return torch.where(normaliser == 0, _weights(sink, saved["lse"]), weights)
 
 
 def _attention_backward_call(inputs: dict[str, Any], output: tuple[Tensor, ...]) -> OpCall:

@@ -1,6 +1,8 @@
+import logging
 import os
 import re
 from functools import partial
+from logging.handlers import BufferingHandler
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # test processes share the cores
 os.environ.pop("FUSED_SOFTMAX_QUIET", None)
@@ -30,6 +32,15 @@ def seeded():
 def no_plans():
     """Or a test that patches a planner could get an earlier test's plan, and leave its own to a later one."""
     plans.clear()
+
+
+@pytest.fixture(autouse=True)
+def tilelang_is_silent():
+    """A user would see its warnings about our kernels."""
+    logging.getLogger("tilelang").addHandler(heard := BufferingHandler(1000))
+    yield
+    logging.getLogger("tilelang").removeHandler(heard)
+    assert [record.getMessage() for record in heard.buffer if record.levelno >= logging.WARNING] == []
 
 
 @pytest.fixture

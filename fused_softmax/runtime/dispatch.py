@@ -34,7 +34,7 @@ def call(validate: Callable[..., Any], tensors: dict[str, Any], *options: Any) -
         try:
             for name, x in tensors.items():
                 if x is not None:
-                    if type(x) not in PLAIN_TYPES or not x.untyped_storage().nbytes():
+                    if type(x) not in PLAIN_TYPES or not x.untyped_storage().data_ptr():
                         break
                     given[name] = x
                     parts += name, x.dtype, x.shape, x.stride(), x.device, x.is_neg()

@@ -56,3 +56,10 @@ def test_so_are_the_parts_of_a_wide_row(backend):
     loss = fused_softmax.cross_entropy(x, backend.tensor([0], torch.int64))
     assert_values(loss, torch.tensor(600_000.0).log())
     assert_values(torch.autograd.grad(loss, x)[0][:, 1:], 1 / 600_000)
+
+
+def test_a_sink_as_large_as_the_scores_gets_its_share_of_the_gradient(backend):
+    x = backend.tensor(torch.full((1, 3, 1, 64), 2.0**12))
+    sink = backend.tensor([2.0**27], torch.float32).requires_grad_()
+    flash_attn_func(x, x, x, learnable_sink=sink, return_lse=True)[1].sum().backward()
+    assert_values(sink.grad, 3 / 4)

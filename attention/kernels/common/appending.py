@@ -44,7 +44,7 @@ class Appender:
         if all_of(
             token < args.new_k.shape[1], slot >= 0, slot < cache.slots, length >= 0, position < cache.capacity
         ):
-            page = cache.pages.entry(slot, position) if cache.pages else slot
+            page = cache.pages.entry(slot, position) if cache.pages is not None else slot
             row = remainder(position, args.k.shape[1])
             if all_of(page >= 0, page < args.k.shape[0]):
                 self._copy(

@@ -23,7 +23,7 @@ X, TARGET = torch.ones(2, 3), torch.tensor([0, 2])
         (lambda: softmax(X, dtype=torch.int32), TypeError, "dtype is torch.int32"),
         (lambda: softmax(X, 2), IndexError, "dim must be from -2 to 1"),
         (lambda: softmax(X, None), TypeError, "dim must be an integer"),
-        (lambda: softmax(X, scale=X), TypeError, "scale must be a Python number"),
+        (lambda: softmax(X, scale=X), TypeError, "scale must be a number"),
         (lambda: softmax(X, mask=X), TypeError, "mask is torch.float32: use torch.bool"),
         (lambda: softmax(X, mask=X.T > 0), ValueError, r"mask is \(3, 2\): give it a shape that broadcasts"),
         (lambda: softmax(X, bias=X[None]), ValueError, r"bias is \(1, 2, 3\)"),
