@@ -17,6 +17,7 @@ from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad, profiler
+from torch.autograd.function import Function, _SingleLevelFunction
 from torch.compiler import is_compiling
 
 is_autocasting = torch._C._is_any_autocast_enabled
@@ -62,9 +63,11 @@ def is_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 
 
-def direct_apply(function: Any) -> Callable[..., Any]:
-    """An autograd function's `apply`, without the checks for transforms, which take microseconds."""
-    return super(torch.autograd.Function, function).apply
+def direct_apply(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
+    """An autograd function's `apply`, without the handling of transforms, which takes microseconds."""
+    methods = dict(forward=forward, backward=backward, _compiled_autograd_key=Function._compiled_autograd_key)
+    function: Any = type(name, (_SingleLevelFunction,), {key: staticmethod(f) for key, f in methods.items()})
+    return function.apply
 
 
 def has_values(x: torch.Tensor) -> bool:

@@ -104,11 +104,8 @@ def test_the_switches_show(is_on, context):
 
 
 def test_a_direct_apply_records_the_gradient():
-    class Double(torch.autograd.Function):
-        forward = backward = staticmethod(lambda ctx, x: 2 * x)
-
-    x = X.clone().requires_grad_()
-    assert torch.equal(*torch.autograd.grad(direct_apply(Double)(x), x, X), 2 * X)
+    x, double = X.clone().requires_grad_(), direct_apply("Double", *[lambda ctx, x: 2 * x] * 2)
+    assert torch.equal(*torch.autograd.grad(double(x), x, X), 2 * X)
 
 
 def test_a_subclass_can_switch_its_torch_function_off():

@@ -67,7 +67,7 @@ class Op:
                 return self._train(self.for_training(arguments))
             return self.undispatched(tensors, arguments)(tensors)
         # Importing the class would take a second.
-        if self.on_dtensors and any([type(x).__name__ == "DTensor" for x in tensors.values()]):  # noqa: C419
+        if self.on_dtensors is not None and "DTensor" in [type(x).__name__ for x in tensors.values()]:
             return self.on_dtensors(arguments)
         return self.overload(**arguments)
 
@@ -159,8 +159,7 @@ def _autograd_function(name: str, save: Callable[..., None], gradients: Callable
         ctx.needed = list(compress(ctx.names, ctx.needs_input_grad[3:]))
         return None, None, None, *map(gradients(ctx, *grads).get, ctx.names)
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    return direct_apply(type(f"fused_softmax_{name}", (torch.autograd.Function,), methods))
+    return direct_apply(f"fused_softmax_{name}", forward, backward)
 
 
 def _define(name: str, parameters: str, results: int, real: Plan, fake: Plan) -> Any:

@@ -148,6 +148,7 @@ def test_handles_overlap_and_undo_everything(launches):
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (out, imported_early(x, x, x))))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="it cannot be deactivated")
 def test_as_a_flash_attention_implementation(launches):
     activate_flash_attention_impl("fused_softmax")
     CALLS[0](X)

@@ -1,6 +1,7 @@
 """Models with our attention, against the same with `eager`."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -171,7 +172,7 @@ def test_a_model_that_computes_with_the_mask_gets_the_dense_one(pattern, packed)
             AutoConfig.for_model("mistral", sliding_window=5, attn_implementation=name),
             torch.ones(3, 24, 1),
             **options,
-            cache=None,
+            **{"cache" if "cache" in inspect.signature(create).parameters else "past_key_values": None},
         )
         for name in ("fused_softmax", "eager")
     )

@@ -7,12 +7,14 @@ import torch
 from torch.export import Dim, export
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import attention
 from tests.support import usually
 from tests.transforms.functions import FUNCTIONS, assert_agree, flex, formula, not_every_third, with_gradients
 
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has dropped it")
 every_name = pytest.mark.parametrize("name", FUNCTIONS)
 
 
@@ -138,6 +140,7 @@ def test_max_seqlen_may_be_a_tensor_in_a_graph(mask):
     assert torch.equal(torch.compile(attend, fullgraph=True, backend="aot_eager")(x, edges), attend(x, edges))
 
 
+@needs_jit
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", [name for name in FUNCTIONS if name != "varlen"])
 def test_jit_trace(name):
@@ -145,6 +148,7 @@ def test_jit_trace(name):
     assert_agrees_at_other_sizes(name, traced)
 
 
+@needs_jit
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 def test_a_trace_that_has_kept_the_scale_refuses_other_heads():
     function = FUNCTIONS["flash"]
@@ -173,3 +177,17 @@ def test_the_backwards_flops_are_those_of_pytorchs_fused_kernel():
     assert counter.get_total_flops() == formulas.sdpa_flop_count(*shapes) + formulas.sdpa_backward_flop_count(
         q.shape, *shapes
     )
+
+
+def test_compiled_autograd_and_checkpointing_with_a_mod():
+    ours, theirs, *_ = function = FUNCTIONS["mods"]
+    arguments = function.arguments()
+    checkpointed = torch.compile(
+        lambda *x: checkpoint(ours, *x, use_reentrant=False), fullgraph=True, backend="aot_eager"
+    )
+    assert_agree(with_gradients(checkpointed, arguments), with_gradients(theirs, arguments))
+    ours, theirs, *_ = function = FUNCTIONS["flash"]
+    arguments = function.arguments()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        actual = with_gradients(ours, arguments)
+    assert_agree(actual, with_gradients(theirs, arguments))

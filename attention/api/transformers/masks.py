@@ -1,7 +1,7 @@
 """The transformers mask function. It recognises causal and window masks by tracing; others stay dense."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -72,24 +72,27 @@ def _recognise(
         program = trace("mask_mod", function, device, captured)
     except (NotImplementedError, TypeError, ValueError, IndexError):  # a dense mask can still express it
         return None, None
-    return _known_programs(window).get(program), captured[-1] if captured else None
+    band, sequences = _known_programs(window).get(program, (None, None))
+    return band, None if sequences is None else captured[sequences]
 
 
 @functools.cache
-def _known_programs(window: int | None) -> dict[str, Band]:
-    return {trace("mask_mod", pattern, torch.device("cpu"), []): band for pattern, band in _bands(window)}
-
-
-def _bands(window: int | None) -> Iterator[tuple[Callable[..., Any], Band]]:
+def _known_programs(window: int | None) -> dict[str, tuple[Band, int | None]]:
+    """Each one's band, and which of its captured tensors has the sequence numbers."""
     bands = {patterns.causal_mask_function: Band(right=0), patterns.bidirectional_mask_function: Band()}
     if window:
         bands[patterns.sliding_window_causal_mask_function(window)] = Band(window - 1, 0)
         bands[patterns.sliding_window_bidirectional_mask_function(window)] = Band(window, window)
     positions, sequences = torch.zeros(2, 1, 1, dtype=torch.int64, device="cpu")
+    apart, known = patterns.packed_sequence_mask_function(sequences), {}
     for pattern, band in bands.items():
-        yield pattern, band
         within = patterns.remap_positions_for_packed_sequence(pattern, positions)
-        yield patterns.and_masks(within, patterns.packed_sequence_mask_function(sequences)), band
+        # The order differs between versions of transformers.
+        for function in (pattern, patterns.and_masks(within, apart), patterns.and_masks(apart, within)):
+            captured: list[Tensor] = []
+            program = trace("mask_mod", function, torch.device("cpu"), captured)
+            known[program] = band, next((n for n, x in enumerate(captured) if x is sequences), None)
+    return known
 
 
 def _padding(is_token: Tensor | None, keys: int, offset: int) -> Tensor | None:
