@@ -87,6 +87,11 @@ def _flops(op: Op, *values: Any, out_val: Tensor | None = None) -> int:
     return 2 * _scores(problem) * (along_keys * problem.k.shape[3] + along_values * problem.v.shape[3])
 
 
+def _refuse_batched_gradients(*_: Any) -> None:
+    raise NotImplementedError("attention takes neither is_grads_batched nor vectorize: use torch.func.jacrev")
+
+
+torch.library.impl("fused_softmax::attention_backward", "Batched", _refuse_batched_gradients)
 for _op in (
     ops.attention,
     ops.attend,

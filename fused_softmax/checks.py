@@ -1,8 +1,6 @@
 """Argument checks that both packages share."""
 
-import operator
 from collections.abc import Collection
-from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -12,6 +10,7 @@ from fused_softmax.torch_internals import has_values, is_forward_ad
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 
 
 def check_tensor(name: str, value: object) -> None:
@@ -56,23 +55,26 @@ def check_flag(name: str, value: object) -> None:
         raise TypeError(f"{name} must be True or False, not {value!r}")
 
 
+def as_python(value: Any) -> Any:
+    """As in PyTorch, a number may be NumPy's, or a scalar tensor."""
+    return value.item() if not isinstance(value, _NUMBERS) and getattr(value, "ndim", None) == 0 else value
+
+
 def check_number(name: str, value: Any) -> Any:
-    """Returns it as a Python number. As in PyTorch, it may be NumPy's, or a scalar tensor."""
-    if isinstance(value, torch.Tensor) and value.dim() == 0:
-        if value.requires_grad:
-            raise TypeError(f"{name} gets no gradient: detach it, or multiply the input by it")
-        value = value.item()
-    if isinstance(value, bool) or not isinstance(value, Real | torch.SymFloat | torch.SymInt):
+    """Returns it as a Python number."""
+    if isinstance(value, torch.Tensor) and value.requires_grad:
+        raise TypeError(f"{name} gets no gradient: detach it, or multiply the input by it")
+    value = as_python(value)
+    if isinstance(value, bool) or not isinstance(value, _NUMBERS):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    return value if isinstance(value, int | float | torch.SymFloat | torch.SymInt) else float(value)
+    return value
 
 
 def check_integer(name: str, value: Any) -> Any:
-    """Like `check_number`."""
-    value = value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
-    if isinstance(value, bool) or not isinstance(value, Integral | torch.SymInt):
+    value = as_python(value)
+    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
         raise TypeError(f"{name} must be an integer, not {value!r}")
-    return value if isinstance(value, int | torch.SymInt) else operator.index(value)
+    return value
 
 
 def check_dtype(name: str, dtype: object, dtypes: Collection[torch.dtype]) -> None:

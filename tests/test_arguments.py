@@ -57,3 +57,9 @@ def test_so_is_one_that_is_freed_before_the_backward():
     k.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="k has elements, but its storage was freed"):
         out.sum().backward()
+
+
+@pytest.mark.parametrize("call", [CALLS[0], CALLS[5]])
+def test_numpys_numbers_in_a_compiled_function(call):
+    torch.compiler.reset()
+    assert torch.equal(torch.compile(call, backend="aot_eager")(np.int64, np.float32), call(int, float))

@@ -52,6 +52,8 @@ OBSERVERS = {
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 @pytest.mark.parametrize("observer", OBSERVERS)
 def test_every_observer_shows(observer):
+    if observer == "jit.trace" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has dropped it")
     seen = []
     OBSERVERS[observer](lambda x: seen.append(is_observed()) or x.sum())
     assert seen == [True] and not is_observed()

@@ -1,14 +1,20 @@
 """Checks of attention's arguments that need no look at their values."""
 
 from collections.abc import Collection, Sequence
-from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attention.problem import MAX_HEAD_DIM, MAX_LENGTH, UNBOUNDED
-from fused_softmax.checks import check_device, check_dtype, check_integer, check_number, check_tensor
+from fused_softmax.checks import (
+    as_python,
+    check_device,
+    check_dtype,
+    check_integer,
+    check_number,
+    check_tensor,
+)
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 DENSE, PACKED = ("batch", "seq", "heads", "dim"), ("total", "heads", "dim")
@@ -93,10 +99,10 @@ def check_window(window_size: Sequence[int | None], causal: bool) -> tuple[int, 
 
 
 def _window_side(side: Any) -> int:
-    side = side.item() if isinstance(side, Tensor) and side.numel() == 1 else -1 if side is None else side
-    if not isinstance(side, Integral | torch.SymInt) or side < -1:
+    side = -1 if side is None else as_python(side)
+    if not isinstance(side, int | torch.SymInt) or side < -1:
         raise ValueError(f"window_size must hold integers from 0 up, or -1 for no limit, not {side!r}")
-    return UNBOUNDED if side == -1 else torch.sym_min(check_integer("window_size", side + 0), UNBOUNDED)
+    return UNBOUNDED if side == -1 else min(side, UNBOUNDED)
 
 
 def check_broadcast(name: str, tensor: Tensor, full: tuple[int, ...], axes: str) -> Tensor:

@@ -149,3 +149,10 @@ def test_vmap_over_scalars_nothing_and_one_cache():
         vmap(lambda x: flash_attn_with_kvcache(x, cache, cache, x, x, cache_seqlens=0))(
             torch.ones(3, 1, 1, 2, 8)
         )
+
+
+def test_autograds_own_batching_is_refused_by_name():
+    with pytest.raises(NotImplementedError, match="is_grads_batched"):
+        torch.autograd.functional.jacobian(
+            lambda x: flash_attn_func(x, x, x), torch.ones(1, 2, 1, 8), vectorize=True
+        )
