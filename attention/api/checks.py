@@ -98,7 +98,7 @@ def check_window(window_size: Sequence[int | None], causal: bool) -> tuple[int, 
     return left, 0 if causal else right
 
 
-def _window_side(side: Any) -> int:
+def _window_side(side: Any) -> Any:
     side = -1 if side is None else as_python(side)
     if not isinstance(side, int | torch.SymInt) or side < -1:
         raise ValueError(f"window_size must hold integers from 0 up, or -1 for no limit, not {side!r}")
