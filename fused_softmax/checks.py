@@ -1,6 +1,7 @@
 """Argument checks that both packages share."""
 
 from collections.abc import Collection
+from numbers import Real
 from typing import Any
 
 import torch
@@ -57,7 +58,15 @@ def check_flag(name: str, value: object) -> None:
 
 def as_python(value: Any) -> Any:
     """As in PyTorch, a number may be NumPy's, or a scalar tensor."""
-    return value.item() if not isinstance(value, _NUMBERS) and getattr(value, "ndim", None) == 0 else value
+    if isinstance(value, _NUMBERS):
+        return value
+    return (
+        value.item()
+        if getattr(value, "ndim", None) == 0
+        else float(value)
+        if isinstance(value, Real)
+        else value
+    )
 
 
 def check_number(name: str, value: Any) -> Any:

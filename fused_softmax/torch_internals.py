@@ -1,4 +1,4 @@
-"""All that the library uses of PyTorch's private API. tests/test_torch_internals.py checks each piece."""
+"""All that the library uses of PyTorch's private API. docs/architecture.md says which tests check it."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -83,7 +83,7 @@ def has_values(x: torch.Tensor) -> bool:
 def below_autograd(op: Any, keyset: Any, arguments: tuple[Any, ...]) -> Callable[[], Any]:
     """From an op's autograd kernel, the rest of its dispatch.
 
-    It runs in today's grad modes, which outer transforms need, and which an autograd function turns off.
+    It runs in the caller's grad modes, which outer transforms need, and which an autograd function turns off.
     """
     backward, forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
 

@@ -31,6 +31,7 @@ class Symbol(Tensor):
 
     recorder: "Recorder"
     is_captured = False  # it stands for a whole tensor of the mod's closure
+    is_number = False  # it stands for a Python float, and so widens nothing
     step: int
     table: Tensor
     chosen: tuple[Any, ...]
@@ -62,6 +63,7 @@ def symbols_in(args: Any, kwargs: Any) -> list[Symbol]:
 
 def _common_dtype(*values: Any) -> torch.dtype:
     """The promoted dtype. As in PyTorch, a Python number does not widen it."""
+    values = tuple(0.0 if getattr(value, "is_number", False) else value for value in values)
     dtypes = [value.dtype for value in values if isinstance(value, Tensor)]
     if any(dtype.is_floating_point for dtype in dtypes) or any(isinstance(value, float) for value in values):
         return torch.float64 if torch.float64 in dtypes else torch.float32
@@ -168,8 +170,10 @@ class Recorder:
     def _symbolic(self, value: Any) -> Any:
         """A captured tensor as a symbol. So too a size that a compiled program learns only when it runs."""
         if isinstance(value, torch.SymInt | torch.SymFloat):
-            dtype = torch.int64 if isinstance(value, torch.SymInt) else torch.float32
-            value = torch.full((), value, dtype=dtype, device=self.device)  # type: ignore[call-overload]
+            dtype = torch.int64 if isinstance(value, torch.SymInt) else torch.float64
+            symbol = self._symbolic(torch.full((), value, dtype=dtype, device=self.device))  # type: ignore[call-overload]
+            symbol.is_number = dtype == torch.float64
+            return symbol
         if isinstance(value, Symbol) or not isinstance(value, Tensor):
             return value
         name = f"a tensor that {self.name} captures"

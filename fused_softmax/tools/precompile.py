@@ -8,7 +8,7 @@ import torch
 from fused_softmax.rows.api.functional import log_softmax, softmax
 from fused_softmax.rows.api.loss import cross_entropy
 from fused_softmax.runtime.spec import Kernel, Spec
-from fused_softmax.runtime.targets import Cpu, Target, cpu_stand_in
+from fused_softmax.runtime.targets import Target, cpu_stand_in
 
 # By name, because this package does not import `attention`.
 _ATTENTION = "attention.tools.precompile:usual_calls"
@@ -26,7 +26,7 @@ def usual_kernels(
     def calls() -> None:
         for shape in shapes:
             _row_calls(torch.empty(shape, dtype=dtype, requires_grad=True))
-        for dim in head_dims if isinstance(target, Cpu) or dtype != torch.float32 else ():
+        for dim in head_dims:
             pkgutil.resolve_name(_ATTENTION)(dtype, dim, **options)
 
     return kernels_of(calls, target)

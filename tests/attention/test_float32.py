@@ -1,11 +1,15 @@
 """float32 attention on GPUs, and its accuracy everywhere."""
 
 import random
+from itertools import product
 
 import pytest
 import torch
 
 from attention import flash_attn_func
+from attention.kernels.specs import Variant
+from attention.plan import tiles
+from fused_softmax.runtime.targets import ARCHITECTURES, Gpu
 from tests.attention.problems import check_with_gradients, inputs, scalars
 from tests.attention.test_kvcache import Decoder
 from tests.support import GPUS, ONE_GPU, assert_as_promised, on, usually
@@ -52,3 +56,9 @@ def test_every_small_problem_is_within_the_promise(backend):
             backend, *sizes, rng.choice([4, 16, 40, 128]) if backend.is_cpu else 64, dtype=torch.float32
         )
         check_with_gradients(*tensors, judge=assert_as_promised, causal=rng.random() < 0.5)
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_every_head_dimension_fits_every_gpu(arch):
+    for program, *dims in product(("forward", "backward", "decode"), *[range(32, 257, 32)] * 2):
+        assert tiles.candidates(program, Variant("float32"), tuple(dims), Gpu.named(arch)), (program, dims)

@@ -191,3 +191,13 @@ def test_compiled_autograd_and_checkpointing_with_a_mod():
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
         actual = with_gradients(ours, arguments)
     assert_agree(actual, with_gradients(theirs, arguments))
+
+
+def test_a_compiled_mod_keeps_a_changing_floats_precision():
+    def attend(x, since):
+        return attention.flash_attn_func(x, x, x, mask_mod=lambda b, h, i, j: times[j] > since)
+
+    x, times = torch.randn(1, 9, 2, 8), 1.7e9 + torch.arange(9, dtype=torch.float64)
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="eager")
+    for since in (1.7e9 + 0.5, 1.7e9 + 3.5, 1.7e9 + 6.5):
+        assert torch.equal(compiled(x, since), attend(x, since))

@@ -16,15 +16,8 @@ from fused_softmax.runtime.op import OpCall
 
 # Tensors that models hand down to every layer, and that have no part in attention itself.
 _PASSED_ALONG = {
-    *(
-        "position_ids",
-        "cache_position",
-        "cu_seq_lens_q",
-        "cu_seq_lens_k",
-        "max_length_q",
-        "max_length_k",
-        "seq_idx",
-    ),
+    *("position_ids", "cache_position", "seq_idx"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
     *("labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "input_ids", "inputs_embeds"),
     *("token_type_ids", "mm_token_type_ids", "special_tokens_mask", "offset_mapping", "length"),
     *("pixel_values", "pixel_values_videos", "image_sizes", "image_grid_thw", "video_grid_thw"),
