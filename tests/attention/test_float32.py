@@ -12,17 +12,18 @@ from attention.plan import tiles
 from fused_softmax.runtime.targets import ARCHITECTURES, Gpu
 from tests.attention.problems import check_with_gradients, inputs, scalars
 from tests.attention.test_kvcache import Decoder
-from tests.support import GPUS, ONE_GPU, assert_as_promised, on, usually
+from tests.support import GPUS, ONE_GPU, assert_as_promised, exhaustive, on, usually
 
 
 @on(*GPUS, "sm_86")
 @pytest.mark.parametrize("dim", [20, 64, 96, 128, 160, 256])
-@usually("64-sm_90a|128-sm_80|sm_90a-64|sm_80-128")
+@usually("64-sm_90a|sm_90a-64")
 def test_forward_and_backward(backend, dim):
     check_with_gradients(*inputs(backend, 140, 100, dim, heads=4, dtype=torch.float32), causal=True)
 
 
 @on(*ONE_GPU)
+@exhaustive
 def test_packed_sequences_with_options(backend):
     q, k, v = inputs(backend, 70, 90, heads=4, batch=2, dtype=torch.float32)
     options = {"attn_mask": torch.randn(1, 4, 70, 90).to(q), "learnable_sink": torch.randn(4).to(q)}

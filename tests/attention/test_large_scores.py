@@ -28,7 +28,7 @@ def check_one_key(backend, dtype, options):
 
 
 @pytest.mark.parametrize("name", OPTIONS)
-@usually("cpu|identity")
+@usually("cpu-(plain|negative|products)|sm_90a-identity")
 def test_the_backward_finds_the_forwards_scores(backend, name):
     check_one_key(backend, None, OPTIONS[name])
 
@@ -50,6 +50,7 @@ def test_splits_are_merged_by_their_counts(backend):
 
 
 @on("cpu", *ONE_GPU)
+@usually("cpu")
 def test_so_are_the_parts_of_a_wide_row(backend):
     x = backend.tensor([[-1e30]], torch.float32).expand(1, 600_000).contiguous().requires_grad_()
     assert_values(fused_softmax.softmax(x), 1 / 600_000)
@@ -58,6 +59,7 @@ def test_so_are_the_parts_of_a_wide_row(backend):
     assert_values(torch.autograd.grad(loss, x)[0][:, 1:], 1 / 600_000)
 
 
+@usually("cpu")
 def test_a_sink_as_large_as_the_scores_gets_its_share_of_the_gradient(backend):
     x = backend.tensor(torch.full((1, 3, 1, 64), 2.0**12))
     sink = backend.tensor([2.0**27], torch.float32).requires_grad_()

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from attention import flash_attn_func, reference
 from tests.attention.problems import dense, inputs, one_by_one, packed
-from tests.support import GPUS, Backend, assert_accurate, on, usually
+from tests.support import Backend, assert_accurate, on, usually
 
 CPU = Backend("cpu")
 
@@ -32,7 +32,7 @@ def table_and_slopes(table, slopes):
 
 
 @pytest.mark.parametrize("lengths", [None, [(150, 170), (0, 9), (70, 33)]], ids=["dense", "packed"])
-@usually("dense|cpu")
+@usually("(cpu|sm_90a)-dense")
 def test_a_relative_position_table_and_slopes(backend, lengths):
     captured = backend.randn(400, 4).T, backend.randn(4, dtype=torch.float32)
     ways = (packed(lengths), one_by_one(reference.attention, lengths)) if lengths else ()
@@ -51,7 +51,7 @@ def test_a_relative_position_table_and_slopes(backend, lengths):
     ],
     ids=["derived", "embedding", "several loads", "float64"],
 )
-@usually("derived|several")
+@usually("several")
 def test_ways_to_read_a_tensor(mod_of):
     check(inputs(CPU, 20, 30, batch=2), mod_of, [torch.randn(20, 30) + 3])
 
@@ -86,7 +86,7 @@ def test_on_the_cpu_it_is_repeatable_however_the_work_is_divided(threads, reques
     )
 
 
-@on(*GPUS[:1])
+@on("sm_90a")
 def test_a_gpu_refuses_to_make_it_deterministic(backend):
     leaves = backend.randn(4, 400).requires_grad_(), backend.randn(4, dtype=torch.float32)
     out = flash_attn_func(*inputs(backend, 9, 9), score_mod=table_and_slopes(*leaves), deterministic=True)

@@ -263,7 +263,7 @@ def test_each_operation_in_float64(backend, part):
     assert errors[in_double].max() < 1e-13 and errors.max() < 2e-6, errors
 
 
-@usually("cpu|sm_80")
+@usually("cpu")
 def test_times_in_float64_are_not_rounded(backend):
     times = 1.7e9 + backend.tensor(torch.rand(70) * 200, torch.float64)
     check_with_gradients(

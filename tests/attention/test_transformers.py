@@ -261,7 +261,7 @@ def test_real_bert_gives_the_same_outputs():
 
 @pytest.mark.parametrize("family", [*DECODERS, "llama4_text"])
 @pytest.mark.parametrize("compiled", [False, True])
-@usually("False|True-gemma2")
+@usually("False-(llama|mistral|gpt2)|True-gemma2")
 def test_a_flattened_batch_keeps_its_documents_apart_with_a_cache(family, compiled):
     ours, eager = pair(AutoModelForCausalLM, family, DECODERS.get(family, CHUNKED))
     sequences = [{"input_ids": torch.randint(99, (length,)).tolist()} for length in (16, 1, 7)]

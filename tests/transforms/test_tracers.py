@@ -68,7 +68,7 @@ def test_export_with_dynamic_shapes_and_no_gradient_in_sight(name, how):
 
 @every_name
 @pytest.mark.parametrize("backend_name", ["aot_eager", "eager", "inductor"])
-@usually("aot_eager-(mods|flex|.*layer|kvcache)|^(eager|inductor)-mods")
+@usually("aot_eager-(mods|flex|.*layer|kvcache)|^eager-mods")
 def test_one_compiled_graph_for_all_sizes(name, backend_name):
     compiled = torch.compile(FUNCTIONS[name].ours, fullgraph=True, dynamic=True, backend=backend_name)
     with (
