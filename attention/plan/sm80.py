@@ -31,8 +31,9 @@ class Sm80Planner(Planner):
 
     def reads_in_place(self, x: Tensor) -> bool:
         """Loads are whole aligned vectors, and TMA takes no stride of 0."""
-        steps = [x.data_ptr(), *(n * x.element_size() for n in (x.shape[-1], *x.stride()[:-1]))]
-        return x.stride(-1) == 1 and 0 not in x.stride() and all(step % VECTOR_BYTES == 0 for step in steps)
+        steps = [x.data_ptr(), *(n * x.element_size() for n in x.stride()[:-1])]
+        is_aligned = x.shape[-1] % self.vector == 0 and all(step % VECTOR_BYTES == 0 for step in steps)
+        return is_aligned and x.stride(-1) == 1 and 0 not in x.stride()
 
     def readable(self, x: Tensor) -> Tensor:
         x = F.pad(x, (0, -x.shape[-1] % self.vector)) if x.shape[-1] % self.vector else x

@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import dataclass, field, replace
 
+from fused_softmax.emulator.calls import inline_calls
 from fused_softmax.emulator.errors import EmulationError
 from fused_softmax.emulator.opcodes import Opcode, decode
 
@@ -79,7 +80,7 @@ class PtxKernel:
             self._declare(self.shared, declaration)
         dynamic = re.findall(r"^\.extern \.shared.*", module, re.MULTILINE)
         slots = [self._declare(Segment(), declaration) for declaration in dynamic]
-        self._parse_body(module[header.end() - 1 :])
+        self._parse_body(inline_calls(module[header.end() - 1 :], module))
         self.static_shared_bytes = self.shared.end - SHARED_START
         for declaration, slot in zip(dynamic, slots, strict=True):  # it follows every static variable
             self.registers[slot] = self.shared.place(declaration)[1]

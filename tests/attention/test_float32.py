@@ -32,7 +32,8 @@ def test_packed_sequences_with_options(backend):
 
 @on(*ONE_GPU)
 def test_a_paged_cache(backend):
-    decoder = Decoder(backend, ["paged", "halves"], [0, 127, 400], dtype=torch.float32)
+    """20 floats are aligned for a load, and yet need padding."""
+    decoder = Decoder(backend, ["paged", "halves"], [0, 127, 400], dims=(64, 20), dtype=torch.float32)
     decoder.check_step(1, 1, num_splits=1, judge=assert_as_promised)
     decoder.check_step(2, 5, num_splits=3, judge=assert_as_promised, causal=True)
 

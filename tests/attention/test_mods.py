@@ -245,7 +245,6 @@ def test_refusals(options, error, message):
         flash_attn_func(*inputs(CPU, 2, 2), **options)
 
 
-@on("cpu", *ONE_GPU)
 @pytest.mark.parametrize("part", range(4))
 @usually("0-cpu|cpu-0")
 def test_each_operation_in_float64(backend, part):

@@ -93,6 +93,7 @@ def layer(module, **options):
         mask = torch.zeros(mask.shape).masked_fill(mask, -torch.inf)
         return module(x, memory, memory, padding, need_weights=False, attn_mask=mask, **options)[0]
 
+    attend.module = module
     return attend
 
 

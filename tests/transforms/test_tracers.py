@@ -27,6 +27,7 @@ class Module(torch.nn.Module):
     def __init__(self, function):
         super().__init__()
         self.function = function
+        self.module = getattr(function, "module", None)  # a strict export wants its parameters registered
 
     def forward(self, *arguments):
         return self.function(*arguments)

@@ -26,6 +26,20 @@ _KERNEL = """
     {body}
     ret;
 }}
+.func (.param .b32 result) odd_doubled(.param .b32 number) {{
+    .reg .pred %p<1>;
+    .reg .b32 %r<2>;
+    ld.param.b32 %r0, [number];
+    st.param.b32 [result+0], %r0;
+    {{ and.b32 %r1, %r0, 1;
+}}
+    setp.eq.u32 %p0, %r1, 0;
+    @%p0 ret;
+    add.u32 %r0, %r0, %r0;
+    st.param.b32 [result], %r0;
+    ret;
+}}
+.func endless() {{ call.uni endless, (); }}
 """
 
 

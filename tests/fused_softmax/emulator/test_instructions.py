@@ -118,3 +118,17 @@ def test_a_copy_holds_an_mbarriers_phase_without_counting_as_an_arrival():
     assert results(code.format("mbarrier.arrive.shared.b64 _, [tile+512];"), x) == [31] * 32
     with pytest.raises(EmulationError, match="deadlock"):
         results(code.format(""), x)
+
+
+def test_a_function_has_its_own_registers_and_may_return_early():
+    call = """{{
+        .param .b32 given; .param .b32 got;
+        st.param.b32 [given+0], {};
+        call.uni (got), odd_doubled, (given);
+        ld.param.b32 {}, [got+0];
+    }}"""
+    code = "add.u32 %r0, %thread, 1;" + call.format("%thread", "%r1") + call.format("%r0", "%r2")
+    expected = [sum(n * (1 + n % 2) for n in (lane, lane + 1)) for lane in range(32)]
+    assert results(code + "add.u32 %r0, %r1, %r2") == expected
+    with pytest.raises(EmulationError, match=r"unsupported.*call"):
+        results("call.uni endless, ()")
