@@ -9,7 +9,7 @@ from attention.api import checks
 from attention.api.options import Options, dense_problem, op_for
 from attention.api.sdpa import NAMES
 from attention.api.transformers.band_mask import BandMask
-from attention.api.transformers.packing import cu_seqlens_of, unmasked_sequences
+from attention.api.transformers.packing import unmasked_sequences
 from attention.problem import UNBOUNDED, with_bias
 from fused_softmax.runtime.dispatch import call
 from fused_softmax.runtime.op import OpCall
@@ -47,11 +47,11 @@ def attend(
     options = Options(scaling, softcap=softcap or 0.0, dropout_p=dropout, band=band, names=NAMES)
     tensors = {"q": q, "k": k, "v": v, "sink": s_aux, "attn_mask": position_bias, **masks}
     if _is_causal(module, extras) and tensors.get("cu_seqlens_q") is None:
-        sequences = unmasked_sequences(attention_mask, extras.get("position_ids"))
-        if sequences is not None and (tensors["attn_mask"] is not None or torch.compiler.is_compiling()):
-            options = options._replace(mask_mod=lambda b, h, i, j: sequences[b, i] == sequences[b, j])
+        sequences, cu_seqlens = unmasked_sequences(attention_mask, extras.get("position_ids"))
+        if cu_seqlens is not None and tensors["attn_mask"] is None:
+            tensors |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), cu_seqlens)
         elif sequences is not None:
-            tensors |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), cu_seqlens_of(sequences))
+            options = options._replace(mask_mod=lambda b, h, i, j: sequences[b, i] == sequences[b, j])
     out = call(_validate, tensors, options)[0]
     return out if out.shape[0] == batch else out.view(*q.shape[:3], v.shape[3]), None
 
