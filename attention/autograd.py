@@ -45,10 +45,8 @@ def _attention_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_:
     grads, first = {"q": dq, "k": dk, "v": dv}, 0
     for name, x in captured.items():
         if name in ctx.needed:
-            grads[name], first = (
-                dcaptured[first : first + x.numel()].view(x.shape).to(x.dtype),
-                first + x.numel(),
-            )
+            grads[name] = dcaptured[first : first + x.numel()].view(x.shape).to(x.dtype)
+            first = first + x.numel()
     if "alibi_slopes" in ctx.needed:
         grads["alibi_slopes"] = refused(dout, saved["alibi_slopes"].shape, SLOPES_HAVE_NO_GRADIENT)
     if record:

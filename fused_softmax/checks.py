@@ -60,13 +60,9 @@ def as_python(value: Any) -> Any:
     """As in PyTorch, a number may be NumPy's, or a scalar tensor."""
     if isinstance(value, _NUMBERS):
         return value
-    return (
-        value.item()
-        if getattr(value, "ndim", None) == 0
-        else float(value)
-        if isinstance(value, Real)
-        else value
-    )
+    if getattr(value, "ndim", None) == 0:
+        return value.item()
+    return float(value) if isinstance(value, Real) else value
 
 
 def check_number(name: str, value: Any) -> Any:

@@ -104,10 +104,8 @@ def with_options(
         if mask.numel() == 0:  # kernels need an element to clamp to
             mask = mask.new_zeros((1, 1, 1, 1))
     left, right = options.band or check_window(options.window_size, options.causal)
-    if (
-        options.softmax_scale is None and torch.jit.is_tracing()
-    ):  # the trace keeps the scale: refuse other heads
-        q = q.unflatten(3, (int(q.shape[3]),))
+    if options.softmax_scale is None and torch.jit.is_tracing():
+        q = q.unflatten(3, (int(q.shape[3]),))  # the trace keeps the scale: refuse other heads
     scale = q.shape[3] ** -0.5 if options.softmax_scale is None else options.softmax_scale
     scale, softcap = check_real("softmax_scale", scale), check_real("softcap", options.softcap, least=0)
     dropout = Dropout()

@@ -37,11 +37,8 @@ class _Overrides:
     """In force from construction until `undo`."""
 
     def __init__(self) -> None:
-        self._library, self._said, self._was_compiled = (
-            torch.library.Library("aten", "IMPL"),
-            set[str](),
-            False,
-        )
+        self._library = torch.library.Library("aten", "IMPL")
+        self._said, self._was_compiled = set[str](), False
         self._fast_path, self._cache_tag = mha.get_fastpath_enabled(), torch.compiler.config.cache_key_tag
         for op in _OURS:
             for key in _KEYS:

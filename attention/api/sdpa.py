@@ -48,10 +48,8 @@ def heads_first(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> 
             raise ValueError(f"{name} must be (..., seq, dim), not {tuple(tensor.shape)}")
     q, k, v = query.shape, key.shape, value.shape
     if len(q) == 4 and len(k) == 4 and k[:2] == v[:-2] and q[0] == k[0] and (enable_gqa or q[1] == k[1]):
-        return {"q": query.transpose(1, 2), "k": key.transpose(1, 2), "v": value.transpose(1, 2)}, [
-            q[0],
-            q[1],
-        ]
+        views = {"q": query.transpose(1, 2), "k": key.transpose(1, 2), "v": value.transpose(1, 2)}
+        return views, [q[0], q[1]]
     return _broadcast_and_folded(tensors, enable_gqa)
 
 

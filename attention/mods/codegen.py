@@ -156,9 +156,7 @@ _BOUNDS: dict[str, Callable[..., float]] = {
 class _Value:
     expr: Expr
     bound: float  # integers that provably fit are computed in 32 bits
-    slopes: dict[int, Expr] = field(
-        default_factory=dict
-    )  # the derivatives, by the number of the input's step
+    slopes: dict[int, Expr] = field(default_factory=dict)  # derivatives, by the number of the input's step
 
 
 class Evaluation:

@@ -29,10 +29,8 @@ def on_shards(
     given = op.tensors_in(arguments)
     mesh = next(x.device_mesh for x in given.values() if isinstance(x, DTensor))
     tensors, sizes = {}, {}
-    for (
-        name,
-        x,
-    ) in given.items():  # as elsewhere in a parallel model, a plain tensor is the same on every rank
+    for name, x in given.items():
+        # As elsewhere in a parallel model, a plain tensor is the same on every rank.
         x = x if isinstance(x, DTensor) else DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim)
         if x.device_mesh != mesh:
             raise ValueError(f"{name} is on {x.device_mesh}: distribute all tensors over {mesh}")
