@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attention.plan import planner_for
+from attention.plan import backward, forward, planner_for
+from attention.plan import merge as merging
+from attention.plan.common import Planner
 from attention.problem import FIELDS, learned_tensors, problem_of, recorded_shape
 from fused_softmax.runtime.dispatch import Plan
 from fused_softmax.runtime.op import Op
@@ -19,14 +21,18 @@ _SCHEMA_TYPES: dict[Any, str] = {
 }
 _OPTIONS = "".join(f"{_SCHEMA_TYPES[kind]} {name}, " for name, kind in FIELDS.items()) + "bool deterministic"
 _PROBLEM = f"Tensor q, Tensor k, Tensor v, {_OPTIONS}"
-_FOR_INFERENCE = "a KV cache or a block_table has no backward: train with flash_attn_func, or packed k and v"
+_FOR_INFERENCE = (
+    "a KV cache or a block_table has no backward, nor has a descale or an 8-bit k: "
+    "train with flash_attn_func, or packed k and v"
+)
 
 RESULTS = ("out", "lse", "shift", "normaliser")  # the backward pass takes the LSE as the last two
 
 
-def _planner(method: str) -> Callable[..., Plan]:
+def _planner(make: Callable[[Planner], Plan]) -> Callable[..., Plan]:
     def plan(target: Target, tensors: Tensors, **scalars: Any) -> Plan:
-        return getattr(planner_for(target, tensors["q"].dtype)(target, tensors, scalars), method)()
+        dims = tensors["k"].shape[3], tensors["v"].shape[3]
+        return make(planner_for(target, tensors["q"].dtype, make.__name__, dims)(target, tensors, scalars))
 
     return plan
 
@@ -49,16 +55,16 @@ def _inference(name: str, parameters: str) -> Op:
     def results(**arguments: Any) -> tuple[Tensor, ...]:
         return _forward_results(**arguments)[:2]
 
-    return Op(name, f"{parameters}, int num_splits", _planner("inference"), results, 2, _FOR_INFERENCE)
+    return Op(name, f"{parameters}, int num_splits", _planner(forward.inference), results, 2, _FOR_INFERENCE)
 
 
-attention = Op("attention", _PROBLEM, _planner("forward"), _forward_results, len(RESULTS))
+attention = Op("attention", _PROBLEM, _planner(forward.forward), _forward_results, len(RESULTS))
 # Without `has_all_keys`, the LSE is that of more keys than these, as in ring attention.
 attention_backward = Op(
     "attention_backward",
     f"{_PROBLEM}, Tensor out, Tensor lse, Tensor shift, Tensor normaliser, Tensor dout, Tensor? dlse, "
     "str record, str learned, bool has_all_keys",
-    _planner("backward"),
+    _planner(backward.backward),
     _backward_results,
     6,
     "attention has no second derivative: use PyTorch's math back end where one is needed",
@@ -73,9 +79,7 @@ inference_with_append = _inference(
 merge = Op(
     "merge",
     "Tensor outs, Tensor lses",
-    lambda target, tensors: planner_for(target, torch.float32).merge(
-        target, **tensors, dtype=tensors["outs"].dtype
-    ),
+    lambda target, tensors: merging.merge(planner_for(target, torch.float32), target, **tensors),
     lambda outs, lses: (outs.new_empty(outs.shape[1:]), lses.new_empty(lses.shape[1:])),
     2,
 )

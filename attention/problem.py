@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM, MAX_VALUE_DIM = 576, 512  # those of latent attention
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 MAX_LENGTH = 10**9
 UNBOUNDED = 2**30  # a window size that no sequence exceeds, and that keeps positions within int32
 EMPTY, PARTIAL, FULL = range(3)  # the kinds of block. Only in a partial one is mask_mod asked
@@ -24,6 +25,9 @@ class Lengths(NamedTuple):
     cache_leftpad: Tensor | None = None
     cache_batch_idx: Tensor | None = None
     block_table: Tensor | None = None
+    seqused_q: Tensor | None = None
+    seqused_k: Tensor | None = None
+    cu_seqlens_k_new: Tensor | None = None  # of an append
 
 
 class Mask(NamedTuple):
@@ -58,6 +62,14 @@ class Dropout(NamedTuple):
     seed: Tensor | None = None  # int32 (2,)
 
 
+class Descales(NamedTuple):
+    """What q, k and v are multiplied by when they are read: float32 (batch or 1, kv_heads or 1)."""
+
+    q_descale: Tensor | None = None
+    k_descale: Tensor | None = None
+    v_descale: Tensor | None = None
+
+
 class Shard(NamedTuple):
     """Where a DTensor's shard starts. Mods and dropout count sequences and heads in the whole."""
 
@@ -65,7 +77,9 @@ class Shard(NamedTuple):
     first_head: int = 0
 
 
-GROUPS: dict[str, Any] = dict(mask=Mask, score=Score, dropout=Dropout, lengths=Lengths, shard=Shard)
+GROUPS: dict[str, Any] = dict(
+    mask=Mask, score=Score, dropout=Dropout, lengths=Lengths, descales=Descales, shard=Shard
+)
 FIELDS = {name: kind for group in GROUPS.values() for name, kind in group.__annotations__.items()}
 TENSORS = ["q", "k", "v", *(name for name, kind in FIELDS.items() if kind == Tensor | None)]
 
@@ -81,6 +95,7 @@ class Problem(NamedTuple):
     score: Score = Score()
     dropout: Dropout = Dropout()
     deterministic: bool = False
+    descales: Descales = Descales()
     shard: Shard = Shard()
 
 
@@ -125,7 +140,17 @@ def scales_first(problem: Problem) -> bool:
     is_biased = any(
         x is not None and x.is_floating_point() for x in (score.alibi_slopes, mask.attn_mask, mask.key_mask)
     )
-    return is_biased or score.softcap > 0 or score.score_mod != "" or not score.scale > 1e-30
+    is_descaled = problem.descales.q_descale is not None or problem.descales.k_descale is not None
+    return is_biased or is_descaled or score.softcap > 0 or score.score_mod != "" or not score.scale > 1e-30
+
+
+def is_for_inference(problem: Problem) -> bool:
+    """Whether the keys are in a cache, for which there is no backward kernel."""
+    lengths = problem.lengths
+    is_cached = lengths.block_table is not None or (lengths.cu_seqlens_q is None) != (
+        lengths.cu_seqlens_k is None
+    )
+    return is_cached or problem.k.dtype in FLOAT8 or any(x is not None for x in problem.descales)
 
 
 def shift_scale(problem: Problem) -> float:

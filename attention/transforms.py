@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from attention import ops
-from attention.problem import Problem, batch_size, problem_of
+from attention.problem import Descales, Problem, batch_size, problem_of
 from fused_softmax.runtime.batching import Batch, register_vmap
 from fused_softmax.runtime.op import Op
 from fused_softmax.runtime.sharding import on_shards
@@ -20,10 +20,11 @@ _AXES = {
     **dict.fromkeys(("q", "k", "v", "new_k", "new_v", "out", "dout"), _TOKENS),
     **dict.fromkeys(("lse", "shift", "normaliser", "dlse"), _ROWS),
     **dict.fromkeys(("attn_mask", "key_mask", "blocks"), "bh.."),
-    **dict.fromkeys(("cache_seqlens", "cache_leftpad", "cache_batch_idx"), "b"),
+    **dict.fromkeys(("cache_seqlens", "cache_leftpad", "cache_batch_idx", "seqused_q", "seqused_k"), "b"),
+    **dict.fromkeys(Descales._fields, "bh"),
     **{"alibi_slopes": "bh", "sink": "h", "block_table": "b.", "outs": f".{_TOKENS}", "lses": f".{_ROWS}"},
 }
-_BROADCASTING = ("attn_mask", "key_mask", "blocks", "alibi_slopes")
+_BROADCASTING = ("attn_mask", "key_mask", "blocks", "alibi_slopes", *Descales._fields)
 
 
 def _axes(op: Op, arguments: dict[str, Any]) -> dict[str, str]:
@@ -33,7 +34,8 @@ def _axes(op: Op, arguments: dict[str, Any]) -> dict[str, str]:
     q, table, slots = arguments["q"], arguments["block_table"], arguments["cache_batch_idx"]
     pooled = [] if table is None and slots is None else ["k", "v"] + ["block_table"] * (slots is not None)
     has_spare_slots = slots is None and (arguments["k"] if table is None else table).shape[0] != q.shape[0]
-    if arguments["cu_seqlens_q"] is not None or has_spare_slots or (pooled and op.mutated):
+    is_packed = arguments["cu_seqlens_q"] is not None or arguments["cu_seqlens_k_new"] is not None
+    if is_packed or has_spare_slots or (pooled and op.mutated):
         pooled = list(_AXES)
     return {name: axes.replace("b", ".") if name in pooled else axes for name, axes in _AXES.items()}
 
@@ -76,7 +78,7 @@ def _scores(problem: Problem) -> int:
     """As PyTorch counts them: masked ones too, and without values the longest packed sequences."""
     lengths, heads = problem.lengths, problem.q.shape[2]
     edges: list[Any] = [lengths.cu_seqlens_q, lengths.cu_seqlens_k]
-    if edges[0] is not None and has_values(edges[0]):
+    if edges[0] is not None and edges[1] is not None and has_values(edges[0]):
         return heads * int((edges[0].diff().long() * edges[1].diff()).sum())
     return heads * batch_size(problem.q, lengths) * lengths.max_seqlen_q * lengths.max_seqlen_k
 

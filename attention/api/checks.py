@@ -1,12 +1,12 @@
 """Checks of attention's arguments that need no look at their values."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attention.problem import MAX_HEAD_DIM, MAX_LENGTH, UNBOUNDED
+from attention.problem import FLOAT8, MAX_HEAD_DIM, MAX_LENGTH, MAX_VALUE_DIM, UNBOUNDED
 from fused_softmax.checks import (
     as_python,
     check_device,
@@ -27,23 +27,37 @@ def check_companion(name: str, tensor: Tensor, q: Tensor, dtypes: Collection[tor
     check_device(name, tensor, q.device)
 
 
-def check_heads(name: str, tensor: Tensor, q: Tensor, axes: tuple[str, ...] = DENSE) -> None:
-    check_companion(name, tensor, q, DTYPES)
+def check_heads(
+    name: str,
+    tensor: Tensor,
+    q: Tensor,
+    axes: tuple[str, ...] = DENSE,
+    takes_float8: bool = False,
+    widest: int = MAX_HEAD_DIM,
+) -> None:
+    check_companion(name, tensor, q, DTYPES + FLOAT8 * takes_float8)
     if tensor.dim() != len(axes):
         raise ValueError(f"{name} must be ({', '.join(axes)}), not {tuple(tensor.shape)}")
-    if tensor.dtype != q.dtype:
+    if tensor.dtype != q.dtype and tensor.dtype not in FLOAT8:
         raise TypeError(f"{name} is {tensor.dtype} but q is {q.dtype}: convert them to one dtype")
-    if not 1 <= tensor.shape[-1] <= MAX_HEAD_DIM:
-        raise ValueError(f"{name}'s head dimension must be from 1 to {MAX_HEAD_DIM}, not {tensor.shape[-1]}")
+    if not 1 <= tensor.shape[-1] <= widest:
+        raise ValueError(f"{name}'s head dimension must be from 1 to {widest}, not {tensor.shape[-1]}")
     if tensor.shape[-3] > MAX_LENGTH:
         raise ValueError(f"{name} has more than {MAX_LENGTH} tokens in a row: split it")
 
 
 def check_keys(
-    names: tuple[str, str], k: Tensor, v: Tensor, q: Tensor, axes: tuple[str, ...] = DENSE
+    names: tuple[str, str],
+    k: Tensor,
+    v: Tensor,
+    q: Tensor,
+    axes: tuple[str, ...] = DENSE,
+    takes_float8: bool = False,
 ) -> None:
-    check_heads(names[0], k, q, axes)
-    check_heads(names[1], v, q, axes)
+    check_heads(names[0], k, q, axes, takes_float8)
+    check_heads(names[1], v, q, axes, takes_float8, MAX_VALUE_DIM)
+    if v.dtype != k.dtype:
+        raise TypeError(f"{names[1]} is {v.dtype} but {names[0]} is {k.dtype}: convert them to one dtype")
     if k.shape[-1] != q.shape[-1]:
         raise ValueError(f"{names[0]} must have q's head dimension {q.shape[-1]}, not {k.shape[-1]}")
     if v.shape[:-1] != k.shape[:-1]:
@@ -66,6 +80,22 @@ def check_indices(name: str, tensor: Tensor, q: Tensor, axes: tuple[str, ...] = 
     check_companion(name, tensor, q, (torch.int32,))
     if tensor.dim() != len(axes):
         raise ValueError(f"{name} must be ({', '.join(axes)}), not {tuple(tensor.shape)}")
+
+
+def check_boundaries(name: str, cu_seqlens: Tensor, q: Tensor) -> int:
+    """Returns the batch size."""
+    check_indices(name, cu_seqlens, q, ("batch + 1",))
+    if cu_seqlens.shape[0] == 0:
+        raise ValueError(f"{name} is empty: it needs an entry more than there are sequences, the first 0")
+    return cu_seqlens.shape[0] - 1
+
+
+def check_by_sequence(tensors: Mapping[str, Tensor | None], q: Tensor, batch: int) -> None:
+    """Index tensors with an entry for each sequence."""
+    for name, tensor in tensors.items():
+        if tensor is not None:
+            check_indices(name, tensor, q)
+            check_batch(name, tensor.shape[0], batch)
 
 
 def check_block_table(block_table: Tensor, k: Tensor, q: Tensor) -> None:

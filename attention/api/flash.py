@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from attention import ops
-from attention.api import checks
-from attention.api.checks import PACKED
+from attention.api import checks, serving
 from attention.api.options import (
     Options,
     Window,
@@ -19,7 +18,7 @@ from attention.api.options import (
     with_options,
 )
 from attention.mods.tracing import Mod
-from attention.problem import Lengths, Problem, arguments_of, key_capacity
+from attention.problem import Descales, Lengths, Problem, arguments_of, is_for_inference, key_capacity
 from fused_softmax.runtime.dispatch import call
 from fused_softmax.runtime.op import OpCall
 
@@ -62,13 +61,13 @@ def flash_attn_varlen_func(
     k: Tensor,
     v: Tensor,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Window = (-1, -1),
+    window_size: Window | None = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -80,53 +79,98 @@ def flash_attn_varlen_func(
     score_mod: Mod | None = None,
     mask_mod: Mod | None = None,
     return_lse: bool = False,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    out: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    scheduler_metadata: None = None,
+    fa_version: int | None = None,
 ) -> Any:
     """`flash_attn_func` on (total, heads, dim) tensors. Sequence `i` starts at token `cu_seqlens[i]`.
 
-    With `block_table`, k and v are (pages, page_size, heads, dim), and there is no gradient.
+    With `block_table`, k and v are (pages, page_size, heads, dim), and there is no gradient. The last
+    three arguments are vLLM's: see docs/serving.md.
     """
-    q, k, v = autocast(q), autocast(k), autocast(v)
-    checks.check_heads("q", q, q, PACKED)
-    checks.check_keys(
-        ("k", "v"), k, v, q, PACKED if block_table is None else ("pages", "page_size", *PACKED[1:])
-    )
-    checks.check_indices("cu_seqlens_q", cu_seqlens_q, q, ("batch + 1",))
-    checks.check_indices("cu_seqlens_k", cu_seqlens_k, q, ("batch + 1",))
-    if cu_seqlens_q.shape[0] == 0:
-        raise ValueError(
-            "cu_seqlens_q is empty: it needs an entry more than there are sequences, the first 0"
-        )
-    checks.check_batch("cu_seqlens_k", cu_seqlens_k.shape[0] - 1, cu_seqlens_q.shape[0] - 1)
-    if block_table is not None:
-        checks.check_block_table(block_table, k, q)
-        checks.check_batch("block_table", block_table.shape[0], cu_seqlens_q.shape[0] - 1)
-        if checks.check_real("dropout_p", dropout_p, 0, 1) > 0:
-            raise ValueError("dropout_p must be 0 with block_table, which is for inference")
-    else:
-        k, v = k[None], v[None]
-    longest = [
-        _longest("max_seqlen_q", max_seqlen_q, q.shape[0], attn_mask, -2, return_attn_probs),
-        _longest(
-            "max_seqlen_k", max_seqlen_k, key_capacity(k, block_table), attn_mask, -1, return_attn_probs
-        ),
-    ]
-    lengths = Lengths(longest[0], longest[1], cu_seqlens_q, cu_seqlens_k, block_table=block_table)
+    serving.check_hints(scheduler_metadata, fa_version)
+    q = serving.with_slot("q", serving.widened(q, out))
+    if block_table is None and cu_seqlens_k is not None:
+        k, v = serving.with_slot("k", k), serving.with_slot("v", v)
+    tensors = {
+        **dict(q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, block_table=block_table),
+        **dict(seqused_q=seqused_q, seqused_k=seqused_k, attn_mask=attn_mask, alibi_slopes=alibi_slopes),
+        **dict(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale),
+        "sink": serving.one_of(learnable_sink=learnable_sink, s_aux=s_aux),
+    }
+    window_size = serving.as_window(window_size)
     options = Options(
         softmax_scale, causal, window_size, softcap, dropout_p, deterministic, score_mod, mask_mod
     )
-    problem = with_options(q[None], k, v, lengths, options, attn_mask, learnable_sink, alibi_slopes)
-    out, lse, *rest = _with_probabilities(problem) if return_attn_probs else attend(problem)[:2]
-    out, lse = out.squeeze(0), lse.squeeze(0)
-    return (out, lse, *rest) if return_attn_probs or return_lse else out
+    if return_attn_probs:
+        problem = _packed_problem(options, max_seqlen_q, max_seqlen_k, True, **tensors)
+        if out is not None or num_splits not in (0, 1):
+            raise ValueError("return_attn_probs goes with neither out nor num_splits: use return_softmax_lse")
+        result, lse, probabilities = _with_probabilities(problem)
+        return result.squeeze(0), lse.squeeze(0), probabilities
+    results = serving.attend_into(
+        out, _packed, tensors, True, options, max_seqlen_q, max_seqlen_k, num_splits
+    )
+    return results if return_lse or return_softmax_lse else results[0]
+
+
+def _packed(
+    options: Options, max_q: Any, max_k: Any, num_splits: int, out: Tensor | None, **tensors: Any
+) -> OpCall:
+    problem = _packed_problem(options, max_q, max_k, False, **tensors)
+    serving.check_out(out, problem)
+    num_splits = checks.check_count("num_splits", num_splits, serving.MOST_SPLITS)
+    # A plain packed batch is decoded only if it asks for splits, so that its bits are those of training.
+    is_plain = problem.lengths.seqused_k is None and not is_for_inference(problem)
+    return op_for(problem, None if is_plain and num_splits <= 1 else num_splits)
+
+
+def _packed_problem(options: Options, max_q: Any, max_k: Any, records: bool, **tensors: Any) -> Problem:
+    """`records` says that the two bounds are the sizes of the probabilities."""
+    q, k, v = (autocast(tensors.pop(name)) for name in "qkv")
+    descales = Descales(*(tensors.pop(name) for name in Descales._fields))
+    used = {name: tensors.pop(name) for name in ("seqused_q", "seqused_k")}
+    cu_seqlens_q, cu_seqlens_k, table = (
+        tensors.pop(name) for name in ("cu_seqlens_q", "cu_seqlens_k", "block_table")
+    )
+    checks.check_heads("q", q, q)
+    batch = checks.check_boundaries("cu_seqlens_q", cu_seqlens_q, q)
+    if cu_seqlens_k is not None:
+        checks.check_batch("cu_seqlens_k", checks.check_boundaries("cu_seqlens_k", cu_seqlens_k, q), batch)
+    elif used["seqused_k"] is None:
+        raise ValueError("pass cu_seqlens_k or seqused_k, to say how many keys each sequence has")
+    axes = checks.DENSE if table is None else ("pages", "page_size", "heads", "dim")
+    checks.check_keys(("k", "v"), k, v, q, axes, takes_float8=True)
+    checks.check_by_sequence(used, q, batch)
+    if table is not None:
+        checks.check_block_table(table, k, q)
+        checks.check_batch("block_table", table.shape[0], batch)
+    elif cu_seqlens_k is None:
+        checks.check_batch("k", k.shape[0], batch)
+    max_q = _longest("max_seqlen_q", max_q, q.shape[1], tensors["attn_mask"], -2, records)
+    max_k = _longest("max_seqlen_k", max_k, key_capacity(k, table), tensors["attn_mask"], -1, records)
+    lengths = Lengths(max_q, max_k, cu_seqlens_q, cu_seqlens_k, block_table=table, **used)
+    problem = serving.with_descales(with_options(q, k, v, lengths, options, **tensors), descales)
+    if problem.dropout.seed is not None and is_for_inference(problem):
+        raise ValueError("dropout_p must be 0 with block_table, a cache or a descale, as in inference")
+    return problem
 
 
 def _longest(name: str, given: Any, total: int, mask: Tensor | None, axis: int, is_a_size: bool) -> Any:
-    """Kernels take max_seqlen as a hint. So a compiled program takes a bound in place of a tensor's value."""
-    if not (isinstance(given, Tensor) and torch.compiler.is_compiling()):
+    """Kernels take max_seqlen as a hint. So a bound serves if it is missing, or a compiled tensor."""
+    if given is not None and not (isinstance(given, Tensor) and torch.compiler.is_compiling()):
         return checks.check_count(name, given)
     if isinstance(mask, Tensor) and mask.dim() >= -axis and mask.shape[axis] != 1:
         return mask.shape[axis]
-    return given.item() if is_a_size else total
+    return given.item() if is_a_size and given is not None else total
 
 
 def _dense(options: Options, **tensors: Any) -> OpCall:

@@ -1,4 +1,4 @@
-"""flash-attn 2's function for serving. docs/serving.md has the meaning of each argument."""
+"""flash-attn's function for serving. docs/serving.md has the meaning of each argument."""
 
 from typing import Any
 
@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from attention import ops
-from attention.api import checks
-from attention.api.options import Options, Window, autocast, with_options
-from attention.problem import Lengths, arguments_of, key_capacity
+from attention.api import checks, serving
+from attention.api.options import Options, Window, autocast, taking_mods, with_options
+from attention.mods.tracing import Mod
+from attention.problem import FLOAT8, Descales, Lengths, arguments_of, key_capacity
 from fused_softmax.checks import check_tensor
-from fused_softmax.runtime.dispatch import call
 from fused_softmax.runtime.op import OpCall
 
-_MOST_SPLITS = 256
 _BY_SEQUENCE = ("cache_seqlens", "cache_batch_idx", "cache_leftpad")
 
 
@@ -31,7 +30,7 @@ def flash_attn_with_kvcache(
     block_table: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Window = (-1, -1),
+    window_size: Window | None = (-1, -1),
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,
@@ -41,81 +40,175 @@ def flash_attn_with_kvcache(
     learnable_sink: Tensor | None = None,
     attn_mask: Tensor | None = None,
     return_lse: bool = False,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    page_table: Tensor | None = None,
+    out: Tensor | None = None,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    score_mod: Mod | None = None,
+    mask_mod: Mod | None = None,
+    sinks: Tensor | None = None,
+    scheduler_metadata: None = None,
+    ver: int | None = None,
 ) -> Any:
-    """Writes k and v into the cache after its `cache_seqlens` tokens, and attends to the result."""
+    """Writes k and v into the cache after its `cache_seqlens` tokens, and attends to the result.
+
+    The last three arguments are SGLang's: see docs/serving.md.
+    """
+    serving.check_hints(scheduler_metadata, ver)
+    q, is_packed = serving.widened(q, out), cu_seqlens_q is not None
+    if qv is not None:
+        if rotary_cos is not None or any(x is not None for x in (q_descale, k_descale, v_descale)):
+            raise ValueError("qv goes with neither rotary_cos nor a descale: join it to q, and the caches")
+        q, k_cache, k = _latent(q, qv, k_cache, v_cache, k, v)
+    if is_packed:
+        q = serving.with_slot("q", q)
+    if k is None or v is None:
+        cu_seqlens_k_new = None  # SGLang passes it even when it appends nothing
+    elif cu_seqlens_k_new is not None:
+        k, v = serving.with_slot("k", k), serving.with_slot("v", v)
     length = None
     if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
         check_tensor("q", q)
         length = checks.check_count("cache_seqlens", cache_seqlens)
-        cache_seqlens = q.new_full(q.shape[:1], length, dtype=torch.int32)
+        cache_seqlens = q.new_full((_batch(q, cu_seqlens_q),), length, dtype=torch.int32)
     tensors = {
         "q": q,
         "k": k_cache,
         "v": v_cache,
+        "cu_seqlens_q": cu_seqlens_q,
+        "cu_seqlens_k_new": cu_seqlens_k_new,
         "cache_seqlens": cache_seqlens,
         "cache_batch_idx": cache_batch_idx,
         "cache_leftpad": cache_leftpad,
-        "block_table": block_table,
+        "block_table": block_table
+        if page_table is None
+        else serving.one_of(block_table=block_table, page_table=page_table),
         "attn_mask": attn_mask,
-        "sink": learnable_sink,
+        "sink": learnable_sink
+        if sinks is None
+        else serving.one_of(learnable_sink=learnable_sink, sinks=sinks),
         "alibi_slopes": alibi_slopes,
+        "q_descale": q_descale,
+        "k_descale": k_descale,
+        "v_descale": v_descale,
         "new_k": k,
         "new_v": v,
         "cos": rotary_cos,
         "sin": rotary_sin,
     }
-    options = Options(softmax_scale, causal, window_size, softcap)
-    results = call(_validate, tensors, options, length, rotary_interleaved, num_splits)
+    options = Options(
+        softmax_scale, causal, serving.as_window(window_size), softcap, 0.0, False, score_mod, mask_mod
+    )
+    scalars = options, length, max_seqlen_q, rotary_interleaved, num_splits
+    results = serving.attend_into(out, _validate, tensors, is_packed, *scalars)
     return results if return_softmax_lse or return_lse else results[0]
 
 
-def _validate(
-    options: Options, length: int | None, interleaved: bool, num_splits: int, **given: Any
-) -> OpCall:
-    q, k, v, new_k, new_v, cos, sin = (
-        given.pop(name) for name in ("q", "k", "v", "new_k", "new_v", "cos", "sin")
+def _latent(
+    q: Tensor, qv: Tensor, k_cache: Tensor, v_cache: Tensor, k: Any, v: Any
+) -> tuple[Tensor, Tensor, Any]:
+    """Returns q, the cache and k for q . k + qv . v as one product, whose keys start with the values."""
+    for name, x in dict(q=q, qv=qv, k_cache=k_cache, v_cache=v_cache).items():
+        check_tensor(name, x)
+    if (qv.dtype, qv.device, qv.shape) != (q.dtype, q.device, (*q.shape[:-1], *v_cache.shape[-1:])):
+        raise ValueError(
+            f"qv must be like q, with v_cache's head dimension, but is {qv.dtype} {tuple(qv.shape)}"
+        )
+    is_alike = (k_cache.dtype, k_cache.shape[:-1], k_cache.stride()) == (
+        v_cache.dtype,
+        v_cache.shape[:-1],
+        v_cache.stride(),
     )
-    indices = {name: given.pop(name) for name in (*_BY_SEQUENCE, "block_table")}
-    checks.check_heads("k_cache", k, k)
-    q = autocast(q, k.dtype)
+    if not (is_alike and _follows(k_cache, v_cache)):
+        raise ValueError(
+            "with qv, v_cache and k_cache must be pool[..., :dim] and pool[..., dim:] of one tensor"
+        )
+    pool = v_cache.as_strided((*v_cache.shape[:-1], v_cache.shape[-1] + k_cache.shape[-1]), v_cache.stride())
+    return torch.cat([qv, q], -1), pool, k if k is None or v is None else torch.cat([v, k], -1)
+
+
+def _follows(k: Tensor, v: Tensor) -> bool:
+    is_one_pool = k.untyped_storage().data_ptr() == v.untyped_storage().data_ptr()
+    return is_one_pool and k.storage_offset() == v.storage_offset() + v.shape[-1] * v.stride(-1)
+
+
+def _batch(q: Tensor, cu_seqlens_q: Tensor | None) -> int:
+    if cu_seqlens_q is not None:
+        return checks.check_boundaries("cu_seqlens_q", cu_seqlens_q, q)
+    return q.shape[0] if q.dim() else 0
+
+
+def _validate(
+    options: Options, length: int | None, max_seqlen_q: Any, interleaved: bool, num_splits: int, **given: Any
+) -> OpCall:
+    q, k, v, new_k, new_v, cos, sin, out = (
+        given.pop(name) for name in ("q", "k", "v", "new_k", "new_v", "cos", "sin", "out")
+    )
+    indices = {
+        name: given.pop(name) for name in (*_BY_SEQUENCE, "block_table", "cu_seqlens_q", "cu_seqlens_k_new")
+    }
+    descales = Descales(*(given.pop(name) for name in Descales._fields))
+    checks.check_heads("k_cache", k, k, takes_float8=True)
+    q = autocast(q, None if k.dtype in FLOAT8 else k.dtype)
     checks.check_heads("q", q, q)
-    checks.check_keys(("k_cache", "v_cache"), k, v, q)
+    checks.check_keys(("k_cache", "v_cache"), k, v, q, takes_float8=True)
+    batch, appended = _batch(q, indices["cu_seqlens_q"]), 0
     if new_k is not None or new_v is not None:
         if new_k is None or new_v is None or indices["cache_seqlens"] is None:
             raise ValueError("to append, pass all of k, v and cache_seqlens")
         new_k, new_v = autocast(new_k, q.dtype), autocast(new_v, q.dtype)
         _check_new_tokens(new_k, new_v, q, v)
-    lengths = _lengths(q, k, indices, length, 0 if new_k is None else new_k.shape[1])
-    arguments = arguments_of(with_options(q, k, v, lengths, options, **given))
-    arguments["num_splits"] = checks.check_count("num_splits", num_splits, _MOST_SPLITS)
+        if (boundaries := indices["cu_seqlens_k_new"]) is None:
+            checks.check_batch("k", new_k.shape[0], batch)
+            appended = new_k.shape[1]
+        else:
+            checks.check_batch(
+                "cu_seqlens_k_new", checks.check_boundaries("cu_seqlens_k_new", boundaries, q), batch
+            )
+    capacity = _checked_capacity(q, k, batch, indices, length, appended)
+    is_bounded = max_seqlen_q is not None and indices["cu_seqlens_q"] is not None
+    lengths = Lengths(
+        checks.check_count("max_seqlen_q", max_seqlen_q) if is_bounded else q.shape[1], capacity, **indices
+    )
+    problem = serving.with_descales(with_options(q, k, v, lengths, options, **given), descales)
+    serving.check_out(out, problem)
+    arguments = arguments_of(problem)
+    arguments["num_splits"] = checks.check_count("num_splits", num_splits, serving.MOST_SPLITS)
     _check_rotary(cos, sin, q, new_k)
     if new_k is None:
-        return ops.inference, arguments
+        return taking_mods(ops.inference, problem), arguments
     arguments.update(new_k=new_k, new_v=new_v, cos=cos, sin=sin, interleaved=bool(interleaved))
-    return ops.inference_with_append, arguments
+    return taking_mods(ops.inference_with_append, problem), arguments
 
 
-def _lengths(q: Tensor, k: Tensor, indices: dict[str, Any], length: int | None, appended: int) -> Lengths:
+def _checked_capacity(
+    q: Tensor, k: Tensor, batch: int, indices: dict[str, Any], length: int | None, appended: int
+) -> int:
     """`length` is cache_seqlens, if that was an integer."""
     table = indices["block_table"]
     if table is not None:
         checks.check_block_table(table, k, q)
     name, slots = ("k_cache", k.shape[0]) if table is None else ("block_table", table.shape[0])
-    if slots < (q.shape[0] if indices["cache_batch_idx"] is None else min(q.shape[0], 1)):
-        raise ValueError(f"{name} holds {slots} sequences, but q has {q.shape[0]}: enlarge it")
+    if slots < (batch if indices["cache_batch_idx"] is None else min(batch, 1)):
+        raise ValueError(f"{name} holds {slots} sequences, but q has {batch}: enlarge it")
     capacity = key_capacity(k, table)
     if length is not None and length + appended > capacity:
         raise ValueError(f"cache_seqlens is {length} and {appended} are appended: the cache holds {capacity}")
-    for name in _BY_SEQUENCE:
-        if indices[name] is not None:
-            checks.check_indices(name, indices[name], q)
-            checks.check_batch(name, indices[name].shape[0], q.shape[0])
-    return Lengths(q.shape[1], capacity, **indices)
+    checks.check_by_sequence({name: indices[name] for name in _BY_SEQUENCE}, q, batch)
+    return capacity
 
 
 def _check_new_tokens(k: Tensor, v: Tensor, q: Tensor, v_cache: Tensor) -> None:
-    checks.check_keys(("k", "v"), k, v, q)
-    checks.check_batch("k", k.shape[0], q.shape[0])
+    checks.check_keys(("k", "v"), k, v, q, takes_float8=True)
+    if k.dtype not in (q.dtype, v_cache.dtype):
+        raise TypeError(
+            f"k is {k.dtype}: convert k and v to q's {q.dtype}, or to the cache's {v_cache.dtype}"
+        )
     if v.shape[2:] != v_cache.shape[2:]:
         raise ValueError(
             f"v must have the cache's (heads, dim) {tuple(v_cache.shape[2:])}, not {tuple(v.shape[2:])}"
@@ -127,6 +220,8 @@ def _check_rotary(cos: Tensor | None, sin: Tensor | None, q: Tensor, k: Tensor |
         return
     if cos is None or sin is None or k is None:
         raise ValueError("to rotate, pass all of rotary_cos, rotary_sin, and the new k and v")
+    if k.dtype in FLOAT8:
+        raise TypeError(f"k is {k.dtype}, and rotating would round it again: pass k and v as {q.dtype}")
     checks.check_companion("rotary_cos", cos, q, checks.DTYPES)
     checks.check_companion("rotary_sin", sin, q, checks.DTYPES)
     if cos.dim() != 2 or cos.numel() == 0 or 2 * cos.shape[1] > q.shape[3]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attention import autograd, ops, transforms  # noqa: F401 (they register the ops' rules)
 from attention.api.checks import DTYPES
-from attention.problem import MAX_HEAD_DIM
+from attention.problem import MAX_VALUE_DIM
 from fused_softmax.checks import check_device, check_dtype, check_tensor
 
 
@@ -21,10 +21,10 @@ def merge_attention_states(
     outs, lses = _stacked("outs", outs), _stacked("lses", lses)
     check_dtype("outs", outs.dtype, DTYPES)
     check_dtype("lses", lses.dtype, (torch.float32,))
-    if outs.dim() not in (4, 5) or outs.shape[0] == 0 or not 1 <= outs.shape[-1] <= MAX_HEAD_DIM:
+    if outs.dim() not in (4, 5) or outs.shape[0] == 0 or not 1 <= outs.shape[-1] <= MAX_VALUE_DIM:
         raise ValueError(
             "outs must hold one or more (batch, seq, heads, dim) or (total, heads, dim), "
-            f"with dim up to {MAX_HEAD_DIM}; stacked it is {tuple(outs.shape)}"
+            f"with dim up to {MAX_VALUE_DIM}; stacked it is {tuple(outs.shape)}"
         )
     wanted = (*outs.shape[:-3], outs.shape[-2], outs.shape[-3])
     if lses.shape != wanted:

@@ -11,7 +11,16 @@ from attention import autograd, ops, transforms  # noqa: F401 (they register the
 from attention.api import checks
 from attention.api.checks import DTYPES, check_broadcast, check_companion, check_real, check_window
 from attention.mods.tracing import Mod, trace
-from attention.problem import Dropout, Lengths, Mask, Problem, Score, arguments_of, batch_size
+from attention.problem import (
+    Dropout,
+    Lengths,
+    Mask,
+    Problem,
+    Score,
+    arguments_of,
+    batch_size,
+    is_for_inference,
+)
 from fused_softmax.runtime.op import Op, OpCall
 
 Window = Sequence[int | None]
@@ -36,7 +45,7 @@ class Options(NamedTuple):
 def op_for(problem: Problem, num_splits: int | None = 0) -> OpCall:
     """Without gradients, a few queries are decoded in `num_splits`: 0 for any number, None for never."""
     arguments = arguments_of(problem)
-    if problem.lengths.block_table is not None:
+    if is_for_inference(problem):
         return taking_mods(ops.inference, problem), {**arguments, "num_splits": num_splits or 0}
     if num_splits is None:
         return taking_mods(ops.attention, problem), arguments

@@ -1,6 +1,7 @@
 """What an attention kernel is compiled for. Lengths, strides, windows and scales are run-time values."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from fused_softmax.runtime.spec import Spec
 from fused_softmax.runtime.targets import VECTOR_BYTES
@@ -12,7 +13,23 @@ WGMMA_ROWS = 64
 SWIZZLE_ROWS = 8  # in shared memory, a TMA box starts on a multiple of them
 TileShape = tuple[int, int, int]  # for wgmma: the rows, the width, and the elements in a swizzled line
 _BARRIER_BYTES = 256  # for a Hopper kernel's mbarriers and its scheduler
-_RAGGED = ("cu_seqlens_k", "cache_seqlens", "cache_leftpad", "cache_batch_idx", "block_table")
+_RAGGED = ("cu_seqlens_k", "seqused_k", "cache_seqlens", "cache_leftpad", "cache_batch_idx", "block_table")
+WIDEST_STRIP = 256  # of a head's columns, that one warp can accumulate
+
+
+class Scheduled(NamedTuple):
+    """A row of a packed batch's `schedule`. The rows are sorted, with the longest sequence first.
+
+    One more row follows: the tile scheduler's counter, and the number of all tasks.
+    """
+
+    sequence: Any
+    tasks_before: Any  # of one head; in decode, of all
+    splits: Any = 1  # this and the rest are for decode
+    first_part: Any = 0  # the first of the sequence's rows in the splits' results
+    heads: Any = 1  # the KV heads of a task
+    first_query: Any = 0
+    queries: Any = 0
 
 
 @dataclass(frozen=True)
@@ -27,6 +44,8 @@ class Variant:
     mask_mod: str = ""
     captured: tuple[tuple[str, int], ...] = ()  # (dtype, rank) of each tensor that the mods read
     learned: tuple[int, ...] = ()  # the numbers of those that get a gradient
+    float8: str = ""  # the dtype of k and v, if they have 8 bits
+    latent: bool = False  # v is the first columns of k, and is not loaded again
 
     @property
     def has_mods(self) -> bool:
@@ -91,6 +110,15 @@ class CudaSpec(Spec):
     keys: int
     threads: int
 
+    @property
+    def is_wide(self) -> bool:
+        """Whether several warps share each row of O, with a strip of its columns each."""
+        return max(self.dim, self.value_dim) > WIDEST_STRIP
+
+    def stored_width(self, dim: int) -> int:
+        """A kernel sees an 8-bit head as fewer elements of q's dtype, and loads it like any other."""
+        return dim // element_bytes(self.variant.dtype) if self.variant.float8 else dim
+
 
 class CudaForward(CudaSpec):
     program = "attention.kernels.sm80.forward:forward"
@@ -106,23 +134,28 @@ class CudaDecode(CudaSpec):
 
 @dataclass(frozen=True)
 class HopperSpec(CudaSpec):
-    """`threads` counts the consumers. The producer warpgroup comes on top."""
+    """`threads` counts the consumers. The producer warpgroup comes on top, and one that widens 8-bit keys."""
 
     stages: int = 2  # of the inner loop's tiles
     resident_stages: int = 1  # of the outer loop's tile. With 2, the next task's tile loads early
 
     @property
     def block_threads(self) -> int:
-        return self.threads + 128
+        return self.threads + 128 * (1 + bool(self.variant.float8))
 
     @property
     def tiles(self) -> dict[str, tuple[int, TileShape]]:
         """The stages and the shape of each operand in shared memory."""
-        return {
-            "q": (self.resident_stages, _swizzled(self.queries, self.dim)),
-            "k": (self.stages, _swizzled(self.keys, self.dim)),
-            "v": (self.stages, _swizzled(self.keys, self.value_dim)),
-        }
+        dims = {"k": self.dim} | ({} if self.variant.latent else {"v": self.value_dim})
+        tiles = {"q": (self.resident_stages, _swizzled(self.queries, self.dim))}
+        for name, dim in dims.items():
+            operand = _swizzled(self.keys, dim, 2 if name == "v" and self.is_wide else 1)
+            if self.variant.float8:
+                tiles[name] = self.stages, _swizzled(self.keys, self.stored_width(dim))
+                tiles[f"widened_{name}"] = 1 if self.is_wide else 2, operand
+            else:
+                tiles[name] = self.stages, operand
+        return tiles
 
     @property
     def shared_bytes(self) -> int:
@@ -130,7 +163,7 @@ class HopperSpec(CudaSpec):
 
     @property
     def sorts_sequences(self) -> bool:
-        """Whether its tasks come from the table that `HopperSchedule` writes."""
+        """Whether its tasks come from the table that `CudaSchedule` writes."""
         return self.variant.has("cu_seqlens_q") and not self.variant.has("dmask")
 
 
@@ -178,8 +211,12 @@ class HopperBackward(HopperSpec):
         return super().shared_bytes + self.staged_dq_bytes + 4 * self.stages * self.queries * len(self.totals)
 
 
-class HopperSchedule(Spec):
-    program = "attention.kernels.sm90.schedule:schedule"
+@dataclass(frozen=True)
+class CudaSchedule(Spec):
+    program = "attention.kernels.sm80.schedule:schedule"
+
+    lengths: Variant  # with only the tensors that say how long a sequence is
+    scheduled: str  # "forward", "decode" or "backward"
 
 
 @dataclass(frozen=True)
@@ -189,7 +226,7 @@ class WorkspaceSpec(Spec):
     dtype: str
     dim: int
     queries: int
-    packed: bool
+    lengths: tuple[str, ...]  # those of cu_seqlens_q and seqused_q that are given
 
 
 @dataclass(frozen=True)
@@ -220,6 +257,7 @@ class CudaZeroPadding(Spec):
 class MergeSpec(Spec):
     dtype: str
     out_dtype: str
+    packed: bool = False  # a `schedule` says where each sequence's parts are
 
 
 class CpuMerge(MergeSpec):
@@ -234,6 +272,7 @@ class CudaMerge(MergeSpec):
 class AppendSpec(Spec):
     variant: Variant
     interleaved: bool
+    quantises: bool = False  # the cache has 8 bits, and the new tokens more
 
 
 class CpuAppend(AppendSpec):
@@ -249,9 +288,13 @@ def tile_width(dim: int) -> int:
     return -(-dim // 32) * 32
 
 
+def element_bytes(dtype: str) -> int:
+    return 4 if dtype == "float32" else 2
+
+
 def tile_pitch(width: int, dtype: str) -> int:
     """The bytes between a shared tile's rows, for mma.sync. The padding avoids bank conflicts."""
-    return width * (4 if dtype == "float32" else 2) + VECTOR_BYTES
+    return width * element_bytes(dtype) + VECTOR_BYTES
 
 
 def _swizzled(rows: int, dim: int, strips: int = 1) -> TileShape:

@@ -6,13 +6,15 @@ from attention.plan.common import Planner
 from attention.plan.cpu import CpuPlanner
 from attention.plan.sm80 import Sm80Planner
 from attention.plan.sm90 import Sm90Planner
-from attention.plan.tiles import uses_wgmma
+from attention.plan.tiles import Dims, uses_wgmma
 from fused_softmax.runtime.spec import dtype_name
 from fused_softmax.runtime.targets import Cpu, Target
 
 
-def planner_for(target: Target, dtype: torch.dtype) -> type[Planner]:
+def planner_for(
+    target: Target, dtype: torch.dtype, program: str = "forward", dims: Dims = (1,)
+) -> type[Planner]:
     """This is where the CPU and CUDA part ways."""
     if isinstance(target, Cpu):
         return CpuPlanner
-    return Sm90Planner if uses_wgmma(target, dtype_name(dtype)) else Sm80Planner
+    return Sm90Planner if uses_wgmma(target, dtype_name(dtype), program, dims) else Sm80Planner

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from attention.kernels import specs
-from attention.plan.common import KEYS_PER_SPLIT, Differentiate, Planner, summed
-from attention.plan.indices import INDICES, index_checker
+from attention.plan.common import KEYS_PER_SPLIT, Allocate, Differentiate, Planner, pick, summed
+from attention.plan.indices import INDICES, index_checker, packed_lengths
 from attention.problem import LARGEST_TILE
 from fused_softmax.runtime import launching
 from fused_softmax.runtime.dispatch import Plan
@@ -24,12 +24,13 @@ _WIDEST_VECTOR = 16  # floats
 
 class CpuPlanner(Planner):
     vector, most_decoded, outer_loop = 1, 16, "q"
+    has_latent_kernels = False  # a tile of keys is still in the cache when it is read as values
     append_kernel, merge_kernel = specs.CpuAppend, specs.CpuMerge
 
     def spec(self, program: str, record: str = "") -> specs.CpuSpec:
         variant, paired = self.variant(record), self.has_dot_products()
         if program == "decode":
-            return specs.CpuDecode(variant, paired, queries=32, keys=256)
+            return specs.CpuDecode(variant, paired and not self.float8, queries=32, keys=256)
         kind = specs.CpuForward if program == "forward" else specs.CpuBackward
         return kind(variant, paired, queries=64, keys=LARGEST_TILE if "blocks" in self.tensors else 96)
 
@@ -52,22 +53,24 @@ class CpuPlanner(Planner):
         return checked if INDICES & self.tensors.keys() else plan
 
     @staticmethod
-    def bind(target: Any, spec: Any, tasks: int, **fixed: Any) -> Launch:
-        return launching.bind(target, spec, threads=threads_for(tasks), **fixed)
+    def bind(target: Any, spec: Any, workers: int, /, **fixed: Any) -> Launch:
+        return launching.bind(target, spec, threads=threads_for(workers), **fixed)
 
-    def launcher(self, spec: Any, tasks: int, **fixed: Any) -> Launch:
+    def launcher(self, spec: Any, workers: int, **fixed: Any) -> Launch:
         """A mod that indexes out of bounds makes its score NaN. A second run tells that from other NaNs."""
-        launch = super().launcher(spec, tasks, **fixed)
+        launch = super().launcher(spec, workers, **fixed)
         if not spec.variant.has_mods or isinstance(spec, specs.CpuBackward):
             return launch
-        again = super().launcher(spec, tasks, **fixed, out_of_bounds_score=0.0)
+        again = super().launcher(spec, workers, **fixed, out_of_bounds_score=0.0)
+
+        def nans(tensors: Tensors) -> int:
+            return sum(int(x.isnan().sum()) for x in pick(tensors, "lse lses").values())
 
         def launch_and_check(tensors: Tensors) -> None:
-            lse = tensors["lses" if "lses" in tensors else "lse"]
             launch(tensors)
-            if (before := lse.isnan()).any():
+            if before := nans(tensors):
                 again(tensors)
-                if (before & ~lse.isnan()).any():
+                if nans(tensors) < before:
                     shapes = ", ".join(str(tuple(x.shape)) for x in self.captured.values())
                     raise IndexError(
                         f"score_mod or mask_mod indexes outside a captured tensor ({shapes}) or divides an "
@@ -84,10 +87,44 @@ class CpuPlanner(Planner):
         worth_a_merge = min(max(products // _PRODUCTS_PER_SPLIT, 1), _MOST_SPLITS)
         most_splits = min(math.ceil(self.capacity / KEYS_PER_SPLIT), worth_a_merge)
         most = min(spec.queries // rows, all_rows // rows * (splits or most_splits) // threads)
-        rows *= next((count for count in range(most, 1, -1) if kv_heads % count == 0), 1)
-        tasks = all_rows // rows * math.ceil(rows / spec.queries)
+        heads = _largest_divisor(kv_heads, most)
+        tasks = all_rows // (rows * heads) * math.ceil(rows * heads / spec.queries)
         splits = splits or min(_splits_to_balance(tasks, threads), most_splits)
-        return rows, splits, min(threads, tasks * splits)
+        return heads, splits, min(threads, tasks * splits)
+
+    def wanted_decode_tasks(self) -> int:
+        threads = torch.get_num_threads()
+        return 4 * threads if threads > 1 else 1
+
+    def scheduler(self, spec: Any, tasks: int, **rule: int) -> Allocate:
+        """As kernels/sm80/schedule.py, but a task takes as many KV heads as it has room for."""
+        kv_heads, left, wanted = self.k.shape[2], self.problem.mask.left, rule["wanted_tasks"]
+        group = self.q.shape[2] // kv_heads
+        most_heads = self.batch * kv_heads * rule["most_splits"] // torch.get_num_threads()
+
+        def work(queries: int, keys: int) -> tuple[int, int, int]:
+            """The keys that a sequence sees, its tasks before any split, and their KV heads."""
+            if not 0 < queries <= rule["decoded"]:
+                return 0, 0, 1
+            heads = _largest_divisor(kv_heads, min(spec.queries // (queries * group), most_heads))
+            tiles = math.ceil(queries * group * heads / spec.queries)
+            return min(keys, left + queries), kv_heads // heads * tiles, heads
+
+        def schedule(tensors: Tensors) -> Tensor:
+            starts, queries, keys = packed_lengths(tensors, self.capacity, self.appended)
+            works, rows, before, parts = list(map(work, queries, keys)), [], 0, 0
+            share = -(-sum(steps * count for steps, count, _ in works) // wanted) if wanted else 0
+            for number in sorted(range(self.batch), key=works.__getitem__, reverse=True):
+                steps, count, heads = works[number]
+                splits = min(max(steps // max(share, rule["keys_per_split"]), 1), rule["most_splits"])
+                splits = splits if queries[number] <= rule["splittable"] else 1
+                rows.append(
+                    specs.Scheduled(number, before, splits, parts, heads, starts[number], queries[number])
+                )
+                before, parts = before + count * splits, parts + queries[number] * splits * (splits > 1)
+            return torch.tensor([*rows, specs.Scheduled(0, before)], dtype=torch.int32, device="cpu")
+
+        return schedule
 
     def is_deterministic(self) -> bool:
         return True
@@ -135,6 +172,10 @@ class CpuPlanner(Planner):
 def keys_at_once(keys: int, copies: int) -> int:
     """So few that all `copies` of their sums take a quarter of the memory of one for all the keys."""
     return keys if copies == 1 else min(max(math.ceil(keys / (4 * copies)), _FEWEST_AT_ONCE), keys)
+
+
+def _largest_divisor(number: int, most: int) -> int:
+    return next((count for count in range(min(most, number), 1, -1) if number % count == 0), 1)
 
 
 def _splits_to_balance(tasks: int, threads: int) -> int:

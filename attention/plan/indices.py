@@ -1,56 +1,81 @@
 """Checks where a call will read and write, before it does. Only the CPU looks at index tensors' values."""
 
+import operator
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from attention.problem import Problem, is_banded, key_capacity
+from attention.problem import Lengths, Problem, batch_size, is_banded, key_capacity
 from fused_softmax.runtime.spec import Launch, Tensors
 
-INDICES = {"cu_seqlens_q", "cache_seqlens", "cache_leftpad", "cache_batch_idx", "block_table"}
+INDICES = set(Lengths._fields)
 
 
 def index_checker(problem: Problem, appended: int) -> Launch:
-    lengths, (batch, queries, _, _), (pages, page_size, _, _) = (
-        problem.lengths,
-        problem.q.shape,
-        problem.k.shape,
-    )
-    is_paged = lengths.block_table is not None
+    """`appended` counts the new tokens of one sequence, or with `cu_seqlens_k_new` of all."""
+    lengths, (_, queries, _, _), (pages, page_size, _, _) = problem.lengths, problem.q.shape, problem.k.shape
+    is_paged, batch = lengths.block_table is not None, batch_size(problem.q, lengths)
     capacity = key_capacity(problem.k, lengths.block_table)
     last_slot = len(problem.k if lengths.block_table is None else lengths.block_table) - 1
-    why = f" (the cache holds {capacity} and {appended} are appended)"
-    rotated = max(appended, queries if is_banded(problem.mask) else 1)
 
     def check(tensors: Tensors) -> None:
-        stops, slots, starts = [capacity] * batch, None, None
+        counts, new, stops, slots, starts = (
+            [queries] * batch,
+            [appended] * batch,
+            [capacity] * batch,
+            None,
+            None,
+        )
         if "cu_seqlens_q" in tensors:
-            _lengths("q", tensors["cu_seqlens_q"], queries, lengths.max_seqlen_q)
-            stops = _lengths(
-                "k", tensors["cu_seqlens_k"], None if is_paged else capacity, lengths.max_seqlen_k
-            )
+            counts = _used("q", tensors, _lengths("q", tensors, queries), lengths.max_seqlen_q)
+        if "cu_seqlens_k" in tensors:
+            stops = _lengths("k", tensors, None if is_paged else capacity)
             if (most := max(stops, default=0)) > capacity:
                 raise ValueError(f"cu_seqlens_k has a sequence of {most}: block_table only holds {capacity}")
+        if "cu_seqlens_k" in tensors or "seqused_k" in tensors:
+            stops = _used("k", tensors, stops, lengths.max_seqlen_k)
+        if "cu_seqlens_k_new" in tensors:
+            new = _lengths("k_new", tensors, appended)
         if "cache_seqlens" in tensors:
-            stops = _within("cache_seqlens", tensors["cache_seqlens"], capacity - appended, why)
-        if "cos" in tensors and (needed := max(stops, default=0) + rotated) > len(tensors["cos"]):
-            raise ValueError(f"rotary_cos has {len(tensors['cos'])} positions: extend it to {needed}")
+            stops = tensors["cache_seqlens"].tolist()
+            for stop, count in zip(stops, new, strict=True):
+                if not 0 <= stop <= capacity - count:
+                    why = f" (the cache holds {capacity} and {count} are appended)"
+                    _within("cache_seqlens", [stop], capacity - count, why)
+        if "cos" in tensors:
+            rotated = counts if is_banded(problem.mask) else [min(count, 1) for count in counts]
+            needed = max(map(operator.add, stops, map(max, new, rotated)), default=0)
+            if needed > len(tensors["cos"]):
+                raise ValueError(f"rotary_cos has {len(tensors['cos'])} positions: extend it to {needed}")
         if "cache_batch_idx" in tensors:
-            slots = _within("cache_batch_idx", tensors["cache_batch_idx"], last_slot)
+            slots = _within("cache_batch_idx", tensors["cache_batch_idx"].tolist(), last_slot)
         if "cache_leftpad" in tensors:
             starts = tensors["cache_leftpad"].tolist()
             if not all(0 <= start <= stop for start, stop in zip(starts, stops, strict=True)):
                 raise ValueError("cache_leftpad must hold values from 0 to each sequence's cache_seqlens")
-        for number, stop in enumerate(stops) if is_paged and capacity else ():
+        for number, stop in enumerate(map(operator.add, stops, new)) if is_paged and capacity else ():
             slot, start = slots[number] if slots else number, starts[number] if starts else 0
-            if start < stop + appended:  # unused entries may hold anything
-                used = tensors["block_table"][slot, start // page_size : -(-(stop + appended) // page_size)]
-                _within("block_table", used, pages - 1)
+            if start < stop:  # unused entries may hold anything
+                used = tensors["block_table"][slot, start // page_size : -(-stop // page_size)]
+                _within("block_table", used.tolist(), pages - 1)
         if appended and (slots or is_paged):
-            _check_appends_apart(tensors.get("block_table"), page_size, slots, starts, stops, appended)
+            _check_appends_apart(tensors.get("block_table"), page_size, slots, starts, stops, new)
 
     return check
+
+
+def packed_lengths(tensors: Tensors, capacity: int, appended: int) -> tuple[list[int], list[int], list[int]]:
+    """Each sequence's first query, and its numbers of queries and of keys, once they are checked."""
+    starts = tensors["cu_seqlens_q"].tolist()[:-1]
+    queries = tensors["seqused_q"] if "seqused_q" in tensors else tensors["cu_seqlens_q"].diff()
+    if "seqused_k" in tensors or "cu_seqlens_k" in tensors:
+        keys = tensors["seqused_k"] if "seqused_k" in tensors else tensors["cu_seqlens_k"].diff()
+    else:
+        keys = tensors["cache_seqlens"] if "cache_seqlens" in tensors else torch.full_like(queries, capacity)
+        keys = keys + (tensors["cu_seqlens_k_new"].diff() if "cu_seqlens_k_new" in tensors else appended)
+        keys = keys - tensors.get("cache_leftpad", 0)
+    return starts, queries.tolist(), keys.tolist()
 
 
 def check_distinct_elements(name: str, x: Tensor) -> None:
@@ -67,31 +92,47 @@ def _check_appends_apart(
     slots: list[int] | None,
     starts: list[int] | None,
     stops: list[int],
-    count: int,
+    counts: list[int],
 ) -> None:
     """Sequences may share pages that they only read, or that only one of them writes, as a prefix is."""
     slots, starts = slots or list(range(len(stops))), starts or [0] * len(stops)
-    for before, after in pairwise(sorted(zip(slots, stops, starts, strict=True))):
-        if before[0] == after[0] and before[1] + count > after[2]:
-            raise ValueError(
-                f"cache_batch_idx repeats slot {after[0]} in an append: give each sequence its own"
-            )
-    if table is not None and len(stops) > 1:
-        positions = torch.tensor(stops)[:, None] + torch.arange(count)
-        pages = table[torch.tensor(slots)[:, None], positions // page_size].long()
+    reaches: dict[int, list[tuple[int, int, int]]] = {}
+    for slot, start, stop, count in zip(slots, starts, stops, counts, strict=True):
+        for other_start, other_stop, other_count in (others := reaches.setdefault(slot, [])):
+            overwrites = count and other_start < stop + count and stop < other_stop + other_count
+            if overwrites or (other_count and start < other_stop + other_count and other_stop < stop + count):
+                raise ValueError(
+                    f"cache_batch_idx repeats slot {slot} in an append: give each sequence its own"
+                )
+        others.append((start, stop, count))
+    if table is not None and len(stops) > 1 and any(counts):
+        spans = zip(slots, stops, counts, strict=True)
+        rows, positions = torch.tensor(
+            [(slot, stop + i) for slot, stop, count in spans for i in range(count)]
+        ).T
+        pages = table[rows, positions // page_size].long()
         if (pages * page_size + positions % page_size).unique().numel() < positions.numel():
             raise ValueError("block_table has two tokens appended to one place: copy a shared page first")
 
 
-def _lengths(side: str, cu_seqlens: Tensor, total: int | None, longest: int) -> list[int]:
-    values = cu_seqlens.tolist()
+def _lengths(side: str, tensors: Tensors, total: int | None) -> list[int]:
+    values = tensors[f"cu_seqlens_{side}"].tolist()
     lengths = [stop - start for start, stop in pairwise(values)]
     if min(values[0], min(lengths, default=0)) < 0:
         raise ValueError(f"cu_seqlens_{side} must hold running totals, which start at 0 and never fall")
     if total is not None and values[-1] > total:
         raise ValueError(
-            f"cu_seqlens_{side} must end at or before {side}'s {total} tokens, not at {values[-1]}"
+            f"cu_seqlens_{side} must end at or before {side[0]}'s {total} tokens, not at {values[-1]}"
         )
+    return lengths
+
+
+def _used(side: str, tensors: Tensors, room: list[int], longest: int) -> list[int]:
+    """The lengths that count: any `seqused`, or else all of each sequence's `room`."""
+    lengths = tensors[f"seqused_{side}"].tolist() if f"seqused_{side}" in tensors else room
+    for length, most in zip(lengths, room, strict=True):
+        if not 0 <= length <= most:
+            _within(f"seqused_{side}", [length], most, " (that sequence's room)")
     if max(lengths, default=0) > longest:
         raise ValueError(
             f"max_seqlen_{side} must be at least the longest sequence, {max(lengths)}, not {longest}"
@@ -99,9 +140,8 @@ def _lengths(side: str, cu_seqlens: Tensor, total: int | None, longest: int) -> 
     return lengths
 
 
-def _within(name: str, tensor: Tensor, most: int, why: str = "") -> list[int]:
-    values: list[int] = tensor.tolist()
-    for value in values:
+def _within(name: str, values: list[int], most: int, why: str = "") -> list[int]:
+    for value in (min(values), max(values)) if values else ():
         if not 0 <= value <= most:
             raise ValueError(f"{name} must hold values from 0 to {most}{why}, not {value}")
     return values

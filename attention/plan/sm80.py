@@ -1,7 +1,7 @@
 """Attention's plans on any GPU, with the mma.sync kernels."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,8 +10,18 @@ from torch import Tensor
 
 from attention.kernels import specs
 from attention.plan import tiles
-from attention.plan.common import KEYS_PER_SPLIT, Allocate, Differentiate, Planner, pick, summed, trimmed
-from attention.problem import is_banded
+from attention.plan.common import (
+    KEYS_PER_SPLIT,
+    Allocate,
+    Differentiate,
+    Planner,
+    Step,
+    dtypes_of,
+    pick,
+    summed,
+    trimmed,
+)
+from attention.problem import Lengths, is_banded
 from fused_softmax.runtime.launching import bind
 from fused_softmax.runtime.pages import allocator
 from fused_softmax.runtime.spec import Tensors
@@ -42,20 +52,48 @@ class Sm80Planner(Planner):
         x = x.as_strided(x.shape, strides)
         return x if self.reads_in_place(x) else x.clone(memory_format=torch.contiguous_format)
 
-    def new_tokens(self, shape: Sequence[int], like: str) -> Allocate:
-        """A kernel zeroes only the packed tokens that are outside every sequence."""
-        if not self.is_packed:
-            return super().new_tokens(shape, like)
-        new = allocator(shape, self.q.dtype)
+    def reader(self, spec: Any, more: str = "") -> Step:
+        """A kernel loads 8-bit heads as narrower ones of q's dtype."""
+        read, dtype = super().reader(spec, more), self.q.dtype
+
+        def read_as_wider(tensors: Tensors) -> Tensors:
+            inputs = read(tensors)
+            return inputs | {"k": inputs["k"].view(dtype), "v": inputs["v"].view(dtype)}
+
+        return read_as_wider if self.float8 else read
+
+    def zero_padding(self, like: str) -> Callable[[Tensor, Tensors], object]:
+        """A kernel zeroes only the tokens before the first sequence and after the last."""
+        if self.is_empty or f"seqused_{like}" in self.tensors:
+            return super().zero_padding(like)
         zero = bind(self.target, specs.CudaZeroPadding(), blocks=self.target.processors)
 
-        def run(tensors: Tensors) -> Tensor:
-            result = new(tensors["q"])
-            words = result.view(shape[1], -1).view(torch.int64)
+        def run(result: Tensor, tensors: Tensors) -> None:
+            words = result.view(result.shape[1], -1).view(torch.int64)
             zero({"words": words, "boundaries": tensors[f"cu_seqlens_{like}"]})
-            return result
 
         return run
+
+    def scheduler(self, spec: Any, tasks: int, **rule: int) -> Allocate:
+        is_backward = "most_tiles" in rule
+        program = "backward" if is_backward else "decode" if "most_splits" in rule else "forward"
+        lengths, mask = pick(self.tensors, " ".join(Lengths._fields)), self.problem.mask
+        fixed = {f"{name}{axis}": self.tensors[name].shape[axis] for name in "qk" for axis in range(3)}
+        fixed |= dict(batch=self.batch, appended=self.appended, left=mask.left, right=mask.right, tasks=tasks)
+        kernel = specs.CudaSchedule(specs.Variant("", dtypes_of(lengths)), program)
+        sort = bind(self.target, kernel, **fixed, **rule, size=spec.keys if is_backward else spec.queries)
+        new = allocator((self.batch + 1, len(specs.Scheduled._fields)), torch.int32)
+
+        def run(tensors: Tensors) -> Tensor:
+            own = {name: tensors[name] for name in lengths}
+            own["schedule"] = new(tensors["q"])
+            sort(own)
+            return own["schedule"]
+
+        return run
+
+    def wanted_decode_tasks(self) -> int:
+        return _BLOCKS_PER_SM * self.target.processors
 
     def forward_swizzle(self) -> int:
         heads, kv_heads = self.q.shape[2], self.k.shape[2]
@@ -69,7 +107,7 @@ class Sm80Planner(Planner):
         rows = math.prod(self.q.shape[1:3]) // self.k.shape[2]
         tasks = self.batch * self.k.shape[2] * math.ceil(rows / spec.queries)
         splits = splits or min(self.splits_to_fill(tasks), math.ceil(self.capacity / KEYS_PER_SPLIT))
-        return rows, splits, tasks * splits
+        return 1, splits, tasks * splits
 
     def splits_to_fill(self, tasks: int) -> int:
         return min(math.ceil(_BLOCKS_PER_SM * self.target.processors / tasks), self.target.processors)

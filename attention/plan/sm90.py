@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attention.kernels import specs
-from attention.plan.common import pick
+from attention.plan.common import Allocate, pick
 from attention.plan.sm80 import Sm80Planner, l2_swizzle
 from attention.problem import is_banded
 from fused_softmax.runtime.launching import bind
@@ -22,29 +22,30 @@ _WARP_QUERIES = 16  # a warp's rows of `dq_sums`
 class Sm90Planner(Sm80Planner):
     needs_delta = False
 
-    def launcher(self, spec: Any, tasks: int, **fixed: Any) -> Launch:
+    def always_decodes(self) -> bool:
+        """Two consumers leave no registers for the warps that widen 8-bit keys."""
+        return bool(self.float8)
+
+    def launcher(self, spec: Any, workers: int, **fixed: Any) -> Launch:
         """Each launch gets a tile scheduler's table of its own, because others may overlap it."""
-        sms, sorts = self.target.processors, spec.sorts_sequences
+        sms = self.target.processors
         # The most rows that a page and a tile of keys always share.
         box_rows = 1 if "cache_leftpad" in self.tensors else math.gcd(self.k.shape[1], spec.keys)
-        launch = super().launcher(spec, tasks, **fixed, blocks=min(tasks, sms), box_rows=box_rows)
-        new_schedule = allocator((self.batch * sorts + 1, 2), torch.int32)
-        outer, inner = ("k", "q") if isinstance(spec, specs.HopperBackward) else ("q", "k")
-        if sorts:
-            total, size = self.tensors[outer].shape[1], spec.keys if outer == "k" else spec.queries
-            most = fixed.get("splits", total)
-            sort = bind(self.target, specs.HopperSchedule(), total=total, size=size, most=most)
+        launch = super().launcher(spec, workers, **fixed, blocks=min(workers, sms), box_rows=box_rows)
+        if spec.sorts_sequences and isinstance(spec, specs.HopperDecode):
+            return launch  # the merge needs its schedule too, so the caller brings it
+        new_schedule = self._sorter(spec, fixed) if spec.sorts_sequences else _counter(workers > sms)
 
         def run(tensors: Tensors) -> None:
-            schedule = tensors["schedule"] = new_schedule(tensors["q"])
-            if sorts:
-                sides = {"outer": tensors[f"cu_seqlens_{outer}"], "inner": tensors[f"cu_seqlens_{inner}"]}
-                sort({"schedule": schedule, **sides})
-            elif tasks > sms:  # with a block for every task, nothing reads the counter
-                schedule.zero_()
+            tensors["schedule"] = new_schedule(tensors)
             launch(tensors)
 
         return run
+
+    def _sorter(self, spec: Any, fixed: dict[str, Any]) -> Allocate:
+        if isinstance(spec, specs.HopperBackward):
+            return self.scheduler(spec, self.k.shape[1] // spec.keys + self.batch, most_tiles=fixed["splits"])
+        return self.scheduler(spec, self.q.shape[1] // spec.queries + self.batch, decoded=fixed["decoded"])
 
     def splits_to_fill(self, tasks: int) -> int:
         """One block keeps an SM's loads in flight, so the fewest splits whose waves are nearly full."""
@@ -67,7 +68,12 @@ class Sm90Planner(Sm80Planner):
         per_head = rows_per_head * (6 * dim + 2 * spec.value_dim)  # the bytes of Q, dQ's sums and dO
         together = workers["head_workers"] * (1 if spec.sorts_sequences else workers["batch_workers"])
         swizzle = l2_swizzle(together, per_head) if is_banded(self.problem.mask) else 1
-        step = spec.variant.dtype, dim, spec.queries, self.is_packed
+        step = (
+            spec.variant.dtype,
+            dim,
+            spec.queries,
+            tuple(lengths := pick(self.tensors, "cu_seqlens_q seqused_q")),
+        )
         first = specs.HopperPreprocess(*step, spec.value_dim, spec.totals)
         preprocess = bind(self.target, first, has_delta=int("sink" in self.tensors or "dlse" in self.tensors))
         launch = self.launcher(spec, math.prod(workers.values()), **workers, l2_swizzle=swizzle)
@@ -75,10 +81,16 @@ class Sm90Planner(Sm80Planner):
 
         def run(inputs: Tensors, saved: Tensors) -> Tensor:
             workspace = {"totals": new_totals(inputs["q"]), "dq_sums": new_sums(inputs["q"])}
-            workspace, dq = workspace | pick(inputs, "cu_seqlens_q"), new_dq(inputs)
+            workspace, dq = workspace | {name: inputs[name] for name in lengths}, new_dq(inputs)
             preprocess({"delta": saved["lse"]} | saved | workspace)  # an unused delta still needs a tensor
             launch(inputs | workspace | {"shift": saved["shift"]})
             postprocess(workspace | {"dq": dq})
             return dq
 
         return run
+
+
+def _counter(is_read: bool) -> Allocate:
+    """A schedule that has only the counter. With a block for every task, nothing reads it."""
+    new = allocator((1, len(specs.Scheduled._fields)), torch.int32)
+    return (lambda tensors: new(tensors["q"]).zero_()) if is_read else lambda tensors: new(tensors["q"])

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from attention.kernels import specs
-from attention.kernels.specs import CudaSpec, HopperSpec, Variant, tile_pitch, tile_width
+from attention.kernels.specs import WIDEST_STRIP, CudaSpec, HopperSpec, Variant, tile_pitch, tile_width
 from attention.problem import LARGEST_TILE
 from fused_softmax.runtime.targets import Gpu
 
@@ -21,6 +21,10 @@ _BACKWARD_FLOAT32: Tiles = {
     128: [(64, 64, 256), (32, 64, 128), (32, 32, 128)],
     256: [(32, 32, 128), (16, 16, 32)],
 }
+# Past `WIDEST_STRIP`, several warps share each row of an accumulator.
+_WIDE_FORWARD = [(64, 32, 256), (32, 32, 128), (32, 16, 128), (16, 16, 64)]
+_WIDE_BACKWARD = [(32, 32, 256), (16, 32, 128), (16, 16, 64)]
+_WIDE_HOPPER = [(64, 64, 256), (64, 32, 256)]
 _HOPPER_FORWARD: Tiles = {
     128: [(128, 128, 256), (128, 176, 256)],
     192: [(128, 128, 256), (128, 96, 256), (128, 64, 256)],
@@ -34,6 +38,7 @@ _HOPPER_BACKWARD_COSTLY: Tiles = {256: [(64, 64, 256)]}
 _HOPPER_DECODE: Tiles = {128: [(64, 128, 128), (64, 64, 128)], 256: [(64, 64, 128)]}
 # The pipeline stages of the inner loop's tiles and of the outer loop's, in order of preference.
 _STAGES, _DECODE_STAGES = [(2, 2), (2, 1)], [(4, 2), (4, 1), (3, 2), (3, 1)]
+_FLOAT8_STAGES, _WIDE_STAGES = [*_DECODE_STAGES, *_STAGES], [(3, 1), (2, 1), (1, 1)]
 
 # The optional tensors of the variants that the tuner tries. No other variant takes their winners.
 TUNED_STORAGE = {
@@ -43,15 +48,19 @@ TUNED_STORAGE = {
 }
 
 
-def uses_wgmma(gpu: Gpu, dtype: str) -> bool:
-    return gpu.has_wgmma and dtype != "float32"
+def uses_wgmma(gpu: Gpu, dtype: str, program: str, dims: Dims) -> bool:
+    """A wide head's dK and dV would not fit the registers, with wgmma's 64 keys."""
+    return gpu.has_wgmma and dtype != "float32" and not (program == "backward" and max(dims) > WIDEST_STRIP)
 
 
 def choose(program: str, variant: Variant, dims: Dims, gpu: Gpu, banded: bool = False) -> CudaSpec:
     """`program` is "forward", "backward" or "decode"."""
     if fitting := candidates(program, variant, dims, gpu):
         return gpu.choose(case_name(program, variant, dims, banded), fitting)
-    raise RuntimeError(f"{gpu} has too little shared memory for heads of {max(dims)}: use smaller heads")
+    raise RuntimeError(
+        f"{gpu} has too little shared memory for a {program} on {variant.dtype} heads of {max(dims)}: "
+        "use smaller heads, a 16-bit dtype, or the CPU"
+    )
 
 
 def case_name(program: str, variant: Variant, dims: Dims, banded: bool) -> str:
@@ -74,37 +83,40 @@ def candidates(program: str, variant: Variant, dims: Dims, gpu: Gpu) -> dict[str
 
 
 def _gpu_forward(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
-    if uses_wgmma(gpu, variant.dtype):
+    if uses_wgmma(gpu, variant.dtype, "forward", dims):
         table = _HOPPER_FORWARD_PLAIN if variant.is_plain else _HOPPER_FORWARD
         table = _HOPPER_FORWARD_COSTLY if variant.is_register_heavy else table
         return _hopper(specs.HopperForward, table, _STAGES, variant, dims, gpu)
     table = _FORWARD_MMA_PLAIN if variant.is_plain and not variant.optional else _FORWARD_MMA
     table = _FORWARD_FLOAT32 if variant.dtype == "float32" else table
     pitch, value_pitch = _pitches(variant, dims)
-    per_query = pitch + (value_pitch if value_pitch > pitch else 0)
-    fitting = _fitting(table, dims, gpu, per_query, pitch + value_pitch)
+    fitting = _streaming(table, variant, dims, gpu, pitch + (value_pitch if value_pitch > pitch else 0))
     return (specs.CudaForward(variant, dims[0], dims[1], *tiles) for tiles in fitting)
 
 
 def _gpu_backward(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
-    if uses_wgmma(gpu, variant.dtype):
+    if uses_wgmma(gpu, variant.dtype, "backward", dims):
         table = _HOPPER_BACKWARD_PLAIN if variant.is_plain else _HOPPER_BACKWARD
         table = _HOPPER_BACKWARD_COSTLY if variant.is_register_heavy and variant.grad_needs_scores else table
         return _hopper(specs.HopperBackward, table, _STAGES, variant, dims, gpu)
     table, both = _BACKWARD_FLOAT32 if variant.dtype == "float32" else _BACKWARD, sum(_pitches(variant, dims))
     padding = tile_pitch(0, variant.dtype)  # besides: a query's totals, and two padded tiles of scores
     per_score = tile_pitch(1, variant.dtype) - padding
-    fitting = _fitting(table, dims, gpu, both + 4 * specs.TOTALS, both + 2 * padding, 2 * per_score)
+    fitting = _fitting(
+        _of_class(table, dims) or _WIDE_BACKWARD,
+        gpu,
+        both + 4 * specs.TOTALS,
+        both + 2 * padding,
+        2 * per_score,
+    )
     return (specs.CudaBackward(variant, dims[0], dims[1], *tiles) for tiles in fitting)
 
 
 def _gpu_decode(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
-    if uses_wgmma(gpu, variant.dtype):
+    if uses_wgmma(gpu, variant.dtype, "decode", dims):
         return _hopper(specs.HopperDecode, _HOPPER_DECODE, _DECODE_STAGES, variant, dims, gpu)
-    pitch, value_pitch = _pitches(variant, dims)
-    fitting = _fitting(
-        _FORWARD_FLOAT32 if variant.dtype == "float32" else _DECODE, dims, gpu, pitch, pitch + value_pitch
-    )
+    table = _FORWARD_FLOAT32 if variant.dtype == "float32" else _DECODE
+    fitting = _streaming(table, variant, dims, gpu, _pitches(variant, dims)[0])
     return (specs.CudaDecode(variant, dims[0], dims[1], *tiles) for tiles in fitting)
 
 
@@ -116,7 +128,8 @@ def _hopper(
     dims: Dims,
     gpu: Gpu,
 ) -> Iterator[CudaSpec]:
-    for tiles in _of_class(table, dims):
+    stages = _WIDE_STAGES if max(dims) > WIDEST_STRIP else _FLOAT8_STAGES if variant.float8 else stages
+    for tiles in _of_class(table, dims) or _WIDE_HOPPER:
         if LARGEST_TILE % tiles[1] == 0 or not variant.has("block_lists"):
             kernels = (kind(variant, dims[0], dims[1], *tiles, *counts) for counts in stages)
             yield from [spec for spec in kernels if spec.shared_bytes <= gpu.shared_bytes][:1]
@@ -127,13 +140,27 @@ def _pitches(variant: Variant, dims: Dims) -> list[int]:
 
 
 def _of_class(table: Tiles, dims: Dims) -> list[tuple[int, int, int]]:
-    return next(tiles for widest, tiles in table.items() if max(dims) <= widest)
+    """Empty for a wide head."""
+    return next((tiles for widest, tiles in table.items() if max(dims) <= widest), [])
+
+
+def _streaming(
+    table: Tiles, variant: Variant, dims: Dims, gpu: Gpu, per_query: int
+) -> Iterator[tuple[int, int, int]]:
+    """For the mma.sync forward and decode, whose keys and values take what sm80/streams.py allocates."""
+    loaded = dims[:1] * (1 if variant.float8 else 2) if variant.latent else dims
+    stored = tuple(dim // specs.element_bytes(variant.dtype) for dim in loaded) * bool(variant.float8)
+    per_key = sum(_pitches(variant, loaded + stored))
+    if tiles := _of_class(table, dims):
+        return _fitting(tiles, gpu, per_query, per_key)
+    padding, per_score = 2 * tile_pitch(0, variant.dtype), 4 + specs.element_bytes(variant.dtype)  # S and P
+    return _fitting(_WIDE_FORWARD, gpu, per_query + padding, per_key, per_score)
 
 
 def _fitting(
-    table: Tiles, dims: Dims, gpu: Gpu, per_query: int, per_key: int, per_score: int = 0
+    tiles: list[tuple[int, int, int]], gpu: Gpu, per_query: int, per_key: int, per_score: int = 0
 ) -> Iterator[tuple[int, int, int]]:
     """The counts are of bytes in shared memory."""
-    for queries, keys, threads in _of_class(table, dims):
+    for queries, keys, threads in tiles:
         if queries * per_query + keys * per_key + queries * keys * per_score <= gpu.shared_bytes:
             yield queries, keys, threads

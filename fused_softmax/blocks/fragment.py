@@ -215,8 +215,9 @@ class Fragment(Scores):
             for i in T.unroll(width):
                 raw[i] = self[vector * width + i]
             if tile.contains(row, column):
+                index = T.meta_var(tile.in_row(row))
                 for i in T.vectorized(width):
-                    tile.buffer[tile.index(row, column + i)] = raw[i]
+                    tile.buffer[index(column + i)] = raw[i]
 
     @T.inline
     def atomic_add(self, tile: Tile) -> None:

@@ -13,6 +13,7 @@ from fused_softmax.runtime.tracing import Buffer, Expr, threads_here
 
 HALF_TYPES = ("float16", "bfloat16")
 Shape = tuple[int, int]
+_MMA_COLS = 8
 
 
 class MmaFragment(Fragment):
@@ -27,10 +28,10 @@ class MmaFragment(Fragment):
         lanes = threads = threads_here()
         if dtype == "float32" and 0 < rows // MMA_ROWS * WARP < threads:
             lanes = rows // MMA_ROWS * WARP
-            if rows % MMA_ROWS or threads % lanes or cols % (threads // lanes * MMA_ROWS):
+            if rows % MMA_ROWS or threads % lanes or cols % (threads // lanes * _MMA_COLS):
                 raise ValueError(
                     f"rows={rows}, cols={cols} do not divide among {threads} threads: give each warp a whole "
-                    f"number of {MMA_ROWS}x{MMA_ROWS} blocks, or use fewer threads"
+                    f"number of {MMA_ROWS}x{_MMA_COLS} blocks, or use fewer threads"
                 )
             self.parts, cols = (1, threads // lanes), cols * lanes // threads
             self.origin = 0, T.get_thread_binding() // lanes * cols
@@ -94,7 +95,7 @@ def gemm(
     check_operand_types(str(a.buffer.dtype), str(b.buffer.dtype))
     require_whole_block("gemm")
     policy = T.GemmWarpPolicy.FullRow
-    T.evaluate(T.gemm(a.buffer, b.buffer, result.buffer, transpose_a, transpose_b, policy, clear))
+    T.evaluate(T.gemm(a.buffer, b.region, result.buffer, transpose_a, transpose_b, policy, clear))
 
 
 def check_product(result: Shape, a: tuple[int, ...], b: tuple[int, ...]) -> None:

@@ -1,10 +1,13 @@
 """A tile in shared memory, and its copies from and to global memory, on any GPU from sm_80 on."""
 
+import copy
 import math
 from collections.abc import Callable
+from typing import Any
 
 import tilelang.language as T
 
+from fused_softmax.blocks.float8 import widen_vectors
 from fused_softmax.blocks.lanes import WARP
 from fused_softmax.blocks.tile import Tile
 from fused_softmax.runtime.kernel import Trace, require_whole_block
@@ -26,6 +29,17 @@ class SharedTile(Tile):
         T.annotate_layout({buffer: T.Layout(buffer.shape, lambda row, column: row * pitch + column)})
         super().__init__(buffer, shape=(rows, cols), vector=vector)
 
+    @property
+    def region(self) -> Any:
+        rows, cols = self.extent
+        return self.buffer if cols == self.buffer.shape[1] else self.buffer[0:rows, 0:cols]
+
+    def narrowed(self, cols: int) -> "SharedTile":
+        """The first `cols` columns, as the right operand of a product."""
+        view = copy.copy(self)
+        object.__setattr__(view, "shape", (self.extent[0], cols))
+        return view
+
     def start_load(self, source: Tile) -> None:
         """Starts a copy by cp.async, which `wait_loads` completes. Past the edge of `source` come zeros."""
 
@@ -41,6 +55,19 @@ class SharedTile(Tile):
         """Copies to global memory, within the edges of `target`. Put a barrier between writes and this."""
         self._require_copyable(target, "target")
         self._each_vector(lambda row, column: self._store_vector(target, row, column))
+
+    def widen(self, stored: "SharedTile", float8: str) -> None:
+        """Fills this tile from one whose bytes are 8-bit floats. Put a barrier before and after."""
+        dtype = self.buffer.dtype
+
+        def address(tile: SharedTile, row: Expr, column: Expr) -> Expr:
+            return T.call_extern("int32", "smem_ptr_to_uint", T.access_ptr(tile.buffer[row, column], "rw", 1))
+
+        def move(row: Expr, column: Expr) -> None:
+            addresses = address(stored, row, column // dtype.bytes), address(self, row, column)
+            widen_vectors([addresses], float8, str(dtype))
+
+        self._each_vector(move)
 
     @T.inline
     def _store_vector(self, target: Tile, row: Expr, column: Expr) -> None:

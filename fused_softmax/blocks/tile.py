@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import tilelang.language as T
 
@@ -44,6 +45,10 @@ class Tile:
         index[self.axes[0]] += row
         index[self.axes[1]] += column
         return tuple(index)
+
+    def in_row(self, row: Expr) -> Callable[[Expr], tuple[Expr, ...]]:
+        """`index` for one row, which a gathered tile looks up only once."""
+        return partial(self.index, row)
 
     @property
     def extent(self) -> tuple[Expr, Expr]:
@@ -92,3 +97,7 @@ class _Gathered(Tile):
 
     def index(self, row: Expr, column: Expr) -> tuple[Expr, ...]:
         return *self.row_index(row), column
+
+    def in_row(self, row: Expr) -> Callable[[Expr], tuple[Expr, ...]]:
+        first = self.row_index(row)
+        return lambda column: (*first, column)

@@ -70,6 +70,7 @@ _RULES = {
     "setp.RELATION.BOOLEANFTZ.(?P<type>f32|f64|b?f16)": "compare_float_{boolean}",
     "cvt.INT.FROM_INT": "convert_int",
     "cvtROUND(?P<integral>i)?FTZSAT.FLOAT.FROM_FLOAT": "convert_float",
+    "cvt.rn.f16x2.e4m3x2": "widen_e4m3",
     "cvtROUNDFTZ.FLOAT.FROM_INT": "int_to_float",
     "cvtROUNDiFTZ(?:.sat)?.INT.FROM_FLOAT": "float_to_int",
     "cvtaSPACE.u64": "to_generic",

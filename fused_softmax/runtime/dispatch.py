@@ -25,7 +25,8 @@ def call(validate: Callable[..., Any], tensors: dict[str, Any], *options: Any) -
     """Runs the op and arguments that `validate(*options, **tensors)` returns, from nothing else.
 
     Validation costs more than a small kernel. So a call goes straight to its plan if it has the metadata of
-    an earlier one, and nothing in PyTorch but autograd needs to see it.
+    an earlier one, and nothing in PyTorch but autograd needs to see it. Only then does the plan get a tensor
+    named "out", which it may use for its first result.
     """
     key, plan, given = None, None, {}
     if not (is_observed() or is_autocasting() or is_forward_ad()):
@@ -51,7 +52,8 @@ def call(validate: Callable[..., Any], tensors: dict[str, Any], *options: Any) -
         if op.for_training and needs_gradient(given.values()):
             op, arguments = op.for_training(arguments)
         converted = op.tensors_in(arguments)
-        if converted.keys() == given.keys() and all(converted[name] is given[name] for name in given):
+        inputs = given.keys() if needs_gradient(given.values()) else given.keys() - {"out"}
+        if converted.keys() == inputs and all(converted[name] is given[name] for name in inputs):
             return remember(key, op.undispatched(converted, arguments))(given)
     return op(**arguments)
 

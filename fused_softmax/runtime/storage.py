@@ -5,6 +5,7 @@ import tilelang.language as T
 from fused_softmax.runtime.tracing import Expr
 
 _STAND_INS = {"bfloat16": "uint16", "float16": "int16", "bool": "uint8"}  # see blocks/cpu/include/storage.h
+_STAND_INS |= dict.fromkeys(("float8_e4m3fn", "float8_e5m2"), "uint8")
 
 
 def stored_as(dtype: str) -> str:

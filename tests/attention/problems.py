@@ -12,11 +12,11 @@ from tests.support import INF, assert_accurate
 LEARNED = ("attn_mask", "learnable_sink")
 
 
-def planner(target, q_shape, k_shape, dtype):
+def planner(target, q_shape, k_shape, dtype, **indices):
     """For a plain call with these shapes."""
     q, k = meta(q_shape, dtype), meta(k_shape, dtype)
-    scalars = arguments_of(Problem(q, k, k, Lengths(q_shape[1], k_shape[1])))
-    return planner_for(target, dtype)(target, {"q": q, "k": k, "v": k}, scalars)
+    scalars = arguments_of(Problem(q, k, k, Lengths(q_shape[1], k_shape[1], **indices)))
+    return planner_for(target, dtype)(target, {"q": q, "k": k, "v": k, **indices}, scalars)
 
 
 def inputs(backend, queries, keys, dim=64, heads=2, kv_heads=2, batch=1, dtype=None):
@@ -52,7 +52,7 @@ def packed(lengths):
         ]
         edges = boundaries(queries, q.device), boundaries(keys, q.device)
         out, lse = flash_attn_varlen_func(*tokens, *edges, q.shape[1], k.shape[1], **options, return_lse=True)
-        return _padded(out.split(queries), lse.split(queries, 1), q.shape[1])
+        return padded(out.split(queries), lse.split(queries, 1), q.shape[1])
 
     return attend
 
@@ -72,12 +72,12 @@ def one_by_one(formula, lengths):
             for name in own.keys() & {"score_mod", "mask_mod"}:
                 own[name] = lambda *args, mod=own[name], b=b: mod(*args[:-4], args[-4] + b, *args[-3:])
             results.append(formula(q[b, None, :queries], k[b, None, :keys], v[b, None, :keys], **own))
-        return _padded([out[0] for out, _ in results], [lse[0] for _, lse in results], q.shape[1])
+        return padded([out[0] for out, _ in results], [lse[0] for _, lse in results], q.shape[1])
 
     return attend
 
 
-def _padded(outs, lses, length):
+def padded(outs, lses, length):
     return (
         torch.stack([F.pad(out, (0, 0, 0, 0, 0, length - len(out))) for out in outs]),
         torch.stack([F.pad(lse, (0, length - lse.shape[1]), value=-INF) for lse in lses]),

@@ -31,7 +31,7 @@ def test_a_decode_task_that_takes_several_key_heads(backend, dtype):
         )
         assert_accurate(flash_attn_with_kvcache(q, k, v, causal=True), exact, plain)
         planned = planner(native_cpu(), q.shape, k.shape, dtype)
-        heads_per_task.add(planned.decode_grid(planned.spec("decode"), 0)[0] // (group * queries))
+        heads_per_task.add(planned.decode_grid(planned.spec("decode"), 0)[0])
     assert len(heads_per_task) > 3
 
 

@@ -13,20 +13,23 @@ from attention.kernels import specs
 from attention.plan import sm80, sm90
 from fused_softmax.emulator import program
 from fused_softmax.runtime import launching
+from fused_softmax.runtime.pages import meta
 from fused_softmax.runtime.targets import Gpu, target_of
+from tests.attention.engine import Step
 from tests.attention.problems import boundaries, check_with_gradients, inputs, int32, planner
-from tests.support import Backend, usually
+from tests.support import Backend, on, usually
 
 HOPPER = Backend("sm_90a")
 
 
 def schedule_of(outer, inner, total, most=2**20):
-    table = torch.full((len(outer), 2), -1, dtype=torch.int32)
-    sizes = {"total": total, "size": 128, "most": most}
+    """That of a backward pass, whose outer loop is over keys."""
+    x, edges = meta((1, total, 1, 64), torch.bfloat16), {"cu_seqlens_q": inner, "cu_seqlens_k": outer}
     with HOPPER.active():
-        arguments = {"schedule": table, "outer": outer, "inner": inner, **sizes}
-        launching.bind(target_of(table.device), specs.HopperSchedule())(arguments)
-    return table[:-1, 0].tolist(), table[:, 1].diff().tolist(), table[-1].tolist()
+        planned = planner(target_of(outer.device), (1, 2**31 - 1, 1, 64), x.shape, x.dtype, **edges)
+        table = planned.scheduler(planned.spec("backward"), total // 128 + len(outer) - 1, most_tiles=most)
+        table = table(edges | {"q": outer})
+    return table[:-1, 0].tolist(), table[:, 1].diff().tolist(), table[-1, :2].tolist()
 
 
 @pytest.mark.parametrize(("batch", "most"), [(1, 99), (32, 2), (33, 99), (700, 99)])
@@ -96,6 +99,43 @@ def test_decode_loads_each_key_and_value_once(traffic):
     with HOPPER.active():
         flash_attn_with_kvcache(q, k, v, cache_seqlens=int32(HOPPER, [700, 130]), num_splits=3)
     assert traffic[specs.HopperDecode]["k"] == traffic[specs.HopperDecode]["v"] == 830 * 2 * 64 * 2
+
+
+@pytest.mark.parametrize("function", ["varlen", "kvcache"])
+@pytest.mark.parametrize("page", [1, 16])
+@on("sm_80", "sm_90a")
+def test_paged_gqa_decode_loads_each_key_and_value_once(backend, traffic, page, function):
+    step = Step(backend, [(1, 1100), (4, 130), (0, 50)], heads=(16, 2), page=page)
+    getattr(step, function)(causal=True)
+    assert cache_bytes(traffic) == 1230 * 2 * 128 * 2
+
+
+@pytest.mark.parametrize("cache", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
+@on("sm_80", "sm_90a")
+@usually("sm_90a-torch.bfloat16")
+def test_latent_decode_loads_each_byte_once_for_64_heads(backend, traffic, cache):
+    Step(backend, [(1, 130), (1, 70)], (64, 1), (576, 512), 64, cache=cache, latent=True).varlen()
+    assert cache_bytes(traffic) == 200 * 576 * cache.itemsize
+
+
+def cache_bytes(traffic):
+    return sum(moved["k"] + moved["v"] for moved in traffic.values())
+
+
+@pytest.mark.parametrize("num_splits", [0, 8])
+def test_only_the_long_sequences_of_a_step_are_split(backend, launches, num_splits):
+    Step(backend, [(1, 300), (2, 4200), (100, 4200), (1, 600)], heads=(2, 1)).varlen(num_splits=num_splits)
+    rows = [specs.Scheduled(*row) for row in launches[-1][1]["schedule"][:-1].tolist()]
+    splits = {row.sequence: row.splits for row in rows}
+    assert splits[0] == splits[2] == splits[3] == 1 and 2 < splits[1] <= 8
+
+
+def test_scratch_memory_does_not_grow_with_the_capacity(backend, launches):
+    step, sizes = Step(backend), set()
+    for columns in (2**15, 2**19):
+        step.varlen(block_table=torch.nn.functional.pad(step.table, (0, columns)))
+        sizes.add(launches[-1][1]["outs"].numel())
+    assert len(sizes) == 1
 
 
 @pytest.mark.parametrize("packed", [False, True])

@@ -111,4 +111,4 @@ def _validate(options: Options, cu_seqlens_q: Any = None, cu_seqlens_k: Any = No
         )
     q, k, v = (x.flatten(0, 1)[None] for x in (problem.q, problem.k, problem.v))
     lengths = problem.lengths._replace(cu_seqlens_q=cu_seqlens_q.int(), cu_seqlens_k=cu_seqlens_k.int())
-    return op_for(problem._replace(q=q, k=k, v=v, lengths=lengths))
+    return op_for(problem._replace(q=q, k=k, v=v, lengths=lengths), num_splits=None)

@@ -1,15 +1,20 @@
 """Appends one token's keys and values to the cache, and applies the rotary embedding."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import tilelang.language as T
 
-from attention.kernels.common.sequences import Cache, Index, clamp_index
+from attention.kernels.common.ordering import binary_search
+from attention.kernels.common.scoring import descale
+from attention.kernels.common.sequences import Cache, Index, clamp_index, packed_sequence
 from attention.kernels.specs import AppendSpec
-from fused_softmax.blocks.scalars import all_of, minimum, quotient, remainder, tiles_in
+from attention.problem import MAX_LENGTH
+from fused_softmax.blocks import float8
+from fused_softmax.blocks.scalars import all_of, maximum, minimum, quotient, remainder, tiles_in
 from fused_softmax.runtime.storage import narrowed, widened
-from fused_softmax.runtime.tracing import Buffer, Expr
+from fused_softmax.runtime.tracing import Buffer, Expr, settled
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,16 @@ class StridedLoop:
 
 
 @dataclass(frozen=True)
+class Token:
+    """The `number`th new token of sequence `batch`, at `index` in its tensor."""
+
+    exists: Expr
+    batch: Expr
+    number: Expr
+    index: Index
+
+
+@dataclass(frozen=True)
 class Appender:
     args: Any
     spec: AppendSpec
@@ -35,42 +50,72 @@ class Appender:
 
     @T.inline
     def run(self, task: Expr) -> None:
-        """Appends one token. A token that has no valid position in the cache is dropped."""
+        """Appends one token, and rotates one query."""
+        args, variant = self.args, self.spec.variant
+        key = self._token(task, args.new_k, "cu_seqlens_k_new")
+        if key.exists:
+            self._append(key)
+        if variant.has("cos"):
+            query = self._token(task, args.q, "cu_seqlens_q")
+            if query.exists:
+                position = (
+                    clamp_index(args.cache_seqlens[query.batch], MAX_LENGTH) + query.number * args.query_step
+                )
+                self._copy("q", query, args.q, args.rotated_q, query.index, position)
+
+    @T.inline
+    def _append(self, token: Token) -> None:
+        """A token that has no valid position in the cache is dropped."""
         args, variant, cache = self.args, self.spec.variant, Cache.of(self.args, self.spec.variant)
-        batch, token = quotient(task, args.tokens), remainder(task, args.tokens)
-        slot = args.cache_batch_idx[batch] if variant.has("cache_batch_idx") else batch
-        length = args.cache_seqlens[batch]
-        position = clamp_index(length, cache.capacity) + token
-        if all_of(
-            token < args.new_k.shape[1], slot >= 0, slot < cache.slots, length >= 0, position < cache.capacity
-        ):
+        slot = args.cache_batch_idx[token.batch] if variant.has("cache_batch_idx") else token.batch
+        length = args.cache_seqlens[token.batch]
+        position = clamp_index(length, cache.capacity) + token.number
+        if all_of(slot >= 0, slot < cache.slots, length >= 0, position < cache.capacity):
             page = cache.pages.entry(slot, position) if cache.pages is not None else slot
             row = remainder(position, args.k.shape[1])
             if all_of(page >= 0, page < args.k.shape[0]):
                 self._copy(
-                    args.new_k, (batch, token), args.k, (page, row), position if variant.has("cos") else None
+                    "k", token, args.new_k, args.k, (page, row), position if variant.has("cos") else None
                 )
-                self._copy(args.new_v, (batch, token), args.v, (page, row), None)
-        if variant.has("cos"):
-            if token < args.q.shape[1]:
-                query_position = position - token + token * args.query_step
-                self._copy(args.q, (batch, token), args.rotated_q, (batch, token), query_position)
+                self._copy("v", token, args.new_v, args.v, (page, row), None)
+
+    def _token(self, task: Expr, tensor: Buffer, boundaries: str) -> Token:
+        slots, rows = tensor.shape[:2]
+        if not self.spec.variant.has(boundaries):
+            batch, number = (settled(part(task, maximum(rows, 1))) for part in (quotient, remainder))
+            return Token(task < slots * rows, batch, number, (batch, number))
+        cu_seqlens = getattr(self.args, boundaries)
+        batch = binary_search(task, lambda batch: cu_seqlens[batch], cu_seqlens.shape[0] - 1)
+        sequence = packed_sequence(cu_seqlens, batch, rows)
+        number = settled(task - sequence.start)
+        return Token(all_of(number >= 0, number < sequence.length), batch, number, (0, task))
 
     @T.inline
-    def _copy(self, source: Buffer, origin: Index, target: Buffer, to: Index, position: Expr) -> None:
+    def _copy(
+        self, name: str, token: Token, source: Buffer, target: Buffer, to: Index, position: Expr
+    ) -> None:
         """Copies all the heads of a token, with the rotary embedding of `position` unless that is None."""
         pairs = 0 if position is None else self.args.cos.shape[1]
         for head_iteration in self.heads.loop(source.shape[2]):
             head = self.heads.index(head_iteration)
+            stored = T.meta_var(partial(self._stored, name, token.batch, head, target.dtype))
             if position is not None:
                 angles = minimum(position, self.args.cos.shape[0] - 1)
                 for iteration in self.elements.loop(pairs):
                     pair = self.elements.index(iteration)
                     a, b = (2 * pair, 2 * pair + 1) if self.spec.interleaved else (pair, pair + pairs)
-                    x, y = widened(source[(*origin, head, a)]), widened(source[(*origin, head, b)])
+                    x, y = widened(source[(*token.index, head, a)]), widened(source[(*token.index, head, b)])
                     cos, sin = widened(self.args.cos[angles, pair]), widened(self.args.sin[angles, pair])
-                    target[(*to, head, a)] = narrowed(x * cos - y * sin, target.dtype)
-                    target[(*to, head, b)] = narrowed(x * sin + y * cos, target.dtype)
+                    target[(*to, head, a)] = stored(x * cos - y * sin)
+                    target[(*to, head, b)] = stored(x * sin + y * cos)
             for iteration in self.elements.loop(source.shape[3] - 2 * pairs):
                 rest = 2 * pairs + self.elements.index(iteration)
-                target[(*to, head, rest)] = source[(*origin, head, rest)]
+                element = T.meta_var(source[(*token.index, head, rest)])
+                target[(*to, head, rest)] = (
+                    element if source.dtype == target.dtype else stored(widened(element))
+                )
+
+    def _stored(self, name: str, batch: Expr, head: Expr, declared: str, value: Expr) -> Expr:
+        if name == "q" or not self.spec.quantises:
+            return narrowed(value, declared)
+        return float8.saturated(value / descale(self.args, name, batch, head), self.spec.variant.float8)

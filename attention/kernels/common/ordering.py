@@ -1,10 +1,12 @@
 """Tile scheduling: maps a task's number to a sequence, a head and a tile."""
 
 from collections.abc import Callable
+from typing import Any
 
 import tilelang.language as T
 
 from attention.kernels.common.sequences import clamp_index
+from attention.kernels.specs import Scheduled
 from fused_softmax.blocks.scalars import minimum, quotient, remainder
 from fused_softmax.runtime.tracing import Buffer, Expr, settled
 
@@ -14,6 +16,10 @@ def l2_swizzled(task: Expr, heads: Expr, tiles: Expr, swizzle: Expr) -> tuple[Ex
     first = settled(quotient(task, swizzle * tiles) * swizzle)
     within, count = settled(task - first * tiles), settled(minimum(swizzle, heads - first))
     return settled(first + remainder(within, count)), settled(quotient(within, count))
+
+
+def scheduled(args: Any, row: Expr) -> Scheduled:
+    return Scheduled(*(args.schedule[row, column] for column in range(len(Scheduled._fields))))
 
 
 def first_tile(cu_seqlens: Buffer, total: Expr, batch: Expr, size: int) -> Expr:

@@ -8,7 +8,7 @@ import tilelang.language as T
 
 from attention.kernels.common.block_sparse import BlockList
 from attention.kernels.common.ordering import first_tile, l2_swizzled, sequence_with_tile
-from attention.kernels.common.scoring import ScoreIndex, Scoring
+from attention.kernels.common.scoring import ScoreIndex, Scoring, descale
 from attention.kernels.common.sequences import RowSet
 from attention.kernels.specs import Variant
 from fused_softmax.blocks import OnlineSoftmax, Span
@@ -67,6 +67,9 @@ class QueryTile:
         factors = out.row_values()
         for slot in out.each_slot():
             factors[slot] = self.scoring.dropout_scale * (1.0 if pending is None else pending[slot])
+            if self.scoring.variant.has("v_descale"):
+                kv_head = self.scoring.kv_head(self.head(out.row(slot)))
+                factors[slot] *= descale(self.scoring.args, "v", self.scoring.batch, kv_head)
         if self.scoring.variant.has("sink"):
             sinks = out.row_values()
             for slot in out.each_slot():
@@ -83,14 +86,15 @@ class QueryTile:
 
     @T.inline
     def store_lse(self, tile: Scores, state: OnlineSoftmax, totals: Totals) -> None:
-        """Stores each query's LSE, and for the backward pass its shift and normaliser."""
+        """Stores each query's LSE, and if there can be a backward pass, its shift and normaliser."""
         args = self.scoring.args
         for slot in tile.each_slot():
             if all_of(tile.leads_its_rows, tile.row(slot) < self.count):
                 sequence, row, head = T.meta_var(self.rows.index(tile.row(slot)))
                 args.lse[sequence, head, row] = totals.lse[slot]
-                args.shift[sequence, head, row] = state.shift[slot]
-                args.normaliser[sequence, head, row] = totals.normaliser[slot]
+                if hasattr(args, "shift"):
+                    args.shift[sequence, head, row] = state.shift[slot]
+                    args.normaliser[sequence, head, row] = totals.normaliser[slot]
 
     def _visible_keys(self, row: Expr) -> Span:
         query = self.position(row)
@@ -122,66 +126,18 @@ def forward_tile(task: Expr, args: Any, variant: Variant, size: int) -> QueryTil
 def query_tile(args: Any, variant: Variant, size: int, batch: Expr, head: Expr, from_end: Expr) -> QueryTile:
     """The query tile `from_end` before a sequence's last. If causal, that puts the longest tasks first."""
     scoring = Scoring.of(args, variant, batch)
-    tile = tiles_in(scoring.queries.length, size) - 1 - from_end
-    start = settled(T.Select(all_of(from_end >= 0, tile >= 0), tile * size, scoring.queries.length))
-    positions = Span(start, settled(minimum(start + size, scoring.queries.length)))
-    kv_head = settled(quotient(head, quotient(args.q.shape[2], args.k.shape[2])))
-    keys = _settled_span(scoring.keys_seen_by(positions))
+    length, kv_head = scoring.queries.length, settled(scoring.kv_head(head))
+    tile = tiles_in(length, size) - 1 - from_end
+    is_left_to_decode = variant.has("cu_seqlens_q") and length <= args.decoded
+    start = settled(T.Select(all_of(from_end >= 0, tile >= 0, T.Not(is_left_to_decode)), tile * size, length))
+    positions = Span(start, settled(minimum(start + size, length)))
+    keys = settled_span(scoring.keys_seen_by(positions))
     count, block_list = positions.stop - start, BlockList.of(args, batch, head, tile)
+    scoring = scoring.for_kv_head(kv_head)
     return QueryTile(
         scoring, kv_head, count, lambda i: start + i, lambda _: head, positions, keys, True, block_list
     )
 
 
-def decode_tasks(args: Any, size: int) -> Expr:
-    _, entries, rows = args.lses.shape
-    return entries * tiles_in(rows, size)
-
-
-def kv_heads_per_task(args: Any) -> Expr:
-    """The KV heads of one decode task: 1, or on the CPU several if all their queries fit one tile."""
-    return settled(quotient(args.lses.shape[2], quotient(args.q.shape[2], args.k.shape[2]) * args.q.shape[1]))
-
-
-def decode_tile(
-    task: Expr, args: Any, variant: Variant, size: int, key_tile: int
-) -> tuple[QueryTile, Expr, Expr]:
-    """One split-KV task, with packed GQA: all queries of `kv_heads_per_task` KV heads, against one split.
-
-    Also returns where its partial results go: an index into `outs` and `lses`, and the first row there.
-    """
-    queries, rows = args.q.shape[1], args.lses.shape[2]
-    head_groups = settled(quotient(args.q.shape[2] * queries, rows))
-    entry, first = (
-        settled(quotient(task, tiles_in(rows, size))),
-        settled(remainder(task, tiles_in(rows, size)) * size),
-    )
-    head_group, rest = settled(remainder(entry, head_groups)), quotient(entry, head_groups)
-    kv_head = settled(head_group * kv_heads_per_task(args))
-    scoring, split = (
-        Scoring.of(args, variant, settled(remainder(rest, args.batch))),
-        quotient(rest, args.batch),
-    )
-
-    visible = _settled_span(scoring.keys_seen_by(Span(0, queries)))
-    tiles = _settled_span(visible.tiles(key_tile))
-    share = tiles_in(tiles.stop - tiles.start, args.splits)
-    start, stop = ((tiles.start + n * share) * key_tile for n in (split, split + 1))
-    keys = _settled_span(Span(maximum(start, visible.start), minimum(stop, visible.stop)))
-
-    def position(i: Expr) -> Expr:  # settled, or TileLang spends minutes on these divisions
-        return settled(remainder(first + i, queries))
-
-    def head(i: Expr) -> Expr:
-        return settled(head_group * quotient(rows, queries) + quotient(first + i, queries))
-
-    count = settled(minimum(rows - first, size))
-    return (
-        QueryTile(scoring, kv_head, count, position, head, Span(0, queries), keys, split == 0),
-        entry,
-        first,
-    )
-
-
-def _settled_span(span: Span) -> Span:
+def settled_span(span: Span) -> Span:
     return Span(settled(span.start), settled(span.stop))

@@ -1,7 +1,7 @@
 """Computes a score from q . k (scale, softcap, score_mod, biases and masks), and its derivative."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tilelang.language as T
@@ -12,10 +12,10 @@ from attention.kernels.common.sequences import Sequence, key_sequence, query_seq
 from attention.kernels.specs import Variant
 from attention.mods.codegen import Evaluation, unfused
 from fused_softmax.blocks import Band, Bounds, Mask, Span
-from fused_softmax.blocks.scalars import minimum
+from fused_softmax.blocks.scalars import minimum, quotient
 from fused_softmax.blocks.scores import MINUS_INFINITY
 from fused_softmax.runtime.storage import widened
-from fused_softmax.runtime.tracing import Buffer, Expr
+from fused_softmax.runtime.tracing import Buffer, Expr, settled
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,18 @@ class Scoring:
     queries: Sequence
     keys: Sequence
     read_mask: Callable[[ScoreIndex], Expr] | None = None  # reads a staged tile of attn_mask instead
+    head_scale: Expr = None
 
     @classmethod
     def of(cls, args: Any, variant: Variant, batch: Expr) -> "Scoring":
-        return cls(
-            args, variant, batch, query_sequence(args, variant, batch), key_sequence(args, variant, batch)
-        )
+        queries, keys = query_sequence(args, batch, args.q.shape[1]), key_sequence(args, variant, batch)
+        return cls(args, variant, batch, queries, keys)
+
+    def for_kv_head(self, kv_head: Expr) -> "Scoring":
+        """For the scores of one KV head, whose descales are then read once."""
+        if not (self.variant.has("q_descale") or self.variant.has("k_descale")):
+            return self
+        return replace(self, head_scale=settled(self._descaled(kv_head)))
 
     @property
     def band(self) -> Band:
@@ -78,7 +84,7 @@ class Scoring:
         The backward pass must find the same bits: beside a large score, one rounding is a large factor in P.
         """
         args, variant = self.args, self.variant
-        score = self._capped(product)
+        score = self._capped(product, at)
         if variant.score_mod:
             mod = self._evaluate(variant.score_mod, score, at)
             score = self._unless_out_of_bounds(mod, mod.result)
@@ -110,10 +116,10 @@ class Scoring:
 
     def slopes(self, product: Expr, at: ScoreIndex) -> tuple[Expr, dict[int, tuple[Expr, Expr]]]:
         """The score's derivative with respect to scale * q . k, and an `Evaluation`'s `load_slopes`."""
-        slope: Expr = 1 - self._tanh(product) * self._tanh(product) if self.variant.softcap else 1.0
+        slope: Expr = 1 - self._tanh(product, at) * self._tanh(product, at) if self.variant.softcap else 1.0
         if not self.variant.score_mod:
             return slope, {}
-        mod = self._evaluate(self.variant.score_mod, self._capped(product), at, self.variant.learned)
+        mod = self._evaluate(self.variant.score_mod, self._capped(product, at), at, self.variant.learned)
         return slope * mod.slope, mod.load_slopes
 
     def dropout_keeps(self, at: ScoreIndex) -> Expr:
@@ -122,6 +128,9 @@ class Scoring:
     @property
     def dropout_scale(self) -> Expr:
         return self.args.dropout_scale if self.variant.has("seed") else 1.0
+
+    def kv_head(self, head: Expr) -> Expr:
+        return quotient(head, quotient(self.args.q.shape[2], self.args.k.shape[2]))
 
     def _in_whole(self, at: ScoreIndex) -> dict[str, Expr]:
         """A score's indices in the whole tensors, of which the kernel may have a shard."""
@@ -138,13 +147,26 @@ class Scoring:
             else T.Select(mod.out_of_bounds == 0, value, self.args.out_of_bounds_score)
         )
 
-    def _capped(self, product: Expr) -> Expr:
+    def _capped(self, product: Expr, at: ScoreIndex) -> Expr:
         if self.variant.softcap:
-            return unfused(self.args.softcap * self._tanh(product), self.args)
-        return unfused(product * self.args.scale, self.args) if self.variant.scales_first else product
+            return unfused(self.args.softcap * self._tanh(product, at), self.args)
+        return unfused(product * self._scale(at), self.args) if self.variant.scales_first else product
 
-    def _tanh(self, product: Expr) -> Expr:
-        return T.tanh(product * (self.args.scale / self.args.softcap))
+    def _tanh(self, product: Expr, at: ScoreIndex) -> Expr:
+        return T.tanh(product * (self._scale(at) / self.args.softcap))
+
+    def _scale(self, at: ScoreIndex) -> Expr:
+        return self._descaled(self.kv_head(at.head)) if self.head_scale is None else self.head_scale
+
+    def _descaled(self, kv_head: Expr) -> Expr:
+        q, k = (descale(self.args, name, self.batch, kv_head) for name in "qk")
+        return self.args.scale * (q * k)
+
+
+def descale(args: Any, name: str, batch: Expr, kv_head: Expr) -> Expr:
+    """What "q", "k" or "v" is multiplied by when it is read."""
+    tensor = getattr(args, f"{name}_descale", None)
+    return 1.0 if tensor is None else _broadcast(tensor, batch, kv_head)
 
 
 def _broadcast(tensor: Buffer, *index: Expr) -> Expr:

@@ -4,7 +4,7 @@ Every index that comes from a tensor is clamped, so that no bad value leads outs
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from attention.kernels.specs import Variant
@@ -81,28 +81,40 @@ def clamp_index(untrusted: Expr, most: Expr) -> Expr:
     return settled(clamp(untrusted, 0, most))
 
 
-def query_sequence(args: Any, variant: Variant, batch: Expr) -> Sequence:
-    if variant.has("cu_seqlens_q"):
-        return packed_sequence(args.cu_seqlens_q, batch, args.q.shape[1])
-    return Sequence(batch, 0, args.q.shape[1])
+def query_sequence(args: Any, batch: Expr, rows: Expr) -> Sequence:
+    """In a tensor that has q's tokens, and `rows` of them in a slot."""
+    if not hasattr(args, "cu_seqlens_q"):
+        return Sequence(batch, 0, rows)
+    return _used_part(packed_sequence(args.cu_seqlens_q, batch, rows), args, "seqused_q", batch)
 
 
 def key_sequence(args: Any, variant: Variant, batch: Expr) -> Sequence:
     cache = Cache.of(args, variant)
     if variant.has("cu_seqlens_k"):
         if cache.pages is None:
-            return packed_sequence(args.cu_seqlens_k, batch, cache.capacity)
-        length = packed_sequence(args.cu_seqlens_k, batch, 2**31 - 1).length
-        return Sequence(batch, 0, clamp_index(length, cache.capacity), cache.pages)
+            whole = packed_sequence(args.cu_seqlens_k, batch, cache.capacity)
+        else:
+            length = packed_sequence(args.cu_seqlens_k, batch, 2**31 - 1).length
+            whole = Sequence(batch, 0, clamp_index(length, cache.capacity), cache.pages)
+        return _used_part(whole, args, "seqused_k", batch)
 
     slot, start, stop = batch, 0, cache.capacity
     if variant.has("cache_batch_idx"):
         slot = clamp_index(args.cache_batch_idx[batch], cache.slots - 1)
     if variant.has("cache_seqlens"):
-        stop = settled(minimum(clamp_index(args.cache_seqlens[batch], stop) + args.appended, stop))
+        appended = args.appended
+        if variant.has("cu_seqlens_k_new"):
+            appended = packed_sequence(args.cu_seqlens_k_new, batch, appended).length
+        stop = settled(minimum(clamp_index(args.cache_seqlens[batch], stop) + appended, stop))
     if variant.has("cache_leftpad"):
         start = clamp_index(args.cache_leftpad[batch], stop)
-    return Sequence(slot, start, stop - start, cache.pages)
+    return _used_part(Sequence(slot, start, stop - start, cache.pages), args, "seqused_k", batch)
+
+
+def _used_part(sequence: Sequence, args: Any, name: str, batch: Expr) -> Sequence:
+    if not hasattr(args, name):
+        return sequence
+    return replace(sequence, length=clamp_index(getattr(args, name)[batch], sequence.length))
 
 
 def packed_sequence(cu_seqlens: Buffer, batch: Expr, total: Expr) -> Sequence:

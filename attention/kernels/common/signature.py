@@ -5,13 +5,23 @@ from typing import Any
 
 import tilelang.language as T
 
-from attention.kernels.specs import TOTALS, CpuSpec, CudaSpec, HopperSpec, Variant
+from attention.kernels.specs import (
+    TOTALS,
+    AppendSpec,
+    CpuSpec,
+    CudaSpec,
+    HopperSpec,
+    MergeSpec,
+    Scheduled,
+    Variant,
+)
 from fused_softmax.runtime.storage import stored_as
 from fused_softmax.runtime.tracing import Expr
 
 _OPTIONAL_RANKS = {
-    **dict.fromkeys(("sink", "seed", "cu_seqlens_q", "cu_seqlens_k"), 1),
-    **dict.fromkeys(("cache_seqlens", "cache_leftpad", "cache_batch_idx"), 1),
+    **dict.fromkeys(("sink", "seed", "cu_seqlens_q", "cu_seqlens_k", "cu_seqlens_k_new"), 1),
+    **dict.fromkeys(("q_descale", "k_descale", "v_descale"), 2),
+    **dict.fromkeys(("seqused_q", "seqused_k", "cache_seqlens", "cache_leftpad", "cache_batch_idx"), 1),
     **dict.fromkeys(("alibi_slopes", "block_table", "dcaptured", "cos", "sin"), 2),
     **dict.fromkeys(("attn_mask", "key_mask", "block_lists", "dmask", "probabilities"), 4),
 }
@@ -34,6 +44,9 @@ class Declarer:
         tensors += [(f"captured{number}", *kind) for number, kind in enumerate(variant.captured)]
         return {name: self._tensor(name, rank, dtype, None, None) for name, dtype, rank in tensors}
 
+    def schedule(self) -> dict[str, Any]:
+        return self.rows("schedule", 2, "int32", len(Scheduled._fields))
+
     def _tensor(self, name: str, rank: int, dtype: str, width: Expr, last_stride: Expr) -> Any:
         shape = [T.dynamic(f"{name}_size{axis}", "int32") for axis in range(rank)]
         strides = [T.dynamic(f"{name}_stride{axis}", "int64") for axis in range(rank)]
@@ -51,23 +64,23 @@ def forward_parameters(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
         **_problem(spec),
         **declare.rows("out", 4, spec.variant.dtype, value_dim),
         **declare.rows("lse shift normaliser", 3, "float32"),
-        **integers("l2_swizzle"),
+        **integers("l2_swizzle decoded"),
     }
 
 
 def decode_parameters(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
-    """The results have an entry per (split, sequence, group of heads), and in it a row per (head, query).
+    """A sequence with one split goes to `out` and `lse`, and any other to `outs` and `lses`: see merging.py.
 
-    O goes to `outs`, to be merged, or to `out`, in its final dtype. The other one has no entries. `lses` has
-    one more dimension in front: see merging.py.
+    A packed batch's `schedule` takes the place of `splits` and `heads_per_task`.
     """
     declare, _, value_dim = _declarer_and_widths(spec)
     return {
         **_problem(spec),
+        **(declare.schedule() if spec.variant.has("cu_seqlens_q") else {}),
+        **declare.rows("out", 4, spec.variant.dtype, value_dim),
         **declare.rows("outs", 3, "float32", value_dim),
-        **declare.rows("out", 3, spec.variant.dtype, value_dim),
-        **declare.rows("lses", 3, "float32"),
-        **integers("splits"),
+        **declare.rows("lse lses", 3, "float32"),
+        **integers("tasks splits heads_per_task"),
     }
 
 
@@ -101,33 +114,43 @@ def workspace_parameters() -> dict[str, Any]:
     return declare.rows("dq_sums", 5, "float32") | declare.rows("totals", 4, "float32")
 
 
-def append_parameters(variant: Variant, on_cpu: bool) -> dict[str, Any]:
-    declare = Declarer(on_cpu)
-    tensors = "k v new_k new_v q rotated_q" if variant.has("cos") else "k v new_k new_v"
+def append_parameters(spec: AppendSpec, on_cpu: bool) -> dict[str, Any]:
+    """8-bit floats are declared as their bits."""
+    declare, variant = Declarer(on_cpu), spec.variant
+    cached = "uint8" if variant.float8 else variant.dtype
     return {
-        **declare.strided(tensors, 4, variant.dtype),
+        **declare.strided("k v", 4, cached),
+        **declare.strided("new_k new_v", 4, variant.dtype if spec.quantises else cached),
+        **declare.strided("q rotated_q" * variant.has("cos"), 4, variant.dtype),
         **declare.optional(variant),
         **integers("tokens query_step"),
     }
 
 
-def merge_parameters(dtype: str, out_dtype: str, on_cpu: bool) -> dict[str, Any]:
+def merge_parameters(spec: MergeSpec, on_cpu: bool) -> dict[str, Any]:
     declare = Declarer(on_cpu)
     return {
-        **declare.rows("outs", 5, dtype),
+        **declare.rows("outs", 5, spec.dtype),
         **declare.strided("lses", 5, "float32"),
-        **declare.rows("out", 4, out_dtype),
+        **declare.rows("out", 4, spec.out_dtype),
         **declare.rows("lse", 3, "float32"),
+        **(declare.schedule() if spec.packed else {}),
+        **integers("batch query_workers"),
     }
 
 
 def _problem(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
-    declare, dim, value_dim = _declarer_and_widths(spec)
-    persistent = declare.rows("schedule", 2, "int32", 2) | integers("blocks box_rows")
+    declare, dim, _ = _declarer_and_widths(spec)
+    if isinstance(spec, CpuSpec):
+        cache = declare.rows("k v", 4, spec.variant.float8 or spec.variant.dtype)
+    else:
+        cache = declare.rows("k", 4, spec.variant.dtype, spec.stored_width(spec.dim))
+        cache |= declare.rows("v", 4, spec.variant.dtype, spec.stored_width(spec.value_dim))
+    persistent = declare.schedule() | integers("blocks box_rows")
     return {
         **(persistent if isinstance(spec, HopperSpec) else {}),
-        **declare.rows("q k", 4, spec.variant.dtype, dim),
-        **declare.rows("v", 4, spec.variant.dtype, value_dim),
+        **declare.rows("q", 4, spec.variant.dtype, dim),
+        **cache,
         **declare.optional(spec.variant),
         **integers("batch left right appended dropout_threshold first_batch first_head"),
         **{name: T.float32() for name in ("scale", "softcap", "dropout_scale", "out_of_bounds_score")},

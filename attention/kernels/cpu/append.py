@@ -11,9 +11,9 @@ from fused_softmax.runtime.tracing import PrimFunc, program
 
 
 def append(spec: CpuAppend) -> PrimFunc:
-    @program(append_parameters(spec.variant, on_cpu=True))
+    @program(append_parameters(spec, on_cpu=True))
     def append(args: Any) -> None:
-        with Kernel(args.new_k.shape[0] * args.tokens) as task:
+        with Kernel(args.tokens) as task:
             Appender(args, spec, heads=StridedLoop(), elements=StridedLoop()).run(task)
 
     return append

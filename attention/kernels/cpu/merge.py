@@ -5,12 +5,11 @@ from typing import Any
 import tilelang.language as T
 from tilelang.cpu.language import Kernel
 
-from attention.kernels.common.merging import Merger, load_split
+from attention.kernels.common.merging import Merger, each_merged_query, load_split
 from attention.kernels.common.signature import merge_parameters
 from attention.kernels.specs import CpuMerge
-from attention.problem import MAX_HEAD_DIM
+from attention.problem import MAX_VALUE_DIM
 from fused_softmax.blocks.cpu.rows import Addresses, Rows
-from fused_softmax.blocks.scalars import quotient, remainder
 from fused_softmax.runtime.tracing import Buffer, Expr, PrimFunc, program
 
 
@@ -19,21 +18,21 @@ def _row(tensor: Buffer, *index: Expr) -> Addresses:
 
 
 def merge(spec: CpuMerge) -> PrimFunc:
-    @program(merge_parameters(spec.dtype, spec.out_dtype, on_cpu=True))
+    @program(merge_parameters(spec, on_cpu=True))
     def merge(args: Any) -> None:
-        parts, batch, queries, heads, dim = T.meta_var(args.outs.shape)
-        with Kernel(batch * queries) as task:
-            b, query = quotient(task, queries), remainder(task, queries)
-            out = Rows(1, MAX_HEAD_DIM).first(dim)
+        heads, dim = T.meta_var(args.outs.shape[3:])
+        with Kernel(args.batch * args.query_workers) as task, each_merged_query(args, spec, task) as query:
+            out = Rows(1, MAX_VALUE_DIM).first(dim)
             for head in T.serial(heads):
                 out.zero()
                 state = Merger(out)
-                for part in T.serial(parts):
-                    weight = state.take(*load_split(args.lses, part, b, head, query))
+                for part in T.serial(query.parts):
+                    source = T.meta_var(query.source(part))
+                    weight = state.take(*load_split(args.lses, source, head))
                     state.rescale(out)
-                    out.add_scaled(_row(args.outs, part, b, query, head), weight)
+                    out.add_scaled(_row(args.outs, *source, head), weight)
                 totals = state.finish()
-                out.store_scaled(_row(args.out, b, query, head), totals.normaliser)
-                args.lse[b, head, query] = totals.lse[0]
+                out.store_scaled(_row(args.out, *query.target, head), totals.normaliser)
+                args.lse[query.target[0], head, query.target[1]] = totals.lse[0]
 
     return merge

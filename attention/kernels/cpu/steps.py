@@ -1,5 +1,6 @@
 """The CPU kernels' main loop over tiles of keys."""
 
+from dataclasses import replace
 from typing import Any
 
 import tilelang.language as T
@@ -29,8 +30,8 @@ def next_keys(keys: Span, step: Expr, size: int, block_list: BlockList | None = 
     )
 
 
-def gather(tensor: Buffer, rows: RowSet, capacity: int) -> TensorRows:
-    return rows_of(tensor, rows.index, rows.count, capacity)
+def gather(tensor: Buffer, rows: RowSet, capacity: int, float8: str = "") -> TensorRows:
+    return replace(rows_of(tensor, rows.index, rows.count, capacity), float8=float8)
 
 
 def _steps(keys: Span, size: int, block_list: BlockList | None) -> Expr:

@@ -14,9 +14,9 @@ WARPS = 16
 
 
 def append(spec: CudaAppend) -> PrimFunc:
-    @program(append_parameters(spec.variant, on_cpu=False), {"tl.disable_safe_memory_legalize": True})
+    @program(append_parameters(spec, on_cpu=False), {"tl.disable_safe_memory_legalize": True})
     def append(args: Any) -> None:
-        with T.Kernel(args.new_k.shape[0] * args.tokens, threads=WARPS * WARP) as block:
+        with T.Kernel(args.tokens, threads=WARPS * WARP) as block:
             thread = T.get_thread_binding()
             Appender(
                 args,

@@ -9,7 +9,10 @@ from attention.kernels.common.query_tiles import QueryTile
 from attention.kernels.common.sequences import RowSet
 from attention.kernels.specs import CudaSpec, tile_width
 from fused_softmax.blocks import SharedTile, Span, float32_mma, gemm, wait_loads
-from fused_softmax.runtime.tracing import Expr, settled
+from fused_softmax.blocks.scalars import tiles_in
+from fused_softmax.runtime.tracing import Expr, settled, when
+
+Body = Callable[[Expr, SharedTile, Callable[[], SharedTile]], None]
 
 
 def head_tile(spec: CudaSpec, rows: int, dim: int) -> SharedTile:
@@ -39,31 +42,60 @@ class KeyTiles:
 
 
 class KeyStream(KeyTiles):
-    """V loads during Q K^T, and the next K during the softmax and P V.
-
-    Call `start()`. Then, in each step, ask for `keys(step)` and after them for `values(step)`.
-    """
+    """V loads during Q K^T, and the next K during the softmax and P V."""
 
     def __init__(self, spec: CudaSpec, tile: QueryTile) -> None:
-        self.args = tile.scoring.args
-        self.q = head_tile(spec, spec.queries, spec.dim)
-        self.k, self.v = head_tile(spec, spec.keys, spec.dim), head_tile(spec, spec.keys, spec.value_dim)
         super().__init__(tile, spec.keys)
+        self.spec, self.args, self.q = spec, tile.scoring.args, head_tile(spec, spec.queries, spec.dim)
+        self.k = head_tile(spec, spec.keys, spec.stored_width(spec.dim))  # where loads arrive
 
-    @T.inline
-    def start(self) -> None:
-        if self.count > 0:
+    def run(self, body: Body) -> None:
+        """Calls `body(step, keys, values)` in a loop. It must call `values()` after it has used the keys."""
+        with when(self.count > 0):
             self.q.start_load(self.tile.rows.of(self.args.q))
-            self.k.start_load(self.rows(0).of(self.args.k))
+            self._load_keys(0, self.k)
+        self._loop(body)
 
-    def keys(self, step: Expr) -> SharedTile:
-        wait_loads()
-        self.v.start_load(self.rows(step).of(self.args.v))
-        return self.k
+    def _loop(self, body: Body) -> None:
+        spec, v = self.spec, head_tile(self.spec, self.size, self.spec.stored_width(self.spec.value_dim))
+        with T.serial(self.count) as step:
 
-    @T.inline
-    def values(self, step: Expr) -> SharedTile:
-        wait_loads()
-        if step + 1 < self.count:
-            self.k.start_load(self.rows(step + 1).of(self.args.k))
-        return self.v
+            def values() -> SharedTile:
+                wait_loads()
+                self._load_keys(step + 1, self.k)
+                return self._operand(v, spec.value_dim)
+
+            wait_loads()
+            v.start_load(self.rows(step).of(self.args.v))
+            body(step, self._operand(self.k, spec.dim), values)
+
+    def _load_keys(self, step: Expr, into: SharedTile) -> None:
+        with when(isinstance(step, int) or step < self.count):
+            into.start_load(self.rows(step).of(self.args.k))
+
+    def _operand(self, loaded: SharedTile, dim: int) -> SharedTile:
+        if not self.spec.variant.float8:
+            return loaded
+        widened = head_tile(self.spec, self.size, dim)
+        widened.widen(loaded, self.spec.variant.float8)
+        T.evaluate(T.sync_threads())
+        return widened
+
+
+class LatentStream(KeyStream):
+    """V is part of K, so the next K loads into the other of two tiles."""
+
+    def _loop(self, body: Body) -> None:
+        spec = self.spec
+        tiles = [self.k] if spec.variant.float8 else [self.k, head_tile(spec, self.size, spec.dim)]
+        with T.serial(tiles_in(self.count, len(tiles))) as turn:
+            for number, loaded in enumerate(tiles):
+                with when((step := turn * len(tiles) + number) < self.count):
+                    wait_loads()
+                    keys = self._operand(loaded, spec.dim)
+                    self._load_keys(step + 1, tiles[number - 1])
+                    body(step, keys, partial(keys.narrowed, spec.value_dim))
+
+
+def key_stream(spec: CudaSpec, tile: QueryTile) -> KeyStream:
+    return (LatentStream if spec.variant.latent else KeyStream)(spec, tile)

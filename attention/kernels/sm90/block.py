@@ -1,6 +1,6 @@
 """A persistent thread block: its warp roles, its tile scheduler, and its producers' pipelines."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import tilelang.language as T
 
@@ -13,21 +13,30 @@ from fused_softmax.blocks.sm90 import TilePipeline, WarpRoles
 from fused_softmax.blocks.sm90.copies import load_box
 from fused_softmax.blocks.sm90.roles import lane
 from fused_softmax.blocks.sm90.scheduler import TileScheduler
+from fused_softmax.blocks.sm90.widening import WIDENING_WARPS, StoredPipeline, WideningRoles
 from fused_softmax.runtime.tracing import Expr, assign, rolled, settled, variable
 
+AnyPipeline = TypeVar("AnyPipeline", bound=TilePipeline)
 _LOADERS = 3  # producer warps. The fourth runs the scheduler
 
 
 class Block:
     def __init__(self, spec: HopperSpec, args: Any, producer_registers: int | None = None) -> None:
         self.spec, self.args, self.dtype = spec, args, spec.variant.dtype
-        self.roles = WarpRoles(spec.threads // WARPGROUP, producer_registers=producer_registers)
-        self.scheduler = TileScheduler(self.roles.memory, self.roles.consumer_warps + _LOADERS)
+        widens = bool(spec.variant.float8)
+        kind = WideningRoles if widens else WarpRoles
+        self.roles = kind(spec.threads // WARPGROUP, producer_registers=producer_registers)
+        loaded = [name for name in spec.tiles if hasattr(args, name)]
+        readers = self.roles.consumer_warps + min(len(loaded), _LOADERS) + WIDENING_WARPS * widens
+        self.scheduler = TileScheduler(self.roles.memory, readers)
         self.pipelines = {
-            name: TilePipeline(self.roles, rows, cols, self.dtype, stages=stages, swizzle=2 * line)
-            for name, (stages, (rows, cols, line)) in spec.tiles.items()
-            if hasattr(args, name)
+            name: self._pipeline(name, StoredPipeline if widens and name != "q" else TilePipeline)
+            for name in loaded
         }
+
+    def _pipeline(self, name: str, kind: type[AnyPipeline]) -> AnyPipeline:
+        stages, (rows, cols, line) = self.spec.tiles[name]
+        return kind(self.roles, rows, cols, self.dtype, stages=stages, swizzle=2 * line)
 
 
 class Loader:

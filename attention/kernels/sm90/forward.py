@@ -7,9 +7,10 @@ from typing import Any
 
 import tilelang.language as T
 
-from attention.kernels.common.query_tiles import QueryTile, decode_tasks, decode_tile, query_tile
+from attention.kernels.common.decode_tiles import decode_task, decode_tasks, locate
+from attention.kernels.common.query_tiles import QueryTile, query_tile
 from attention.kernels.common.signature import decode_parameters, forward_parameters
-from attention.kernels.sm80.decode import store_partial
+from attention.kernels.sm80.decode import write_rows
 from attention.kernels.sm80.streams import KeyTiles
 from attention.kernels.sm90.block import Block, Loader
 from attention.kernels.sm90.schedule import counter, schedule_tiles
@@ -17,10 +18,12 @@ from attention.kernels.specs import HopperDecode, HopperForward, HopperSpec
 from fused_softmax.blocks.online_softmax import Totals
 from fused_softmax.blocks.scalars import tiles_in
 from fused_softmax.blocks.sm90 import Accumulator, HalfFragment, PingPong, start_gemm, wait_gemm
+from fused_softmax.blocks.sm90.fragments import ReplicatedAccumulator
 from fused_softmax.blocks.sm90.scheduler import Task
 from fused_softmax.blocks.sm90.softmax import ConditionalSoftmax
+from fused_softmax.blocks.sm90.widening import WIDENING_WARPS, WidenedPipeline
 from fused_softmax.runtime.kernel import gpu_program
-from fused_softmax.runtime.tracing import Expr, PrimFunc, assign, rolled, variable, when
+from fused_softmax.runtime.tracing import Expr, PrimFunc, assign, rolled, settled, variable, when
 
 Epilogue = Callable[[Accumulator, ConditionalSoftmax, Totals], None]
 
@@ -46,12 +49,20 @@ def decode(spec: HopperDecode) -> PrimFunc:
 class _Forward(Block):
     def __init__(self, spec: HopperSpec, args: Any) -> None:
         has_spare_registers = spec.value_dim <= 64 and spec.keys <= 128 and spec.threads == 256
-        super().__init__(spec, args, producer_registers=40 if has_spare_registers else None)
-        self.q, self.k, self.v = (self.pipelines[name] for name in "qkv")
+        registers = 40 if has_spare_registers or spec.is_wide else 120 if spec.variant.float8 else None
+        super().__init__(spec, args, producer_registers=registers)
+        self._cached = "k" if spec.variant.latent else "kv"
+        self._widened = {
+            name: self._pipeline(f"widened_{name}", WidenedPipeline)
+            for name in self._cached * bool(spec.variant.float8)
+        }
+        operands = self.pipelines | self._widened
+        self.q, self.k, self.v = operands["q"], operands["k"], operands[self._cached[-1]]
 
     def start(self) -> None:
-        loaders = [partial(self._load_keys, name) for name in "kv"]
-        self.roles.run(self._consume, self._load_queries, *loaders, self.schedule)
+        loaders = [partial(self._load_keys, name) for name in self._cached]
+        wideners = [self._widen_keys] * WIDENING_WARPS * bool(self._widened)
+        self.roles.run(self._consume, *wideners, self._load_queries, *loaders, self.schedule)
 
     def schedule(self) -> None:
         queries, heads = self.args.q.shape[1:3]
@@ -85,17 +96,29 @@ class _Forward(Block):
             with rolled(keys.count) as step:
                 loader.load(tile.scoring.keys, keys.span(step).start, tile.kv_head)
 
+    def _widen_keys(self) -> None:
+        n = variable(0)
+        with self.scheduler.each_task() as task, rolled(KeyTiles(self.tile(task)[0], self.spec.keys).count):
+            for name, widened in self._widened.items():
+                widened.fill(n, self.pipelines[name], self.spec.variant.float8)
+            assign(n, n + 1)
+
     def _consume(self) -> None:
         spec, q_step, kv_step = self.spec, variable(0), variable(0)
         with PingPong(self.roles) as ping_pong, self.scheduler.each_task() as task:
             tile, epilogue = self.tile(task)
             keys = KeyTiles(tile, self.spec.keys)
-            s = Accumulator(self.roles, spec.queries, spec.keys, unroll=not spec.variant.is_register_heavy)
-            out = Accumulator(self.roles, spec.queries, self.v.tile.cols)
+            kind, attend = (
+                (ReplicatedAccumulator, self._attend_wide) if spec.is_wide else (Accumulator, self._attend)
+            )
+            s = kind(self.roles, spec.queries, spec.keys, unroll=not spec.variant.is_register_heavy)
+            out = Accumulator(
+                self.roles, spec.queries, spec.value_dim if spec.variant.latent else self.v.tile.cols
+            )
             state = ConditionalSoftmax(s, tile.scoring.softmax_scale)
             out.zero()
             with when(keys.count > 0):
-                self._attend(ping_pong, keys, q_step, kv_step, s, out, state)
+                attend(ping_pong, keys, q_step, kv_step, s, out, state)
                 assign(q_step, q_step + 1)
             epilogue(out, state, tile.finish(state, out, state.finalise_max()))
 
@@ -114,10 +137,7 @@ class _Forward(Block):
 
         def softmax(step: Expr, n: Expr) -> None:
             k.release(n)
-            span = keys.span(step)
-            keys.tile.score(s, span, step)
-            state.update(s)
-            keys.tile.apply_dropout(s, span)
+            _softmax(keys, step, s, state)
             # Without a branch that needs the sums, ptxas puts the softmax after the wait that it should hide.
             with when((step + 1 < keys.count) & state.depends_on_sums()):
                 k.wait(n + 1)
@@ -143,16 +163,46 @@ class _Forward(Block):
         v.release(n)
         assign(n, n + 1)
 
+    def _attend_wide(
+        self,
+        ping_pong: PingPong,
+        keys: KeyTiles,
+        q_step: Expr,
+        n: Expr,
+        s: Accumulator,
+        out: Accumulator,
+        state: ConditionalSoftmax,
+    ) -> None:
+        """Both consumers compute S, and half of O's columns. There is room for one step at a time."""
+        q, k, v = self.q.arrived(q_step), self.k, self.v
+        with rolled(keys.count) as step:
+            with ping_pong.turn():
+                start_gemm(s, q, k.arrived(n), transpose_b=True, clear=True)
+            wait_gemm(s)
+            if v is not k:
+                k.release(n)
+            _softmax(keys, step, s, state)
+            state.rescale(out)
+            start_gemm(out, HalfFragment(s, self.dtype), v.arrived(n).narrowed(out.shape[1]))
+            wait_gemm(out)
+            v.release(n)
+            assign(n, n + 1)
+        self.q.release(q_step)
+
 
 class _Decode(_Forward):
     def schedule(self) -> None:
-        self.scheduler.run(
-            decode_tasks(self.args, self.spec.queries),
-            lambda number: nullcontext((number,)),
-            counter(self.args),
-        )
+        count = settled(decode_tasks(self.args))
+        self.scheduler.run(count, lambda number: nullcontext(locate(self.args, number)), counter(self.args))
 
     def tile(self, task: Task) -> tuple[QueryTile, Epilogue]:
-        spec = self.spec
-        tile, entry, first = decode_tile(task[0], self.args, spec.variant, spec.queries, spec.keys)
-        return tile, lambda *results: store_partial(tile, entry, first, *results)
+        own = decode_task(self.args, self.spec, *task[:2])
+        return own.tile, lambda out, *results: own.store(out, *results, partial(write_rows, out))
+
+
+def _softmax(keys: KeyTiles, step: Expr, s: Accumulator, state: ConditionalSoftmax) -> None:
+    """Turns Q K^T into P, in place."""
+    span = keys.span(step)
+    keys.tile.score(s, span, step)
+    state.update(s)
+    keys.tile.apply_dropout(s, span)

@@ -10,7 +10,7 @@ from typing import Any
 import tilelang.language as T
 
 from attention.kernels.common.ordering import first_tile, sequence_with_tile
-from attention.kernels.common.sequences import RowSet, Sequence, packed_sequence
+from attention.kernels.common.sequences import RowSet, Sequence, query_sequence
 from attention.kernels.common.signature import Declarer, integers, workspace_parameters
 from attention.kernels.sm80.preprocess import out_times_dout
 from attention.kernels.specs import HopperPostprocess, HopperPreprocess, WorkspaceSpec, tile_width
@@ -119,7 +119,7 @@ def postprocess(spec: HopperPostprocess) -> PrimFunc:
 
 
 def _parameters(spec: WorkspaceSpec) -> dict[str, Any]:
-    return workspace_parameters() | Declarer(on_cpu=False).strided("cu_seqlens_q" * spec.packed, 1, "int32")
+    return workspace_parameters() | Declarer(on_cpu=False).strided(" ".join(spec.lengths), 1, "int32")
 
 
 def _tiles(args: Any) -> Expr:
@@ -135,9 +135,9 @@ def _locate(
     head, rest = settled(remainder(block, heads)), quotient(block, heads)
     slot, number = settled(quotient(rest, tiles)), settled(remainder(rest, tiles))
     sequence, first, first_slab = Sequence(slot, 0, length), 0, 0
-    if spec.packed:
+    if spec.lengths:
         batch = sequence_with_tile(args.cu_seqlens_q, length, number, spec.queries)
-        sequence = packed_sequence(args.cu_seqlens_q, batch, length)
+        sequence = query_sequence(args, batch, length)
         first, first_slab = (
             first_tile(args.cu_seqlens_q, length, batch, n) for n in (spec.queries, MMA_ROWS)
         )

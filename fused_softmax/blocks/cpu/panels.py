@@ -21,6 +21,7 @@ class TensorRows:
     tensor: Buffer
     offsets: Buffer
     count: Expr
+    float8: str = ""  # what the tensor's bytes are, if not its declared type
 
     @property
     def dim(self) -> Expr:
@@ -28,7 +29,9 @@ class TensorRows:
 
     @property
     def arguments(self) -> tuple[Expr, ...]:
-        return start_of(self.tensor), start_of(self.offsets), self.count, self.dim
+        base = start_of(self.tensor)
+        base = T.call_extern("handle", f"(const {self.float8}*)", base) if self.float8 else base
+        return base, start_of(self.offsets), self.count, self.dim
 
 
 @T.macro

@@ -75,6 +75,14 @@ class Accumulator(Fragment):
         return Registers(self.buffer, self.layout.registers, access=access)
 
 
+class ReplicatedAccumulator(Accumulator):
+    """A tile of 64 rows, all of which every consumer computes: the scores of a result that is in strips."""
+
+    def __init__(self, roles: WarpRoles, rows: int, cols: int, *, unroll: bool = True) -> None:
+        super().__init__(roles, rows * roles.consumers, cols, unroll=unroll)
+        self.parts, self.origin = (1, 1), (0, 0)
+
+
 class HalfFragment:
     """An accumulator's values rounded to 16 bits, two in a register: wgmma's left operand, or a result."""
 

@@ -17,13 +17,13 @@ _TMA_ROWS, _TMA_RANK = 256, 5  # at most
 class Pipeline:
     """A ring of `stages`. Step `n` is filled, read and released in stage `n % stages`.
 
-    The producer warp calls `acquire`, then `commit`. Each of `readers` warps calls `wait`, then `release`.
+    Each of `writers` warps calls `acquire` and `commit`. Each of `readers` warps calls `wait` and `release`.
     Lane 0 arrives for its warp, whose other lanes must be done by then.
     """
 
-    def __init__(self, memory: SharedMemory, stages: int, readers: int) -> None:
+    def __init__(self, memory: SharedMemory, stages: int, readers: int, writers: int = 1) -> None:
         self.stages = stages
-        self._full, self._empty = memory.mbarriers(stages, 1), memory.mbarriers(stages, readers)
+        self._full, self._empty = memory.mbarriers(stages, writers), memory.mbarriers(stages, readers)
 
     def stage(self, step: Expr) -> Expr:
         return T.Cast("int32", T.Cast("uint32", step) % self.stages)
@@ -66,7 +66,7 @@ class TilePipeline(Pipeline):
         swizzle: int | None = None,
     ) -> None:
         self._roles, self.tile = roles, SwizzledTile(roles, rows, cols, dtype, stages=stages, swizzle=swizzle)
-        super().__init__(roles.memory, stages, roles.consumer_warps)
+        super().__init__(roles.memory, stages, *self._readers_and_writers())
 
     def __getitem__(self, step: Expr) -> SwizzledTile:
         return self.tile[self.stage(step)]
@@ -112,6 +112,9 @@ class TilePipeline(Pipeline):
         """Frees the stage. Call it after `wait_gemm` has completed the products that read it."""
         self._roles.require("consumer", "a pipeline's release")
         super().release(step)
+
+    def _readers_and_writers(self) -> tuple[int, int]:
+        return self._roles.consumer_warps, 1
 
 
 def _wait(mbarrier: Expr, phase: Expr) -> None:

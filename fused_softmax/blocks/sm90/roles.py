@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import groupby
 
 import tilelang.language as T
 
@@ -31,8 +32,10 @@ class WarpRoles:
     A producer keeps `producer_registers`, and the consumers share the rest.
     """
 
+    _producers = 1  # warpgroups
+
     def __init__(self, consumers: int, *, producer_registers: int | None = None) -> None:
-        Trace.required_by("WarpRoles").hopper, threads = True, (consumers + 1) * WARPGROUP
+        Trace.required_by("WarpRoles").hopper, threads = True, (consumers + self._producers) * WARPGROUP
         if consumers not in (1, 2, 3):
             raise ValueError(f"consumers counts warpgroups, and must be 1, 2 or 3, not {consumers}")
         if list(T.get_thread_extents()) != [threads, 1, 1]:
@@ -49,7 +52,8 @@ class WarpRoles:
                 f"not {producer_registers}"
             )
         self._producer_registers = producer_registers
-        self._consumer_registers = (at_launch * (consumers + 1) - producer_registers) // consumers // 8 * 8
+        given_up = (at_launch - producer_registers) * self._producers
+        self._consumer_registers = min(at_launch + given_up // consumers // 8 * 8, 248)
         self.consumers, self.consumer_warps = consumers, consumers * WARPGROUP // WARP
         self.warp = uniform(T.get_thread_binding() // WARP)
         self.warpgroup = self.warp >> 2
@@ -59,7 +63,7 @@ class WarpRoles:
         """Runs `consumer` on all consumer warps, and each of up to four `producers` on a warp of its own."""
         if not all(map(callable, (consumer, *producers))):
             raise TypeError("consumer and producers must be functions: pass lambda: consume(...)")
-        if len(producers) > WARPGROUP // WARP:
+        if len(producers) > self._producers * WARPGROUP // WARP:
             raise ValueError(f"producers are {len(producers)}, for four warps: give one warp several jobs")
         require_whole_block("roles.run")
         self.memory.initialise()
@@ -67,9 +71,14 @@ class WarpRoles:
             with T.Then(), self._role("consumer", "inc", self._consumer_registers):
                 consumer()
             with T.Else(), self._role("producer", "dec", self._producer_registers):
-                for number, producer in enumerate(producers):
-                    with when(self.warp == self.consumer_warps + number):
+                first = self.consumer_warps
+                for producer, warps in groupby(producers):  # neighbours with one job share its code
+                    stop = first + len(list(warps))
+                    with when(
+                        self.warp == first if stop == first + 1 else (self.warp >= first) & (self.warp < stop)
+                    ):
                         producer()
+                    first = stop
 
     def sync_consumers(self) -> None:
         """A barrier of the consumers. Afterwards, their products see what any of them has stored."""
@@ -83,7 +92,7 @@ class WarpRoles:
 
     @contextmanager
     def _role(self, name: str, change: str, registers: int) -> Iterator[None]:
-        if self.consumers > 1:  # otherwise every thread already has all that it can address
+        if self.consumers + self._producers > 2:  # otherwise every thread already has all that it can address
             asm(f"setmaxnreg.{change}.sync.aligned.u32 {registers};")
         self._tracing = name
         yield

@@ -118,6 +118,16 @@ HANDLER(convert_float) {
   t[0] = result;
 }
 
+HANDLER(widen_e4m3) {
+  u64 result = 0;
+  for (int part = 0; part < 2; part++) {
+    const int byte = t[1] >> 8 * part & 0xff, exponent = byte >> 3 & 15, fraction = byte & 7;
+    const double size = exponent ? std::ldexp(8 + fraction, exponent - 10) : std::ldexp(fraction, -9);
+    result |= encode((byte & 0x7f) == 0x7f ? NAN : byte & 0x80 ? -size : size, {kFloat, 16, 1}) << 16 * part;
+  }
+  t[0] = result;
+}
+
 HANDLER(int_to_float) { t[0] = float_result(t, double(integer(t[1], t.now->source))); }
 
 HANDLER(float_to_int) {

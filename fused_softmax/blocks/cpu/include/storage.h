@@ -1,4 +1,4 @@
-// Loads and stores of float32, bfloat16 and float16 (and loads of bool), whole vectors or their first lanes.
+// Loads and stores of float32, bfloat16 and float16 (and loads of bool and 8-bit floats), whole vectors or their first lanes.
 #pragma once
 #include "simd.h"
 
@@ -6,6 +6,8 @@
 using BFloat16 = uint16_t;
 using Float16 = int16_t;
 using Bool = uint8_t;
+enum class float8_e4m3fn : uint8_t;  // programs cast their pointers to these two
+enum class float8_e5m2 : uint8_t;
 
 template <class Stored>
 using Raw = std::conditional_t<sizeof(Stored) == 1, Bytes, std::conditional_t<sizeof(Stored) == 2, Halves, Vec>>;
@@ -30,6 +32,22 @@ INLINE Bits zero_extend(Bytes bytes) {
 #endif
 }
 
+INLINE Halves sign_extend(Bytes bytes) {
+#if defined(__AVX512F__)
+  return (Halves)_mm256_cvtepi8_epi16((__m128i)bytes);
+#elif defined(__AVX2__)
+  return (Halves)_mm_cvtepi8_epi16(_mm_cvtsi64_si128((int64_t)bytes));
+#else
+  return (__builtin_convertvector(bytes, Halves) ^ 0x80) - 0x80;
+#endif
+}
+
+// The float16 that is 1/256 of each e4m3. Adding 1 carries out of a NaN alone, and so completes its exponent.
+INLINE Halves e4m3_as_float16(Bytes bytes) {
+  Halves shifted = sign_extend(bytes) << 7;
+  return shifted ^ ((shifted + 0x80) & 0x4000);
+}
+
 // `Integer` holds a float16 in its low bits. Multiplying corrects the exponent, of denormals too.
 template <class Real, class Integer>
 INLINE Real decode_float16(Integer half) {
@@ -50,6 +68,8 @@ INLINE Vec widen(Raw<Stored> raw) {
   if constexpr (std::is_same_v<Stored, float>) return raw;
   else if constexpr (std::is_same_v<Stored, Bool>) return (Vec)(zero_extend(raw) << 23);  // 0 or not 0
   else if constexpr (std::is_same_v<Stored, BFloat16>) return (Vec)(zero_extend(raw) << 16);
+  else if constexpr (std::is_same_v<Stored, float8_e4m3fn>) return widen<Float16>(e4m3_as_float16(raw)) * 256;
+  else if constexpr (std::is_same_v<Stored, float8_e5m2>) return widen<Float16>(sign_extend(raw) << 8);
 #if defined(__AVX512F__)
   else return _mm512_cvtph_ps((__m256i)raw);
 #elif defined(__AVX2__)

@@ -101,6 +101,16 @@ TL_DEVICE void mma_sync(float* sums, const uint* a, const uint* b) {
 LDMATRIX_X4(ptx_ldmatrix_x4, "")
 LDMATRIX_X4(ptx_ldmatrix_x4_trans, ".trans")
 
+#define LDMATRIX_X2(name, modifier)                                           \
+  TL_DEVICE void name(const void* shared, void* local) {                      \
+    uint* into = static_cast<uint*>(local);                                   \
+    asm volatile("ldmatrix.sync.aligned.x2" modifier ".m8n8.shared.b16 {%0, %1}, [%2];" \
+                 : "=r"(into[0]), "=r"(into[1])                               \
+                 : "r"(smem_ptr_to_uint(shared)));                            \
+  }
+LDMATRIX_X2(ptx_ldmatrix_x2, "")
+LDMATRIX_X2(ptx_ldmatrix_x2_trans, ".trans")
+
 // Where the source does not exist, it writes zeros.
 template <int kBytes>
 TL_DEVICE void cp_async_gs_conditional(const void* shared, const void* global, bool exists) {
