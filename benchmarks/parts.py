@@ -9,7 +9,15 @@ from unittest import mock
 
 import torch
 
-from benchmarks import attention_workloads, ceilings, corners, correctness, flex_workloads, row_workloads
+from benchmarks import (
+    attention_workloads,
+    ceilings,
+    corners,
+    correctness,
+    flex_workloads,
+    row_workloads,
+    serving_workloads,
+)
 from benchmarks.results import Results
 from benchmarks.workload import Entry, Setting
 from fused_softmax.runtime import compiling, launching, targets
@@ -22,7 +30,12 @@ _ROW_PARTS: dict[str, Callable[[Setting], Iterator[Entry]]] = {
 }
 _TIMED = {
     **{"attention": attention_workloads.forward, "training": attention_workloads.training},
-    **{"decode": attention_workloads.decoding, **_ROW_PARTS, "flex": flex_workloads.variants},
+    **{
+        "decode": attention_workloads.decoding,
+        "serving": serving_workloads.steps,
+        **_ROW_PARTS,
+        "flex": flex_workloads.variants,
+    },
     **{"corners": corners.odd_shapes, "calls": corners.small_calls},
 }
 PARTS = ("correctness", *_TIMED)

@@ -24,6 +24,9 @@ DECODERS = {
     "mistral": GROUPED | {"sliding_window": 7},
     "gemma2": GROUPED | ALTERNATING | {"attn_logit_softcapping": 0.7},
     "gpt_oss": GROUPED | ALTERNATING | {"num_local_experts": 2, "num_experts_per_tok": 2},
+    "gemma4_text": GROUPED  # its full layers have heads of 512, and the last two share the first two's keys
+    | {"sliding_window": 7, "layer_types": ALTERNATING["layer_types"] * 2, "num_hidden_layers": 4}
+    | {"num_kv_shared_layers": 2, "vocab_size_per_layer_input": 99, "hidden_size_per_layer_input": 8},
     "gpt2": TINY
     | {"attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0, "scale_attn_by_inverse_layer_idx": True},
 }
@@ -44,6 +47,9 @@ def pair(auto, family, options):
         auto.from_config(copy.deepcopy(config), attn_implementation=name)
         for name in ("fused_softmax", "eager")
     )
+    for name, weight in eager.named_parameters():
+        if name.endswith("q_norm.weight") and family == "gemma4_text":  # it has no other scale for its scores
+            weight.data /= len(weight) ** 0.5
     ours.load_state_dict(eager.state_dict())
     return ours, eager
 
@@ -107,7 +113,7 @@ def test_training_with_padding(no_dense_mask, family, side):
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("family", DECODERS)
-@usually("llama|mistral")
+@usually("llama|mistral|gemma4")
 def test_generation(no_dense_mask, family, cache):
     models = pair(AutoModelForCausalLM, family, DECODERS[family])
     assert_generate_alike(models, **batch("left"), cache_implementation=cache)

@@ -62,6 +62,25 @@ class BandMask(Tensor):
         zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
         return zeros.masked_fill_(~keeps, torch.finfo(self.dtype).min)
 
+    def _kept_by_slice(self, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> int:
+        """How many queries are left, if they are the last, with which the band is aligned. Otherwise 0."""
+        size, queries = self.shape[dim], self.shape[2]
+        if not all(isinstance(x, int | None) for x in (size, queries, start, end)):  # a compiler's symbols
+            return 0
+        kept = range(size)[start:end:step]
+        if len(kept) == size:
+            return queries
+        return len(kept) * (dim % 4 == 2 and step == 1 and kept.stop == size and self.cu_seqlens is None)
+
+    def _last_queries(self, count: int) -> "BandMask":
+        shape, tensors = (
+            (*self.shape[:2], count, self.shape[3]),
+            (self.padding, self.lengths, self.cu_seqlens),
+        )
+        mask = BandMask(shape, self.dtype, self.empty, self.band, *tensors)
+        mask.may_be_packed = self.may_be_packed and count == self.shape[2]
+        return mask
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"BandMask({tuple(self.shape)}, {self.band})"
 
@@ -69,11 +88,15 @@ class BandMask(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func is torch.ops.aten.detach.default:  # checkpointing asks for this
-            mask = args[0]
-            return cls(
-                mask.shape, mask.dtype, mask.empty, mask.band, mask.padding, mask.lengths, mask.cu_seqlens
-            )
+        if func in (
+            torch.ops.aten.detach.default,
+            torch.ops.aten.alias.default,
+        ):  # checkpointing asks for this
+            return args[0]._last_queries(args[0].shape[2])
+        if func is torch.ops.aten.slice.Tensor and (
+            kept := args[0]._kept_by_slice(*args[1:], **kwargs or {})
+        ):
+            return args[0]._last_queries(kept)  # Gemma 4 does so for its last layers
         if func._schema.is_mutable and isinstance(args[0], cls):
             raise NotImplementedError(f"this model changes its mask in place, with {func}: use 'sdpa' for it")
         args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs or {}))

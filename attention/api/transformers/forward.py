@@ -9,6 +9,7 @@ from attention.api import checks
 from attention.api.options import Options, dense_problem, op_for
 from attention.api.sdpa import NAMES
 from attention.api.transformers.band_mask import BandMask
+from attention.api.transformers.batching import STEP_TENSORS, attend_to_cache
 from attention.api.transformers.packing import unmasked_sequences
 from attention.problem import UNBOUNDED, with_bias
 from fused_softmax.runtime.dispatch import call
@@ -27,7 +28,7 @@ _REFUSED = ("output_attentions", "head_mask", "indices", "block_indices", "block
 
 
 def attend(
-    module: torch.nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -40,6 +41,12 @@ def attend(
     **extras: Any,
 ) -> tuple[Tensor, None]:
     """Takes (batch, heads, seq, dim) tensors, and returns (batch, seq, heads, dim) and no weights."""
+    if "read_index" in extras:
+        _refuse_what_is_not_fused(
+            {"position_bias": position_bias} | {n: x for n, x in extras.items() if n not in STEP_TENSORS}
+        )
+        scores = dict(softmax_scale=scaling, softcap=softcap or 0.0, learnable_sink=s_aux)
+        return attend_to_cache(module.layer_idx, query, key, value, extras, **scores), None
     _refuse_what_is_not_fused(extras)
     batch = max(query.shape[0], key.shape[0])  # learned queries may serve the whole batch
     q, k, v = (x.transpose(1, 2).expand(batch, -1, -1, -1) for x in (query, key, value))

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from attention.api.sdpa import scaled_dot_product_attention
+from attention.api.transformers.batching import allow_continuous_batching
 from attention.api.transformers.forward import attend
 
 _NAME = "fused_softmax"
@@ -25,6 +26,7 @@ def register_transformers() -> None:
     if _NAME not in AttentionInterface():
         choose = PreTrainedModel.get_correct_attn_implementation
         PreTrainedModel.get_correct_attn_implementation = _with_class_tables(choose)
+        allow_continuous_batching(_NAME)
     AttentionInterface.register(_NAME, attend)
     AttentionMaskInterface.register(_NAME, make_mask)  # without one, padding is silently dropped
 
