@@ -30,7 +30,7 @@ class CpuPlanner(Planner):
     def spec(self, program: str, record: str = "") -> specs.CpuSpec:
         variant, paired = self.variant(record), self.has_dot_products()
         if program == "decode":
-            return specs.CpuDecode(variant, paired and not self.float8, queries=32, keys=256)
+            return specs.CpuDecode(variant, paired, queries=32, keys=256)
         kind = specs.CpuForward if program == "forward" else specs.CpuBackward
         return kind(variant, paired, queries=64, keys=LARGEST_TILE if "blocks" in self.tensors else 96)
 

@@ -52,7 +52,7 @@ def _attend(spec: CpuDecode, args: Any, task: DecodeTask) -> None:
         tile.score(scores, keys, step)
         state.update(scores)
         state.rescale(out)
-        add_weighted_rows(scores, v, heads, into=out)
+        add_weighted_rows(scores, v, heads, into=out, paired=spec.paired)
     task.store(out, state, tile.finish(state, out), partial(_write, out))
 
 

@@ -98,8 +98,8 @@ def dot_rows(a: Panel, b: TensorRows, heads: Expr, into: Rows) -> None:
     call(f"dot_rows<{int(a.paired)}>", *panels, *b.arguments, into.count, heads, b.tensor.strides[-2])
 
 
-def add_weighted_rows(weights: Rows, b: TensorRows, heads: Expr, into: Rows) -> None:
-    """into += weights b, with heads and prefetching as in `dot_rows`."""
+def add_weighted_rows(weights: Rows, b: TensorRows, heads: Expr, into: Rows, paired: bool) -> None:
+    """into += weights b, with heads and prefetching as in `dot_rows`. If `paired`, it spoils `weights`."""
     panels = (
         start_of(into.buffer),
         into.capacity,
@@ -107,7 +107,9 @@ def add_weighted_rows(weights: Rows, b: TensorRows, heads: Expr, into: Rows) -> 
         weights.capacity,
         weights.in_use,
     )
-    call("add_weighted_rows", *panels, *b.arguments, weights.count, heads, b.tensor.strides[-2])
+    call(
+        f"add_weighted_rows<{int(paired)}>", *panels, *b.arguments, weights.count, heads, b.tensor.strides[-2]
+    )
 
 
 @dataclass(frozen=True)

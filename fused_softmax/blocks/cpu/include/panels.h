@@ -8,12 +8,8 @@
 // Loads a vector of a row's words, from number `word` on, with zeros after the row's end.
 template <bool Paired, class Stored>
 INLINE Vec load_words(const Stored* row, int dim, int word) {
-  if constexpr (Paired && sizeof(Stored) == 1) {
-    const int left = dim - 2 * word;
-    const Bits low = (Bits)load_first(row + 2 * word, left), even = lane_numbers() * 2;
-    const Bits high = (Bits)load_first(row + 2 * word + kLanes, std::max(left - kLanes, 0));
-    return (Vec)(__builtin_shuffle(low, high, even) >> 16 | __builtin_shuffle(low, high, even + 1));
-  } else if constexpr (Paired) return load_bytes<Vec>(row + 2 * word, 2 * (dim - 2 * word));
+  if constexpr (Paired && sizeof(Stored) == 1) return as_bfloat16<Stored>(load_bytes<Halves>(row + 2 * word, dim - 2 * word));
+  else if constexpr (Paired) return load_bytes<Vec>(row + 2 * word, 2 * (dim - 2 * word));
   else return load_first(row + word, dim - word);
 }
 

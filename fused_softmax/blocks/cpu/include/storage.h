@@ -100,6 +100,32 @@ INLINE Raw<Stored> narrow(Vec v) {
 #endif
 }
 
+// Twice as many 8-bit floats as there are lanes, exactly, as pairs of bfloat16.
+template <class Stored>
+INLINE Vec as_bfloat16(Halves raw) {
+#ifdef __AVX512F__
+  // The exponent is moved and rebiased. A table, by the low five bits, has the denormals, infinity and NaN.
+  typedef uint16_t Words __attribute__((vector_size(64)));
+  constexpr bool kIsE4m3 = std::is_same_v<Stored, float8_e4m3fn>;
+  constexpr Words kE4m3{0, 0x3b00, 0x3b80, 0x3bc0, 0x3c00, 0x3c20, 0x3c40, 0x3c60, 0, 0, 0, 0, 0, 0, 0, 0,
+                        0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0x7fc0};
+  constexpr Words kE5m2{0, 0x3780, 0x3800, 0x3840, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0,
+                        0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0x7f80, 0x7fc0, 0x7fc0, 0x7fc0};
+  constexpr uint16_t kShift = kIsE4m3 ? 4 : 5, kRebias = (kIsE4m3 ? 120 : 112) << 7, kHighest = kIsE4m3 ? 1 : 4;
+  const Words words = (Words)_mm512_cvtepi8_epi16((__m256i)raw);
+  const __m256i doubled = _mm256_add_epi8((__m256i)raw, (__m256i)raw);  // without the sign
+  const __mmask32 in_table = _mm256_cmplt_epu8_mask(_mm256_add_epi8(doubled, _mm256_set1_epi8(2 * kHighest)),
+                                                    _mm256_set1_epi8(2 * (kHighest + (128 >> kShift))));
+  const Words size = (Words)_mm512_mask_permutexvar_epi16((__m512i)(((words & 0x7f) << kShift) + kRebias), in_table,
+                                                          (__m512i)words, (__m512i)(kIsE4m3 ? kE4m3 : kE5m2));
+  return (Vec)(size | (words & 0x8000));
+#else
+  struct Two { Bytes low, high; } two = bit_cast<Two>(raw);
+  const Bits low = (Bits)widen<Stored>(two.low), high = (Bits)widen<Stored>(two.high), even = lane_numbers() * 2;
+  return (Vec)(__builtin_shuffle(low, high, even) >> 16 | __builtin_shuffle(low, high, even + 1));
+#endif
+}
+
 INLINE float widen_one(BFloat16 raw) { return bit_cast<float>(uint32_t(raw) << 16); }
 INLINE float widen_one(Float16 raw) { return decode_float16<float>(uint32_t(uint16_t(raw))); }
 

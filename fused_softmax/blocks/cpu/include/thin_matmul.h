@@ -81,25 +81,64 @@ void dot_rows(float* c, int c_pitch, const float* a, int a_pitch, int lines, con
   });
 }
 
+// Interleaves two rows' bfloat16 within each 16 bytes, which is the cheapest shuffle. `Half` is 0 or 1.
+template <int Half>
+INLINE Vec interleaved(Vec even_row, Vec odd_row) {
+  typedef uint16_t Words __attribute__((vector_size(sizeof(Vec))));
+  Words order{};
+  UNROLL for (int i = 0; i < 2 * kLanes; i++) order[i] = i / 8 * 8 + Half * 4 + i % 8 / 2 + i % 2 * 2 * kLanes;
+  return (Vec)__builtin_shuffle((Words)even_row, (Words)odd_row, order);
+}
+
+// Undoes that order in the sums of the two halves, and gives their first or second vector.
+template <int Half>
+INLINE Vec in_order(Vec low, Vec high) {
+  const Bits column = lane_numbers() + Half * kLanes;
+  return __builtin_shuffle(low, high, column / 8 * 4 + column % 4 + column / 4 % 2 * kLanes);
+}
+
 // c[i] += the sum over j of a[i][j] * row j. Lines of `c` have room for whole strips.
-template <class Stored, class... Rest>
-void add_weighted_rows(float* c, int c_pitch, const float* a, int a_pitch, int lines, const Stored* base, Rest... rest) {
+// If Paired, `a` is first rounded to bfloat16, in place.
+template <bool Paired, class Stored, class... Rest>
+void add_weighted_rows(float* c, int c_pitch, float* a, int a_pitch, int lines, const Stored* base, Rest... rest) {
   constexpr int kVectors = kRegisters / 8, kWidth = kVectors * kLanes;
   const Heads<Stored> all{base, rest...};
+  for (int line = 0; Paired && line < lines; line++)
+    for (int j = 0; j < all.count; j += kLanes)
+      store((BFloat16*)(a + line * a_pitch) + j, load_first(a + line * a_pitch + j, all.count - j));
   in_groups(all, lines, [=](const Heads<Stored>& b, int run, int stop, int line, auto group) {
     auto add_strip = [&](int at, int width) __attribute__((always_inline)) {
       Vec sums[group][kVectors] = {};
-      for (int j = run; j < stop; j++) {
-        b.prefetch_ahead_of(j, at, width);
-        UNROLL for (int v = 0; v < kVectors; v++) {
-          Vec piece = load_first(b.base + b.rows[j] + at + v * kLanes, std::max(width - v * kLanes, 0));
-          UNROLL for (int i = 0; i < group; i++) sums[i][v] += a[(line + i) * a_pitch + j] * piece;
+      auto words = [&](int j, int v) __attribute__((always_inline)) {
+        return load_words<Paired>(b.base + b.rows[j] + at + v * kLanes, std::max(width - v * kLanes, 0), 0);
+      };
+      auto add_rows = [&](int j, bool has_two) __attribute__((always_inline)) {
+        Vec pieces[kVectors];
+        UNROLL for (int v = 0; v < kVectors; v += 1 + Paired) {
+          pieces[v] = words(j, v);
+          if constexpr (Paired) {
+            const Vec next = has_two ? words(j + 1, v) : Vec{};
+            pieces[v + 1] = interleaved<1>(pieces[v], next), pieces[v] = interleaved<0>(pieces[v], next);
+          }
         }
+        UNROLL for (int i = 0; i < group; i++) {
+          uint32_t weight;
+          std::memcpy(&weight, a + (line + i) * a_pitch + (j >> Paired), sizeof weight);
+          UNROLL for (int v = 0; v < kVectors; v++)
+            sums[i][v] = multiply_add<Paired>(sums[i][v], (Vec)(Bits{} + weight), pieces[v]);
+        }
+      };
+      int j = run;
+      for (; j + Paired < stop; j += 1 + Paired) {
+        UNROLL for (int row = j; row <= j + Paired; row++) b.prefetch_ahead_of(row, at, width);
+        add_rows(j, true);
       }
+      if (Paired && j < stop) add_rows(j, false);
       UNROLL for (int i = 0; i < group; i++)
         UNROLL for (int v = 0; v < kVectors; v++) {
+          const Vec *pair = sums[i] + v / 2 * 2;
           float* to = c + (line + i) * c_pitch + at + v * kLanes;
-          store(to, load(to) + sums[i][v]);
+          store(to, load(to) + (!Paired ? sums[i][v] : v % 2 ? in_order<1>(pair[0], pair[1]) : in_order<0>(pair[0], pair[1])));
         }
     };
     int at = 0;
