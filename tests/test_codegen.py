@@ -6,12 +6,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from attention.kernels.specs import Variant
+from attention import flash_attn_varlen_func, flash_attn_with_kvcache
+from attention.kernels.specs import CudaSpec, Variant
 from attention.plan import tiles
 from benchmarks import codegen, main_loops, sass
 from benchmarks.iterations import count_iterations
 from fused_softmax import emulate, plan
 from fused_softmax.runtime.targets import Gpu
+from fused_softmax.tools.precompile import kernels_of
 from tests.attention.variants import CALLS, DIMS, attention_kernels
 from tests.support import exhaustive, usually
 
@@ -49,6 +51,34 @@ def test_hopper_attention_uses_wgmma_and_tma_and_does_not_spill(name, dims):
         assert not assembly.spilled_bytes and not assembly.complaints, spec
         kinds = {opcode.partition(".")[0] for opcode in assembly.opcodes}
         assert kinds >= {"HGMMA", "UTMALDG"} and "HMMA" not in kinds
+
+
+def serving_kernels(q_dim, pool, gpu):
+    """Those of a paged step, dense and packed. Values are the first 512 columns of a pool of 576."""
+    q, index = torch.zeros(2, 1, 64, q_dim, dtype=torch.bfloat16), torch.zeros(2, 1, dtype=torch.int32)
+    k, v = (pool[0], pool[0, ..., :512]) if q_dim == 576 else pool
+
+    def calls():
+        flash_attn_with_kvcache(q, k, v, cache_seqlens=index[:, 0], page_table=index)
+        edges = torch.arange(3, dtype=torch.int32)
+        flash_attn_varlen_func(q[:, 0], k, v, edges, None, 1, seqused_k=index[:, 0], block_table=index)
+
+    return [spec for spec in kernels_of(calls, gpu) if isinstance(spec, CudaSpec)]
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+@pytest.mark.parametrize(
+    ("dim", "dtype"),
+    [(576, "bfloat16"), (512, "bfloat16"), *((128, f"float8_{kind}") for kind in ("e4m3fn", "e5m2"))],
+)
+@usually("576-bfloat16-sm_90a")
+def test_decode_of_wide_heads_and_8_bit_caches_does_not_spill(dim, dtype, arch):
+    pool = torch.zeros(2, 4, 64, 1, dim, dtype=getattr(torch, dtype))
+    specs = serving_kernels(dim, pool, Gpu.named(arch))
+    assert specs
+    for spec in specs:
+        assembly = sass.assemble(spec, arch)
+        assert not assembly.spilled_bytes and not assembly.complaints, spec
 
 
 # FlashAttention 4.0.0b43's unmasked and masked iterations, from `python -m benchmarks.codegen --loops`.

@@ -50,6 +50,17 @@ def _inference(x: torch.Tensor, options: dict[str, Any], paged: bool) -> None:
         flash_attn_varlen_func(
             x[0], cache, cache, edges, edges, _TOKENS, _TOKENS, block_table=table, **options
         )
+    for edges, splits in product(_edges() if paged else (), (1, 2)):
+        _step(x[0], torch.zeros_like(x).repeat(2, 8, 1, 1), edges, options | {"num_splits": splits})
+
+
+def _step(x: torch.Tensor, pages: torch.Tensor, edges: torch.Tensor, options: dict[str, Any]) -> None:
+    """A mixed batch, as vLLM and as SGLang call it, with and without an append."""
+    lengths = edges.new_zeros(len(edges) - 1)
+    options = options | {"block_table": torch.arange(len(lengths), dtype=torch.int32)[:, None]}
+    flash_attn_varlen_func(x, pages, pages, edges, seqused_k=lengths, **options)
+    ragged: dict[str, Any] = dict(cache_seqlens=lengths, cu_seqlens_q=edges, cu_seqlens_k_new=edges)
+    flash_attn_with_kvcache(x, pages, pages, x, x, **ragged, **options)
 
 
 def _edges() -> list[torch.Tensor]:

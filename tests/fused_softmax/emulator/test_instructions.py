@@ -48,6 +48,15 @@ def test_an_integer_instruction(code, expected):
 
 
 @pytest.mark.parametrize(
+    ("pair", "halves"), [(0x7E38, 0x5F003C00), (0x8101, 0x98001800), (0x80C0, 0x8000C000)]
+)
+def test_two_e4m3_values_become_float16(pair, halves):
+    """448 and 1; the smallest denormals, of 2^-9; -0 and -2."""
+    code = f"{{ .reg .b16 both; mov.b16 both, {pair}; cvt.rn.f16x2.e4m3x2 %r0, both; }} mov.b32 %r0, %r0"
+    assert results(code) == [halves] * 32
+
+
+@pytest.mark.parametrize(
     ("comparison", "lanes"),
     [
         ("lt.and.u32 %p0, %thread, 3, %first", {0}),

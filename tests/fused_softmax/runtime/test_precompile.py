@@ -48,6 +48,10 @@ def model_calls(dtype, paged, **options):
         flash_attn_with_kvcache(q[:, :count], cache, cache, cache_seqlens=20, **options)
     if paged:
         flash_attn_varlen_func(q.flatten(0, 1), cache, cache, edges, edges, 500, 500, **options)
+        q, new = q.flatten(0, 1), kv.flatten(0, 1)
+        flash_attn_varlen_func(q, cache, cache, edges, seqused_k=lengths, **options)
+        ragged = dict(cache_seqlens=lengths, cu_seqlens_q=edges, cu_seqlens_k_new=edges)
+        flash_attn_with_kvcache(q, cache, cache, new, new, **ragged, **options)
 
 
 @pytest.mark.parametrize("arch", ["cpu", *ARCHITECTURES])
