@@ -17,6 +17,7 @@ from benchmarks import (
     flex_workloads,
     row_workloads,
     serving_workloads,
+    vocabulary_workloads,
 )
 from benchmarks.results import Results
 from benchmarks.workload import Entry, Setting
@@ -27,6 +28,7 @@ from fused_softmax.tools.isolation import Failure, compile_all, isolated
 _ROW_PARTS: dict[str, Callable[[Setting], Iterator[Entry]]] = {
     **{op: partial(row_workloads.softmaxes, op) for op in ("softmax", "log_softmax")},
     **{"losses": row_workloads.losses, "reductions": row_workloads.reductions},
+    "vocabulary": vocabulary_workloads.losses,
 }
 _TIMED = {
     **{"attention": attention_workloads.forward, "training": attention_workloads.training},

@@ -65,6 +65,10 @@ def softmax(op: str, with_backward: bool) -> dict[str, Function]:
     return found
 
 
+def liger_linear_cross_entropy() -> Function:
+    return _function("liger_kernel.transformers.functional:liger_fused_linear_cross_entropy")
+
+
 def _sdpa_with(backend: SDPBackend, *arguments: Any, **options: Any) -> Tensor:
     with sdpa_kernel(backend):
         return F.scaled_dot_product_attention(*arguments, **options)

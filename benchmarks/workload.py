@@ -48,6 +48,7 @@ class Workload:
     exact: Call | None = None  # the reference, where PyTorch's own result is too inaccurate to be one
     flops: float = 0
     bytes: float = 0
+    rounds: int = 11
 
     def measure(self, setting: Setting) -> dict[str, Any]:
         """Checks and times each call. A peer that is missing, fails or is wrong gets a reason instead."""
@@ -62,7 +63,9 @@ class Workload:
                 sides[name] = call
             except Exception as error:
                 untimed[name] = f"{type(error).__name__}: {error}".splitlines()[0][:120]
-        seconds = median_seconds(list(sides.values()), setting.device, 1 if setting.rehearses else 11)
+        seconds = median_seconds(
+            list(sides.values()), setting.device, 1 if setting.rehearses else self.rounds
+        )
         times = {name: each * 1e3 for name, each in zip(sides, seconds, strict=True)}
         return {"ms": times, "untimed": untimed, "flops": self.flops, "bytes": self.bytes}
 

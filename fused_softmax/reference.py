@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 FLOAT32_MARGIN = 2**-20  # 16 units of rounding
@@ -52,6 +53,43 @@ def masked_softmax(
         scores = scores.masked_fill(hidden, -torch.inf)
     empty = (scores == -torch.inf).all(dim, keepdim=True)
     return function(scores.masked_fill(empty, 0), dim).masked_fill(empty, -torch.inf if log else 0)
+
+
+def capped(logits: Tensor, scale: float = 1.0, softcap: float = 0.0) -> Tensor:
+    scores = logits if scale == 1 else logits * scale
+    return softcap * torch.tanh(scores / softcap) if softcap else scores
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    scale: float = 1.0,
+    softcap: float = 0.0,
+    z_loss: float = 0.0,
+    **options: Any,
+) -> Tensor:
+    """In the dtype of `logits`, like the losses below."""
+    scores, reduction = capped(logits, scale, softcap), options.get("reduction", "mean")
+    loss = F.cross_entropy(scores, target, weight, **options)
+    if not z_loss:
+        return loss
+    counts = target != options.get("ignore_index", -100)
+    squares = torch.where(counts, z_loss * scores.logsumexp(min(scores.dim() - 1, 1)) ** 2, 0)
+    total = counts.sum() if weight is None else weight[target[counts]].sum()
+    return loss + (squares if reduction == "none" else squares.sum() / (total if reduction == "mean" else 1))
+
+
+def token_log_probs(logits: Tensor, target: Tensor, **options: float) -> tuple[Tensor, Tensor]:
+    """With the entropy. Logits must be finite."""
+    log_probs = capped(logits, **options).log_softmax(-1)
+    return log_probs.gather(-1, target[..., None])[..., 0], -(log_probs.exp() * log_probs).sum(-1)
+
+
+def kl_divergence(logits: Tensor, teacher_logits: Tensor, scale: float = 1.0) -> Tensor:
+    """Logits must be finite."""
+    model, teacher = (capped(x, scale).log_softmax(-1) for x in (logits, teacher_logits))
+    return F.kl_div(model, teacher, reduction="none", log_target=True).sum(-1)
 
 
 def relative_error(actual: Tensor, exact: Tensor) -> float:

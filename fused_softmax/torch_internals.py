@@ -97,6 +97,15 @@ def below_autograd(op: Any, keyset: Any, arguments: tuple[Any, ...]) -> Callable
     return run
 
 
+def is_last_backward() -> bool:
+    """Whether the running backward pass frees its graph, so that no other can read what was saved."""
+    return not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def process_group_named(name: Any) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
 def is_traced(x: torch.Tensor) -> bool:
     return isinstance(x, FakeTensor | FunctionalTensor)
 

@@ -5,11 +5,13 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import fused_softmax
 from fused_softmax.emulator.machine import Schedule
@@ -34,6 +36,21 @@ def python(*arguments, cwd=ROOT, prefix=(), fails=False, **environment):
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=3000)
     assert bool(done.returncode) == fails, done.stdout[-3000:] + done.stderr[-3000:]
     return done
+
+
+def in_a_group(ranks, jobs, folder):
+    """Runs each `job(rank, ranks)` in Gloo processes on loopback."""
+    torch.multiprocessing.spawn(_member, (ranks, folder / "store", jobs), ranks)
+
+
+def _member(rank, ranks, store, jobs):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", timedelta(minutes=10), ranks, rank)
+    for job in jobs:
+        job(rank, ranks)
+    dist.barrier()
+    dist.destroy_process_group()
 
 
 def opcheck(op, /, **arguments):

@@ -18,6 +18,7 @@ COMMANDS = [
     ("examples.hopper_attention", "It matches PyTorch"),
     ("examples.train_gpt", "The cache gives the same text"),
     ("examples.generate --tokens 3 --prefill 40", "tokens per second"),
+    ("examples.finetune --steps 2 --tokens 32", "The losses agree"),
     ("examples.serve --tokens 6", "The tokens equal transformers' own"),
     (
         "torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m examples.ring",

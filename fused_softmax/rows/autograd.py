@@ -1,4 +1,4 @@
-"""The gradients of the custom ops. Importing this registers them.
+"""The gradients of the softmaxes, reductions and scans. Importing this registers them.
 
 Under `create_graph`, formulas of differentiable steps stand in for the fused backward kernels.
 """
@@ -11,8 +11,6 @@ from torch import Tensor
 from fused_softmax.rows import ops
 from fused_softmax.runtime.op import OpCall, refused
 from fused_softmax.runtime.spec import Tensors
-
-WEIGHT_HAS_NO_GRADIENT = "weight requires a gradient, which cross_entropy does not have: pass weight.detach()"
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -111,35 +109,6 @@ def _scan_gradients(ctx: Any, grad: Tensor) -> Tensors:
     return {"x": refused(grad, grad.shape, "scan(x, 'prod') has no gradient: use torch.cumprod for one")}
 
 
-def _save_loss(ctx: Any, inputs: dict[str, Any], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*output[1:], inputs["x"], inputs["target"], inputs["weight"])
-    ctx.options = {name: inputs[name] for name in ("dim", "ignore_index", "smoothing")}
-    ctx.is_mean = inputs["reduction"] == "mean"
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
-
-
-def _loss_backward_call(inputs: dict[str, Any], output: tuple[Tensor, ...]) -> OpCall:
-    loss, totals, sums = output
-    factor = sums.new_empty(()) if inputs["reduction"] == "mean" else loss
-    more = dict(op="cross_entropy_backward", dtype=inputs["x"].dtype, factor=factor, totals=totals)
-    return ops.cross_entropy_backward, inputs | more
-
-
-def _loss_gradients(ctx: Any, grad: Tensor | None, *_: Any) -> Tensors:
-    totals, sums, x, target, weight = ctx.saved_tensors
-    if grad is None:
-        return {}
-    factor = grad.to(sums.dtype) / sums[1] if ctx.is_mean else grad
-    tensors = dict(x=x, target=target, weight=weight, factor=factor, totals=totals)
-    grads = {"weight": refused(grad, weight.shape, WEIGHT_HAS_NO_GRADIENT)} if "weight" in ctx.needed else {}
-    grads["x"] = ops.cross_entropy_backward(
-        op="cross_entropy_backward", dtype=x.dtype, **tensors, **ctx.options
-    )
-    return grads
-
-
 ops.softmax.register_autograd(_save_softmax, _softmax_gradients, _softmax_backward_call)
 ops.reduce.register_autograd(_save_reduction, _reduction_gradients)
 ops.scan.register_autograd(_save_scan, _scan_gradients)
-ops.cross_entropy.register_autograd(_save_loss, _loss_gradients, _loss_backward_call)

@@ -5,7 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_softmax.rows.plan.planner import plan_cross_entropy, plan_rows, result_shape
+from fused_softmax.rows.plan import losses
+from fused_softmax.rows.plan.linear import LEARNED, plan_linear_gradients, plan_linear_loss
+from fused_softmax.rows.plan.planner import plan_rows, result_shape
+from fused_softmax.rows.specs import ROW_TOTALS
+from fused_softmax.runtime.dispatch import Plan
 from fused_softmax.runtime.op import Op
 
 
@@ -13,10 +17,39 @@ def _result(x: Tensor, op: str, dim: int, dtype: torch.dtype, keepdim: bool = Fa
     return x.new_empty(result_shape(op, x.shape, dim, keepdim), dtype=dtype)
 
 
-def _loss(x: Tensor, target: Tensor, dim: int, dtype: torch.dtype, reduction: str, **_: Any) -> Any:
-    totals = _result(x, "cross_entropy", dim, torch.promote_types(dtype, torch.float32))
-    loss = x.new_empty(target.shape if reduction == "none" else (), dtype=dtype)
-    return loss, totals, totals.new_empty(len(totals))
+def _loss(
+    x: Tensor,
+    target: Tensor,
+    dtype: torch.dtype,
+    reduction: str,
+    compute: torch.dtype | None = None,
+    **_: Any,
+) -> tuple[Tensor, ...]:
+    count = len(ROW_TOTALS[losses.kernel_of(reduction)])
+    totals = x.new_empty((count, *target.shape), dtype=losses.totals_dtype(dtype, compute or x.dtype))
+    shape = {"none": target.shape, "entropy": (*target.shape, 2)}.get(reduction, ())
+    return x.new_empty(shape, dtype=dtype), totals, totals.new_empty(count)
+
+
+def _linear_gradients(wanted: str, **tensors: Any) -> tuple[Tensor, ...]:
+    like = {name: tensors[name] for name in wanted.split()}
+    return tuple(
+        like[n].new_empty(like[n].shape) if n in like else tensors["x"].new_empty(0) for n in LEARNED
+    )
+
+
+def _linear_loss(early: str, **arguments: Any) -> tuple[Tensor, ...]:
+    return *_loss(**arguments), *_linear_gradients(early, **arguments)
+
+
+def _plan_linear_inference(*call: Any, **options: Any) -> Plan:
+    plan = plan_linear_loss(*call, **options)
+    return lambda tensors: plan(tensors)[:3]
+
+
+def _divergence(x: Tensor, dim: int, dtype: torch.dtype, **_: Any) -> tuple[Tensor, Tensor]:
+    totals = _result(x, "kl_divergence", dim, dtype)
+    return totals.new_empty(totals.shape[1:]), totals
 
 
 def _row_op(name: str, parameters: str, no_gradient: str = "") -> Op:
@@ -25,22 +58,45 @@ def _row_op(name: str, parameters: str, no_gradient: str = "") -> Op:
     return Op(name, parameters, plan_rows, _result, no_gradient=no_gradient)
 
 
-_LOSS = "Tensor target, Tensor? weight, SymInt ignore_index, float smoothing"
-
 softmax = _row_op("softmax", "Tensor? mask, Tensor? bias, float scale, bool causal")
 softmax_backward = _row_op("softmax_backward", "Tensor grad, float scale")
 reduce = _row_op("reduce", "bool keepdim, float correction")
 logsumexp_backward = _row_op("logsumexp_backward", "Tensor factor")
 scan = _row_op("scan", "")
-cross_entropy = Op(
-    "cross_entropy",
-    f"Tensor x, int dim, ScalarType dtype, {_LOSS}, str reduction",
-    plan_cross_entropy,
-    _loss,
+
+# With `group`, the name of a process group, `classes` is the result of `class_range`.
+_TARGET = "Tensor target, Tensor? weight, Tensor? classes, SymInt ignore_index"
+_SCORING = f"{_TARGET}, float smoothing, float scale, float softcap"
+_LOSS = f"ScalarType dtype, {_SCORING}, float z_loss, str reduction, str group"
+_LINEAR = "Tensor x, Tensor linear_weight, Tensor? linear_bias, ScalarType compute"
+_SAVED = "Tensor factor, Tensor totals"
+_ONCE = "the fused losses have no second derivative: build the loss from log_softmax where one is needed"
+
+class_range = Op(
+    "class_range",
+    "Tensor target, SymInt count, str group",
+    losses.plan_class_range,
+    lambda target, **_: target.new_empty(2),
+)
+cross_entropy = Op("cross_entropy", f"Tensor x, int dim, {_LOSS}", losses.plan_cross_entropy, _loss, 3)
+cross_entropy_backward = _row_op("cross_entropy_backward", f"{_SCORING}, {_SAVED}", _ONCE)
+linear_loss = Op("linear_loss", f"{_LINEAR}, {_LOSS}", _plan_linear_inference, _loss, 3)
+linear_loss_training = Op(
+    "linear_loss_training", f"{_LINEAR}, {_LOSS}, str early", plan_linear_loss, _linear_loss, 6
+)
+linear_loss_backward = Op(
+    "linear_loss_backward",
+    f"{_LINEAR}, {_SCORING}, {_SAVED}, str reduction, str group, str wanted",
+    plan_linear_gradients,
+    _linear_gradients,
     3,
+    _ONCE,
 )
-cross_entropy_backward = _row_op(
-    "cross_entropy_backward",
-    f"{_LOSS}, Tensor factor, Tensor totals",
-    "cross_entropy has no second derivative: use nll_loss of log_softmax where one is needed",
+kl_divergence = Op(
+    "kl_divergence",
+    "Tensor x, Tensor teacher, int dim, ScalarType dtype, float scale",
+    losses.plan_divergence,
+    _divergence,
+    2,
 )
+kl_divergence_backward = _row_op("kl_divergence_backward", f"Tensor teacher, float scale, {_SAVED}", _ONCE)

@@ -8,8 +8,9 @@ from typing import ClassVar, Literal
 from fused_softmax.runtime.spec import Spec
 
 # Operands with these names have a value for each element. Any other has one for each row.
-INPUTS = ("x", "grad", "mask", "bias", "weight")
+INPUTS = ("x", "grad", "teacher", "mask", "bias", "weight")
 ELEMENTWISE = (*INPUTS, "out")
+BY_COLUMN = ("weight", "classes")  # these have one dimension, which all rows share
 
 # An element is found by two outer indices, a row and a column. Columns are what is reduced.
 AXES = ("outer", "inner", "row", "column")
@@ -19,13 +20,19 @@ REDUCTIONS = {
     **{"sum": 0.0, "mean": math.nan, "max": None, "min": None, "prod": 1.0, "norm2": 0.0},
     **{"logsumexp": -math.inf, "var": math.nan, "std": math.nan, "argmax": None, "argmin": None},
 }
-# The first dimension of cross-entropy's operand "totals". kernels/common/cross_entropy.py explains them.
-ROW_TOTALS = ("loss", "target_weight", "shift", "grad_scale")
+# The first dimension of each loss's operand "totals". cross_entropy.py and divergence.py explain them.
+ROW_TOTALS = {
+    "cross_entropy": ("loss", "target_weight", "shift", "grad_scale"),
+    "entropy": ("loss", "target_weight", "shift", "grad_scale", "entropy"),
+    "shard_statistics": ("shift", "sum", "has_target", "score", "target_weight", "weights", "distances"),
+    "kl_divergence": ("loss", "shift", "normaliser", "teacher_shift", "teacher_normaliser", "mean_excess"),
+}
 
 # In float32, these would lose digits or overflow where PyTorch's CPU kernels do not.
 _WIDENING = ("sum", "mean", "prod", "norm2", "var", "std", "cumsum", "cumprod")
-_STATE_SIZES = {"var": 3, "std": 3, "argmax": 2, "argmin": 2, "cross_entropy_backward": 0}
-_STATE_SIZES |= dict.fromkeys(("softmax", "log_softmax", "logsumexp", "cross_entropy"), 2)
+_STATE_SIZES = {"var": 3, "std": 3, "argmax": 2, "argmin": 2, "entropy": 3, "kl_divergence": 5}
+_STATE_SIZES |= dict.fromkeys(("softmax", "log_softmax", "logsumexp", "cross_entropy", "shard_statistics"), 2)
+_STATE_SIZES |= {f"{op}_backward": 0 for op in ("cross_entropy", "entropy", "kl_divergence", "kl_teacher")}
 
 
 @dataclass(frozen=True)
@@ -62,13 +69,15 @@ class Task:
 
     @property
     def accumulator(self) -> str:
+        if "totals" in self.dtypes:
+            return self.dtypes["totals"]
         dtype = self.dtypes["out" if self.op in ("softmax", "log_softmax") else "x"]
         return "float64" if dtype == "float64" or (dtype == "float32" and self.op in _WIDENING) else "float32"
 
     @property
     def state_size(self) -> int:
         """How many values sum up a part of a row."""
-        smooths = self.op == "cross_entropy" and "smoothing" in self.scalars
+        smooths = self.op in ROW_TOTALS and "smoothing" in self.scalars
         return _STATE_SIZES.get(self.op, 1) + 2 * smooths
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fused_softmax.rows import ops
-from fused_softmax.rows.specs import ELEMENTWISE
+from fused_softmax.rows.specs import BY_COLUMN, ELEMENTWISE
 from fused_softmax.runtime.batching import Batch, register_vmap
 from fused_softmax.runtime.op import Op
 from fused_softmax.runtime.sharding import on_shards
@@ -17,7 +17,7 @@ from fused_softmax.runtime.sharding import on_shards
 def _more_rows(batch: Batch, **changes: Any) -> Any:
     """The mapped dimension is one more that rows lie along."""
     tensors, rank = {}, batch.stacked("x").dim()
-    for name in batch.op.tensors_in(batch.arguments).keys() - {"weight"}:
+    for name in batch.op.tensors_in(batch.arguments).keys() - set(BY_COLUMN):
         x = batch.stacked(name)
         missing = 0 if name == "totals" else rank - x.dim() - (name not in ELEMENTWISE)
         tensors[name] = x.movedim(0, 1) if name == "totals" else x[(slice(None), *[None] * missing)]
@@ -25,8 +25,11 @@ def _more_rows(batch: Batch, **changes: Any) -> Any:
 
 
 def _mapped(batch: Batch) -> Any:
-    if "weight" in batch.mapped or batch.stacked("x").dim() == 1:
+    if batch.mapped.keys() & BY_COLUMN or batch.stacked("x").dim() == 1:
         return batch.one_by_one()
+    if batch.op is ops.kl_divergence:
+        divergences, totals = _more_rows(batch)
+        return divergences, totals.movedim(1, 0)
     if batch.op is not ops.cross_entropy:
         return _more_rows(batch)
     losses, totals, _ = _more_rows(batch, **_unreduced(batch.arguments))
@@ -37,31 +40,47 @@ def _mapped(batch: Batch) -> Any:
 
 
 def _sharded(op: Op, arguments: dict[str, Any]) -> Any:
-    rank, dim = arguments["x"].dim(), arguments["dim"]
+    if arguments.get("group"):
+        raise TypeError(
+            "group takes each process's own classes as a plain tensor: pass to_local(), or no group"
+        )
+    rank, dim = arguments["x"].dim(), arguments.get("dim", arguments["x"].dim() - 1)
     whole = (dim, rank - 2, rank - 1) if arguments.get("causal") else (dim,)
     elements = "".join(["." if axis in whole else ascii_letters[axis] for axis in range(rank)])
     rows = elements[:dim] + elements[dim + 1 :]
-    given = [name for name in ("x", "mask", "bias") if arguments.get(name) is not None]
+    given = [name for name in ("x", "teacher", "mask", "bias") if arguments.get(name) is not None]
     axes = {name: elements[rank - arguments[name].dim() :] for name in given}
-    if op is not ops.cross_entropy:
+    if op is ops.kl_divergence:
+        return on_shards(op, arguments, axes, [rows, f".{rows}"])
+    if op not in (ops.cross_entropy, ops.linear_loss):
         return on_shards(op, arguments, axes, [elements if arguments.get("keepdim", True) else rows])
     axes["target"] = rows
-    losses, totals, sums = on_shards(op, arguments | _unreduced(arguments), axes, [rows, f".{rows}", None])
+    results = [rows + "." * (arguments["reduction"] == "entropy"), f".{rows}", None]
+    losses, totals, sums = on_shards(op, arguments | _unreduced(arguments), axes, results)
     return _reduced(arguments, losses, losses.sum(), sums[1]), totals, sums
 
 
 def _unreduced(arguments: dict[str, Any]) -> dict[str, Any]:
-    return {"reduction": "none", "dtype": torch.promote_types(arguments["dtype"], torch.float32)}
+    reduction = "entropy" if arguments["reduction"] == "entropy" else "none"
+    return {"reduction": reduction, "dtype": torch.promote_types(arguments["dtype"], torch.float32)}
 
 
 def _reduced(arguments: dict[str, Any], losses: Tensor, total: Tensor, weight: Tensor) -> Tensor:
     reduction = arguments["reduction"]
-    loss = losses if reduction == "none" else total if reduction == "sum" else total / weight
+    loss = total if reduction == "sum" else total / weight if reduction == "mean" else losses
     return loss.to(arguments["dtype"])
 
 
-for _op in (ops.softmax, ops.reduce, ops.scan, ops.cross_entropy):
+for _op in (ops.softmax, ops.reduce, ops.scan, ops.cross_entropy, ops.kl_divergence):
     _op.on_dtensors = partial(_sharded, _op)
     register_vmap(_op, _mapped)
-for _op in (ops.softmax_backward, ops.logsumexp_backward, ops.cross_entropy_backward):
+for _op in (
+    ops.softmax_backward,
+    ops.logsumexp_backward,
+    ops.cross_entropy_backward,
+    ops.kl_divergence_backward,
+):
     register_vmap(_op, _mapped)
+ops.linear_loss.on_dtensors = partial(_sharded, ops.linear_loss)
+for _op in (ops.linear_loss, ops.linear_loss_training, ops.linear_loss_backward, ops.class_range):
+    register_vmap(_op, Batch.one_by_one)

@@ -1,7 +1,5 @@
 """Gloo processes on loopback, against one process."""
 
-import os
-from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -10,7 +8,7 @@ import torch.distributed as dist
 
 from attention import ops, reference, ring_attention
 from tests.attention.problems import inputs, random_gradients, with_gradients
-from tests.support import Backend, assert_accurate, assert_values, usually
+from tests.support import Backend, assert_accurate, assert_values, in_a_group, usually
 
 
 def check(shards, backend=None, dtype=None, group=None, layout="contiguous", **options):
@@ -92,16 +90,6 @@ def refusals(rank, ranks):
         ring_attention(*[x[:, :, :2]] * 3, layout="zigzag")
 
 
-def main(rank, ranks, store, jobs):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", timedelta(minutes=10), ranks, rank)
-    for job in jobs:
-        job(rank, ranks)
-    dist.barrier()
-    dist.destroy_process_group()
-
-
 @pytest.mark.parametrize(
     ("ranks", "jobs"),
     [(2, [results, refusals, a_large_shared_score]), (4, [results, work_and_memory]), (2, [on_a_gpu])],
@@ -109,7 +97,7 @@ def main(rank, ranks, store, jobs):
 )
 @usually("2")
 def test_ranks(ranks, jobs, tmp_path):
-    torch.multiprocessing.spawn(main, (ranks, tmp_path / "store", jobs), ranks)
+    in_a_group(ranks, jobs, tmp_path)
 
 
 def test_a_process_group_is_needed():

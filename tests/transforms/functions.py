@@ -1,6 +1,7 @@
 """Every public function beside its formula in plain PyTorch, for the tests of each transform."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 import attention
 import fused_softmax as fs
+from fused_softmax import reference
 
 
 class Function(NamedTuple):
@@ -87,6 +89,18 @@ def loss(function, **options):
     return lambda x: function(x, labels(x), torch.arange(1.0, x.shape[1] + 1), **options)
 
 
+def linear_loss(x, weight, bias, **options):
+    return fs.linear_cross_entropy(x, weight, labels(x.mT[:, :3]), linear_bias=bias, **options)
+
+
+def linear_formula(x, weight, bias, **options):
+    return F.cross_entropy(F.linear(x, weight, bias).mT, labels(x.mT[:, :3]), **options)
+
+
+def with_entropy(function):
+    return lambda x, *weight: torch.stack(function(x, x[..., :3].argmax(-1), *weight), -1)
+
+
 def layer(module, **options):
     def attend(x, memory, padding):
         mask = torch.ones(x.shape[1], memory.shape[1], dtype=torch.bool).triu(1)
@@ -126,6 +140,23 @@ FUNCTIONS = {
         )
         for reduction in ("mean", "sum", "none")
     },
+    **{
+        f"linear_cross_entropy {reduction}": Function(
+            *(partial(f, reduction=reduction) for f in (linear_loss, linear_formula)), "bqd kd k"
+        )
+        for reduction in ("mean", "none")
+    },
+    "token_log_probs": Function(
+        with_entropy(partial(fs.token_log_probs, return_entropy=True)),
+        with_entropy(reference.token_log_probs),
+        "bhqk",
+    ),
+    "token_log_probs of hidden states": Function(
+        with_entropy(lambda x, y, w: fs.token_log_probs(x, y, linear_weight=w, return_entropy=True)),
+        with_entropy(lambda x, y, w: reference.token_log_probs(x @ w.T, y)),
+        "bqd kd",
+    ),
+    "kl_divergence": Function(fs.kl_divergence, reference.kl_divergence, "bhqk bhqk"),
     "flash": Function(
         lambda *qkv: attention.flash_attn_func(*qkv, causal=True), lambda *qkv: formula(*qkv, causal), QKV
     ),

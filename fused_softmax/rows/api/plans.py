@@ -9,10 +9,11 @@ from torch import Tensor
 
 from fused_softmax.checks import FLOATS, check_choice, check_dim, check_dtype, check_tensor
 from fused_softmax.rows.api.functional import SCANS, check_reducible, reduced_dtype
-from fused_softmax.rows.api.loss import check_target
+from fused_softmax.rows.api.loss_checks import check_target
 from fused_softmax.rows.plan.common import LAYOUTS, STRATEGIES, Forced, Tiling
 from fused_softmax.rows.plan.geometry import Placement
-from fused_softmax.rows.plan.planner import RowCall, plan_cross_entropy, plan_rows, result_shape
+from fused_softmax.rows.plan.losses import plan_cross_entropy
+from fused_softmax.rows.plan.planner import RowCall, plan_rows, result_shape
 from fused_softmax.rows.specs import REDUCTIONS, CpuRows, CudaRows
 from fused_softmax.runtime.dispatch import plan_for
 from fused_softmax.runtime.pages import meta

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from fused_softmax.rows.specs import AXES, ELEMENTWISE
+from fused_softmax.rows.specs import AXES, BY_COLUMN, ELEMENTWISE
 
 _FEWEST_ACROSS = 4  # rows side by side; with fewer, vectors across them would be mostly empty
 
@@ -69,7 +69,7 @@ _Axis = tuple[int, tuple[int, ...]]  # a size, and each operand's stride
 def _broadcast(placement: Placement, rank: int, dim: int) -> list[int]:
     """An operand's stride along each of `x`'s dimensions. One with a value a row may lack `dim`."""
     strides = [stride * (size > 1) for size, stride in zip(placement.shape, placement.strides, strict=True)]
-    if placement.name == "weight":
+    if placement.name in BY_COLUMN:
         return [strides[0] * (axis == dim) for axis in range(rank)]
     if placement.name == "totals":  # kernels address its first dimension as columns
         strides.insert(dim, strides.pop(0))

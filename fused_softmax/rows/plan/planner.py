@@ -1,6 +1,5 @@
 """Makes the plan of a row operation: picks the kernel, and binds its sizes and strides."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -22,8 +21,8 @@ _ELEMENTS_PER_THREAD = 2**15  # on a CPU, waking another thread for less is a lo
 
 
 def result_shape(op: str, shape: Sequence[int], dim: int, keepdim: bool = False) -> tuple[int, ...]:
-    if op == "cross_entropy":
-        return len(ROW_TOTALS), *shape[:dim], *shape[dim + 1 :]
+    if op in ROW_TOTALS:
+        return len(ROW_TOTALS[op]), *shape[:dim], *shape[dim + 1 :]
     if op in REDUCTIONS:
         return *shape[:dim], *[1] * (keepdim and len(shape) > 0), *shape[dim + 1 :]
     return tuple(shape)
@@ -45,10 +44,11 @@ class RowCall:
         **scalars: float,
     ) -> None:
         # An option that changes nothing is left out, so that its kernel has no code for it.
-        idle = {"scale": 1, "smoothing": 0} | ({} if op in ("var", "std") else {"correction": 1})
+        idle = {"scale": 1, "smoothing": 0, "softcap": 0, "z_loss": 0}
+        idle |= {} if op in ("var", "std") else {"correction": 1}
         self.scalars = {name: value for name, value in scalars.items() if value != idle.get(name)}
         self.target, self.forced, self.shape = target, forced, tensors["x"].shape
-        self.result_name = "totals" if op == "cross_entropy" else "result" if op in REDUCTIONS else "out"
+        self.result_name = "totals" if op in ROW_TOTALS else "result" if op in REDUCTIONS else "out"
         self.result = meta(result_shape(op, self.shape, dim, keepdim), dtype)
         self.placements = [
             Placement(name, torch.uint8 if name == "mask" else x.dtype, x.shape, x.stride(), x.data_ptr())
@@ -112,27 +112,9 @@ def plan_rows(target: Target, tensors: Tensors, **options: Any) -> Plan:
     return run
 
 
-def plan_cross_entropy(
-    target: Target, tensors: Tensors, dtype: torch.dtype, reduction: str, **options: Any
-) -> Plan:
-    """The plan returns the loss, the `ROW_TOTALS`, and the sum of each over the rows."""
-    wide, logits = torch.promote_types(dtype, torch.float32), tensors["x"]
-    by_row = meta([len(ROW_TOTALS), tensors["target"].numel()], wide)
-    each_row = plan_rows(target, tensors, op="cross_entropy", dtype=wide, **options)
-    all_rows = plan_rows(target, {"x": by_row}, op="sum", dim=1, dtype=wide)
-
-    def run(tensors: Tensors) -> tuple[Tensor, Tensor, Tensor]:
-        totals = each_row(tensors)
-        sums = all_rows({"x": totals})
-        # The kernel gives a bad target the weight NaN.
-        if target.checks_values and (math.isnan(sums.tolist()[1]) or not logits.numel()):
-            _refuse_bad_targets(tensors["target"], logits.shape[options["dim"]], options["ignore_index"])
-        if reduction == "mean":
-            loss = sums[0] / sums[1]
-            return loss if dtype == wide else loss.to(dtype=dtype), totals, sums
-        return (sums if reduction == "sum" else totals)[0].to(dtype=dtype, copy=True), totals, sums
-
-    return run
+def run_rows(tensors: Tensors, out: Tensor | None = None, **options: Any) -> Tensor:
+    """For a plan that learns a row operation's shapes only as it runs."""
+    return plan_for(plan_rows, tensors, **options)(tensors, out)
 
 
 def _on_dense_copies(tensors: Tensors, out: Tensor | None, options: dict[str, Any]) -> Tensor:
@@ -145,7 +127,7 @@ def _on_dense_copies(tensors: Tensors, out: Tensor | None, options: dict[str, An
         name: (tensor.expand(x.shape) if name in INPUTS and name != "weight" else tensor).contiguous()
         for name, tensor in tensors.items()
     }
-    return plan_for(plan_rows, copies, **options | {"causal": False})(copies, out)
+    return run_rows(copies, out, **options | {"causal": False})
 
 
 def _sizes_and_strides(geometry: Geometry, tiling: Tiling) -> dict[str, int]:
@@ -159,11 +141,3 @@ def _sizes_and_strides(geometry: Geometry, tiling: Tiling) -> dict[str, int]:
             for axis, step in zip(AXES, steps, strict=True)
         },
     }
-
-
-def _refuse_bad_targets(target: Tensor, classes: int, ignore_index: int) -> None:
-    bad = target[((target < 0) | (target >= classes)) & (target != ignore_index)]
-    if bad.numel():
-        raise IndexError(
-            f"target has {int(bad[0])}: use classes from 0 to {classes - 1}, or ignore_index ({ignore_index})"
-        )

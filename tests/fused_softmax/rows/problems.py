@@ -5,7 +5,7 @@ import torch
 
 import fused_softmax
 from fused_softmax.reference import PYTORCH, allowed_error, relative_error
-from tests.support import ONE_GPU, assert_accurate, on
+from tests.support import ONE_GPU, assert_accurate, assert_as_promised, on
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 REDUCTIONS = ["sum", "mean", "max", "min", "prod", "norm2", "logsumexp", "var", "std", "argmax", "argmin"]
@@ -45,6 +45,32 @@ def assert_matches(actual, op, x, dim=-1, **options):
         assert relative_error(actual, plain) == 0
     else:
         assert_close_to_float64(actual, exact, plain, length=x.shape[dim] if x.dim() else 1)
+
+
+def results_of(function, tensors, dtype=None):
+    """The results, and the tensors' gradients for fixed incoming ones, which half precision holds exactly."""
+    leaves = [x.detach().to(dtype or x.dtype).requires_grad_() for x in tensors]
+    outs, generator = function(*leaves), torch.Generator().manual_seed(1)
+    outs = outs if isinstance(outs, tuple) else (outs,)
+    incoming = [torch.randint(-8, 9, x.shape, generator=generator).to(x) / 4 + 0.125 for x in outs]
+    return outs, torch.autograd.grad(outs, leaves, incoming)
+
+
+def check_with_gradients(ours, formula, tensors):
+    before = [x.clone() for x in tensors]
+    actual, exact, plain = (
+        results_of(ours, tensors),
+        *(results_of(formula, tensors, d) for d in (torch.float64, None)),
+    )
+    for factor, *kind in zip((2, 3), actual, exact, plain, strict=True):
+        for sides in zip(*kind, strict=True):
+            if sides[0].dtype == torch.float64:
+                assert relative_error(*sides[:2]) < 1e-13
+            else:
+                assert_as_promised(*sides, factor)
+    assert [x.dtype for x in actual[1]] == [x.dtype for x in tensors]
+    assert all(map(torch.equal, before, tensors))
+    return actual[0]
 
 
 def check(op, x, dim=-1, **options):

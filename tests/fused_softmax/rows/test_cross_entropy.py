@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fused_softmax import cross_entropy
+from fused_softmax import cross_entropy, reference
 from tests.fused_softmax.rows.problems import assert_close_to_float64, for_every_dtype, on_both
 from tests.support import INF, NAN, ONE_GPU, assert_values, on, surrounded_by_nan, usually
 
@@ -26,8 +26,8 @@ def loss_and_gradient(function, logits, target, weight, grad, **options):
 
 
 def check(logits, target, weight=None, **options):
-    grad = torch.randn_like(F.cross_entropy(logits, target, weight, **options))
-    sides = [(cross_entropy, logits), (F.cross_entropy, logits.double()), (F.cross_entropy, logits)]
+    grad = torch.randn_like(reference.cross_entropy(logits, target, weight, **options))
+    sides = [(cross_entropy, logits), *((reference.cross_entropy, x) for x in (logits.double(), logits))]
     results = [loss_and_gradient(function, x, target, weight, grad, **options) for function, x in sides]
     for factor, (actual, exact, plain) in zip((2, 3), zip(*results, strict=True), strict=True):
         assert actual.dtype == plain.dtype
@@ -64,6 +64,58 @@ def test_every_option(poisoned, reduction, smoothing, weighted):
 @usually("shape0|shape1.*cpu|shape3")
 def test_every_back_end(backend, shape, dtype, smoothing):
     check(*problem(shape, dtype, backend.device, weighted=bool(smoothing)), label_smoothing=smoothing)
+
+
+GEMMA = dict(scale=1.5, softcap=4.0, z_loss=0.01)
+
+
+@on_both
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options"),
+    [
+        ((9, 1001), torch.bfloat16, GEMMA),
+        ((9, 1001), torch.float32, GEMMA | dict(label_smoothing=0.1)),
+        ((9, 1001), torch.float64, GEMMA),
+        ((9, 1001), torch.float16, dict(softcap=2.0)),
+        ((3, 100, 40), torch.float32, dict(scale=-0.5)),
+        ((300, 3), torch.float32, dict(z_loss=0.5)),
+        ((2, 200_001), torch.float32, GEMMA | dict(label_smoothing=0.1)),
+    ],
+)
+@usually("shape0.*sm_80|shape1.*cpu")
+def test_scale_softcap_and_z_loss(backend, shape, dtype, options):
+    for reduction in ("mean", "sum", "none"):
+        weighted = "label_smoothing" in options
+        check(*problem(shape, dtype, backend.device, weighted), reduction=reduction, **options)
+
+
+@pytest.mark.parametrize(
+    ("given", "dtype"),
+    [(torch.bfloat16, torch.float32), (torch.bfloat16, torch.float64), (torch.float64, torch.float16)],
+)
+@usually("given0")
+def test_dtype_is_that_of_the_loss(given, dtype):
+    logits, target, _ = problem((9, 1001), given)
+    loss, gradient = loss_and_gradient(cross_entropy, logits, target, None, torch.ones(()), dtype=dtype)
+    assert (loss.dtype, gradient.dtype) == (dtype, given)
+    assert_values(loss, F.cross_entropy(logits.double(), target))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("scale", INF),
+        ("scale", "1"),
+        ("softcap", -1),
+        ("softcap", INF),
+        ("z_loss", NAN),
+        ("dtype", torch.int32),
+        ("group", 0),
+    ],
+)
+def test_a_bad_option_is_named(name, value):
+    with pytest.raises((TypeError, ValueError), match=name):
+        cross_entropy(*problem((2, 5))[:2], **{name: value})
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

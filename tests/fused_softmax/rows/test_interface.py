@@ -73,6 +73,7 @@ def test_opcheck():
     x, bias = torch.randn(4, 5, 6).transpose(0, 1).requires_grad_(), torch.randn(6, requires_grad=True)
     plain, rows = x.detach(), dict(dim=1, dtype=torch.float32)
     loss = dict(target=torch.randint(4, (5, 6)), weight=None, ignore_index=-100, smoothing=0.0, **rows)
+    loss |= dict(classes=None, scale=1.0, softcap=0.0)
     opcheck(ops.softmax, x=x, op="log_softmax", mask=None, bias=None, scale=1.0, causal=False, **rows)
     opcheck(
         ops.softmax, x=x, op="softmax", mask=plain > 0, bias=bias, scale=0.5, causal=True, **rows | {"dim": 2}
@@ -83,7 +84,7 @@ def test_opcheck():
     opcheck(ops.reduce, x=plain, op="argmax", keepdim=True, correction=1.0, dim=0, dtype=torch.int64)
     opcheck(ops.scan, x=x, op="cumsum", **rows)
     for reduction in ("mean", "none"):
-        opcheck(ops.cross_entropy, x=x, reduction=reduction, **loss)
+        opcheck(ops.cross_entropy, x=x, reduction=reduction, z_loss=0.0, group="", **loss)
     saved = dict(x=plain, factor=plain[:, 0], totals=torch.randn(4, 5, 6))
     opcheck(ops.cross_entropy_backward, op="cross_entropy_backward", **saved, **loss)
 

@@ -10,7 +10,15 @@ import pytest
 import torch
 
 from attention import flash_attn_func
-from fused_softmax import cross_entropy, log_softmax, logsumexp, reduce, softmax
+from fused_softmax import (
+    cross_entropy,
+    kl_divergence,
+    log_softmax,
+    logsumexp,
+    reduce,
+    softmax,
+    token_log_probs,
+)
 from fused_softmax.blocks import Band, Bounds, Fragment, OnlineSoftmax
 from fused_softmax.runtime.targets import Gpu, native_cpu
 from fused_softmax.tools.precompile import kernels_of
@@ -21,6 +29,8 @@ ROW_CALLS = {
     "log_softmax": log_softmax,
     "logsumexp": logsumexp,
     "cross_entropy": lambda x: cross_entropy(x, torch.zeros(len(x), dtype=torch.int64)),
+    "entropy": lambda x: token_log_probs(x, torch.zeros(len(x), dtype=torch.int64), return_entropy=True),
+    "kl_divergence": lambda x: kl_divergence(x, x),
 }
 CALLS = ROW_CALLS | {
     "causal softmax": functools.partial(softmax, causal=True),

@@ -1,9 +1,8 @@
-"""Cross-entropy and its gradient. With class weights w and smoothing s, over C classes, a row's loss is
+"""Cross-entropy, with the entropy on request, and their gradient. loss_terms.py has the formula.
 
-    -(1 - s) * w[target] * log p[target] - s / C * sum(w * log p).
-
-The forward pass leaves four totals for each row: that loss, w[target], the softmax's shift, and `grad_scale`,
-which is the factor of exp(x - shift) in the gradient. So the backward pass needs no probabilities.
+The forward pass leaves a few totals for each row: the loss, the target's weight, the softmax's shift, and
+`grad_scale`, which is the factor of exp(score - shift) in the gradient. So the backward pass needs no
+probabilities. With the operand `classes`, `x` has only some of them: it has the first, and the total.
 """
 
 import math
@@ -11,108 +10,111 @@ import math
 import tilelang.language as T
 
 from fused_softmax.blocks.online_softmax import OnlineSoftmax
-from fused_softmax.blocks.reducers import Element, FoldParts, Sum
+from fused_softmax.blocks.reducers import Element, Sum
 from fused_softmax.blocks.scalars import all_of
-from fused_softmax.blocks.scores import Scores, scaled_exp
-from fused_softmax.blocks.states import State, States, choose
+from fused_softmax.blocks.scores import scaled_exp
+from fused_softmax.blocks.states import State, choose
+from fused_softmax.rows.kernels.common.loss_terms import Statistics, loss_and_slope
 from fused_softmax.rows.kernels.common.row_tile import RowTile
-from fused_softmax.rows.kernels.common.softmax import run_online_softmax
-from fused_softmax.runtime.tracing import Buffer, Expr
+from fused_softmax.rows.kernels.common.softmax import run_online_softmax, score_of
+from fused_softmax.rows.kernels.common.softmax_sums import (
+    EntropySoftmax,
+    SmoothedSoftmax,
+    class_weight,
+    weighted,
+)
+from fused_softmax.runtime.tracing import Expr
 
 
 def forward(tile: RowTile) -> None:
-    args, smooths, constant = tile.args, "smoothing" in tile.task.scalars, Sum(tile.accumulator).constant
-    state = _SmoothedSoftmax(tile) if smooths else OnlineSoftmax(tile)
-    run_online_softmax(tile, state)
-    totals = state.finish(empty_is_nan=True)
+    args, task, constant = tile.args, tile.task, Sum(tile.accumulator).constant
+    state = _softmax_of(tile)
+    totals, options = state.finish(empty_is_nan=True), {name: getattr(args, name) for name in task.scalars}
 
     def row_totals(slot: Expr) -> State:
-        target, shift, log_sum = T.bind(tile.read("target", slot)), state.shift[slot], totals.log_sum[slot]
-        valid = all_of(target >= 0, target < args.cols)
-        column = T.bind(T.Select(valid, target, T.int64(0)))
-        weight = tile.read("weight", slot, column) if "weight" in tile.task.dtypes else constant(1)
-        weight = T.bind(T.Select(valid, weight, constant(math.nan)))  # a GPU cannot raise, but can show it
-
-        loss, grad_scale = weight * (log_sum + T.bind(shift - tile.read("x", slot, column))), weight
-        if smooths:
-            share, (weights, distances) = _share(tile), state.partial[slot][2:]
-            loss = (1 - args.smoothing) * loss + share * (weights * log_sum + distances)
-            grad_scale = (1 - args.smoothing) * weight + share * weights
-        results = (T.bind(loss), weight, shift, T.bind(grad_scale * totals.normaliser[slot]))
-        return choose(target == args.ignore_index, (constant(0),) * 4, results)
+        is_here, score, weight = _at_target(tile, slot)
+        weight = T.bind(T.Select(is_here, weight, constant(math.nan)))  # a GPU cannot raise, but can show it
+        shift, log_sum, sums = state.shift[slot], totals.log_sum[slot], state.partial[slot][2:]
+        row = Statistics(shift, log_sum, T.bind(shift - score), weight, *sums)
+        loss, slope = loss_and_slope(row, T.cast(args.cols, tile.accumulator), options)
+        results: State = (T.bind(loss), weight, shift, T.bind(slope * totals.normaliser[slot]))
+        if task.op == "entropy":
+            results += (T.bind(log_sum + sums[0] * totals.normaliser[slot]),)
+        return choose(tile.read("target", slot) == args.ignore_index, (constant(0),) * len(results), results)
 
     tile.store_rows("totals", row_totals)
 
 
+def shard_statistics(tile: RowTile) -> None:
+    """What the other processes need to know of this one's classes."""
+    state, constant = _softmax_of(tile), Sum(tile.accumulator).constant
+
+    def statistics(slot: Expr) -> State:
+        is_here, score, weight = _at_target(tile, slot)
+        _, total, *sums = state.partial[slot]
+        at_target = choose(is_here, (constant(1), score, weight), (constant(0),) * 3)
+        return state.shift[slot], total, *at_target, *(sums or [constant(0)] * 2)
+
+    tile.store_rows("totals", statistics)
+
+
 def backward(tile: RowTile) -> None:
-    """The gradient of the logits. The operand `factor` is that of each row's loss."""
-    args, smooths, zero = tile.args, "smoothing" in tile.task.scalars, T.cast(0, tile.accumulator)
+    """The gradient of the logits. The operand `factor` is that of each row's loss, then its entropy's."""
+    args, task, zero = tile.args, tile.task, T.cast(0, tile.accumulator)
+    smooths, has_entropy = "smoothing" in task.scalars, task.op == "entropy_backward"
 
     def saved(slot: Expr) -> State:
         weight, shift, grad_scale = (tile.read("totals", slot, column) for column in (1, 2, 3))
-        weight, target = weight * (1 - args.smoothing) if smooths else weight, tile.read("target", slot)
-        counts = T.cast(target != args.ignore_index, "int32")
-        return shift, grad_scale, weight, tile.read("factor", slot), target, counts
+        counts = T.cast(tile.read("target", slot) != args.ignore_index, "int32")
+        more: State = ()
+        if smooths:
+            classes = tile.read("classes", slot, 1) if "classes" in task.dtypes else args.cols
+            weight, more = (
+                weight * (1 - args.smoothing),
+                (args.smoothing / T.cast(classes, tile.accumulator),),
+            )
+        if has_entropy:  # and the mean distance from the shift
+            more = tile.read("factor", slot, 1), tile.read("totals", slot, 4) + T.log(grad_scale)
+        return shift, grad_scale, weight, tile.read("factor", slot), _own_target(tile, slot), counts, *more
 
     def gradient(element: Element) -> Expr:
-        shift, grad_scale, target_weight, factor, target, counts = rows[element.slot]
-        ahead = T.bind(target - tile.start)
+        shift, grad_scale, target_weight, factor, target, counts, *more = rows[element.slot]
+        ahead, score = T.bind(target - tile.start), score_of(tile, element["x"])
         on_target = element.column == T.cast(T.Select(ahead >> 31 == 0, ahead, T.int64(-1)), "int32")
-        value = scaled_exp(element["x"] - shift, 1.0) * grad_scale - T.Select(on_target, target_weight, zero)
-        if smooths:
-            value -= share * _class_weight(tile, element)
-        return T.Select(counts == 0, zero, T.bind(value * factor))
+        below = T.bind(score.value - shift)
+        if "classes" in task.dtypes:  # logits that were multiplied out again may be rounded another way
+            below = T.bind(T.Select(below > 0, zero, below))
+        share = T.bind(scaled_exp(below, 1.0) * grad_scale)
+        value = share - T.Select(on_target, target_weight, zero)
+        value = (value - more[0] * class_weight(tile, element) if smooths else value) * factor
+        if has_entropy:
+            value -= more[0] * weighted(share, below + more[1])
+        return T.Select(counts == 0, zero, T.bind(score.chain(value)))
 
-    rows, share = tile.map(saved), _share(tile) if smooths else None
+    rows = tile.map(saved)
     for _ in tile.output_pass():
         tile.store(gradient)
 
 
-class _SmoothedSoftmax(OnlineSoftmax):
-    """An online softmax with sum(w) and sum(w * (shift - x)), which stays accurate on large logits."""
-
-    def __init__(self, tile: RowTile) -> None:
-        super().__init__(tile)
-        self._tile, self._pair = tile, Sum(tile.accumulator, 2)
-        self._sums = tile.map(lambda _: self._pair.identity)
-
-    @property
-    def partial(self) -> States:
-        return States(super().partial.buffers + self._sums.buffers)
-
-    def update_max(self, scores: Scores, *, first: bool = False) -> Buffer:
-        tile = self._tile
-        earlier, factor = tile.map(self.partial.__getitem__), super().update_max(scores, first=first)
-        if not first:
-            tile.map(lambda slot: self._from_shift(earlier[slot], slot), self._sums)
-        return factor
-
-    def merge_parts(self, fold: FoldParts) -> Buffer:
-        factor = super().merge_parts(fold)
-        self._tile.map(fold(self._pair, self._from_shift).__getitem__, self._sums)
-        return factor
-
-    def _exp_diff(self, scores: RowTile) -> Buffer:  # type: ignore[override]
-        """Takes all three sums in one pass, and keeps no exponentials."""
-
-        def terms(element: Element) -> State:
-            score, weight, slot = scores.value(element), _class_weight(scores, element), element.slot
-            return self._weight(score, slot), weight, weight * (self.shift[slot] - score)
-
-        sums = scores.fold(Sum(scores.accumulator, 3), terms)
-        scores.include(self._pair, self._sums, lambda slot: sums[slot][1:])
-        return sums.buffers[0]
-
-    def _from_shift(self, part: State, slot: Expr) -> State:
-        """A part's two sums, measured from the row's present shift."""
-        maximum, _, weights, distances = part
-        return weights, distances + weights * (self.shift[slot] - self._shift_for(maximum))
+def _softmax_of(tile: RowTile) -> OnlineSoftmax:
+    smooths, has_entropy = "smoothing" in tile.task.scalars, tile.task.op == "entropy"
+    state = SmoothedSoftmax(tile) if smooths else EntropySoftmax(tile) if has_entropy else OnlineSoftmax(tile)
+    run_online_softmax(tile, state)
+    return state
 
 
-def _share(tile: RowTile) -> Expr:
-    """Each class's share of the smoothing."""
-    return T.bind(tile.args.smoothing / T.cast(tile.args.cols, tile.accumulator))
+def _own_target(tile: RowTile, slot: Expr) -> Expr:
+    """The target as a column of `x`."""
+    target = tile.read("target", slot)
+    return target - tile.read("classes", slot, 0) if "classes" in tile.task.dtypes else target
 
 
-def _class_weight(tile: RowTile, element: Element) -> Expr:
-    return element["weight"] if "weight" in tile.task.dtypes else T.cast(1, tile.accumulator)
+def _at_target(tile: RowTile, slot: Expr) -> State:
+    """Whether `x` has the target, and then its score and its weight."""
+    target = T.bind(_own_target(tile, slot))
+    is_here = all_of(target >= 0, target < tile.args.cols)
+    column = T.bind(T.Select(is_here, target, T.int64(0)))
+    weight = (
+        tile.read("weight", slot, column) if "weight" in tile.task.dtypes else T.cast(1, tile.accumulator)
+    )
+    return is_here, T.bind(score_of(tile, tile.read("x", slot, column)).value), T.bind(weight)

@@ -1,6 +1,7 @@
 """Softmax, log_softmax, logsumexp and their gradients, for every back end and strategy."""
 
 import math
+from typing import NamedTuple
 
 import tilelang.language as T
 
@@ -11,6 +12,8 @@ from fused_softmax.rows.kernels.common.reductions import reduce_rows
 from fused_softmax.rows.kernels.common.row_tile import RowTile
 from fused_softmax.runtime.storage import rounded
 from fused_softmax.runtime.tracing import Buffer, Expr
+
+_C_NAMES = {"float32": "{}f", "float64": "{}"}
 
 
 def run_online_softmax(tile: RowTile, state: OnlineSoftmax) -> Buffer | None:
@@ -49,24 +52,44 @@ def softmax(tile: RowTile) -> None:
             tile.store(tile.value)
 
 
-def compute_scores(tile: RowTile) -> None:
-    """Sets the tile to `x`, converted, scaled, biased and masked. `x` must be padded with -inf."""
-    task, args, dtype = tile.task, tile.args, tile.accumulator
+class Score(NamedTuple):
+    value: Expr
+    slope: Expr | None  # its derivative by the operand, unless that is 1
+
+    def chain(self, gradient: Expr) -> Expr:
+        """From the score's gradient to the operand's."""
+        return gradient if self.slope is None else gradient * self.slope
+
+
+def score_of(tile: RowTile, x: Expr, bias: Expr | None = None) -> Score:
+    """`x` scaled, then capped, then biased."""
+    args, scalars, dtype = tile.args, tile.task.scalars, tile.accumulator
+    factor = slope = args.scale if "scale" in scalars else None
+    if "softcap" in scalars:
+        scale = 1 if factor is None else factor
+        x = T.bind(T.call_pure_extern(dtype, _C_NAMES[dtype].format("tanh"), x * (scale / args.softcap)))
+        factor, slope = args.softcap, scale * (1 - x * x)
+    if factor is None:
+        return Score(x if bias is None else x + bias, None)
+    # A plain product could be fused with the subtraction of the maximum, and then exceed it.
+    addend = T.cast(0, dtype) if bias is None else bias
+    return Score(T.call_pure_extern(dtype, _C_NAMES[dtype].format("fma"), x, factor, addend), slope)
+
+
+def compute_scores(tile: RowTile, name: str = "x") -> None:
+    """Sets the tile to an operand's scores, converted and masked. `x` must be padded with -inf."""
+    task = tile.task
 
     def score(element: Element) -> Expr:
-        x, out = element["x"], task.dtypes.get("out", dtype)
-        if out != task.dtypes["x"] and out.endswith("float16"):
-            x = rounded(x, str(args.out.dtype))
-        bias = element["bias"] if "bias" in task.dtypes else T.cast(0, dtype)
-        if "scale" not in task.scalars:
-            return x + bias if "bias" in task.dtypes else x
-        # A plain product could be fused with the subtraction of the maximum, and then exceed it.
-        return T.call_pure_extern(dtype, "fmaf" if dtype == "float32" else "fma", x, args.scale, bias)
+        x, out = element[name], task.dtypes.get("out", tile.accumulator)
+        if out != task.dtypes[name] and out.endswith("float16"):
+            x = rounded(x, str(tile.args.out.dtype))
+        return score_of(tile, x, element["bias"] if "bias" in task.dtypes else None).value
 
     tile.assign(score)
     if "mask" in task.dtypes:  # it is padded with False
         tile.scale_and_mask(mask=tile.where(lambda element: element["mask"] != 0))
-    elif "scale" in task.scalars:  # which may be 0 or negative, and so spoil the padding
+    elif name != "x" or {"scale", "softcap"} & set(task.scalars):  # the padding's score is not -inf
         tile.scale_and_mask(mask=tile.where(lambda element: element.in_bounds))
     if task.causal:
         tile.scale_and_mask(mask=tile.operands.causal_mask(tile.first_row, tile.start))

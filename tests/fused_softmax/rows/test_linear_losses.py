@@ -1,0 +1,229 @@
+"""`linear_cross_entropy`, and `token_log_probs` of hidden states."""
+
+import random
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+from benchmarks.memory import beyond_gradients
+from fused_softmax import linear_cross_entropy, reference, token_log_probs
+from fused_softmax.rows import ops
+from fused_softmax.rows.plan import linear
+from tests.fused_softmax.rows.problems import check_with_gradients, on_both, results_of
+from tests.support import NAN, ONE_GPU, assert_accurate, on, opcheck, usually
+
+EVERY_OPTION = dict(scale=1.5, softcap=4.0, z_loss=0.01, label_smoothing=0.1)
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    for name, size in dict(_BLOCK_LOGITS=16 * 1000, _BLOCK_ROWS=32, _BLOCK_CLASSES=400).items():
+        monkeypatch.setattr(linear, name, size)
+
+
+def problem(rows=(3, 25), classes=1001, dtype=torch.float32, device="cpu", features=24):
+    target = torch.randint(classes, rows, device=device)
+    target.view(-1)[1::4] = -100
+    shapes = (*rows, features), (classes, features), (classes,)
+    return [(0.7 * torch.randn(shape)).to(device, dtype) for shape in shapes], target
+
+
+def sides(target, weight=None, **options):
+    def ours(x, w, b=None):
+        return linear_cross_entropy(x, w, target, linear_bias=b, weight=weight, **options)
+
+    def formula(x, w, b=None):
+        logits, weights = (
+            F.linear(x, w, b).reshape(-1, len(w)),
+            None if weight is None else weight.to(x.dtype),
+        )
+        loss = reference.cross_entropy(logits, target.flatten(), weights, **options)
+        return loss.view(target.shape) if loss.dim() else loss
+
+    return ours, formula
+
+
+@on_both
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64], ids=str)
+@pytest.mark.parametrize("options", [{}, EVERY_OPTION], ids=["plain", "options"])
+@usually("plain-torch.bfloat16|float32-cpu")
+def test_every_dtype_and_reduction(backend, dtype, options):
+    tensors, target = problem(dtype=dtype, device=backend.device)
+    weight = torch.rand_like(tensors[2]) + 0.1 if options else None
+    for reduction in ("mean", "sum", "none"):
+        (loss,) = check_with_gradients(*sides(target, weight, reduction=reduction, **options), tensors)
+        assert loss.dtype == dtype
+
+
+@on_both
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@usually("float32-cpu")
+def test_log_probs_and_entropy(backend, dtype):
+    tensors, target = problem(dtype=dtype, device=backend.device)
+    target = target.abs()
+
+    def ours(x, w):
+        return token_log_probs(x, target, linear_weight=w, return_entropy=True)
+
+    def formula(x, w):
+        return reference.token_log_probs(x @ w.T, target)
+
+    assert {x.dtype for x in check_with_gradients(ours, formula, tensors[:2])} == {torch.float32}
+    without = lambda x, w: token_log_probs(x, target, linear_weight=w)  # noqa: E731
+    check_with_gradients(without, lambda x, w: formula(x, w)[0], tensors[:2])
+
+
+def test_random_shapes_strides_and_frozen_tensors(poisoned):
+    rng = random.Random(0)
+    for _ in range(40):
+        rows = tuple(rng.randint(1, 12) for _ in range(rng.randint(0, 2)))
+        tensors, target = problem(rows, rng.randint(130, 900), features=rng.randint(1, 30))
+        tensors = [x.transpose(0, -1).contiguous().transpose(0, -1) for x in tensors]
+        learned = rng.sample(range(3), rng.randint(1, 3))
+
+        def of_learned(function, *leaves, tensors=tensors, learned=learned):
+            given = dict(zip(learned, leaves, strict=True))
+            return function(*(given.get(i, x.to(leaves[0].dtype)) for i, x in enumerate(tensors)))
+
+        both = sides(target, reduction=rng.choice(["mean", "sum", "none"]))
+        check_with_gradients(*(partial(of_learned, f) for f in both), [tensors[i] for i in learned])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("rows", [0, 5])
+def test_with_nothing_to_count_it_is_pytorchs(poisoned, dtype, reduction, rows):
+    tensors, target = problem((rows,), dtype=dtype)
+    actual, expected = (results_of(f, tensors) for f in sides(target.fill_(-100), reduction=reduction))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_retained_graph_and_a_checkpoint_give_the_same_gradients():
+    tensors, target = problem()
+    ours, leaves = sides(target)[0], [x.requires_grad_() for x in tensors]
+    loss = 3 * ours(*leaves)
+    first, *others = (torch.autograd.grad(loss, leaves, retain_graph=keeps) for keeps in (True, True, False))
+    others.append(torch.autograd.grad(3 * checkpoint(ours, *leaves, use_reentrant=False), leaves))
+    torch.testing.assert_close(others, [first] * 3, rtol=0, atol=0)
+
+
+def test_a_second_derivative_is_refused():
+    (x, w, _), target = problem()
+    (gradient,) = torch.autograd.grad(
+        linear_cross_entropy(x.requires_grad_(), w, target), x, create_graph=True
+    )
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        gradient.sum().backward()
+
+
+def test_the_weights_gradient_is_summed_in_float32():
+    """In bfloat16, the sum of these 300 equal blocks would stop growing."""
+    (x, w, _), target = problem((1,), 200, torch.bfloat16)
+    ours, formula = sides(target.expand(9600), reduction="sum")
+    gradients = [
+        results_of(lambda w, f=f: f(x.to(w.dtype).expand(9600, -1), w), [w], dtype)[1][0]
+        for f, dtype in ((ours, None), (formula, torch.float64), (formula, None))
+    ]
+    assert_accurate(*gradients, 3)
+
+
+@pytest.mark.exhaustive
+def test_float16_keeps_the_small_terms_under_a_loss_scale():
+    """Unscaled, a probability of 1e-8 is 0 in float16."""
+    x, w = torch.ones(1, 1).half(), F.pad(torch.tensor([[18.0]]), (0, 0, 0, 199)).half().requires_grad_()
+    (linear_cross_entropy(x, w, torch.tensor([0]), dtype=torch.float32) * 2**15).backward()
+    torch.testing.assert_close(w.grad[1:], torch.full_like(w[1:], 2**15 * torch.e**-18), rtol=2e-3, atol=0)
+
+
+def test_autocast_multiplies_in_its_dtype_and_keeps_the_parameters_own():
+    (x, w, b), target = problem()
+    ours, formula = (torch.autocast("cpu")(f) for f in sides(target))
+    (loss,) = check_with_gradients(ours, formula, [x, w, b])
+    assert loss.dtype == torch.float32
+    assert loss == sides(target, dtype=torch.float32)[0](x.bfloat16(), w.bfloat16(), b.bfloat16())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "reduction", "frozen", "products"),
+    [
+        (torch.float32, "mean", False, 3),
+        (torch.float32, "none", False, 4),
+        (torch.bfloat16, "mean", False, 4),
+        (torch.bfloat16, "none", True, 2),
+    ],
+)
+def test_frozen_weights_and_ignored_rows_cost_no_products(dtype, reduction, frozen, products):
+    (x, w, _), target = problem(dtype=dtype)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        loss = linear_cross_entropy(
+            x.requires_grad_(), w.requires_grad_(not frozen), target, reduction=reduction
+        )
+        loss.sum().backward()
+    shapes = [
+        e.input_shapes[e.name != "aten::mm" :]
+        for e in profile.events()
+        if e.name in ("aten::mm", "aten::addmm_")
+    ]
+    assert sum(a[0] * a[1] * b[1] for a, b, *_ in shapes) == products * (target >= 0).sum() * w.numel()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_memory_grows_with_the_rows_statistics_alone(dtype):
+    few, many = (beyond_gradients(rows, 4000, 128, dtype, torch.device("cpu")) for rows in (1024, 4096))
+    assert few < 1024 * 4000 * dtype.itemsize / 4 and many - few < 3072 * 64
+
+
+def test_a_nan_in_an_ignored_row_has_no_effect_on_the_cpu():
+    tensors, target = problem()
+    expected = results_of(sides(target)[0], tensors)
+    tensors[0][target < 0] = NAN
+    torch.testing.assert_close(results_of(sides(target)[0], tensors), expected, rtol=0, atol=0)
+
+
+def test_a_bad_target_raises_on_the_cpu():
+    (x, w, _), target = problem()
+    with pytest.raises(IndexError, match="target has 1001: use classes from 0 to 1000"):
+        linear_cross_entropy(x, w, target.fill_(1001))
+
+
+@on(*ONE_GPU)
+def test_a_bad_target_shows_as_nan_on_a_gpu(backend):
+    tensors, _ = problem((4,), dtype=torch.bfloat16, device=backend.device)
+    (loss,), _ = results_of(
+        sides(backend.tensor([3, -1, 1001, 2**62], torch.int64), reduction="none")[0], tensors
+    )
+    assert loss.isnan().tolist() == [False, True, True, True]
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("linear_weight", torch.t),
+        ("linear_weight", torch.Tensor.double),
+        ("linear_weight", lambda w: w[:, None]),
+        ("linear_bias", lambda b: b[1:]),
+        ("target", torch.t),
+        ("input", torch.Tensor.long),
+        ("weight", lambda w: w[1:]),
+    ],
+)
+def test_a_bad_argument_is_named(name, change):
+    (x, w, b), target = problem()
+    arguments = dict(input=x, linear_weight=w, target=target, linear_bias=b, weight=b)
+    with pytest.raises((TypeError, ValueError), match=f"^{name}"):
+        linear_cross_entropy(**arguments | {name: change(arguments[name])})
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none", "entropy"])
+def test_opcheck(reduction):
+    (x, w, b), target = problem()
+    tensors = dict(x=x.requires_grad_(), linear_weight=w.requires_grad_(), linear_bias=b, target=target)
+    options = dict(
+        weight=None, classes=None, ignore_index=-100, smoothing=0.0, scale=1.0, softcap=0.0, z_loss=0.0
+    )
+    opcheck(
+        ops.linear_loss, **tensors, **options, compute=x.dtype, dtype=x.dtype, reduction=reduction, group=""
+    )
