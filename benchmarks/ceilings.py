@@ -11,7 +11,7 @@ from fused_softmax.runtime.targets import native_cpu
 from fused_softmax.tools.timing import median_seconds
 
 _PEAK = """
-#include "matmul.h"
+#include "amx.h"
 
 template <bool Paired>
 double spin(int threads) {
@@ -27,7 +27,24 @@ double spin(int threads) {
   return 2.0 * threads * kSteps * kChains * (kLanes << Paired);
 }
 
-extern "C" double flops(int threads, int paired) { return (paired ? spin<true> : spin<false>)(threads); }
+extern "C" double on_fma(int threads) { return spin<false>(threads); }
+extern "C" double on_dot(int threads) { return spin<true>(threads); }
+
+extern "C" double on_amx(int threads) {
+  constexpr int kSteps = 100000;
+#pragma omp parallel num_threads(threads)
+  {
+    BFloat16 values[2 * kTile * kTile];  // zeros would take less power
+    for (int i = 0; i < 2 * kTile * kTile; i++) values[i] = (i * 40503 & 0x807f) | 0x3f00;
+    configure_tiles();
+    TILE_LOAD(4, values, kTile); TILE_LOAD(6, values, kTile);
+    for (int step = 0; step < kSteps; step++) {
+      TILE_PRODUCT(0, 4, 6); TILE_PRODUCT(1, 4, 6); TILE_PRODUCT(2, 4, 6); TILE_PRODUCT(3, 4, 6);
+    }
+    release_tiles();
+  }
+  return 2.0 * threads * kSteps * 4 * kTile * kTile * 2 * kTile;
+}
 """
 
 
@@ -50,10 +67,7 @@ def _matmul(setting: Setting) -> float:
 
 def _cpu_peak(setting: Setting) -> float:
     """The FLOP/s of multiply-adds in registers. On some processors PyTorch's matmul is far below it."""
-    spin = build_library(_PEAK, INCLUDE, native_cpu().flags).flops
+    cpu, threads = native_cpu(), torch.get_num_threads()
+    spin = getattr(build_library(_PEAK, INCLUDE, cpu.flags), f"on_{cpu.matmul_instructions(setting.dtype)}")
     spin.restype = ctypes.c_double
-    arguments = (
-        torch.get_num_threads(),
-        setting.dtype == torch.bfloat16 and native_cpu().simd == "avx512_bf16",
-    )
-    return spin(*arguments) / min(median_seconds([lambda: spin(*arguments)] * 5, setting.device, rounds=3))
+    return spin(threads) / min(median_seconds([lambda: spin(threads)] * 5, setting.device, rounds=3))

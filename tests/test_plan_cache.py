@@ -174,7 +174,7 @@ def test_an_argument_that_is_not_declared_is_an_error(backend):
 
     dtype = str(backend.dtype).removeprefix("torch.")
     spec, more = (CpuMerge(dtype, dtype), {"threads": 1}) if backend.is_cpu else (CudaMerge(dtype, dtype), {})
-    arguments = {"outs": outs, "lses": lses, "out": outs[0].clone(), **more}
+    arguments = {"outs": outs, "lses": lses, "out": outs[0].clone(), "batch": 1, "query_workers": 1, **more}
     with pytest.raises(TypeError, match=r"\['LSE'\] are not declared, and \['lse'\] are missing"):
         launching.bind(target_of(outs.device), spec)(arguments | {"LSE": lses[0].clone()})
 

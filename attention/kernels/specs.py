@@ -1,7 +1,7 @@
 """What an attention kernel is compiled for. Lengths, strides, windows and scales are run-time values."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from fused_softmax.runtime.spec import Spec
 from fused_softmax.runtime.targets import VECTOR_BYTES
@@ -84,9 +84,12 @@ class Variant:
 @dataclass(frozen=True)
 class CpuSpec(Spec):
     variant: Variant
-    paired: bool  # products use the bfloat16 dot-product instruction
+    instructions: str  # of the matmuls: see `Packer`
     queries: int
-    keys: int
+    keys: int  # the most in a step
+
+    most_tiles: ClassVar[int] = 16  # of queries, in a task
+    panel_words: ClassVar[int] = 128 * 576  # a block mask's tile of the widest keys
 
 
 class CpuForward(CpuSpec):

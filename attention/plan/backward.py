@@ -11,8 +11,6 @@ from attention.problem import recorded_shape
 from fused_softmax.runtime.dispatch import Plan
 from fused_softmax.runtime.spec import Tensors
 
-_MOST_COPIES = 16  # of a gradient, in a deterministic backward pass
-
 
 def backward(planner: Planner) -> Plan:
     """The plan returns dq, dk, dv, what is recorded, with a sink each query's delta, and `dcaptured`."""
@@ -53,7 +51,7 @@ def _kernels(
             heads = heads if heads <= most else 1
             batch = min(batch, most // heads)
             splits = min(splits, most // heads // batch)
-        splits = copies = min(planner.deterministic_splits(batch * heads), splits, _MOST_COPIES)
+        splits = copies = min(planner.deterministic_splits(batch * heads), splits, planner.most_copies)
         for axis, name, size in [(2, "q", spec.queries), (3, "k", spec.keys)] * bool(record):
             if shape[axis] == 1:  # broadcast within a tile: each place in it gets a sum of its own
                 sizes[axis] = size * (splits if name == planner.outer_loop else 1)

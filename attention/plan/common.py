@@ -44,6 +44,7 @@ class Planner(ABC):
     outer_loop: ClassVar[str]  # the backward kernel's is over the tiles of "q" or of "k"
     needs_delta: ClassVar[bool] = True  # even where it starts as 0 and is not returned
     has_latent_kernels: ClassVar[bool] = True
+    most_copies: ClassVar[int] = 16  # of a gradient, in a deterministic backward pass
     append_kernel: ClassVar[type[specs.AppendSpec]]
     merge_kernel: ClassVar[type[specs.MergeSpec]]
 

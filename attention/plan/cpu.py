@@ -14,11 +14,14 @@ from fused_softmax.runtime import launching
 from fused_softmax.runtime.dispatch import Plan
 from fused_softmax.runtime.pages import allocator
 from fused_softmax.runtime.spec import Launch, Tensors
-from fused_softmax.runtime.targets import threads_for
+from fused_softmax.runtime.targets import cache_bytes, threads_for
 
 _PRODUCTS_PER_THREAD, _PRODUCTS_PER_SPLIT = 2**15, 2**21  # that are worth waking a thread for, and a merge
 _MOST_SPLITS = 64
+_FEWEST_KEYS, _PACKED_STEP = 96, 32  # in a step, and what it is a multiple of
+_TURNS = 4  # for each thread, so that they end together
 _FEWEST_AT_ONCE = 2048  # keys, that are worth a pass over the queries
+_MOST_SUMMED = 2**15  # keys in all copies, unless the sequence is longer
 _WIDEST_VECTOR = 16  # floats
 
 
@@ -26,16 +29,40 @@ class CpuPlanner(Planner):
     vector, most_decoded, outer_loop = 1, 16, "q"
     has_latent_kernels = False  # a tile of keys is still in the cache when it is read as values
     append_kernel, merge_kernel = specs.CpuAppend, specs.CpuMerge
+    most_copies = 64
 
     def spec(self, program: str, record: str = "") -> specs.CpuSpec:
-        variant, paired = self.variant(record), self.has_dot_products()
+        variant, instructions = self.variant(record), self.target.matmul_instructions(self.q.dtype)
         if program == "decode":
-            return specs.CpuDecode(variant, paired, queries=32, keys=256)
+            return specs.CpuDecode(variant, instructions, 32, 256)
         kind = specs.CpuForward if program == "forward" else specs.CpuBackward
-        return kind(variant, paired, queries=64, keys=LARGEST_TILE if "blocks" in self.tensors else 96)
+        return kind(variant, instructions, 64, LARGEST_TILE if "blocks" in self.tensors else 256)
 
-    def has_dot_products(self) -> bool:
-        return self.q.dtype == torch.bfloat16 and self.target.simd == "avx512_bf16"
+    def keys_per_step(self, spec: Any) -> int:
+        """A step's scores should stay in the L1 cache. The last bits depend on this, so no batch may."""
+        if "blocks" in self.tensors:
+            return spec.keys
+        keys = max(cache_bytes()[0] * 2 // 3 // (4 * spec.queries), _FEWEST_KEYS)
+        if spec.instructions == "amx" and isinstance(spec, specs.CpuForward):  # each step loads and stores O
+            keys = max(keys, 2 * self._width)
+        return min(keys, spec.keys, spec.panel_words // self._width) // _PACKED_STEP * _PACKED_STEP
+
+    def tiles_per_task(self, spec: Any, splits: int) -> int:
+        """As many tiles of queries as half the L2 holds, while each thread or split has a few turns."""
+        if "blocks" in self.tensors or spec.variant.writes_per_score:  # their tables go by single tiles
+            return 1
+        (slots, queries, heads, _), is_forward = self.q.shape, isinstance(spec, specs.CpuForward)
+        tiles, panels = slots * math.ceil(queries / spec.queries), 2 if is_forward else 5
+        held = min(cache_bytes()[1] // 2 // (4 * panels), spec.panel_words) // (self._width * spec.queries)
+        if is_forward:
+            held = min(held, tiles * heads // (_TURNS * torch.get_num_threads()))
+        elif splits > 1:
+            held = min(held, tiles // (_TURNS * self.batch * splits))
+        return max(min(held, spec.most_tiles), 1)
+
+    @property
+    def _width(self) -> int:
+        return max(dim + -dim % _WIDEST_VECTOR for dim in self.dims)
 
     def reads_in_place(self, x: Tensor) -> bool:
         return x.stride(-1) == 1
@@ -58,6 +85,9 @@ class CpuPlanner(Planner):
 
     def launcher(self, spec: Any, workers: int, **fixed: Any) -> Launch:
         """A mod that indexes out of bounds makes its score NaN. A second run tells that from other NaNs."""
+        if not isinstance(spec, specs.CpuDecode):
+            tiles = self.tiles_per_task(spec, fixed.get("splits", 1))
+            fixed |= dict(tiles_per_task=tiles, keys_per_step=self.keys_per_step(spec))
         launch = super().launcher(spec, workers, **fixed)
         if not spec.variant.has_mods or isinstance(spec, specs.CpuBackward):
             return launch
@@ -171,7 +201,8 @@ class CpuPlanner(Planner):
 
 def keys_at_once(keys: int, copies: int) -> int:
     """So few that all `copies` of their sums take a quarter of the memory of one for all the keys."""
-    return keys if copies == 1 else min(max(math.ceil(keys / (4 * copies)), _FEWEST_AT_ONCE), keys)
+    fewest = min(_FEWEST_AT_ONCE, _MOST_SUMMED // copies)
+    return keys if copies == 1 else min(max(math.ceil(keys / (4 * copies)), fewest), keys)
 
 
 def _largest_divisor(number: int, most: int) -> int:

@@ -102,6 +102,7 @@ class CpuRows(RowKernel):
     most_rows: ClassVar[int] = 256  # in a tile whose vectors lie across them
 
     capacity: int  # the most elements in a tile
+    in_place: bool = False  # a tile across adjacent rows is read once, where it lies
 
 
 @dataclass(frozen=True)

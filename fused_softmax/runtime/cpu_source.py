@@ -10,6 +10,8 @@ from fused_softmax.runtime.lowering import lower_for_cpu
 _LARGEST_ON_STACK = 256  # elements; larger tiles could overflow a thread's stack
 
 _LIBRARY = """\
+#include <omp.h>
+
 #include "primitives.h"
 
 __attribute__((noinline)) static {kernel}
@@ -61,9 +63,14 @@ def _threaded(kernel: str, schedule: str) -> str:
         return f"  SCRATCH({kind}, {name}, {size});"
 
     kernel = re.sub(r"^ +(\w+) (\w+)\[(\d+)\];", declare, kernel, flags=re.MULTILINE)
-    share = f"#pragma omp for schedule({schedule}) nowait\n"
+
+    def share(loop: re.Match[str]) -> str:
+        """Threads that claimed very many small tasks one by one would spend their time on the counter."""
+        chunk = f", 1 + ({loop[1]}) / (64 * omp_get_num_threads())" * (schedule == "dynamic")
+        return f"#pragma omp for schedule({schedule}{chunk}) nowait\n{loop[0]}"
+
     kernel = re.sub(r"^(?= +for \(int32_t lane(_\d+)? =)", "#pragma omp simd\n", kernel, flags=re.MULTILINE)
-    kernel, grids = re.subn(r"^(?=  for \()", share, kernel, flags=re.MULTILINE)
+    kernel, grids = re.subn(r"^  for \(.*?; \w+ < (.*);", share, kernel, flags=re.MULTILINE)
     if grids != 1:
         raise RuntimeError("a CPU program must be one Kernel with a one-dimensional, run-time grid")
     return kernel

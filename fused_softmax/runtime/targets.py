@@ -1,5 +1,6 @@
 """The machines that kernels are planned and compiled for, and which one serves a tensor."""
 
+import ctypes
 import functools
 import os
 from collections.abc import Mapping
@@ -21,7 +22,15 @@ AnyGpu = TypeVar("AnyGpu", bound="Gpu")
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512dq", "avx512bw", "avx512vl")
 # Best first; the features are named as in /proc/cpuinfo.
-SIMD_LEVELS = {"avx512_bf16": (*_AVX512, "avx512_bf16"), "avx512": _AVX512, "avx2": _AVX2, "portable": ()}
+SIMD_LEVELS = {
+    "amx": (*_AVX512, "avx512_bf16", "amx_tile", "amx_bf16"),
+    "avx512_bf16": (*_AVX512, "avx512_bf16"),
+    "avx512": _AVX512,
+    "avx2": _AVX2,
+    "portable": (),
+}
+_REQUEST_AMX = (158, 0x1023, 18)  # the system call arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
+_CACHE_SIZES = (188, 191)  # sysconf's _SC_LEVEL1_DCACHE_SIZE and _SC_LEVEL2_CACHE_SIZE
 
 VECTOR_BYTES = 16  # a GPU thread's widest load
 
@@ -43,7 +52,14 @@ class Cpu:
 
     @property
     def flags(self) -> list[str]:
-        return [*FLAGS, *(f"-m{feature.replace('_', '')}" for feature in SIMD_LEVELS[self.simd])]
+        """AMX needs none: amx.h has its instructions as assembly."""
+        features = (feature for feature in SIMD_LEVELS[self.simd] if not feature.startswith("amx"))
+        return [*FLAGS, *(f"-m{feature.replace('_', '')}" for feature in features)]
+
+    def matmul_instructions(self, dtype: torch.dtype) -> str:
+        """As blocks/cpu/panels.py names them."""
+        paired = {"amx": "amx", "avx512_bf16": "dot"} if dtype == torch.bfloat16 else {}
+        return paired.get(self.simd, "fma")
 
     def load(self, spec: Spec) -> Kernel:
         return CpuKernel(spec, self.flags)
@@ -110,7 +126,16 @@ def threads_for(tasks: int) -> int:
 
 def supported_simd_levels() -> list[str]:
     features = set(Path("/proc/cpuinfo").read_text().partition("\n\n")[0].split())
+    if "amx_tile" in features and ctypes.CDLL(None).syscall(*map(ctypes.c_long, _REQUEST_AMX)):
+        features.remove("amx_tile")  # Linux lends its registers only to a process that asks, and may refuse
     return [level for level, needs in SIMD_LEVELS.items() if features.issuperset(needs)]
+
+
+@functools.cache
+def cache_bytes() -> tuple[int, int]:
+    """Of a core's L1 data cache and its L2. Where the system does not say, the smallest in common use."""
+    level1, level2 = map(os.sysconf, _CACHE_SIZES)
+    return max(level1, 2**15), max(level2, 2**18)
 
 
 @functools.cache

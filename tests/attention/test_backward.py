@@ -63,7 +63,7 @@ def check_random_problems(backend, dtype):
         check_with_gradients(*map(surrounded_by_nan, (q, k, v)), **band)
 
 
-@on("cpu", "avx2", "portable")
+@on("cpu", "avx512_bf16", "avx2", "portable")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @usually("cpu|avx2")
 def test_random_problems(backend, dtype):

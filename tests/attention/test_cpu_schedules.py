@@ -1,27 +1,31 @@
 """How the CPU divides its work, and what that costs in memory and imports."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
 
-from attention import flash_attn_with_kvcache, reference
+from attention import flash_attn_func, flash_attn_with_kvcache, reference
 from attention.plan import cpu
 from benchmarks import scaling
+from fused_softmax import softmax
+from fused_softmax.runtime import compiling, launching
+from fused_softmax.runtime.dispatch import plans
 from fused_softmax.runtime.targets import native_cpu
 from tests.attention.problems import check_with_gradients, inputs, planner
-from tests.support import SIMD_LEVELS, assert_accurate, on, usually
+from tests.support import SIMD_LEVELS, assert_accurate, assert_as_promised, on, usually
 
 
 @on(*SIMD_LEVELS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@usually("avx512_bf16|float32-avx2")
+@usually("bfloat16-(amx|avx512_bf16)|float32-avx2")
 def test_a_decode_task_that_takes_several_key_heads(backend, dtype):
     rng, heads_per_task = random.Random(0), set()
     for _ in range(30):
         kv_heads, group, queries = (
             rng.choice([1, 2, 6, 8]),
-            rng.choice([1, 3, 4, 7]),
+            rng.choice([1, 3, 4, 7, 19]),
             rng.choice([1, 1, 2, 5]),
         )
         keys, dim = rng.randrange(5, 600), rng.choice([7, 40, 64, 131])
@@ -49,7 +53,70 @@ def test_a_backward_that_takes_the_keys_in_chunks(backend, monkeypatch, dtype, o
     check_with_gradients(*inputs(backend, 300, 333, 40, kv_heads=1, dtype=dtype), **options, **mask)
 
 
-@pytest.mark.parametrize("threads", [2, 16])
+@on(*SIMD_LEVELS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@usually("bfloat16-amx|float32-avx512_bf16")
+def test_any_blocking_gives_right_gradients_and_the_same_forward_bits(backend, monkeypatch, dtype):
+    rng = random.Random(0)
+    for _ in range(12):
+        queries, keys, dim = rng.randrange(17, 400), rng.randrange(1, 500), rng.choice([7, 40, 64, 131])
+        window = rng.choice([(-1, -1), (-1, 0), (rng.randrange(200), rng.randrange(50))])
+        q, k, v = inputs(backend, queries, keys, dim, dtype=dtype)
+        step, outs = rng.choice([96, 128, 256]), []
+        monkeypatch.setattr(cpu.CpuPlanner, "keys_per_step", lambda *_, step=step: step)
+        for tiles in (1, rng.randint(2, 7)):
+            monkeypatch.setattr(cpu.CpuPlanner, "tiles_per_task", lambda *_, tiles=tiles: tiles)
+            plans.clear()
+            outs.append(flash_attn_func(q, k, v, window_size=window))
+        assert torch.equal(*outs)
+        check_with_gradients(q, k, v, window_size=window, judge=assert_as_promised)
+
+
+@pytest.mark.parametrize(
+    ("caches", "keys", "tiles"),
+    [((2**15, 2**18), 96, 2), ((48 * 2**10, 2**20), 128, 8), ((2**17, 2**22), 256, 9)],
+)
+def test_the_blocking_follows_the_caches(monkeypatch, caches, keys, tiles):
+    monkeypatch.setattr(cpu, "cache_bytes", lambda: caches)
+    planned = planner(native_cpu(), *[(8, 8192, 16, 128)] * 2, torch.float32)
+    spec = planned.spec("forward")
+    assert (planned.keys_per_step(spec), planned.tiles_per_task(spec, 1)) == (keys, tiles)
+
+
+LONG, WIDE = torch.empty(1, 16384, 1, 64), torch.empty(2**22)
+FOR_64_CORES = {
+    "one head": lambda: flash_attn_func(*[LONG.detach().requires_grad_()] * 3, causal=True).backward(LONG),
+    "decode": lambda: flash_attn_with_kvcache(torch.empty(1, 1, 32, 128), *torch.empty(2, 1, 8192, 8, 128)),
+    "decode of one KV head": lambda: flash_attn_with_kvcache(LONG[:, :8].transpose(1, 2), LONG, LONG),
+    **{f"{rows} rows": lambda rows=rows: softmax(WIDE.expand(rows, -1)) for rows in (1, 3, 9)},
+}
+
+
+@pytest.mark.parametrize("name", FOR_64_CORES)
+def test_there_are_tasks_for_64_cores(monkeypatch, name):
+    counts = []
+
+    def count(spec, given):
+        if spec.title != "CpuMerge":
+            counts.append(min(given["threads"], tasks_of(spec, given)))
+        return lambda tensors: None
+
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    monkeypatch.setattr(compiling, "start", lambda *_: None)
+    monkeypatch.setattr(launching, "load", lambda _, spec: partial(count, spec))
+    FOR_64_CORES[name]()
+    assert set(counts) == {64}
+
+
+def tasks_of(spec, given):
+    if spec.title == "CpuForward":
+        return given["q"].shape[1] // (spec.queries * given["tiles_per_task"])
+    if spec.title == "CpuBackward":
+        return min(given["splits"], given["q"].shape[1] // (spec.queries * given["tiles_per_task"]))
+    return given["tasks"] if spec.title == "CpuDecode" else given["rows"] * given["copies"]
+
+
+@pytest.mark.parametrize("threads", [2, 16, 64])
 @usually("16")
 def test_64k_tokens_need_under_twice_their_tensors(threads):
     """A window saves time, and no memory."""

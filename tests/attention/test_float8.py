@@ -45,7 +45,7 @@ def test_head_dimensions_and_dtypes(backend, dims, dtype):
 
 @on(*SIMD_LEVELS, *GPUS)
 @for_both_formats
-@usually("avx512_bf16|avx2-e4m3|sm_80-e4m3|sm_90a")
+@usually("amx|avx512_bf16|avx2-e4m3|sm_80-e4m3|sm_90a")
 def test_every_code_is_read_exactly(backend, float8):
     """With one key, the result is its value."""
     v = torch.arange(256, device=backend.device).to(torch.uint8).view(float8).view(4, 1, 1, 64)

@@ -91,7 +91,7 @@ def test_any_scale(backend, scale):
     check(*inputs(backend, 70, 140), softmax_scale=scale, causal=True)
 
 
-@on("cpu", "avx512", "avx2", "portable")
+@on("cpu", "avx512_bf16", "avx512", "avx2", "portable")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @usually("cpu|dtype0-avx2|dtype1-portable")
 def test_random_problems(backend, dtype):

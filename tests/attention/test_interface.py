@@ -21,7 +21,8 @@ FLASH_ATTN_2 = {
     "func": f"q k v {OPTIONS}",
     "qkvpacked_func": f"qkv {OPTIONS}",
     "kvpacked_func": f"q kv {OPTIONS}",
-    "varlen_func": f"q k v {LENGTHS} {OPTIONS} block_table=None",
+    "varlen_func": "q k v cu_seqlens_q cu_seqlens_k=None max_seqlen_q=None max_seqlen_k=None "
+    f"{OPTIONS} block_table=None",
     "varlen_qkvpacked_func": f"qkv cu_seqlens max_seqlen {OPTIONS}",
     "varlen_kvpacked_func": f"q kv {LENGTHS} {OPTIONS}",
     "with_kvcache": "q k_cache v_cache k=None v=None rotary_cos=None rotary_sin=None cache_seqlens=None "
@@ -53,7 +54,7 @@ def test_the_arguments_are_flash_attns(name):
         ({"k": X[:1], "v": X[:1]}, ValueError, "k must have q's batch size"),
         ({"v": X[:, :3]}, ValueError, "v must have k's"),
         ({"k": X[:, :, :3], "v": X[:, :, :3]}, ValueError, "q's 4 heads must be a multiple of k's 3"),
-        ({"q": torch.ones(2, 5, 4, 257)}, ValueError, "q's head dimension must be from 1 to 256"),
+        ({"q": torch.ones(2, 5, 4, 577)}, ValueError, "q's head dimension must be from 1 to 576"),
         ({"softmax_scale": float("nan")}, ValueError, "softmax_scale must be from"),
         ({"softmax_scale": "1"}, TypeError, "softmax_scale must be a number"),
         ({"window_size": 3}, TypeError, "window_size must be a pair"),

@@ -154,7 +154,7 @@ def test_as_a_flash_attention_implementation(launches):
     CALLS[0](X)
     torch.nn.attention.restore_flash_attention_impl()
     CALLS[0](X)
-    assert [spec.title for spec, _ in launches] == ["CpuDecode", "CpuMerge"]
+    assert [spec.title for spec, _ in launches] == ["CpuDecode"]
 
 
 def test_under_compile_and_torch_func(launches):
@@ -169,7 +169,7 @@ def test_under_compile_and_torch_func(launches):
     expected = both(X), per_sample(X[:, None])
     with patch_pytorch():
         torch.testing.assert_close(compiled(X), expected[0])
-        assert len(launches) == 3
+        assert len(launches) == 2
         torch.testing.assert_close(per_sample(X[:, None]), expected[1])
     launches.clear()
     assert torch.equal(compiled(X), expected[0]) and not launches

@@ -48,12 +48,15 @@ def attend(
         scores = dict(softmax_scale=scaling, softcap=softcap or 0.0, learnable_sink=s_aux)
         return attend_to_cache(module.layer_idx, query, key, value, extras, **scores), None
     _refuse_what_is_not_fused(extras)
-    batch = max(query.shape[0], key.shape[0])  # learned queries may serve the whole batch
-    q, k, v = (x.transpose(1, 2).expand(batch, -1, -1, -1) for x in (query, key, value))
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if not (batch := q.shape[0]) == k.shape[0] == v.shape[0]:  # learned queries may serve the whole batch
+        batch = max(batch, k.shape[0])
+        q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
     band, masks = _masks(attention_mask, position_bias, q, k.shape[1], module, extras)
     options = Options(scaling, softcap=softcap or 0.0, dropout_p=dropout, band=band, names=NAMES)
     tensors = {"q": q, "k": k, "v": v, "sink": s_aux, "attn_mask": position_bias, **masks}
-    if _is_causal(module, extras) and tensors.get("cu_seqlens_q") is None:
+    may_be_packed = getattr(attention_mask, "may_be_packed", False) and tensors.get("cu_seqlens_q") is None
+    if may_be_packed and _is_causal(module, extras):
         sequences, cu_seqlens = unmasked_sequences(attention_mask, extras.get("position_ids"))
         if cu_seqlens is not None and tensors["attn_mask"] is None:
             tensors |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), cu_seqlens)

@@ -20,9 +20,7 @@ def unmasked_sequences(mask: Any, positions: Tensor | None) -> tuple[Tensor | No
     wherever the positions return to their lowest. Outside a compiled graph this also returns the offsets.
     Both cost a sync, so the mask keeps them for the later layers.
     """
-    if not getattr(mask, "may_be_packed", False) or positions is None:
-        return None, None
-    if positions.dim() != 2 or positions.shape[1] != mask.shape[2]:
+    if positions is None or positions.dim() != 2 or positions.shape[1] != mask.shape[2]:
         return None, None
     if not torch.compiler.is_compiling() and getattr(mask, "seen", (None,))[0] is positions:
         return mask.seen[1]

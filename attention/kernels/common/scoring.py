@@ -66,6 +66,10 @@ class Scoring:
         any_query = queries.start < queries.stop
         return self.band.narrow(queries, Span(0, T.Select(any_query, self.keys.length, 0)))
 
+    def first_key(self) -> Expr:
+        """The first that any query sees."""
+        return settled(self.keys_seen_by(Span(0, self.queries.length)).start)
+
     def queries_that_see(self, keys: Span) -> Span:
         return self.band.transposed().narrow(keys, Span(0, self.queries.length))
 

@@ -18,6 +18,7 @@ from attention.kernels.specs import (
 from fused_softmax.runtime.storage import stored_as
 from fused_softmax.runtime.tracing import Expr
 
+_CPU_BLOCKING = " tiles_per_task keys_per_step"
 _OPTIONAL_RANKS = {
     **dict.fromkeys(("sink", "seed", "cu_seqlens_q", "cu_seqlens_k", "cu_seqlens_k_new"), 1),
     **dict.fromkeys(("q_descale", "k_descale", "v_descale"), 2),
@@ -64,7 +65,7 @@ def forward_parameters(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
         **_problem(spec),
         **declare.rows("out", 4, spec.variant.dtype, value_dim),
         **declare.rows("lse shift normaliser", 3, "float32"),
-        **integers("l2_swizzle decoded"),
+        **integers("l2_swizzle decoded" + _CPU_BLOCKING * declare.on_cpu),
     }
 
 
@@ -91,7 +92,7 @@ def backward_parameters(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
     if declare.on_cpu:
         own = {**declare.rows("out dq", 4, dtype), **declare.rows("dk_sums dv_sums", 5, "float32")}
         own |= declare.rows("shift normaliser delta", 3, "float32") | integers(
-            "has_all_keys first_key stop_key"
+            "has_all_keys first_key stop_key" + _CPU_BLOCKING
         )
     else:
         own = {**declare.rows("dk", 4, dtype, dim), **declare.rows("dv", 4, dtype, value_dim)}

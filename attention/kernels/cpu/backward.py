@@ -1,5 +1,6 @@
-"""Attention backward on the CPU. Each tile of queries is transposed once, and loops over the key tiles."""
+"""Attention backward on the CPU. As in the forward pass, several tiles of queries share each tile of keys."""
 
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,127 +14,164 @@ from attention.kernels.common.scoring import ScoreIndex, Scoring
 from attention.kernels.common.sequences import RowSet
 from attention.kernels.common.signature import backward_parameters
 from attention.kernels.cpu.mask_tiles import with_mask_tile
-from attention.kernels.cpu.steps import gather, keys_of_step, next_keys, steps_over
+from attention.kernels.cpu.steps import KeySteps, gather, share_of
 from attention.kernels.specs import CpuBackward
-from attention.problem import MAX_HEAD_DIM
 from fused_softmax.blocks import Span
 from fused_softmax.blocks.cpu.columns import Columns
 from fused_softmax.blocks.cpu.panels import Packer, Panel, multiply, panel_of, unpack_columns
-from fused_softmax.blocks.scalars import all_of, maximum, minimum, quotient
+from fused_softmax.blocks.cpu.tiles import whole_vectors
+from fused_softmax.blocks.scalars import all_of, maximum, minimum, quotient, tiles_in
 from fused_softmax.runtime.tracing import Buffer, Expr, PrimFunc, program, settled
 
 
 def backward(spec: CpuBackward) -> PrimFunc:
+    pack = Packer(spec.instructions, spec.panel_words)
+
     @program(backward_parameters(spec))
     def backward(args: Any) -> None:
-        with Kernel(Worker.count(args)) as task:
+        size = T.meta_var(args.tiles_per_task * spec.queries)
+        with Kernel(Worker.count(args)) as task, pack.in_use():
             worker = Worker.numbered(task, args, spec.variant)
             for unit in T.serial(worker.units):
                 scoring, kv_head = worker.unit(unit)
                 for member in T.serial(worker.group):
-                    for iteration in T.serial(worker.tile_count(scoring.queries.length, spec.queries)):
-                        queries = worker.tile(iteration, scoring.queries.length, spec.queries)
+                    for iteration in T.serial(worker.tile_count(scoring.queries.length, size)):
+                        queries = worker.tile(iteration, scoring.queries.length, size)
                         heads = T.meta_var((kv_head * worker.group + member, kv_head))
-                        _query_tile(spec, scoring, queries, heads, worker.split, task)
+                        _query_tiles(spec, pack, scoring, queries, heads, worker.split, task)
 
     return backward
 
 
+@dataclass(frozen=True)
 class TileTotals:
-    """The softmax statistics of a tile's queries. Slots past the last query have a normaliser of 0."""
+    """The queries' softmax statistics, from the `first` on. Past the last query, the normaliser is 0."""
 
-    def __init__(self, tile: Columns) -> None:
-        self.shift, self.normaliser, self.delta, self.dlse = (tile.row_values(0.0) for _ in range(4))
+    shift: Buffer
+    normaliser: Buffer
+    delta: Buffer
+    dlse: Buffer
+    first: Expr = 0
 
     def __getitem__(self, slot: Expr) -> QueryTotals:
-        return QueryTotals(self.shift[slot], self.normaliser[slot], self.delta[slot])
-
-    @T.inline
-    def load(self, args: Any, rows: RowSet) -> None:
-        """The preprocess: adds rowsum(O * dO) to `args.delta`, which holds -dLSE. The sinks need it too."""
-        for i in T.serial(rows.count):
-            slot, row, head = rows.index(i)
-            both = T.meta_var([T.address_of(tensor[slot, row, head, 0]) for tensor in (args.out, args.dout)])
-            self.dlse[i] = -args.delta[slot, head, row]
-            args.delta[slot, head, row] += T.call_extern("float32", "row_dot", *both, args.out.shape[3])
-            self.shift[i] = args.shift[slot, head, row]
-            self.normaliser[i] = args.normaliser[slot, head, row]
-            self.delta[i] = args.delta[slot, head, row]
+        return QueryTotals(*(each[self.first + slot] for each in (self.shift, self.normaliser, self.delta)))
 
 
 @T.macro
-def _query_tile(
-    spec: CpuBackward, scoring: Scoring, queries: Span, heads: tuple[Expr, Expr], split: Expr, task: Expr
+def _preprocess(args: Any, rows: RowSet, capacity: int) -> TileTotals:
+    """Adds rowsum(O * dO) to `args.delta`, which holds -dLSE. The sinks need it too."""
+    totals = TileTotals(*[T.alloc_local((capacity,), "float32") for _ in range(4)])
+    for i in T.serial(rows.count):
+        slot, row, head = rows.index(i)
+        both = T.meta_var([T.address_of(tensor[slot, row, head, 0]) for tensor in (args.out, args.dout)])
+        totals.dlse[i] = -args.delta[slot, head, row]
+        args.delta[slot, head, row] += T.call_extern("float32", "row_dot", *both, args.out.shape[3])
+        totals.shift[i] = args.shift[slot, head, row]
+        totals.normaliser[i] = args.normaliser[slot, head, row]
+        totals.delta[i] = args.delta[slot, head, row]
+    for i in T.serial(rows.count, whole_vectors(rows.count)):
+        totals.shift[i] = 0.0
+        totals.normaliser[i] = 0.0
+        totals.delta[i] = 0.0
+        totals.dlse[i] = 0.0
+    return totals
+
+
+@T.macro
+def _query_tiles(
+    spec: CpuBackward,
+    pack: Packer,
+    scoring: Scoring,
+    all_queries: Span,
+    heads: tuple[Expr, Expr],
+    split: Expr,
+    task: Expr,
 ) -> None:
-    args, pack, (head, kv_head) = scoring.args, Packer(spec.paired, MAX_HEAD_DIM), heads
-    rows = scoring.queries.rows(queries, head)
-    q_rows, dout_rows = gather(args.q, rows, spec.queries), gather(args.dout, rows, spec.queries)
-    q, q_t = pack.across_rows(q_rows), pack.as_columns(q_rows)
-    dout, dout_t = pack.across_rows(dout_rows), pack.as_columns(dout_rows)
-    tiles = [Columns(spec.queries, spec.keys) for _ in range(2)]
-    dq = Columns(spec.queries, MAX_HEAD_DIM).first(args.q.shape[3])
-    dq.zero()
-    totals = TileTotals(dq)
-    totals.load(args, rows)
-    captured = LaneGradients(args, spec.variant, spec.queries)
+    args, most, (head, kv_head) = T.meta_var((scoring.args, spec.most_tiles * spec.queries, heads))
+    rows, dim = T.meta_var((scoring.queries.rows(all_queries, head), args.q.shape[3]))
+    q_rows, dout_rows = gather(args.q, rows, most), gather(args.dout, rows, most)
+    q, q_t = pack.across_rows(q_rows), pack.as_columns(q_rows, spec.queries)
+    dout, dout_t = pack.across_rows(dout_rows), pack.as_columns(dout_rows, spec.queries)
+    scratch = [Columns(spec.queries, spec.keys) for _ in range(2)]
+    dqs, tiles = Columns(spec.queries, spec.panel_words // spec.queries), tiles_in(rows.count, spec.queries)
+    for number in T.serial(tiles):
+        dqs.part(minimum(rows.count, spec.queries), dim, number).zero()
+    all_totals, captured = _preprocess(args, rows, most), LaneGradients(args, spec.variant, spec.queries)
 
-    seen = scoring.keys_seen_by(queries)
-    visible = Span(settled(maximum(seen.start, args.first_key)), settled(minimum(seen.stop, args.stop_key)))
-    block_list = BlockList.of(args, scoring.batch, head, quotient(queries.start, spec.queries))
-    for step in steps_over(visible, spec.keys, block_list):
-        keys = keys_of_step(visible, step, spec.keys, block_list)
-        weights, grads = [tile.first(keys.stop - keys.start) for tile in tiles]  # S then P, and dP then dS
-        key_rows = scoring.keys.rows(keys, kv_head)
-        k, v = [gather(tensor, key_rows, spec.keys) for tensor in (args.k, args.v)]
-        multiply(pack.along_rows(k), q_t, into=panel_of(weights), prefetch=v)
-        multiply(pack.along_rows(v), dout_t, into=panel_of(grads))
-        origin = ScoreIndex(head, queries.start, keys.start)
-        if scoring.needs_mask_mod(block_list, step):
-            weights.apply(partial(_apply_mask_mod, scoring, origin))
-        if not scoring.mask.keeps_all(queries, keys):
-            weights.scale_and_mask(mask=scoring.mask, origin=(queries.start, keys.start))
-        staged = with_mask_tile(spec, scoring, head, queries, keys)
-        is_only_step = all_of(args.has_all_keys != 0, weights.count == visible.stop - visible.start)
-        if spec.variant.dtype == "float32" and is_only_step:
-            _refine_delta(staged, origin, weights, grads, totals)
-        for j in T.serial(weights.count):
-            for i in weights.each_slot():
-                weight, grad = backpropagate(
-                    staged,
-                    origin.moved(i, j),
-                    weights.buffer[j, i],
-                    grads.buffer[j, i],
-                    totals[i],
-                    _add,
-                    captured.at(i),
+    block_list = BlockList.of(args, scoring.batch, head, quotient(all_queries.start, spec.queries))
+    anchor = settled(maximum(scoring.first_key(), args.first_key))
+    steps = KeySteps(_visible(scoring, all_queries), anchor, args.keys_per_step, block_list)
+    for step in steps.each():
+        packed, ahead = steps[step], scoring.keys.rows(steps.after(step), kv_head)
+        k_rows, v_rows = [gather(x, scoring.keys.rows(packed, kv_head), spec.keys) for x in (args.k, args.v)]
+        k, k_t, v = pack.along_rows(k_rows), pack.transposed(k_rows), pack.along_rows(v_rows)
+        next_k, next_v = [gather(tensor, ahead, spec.keys) for tensor in (args.k, args.v)]
+        for number in T.serial(tiles):
+            first = number * spec.queries
+            count = settled(minimum(rows.count - first, spec.queries))
+            queries = Span(all_queries.start + first, all_queries.start + first + count)
+            visible = _visible(scoring, queries)
+            keys = steps.within(packed, visible)
+            if keys.start < keys.stop:
+                own = T.meta_var((keys.start - packed.start, keys.stop - keys.start))
+                weights, grads = [tile.part(count, own[1]) for tile in scratch]  # S then P, and dP then dS
+                multiply(
+                    k(*own), q_t(first, count), panel_of(weights), prefetch=share_of(next_k, number, tiles)
                 )
-                weights.buffer[j, i] = weight
-                grads.buffer[j, i] = grad * args.scale
-            captured.flush(task, rows.count)
+                multiply(
+                    v(*own), dout_t(first, count), panel_of(grads), prefetch=share_of(next_v, number, tiles)
+                )
+                origin, totals = ScoreIndex(head, queries.start, keys.start), replace(all_totals, first=first)
+                if scoring.needs_mask_mod(block_list, step):
+                    weights.apply(partial(_apply_mask_mod, scoring, origin))
+                if not scoring.mask.keeps_all(queries, keys):
+                    weights.scale_and_mask(mask=scoring.mask, origin=(queries.start, keys.start))
+                staged = with_mask_tile(spec, scoring, head, queries, keys)
+                is_only_step = all_of(
+                    args.has_all_keys != 0, keys.start <= visible.start, keys.stop == visible.stop
+                )
+                if spec.variant.dtype == "float32" and is_only_step:
+                    _refine_delta(staged, origin, weights, grads, totals)
+                _score_gradients(staged, origin, weights, grads, totals, captured, (task, count))
 
-        multiply(
-            pack.along_lines(weights, rows.count),
-            dout,
-            _sums(args.dv_sums, split, key_rows, args.first_key),
-            accumulate=True,
-        )
-        multiply(
-            pack.along_lines(grads, rows.count),
-            q,
-            _sums(args.dk_sums, split, key_rows, args.first_key),
-            accumulate=True,
-        )
-        next_k = gather(
-            args.k, scoring.keys.rows(next_keys(visible, step, spec.keys, block_list), kv_head), spec.keys
-        )
-        multiply(
-            pack.across_rows(k).t,
-            pack.across_lines(grads, rows.count),
-            panel_of(dq),
-            accumulate=True,
-            prefetch=next_k,
-        )
-    unpack_columns(dq, into=gather(args.dq, rows, spec.queries))
+                key_rows = scoring.keys.rows(keys, kv_head)
+                dv, dk = [_sums(x, split, key_rows, args.first_key) for x in (args.dv_sums, args.dk_sums)]
+                multiply(pack.along_lines(weights, count), dout(first, count), dv, accumulate=True)
+                multiply(pack.along_lines(grads, count), q(first, count), dk, accumulate=True)
+                dq_t = panel_of(dqs.part(count, dim, number))
+                multiply(k_t(*own), pack.across_lines(grads, count), dq_t, accumulate=True)
+
+    dq_rows = gather(args.dq, rows, most)
+    for number in T.serial(tiles):
+        count = minimum(rows.count - number * spec.queries, spec.queries)
+        unpack_columns(dqs.part(count, dim, number), into=dq_rows.part(number * spec.queries, count))
+
+
+def _visible(scoring: Scoring, queries: Span) -> Span:
+    seen, args = scoring.keys_seen_by(queries), scoring.args
+    return Span(settled(maximum(seen.start, args.first_key)), settled(minimum(seen.stop, args.stop_key)))
+
+
+@T.macro
+def _score_gradients(
+    scoring: Scoring,
+    origin: ScoreIndex,
+    weights: Columns,
+    grads: Columns,
+    totals: TileTotals,
+    captured: LaneGradients,
+    owner: tuple[Expr, Expr],
+) -> None:
+    """Turns Q K^T into P and dP into dS. `owner` is the task and its queries, for the captured gradients."""
+    for j in T.serial(weights.count):
+        for i in weights.each_slot():
+            products = T.meta_var((weights.buffer[j, i], grads.buffer[j, i]))
+            weight, grad = backpropagate(
+                scoring, origin.moved(i, j), *products, totals[i], _add, captured.at(i)
+            )
+            weights.buffer[j, i] = weight
+            grads.buffer[j, i] = grad * scoring.args.scale
+        captured.flush(*owner)
 
 
 @T.macro
@@ -147,7 +185,7 @@ def _refine_delta(
             probability, dropout = recompute(scoring, origin.moved(i, j), products.buffer[j, i], totals[i])
             sums[i] += probability * (dp.buffer[j, i] * dropout)
     for i in products.each_slot():
-        totals.delta[i] = sums[i] - totals.dlse[i]
+        totals.delta[totals.first + i] = sums[i] - totals.dlse[totals.first + i]
 
 
 def _apply_mask_mod(scoring: Scoring, origin: ScoreIndex, product: Expr, i: Expr, j: Expr) -> Expr:

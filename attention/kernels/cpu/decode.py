@@ -9,7 +9,7 @@ from tilelang.cpu.language import Kernel
 from attention.kernels.common.decode_tiles import DecodeTask, decode_task, decode_tasks, locate
 from attention.kernels.common.sequences import RowSet
 from attention.kernels.common.signature import decode_parameters
-from attention.kernels.cpu.steps import gather, keys_of_step, steps_over
+from attention.kernels.cpu.steps import KeySteps, gather
 from attention.kernels.specs import CpuDecode
 from attention.problem import MAX_HEAD_DIM, MAX_VALUE_DIM
 from fused_softmax.blocks import OnlineSoftmax, Span
@@ -22,26 +22,30 @@ _SKEW = 16  # floats after each row of O, or the rows would compete for the same
 
 
 def decode(spec: CpuDecode) -> PrimFunc:
+    pack = Packer(spec.instructions, spec.queries * MAX_HEAD_DIM)
+
     @program(decode_parameters(spec))
     def decode(args: Any) -> None:
         with Kernel(args.tasks) as task:
             if task < decode_tasks(args):
-                _attend(spec, args, decode_task(args, spec, *locate(args, task)))
+                with pack.in_use():
+                    _attend(spec, args, decode_task(args, spec, *locate(args, task)), pack)
 
     return decode
 
 
 @T.macro
-def _attend(spec: CpuDecode, args: Any, task: DecodeTask) -> None:
+def _attend(spec: CpuDecode, args: Any, task: DecodeTask, pack: Packer) -> None:
     tile, heads = T.meta_var((task.tile, task.kv_heads))
     scratch = Rows(spec.queries, spec.keys, tile.count)
     out = Rows(spec.queries, MAX_VALUE_DIM + _SKEW, tile.count).first(args.v.shape[3])
 
-    q = Packer(spec.paired, MAX_HEAD_DIM).along_rows(gather(args.q, tile.rows, spec.queries))
+    q = pack.few_rows(gather(args.q, tile.rows, spec.queries))
     out.zero()
     state = OnlineSoftmax(scratch, tile.scoring.softmax_scale)
-    for step in steps_over(tile.keys, spec.keys):
-        keys = keys_of_step(tile.keys, step, spec.keys)
+    steps = KeySteps(tile.keys, tile.keys.start, spec.keys)
+    for step in steps.each():
+        keys = steps[step]
         scores = scratch.first(keys.stop - keys.start)
         rows = tile.key_rows(Span(keys.start, minimum(keys.stop + PREFETCH_ROWS, tile.keys.stop)))
         k, v = [
@@ -52,7 +56,7 @@ def _attend(spec: CpuDecode, args: Any, task: DecodeTask) -> None:
         tile.score(scores, keys, step)
         state.update(scores)
         state.rescale(out)
-        add_weighted_rows(scores, v, heads, into=out, paired=spec.paired)
+        add_weighted_rows(scores, v, heads, into=out, instructions=spec.instructions)
     task.store(out, state, tile.finish(state, out), partial(_write, out))
 
 

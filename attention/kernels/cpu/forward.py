@@ -1,4 +1,7 @@
-"""Attention forward on the CPU. Scores are computed transposed, so that each query has a SIMD lane."""
+"""Attention forward on the CPU. Scores are computed transposed, so that each query has a SIMD lane.
+
+A task has several tiles of queries, which take turns at each tile of K and V, so that it is packed once.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -6,54 +9,101 @@ from typing import Any
 import tilelang.language as T
 from tilelang.cpu.language import Kernel
 
-from attention.kernels.common.query_tiles import QueryTile, forward_tasks, forward_tile
+from attention.kernels.common.query_tiles import QueryTile, forward_tasks, forward_tile, settled_span
 from attention.kernels.common.signature import forward_parameters
 from attention.kernels.cpu.mask_tiles import with_mask_tile
-from attention.kernels.cpu.steps import gather, keys_of_step, next_keys, steps_over
+from attention.kernels.cpu.steps import KeySteps, gather, share_of
 from attention.kernels.specs import CpuForward
-from attention.problem import MAX_HEAD_DIM, MAX_VALUE_DIM
-from fused_softmax.blocks import OnlineSoftmax
+from fused_softmax.blocks import OnlineSoftmax, Span
 from fused_softmax.blocks.cpu.columns import Columns
 from fused_softmax.blocks.cpu.panels import Packer, multiply, panel_of, unpack_columns
-from fused_softmax.runtime.tracing import PrimFunc, program
+from fused_softmax.blocks.scalars import minimum, tiles_in
+from fused_softmax.runtime.tracing import Expr, PrimFunc, program, settled
 
 
 def forward(spec: CpuForward) -> PrimFunc:
+    pack = Packer(spec.instructions, spec.panel_words)
+
     @program(forward_parameters(spec))
     def forward(args: Any) -> None:
-        with Kernel(forward_tasks(args, spec.variant, spec.queries)) as task:
-            tile = forward_tile(task, args, spec.variant, spec.queries)
-            if tile.count > 0:
-                _attend(spec, args, tile)
+        size = T.meta_var(args.tiles_per_task * spec.queries)
+        with Kernel(forward_tasks(args, spec.variant, size)) as number:
+            task = forward_tile(number, args, spec.variant, size)
+            if task.count > 0:
+                with pack.in_use():
+                    _attend(spec, args, task, pack)
 
     return forward
 
 
 @T.macro
-def _attend(spec: CpuForward, args: Any, tile: QueryTile) -> None:
-    pack, float8 = T.meta_var((Packer(spec.paired, MAX_HEAD_DIM), spec.variant.float8))
-    scratch = Columns(spec.queries, spec.keys)
-    out = Columns(spec.queries, MAX_VALUE_DIM).first(args.v.shape[3])
+def _attend(spec: CpuForward, args: Any, task: QueryTile, pack: Packer) -> None:
+    float8, dim, most = T.meta_var((spec.variant.float8, args.v.shape[3], spec.most_tiles * spec.queries))
+    scratch, outs = Columns(spec.queries, spec.keys), Columns(spec.queries, spec.panel_words // spec.queries)
+    tiles, states = tiles_in(task.count, spec.queries), _States(spec, task.scoring.softmax_scale)
+    steps = KeySteps(task.keys, task.scoring.first_key(), args.keys_per_step, task.block_list)
 
-    q = pack.as_columns(gather(args.q, tile.rows, spec.queries))
-    out.zero()
-    state = OnlineSoftmax(scratch, tile.scoring.softmax_scale)
-    for step in steps_over(tile.keys, spec.keys, tile.block_list):
-        keys = keys_of_step(tile.keys, step, spec.keys, tile.block_list)
-        scores = scratch.first(keys.stop - keys.start)
-        k, v = [gather(tensor, tile.key_rows(keys), spec.keys, float8) for tensor in (args.k, args.v)]
-        multiply(pack.along_rows(k), q, into=panel_of(scores), prefetch=v)
-        scoring = with_mask_tile(spec, tile.scoring, tile.head(0), tile.positions, keys)
-        replace(tile, scoring=scoring).score(scores, keys, step)
-        state.update(scores)
-        state.rescale(out)
-        tile.apply_dropout(scores, keys)
-        ahead = tile.key_rows(next_keys(tile.keys, step, spec.keys, tile.block_list))
-        operands = (pack.across_rows(v).t, pack.across_lines(scores, tile.count))
-        multiply(
-            *operands, into=panel_of(out), accumulate=True, prefetch=gather(args.k, ahead, spec.keys, float8)
-        )
+    q = pack.as_columns(gather(args.q, task.rows, most), spec.queries)
+    for number in T.serial(tiles):
+        out = outs.part(_tile_of(task, number, spec.queries).count, dim, number)
+        out.zero()
+        states.save(number, OnlineSoftmax(out), out)
+    for step in steps.each():
+        packed, ahead = steps[step], task.key_rows(steps.after(step))
+        k = pack.along_rows(gather(args.k, task.key_rows(packed), spec.keys, float8))
+        v_t = pack.transposed(gather(args.v, task.key_rows(packed), spec.keys, float8))
+        next_k, next_v = [gather(tensor, ahead, spec.keys, float8) for tensor in (args.k, args.v)]
+        for number in T.serial(tiles):
+            tile = _tile_of(task, number, spec.queries)
+            keys = steps.within(packed, tile.keys)
+            if keys.start < keys.stop:
+                own = T.meta_var((keys.start - packed.start, keys.stop - keys.start))
+                scores, out = scratch.part(tile.count, own[1]), outs.part(tile.count, dim, number)
+                q_t = q(number * spec.queries, tile.count)
+                multiply(k(*own), q_t, into=panel_of(scores), prefetch=share_of(next_k, number, tiles))
+                scoring = with_mask_tile(spec, tile.scoring, tile.head(0), tile.positions, keys)
+                replace(tile, scoring=scoring).score(scores, keys, step)
+                state = states.load(number, scores)
+                state.update(scores)
+                if step > 0:
+                    state.rescale(out)
+                states.save(number, state, scores)
+                tile.apply_dropout(scores, keys)
+                p_t = pack.across_lines(scores, tile.count)
+                multiply(
+                    v_t(*own), p_t, panel_of(out), accumulate=True, prefetch=share_of(next_v, number, tiles)
+                )
 
-    totals = tile.finish(state, out)
-    unpack_columns(out, into=gather(args.out, tile.rows, spec.queries))
-    tile.store_lse(out, state, totals)
+    for number in T.serial(tiles):
+        tile = _tile_of(task, number, spec.queries)
+        out = outs.part(tile.count, dim, number)
+        state = states.load(number, out)
+        totals = tile.finish(state, out)
+        unpack_columns(out, into=gather(args.out, tile.rows, spec.queries))
+        tile.store_lse(out, state, totals)
+
+
+def _tile_of(task: QueryTile, number: Expr, size: int) -> QueryTile:
+    start = settled(task.positions.start + number * size)
+    positions = Span(start, settled(minimum(start + size, task.positions.stop)))
+    keys, count = settled_span(task.scoring.keys_seen_by(positions)), settled(positions.stop - start)
+    return replace(task, count=count, position=lambda i: start + i, positions=positions, keys=keys)
+
+
+class _States:
+    """The online softmax of each of a task's tiles, between its turns."""
+
+    def __init__(self, spec: CpuForward, scale: Expr) -> None:
+        self._scale, self._saved = scale, T.alloc_local((spec.most_tiles, 3, spec.queries), "float32")
+
+    def save(self, number: Expr, state: OnlineSoftmax, tile: Columns) -> None:
+        with tile.each_slot() as slot:
+            for kind, values in enumerate((*state.partial.buffers, state.shift)):
+                T.buffer_store(self._saved, values[slot], [number, kind, slot])
+
+    def load(self, number: Expr, tile: Columns) -> OnlineSoftmax:
+        state = OnlineSoftmax(tile, self._scale)
+        with tile.each_slot() as slot:
+            for kind, values in enumerate((*state.partial.buffers, state.shift)):
+                T.buffer_store(values, self._saved[number, kind, slot], [slot])
+        return state

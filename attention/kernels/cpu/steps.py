@@ -1,6 +1,6 @@
 """The CPU kernels' main loop over tiles of keys."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tilelang.language as T
@@ -8,31 +8,57 @@ import tilelang.language as T
 from attention.kernels.common.block_sparse import BlockList
 from attention.kernels.common.sequences import RowSet
 from fused_softmax.blocks import Span
-from fused_softmax.blocks.cpu.panels import TensorRows, rows_of
-from fused_softmax.blocks.scalars import maximum, minimum, tiles_in
+from fused_softmax.blocks.cpu.panels import PACKED_STEP, TensorRows, rows_of
+from fused_softmax.blocks.scalars import maximum, minimum, quotient, tiles_in
 from fused_softmax.runtime.tracing import Buffer, Expr, settled
 
 
-def steps_over(keys: Span, size: int, block_list: BlockList | None = None) -> Any:
-    return T.serial(_steps(keys, size, block_list))
+@dataclass(frozen=True)
+class KeySteps:
+    """The tiles that cover `keys`. Unlike a GPU's, they are counted from `anchor`, the first key in use.
 
+    So no unused key is read, and a query meets the same tiles whichever others share its task.
+    """
 
-def keys_of_step(keys: Span, step: Expr, size: int, block_list: BlockList | None = None) -> Span:
-    """The keys of one iteration. Unlike a GPU's, these tiles start at the first visible key, unaligned."""
-    start = settled(block_list.tile(step) * size if block_list else keys.start + step * size)
-    return Span(start, settled(minimum(start + size, keys.stop)))
+    keys: Span
+    anchor: Expr
+    size: Expr
+    block_list: BlockList | None = None
 
+    def each(self) -> Any:
+        return T.serial(self._count)
 
-def next_keys(keys: Span, step: Expr, size: int, block_list: BlockList | None = None) -> Span:
-    """The keys of the next iteration, for prefetching. The last iteration gets its own."""
-    return keys_of_step(
-        keys, settled(minimum(step + 1, _steps(keys, size, block_list) - 1)), size, block_list
-    )
+    def __getitem__(self, step: Expr) -> Span:
+        listed = self.block_list
+        start = listed.tile(step) * self.size if listed else self.anchor + (self._first + step) * self.size
+        return self.within(Span(start, start + self.size), self.keys)
+
+    def after(self, step: Expr) -> Span:
+        """The keys of the next iteration, for prefetching. The last iteration gets none."""
+        keys = self[settled(minimum(step + 1, self._count - 1))]
+        return Span(keys.start, T.Select(step + 1 < self._count, keys.stop, keys.start))
+
+    def within(self, tile: Span, keys: Span) -> Span:
+        """The part of a tile that has `keys`, from where a panel can begin. It may be empty."""
+        start = self.anchor + (keys.start - self.anchor & -PACKED_STEP)
+        return Span(settled(maximum(tile.start, start)), settled(minimum(tile.stop, keys.stop)))
+
+    @property
+    def _first(self) -> Expr:
+        return quotient(maximum(self.keys.start - self.anchor, 0), self.size)
+
+    @property
+    def _count(self) -> Expr:
+        if self.block_list:
+            return self.block_list.count
+        tiles = tiles_in(maximum(self.keys.stop - self.anchor, 0), self.size) - self._first
+        return T.Select(self.keys.start < self.keys.stop, tiles, 0)
 
 
 def gather(tensor: Buffer, rows: RowSet, capacity: int, float8: str = "") -> TensorRows:
     return replace(rows_of(tensor, rows.index, rows.count, capacity), float8=float8)
 
 
-def _steps(keys: Span, size: int, block_list: BlockList | None) -> Expr:
-    return block_list.count if block_list else tiles_in(maximum(keys.stop - keys.start, 0), size)
+def share_of(rows: TensorRows, number: Expr, shares: Expr) -> TensorRows:
+    first, stop = (settled(quotient(rows.count * each, shares)) for each in (number, number + 1))
+    return rows.part(first, stop - first)

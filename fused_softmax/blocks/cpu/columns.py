@@ -1,10 +1,16 @@
 """The CPU tile for many rows. It is transposed, a row to each SIMD lane, so no reduction crosses lanes."""
 
+import copy
+from typing import Any
+
 import tilelang.language as T
 
-from fused_softmax.blocks.cpu.tiles import CpuTile, call, start_of
+from fused_softmax.blocks.cpu.tiles import CpuTile, call, start_of, whole_vectors
+from fused_softmax.blocks.scalars import tiles_in
 from fused_softmax.blocks.scores import LOG2_E, Elementwise
-from fused_softmax.runtime.tracing import Buffer, Expr
+from fused_softmax.runtime.tracing import Buffer, Expr, settled
+
+_STEP = 8  # of the rows in use: half an AVX-512 vector
 
 
 class Columns(CpuTile):
@@ -13,23 +19,46 @@ class Columns(CpuTile):
     def __init__(self, slots: int, capacity: int) -> None:
         super().__init__(slots, capacity)
         self.buffer = T.alloc_local((capacity, slots), "float32")
+        self.line, self._steps = 0, slots // _STEP
+
+    def part(self, rows: Expr, count: Expr, number: Expr = 0) -> "Columns":
+        """A view of that many rows and columns: the `number`th, if the buffer holds several."""
+        view = copy.copy(self)
+        view.count, view.line = count, number * whole_vectors(count)
+        view._steps = settled(tiles_in(rows, _STEP))
+        return view
+
+    @property
+    def in_use(self) -> Expr:
+        return self._steps * _STEP
+
+    @property
+    def address(self) -> Expr:
+        return T.address_of(self.buffer[self.line, 0])
+
+    def each_slot(self) -> Any:
+        return T.serial(self.in_use)
 
     def row_max(self) -> Buffer:
         maxima = self.row_values()
-        call(f"column_max<{self.slots}>", start_of(maxima), start_of(self.buffer), self.count)
+        call(f"column_max<{self.slots}>", start_of(maxima), *self._extent)
         return maxima
 
     def exp_diff(self, shift: Buffer, scale: Expr = 1.0) -> Buffer:
         sums = self.row_values()
-        tile = (start_of(self.buffer), self.count)
-        call(f"column_exp2<{self.slots}>", start_of(sums), *tile, start_of(shift), scale * LOG2_E)
+        call(f"column_exp2<{self.slots}>", start_of(sums), *self._extent, start_of(shift), scale * LOG2_E)
         return sums
 
     def scale_rows(self, factors: Buffer) -> None:
-        self.apply(lambda value, slot, _: value * factors[slot])
+        call(f"column_scale<{self.slots}>", *self._extent, start_of(factors))
 
     @T.inline
     def apply(self, function: Elementwise) -> None:
         for column in T.serial(self.count):
             for slot in self.each_slot():
-                self.buffer[column, slot] = function(self.buffer[column, slot], slot, column)
+                at = T.meta_var((self.line + column, slot))
+                self.buffer[at] = function(self.buffer[at], slot, column)
+
+    @property
+    def _extent(self) -> tuple[Expr, ...]:
+        return self.address, self.count, self.in_use

@@ -1,17 +1,18 @@
 """Matrix products on the CPU. Operands of any dtype and strides are first packed into dense panels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import tilelang.language as T
 
 from fused_softmax.blocks.cpu.columns import Columns
 from fused_softmax.blocks.cpu.rows import Rows
-from fused_softmax.blocks.cpu.tiles import call, start_of
+from fused_softmax.blocks.cpu.tiles import call, start_of, whole_vectors
 from fused_softmax.runtime.tracing import Buffer, Expr
 
-WIDEST_VECTOR = 16
-PREFETCH_ROWS = 16  # how far ahead `dot_rows` and `add_weighted_rows` prefetch
+PACKED_STEP = 32  # kPairedDepth in include/panels.h
+PREFETCH_ROWS = 32  # the furthest ahead that `dot_rows` and `add_weighted_rows` prefetch
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,10 @@ class TensorRows:
     offsets: Buffer
     count: Expr
     float8: str = ""  # what the tensor's bytes are, if not its declared type
+    first: Expr = 0  # of the offsets
+
+    def part(self, first: Expr, count: Expr) -> "TensorRows":
+        return replace(self, first=first, count=count)
 
     @property
     def dim(self) -> Expr:
@@ -31,7 +36,7 @@ class TensorRows:
     def arguments(self) -> tuple[Expr, ...]:
         base = start_of(self.tensor)
         base = T.call_extern("handle", f"(const {self.float8}*)", base) if self.float8 else base
-        return base, start_of(self.offsets), self.count, self.dim
+        return base, T.address_of(self.offsets[self.first]), self.count, self.dim
 
 
 @T.macro
@@ -57,7 +62,7 @@ class Panel:
     pitch: Expr
     rows: Expr
     cols: Expr
-    paired: bool = False
+    instructions: str = "fma"  # as in `Packer`
     transposed: bool = False
 
     @property
@@ -66,7 +71,7 @@ class Panel:
 
 
 def panel_of(tile: Columns) -> Panel:
-    return Panel(start_of(tile.buffer), tile.slots, tile.count, tile.slots)
+    return Panel(tile.address, tile.slots, tile.count, tile.slots)
 
 
 def multiply(
@@ -79,7 +84,7 @@ def multiply(
     a_steps = (1, a.pitch) if a.transposed else (a.pitch, 1)
     operands = (into.address, into.pitch, a.address, *a_steps, b.address, b.pitch)
     call(
-        f"multiply<{int(a.paired)}>",
+        _primitive("multiply", a.instructions),
         *operands,
         a.rows,
         b.cols,
@@ -95,11 +100,13 @@ def dot_rows(a: Panel, b: TensorRows, heads: Expr, into: Rows) -> None:
     `b` is read in place. Its rows beyond the columns of `into` are only prefetched.
     """
     panels = (start_of(into.buffer), into.capacity, a.address, a.pitch, a.rows)
-    call(f"dot_rows<{int(a.paired)}>", *panels, *b.arguments, into.count, heads, b.tensor.strides[-2])
+    call(
+        _primitive("dot_rows", a.instructions), *panels, *b.arguments, into.count, heads, b.tensor.strides[-2]
+    )
 
 
-def add_weighted_rows(weights: Rows, b: TensorRows, heads: Expr, into: Rows, paired: bool) -> None:
-    """into += weights b, with heads and prefetching as in `dot_rows`. If `paired`, it spoils `weights`."""
+def add_weighted_rows(weights: Rows, b: TensorRows, heads: Expr, into: Rows, instructions: str) -> None:
+    """into += weights b, with heads and prefetching as in `dot_rows`. It may spoil `weights`."""
     panels = (
         start_of(into.buffer),
         into.capacity,
@@ -107,59 +114,96 @@ def add_weighted_rows(weights: Rows, b: TensorRows, heads: Expr, into: Rows, pai
         weights.capacity,
         weights.in_use,
     )
-    call(
-        f"add_weighted_rows<{int(paired)}>", *panels, *b.arguments, weights.count, heads, b.tensor.strides[-2]
-    )
+    rows = (*b.arguments, weights.count, heads, b.tensor.strides[-2])
+    call(_primitive("add_weighted_rows", instructions), *panels, *rows)
+
+
+def _primitive(name: str, instructions: str) -> str:
+    return name + {"fma": "<false>", "dot": "<true>", "amx": "_on_amx"}[instructions]
+
+
+Packed = Callable[[Expr, Expr], Panel]  # of the rows (first, count). `first` is a multiple of `PACKED_STEP`
 
 
 @dataclass(frozen=True)
 class Packer:
-    """Packs rows of up to `max_dim` elements into panels of float32, or if `paired` of bfloat16 pairs."""
+    """Packs rows into panels of up to `words`, for the matmul's `instructions`.
 
-    paired: bool
-    max_dim: int
+    Those are "fma" on float32, or on pairs of bfloat16 "dot" for AVX-512's dot products, and "amx".
+    """
 
-    def along_rows(self, rows: TensorRows) -> Panel:
+    instructions: str
+    words: int
+
+    @property
+    def paired(self) -> bool:
+        return self.instructions != "fma"
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Surrounds the matmuls of a task."""
+        if self.instructions == "amx":
+            call("configure_tiles")
+        yield
+        if self.instructions == "amx":
+            call("release_tiles")
+
+    def along_rows(self, rows: TensorRows) -> Packed:
         """Packs rows for a matmul that sums along each row, as K in K Q^T."""
-        return self._pack("pack_rows", rows, _whole_vectors((rows.dim + 1) >> 1 if self.paired else rows.dim))
+        panel = self._pack("pack_rows", rows, pitch := self._words_of(rows.dim))
+        return lambda first, count: panel(first * pitch, count, rows.dim)
 
-    def across_rows(self, rows: TensorRows) -> Panel:
-        """Packs rows for a matmul that sums across the rows, as V in P V."""
-        return self._pack("pack_across_rows", rows, _whole_vectors(rows.dim))
+    def across_rows(self, rows: TensorRows) -> Packed:
+        """Packs rows for a matmul that sums across the rows, as dO in P^T dO."""
+        panel = self._pack("pack_across_rows", rows, pitch := whole_vectors(rows.dim))
+        return lambda first, count: panel((first >> int(self.paired)) * pitch, count, rows.dim)
 
-    def as_columns(self, rows: TensorRows) -> Panel:
-        """Packs the rows' transpose, padded to a whole vector with zeros, as Q^T in K Q^T."""
-        return replace(
-            self._pack("pack_columns", rows, rows.offsets.shape[0]), rows=rows.dim, cols=rows.count
-        )
+    def transposed(self, rows: TensorRows) -> Packed:
+        """Packs rows whose transpose is a matmul's left operand, as V^T in V^T P^T."""
+        if self.instructions != "amx":
+            across = self.across_rows(rows)
+            return lambda first, count: across(first, count).t
+        panel = self._pack("pack_paired_columns", rows, self._words_of(rows.count))
+        return lambda first, count: panel(first >> 1, rows.dim, count)
+
+    def as_columns(self, rows: TensorRows, size: int) -> Packed:
+        """Packs the transpose of every `size` rows as a right operand, as Q^T in K Q^T."""
+        panel = self._pack("pack_columns", rows, size)
+        return lambda first, count: panel(first * self._words_of(rows.dim), rows.dim, count)
+
+    def few_rows(self, rows: TensorRows) -> Panel:
+        """Packs the left operand of `dot_rows`."""
+        if self.instructions == "amx":
+            return self.as_columns(rows, rows.offsets.shape[0])(0, rows.count).t
+        return self.along_rows(rows)(0, rows.count)
 
     def across_lines(self, tile: Columns, slots: Expr) -> Panel:
-        """Packs a transposed tile's first `slots` rows for a matmul that sums over its columns: P in P V."""
-        panel = replace(panel_of(tile), cols=slots)
-        if not self.paired:
-            return panel
-        words = start_of(T.alloc_local((tile.capacity // 2 * tile.slots,), "float32"))
-        call("pair_lines", words, start_of(tile.buffer), tile.slots, tile.count)
-        return replace(panel, address=words, paired=True)
+        """Packs a transposed tile's first `slots` rows for a matmul that sums over its columns: P in P V.
+
+        That spoils the tile.
+        """
+        if self.paired:
+            call(f"pair_lines<{tile.slots}>", tile.address, tile.count, slots)
+        return replace(panel_of(tile), cols=slots, instructions=self.instructions)
 
     def along_lines(self, tile: Columns, slots: Expr) -> Panel:
         """Packs a transposed tile for a matmul that sums over its first `slots` rows: P in P^T dO."""
-        panel = replace(panel_of(tile), cols=slots)
         if not self.paired:
-            return panel
+            return replace(panel_of(tile), cols=slots)
         words = start_of(T.alloc_local((tile.capacity * tile.slots // 2,), "float32"))
-        call("pair_along_lines", words, start_of(tile.buffer), tile.slots, tile.count)
-        return replace(panel, address=words, pitch=tile.slots // 2, paired=True)
+        call(f"pair_along_lines<{tile.slots}>", words, tile.address, tile.count, slots)
+        return Panel(words, tile.slots // 2, tile.count, slots, self.instructions)
 
-    def _pack(self, primitive: str, rows: TensorRows, pitch: Expr) -> Panel:
-        words = start_of(T.alloc_local((rows.offsets.shape[0] * self.max_dim,), "float32"))
-        call(f"{primitive}<{int(self.paired)}>", words, pitch, *rows.arguments)
-        return Panel(words, pitch, rows.count, rows.dim, self.paired)
+    def _words_of(self, elements: Expr) -> Expr:
+        return whole_vectors((elements + 1) >> 1 if self.paired else elements)
+
+    def _pack(self, primitive: str, rows: TensorRows, pitch: Expr) -> Callable[[Expr, Expr, Expr], Panel]:
+        words = T.alloc_local((self.words,), "float32")
+        call(f"{primitive}<{int(self.paired)}>", start_of(words), pitch, *rows.arguments)
+        return lambda start, height, width: Panel(
+            T.address_of(words[start]), pitch, height, width, self.instructions
+        )
 
 
 def unpack_columns(tile: Columns, into: TensorRows) -> None:
-    call("unpack_columns", start_of(tile.buffer), tile.slots, *into.arguments)
-
-
-def _whole_vectors(words: Expr) -> Expr:
-    return (words + WIDEST_VECTOR - 1) & -WIDEST_VECTOR
+    call("unpack_columns", tile.address, tile.slots, *into.arguments)

@@ -10,6 +10,8 @@ from fused_softmax.runtime.tracing import Buffer, Expr
 
 Self = TypeVar("Self", bound="CpuTile")
 
+WIDEST_VECTOR = 16  # floats
+
 
 def call(primitive: str, *arguments: Expr) -> None:
     T.evaluate(T.call_extern("void", primitive, *arguments))
@@ -17,6 +19,10 @@ def call(primitive: str, *arguments: Expr) -> None:
 
 def start_of(buffer: Buffer) -> Expr:
     return T.address_of(buffer[(0,) * len(buffer.shape)])
+
+
+def whole_vectors(words: Expr) -> Expr:
+    return (words + WIDEST_VECTOR - 1) & -WIDEST_VECTOR
 
 
 class CpuTile(Scores):

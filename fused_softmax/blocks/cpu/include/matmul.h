@@ -19,6 +19,8 @@ struct Prefetcher {
   Prefetcher(const Stored* base, const int64_t* rows, int count, int dim)
       : base((const char*)base), rows(rows), count(count), element_bytes(sizeof *base), row_bytes(dim * sizeof *base) {}
 
+  INLINE void divide_among(int blocks) { share = (count + std::max(blocks, 1) - 1) / std::max(blocks, 1); }
+
   INLINE void prefetch_share() {
     for (int i = 0; i < share && count > 0; i++, count--, rows++)
       for (int at = 0; at < row_bytes; at += 64) __builtin_prefetch(base + *rows * element_bytes + at, 0, 2);
@@ -53,20 +55,22 @@ INLINE void multiply_block(const Product& p, int row, int column, int rows) {
       UNROLL for (int v = 0; v < Vectors; v++) sums[r][v] = multiply_add<Paired>(sums[r][v], element, line[v]);
     }
   }
-  UNROLL for (int r = 0; r < Rows; r++)
-    UNROLL for (int v = 0; v < Vectors; v++) {
-      float* c = p.c + (row + r) * p.c_pitch + column + v * kLanes;
-      store(c, p.accumulate ? load(c) + sums[r][v] : sums[r][v]);
-    }
+  float* c = p.c + row * p.c_pitch + column;
+  UNROLL for (int r = 0; r < Rows; r++, c += p.c_pitch) {
+    asm("" : "+r"(c));  // or g++ keeps an address for each vector, on the stack
+    UNROLL for (int v = 0; v < Vectors; v++)
+      store(c + v * kLanes, p.accumulate ? load(c + v * kLanes) + sums[r][v] : sums[r][v]);
+  }
 }
 
 template <bool Paired, int Vectors>
-__attribute__((noinline)) void multiply_strip(const Product p, int rows, int column, int vectors, Prefetcher& prefetcher) {
+NOINLINE void multiply_strip(const Product p, int rows, int column, int vectors, Prefetcher& prefetcher) {
   if constexpr (Vectors > 1)
     if (vectors < Vectors) return multiply_strip<Paired, Vectors - 1>(p, rows, column, vectors, prefetcher);
-  for (int row = 0; row < rows; row += kBlockRows) {
+  constexpr int kRows = Vectors == 1 ? 8 : kBlockRows;  // eight sums hide the latency of two multiply-add units
+  for (int row = 0; row < rows; row += kRows) {
     prefetcher.prefetch_share();
-    multiply_block<Paired, kBlockRows, Vectors>(p, row, column, rows - row);
+    multiply_block<Paired, kRows, Vectors>(p, row, column, rows - row);
   }
 }
 
@@ -76,9 +80,8 @@ void multiply(float* c, int64_t c_pitch, const float* a, int a_row_step, int a_d
               int b_pitch, int rows, int columns, int depth, bool accumulate, Rows... next) {
   constexpr int kStripWidth = kBlockVectors * kLanes;
   const int words = (depth + Paired) >> Paired, run = Paired ? std::max(words, 1) : kLongestSum;
-  const int blocks = std::max(columns / kStripWidth, 1) * std::max(words / run, 1) * std::max(rows / kBlockRows, 1);
   Prefetcher prefetcher = Prefetcher(next...);
-  prefetcher.share = (prefetcher.count + blocks - 1) / blocks;
+  prefetcher.divide_among(std::max(columns / kStripWidth, 1) * std::max(words / run, 1) * (rows / kBlockRows));
   for (int column = 0; column < columns; column += kStripWidth)
     for (int done = 0; done < words; done += run) {
       const Product p{c, a + done * a_depth_step, b + done * b_pitch, c_pitch, a_row_step, a_depth_step,

@@ -1,10 +1,12 @@
 // What every generated CPU kernel includes.
 #pragma once
+#include "amx.h"
 #include "columns.h"
 #include "matmul.h"
 #include "panels.h"
 #include "rows.h"
 #include "staging.h"
+#include "thin_amx.h"
 #include "thin_matmul.h"
 
 // Generated code calls these by the C library's names. g++ can vectorise ours.

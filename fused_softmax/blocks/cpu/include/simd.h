@@ -1,4 +1,4 @@
-// A vector of floats as wide as the processor's. Only this file and storage.h name an instruction set.
+// A vector of floats as wide as the processor's. Only this file, storage.h and amx.h name an instruction set.
 #pragma once
 #include <algorithm>
 #include <cmath>
@@ -10,6 +10,7 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 32")
 
 #if defined(__AVX512F__)
@@ -53,6 +54,17 @@ INLINE Vec larger(Vec so_far, Vec next) {
 #endif
 }
 
+template <class Comparison>
+INLINE bool any_lane(Comparison holds) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask((__m512i)holds, (__m512i)holds);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((Vec)holds);
+#else
+  return holds[0] | holds[1] | holds[2] | holds[3];
+#endif
+}
+
 INLINE Vec plus(Vec a, Vec b) { return a + b; }
 
 template <Vec combine(Vec, Vec)>
@@ -85,15 +97,14 @@ INLINE Real exp2_of_fraction(Real f) {
 template <class Real>
 INLINE Real exp2_scaled(Real x, float scale) {
   constexpr float kLeast = -125, kRounder = 0x1.8p23f;  // adding kRounder leaves the integer in the low bits
+  Real rounded = x * scale + kRounder, whole = rounded - kRounder;
 #ifdef __AVX512F__
   if constexpr (std::is_same_v<Real, Vec>) {
-    Vec whole = _mm512_roundscale_ps(x * scale, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
     __mmask16 in_range = _mm512_cmp_ps_mask(whole, splat(kLeast), _CMP_NLT_UQ);
     return _mm512_maskz_scalef_ps(in_range, exp2_of_fraction<Vec>(_mm512_fmsub_ps(x, splat(scale), whole)), whole);
   }
 #endif
   using Integer = std::conditional_t<std::is_same_v<Real, Vec>, Bits, uint32_t>;
-  Real rounded = x * scale + kRounder, whole = rounded - kRounder;
   Real power = bit_cast<Real>((bit_cast<Integer>(rounded) + 127) << 23);
   return whole < kLeast ? Real{} : exp2_of_fraction<Real>(x * scale - whole) * power;
 }

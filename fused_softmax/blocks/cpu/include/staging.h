@@ -8,15 +8,15 @@ constexpr int kStagedLanes = 16;  // rows side by side in a staged tile: the wid
 // These move up to `kStagedLanes` elements at any stride. Inlined, they would take the callers' loops' registers.
 
 template <class Staged, class Stored>
-__attribute__((noinline)) void gather(Staged* to, const Stored* from, int64_t stride, int count) {
+NOINLINE void gather(Staged* to, const Stored* from, int64_t stride, int count) {
   Stored raw[kStagedLanes];
   UNROLL for (int i = 0; i < kStagedLanes; i++, from += i < count ? stride : 0) raw[i] = *from;
-  if constexpr (sizeof(Stored) == 8) std::copy_n(raw, kStagedLanes, to);
+  if constexpr (sizeof(Staged) == 8 || sizeof(Stored) == 8) std::copy_n(raw, kStagedLanes, to);
   else UNROLL for (int i = 0; i < kStagedLanes; i += kLanes) store(to + i, load(raw + i));
 }
 
 template <class Stored, class Staged>
-__attribute__((noinline)) void scatter(Stored* to, const Staged* from, int64_t stride, int count) {
+NOINLINE void scatter(Stored* to, const Staged* from, int64_t stride, int count) {
   Stored raw[kStagedLanes];
   if constexpr (sizeof(Stored) == 8) std::copy_n(from, kStagedLanes, raw);
   else UNROLL for (int i = 0; i < kStagedLanes; i += kLanes) store(raw + i, load(from + i));
@@ -48,7 +48,7 @@ INLINE void unstage_whole(Stored* to, const Staged* from) {
 template <class Staged, class Stored>
 INLINE void stage_some(Staged* to, const Stored* from, int64_t stride, int count) {
   if (stride == 1 && count >= kStagedLanes) return stage_whole<kStagedLanes>(to, from);
-  if constexpr (sizeof(Stored) < 8)
+  if constexpr (sizeof(Staged) < 8 && sizeof(Stored) < 8)
     if (stride == 1) {
       UNROLL for (int i = 0; i < kStagedLanes; i += kLanes) store(to + i, load_first(from + i, std::max(count - i, 0)));
       return;
@@ -96,7 +96,7 @@ INLINE void each_square(int rows, int cols, Move move) {
 }
 
 template <class Staged, class Stored>
-__attribute__((noinline)) void stage_tile(Staged* to, const Stored* from, int64_t row_stride, int64_t column_stride,
+NOINLINE void stage_tile(Staged* to, const Stored* from, int64_t row_stride, int64_t column_stride,
                                           int rows, int cols) {
   if constexpr (sizeof(Stored) < 8)
     if (column_stride == 1 && row_stride != 1)
@@ -122,7 +122,7 @@ __attribute__((noinline)) void stage_tile(Staged* to, const Stored* from, int64_
 }
 
 template <class Stored, class Staged>
-__attribute__((noinline)) void unstage_tile(Stored* to, const Staged* from, int64_t row_stride, int64_t column_stride,
+NOINLINE void unstage_tile(Stored* to, const Staged* from, int64_t row_stride, int64_t column_stride,
                                             int rows, int cols) {
   if constexpr (sizeof(Stored) < 8)
     if (column_stride == 1 && row_stride != 1)

@@ -100,6 +100,23 @@ INLINE Raw<Stored> narrow(Vec v) {
 #endif
 }
 
+// Two vectors as one of bfloat16.
+INLINE Vec narrow_two(Vec first, Vec second) {
+#ifdef __AVX512BF16__
+  return (Vec)_mm512_cvtne2ps_pbh(second, first);
+#else
+  struct Two { Halves first, second; };
+  return bit_cast<Vec>(Two{narrow<BFloat16>(first), narrow<BFloat16>(second)});
+#endif
+}
+
+// The same, with each lane's two values side by side.
+INLINE Vec pair_up(Vec even, Vec odd) {
+  typedef uint16_t Words __attribute__((vector_size(sizeof(Vec))));
+  const Words order = (Words)(lane_numbers() * 0x10001 + (kLanes << 16));
+  return (Vec)__builtin_shuffle((Words)narrow_two(even, odd), order);
+}
+
 // Twice as many 8-bit floats as there are lanes, exactly, as pairs of bfloat16.
 template <class Stored>
 INLINE Vec as_bfloat16(Halves raw) {

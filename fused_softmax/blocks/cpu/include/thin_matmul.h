@@ -4,7 +4,7 @@
 #include "matmul.h"
 #include "panels.h"
 
-constexpr int kRun = 16;  // rows that every head processes before any moves on; PREFETCH_ROWS in panels.py
+constexpr int kRun = 16;  // rows that every head processes before any moves on
 
 // The rows of adjacent KV heads. Row i of head h starts at base + h * head_stride + rows[i]. The matmul uses
 // the first `count` rows. The rest, up to `known`, are only prefetched, for the next one.
@@ -15,10 +15,12 @@ struct Heads {
   int known, dim, count, heads;
   int64_t head_stride;
 
+  INLINE const Stored* row(int j) const { return base + rows[std::min(j, count - 1)]; }
+
   // Rows lie too far apart for the hardware prefetcher.
-  INLINE void prefetch_ahead_of(int row, int first, int width) const {
-    if (row + kRun < known)
-      for (int i = 0; i < width; i += 64 / sizeof(Stored)) __builtin_prefetch(base + rows[row + kRun] + first + i, 0, 2);
+  INLINE void prefetch_ahead_of(int row, int first, int width, int ahead = kRun) const {
+    if (row + ahead < known)
+      for (int i = 0; i < width; i += 64 / sizeof(Stored)) __builtin_prefetch(base + rows[row + ahead] + first + i, 0, 2);
   }
 };
 
@@ -58,7 +60,7 @@ void dot_rows(float* c, int c_pitch, const float* a, int a_pitch, int lines, con
     for (int j = run; j < stop; j += kTogether) {
       const Stored* rows[kTogether];
       UNROLL for (int t = 0; t < kTogether; t++) {
-        rows[t] = b.base + b.rows[std::min(j + t, stop - 1)];
+        rows[t] = b.row(j + t);
         b.prefetch_ahead_of(j + t, 0, b.dim);
       }
       Vec sums[kLanes] = {};
@@ -97,15 +99,19 @@ INLINE Vec in_order(Vec low, Vec high) {
   return __builtin_shuffle(low, high, column / 8 * 4 + column % 4 + column / 4 % 2 * kLanes);
 }
 
+// Rounds the first `count` floats of each line to bfloat16, at the line's start.
+INLINE void round_in_place(float* a, int pitch, int lines, int count) {
+  for (; lines; lines--, a += pitch)
+    for (int j = 0; j < whole_depth(count); j += kLanes) store((BFloat16*)a + j, load_first(a + j, std::max(count - j, 0)));
+}
+
 // c[i] += the sum over j of a[i][j] * row j. Lines of `c` have room for whole strips.
 // If Paired, `a` is first rounded to bfloat16, in place.
 template <bool Paired, class Stored, class... Rest>
 void add_weighted_rows(float* c, int c_pitch, float* a, int a_pitch, int lines, const Stored* base, Rest... rest) {
   constexpr int kVectors = kRegisters / 8, kWidth = kVectors * kLanes;
   const Heads<Stored> all{base, rest...};
-  for (int line = 0; Paired && line < lines; line++)
-    for (int j = 0; j < all.count; j += kLanes)
-      store((BFloat16*)(a + line * a_pitch) + j, load_first(a + line * a_pitch + j, all.count - j));
+  if (Paired) round_in_place(a, a_pitch, lines, all.count);
   in_groups(all, lines, [=](const Heads<Stored>& b, int run, int stop, int line, auto group) {
     auto add_strip = [&](int at, int width) __attribute__((always_inline)) {
       Vec sums[group][kVectors] = {};

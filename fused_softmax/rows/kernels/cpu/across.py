@@ -1,6 +1,7 @@
 """A tile of many rows, one in each SIMD lane, so that no reduction crosses lanes."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import tilelang.language as T
@@ -12,7 +13,7 @@ from fused_softmax.blocks.states import State, States
 from fused_softmax.rows.kernels.common.operands import Operands
 from fused_softmax.rows.kernels.cpu.staging import VECTOR, StagedTile, fold_halves
 from fused_softmax.rows.specs import CpuRows
-from fused_softmax.runtime.tracing import Expr, each_lane, settled, when
+from fused_softmax.runtime.tracing import Buffer, Expr, each_lane, settled, when
 
 
 class Across(StagedTile):
@@ -21,7 +22,8 @@ class Across(StagedTile):
     def __init__(self, spec: CpuRows, operands: Operands) -> None:
         super().__init__(spec, operands)
         self._rows = operands.row_count
-        self._staged = self.staging_for(self.task.inputs, spec.capacity)
+        self._in_place = spec.in_place
+        self._staged = {} if spec.in_place else self.staging_for(self.task.inputs, spec.capacity)
         if self.task.writes_elements:
             self.buffer = self.staging_for(["out"], spec.capacity)["out"]
 
@@ -41,10 +43,13 @@ class Across(StagedTile):
         self._passes += 1
 
         def take_in(strip: Expr, column: Expr, chain: Expr) -> None:
-            if self._passes == 1:
+            if self._passes == 1 and not self._in_place:  # there, the hardware does it better
                 self._prefetch(strip, column)
+            vectors = self._vectors_at(strip, column) if self._in_place else None
             with each_lane(VECTOR) as lane:
-                terms = tuple(map(T.bind, term(self._element(strip, column, lane))))
+                element = self._element(strip, column, lane)
+                element = replace(element, read=self.reader(vectors, lane)) if vectors else element
+                terms = tuple(map(T.bind, term(element)))
                 chains[chain * VECTOR + lane] = reducer.combine(chains[chain * VECTOR + lane], terms)
 
         with self._each_strip() as strip:
@@ -73,6 +78,13 @@ class Across(StagedTile):
     def _element(self, strip: Expr, column: Expr, lane: Expr) -> Element:
         slot, index = strip * VECTOR + lane, (strip * self._count + column) * VECTOR + lane
         return Element(slot, slot, column, index, self.reader(self._staged, index))
+
+    def _vectors_at(self, strip: Expr, column: Expr) -> dict[str, Buffer]:
+        vectors = self.staging_for(self.task.inputs, VECTOR, ("float32",))
+        for name, vector in vectors.items():
+            first = self._corners[name] + strip * VECTOR + column * self.operands.stride(name, "column")
+            call("stage_some", start_of(vector), self.address(name, first), 1, self._rows - strip * VECTOR)
+        return vectors
 
     def _corner(self, name: str) -> Expr:
         return self.address(name, self._corners[name])

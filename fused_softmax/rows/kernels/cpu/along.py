@@ -96,7 +96,7 @@ class Along(StagedTile):
             compute(run, out)
             if self.streams:
                 self._prefetch(run, list(self._origins), lambda _: _AHEAD, level=1)
-            elif self._passes == 1:
+            elif self._passes:
                 self._prefetch_next_row(run)
             self._move("unstage", "out", run, self._address("out", run), start_of(out))
 
@@ -134,8 +134,6 @@ class Along(StagedTile):
         """Keeps memory busy: a pass that finds its operands in the cache fetches for a later one."""
         if self.streams and self._passes == 1:
             self._prefetch(run, self.task.inputs, lambda _: _AHEAD, level=1)
-        if not self.streams and self._passes == 2:
-            self._prefetch_next_row(run)
         if not self.streams and self._passes == self.task.state_size:
             self._prefetch(run, ["out"], lambda _: 0, level=2)
 
