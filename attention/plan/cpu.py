@@ -16,7 +16,8 @@ from fused_softmax.runtime.pages import allocator
 from fused_softmax.runtime.spec import Launch, Tensors
 from fused_softmax.runtime.targets import cache_bytes, threads_for
 
-_PRODUCTS_PER_THREAD, _PRODUCTS_PER_SPLIT = 2**15, 2**21  # that are worth waking a thread for, and a merge
+# The products that are worth waking a thread for, a split, and launching a merge.
+_PRODUCTS_PER_THREAD, _PRODUCTS_PER_SPLIT, _PRODUCTS_PER_MERGE = 2**15, 2**18, 2**22
 _MOST_SPLITS = 64
 _FEWEST_KEYS, _PACKED_STEP = 96, 32  # in a step, and what it is a multiple of
 _TURNS = 4  # for each thread, so that they end together
@@ -114,7 +115,9 @@ class CpuPlanner(Planner):
         all_rows, kv_heads = math.prod(self.q.shape[:3]), self.k.shape[2]
         rows, products = all_rows // self.batch // kv_heads, all_rows * self.capacity * sum(self.dims)
         threads = threads_for(max(products // _PRODUCTS_PER_THREAD, 1))
-        worth_a_merge = min(max(products // _PRODUCTS_PER_SPLIT, 1), _MOST_SPLITS)
+        worth_a_merge = (
+            min(products // _PRODUCTS_PER_SPLIT, _MOST_SPLITS) if products >= _PRODUCTS_PER_MERGE else 1
+        )
         most_splits = min(math.ceil(self.capacity / KEYS_PER_SPLIT), worth_a_merge)
         most = min(spec.queries // rows, all_rows // rows * (splits or most_splits) // threads)
         heads = _largest_divisor(kv_heads, most)

@@ -7,9 +7,9 @@ import torch
 
 from attention import flash_attn_func
 from attention.api.options import Options, dense_op
-from attention.plan.cpu import CpuPlanner
 from fused_softmax import emulate
 from fused_softmax.runtime.dispatch import call
+from fused_softmax.runtime.targets import Cpu
 from tests.attention.problems import (
     check_with_gradients,
     dense,
@@ -72,7 +72,7 @@ def test_random_problems(backend, dtype):
 
 @on("cpu")
 def test_the_bfloat16_dot_product_path_on_any_processor(backend):
-    with mock.patch.object(CpuPlanner, "has_dot_products", return_value=True):
+    with mock.patch.object(Cpu, "matmul_instructions", return_value="dot"):
         check_random_problems(backend, torch.bfloat16)
 
 

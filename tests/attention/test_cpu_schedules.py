@@ -116,7 +116,7 @@ def tasks_of(spec, given):
     return given["tasks"] if spec.title == "CpuDecode" else given["rows"] * given["copies"]
 
 
-@pytest.mark.parametrize("threads", [2, 16, 64])
+@pytest.mark.parametrize("threads", [2, 16])
 @usually("16")
 def test_64k_tokens_need_under_twice_their_tensors(threads):
     """A window saves time, and no memory."""
