@@ -21,7 +21,9 @@ def losses(setting: Setting) -> Iterator[Entry]:
                 build = partial(of_logits, name, bool(suffix), shape, setting)
                 yield Entry(name + suffix, " x ".join(map(str, shape)), build)
     sizes = setting.sized(
-        [(2048, 576, 49152), (1024, 2048, 32000)], [(8192, 2048, 128256), (8192, 4096, 128256)], [(4, 8, 300)]
+        [(2048, 576, 49152), (1024, 2048, 32000), (3072, 2048, 32000)],
+        [(8192, 2048, 128256), (8192, 4096, 128256)],
+        [(4, 8, 300)],
     )
     for size in sizes if setting.dtype != torch.float32 or not setting.on_gpu else ():
         for variant in ("", ", frozen weight", ", half ignored")[: 3 if size == sizes[0] else 1]:
@@ -69,7 +71,9 @@ def linear(size: tuple[int, int, int], variant: str, setting: Setting) -> Worklo
             return partial(gradient, lambda x: function(x, weight, target), x.new_ones(()), x)
         return partial(gradient, lambda x, weight: function(x, weight, target), x.new_ones(()), x, weight)
 
-    others: dict[str, peers.Function] = {PYTORCH: plain, "F.linear_cross_entropy": chunked}
+    others: dict[str, peers.Function] = {PYTORCH: plain}
+    if setting.on_gpu or (features < 1024 and not variant):  # on the CPU, it can take ten times as long
+        others["F.linear_cross_entropy"] = chunked
     others |= (
         {"compiled": compiled(plain), "Liger": peers.liger_linear_cross_entropy()} if setting.on_gpu else {}
     )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fused_softmax.rows import ops
-from fused_softmax.rows.plan.linear import LEARNED
+from fused_softmax.rows.plan.linear import LEARNED, block_rows
 from fused_softmax.rows.plan.losses import kernel_of
 from fused_softmax.runtime.dispatch import is_plain
 from fused_softmax.runtime.op import OpCall, refused
@@ -86,9 +86,20 @@ def _linear_for_training(arguments: dict[str, Any]) -> OpCall:
     compute, reduction = arguments["compute"], arguments["reduction"]
     early: tuple[str, ...] = ()
     if not (arguments["group"] or reduction == "entropy" or compute == torch.float16):
-        early = LEARNED if reduction != "none" and compute.itemsize > 2 else LEARNED[:1]
+        early = (
+            LEARNED
+            if reduction != "none" and (compute.itemsize > 2 or _is_one_block(arguments))
+            else LEARNED[:1]
+        )
     needed = [name for name in early if arguments[name] is not None and arguments[name].requires_grad]
     return ops.linear_loss_training, arguments | {"early": " ".join(needed)}
+
+
+def _is_one_block(arguments: dict[str, Any]) -> bool:
+    """A tracer's symbolic sizes are not compared, or it would keep the answer."""
+    weight, rows = arguments["linear_weight"], arguments["target"].numel()
+    is_known = isinstance(rows, int) and isinstance(weight.shape[0], int)
+    return is_known and weight.dtype == arguments["compute"] and rows <= block_rows(weight.shape[0])
 
 
 def _save_linear(ctx: Any, inputs: dict[str, Any], output: tuple[Tensor, ...]) -> None:

@@ -29,6 +29,10 @@ _BLOCK_ROWS, _BLOCK_CLASSES = 8192, 2048
 Rows = slice | Tensor
 
 
+def block_rows(classes: int) -> int:
+    return min(max(_BLOCK_LOGITS // max(classes, 1) // 16 * 16, 16), _BLOCK_ROWS)
+
+
 class _Blocks:
     """One call's blocks of logits, and the gradients in `wanted` that they add up to."""
 
@@ -51,7 +55,7 @@ class _Blocks:
     def by_rows(self, sums: Collection[str], kernel: str, totals: Tensor, factor: Tensor | None) -> None:
         """Fills `totals` unless there is a `factor`, which is their gradient. `sums` are those to make."""
         weight, everything = self.tensors["linear_weight"].to(self.compute), slice(None)
-        height = min(max(_BLOCK_LOGITS // max(self.classes, 1) // 16 * 16, 16), _BLOCK_ROWS)
+        height = block_rows(self.classes)
         buffer = self._new(min(height, len(self.x)) * self.classes)
         parameters = {name: self._zeroed(name) for name in sums if name != "x"}
         for rows in self._row_blocks(height):
@@ -100,7 +104,9 @@ class _Blocks:
         return allocator((size,), self.compute)(self.x)
 
     def _zeroed(self, name: str) -> Tensor:
-        return self.grads[name].zero_().to(totals_dtype(self.compute))
+        """One product sums in float32 by itself."""
+        is_one_product = name == "linear_weight" and len(self.x) <= block_rows(self.classes)
+        return self.grads[name].zero_().to(self.compute if is_one_product else totals_dtype(self.compute))
 
     def _logits(self, x: Tensor, weight: Tensor, classes: slice, buffer: Tensor) -> Tensor:
         out = buffer[: len(x) * len(weight)].view(len(x), len(weight))

@@ -51,7 +51,8 @@ def sides(target, weight=None, **options):
 @pytest.mark.parametrize("options", [{}, EVERY_OPTION], ids=["plain", "options"])
 @usually("plain-torch.bfloat16|float32-cpu")
 def test_every_dtype_and_reduction(backend, dtype, options):
-    tensors, target = problem(dtype=dtype, device=backend.device)
+    classes = 150 if dtype == torch.float16 else 1001  # with more, PyTorch's own smoothing overflows
+    tensors, target = problem(classes=classes, dtype=dtype, device=backend.device)
     weight = torch.rand_like(tensors[2]) + 0.1 if options else None
     for reduction in ("mean", "sum", "none"):
         (loss,) = check_with_gradients(*sides(target, weight, reduction=reduction, **options), tensors)
@@ -74,6 +75,12 @@ def test_log_probs_and_entropy(backend, dtype):
     assert {x.dtype for x in check_with_gradients(ours, formula, tensors[:2])} == {torch.float32}
     without = lambda x, w: token_log_probs(x, target, linear_weight=w)  # noqa: E731
     check_with_gradients(without, lambda x, w: formula(x, w)[0], tensors[:2])
+
+
+def test_bfloat16_logits_that_fit_one_block_give_all_gradients_at_once(poisoned, launches):
+    tensors, target = problem((16,), 1000, torch.bfloat16)
+    check_with_gradients(*sides(target), tensors)
+    assert [spec.title for spec, _ in launches].count("cross_entropy_backward") == 1
 
 
 def test_random_shapes_strides_and_frozen_tensors(poisoned):
