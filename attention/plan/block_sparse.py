@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attention.kernels.specs import CpuSpec, CudaBackward, CudaSpec, HopperBackward
-from attention.problem import EMPTY, FULL, Problem
+from attention.problem import EMPTY, FULL, LARGEST_TILE, Problem
 
 
 def block_lists_of(blocks: Tensor, problem: Problem, spec: CpuSpec | CudaSpec) -> Tensor:
@@ -15,7 +15,8 @@ def block_lists_of(blocks: Tensor, problem: Problem, spec: CpuSpec | CudaSpec) -
     one head of the group after another.
     """
     flags = torch.stack([blocks != EMPTY, blocks != FULL])
-    flags = _any_in_tile(flags.mT, problem.mask.block_queries, spec.queries, problem.q.shape[1]).mT
+    queries = LARGEST_TILE if isinstance(spec, CpuSpec) else spec.queries  # a task's, which has two tiles
+    flags = _any_in_tile(flags.mT, problem.mask.block_queries, queries, problem.q.shape[1]).mT
     flags = _any_in_tile(flags, problem.mask.block_keys, spec.keys, problem.k.shape[1])
     if isinstance(spec, CudaBackward | HopperBackward):
         group = problem.q.shape[2] // problem.k.shape[2]

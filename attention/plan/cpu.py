@@ -50,7 +50,9 @@ class CpuPlanner(Planner):
 
     def tiles_per_task(self, spec: Any, splits: int) -> int:
         """As many tiles of queries as half the L2 holds, while each thread or split has a few turns."""
-        if "blocks" in self.tensors or spec.variant.writes_per_score:  # their tables go by single tiles
+        if "blocks" in self.tensors:
+            return LARGEST_TILE // spec.queries
+        if spec.variant.writes_per_score:  # the sums of a broadcast mask go by single tiles
             return 1
         (slots, queries, heads, _), is_forward = self.q.shape, isinstance(spec, specs.CpuForward)
         tiles, panels = slots * math.ceil(queries / spec.queries), 2 if is_forward else 5
@@ -176,6 +178,9 @@ class CpuPlanner(Planner):
         tasks, firsts = math.prod(workers.values()), range(0, keys, chunk)
         launches = {n: self.launcher(spec, tasks, **fixed, first_key=n, stop_key=n + chunk) for n in firsts}
         read = self.reader(spec, "out dout shift normaliser delta")
+        # A few keys' rows stay in the cache wherever they lie, so their gradients can be their own sums.
+        is_whole = self.q.dtype == torch.float32 and not any(dim % _WIDEST_VECTOR for dim in self.dims)
+        in_place = is_whole and copies == 1 and keys <= _FEWEST_KEYS
         new_grads = [self.new_result(x.shape, x.dtype) for x in (self.q, self.k, self.v)]
 
         def run(tensors: Tensors) -> list[Tensor]:
@@ -183,6 +188,9 @@ class CpuPlanner(Planner):
 
             def run_chunk(first: int) -> None:
                 parts = {"dk_sums": dk[:, first : first + chunk], "dv_sums": dv[:, first : first + chunk]}
+                if in_place:
+                    sums = {name: part.zero_()[None] for name, part in parts.items()}
+                    return launches[first](inputs | sums | {"dq": dq})
                 sums = {name: _new_sums(part, copies) for name, part in parts.items()}
                 launches[first](inputs | sums | {"dq": dq})
                 for name, part in parts.items():

@@ -10,6 +10,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
+import torch
 from tqdm import tqdm
 
 from fused_softmax.runtime.spec import Spec
@@ -19,7 +20,8 @@ Result = TypeVar("Result")
 _COMPILE_SECONDS = 600
 
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["fused_softmax", "tilelang"])  # once, rather than in every process
+# Imported once, not in every process. But importing TileLang starts CUDA, which a fork then cannot use.
+_processes.set_forkserver_preload(["fused_softmax"] if torch.version.cuda else ["fused_softmax", "tilelang"])
 
 
 @dataclass(frozen=True)

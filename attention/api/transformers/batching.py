@@ -9,26 +9,18 @@ from torch import Tensor
 from attention.api.flash import flash_attn_varlen_func
 from attention.api.kvcache import flash_attn_with_kvcache
 
-STEP_TENSORS = (
-    "block_table",
-    "k_cache",
-    "v_cache",
-    "logits_indices",
-    "logits_processor_args",
-)  # beyond those of any model
-_BLOCK_TABLE_CHECKS = (
-    "ensure_block_table_is_available",
-    "ensure_decode_fast_path_is_available",
-)  # by version
+# A step's tensors, beyond those of any model.
+STEP_TENSORS = ("block_table", "k_cache", "v_cache", "logits_indices", "logits_processor_args")
+# The name depends on transformers' version.
+_BLOCK_TABLE_CHECKS = ("ensure_block_table_is_available", "ensure_decode_fast_path_is_available")
 
 
 def attend_to_cache(
     layer: int, q: Tensor, k: Tensor, v: Tensor, step: dict[str, Any], **options: Any
 ) -> Tensor:
     """Takes (1, heads, tokens, dim) tensors and the model's inputs, and returns (1, tokens, heads, dim)."""
-    if (
-        "cache" in step
-    ):  # in later versions, the model has done this. It puts the layer's own entries in `step`
+    # In later versions, the model has done this. It puts the layer's own entries in `step`.
+    if "cache" in step:
         k, v = step["cache"].update(k, v, layer, step)
     q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
     window, queries, keys = step.get("sliding_window"), step["cu_seq_lens_q"], step["cu_seq_lens_k"]

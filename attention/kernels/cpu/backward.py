@@ -98,7 +98,9 @@ def _query_tiles(
         dqs.part(minimum(rows.count, spec.queries), dim, number).zero()
     all_totals, captured = _preprocess(args, rows, most), LaneGradients(args, spec.variant, spec.queries)
 
-    block_list = BlockList.of(args, scoring.batch, head, quotient(all_queries.start, spec.queries))
+    block_list = BlockList.of(
+        args, scoring.batch, head, quotient(all_queries.start, args.tiles_per_task * spec.queries)
+    )
     anchor = settled(maximum(scoring.first_key(), args.first_key))
     steps = KeySteps(_visible(scoring, all_queries), anchor, args.keys_per_step, block_list)
     for step in steps.each():

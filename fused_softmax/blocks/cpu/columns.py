@@ -6,11 +6,8 @@ from typing import Any
 import tilelang.language as T
 
 from fused_softmax.blocks.cpu.tiles import CpuTile, call, start_of, whole_vectors
-from fused_softmax.blocks.scalars import tiles_in
 from fused_softmax.blocks.scores import LOG2_E, Elementwise
 from fused_softmax.runtime.tracing import Buffer, Expr, settled
-
-_STEP = 8  # of the rows in use: half an AVX-512 vector
 
 
 class Columns(CpuTile):
@@ -19,18 +16,15 @@ class Columns(CpuTile):
     def __init__(self, slots: int, capacity: int) -> None:
         super().__init__(slots, capacity)
         self.buffer = T.alloc_local((capacity, slots), "float32")
-        self.line, self._steps = 0, slots // _STEP
+        self.line, self.in_use = 0, slots
 
     def part(self, rows: Expr, count: Expr, number: Expr = 0) -> "Columns":
         """A view of that many rows and columns: the `number`th, if the buffer holds several."""
         view = copy.copy(self)
         view.count, view.line = count, number * whole_vectors(count)
-        view._steps = settled(tiles_in(rows, _STEP))
+        # Whole vectors, because lanes that nothing has set could hold denormals, which are slow.
+        view.in_use = settled(T.call_pure_extern("int32", "whole_vectors", rows))
         return view
-
-    @property
-    def in_use(self) -> Expr:
-        return self._steps * _STEP
 
     @property
     def address(self) -> Expr:

@@ -5,6 +5,8 @@
 
 constexpr int kStrip = 4;  // vectors of a line that are worked on together
 
+INLINE int whole_vectors(int slots) { return (slots + kLanes - 1) & -kLanes; }
+
 // Calls visit(first slot, Vectors) on whole strips, and then on single vectors.
 template <class Visit>
 INLINE void in_strips(int used, Visit visit) {

@@ -6,7 +6,7 @@ from typing import Any
 
 import tilelang.language as T
 
-from fused_softmax.blocks.cpu.tiles import call, start_of
+from fused_softmax.blocks.cpu.tiles import call, start_of, whole_vectors
 from fused_softmax.blocks.reducers import Element, Reducer, Sum, Value
 from fused_softmax.blocks.scalars import quotient, tiles_in
 from fused_softmax.blocks.states import State, States
@@ -29,6 +29,13 @@ class Across(StagedTile):
 
     def each_slot(self) -> Any:
         return each_lane(self._rows)
+
+    def row_values(self, fill: Expr = None) -> Buffer:
+        return self._with_spare_lanes(States((super().row_values(fill),))).buffers[0]
+
+    def map(self, function: Callable[[Expr], State], into: States | None = None) -> States:
+        states = super().map(function, into)
+        return into or self._with_spare_lanes(states)
 
     def load(self, start: Expr, count: Expr, fill: float | None) -> None:
         self.start, self._count, self._passes = start, count, 0
@@ -70,6 +77,12 @@ class Across(StagedTile):
             element = self._element(strip, column, lane)
             T.buffer_store(self.buffer, T.cast(value(element), self.buffer.dtype), [element.index])
         call("unstage_tile", self._corner("out"), start_of(self.buffer), *self._extent("out"))
+
+    def _with_spare_lanes(self, states: States) -> States:
+        """Zeroes the rest of the last vector. Left as it was, it could hold denormals, which are slow."""
+        with T.serial(self._rows, whole_vectors(self._rows)) as slot:
+            states[slot] = tuple(T.cast(0, buffer.dtype) for buffer in states.buffers)
+        return states
 
     def _each_strip(self) -> Any:
         """A loop over vectors of rows. The last one's spare lanes compute values that nothing reads."""
