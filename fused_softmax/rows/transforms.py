@@ -1,4 +1,4 @@
-"""The custom ops under `torch.func.vmap`, and on DTensors. Importing this registers the rules."""
+"""The custom ops' rules for `torch.func.vmap`, `FlopCounterMode` and DTensors. Importing registers them."""
 
 from functools import partial
 from string import ascii_letters
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from fused_softmax.rows import ops
 from fused_softmax.rows.specs import BY_COLUMN, ELEMENTWISE
@@ -71,6 +72,14 @@ def _reduced(arguments: dict[str, Any], losses: Tensor, total: Tensor, weight: T
     return loss.to(arguments["dtype"])
 
 
+def _linear_flops(op: Op, *values: Any, out_val: Any = None) -> int:
+    """The products that plain PyTorch would need: logits that are made again do not count."""
+    arguments = op.named(values)
+    gradients = set(arguments.get("early", arguments.get("wanted", "")).split()) - {"linear_bias"}
+    products = len(gradients) + (op is not ops.linear_loss_backward)
+    return 2 * products * arguments["target"].numel() * arguments["linear_weight"].numel()
+
+
 for _op in (ops.softmax, ops.reduce, ops.scan, ops.cross_entropy, ops.kl_divergence):
     _op.on_dtensors = partial(_sharded, _op)
     register_vmap(_op, _mapped)
@@ -82,5 +91,9 @@ for _op in (
 ):
     register_vmap(_op, _mapped)
 ops.linear_loss.on_dtensors = partial(_sharded, ops.linear_loss)
-for _op in (ops.linear_loss, ops.linear_loss_training, ops.linear_loss_backward, ops.class_range):
+for _op in (ops.linear_loss, ops.linear_loss_training, ops.linear_loss_backward):
     register_vmap(_op, Batch.one_by_one)
+    register_flop_formula(getattr(torch.ops.fused_softmax, _op.name), get_raw=True)(
+        partial(_linear_flops, _op)
+    )
+register_vmap(ops.class_range, Batch.one_by_one)

@@ -8,8 +8,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 import attention
 import fused_softmax
-from tests.attention.test_ring import main
-from tests.support import usually
+from tests.support import in_a_group, usually
 from tests.transforms.functions import FUNCTIONS, Function, assert_agree, formula, with_gradients
 
 # These build plain tensors of their own, which PyTorch's operations do not mix with DTensors.
@@ -115,4 +114,4 @@ def by_both(rank, ranks):
 )
 @usually("2")
 def test_ranks(ranks, jobs, tmp_path):
-    torch.multiprocessing.spawn(main, (ranks, tmp_path / "store", jobs), ranks)
+    in_a_group(ranks, jobs, tmp_path)

@@ -169,6 +169,16 @@ def test_flops_are_counted_as_pytorch_counts_them(name):
     assert_agree(*results)
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_linear_loss_and_its_backward_count_as_a_linear_layer(reduction):
+    function, counts = FUNCTIONS[f"linear_cross_entropy {reduction}"], []
+    for f in function[:2]:
+        with FlopCounterMode(display=False) as counter:
+            with_gradients(f, function.arguments())
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1]
+
+
 def test_the_backwards_flops_are_those_of_pytorchs_fused_kernel():
     q, k = torch.randn(2, 4, 5, 8, requires_grad=True), torch.randn(2, 4, 7, 8)
     with FlopCounterMode(display=False) as counter:
