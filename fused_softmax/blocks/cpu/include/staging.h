@@ -67,6 +67,11 @@ INLINE void unstage_some(Stored* to, const Staged* from, int64_t stride, int cou
   scatter(to, from, stride, count);
 }
 
+template <class Value>
+NOINLINE void zero_spare_lanes(Value* values, int rows) {
+  for (int row = rows; row % kStagedLanes; row++) values[row] = 0;
+}
+
 // Brings `kCount` elements into the cache of level `kLevel`. `ahead` may point outside the tensor.
 template <int kCount, int kLevel, class Stored>
 INLINE void prefetch(const Stored* run, int64_t ahead) {

@@ -6,7 +6,7 @@ from typing import Any
 
 import tilelang.language as T
 
-from fused_softmax.blocks.cpu.tiles import call, start_of, whole_vectors
+from fused_softmax.blocks.cpu.tiles import call, start_of
 from fused_softmax.blocks.reducers import Element, Reducer, Sum, Value
 from fused_softmax.blocks.scalars import quotient, tiles_in
 from fused_softmax.blocks.states import State, States
@@ -80,8 +80,8 @@ class Across(StagedTile):
 
     def _with_spare_lanes(self, states: States) -> States:
         """Zeroes the rest of the last vector. Left as it was, it could hold denormals, which are slow."""
-        with T.serial(self._rows, whole_vectors(self._rows)) as slot:
-            states[slot] = tuple(T.cast(0, buffer.dtype) for buffer in states.buffers)
+        for buffer in states.buffers:  # as a loop, this makes the kernel ten times as slow to compile
+            call("zero_spare_lanes", start_of(buffer), self._rows)
         return states
 
     def _each_strip(self) -> Any:
