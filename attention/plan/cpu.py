@@ -129,7 +129,7 @@ class CpuPlanner(Planner):
 
     def wanted_decode_tasks(self) -> int:
         threads = torch.get_num_threads()
-        return 4 * threads if threads > 1 else 1
+        return _TURNS * threads if threads > 1 else 1
 
     def scheduler(self, spec: Any, tasks: int, **rule: int) -> Allocate:
         """As kernels/sm80/schedule.py, but a task takes as many KV heads as it has room for."""
@@ -221,8 +221,8 @@ def _largest_divisor(number: int, most: int) -> int:
 
 
 def _splits_to_balance(tasks: int, threads: int) -> int:
-    """The fewest splits that give each thread the same number of tasks, or at least four."""
-    return min(threads // math.gcd(tasks, threads), math.ceil(4 * threads / tasks))
+    """The fewest splits that give each thread the same number of tasks, or at least `_TURNS`."""
+    return min(threads // math.gcd(tasks, threads), math.ceil(_TURNS * threads / tasks))
 
 
 def _new_sums(like: Tensor, copies: int) -> Tensor:

@@ -84,13 +84,11 @@ def _linear_for_training(arguments: dict[str, Any]) -> OpCall:
     Not in float16, whose gradients underflow until they have the loss's scale.
     """
     compute, reduction = arguments["compute"], arguments["reduction"]
-    early: tuple[str, ...] = ()
-    if not (arguments["group"] or reduction == "entropy" or compute == torch.float16):
-        early = (
-            LEARNED
-            if reduction != "none" and (compute.itemsize > 2 or _is_one_block(arguments))
-            else LEARNED[:1]
-        )
+    early: tuple[str, ...] = LEARNED
+    if arguments["group"] or reduction == "entropy" or compute == torch.float16:
+        early = ()
+    elif reduction == "none" or (compute.itemsize == 2 and not _is_one_block(arguments)):
+        early = ("x",)
     needed = [name for name in early if arguments[name] is not None and arguments[name].requires_grad]
     return ops.linear_loss_training, arguments | {"early": " ".join(needed)}
 

@@ -1,6 +1,5 @@
 """The CPU tile for many rows. It is transposed, a row to each SIMD lane, so no reduction crosses lanes."""
 
-import copy
 from typing import Any
 
 import tilelang.language as T
@@ -20,8 +19,8 @@ class Columns(CpuTile):
 
     def part(self, rows: Expr, count: Expr, number: Expr = 0) -> "Columns":
         """A view of that many rows and columns: the `number`th, if the buffer holds several."""
-        view = copy.copy(self)
-        view.count, view.line = count, number * whole_vectors(count)
+        view = self.first(count)
+        view.line = number * whole_vectors(count)
         # Whole vectors, because lanes that nothing has set could hold denormals, which are slow.
         view.in_use = settled(T.call_pure_extern("int32", "whole_vectors", rows))
         return view
