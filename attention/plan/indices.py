@@ -56,6 +56,8 @@ def index_checker(problem: Problem, appended: int) -> Launch:
                 raise ValueError("cache_leftpad must hold values from 0 to each sequence's cache_seqlens")
         for number, stop in enumerate(map(operator.add, stops, new)) if is_paged and capacity else ():
             slot, start = slots[number] if slots else number, starts[number] if starts else 0
+            first_seen, first_appended = stop - counts[number] - problem.mask.left, stop - new[number]
+            start = max(start, min(first_seen, first_appended))
             if start < stop:  # unused entries may hold anything
                 used = tensors["block_table"][slot, start // page_size : -(-stop // page_size)]
                 _within("block_table", used.tolist(), pages - 1)

@@ -225,7 +225,7 @@ class Fragment(Scores):
         width, layout = self._atomic_width(tile), self.layout
         run = T.alloc_local((width,), "float32")
         for slot in self.each_slot():  # row by row, so that each address is computed once
-            if self.row(slot) < tile.extent[0]:
+            if tile.has_row(self.row(slot)):
                 for vector in T.unroll(layout.registers // self.slots // width):
                     register = layout.register(slot, vector * width)
                     column = self.position(register)[1]

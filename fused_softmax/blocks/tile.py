@@ -36,9 +36,15 @@ class Tile:
             raise ValueError(f"axes must be two of the buffer's {rank} dimensions, not {self.axes}")
 
     @staticmethod
-    def gathered(buffer: Buffer, row_index: RowIndex, rows: Expr, vector: int = 1) -> "Tile":
-        """A tile whose row `i` is `buffer[*row_index(i), :]`, for `i` below `rows`: paged keys, say."""
-        return _Gathered(buffer, shape=(rows, buffer.shape[-1]), vector=vector, row_index=row_index)
+    def gathered(
+        buffer: Buffer, row_index: RowIndex, rows: Expr, vector: int = 1, *, first_row: Expr = None
+    ) -> "Tile":
+        """A tile whose row `i` is `buffer[*row_index(i), :]`, for `i` below `rows`: paged keys, say.
+
+        Rows before `first_row` are treated like those past the end: neither read nor written.
+        """
+        shape = rows, buffer.shape[-1]
+        return _Gathered(buffer, shape=shape, vector=vector, row_index=row_index, first_row=first_row)
 
     def index(self, row: Expr, column: Expr) -> tuple[Expr, ...]:
         index = list(self.origin or [0] * len(self.buffer.shape))
@@ -62,9 +68,11 @@ class Tile:
         )
         return rows, cols
 
+    def has_row(self, row: Expr) -> Expr:
+        return row < self.extent[0]
+
     def contains(self, row: Expr, column: Expr) -> Expr:
-        rows, cols = self.extent
-        return all_of(row < rows, column < cols)
+        return all_of(self.has_row(row), column < self.extent[1])
 
     def require_vectors(self, width: int) -> None:
         """Declares that the tile moves in aligned vectors. What is not known yet, `launch` will check."""
@@ -94,6 +102,10 @@ class Tile:
 @dataclass(frozen=True)
 class _Gathered(Tile):
     row_index: RowIndex = field(kw_only=True)
+    first_row: Expr = field(kw_only=True)
+
+    def has_row(self, row: Expr) -> Expr:
+        return all_of(self.first_row is None or row >= self.first_row, super().has_row(row))
 
     def index(self, row: Expr, column: Expr) -> tuple[Expr, ...]:
         return *self.row_index(row), column

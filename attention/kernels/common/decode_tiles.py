@@ -12,8 +12,8 @@ import tilelang.language as T
 
 from attention.kernels.common.merging import store_statistics
 from attention.kernels.common.ordering import binary_search, scheduled
-from attention.kernels.common.query_tiles import QueryTile, settled_span
-from attention.kernels.common.scoring import Scoring
+from attention.kernels.common.query_tiles import QueryTile
+from attention.kernels.common.scoring import Scoring, settled_span
 from attention.kernels.common.sequences import RowSet
 from attention.kernels.specs import CpuSpec, CudaSpec, Scheduled
 from fused_softmax.blocks import OnlineSoftmax, Span
@@ -100,7 +100,7 @@ def decode_task(args: Any, spec: CpuSpec | CudaSpec, entry: Expr, number: Expr) 
 
 def _keys_of_split(scoring: Scoring, positions: Span, split: Expr, splits: Expr, size: int) -> Span:
     """The splits divide what the whole sequence sees, so a query's bits do not depend on its tile."""
-    tiles = settled_span(settled_span(scoring.keys_seen_by(Span(0, scoring.queries.length))).tiles(size))
+    tiles = settled_span(scoring.seen_keys().tiles(size))
     share = settled(tiles_in(tiles.stop - tiles.start, splits))
     start, stop = ((tiles.start + n * share) * size for n in (split, split + 1))
     visible = settled_span(scoring.keys_seen_by(positions))

@@ -8,7 +8,7 @@ import tilelang.language as T
 
 from attention.kernels.common.block_sparse import BlockList
 from attention.kernels.common.ordering import first_tile, l2_swizzled, sequence_with_tile
-from attention.kernels.common.scoring import ScoreIndex, Scoring, descale
+from attention.kernels.common.scoring import ScoreIndex, Scoring, descale, settled_span
 from attention.kernels.common.sequences import RowSet
 from attention.kernels.specs import Variant
 from fused_softmax.blocks import OnlineSoftmax, Span
@@ -37,7 +37,8 @@ class QueryTile:
         return RowSet(lambda i: (*self.scoring.queries.locate(self.position(i)), self.head(i)), self.count)
 
     def key_rows(self, keys: Span) -> RowSet:
-        return self.scoring.keys.rows(keys, self.kv_head)
+        """The rows of K and V at `keys`, without those that none of this tile's queries sees."""
+        return self.scoring.keys.rows(keys, self.kv_head, seen=self.keys)
 
     @T.inline
     def score(self, products: Scores, keys: Span, step: Expr) -> None:
@@ -137,7 +138,3 @@ def query_tile(args: Any, variant: Variant, size: int, batch: Expr, head: Expr, 
     return QueryTile(
         scoring, kv_head, count, lambda i: start + i, lambda _: head, positions, keys, True, block_list
     )
-
-
-def settled_span(span: Span) -> Span:
-    return Span(settled(span.start), settled(span.stop))

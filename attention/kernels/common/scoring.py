@@ -66,9 +66,9 @@ class Scoring:
         any_query = queries.start < queries.stop
         return self.band.narrow(queries, Span(0, T.Select(any_query, self.keys.length, 0)))
 
-    def first_key(self) -> Expr:
-        """The first that any query sees."""
-        return settled(self.keys_seen_by(Span(0, self.queries.length)).start)
+    def seen_keys(self) -> Span:
+        """The keys that any of the sequence's queries sees. The others may hold anything."""
+        return settled_span(self.keys_seen_by(Span(0, self.queries.length)))
 
     def queries_that_see(self, keys: Span) -> Span:
         return self.band.transposed().narrow(keys, Span(0, self.queries.length))
@@ -165,6 +165,10 @@ class Scoring:
     def _descaled(self, kv_head: Expr) -> Expr:
         q, k = (descale(self.args, name, self.batch, kv_head) for name in "qk")
         return self.args.scale * (q * k)
+
+
+def settled_span(span: Span) -> Span:
+    return Span(settled(span.start), settled(span.stop))
 
 
 def descale(args: Any, name: str, batch: Expr, kv_head: Expr) -> Expr:

@@ -17,13 +17,17 @@ Index = tuple[Expr, ...]
 
 @dataclass(frozen=True)
 class RowSet:
-    """A set of `count` rows of a tensor, where row `i` is `tensor[*index(i), :]`."""
+    """A set of `count` rows of a tensor, where row `i` is `tensor[*index(i), :]`.
+
+    The rows before `first` may hold anything, so a GPU loads zeros in their place, as it does past `count`.
+    """
 
     index: Callable[[Expr], Index]
     count: Expr
+    first: Expr = None
 
     def of(self, tensor: Buffer) -> Tile:
-        return Tile.gathered(tensor, self.index, self.count)
+        return Tile.gathered(tensor, self.index, self.count, first_row=self.first)
 
 
 @dataclass(frozen=True)
@@ -40,10 +44,15 @@ class Sequence:
         row = self.start + position
         return self.pages.locate(self.slot, row) if self.pages else (self.slot, row)
 
-    def rows(self, positions: Span, head: Expr) -> RowSet:
-        """One head's rows at `positions`, cut off at the sequence's end."""
-        count = minimum(positions.stop, self.length) - positions.start
-        return RowSet(lambda i: (*self.locate(positions.start + i), head), count)
+    def rows(self, positions: Span, head: Expr, seen: Span | None = None) -> RowSet:
+        """One head's rows at `positions`, cut off at the sequence's end, or to its part that is `seen`.
+
+        A masked key's weight is 0, but 0 * NaN is NaN. So keys that no query sees must not be loaded.
+        """
+        stop = self.length if seen is None else seen.stop
+        first = None if seen is None else seen.start - positions.start
+        count = minimum(positions.stop, stop) - positions.start
+        return RowSet(lambda i: (*self.locate(positions.start + i), head), count, first)
 
 
 @dataclass(frozen=True)

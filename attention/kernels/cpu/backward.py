@@ -101,7 +101,7 @@ def _query_tiles(
     block_list = BlockList.of(
         args, scoring.batch, head, quotient(all_queries.start, args.tiles_per_task * spec.queries)
     )
-    anchor = settled(maximum(scoring.first_key(), args.first_key))
+    anchor = settled(maximum(scoring.seen_keys().start, args.first_key))
     steps = KeySteps(_visible(scoring, all_queries), anchor, args.keys_per_step, block_list)
     for step in steps.each():
         packed, ahead = steps[step], scoring.keys.rows(steps.after(step), kv_head)

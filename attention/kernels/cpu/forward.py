@@ -9,7 +9,8 @@ from typing import Any
 import tilelang.language as T
 from tilelang.cpu.language import Kernel
 
-from attention.kernels.common.query_tiles import QueryTile, forward_tasks, forward_tile, settled_span
+from attention.kernels.common.query_tiles import QueryTile, forward_tasks, forward_tile
+from attention.kernels.common.scoring import settled_span
 from attention.kernels.common.signature import forward_parameters
 from attention.kernels.cpu.mask_tiles import with_mask_tile
 from attention.kernels.cpu.steps import KeySteps, gather, share_of
@@ -41,7 +42,7 @@ def _attend(spec: CpuForward, args: Any, task: QueryTile, pack: Packer) -> None:
     float8, dim, most = T.meta_var((spec.variant.float8, args.v.shape[3], spec.most_tiles * spec.queries))
     scratch, outs = Columns(spec.queries, spec.keys), Columns(spec.queries, spec.panel_words // spec.queries)
     tiles, states = tiles_in(task.count, spec.queries), _States(spec, task.scoring.softmax_scale)
-    steps = KeySteps(task.keys, task.scoring.first_key(), args.keys_per_step, task.block_list)
+    steps = KeySteps(task.keys, task.scoring.seen_keys().start, args.keys_per_step, task.block_list)
 
     q = pack.as_columns(gather(args.q, task.rows, most), spec.queries)
     for number in T.serial(tiles):

@@ -57,8 +57,9 @@ def _key_tile(spec: CudaBackward, tile: KeyTile) -> None:
     dq, dk, dv = [MmaFragment(*like.extent) for like in (stream.q, k, v)]
 
     if tile.steps > 0:
-        k.start_load(tile.rows.of(args.k))
-        v.start_load(tile.rows.of(args.v))
+        seen_rows = tile.scoring.keys.rows(tile.keys, tile.kv_head, tile.scoring.seen_keys())
+        k.start_load(seen_rows.of(args.k))
+        v.start_load(seen_rows.of(args.v))
         stream.fetch(tile.step(0))
     dk.zero()
     dv.zero()

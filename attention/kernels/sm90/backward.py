@@ -78,8 +78,9 @@ class _Backward(Block):
     def _load_keys(self) -> None:
         loaders = [Loader(self, name, self.spec.variant.is_ragged) for name in "kv"]
         with self._each_tile() as tile, when(tile.steps > 0):
+            seen = tile.scoring.seen_keys()
             for loader in loaders:
-                loader.load(tile.scoring.keys, tile.keys.start, tile.kv_head)
+                loader.load(tile.scoring.keys, tile.keys.start, tile.kv_head, seen=seen)
 
     def _load_queries(self, name: str) -> None:
         """Loads Q or dO. The queries' totals arrive in Q's stages."""

@@ -42,8 +42,8 @@ class Block:
 class Loader:
     """A producer warp's loads of the tensor `name`, from dense, packed or paged rows.
 
-    `is_ragged` says that the rows after a sequence may hold a NaN. TMA fills with zeros only past the
-    tensor's end, so a sequence's last tile is then gathered by cp.async.
+    TMA fills with zeros only past the tensor's end, so a tile with rows that may hold a NaN is gathered by
+    cp.async. Those are the keys that no query sees and, if `is_ragged`, the rows after a sequence.
     """
 
     def __init__(self, block: Block, name: str, is_ragged: bool) -> None:
@@ -52,11 +52,15 @@ class Loader:
         self.step = variable(0)
 
     @T.inline
-    def load(self, sequence: Sequence, start: Expr, head: Expr, extra_bytes: int = 0) -> None:
-        """Loads the tile from position `start` on. The stage also waits for the caller's `extra_bytes`."""
-        size = self._pipeline.tile.rows
-        rows = sequence.rows(Span(start, start + size), head)
-        is_whole = T.meta_var(not self._is_ragged or rows.count == size)
+    def load(
+        self, sequence: Sequence, start: Expr, head: Expr, extra_bytes: int = 0, seen: Span | None = None
+    ) -> None:
+        """Loads the tile from position `start` on, with zeros outside the positions that are `seen`.
+
+        The stage also waits for the caller's `extra_bytes`.
+        """
+        rows = sequence.rows(Span(start, start + self._pipeline.tile.rows), head, seen)
+        is_whole = T.meta_var(self._tma_may_load(sequence, rows, seen))
         if all_of(is_whole, sequence.pages is None or self._args.box_rows % SWIZZLE_ROWS == 0):
             if sequence.pages is None:
                 self._pipeline.load(self.step, self._from(*rows.index(0)), extra_bytes)
@@ -69,6 +73,15 @@ class Loader:
     def gather(self, rows: RowSet, extra_bytes: int = 0) -> None:
         self._pipeline.load(self.step, rows.of(self._tensor), extra_bytes)
         assign(self.step, self.step + 1)
+
+    def _tma_may_load(self, sequence: Sequence, rows: RowSet, seen: Span | None) -> Expr:
+        """Whether every row of the tile either is wanted or lies past the tensor's end."""
+        is_full = rows.count == self._pipeline.tile.rows
+        if seen is None:
+            return is_full if self._is_ragged else True
+        if self._is_ragged:
+            return all_of(rows.first <= 0, is_full)
+        return all_of(rows.first <= 0, T.Or(is_full, seen.stop == sequence.length))
 
     def _load_pages(self, rows: RowSet, head: Expr, extra_bytes: int) -> None:
         """Each lane looks up one box's page, before the wait for the stage."""

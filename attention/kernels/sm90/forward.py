@@ -93,8 +93,9 @@ class _Forward(Block):
         with self.scheduler.each_task(holds_task=name == "k") as task:
             tile, _ = self.tile(task)
             keys = KeyTiles(tile, self.spec.keys)
+            seen = tile.scoring.seen_keys()  # wider than the tile's own, so that few loads need cp.async
             with rolled(keys.count) as step:
-                loader.load(tile.scoring.keys, keys.span(step).start, tile.kv_head)
+                loader.load(tile.scoring.keys, keys.span(step).start, tile.kv_head, seen=seen)
 
     def _widen_keys(self) -> None:
         n = variable(0)

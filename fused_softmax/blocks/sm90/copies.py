@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import tilelang.language as T
 
 from fused_softmax.blocks.lanes import WARP
-from fused_softmax.blocks.scalars import all_of, minimum
+from fused_softmax.blocks.scalars import clamp, minimum
 from fused_softmax.blocks.sm90.roles import lane
 from fused_softmax.blocks.sm90.shared import fence_proxy_async
 from fused_softmax.blocks.sm90.swizzle import HALF, SwizzledTile
@@ -52,17 +52,17 @@ def load_bytes(target: Expr, source: Expr, count: int, mbarrier: Expr) -> None:
 
 def gather_rows(tile: SwizzledTile, source: Tile) -> None:
     """Loads by cp.async rows that no TMA box describes, and waits. The rest of the tile becomes zero."""
-    rows, columns = settled(source.extent[0]), source.extent[1]
+    last_row = settled(source.extent[0] - 1)
     across = tile.line // VECTOR
     down, column = WARP // across, lane() % across * VECTOR
     with rolled(-(-tile.rows // WARP)) as group:  # of rows, whose addresses the lanes look up one each
-        own = settled(row_address(source, settled(minimum(group * WARP + lane(), rows - 1))))
+        own = settled(row_address(source, settled(clamp(group * WARP + lane(), 0, last_row))))
         with rolled(minimum(tile.rows - group * WARP, WARP) // down) as step:
             row = settled(group * WARP + step * down + lane() // across)
             address = settled(T.shfl_sync(own, row) + T.Cast("uint64", column * HALF))
             target = tile.address + tile.swizzled_offset(row, column)
             for first in range(0, tile.cols, tile.line):
-                size = T.Select(all_of(row < rows, first + column < columns), 16, 0)
+                size = T.Select(source.contains(row, first + column), 16, 0)
                 places = f"[$0 + {tile.offset(0, first)}], [$1 + {first * HALF}]"
                 asm(f"cp.async.cg.shared.global {places}, 16, $2;", target, address, size)
     asm("cp.async.wait_all;")

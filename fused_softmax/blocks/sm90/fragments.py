@@ -9,7 +9,6 @@ from fused_softmax.blocks.fragment import Fragment
 from fused_softmax.blocks.lanes import WARP, WARPGROUP
 from fused_softmax.blocks.layout import MMA_ROWS, FragmentLayout
 from fused_softmax.blocks.mma import HALF_TYPES
-from fused_softmax.blocks.scalars import all_of
 from fused_softmax.blocks.scores import Elementwise
 from fused_softmax.blocks.shared_tile import require_global
 from fused_softmax.blocks.sm90.copies import VECTOR, row_address
@@ -146,7 +145,7 @@ class HalfFragment:
                 f"a warpgroup has {source.layout.cols} columns, and this store needs a multiple of {width}: "
                 "use the Accumulator's own store"
             )
-        (rows, cols), column = tile.extent, opaque(source.origin[1] + lane() % 4 * VECTOR)
+        column = opaque(source.origin[1] + lane() % 4 * VECTOR)
         store = "{ .reg .pred exists; setp.ne.s32 exists, $2, 0; @exists st.global.v4.b32 [$0], {$1}; }"
         with source.each_slot() as slot:
             row = opaque(source.row(slot))
@@ -155,7 +154,7 @@ class HalfFragment:
                 with T.unroll(4) as word:
                     T.buffer_store(words, self.buffer[(4 * group + word) * 2 + slot], [word])
                 _transpose_in_quad(words)
-                exists = all_of(row < rows, column + group * width < cols)
+                exists = tile.contains(row, column + group * width)
                 asm(store, start + T.Cast("uint64", group * width * HALF), Registers(words, 4), exists)
 
 
