@@ -13,7 +13,7 @@ from benchmarks.sass import Assembly, assemble
 from fused_softmax import emulate, plan
 from fused_softmax.rows.specs import CudaRows
 from fused_softmax.runtime.spec import Spec
-from fused_softmax.runtime.targets import ARCHITECTURES, Gpu
+from fused_softmax.runtime.targets import Gpu
 from fused_softmax.tools.isolation import Failure, on_all_cores
 from fused_softmax.tools.row_cases import RowCase
 
@@ -77,9 +77,7 @@ def _line(assembly: Assembly, gpu: Gpu) -> dict[str, object]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.codegen", description=__doc__)
-    parser.add_argument(
-        "--arch", choices=ARCHITECTURES, action="append", help=f"by default {', '.join(_ARCHES)}"
-    )
+    parser.add_argument("--arch", action="append", help=f"by default {', '.join(_ARCHES)}")
     parser.add_argument("--only", default="", metavar="TEXT", help="the kernels whose name has this text")
     parser.add_argument(
         "--loops", action="store_true", help="only Hopper's main loops, beside those of FlashAttention 4"

@@ -6,6 +6,7 @@ It covers our Python and PyTorch's CPU allocator. A real driver adds its own.
 import argparse
 from collections.abc import Callable
 from functools import partial
+from unittest import mock
 
 import torch
 from tabulate import tabulate
@@ -13,10 +14,12 @@ from tabulate import tabulate
 from attention import flash_attn_func, flash_attn_with_kvcache
 from benchmarks import fake_driver
 from fused_softmax import cross_entropy, softmax
-from fused_softmax.runtime.cuda import driver
-from fused_softmax.runtime.targets import ARCHITECTURES, Gpu, cpu_stand_in
+from fused_softmax.runtime.cuda import driver, loader
+from fused_softmax.runtime.targets import Gpu, cpu_stand_in
 from fused_softmax.tools.precompile import kernels_of
 from fused_softmax.tools.timing import median_seconds
+
+_CPU_INDEX = -1  # what `get_device` says of a CPU tensor
 
 
 def small_calls() -> dict[str, Callable[[], object]]:
@@ -36,18 +39,20 @@ def small_calls() -> dict[str, Callable[[], object]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.launch_path", description=__doc__)
-    parser.add_argument("--arch", choices=ARCHITECTURES, default="sm_90a")
+    parser.add_argument("--arch", default="sm_90a")
     parser.add_argument("--only", default="", metavar="TEXT", help="the calls whose name has this text")
     options = parser.parse_args()
     gpu = Gpu.named(options.arch)
     calls = {name: call for name, call in small_calls().items() if options.only in name}
     kernels = [len(kernels_of(call, gpu)) for call in calls.values()]
     cpu_stand_in.set(gpu)
-    # As on a thread that has used the GPU, the device's context is current.
-    with fake_driver.installed():
-        seconds = driver.inside(
-            driver.primary_context(-1), median_seconds, [*calls.values()], torch.device("cpu")
-        )
+    fake_driver.add_device(fake_driver.load(), _CPU_INDEX, gpu)
+    # As on a thread that has used the GPU, the device's context is current. The stream is the default one.
+    with (
+        driver.in_primary_context(_CPU_INDEX),
+        mock.patch.object(loader, "current_stream_getter", lambda: {_CPU_INDEX: 0}.get),
+    ):
+        seconds = median_seconds([*calls.values()], torch.device("cpu"))
     micros = [1e6 * each for each in seconds]
     print(
         tabulate(

@@ -9,7 +9,7 @@ import torch
 
 from fused_softmax.runtime.cache import cache_directory, entry_sizes, make_writable
 from fused_softmax.runtime.tables import TableError, table_path
-from fused_softmax.runtime.targets import ARCHITECTURES, Gpu, device_arch, target_of
+from fused_softmax.runtime.targets import Gpu, device_arch, target_of
 from fused_softmax.tools.info import report
 from fused_softmax.tools.isolation import compile_all
 from fused_softmax.tools.precompile import usual_kernels
@@ -17,6 +17,13 @@ from fused_softmax.tools.tuner import Tuner, all_cases, winner
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _SHAPES = [(4096, 1024), (4096, 50257)]
+
+
+def _architecture(arch: str) -> str:
+    try:
+        return Gpu.named(arch).arch
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def info(options: argparse.Namespace) -> None:
@@ -29,9 +36,8 @@ def precompile(options: argparse.Namespace) -> None:
     device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
         make_writable(cache_directory())
-        target = (
-            Gpu.named(device_arch(device)) if device in ARCHITECTURES else target_of(torch.device(device))
-        )
+        is_present = device in ("cpu", "cuda")
+        target = target_of(torch.device(device)) if is_present else Gpu.named(device_arch(device))
         model = {name: getattr(options, name) for name in ("causal", "window", "softcap", "sinks", "paged")}
         shapes, dtype = options.rows or _SHAPES, getattr(torch, options.dtype)
         specs = usual_kernels(target, dtype, shapes, options.head_dims, **model)
@@ -95,7 +101,7 @@ def main() -> None:
 
     command = add("compile", precompile)
     command.add_argument(
-        "--device", choices=("cpu", "cuda", *ARCHITECTURES), help="by default this machine's GPU, or its CPU"
+        "--device", help="cpu, cuda, or an architecture such as sm_90a; by default this machine's GPU or CPU"
     )
     command.add_argument("--dtype", choices=_DTYPES, default="bfloat16")
     command.add_argument(
@@ -119,7 +125,7 @@ def main() -> None:
     command = add("tune", tune)
     command.add_argument("--only", default="", metavar="TEXT", help="the cases whose name has this text")
     command.add_argument("--dtype", choices=_DTYPES, default="bfloat16")
-    command.add_argument("--emulate", choices=ARCHITECTURES, help="rehearse on tiny problems, without a GPU")
+    command.add_argument("--emulate", type=_architecture, help="rehearse on tiny problems, without a GPU")
 
     options = parser.parse_args()
     options.run(options)

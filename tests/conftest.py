@@ -13,7 +13,7 @@ import torch
 from fused_softmax.runtime import launching
 from fused_softmax.runtime.dispatch import plans
 from tests.guards import Guards
-from tests.support import BACKENDS, GPUS, Backend
+from tests.support import BACKENDS, GPUS, REAL_GPU, ROOT, Backend
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -21,6 +21,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if (usual := item.get_closest_marker("usually")) and not re.search(*usual.args, item.callspec.id):
             item.add_marker("exhaustive")
+        if _holds_cuda_tensors(item):
+            item.add_marker("cuda")  # so that it runs, whatever its tier
+
+
+def _holds_cuda_tensors(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    is_on_cuda = "cuda" in (parameters.get("backend"), parameters.get("gpu"))
+    return bool(REAL_GPU) and (is_on_cuda or item.path.is_relative_to(ROOT / "tests/gpu"))
 
 
 @pytest.fixture(autouse=True)

@@ -1,30 +1,24 @@
-"""A stand-in for the CUDA driver, on which the path of CUDA tensors runs without a GPU."""
+"""A stand-in for the CUDA driver, which `cuda-bindings` finds in the process in place of the real one."""
 
 import ctypes
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from ctypes import c_void_p
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
-from fused_softmax.runtime.cuda import driver, loader, nvrtc
+from fused_softmax.runtime.cuda import nvrtc
 from fused_softmax.runtime.cxx import build_library
+from fused_softmax.runtime.targets import Gpu
+
+FOLDER = Path(__file__).parent
 
 
-@contextmanager
-def installed(
-    on_launch: Any = None, on_tensor_map: Any = None, stream_of: Callable[[int], int] = abs
-) -> Iterator[None]:
-    """A CPU tensor is on its device -1."""
-    library = build_library('#include "driver.h"', Path(__file__).parent, [f"-I{nvrtc.headers('cudart')}"])
-    for name, callback in dict(on_launch=on_launch, on_tensor_map=on_tensor_map).items():
-        c_void_p.in_dll(library, name).value = ctypes.cast(callback, c_void_p).value
-    with (
-        mock.patch.object(driver, "library", lambda: library),
-        mock.patch.object(loader, "current_stream_getter", lambda: stream_of),
-    ):
-        try:
-            yield
-        finally:
-            driver.primary_context.cache_clear()
+def flags() -> list[str]:
+    """For a library that includes driver.h. Its calls to itself must not reach a real driver."""
+    return [f"-I{FOLDER}", f"-I{nvrtc.headers('cudart')}", "-O1", "-Wl,-soname,libcuda.so.1,-Bsymbolic"]
+
+
+def load() -> ctypes.CDLL:
+    """Loads it for good, with no devices yet, and launches that do nothing."""
+    return build_library('#include "driver.h"', FOLDER, flags())
+
+
+def add_device(driver: ctypes.CDLL, index: int, gpu: Gpu) -> None:
+    driver.fake_add_device(index, gpu.capability // 10, gpu.shared_bytes, gpu.cluster)

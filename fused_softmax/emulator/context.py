@@ -30,7 +30,7 @@ def emulate(arch: str, *, schedule: str = "forward", seed: int = 0) -> Iterator[
     gpu = EmulatedGpu.named(arch)
     if schedule not in ORDERS:
         raise ValueError(f"schedule must be one of {', '.join(ORDERS)}, not {schedule!r}")
-    name = f"emulated {arch}"
+    name = f"emulated {gpu.arch}"
     gpu = replace(gpu, name=name, winners=winners_for(name), schedule=Schedule(schedule, seed))
     token = cpu_stand_in.set(gpu)
     try:

@@ -8,12 +8,14 @@ from fused_softmax.emulator.ptx import PtxKernel
 from fused_softmax.runtime.cuda.host import Geometry, TensorMap
 from fused_softmax.runtime.targets import Gpu
 
-_ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4)  # by CUtensorMapDataType
+ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4)  # by CUtensorMapDataType
 _SWIZZLE_BYTES = (16, 32, 64, 128)  # by CUtensorMapSwizzle; 16 is no swizzle
 
 
 def check_launch(gpu: Gpu, kernel: PtxKernel, geometry: Geometry) -> None:
     grid, block = geometry.grid, geometry.block
+    if geometry.cluster != geometry.cluster_dims[0]:
+        raise EmulationError("unsupported: a cluster along y or z")
     shared = kernel.shared_bytes(geometry.dynamic_shared_bytes)
     threads = min(kernel.max_threads, 1024)
     _require(
@@ -35,7 +37,7 @@ def encode_tensor_map(described: TensorMap, base: int) -> bytes:
     """Emulates cuTensorMapEncodeTiled."""
     dtype, _, extents, strides, box, steps, (interleave, swizzle, _, nan_fill) = described
     rank = len(extents)
-    element, line = _ELEMENT_BYTES[dtype], _SWIZZLE_BYTES[swizzle]
+    element, line = ELEMENT_BYTES[dtype], _SWIZZLE_BYTES[swizzle]
     inner = box[0] * element
     _require(
         f"the tensor map with extents {extents}, byte strides {strides} and box {box}",

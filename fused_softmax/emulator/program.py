@@ -20,6 +20,8 @@ traffic: Counter[str] = Counter()  # the global bytes that all launches have mov
 
 class Program:
     def __init__(self, host: HostProgram, ptx: str) -> None:
+        if any(kernel["cooperative"] for kernel in host.kernels.values()):
+            raise EmulationError("unsupported: a cooperative launch")
         self.host = host
         self.executables = {name: Executable(PtxKernel(ptx, name)) for name in host.kernels}
 

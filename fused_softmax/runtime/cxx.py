@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from fused_softmax.runtime.cache import cached_entry, digest, digest_files
+from fused_softmax.runtime.cache import Entry, cached_entry, digest, digest_files
 
 
 def find_compiler() -> str:
@@ -21,7 +21,9 @@ def find_compiler() -> str:
     )
 
 
-def build_library(source: str, include: Path, flags: Sequence[str]) -> ctypes.CDLL:
+def compile_library(source: str, include: Path, flags: Sequence[str]) -> Entry:
+    """The library's entry in the cache. Nothing is loaded."""
+
     def build() -> bytes:
         with tempfile.TemporaryDirectory() as folder:
             command = [find_compiler(), "-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", *flags]
@@ -33,7 +35,11 @@ def build_library(source: str, include: Path, flags: Sequence[str]) -> ctypes.CD
 
     # The compiler's version is no part of the name, so that a full cache serves a machine that has none.
     machine = _compiler_name(), platform.machine(), platform.libc_ver()
-    entry = cached_entry(f"{digest(source, digest_files(include.glob('*.h')), flags, machine)}.so", build)
+    return cached_entry(f"{digest(source, digest_files(include.glob('*.h')), flags, machine)}.so", build)
+
+
+def build_library(source: str, include: Path, flags: Sequence[str]) -> ctypes.CDLL:
+    entry = compile_library(source, include, flags)
     if entry.path:
         with suppress(OSError):  # another process has just evicted it
             return ctypes.CDLL(str(entry.path))

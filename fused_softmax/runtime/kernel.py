@@ -10,7 +10,7 @@ import tilelang.language as T
 from tvm import tirx
 
 from fused_softmax.runtime.requirements import Requirements, Vectors
-from fused_softmax.runtime.targets import ARCHITECTURES
+from fused_softmax.runtime.targets import LIMITS
 from fused_softmax.runtime.tracing import Buffer, PrimFunc, notes, paths_by_thread, program
 
 _OPTIONS = {
@@ -19,7 +19,7 @@ _OPTIONS = {
     "tl.disable_warp_specialized": True,
     "tl.disable_wgmma": True,  # T.gemm is mma.sync on every GPU
 }
-_MOST_SHARED_BYTES = 1024 * max(shared_kib for shared_kib, _, _ in ARCHITECTURES.values())
+_MOST_SHARED_BYTES = 1024 * max(limits.shared_kib for limits in LIMITS.values())
 
 
 @dataclass

@@ -3,16 +3,17 @@
 import ctypes
 import functools
 import os
+import re
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 
 from fused_softmax.runtime.cpu_loader import FLAGS, CpuKernel
-from fused_softmax.runtime.cuda import loader
+from fused_softmax.runtime.cuda import loader, nvrtc
 from fused_softmax.runtime.spec import Kernel, Spec
 from fused_softmax.runtime.tables import Winners, winners_for
 
@@ -34,11 +35,27 @@ _CACHE_SIZES = (188, 191)  # sysconf's _SC_LEVEL1_DCACHE_SIZE and _SC_LEVEL2_CAC
 
 VECTOR_BYTES = 16  # a GPU thread's widest load
 
-# The most KiB of shared memory that a block can ask for, the most blocks in a cluster, and a usual SM count.
-ARCHITECTURES = {
-    **{"sm_80": (163, 1, 108), "sm_86": (99, 1, 84), "sm_89": (99, 1, 128), "sm_90a": (227, 16, 132)},
-    **dict.fromkeys(("sm_100", "sm_100a"), (227, 16, 148)),
-    **dict.fromkeys(("sm_120", "sm_120a"), (99, 8, 170)),
+_OLDEST_CAPABILITY = 80  # Ampere has the `mma.sync` shapes and the `cp.async` that every kernel may use
+
+
+class Limits(NamedTuple):
+    shared_kib: int  # the most that a block can ask for
+    cluster: int  # the most blocks in one, on the whole chip
+    processors: int  # SMs, in a usual device
+
+
+# For a GPU that is only named, by compute capability. A real one is asked for its memory and its SMs.
+LIMITS = {
+    80: Limits(163, 1, 108),
+    86: Limits(99, 1, 84),
+    87: Limits(163, 1, 16),
+    89: Limits(99, 1, 128),
+    90: Limits(227, 16, 132),
+    100: Limits(227, 16, 148),
+    103: Limits(227, 16, 148),
+    110: Limits(227, 8, 20),
+    120: Limits(99, 8, 170),
+    121: Limits(99, 8, 48),
 }
 
 
@@ -69,7 +86,7 @@ class Cpu:
 class Gpu:
     arch: str
     shared_bytes: int
-    cluster: int  # the most blocks in one
+    cluster: int  # the most blocks in one; at a launch, the driver may say that fewer fit
     name: str = ""
     winners: Winners = frozenset()  # of its tuning table
     processors: int = 1  # SMs
@@ -78,13 +95,23 @@ class Gpu:
 
     @classmethod
     def named(cls: type[AnyGpu], arch: str) -> AnyGpu:
-        if arch not in ARCHITECTURES:
-            raise ValueError(f"arch must be one of {', '.join(ARCHITECTURES)}, not {arch!r}")
-        shared_kib, cluster, processors = ARCHITECTURES[arch]
-        return cls(arch, shared_kib * 1024, cluster, processors=processors, portable=_asks_for_portable())
+        """A usual GPU of an architecture such as "sm_86" or "sm_100a": any that NVRTC knows, from sm_80."""
+        limits = _limits_of(_capability_of(arch))
+        return cls(
+            "sm_90a" if arch == "sm_90" else arch,
+            limits.shared_kib * 1024,
+            limits.cluster,
+            processors=limits.processors,
+            portable=_asks_for_portable(),
+        )
 
     def __str__(self) -> str:
         return self.arch
+
+    @property
+    def capability(self) -> int:
+        """The compute capability as a number: 90 for sm_90a."""
+        return _capability_of(self.arch)
 
     @property
     def has_wgmma(self) -> bool:
@@ -150,16 +177,41 @@ def native_cpu() -> Cpu:
 @functools.cache
 def _cuda_gpu(index: int) -> Gpu:
     device: Any = torch.cuda.get_device_properties(index)
-    arch = device_arch(f"sm_{device.major}{device.minor}")
-    if device.major < 8:
+    capability = 10 * device.major + device.minor
+    arch = device_arch(f"sm_{capability}")
+    if capability < _OLDEST_CAPABILITY:
         raise RuntimeError(f"{device.name} is {arch}: use an sm_80 (Ampere) or later GPU, or CPU tensors")
-    # A cluster must fit one of the chip's 8 groups of processors. Above 112, some group has 16.
-    cluster = (
-        1 if device.major < 9 else 16 if device.major <= 10 and device.multi_processor_count > 112 else 8
+    return Gpu(
+        arch,
+        device.shared_memory_per_block_optin,
+        _limits_of(capability).cluster,
+        device.name,
+        winners_for(device.name),
+        device.multi_processor_count,
+        _asks_for_portable(),
     )
-    limits = device.shared_memory_per_block_optin, cluster
-    winners = winners_for(device.name)
-    return Gpu(arch, *limits, device.name, winners, device.multi_processor_count, _asks_for_portable())
+
+
+def _capability_of(arch: str) -> int:
+    """86 for "sm_86". Raises unless our kernels can be compiled for it."""
+    match = re.fullmatch(r"sm_([1-9]\d+)(a?)", str(arch))
+    if match is None:
+        raise ValueError(f"arch must name a GPU architecture, such as 'sm_80' or 'sm_90a', not {arch!r}")
+    capability = int(match[1])
+    if capability < _OLDEST_CAPABILITY:
+        raise ValueError(f"arch {arch} is too old: use sm_80 (Ampere) or later")
+    if match[2] and capability < 90:
+        raise ValueError(f"arch {arch} does not exist: use sm_{capability}")
+    if capability not in LIMITS and capability not in nvrtc.capabilities():
+        known = ", ".join(f"sm_{each}" for each in nvrtc.capabilities() if each >= _OLDEST_CAPABILITY)
+        raise ValueError(f"arch {arch} is unknown to this NVRTC: use one of {known}, or a later NVRTC")
+    return capability
+
+
+def _limits_of(capability: int) -> Limits:
+    """A GPU that is not listed gets the least shared memory of any, and the cluster size that all have."""
+    cluster = loader.PORTABLE_CLUSTER if capability >= 90 else 1
+    return LIMITS.get(capability, Limits(99, cluster, 128))
 
 
 def _asks_for_portable() -> bool:

@@ -63,7 +63,7 @@ def _compiler() -> str:
 
 
 def _nvrtc() -> str:
-    return "{}, {}.{}".format(nvrtc.library()._name, *nvrtc.version())
+    return "{}, {}.{}".format(nvrtc.library(), *nvrtc.version())
 
 
 def _headers() -> str:

@@ -9,7 +9,7 @@ import torch
 from attention import flash_attn_func
 from attention.kernels.specs import Variant
 from attention.plan import tiles
-from fused_softmax.runtime.targets import ARCHITECTURES, Gpu
+from fused_softmax.runtime.targets import LIMITS, Gpu
 from tests.attention.problems import check_with_gradients, inputs, scalars
 from tests.attention.test_kvcache import Decoder
 from tests.support import GPUS, ONE_GPU, assert_as_promised, exhaustive, on, usually
@@ -60,7 +60,7 @@ def test_every_small_problem_is_within_the_promise(backend):
         check_with_gradients(*tensors, judge=assert_as_promised, causal=rng.random() < 0.5)
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("arch", [f"sm_{capability}" for capability in LIMITS])
 def test_every_head_dimension_fits_every_gpu(arch):
     for program, *dims in product(("forward", "backward", "decode"), *[range(32, 257, 32)] * 2):
         assert tiles.candidates(program, Variant("float32"), tuple(dims), Gpu.named(arch)), (program, dims)

@@ -7,6 +7,7 @@ import torch
 from attention import flash_attn_func, reference
 from benchmarks.peers import attention_ref, flash_attention_2
 from fused_softmax import emulate
+from tests import fake_gpu
 from tests.attention.problems import inputs, scalars
 from tests.support import (
     INF,
@@ -50,7 +51,7 @@ def test_against_float64_and_flash_attn(backend, queries, keys, causal, window):
     assert_accurate(out, exact, attention_ref()(q, k, v, **theirs, reorder_ops=True)[0])
 
 
-@pytest.mark.skipif(not REAL_GPU, reason="flash-attn's kernels need a GPU")
+@pytest.mark.skipif(not REAL_GPU or fake_gpu.IS_ACTIVE, reason="flash-attn's kernels need a real GPU")
 @on("cuda")
 @pytest.mark.parametrize("causal", [False, True])
 def test_no_worse_than_flash_attns_kernel(backend, causal):
@@ -74,9 +75,9 @@ def test_the_widest_head_fits_a_small_shared_memory(backend):
     check(*inputs(backend, 70, 150, 256, heads=1, kv_heads=1), causal=True)
 
 
-@on("sm_100", "sm_120")
+@on("sm_87", "sm_88", "sm_100", "sm_103", "sm_110", "sm_120", "sm_121")
 @exhaustive
-def test_later_architectures_get_the_portable_kernel(backend):
+def test_other_architectures_get_the_portable_kernel(backend):
     check(*inputs(backend, 140, 150), causal=True)
 
 

@@ -1,5 +1,7 @@
 """Makes the plan of a row operation: picks the kernel, and binds its sizes and strides."""
 
+import copy
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,12 +12,13 @@ from torch import Tensor
 from fused_softmax.rows.plan import cpu, cuda
 from fused_softmax.rows.plan.common import UNFORCED, Forced, Tiling
 from fused_softmax.rows.plan.geometry import Geometry, Placement, geometry_of
-from fused_softmax.rows.specs import AXES, INPUTS, REDUCTIONS, ROW_TOTALS, Task
+from fused_softmax.rows.specs import AXES, INPUTS, REDUCTIONS, ROW_TOTALS, CudaRows, Task
 from fused_softmax.runtime import launching
+from fused_softmax.runtime.cuda.loader import ClusterTooLarge
 from fused_softmax.runtime.dispatch import Plan, plan_for
 from fused_softmax.runtime.pages import allocator, meta
 from fused_softmax.runtime.spec import Launch, Tensors, dtype_name
-from fused_softmax.runtime.targets import Cpu, Target, threads_for
+from fused_softmax.runtime.targets import Cpu, Gpu, Target, threads_for
 
 _ELEMENTS_PER_THREAD = 2**15  # on a CPU, waking another thread for less is a loss
 
@@ -74,7 +77,9 @@ class RowCall:
         if self.task.causal:
             fixed["diagonal"] = self.shape[-1] - self.shape[-2]
         if tiling.parts == 1:
-            return launching.bind_all(self.target, tiling.kernel, fixed)
+            launch = launching.bind_all(self.target, tiling.kernel, fixed)
+            has_clusters = isinstance(tiling.kernel, CudaRows) and tiling.kernel.cluster > 1
+            return self._with_smaller_clusters(launch, geometry) if has_clusters else launch
 
         workspace = fixed["workspace"] = meta([max(tiling.workspace_size(geometry), 1)], torch.float64)
         merging = fixed if self.task.writes_elements else fixed | dict.fromkeys(("copies", *threads), 1)
@@ -90,6 +95,24 @@ class RowCall:
                 launch(tensors)
 
         return launch_both
+
+    def _with_smaller_clusters(self, launch: Launch, geometry: Geometry) -> Launch:
+        """`launch`, or in a context that has no room for its clusters, a launch planned for that room."""
+
+        @functools.cache
+        def replanned(largest: int) -> Launch:
+            assert isinstance(self.target, Gpu)
+            call = copy.copy(self)
+            call.target = replace(self.target, cluster=max(largest, 1))
+            return call.launcher(geometry)
+
+        def launch_what_fits(tensors: Tensors) -> None:
+            try:
+                launch(tensors)
+            except ClusterTooLarge as error:
+                replanned(error.largest)(tensors)
+
+        return launch_what_fits
 
 
 def plan_rows(target: Target, tensors: Tensors, **options: Any) -> Plan:

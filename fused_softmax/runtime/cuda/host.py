@@ -14,6 +14,7 @@ import torch
 from fused_softmax.runtime.spec import Arguments, check_declared
 
 Expression = list[Any]  # [operator, dtype, *operands], as written by translate.py
+Call = list[Any]  # a launch, a tensor map, a loop or a branch, likewise
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
@@ -47,14 +48,22 @@ _INTEGERS = {  # the lowest value, and how many there are
     for sign in ("", "u")
     for bits in (8, 16, 32, 64)
 }
-_GEOMETRY_TAGS = [f"{level}.{axis}" for level in ("blockIdx", "threadIdx") for axis in "xyz"]
+_GRID_TAGS = [f"blockIdx.{axis}" for axis in "xyz"]
+_BLOCK_TAGS = [f"threadIdx.{axis}" for axis in "xyz"]
 _SHARED_TAG = "tirx.use_dyn_shared_memory"
 _CLUSTER_TAGS = [f"tir.cluster_dim_{axis}" for axis in "xyz"]
+_KNOWN_TAGS = {*_GRID_TAGS, *_BLOCK_TAGS, *_CLUSTER_TAGS, _SHARED_TAG}
 _TENSOR_MAP = "__tvm_tensormap_create_tiled"
 
 
 class UnsupportedHostCode(NotImplementedError):
-    """None of the library's kernels, and none made of its blocks, has any."""
+    """A user's program does more on the host than launch kernels. The library's blocks never do."""
+
+    def __init__(self, subject: str) -> None:
+        super().__init__(
+            f"kernel has {subject}, which `launch` does not support: outside T.Kernel, use only integer "
+            "arithmetic, `for` and `if`; or run it with tilelang.compile"
+        )
 
 
 @dataclass(frozen=True)
@@ -62,8 +71,14 @@ class Geometry:
     grid: tuple[int, ...]
     block: tuple[int, ...]
     dynamic_shared_bytes: int
-    cluster: int = 1  # blocks, along x
+    cluster_dims: tuple[int, ...] = (1, 1, 1)
     programmatic: bool = False  # programmatic stream serialisation: it may overlap the previous kernel
+    cooperative: bool = False  # all its blocks are resident at once, so that they can wait for each other
+
+    @property
+    def cluster(self) -> int:
+        """How many blocks a cluster has."""
+        return math.prod(self.cluster_dims)
 
 
 class TensorMap(NamedTuple):
@@ -78,10 +93,13 @@ class TensorMap(NamedTuple):
     modes: tuple[int, ...]  # interleave, swizzle, L2 promotion, fill
 
 
+Param = bytes | str | TensorMap  # a scalar in 8 bytes; or a tensor's name, for its address
+
+
 class KernelCall(NamedTuple):
     name: str
     geometry: Geometry
-    params: list[bytes | str | TensorMap]  # a scalar in 8 bytes; or a tensor's name, for its address
+    params: list[Param]
 
 
 class HostProgram:
@@ -89,25 +107,11 @@ class HostProgram:
         self.kernels, self._calls = translation["kernels"], translation["calls"]
         self._parameters = {parameter["name"]: parameter for parameter in translation["parameters"]}
         self.tensors = [name for name, parameter in self._parameters.items() if "shape" in parameter]
-        if unsupported := next(self._unsupported(), None):
-            raise UnsupportedHostCode(f"unsupported: {unsupported}")
+        self._check_calls(self._calls, self._declared_variables())
 
     def bind(self, arguments: Arguments) -> list[KernelCall]:
         check_declared(self._parameters.keys(), arguments)
-        variables, calls = _bind(self._parameters, arguments), []
-        for name, *operands in self._calls:
-            if name == _TENSOR_MAP:
-                variables[operands[0][2]] = _tensor_map(
-                    *(_evaluate(each, variables) for each in operands[1:])
-                )
-                continue
-            values = [_evaluate(operand, variables) for operand in operands]
-            count = len(values) - len(self.kernels[name]["tags"])
-            params = [
-                _param(value, operand[1]) for value, operand in zip(values[:count], operands, strict=False)
-            ]
-            calls.append(KernelCall(name, self._geometry(name, values[count:]), params))
-        return calls
+        return list(self._play(self._calls, _bind(self._parameters, arguments)))
 
     def last_block(self) -> tuple[str, Geometry]:
         """The last launch's kernel and its block, which no argument changes."""
@@ -115,40 +119,76 @@ class HostProgram:
         values = [operand[2] if operand[0] == "Constant" else 1 for operand in operands]
         return name, self._geometry(name, values[-len(self.kernels[name]["tags"]) :])
 
-    def _geometry(self, name: str, values: list[int]) -> Geometry:
-        given = dict(zip(self.kernels[name]["tags"], values, strict=True))
-        extents = tuple(given.get(tag, 1) for tag in _GEOMETRY_TAGS)
-        shared_bytes, cluster = given.get(_SHARED_TAG, 0), given.get(_CLUSTER_TAGS[0], 1)
-        return Geometry(extents[:3], extents[3:], shared_bytes, cluster, self.kernels[name]["programmatic"])
+    def _play(self, calls: list[Call], variables: dict[str, Any]) -> Iterator[KernelCall]:
+        for name, *operands in calls:
+            if name == "for":
+                counter, *bounds, body = operands
+                start, extent, step = (_evaluate(each, variables) for each in bounds)
+                for value in range(start, start + extent, step):
+                    yield from self._play(body, variables | {counter[2]: value})
+            elif name == "if":
+                condition, then, otherwise = operands
+                yield from self._play(then if _evaluate(condition, variables) else otherwise, variables)
+            elif name == _TENSOR_MAP:
+                variable, *fields = operands
+                variables[variable[2]] = _tensor_map(*(_evaluate(each, variables) for each in fields))
+            else:
+                values = [_evaluate(operand, variables) for operand in operands]
+                count = len(values) - len(self.kernels[name]["tags"])
+                params = [_param(values[at], dtype=operands[at][1]) for at in range(count)]
+                yield KernelCall(name, self._geometry(name, values[count:]), params)
 
-    def _unsupported(self) -> Iterator[str]:
-        known = {operands[0][2] for name, *operands in self._calls if name == _TENSOR_MAP}
+    def _geometry(self, name: str, values: list[int]) -> Geometry:
+        kernel = self.kernels[name]
+        given = dict(zip(kernel["tags"], values, strict=True))
+        return Geometry(
+            grid=tuple(given.get(tag, 1) for tag in _GRID_TAGS),
+            block=tuple(given.get(tag, 1) for tag in _BLOCK_TAGS),
+            dynamic_shared_bytes=given.get(_SHARED_TAG, 0),
+            cluster_dims=tuple(given.get(tag, 1) for tag in _CLUSTER_TAGS),
+            programmatic=kernel["programmatic"],
+            cooperative=kernel["cooperative"],
+        )
+
+    def _declared_variables(self) -> set[str]:
+        variables = set()
         for name, parameter in self._parameters.items():
             if name not in self.tensors and parameter["value"][1] == "handle":
-                yield f"the pointer {name}"
+                raise UnsupportedHostCode(f"the untyped pointer {name}")
             declared = parameter["value"], *parameter.get("shape", ()), *parameter.get("strides", ())
-            known |= {each[2] for each in declared if each[0] == "Var"}
-        for name, *operands in self._calls:
-            if name in self.kernels:
-                tags = self.kernels[name]["tags"]
-                given = dict(zip(tags, operands[-len(tags) :], strict=True))
-                if self.kernels[name]["cooperative"]:
-                    yield "the launch attribute of a cooperative launch"
-                if unknown := given.keys() - {*_GEOMETRY_TAGS, *_CLUSTER_TAGS, _SHARED_TAG}:
-                    yield f"the launch attributes {sorted(unknown)}"
-                if any(given[tag][2] != 1 for tag in _CLUSTER_TAGS[1:] if tag in given):
-                    yield "a cluster along y or z"
-            elif name != _TENSOR_MAP:
-                yield f"{name} in the host code"
-            yield from _unknown_parts(operands, known)
+            variables |= {each[2] for each in declared if each[0] == "Var"}
+        return variables
+
+    def _check_calls(self, calls: list[Call], variables: set[str]) -> None:
+        """Raises unless `_play` can play them, given these variables."""
+        for name, *operands in calls:
+            if name == "for":
+                counter, *bounds, body = operands
+                _check_expressions(bounds, variables)
+                self._check_calls(body, variables | {counter[2]})
+            elif name == "if":
+                condition, then, otherwise = operands
+                _check_expressions([condition], variables)
+                self._check_calls(then + otherwise, variables)
+            elif name == _TENSOR_MAP:
+                variable, *fields = operands
+                _check_expressions(fields, variables)
+                variables = variables | {variable[2]}
+            elif name in self.kernels:
+                _check_expressions(operands, variables)
+                unknown = set(self.kernels[name]["tags"]) - _KNOWN_TAGS
+                if unknown:
+                    raise UnsupportedHostCode(f"the launch attributes {sorted(unknown)}")
+            else:
+                raise UnsupportedHostCode(f"{name} in its host code")
 
 
-def _unknown_parts(expressions: list[Expression], variables: set[str]) -> Iterator[str]:
+def _check_expressions(expressions: list[Expression], variables: set[str]) -> None:
     for name, _, *operands in expressions:
         if name in _OPERATORS:
-            yield from _unknown_parts(operands, variables)
+            _check_expressions(operands, variables)
         elif name != "Constant" and not (name == "Var" and operands[0] in variables):
-            yield f"{name} {operands} in the host code"
+            raise UnsupportedHostCode(f"{name} {operands} in its host code")
 
 
 def _bind(parameters: dict[str, Any], arguments: Arguments) -> dict[str, Any]:
@@ -212,7 +252,7 @@ def _tensor_map(dtype: int, rank: int, tensor: str, *rest: int) -> TensorMap:
     return TensorMap(dtype, tensor, extents, strides, box, steps, rest[4 * rank :])
 
 
-def _param(value: Any, dtype: str) -> bytes | str | TensorMap:
+def _param(value: Any, dtype: str) -> Param:
     if isinstance(value, str | TensorMap):
         return value
     if dtype.startswith("float"):

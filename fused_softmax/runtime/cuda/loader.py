@@ -1,124 +1,140 @@
-"""Runs a program on CUDA tensors, on their device and its current stream."""
+"""Runs a program on CUDA tensors: on their device, in the caller's context, on PyTorch's current stream.
 
-import ctypes
-import functools
-import struct
+A cubin is loaded as a library, which belongs to no context. The driver runs its kernels in the context of the
+stream, or for the default stream in the current one. So no handle here goes stale with a green context.
+"""
+
 import threading
-from collections.abc import Callable
-from ctypes import byref, c_void_p
 from typing import Any
 
-import torch
+from cuda.bindings import driver as cuda
 
 from fused_softmax.runtime.cuda import code, driver
-from fused_softmax.runtime.cuda.host import HostProgram, KernelCall, TensorMap, UnsupportedHostCode
+from fused_softmax.runtime.cuda.host import Geometry, HostProgram, KernelCall
+from fused_softmax.runtime.cuda.params import Params
 from fused_softmax.runtime.spec import Arguments, Kernel, Launch, Spec, Tensors
 from fused_softmax.torch_internals import current_stream_getter
+
+PORTABLE_CLUSTER = 8  # blocks; a kernel must opt in to more
+_LOADS_DURING_CAPTURE = 12030  # the first version of the driver that can
+
+
+class ClusterTooLarge(RuntimeError):
+    """The context has too few SMs for a launch's clusters, as a green context or a MIG slice may."""
+
+    def __init__(self, call: KernelCall, largest: int) -> None:
+        super().__init__(
+            f"{call.name} has clusters of {call.geometry.cluster} blocks, and this GPU or context has room "
+            f"for {largest}: use smaller clusters"
+        )
+        self.largest = largest
 
 
 def load(spec: Spec, arch: str) -> Kernel:
     """It leaves the driver alone until the first launch, so it needs no GPU."""
     translation = code.translation(spec, arch)
-    try:
-        host = HostProgram(translation)
-    except UnsupportedHostCode:
-        return _on_tilelangs_runtime(spec.build(), arch)
-    return CudaKernel(host, code.cubin(translation, arch))
+    return CudaKernel(HostProgram(translation), Library(code.cubin(translation, arch)))
+
+
+class Library:
+    """A cubin, which the driver gets on first use and keeps for good."""
+
+    def __init__(self, cubin: bytes) -> None:
+        self._cubin = cubin
+        self._handle = None
+        self._shared_bytes: dict[tuple[str, int], int] = {}  # allowed so far, by kernel and device
+        self._loading = threading.Lock()
+
+    def kernel(self, call: KernelCall, device: int, stream: int) -> Any:
+        """The handle that launches the call's kernel on `device`, which must be the current one."""
+        with self._loading:
+            allowed = self._shared_bytes.get((call.name, device), -1)
+            if allowed < 0:
+                _check_can_load(call.name, stream)
+            if self._handle is None:
+                self._handle = driver.call(cuda.cuLibraryLoadData, self._cubin, [], [], 0, [], [], 0)
+            kernel = driver.call(cuda.cuLibraryGetKernel, self._handle, call.name.encode())
+            if allowed < call.geometry.dynamic_shared_bytes:
+                _opt_in(kernel, call.geometry, device)
+                self._shared_bytes[call.name, device] = call.geometry.dynamic_shared_bytes
+        return cuda.CUfunction(int(kernel))  # a launch takes either kind of handle as a function
 
 
 class CudaKernel:
-    def __init__(self, host: HostProgram, cubin: bytes) -> None:
-        self._host, self._cubin = host, cubin
-        self._function = functools.cache(self._load_function)
+    def __init__(self, host: HostProgram, library: Library) -> None:
+        self._host = host
+        self._library = library
 
     def __call__(self, arguments: Arguments) -> Launch:
-        calls, first = self._host.bind(arguments), self._host.tensors[0]
-        by_device: dict[int, list[Launch]] = {}
+        calls = self._host.bind(arguments)
+        first_tensor = self._host.tensors[0]
+        stream_of = current_stream_getter()
+        by_device: dict[int, list[_Launcher]] = {}
+
+        def enqueue(tensors: Tensors, device: int) -> None:
+            stream = stream_of(device)
+            if device not in by_device:
+                by_device[device] = [
+                    _Launcher(self._library.kernel(call, device, stream), call, device) for call in calls
+                ]
+            for launcher in by_device[device]:
+                launcher.enqueue(tensors, stream)
 
         def launch(tensors: Tensors) -> None:
-            if (device := tensors[first].get_device()) not in by_device:
-                by_device[device] = [self._prepare(call, device) for call in calls]
-            for each in by_device[device]:
-                each(tensors)
+            device = tensors[first_tensor].get_device()
+            if driver.is_current(device):
+                enqueue(tensors, device)
+            else:
+                with driver.in_primary_context(device):
+                    enqueue(tensors, device)
 
         return launch
 
-    def _prepare(self, call: KernelCall, device: int) -> Launch:
-        function = self._function(
-            device, call.name, call.geometry.dynamic_shared_bytes, call.geometry.cluster
+
+class _Launcher:
+    """One kernel call on one device, with everything but its addresses and stream already set."""
+
+    def __init__(self, kernel: Any, call: KernelCall, device: int) -> None:
+        self._kernel = kernel
+        self._call = call
+        self._has_clusters = call.geometry.cluster > 1
+        self._params = Params(call.params, device)
+        self._config = driver.launch_config(call.geometry)
+        self._stream = 0
+        self._in_use = threading.Lock()  # until the driver has copied the parameters
+
+    def enqueue(self, tensors: Tensors, stream: int) -> None:
+        with self._in_use:
+            self._params.point_at(tensors)
+            if stream != self._stream:
+                self._config.hStream = stream
+                self._stream = stream
+            if self._has_clusters:
+                self._check_clusters_fit()
+            (status,) = cuda.cuLaunchKernelEx(self._config, self._kernel, self._params.address, 0)
+        if status:
+            raise driver.failure(f"the launch of {self._call.name} with {self._call.geometry}", status)
+
+    def _check_clusters_fit(self) -> None:
+        """Asked at every launch, because each context has its own SMs, and its handle may be reused."""
+        largest = driver.call(cuda.cuOccupancyMaxPotentialClusterSize, self._kernel, self._config)
+        if largest < self._call.geometry.cluster:
+            raise ClusterTooLarge(self._call, largest)
+
+
+def _opt_in(kernel: Any, geometry: Geometry, device: int) -> None:
+    """Allows the kernel its shared memory and its cluster size, in every context of the device."""
+    names = cuda.CUfunction_attribute
+    wanted = {names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: geometry.dynamic_shared_bytes}
+    if geometry.cluster > PORTABLE_CLUSTER:
+        wanted[names.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED] = 1
+    for attribute, value in wanted.items():
+        driver.call(cuda.cuKernelSetAttribute, attribute, value, kernel, device)
+
+
+def _check_can_load(name: str, stream: int) -> None:
+    if driver.call(cuda.cuDriverGetVersion) < _LOADS_DURING_CAPTURE and driver.is_capturing(stream):
+        raise RuntimeError(
+            f"a driver before CUDA 12.3 cannot load {name} while a CUDA graph is being captured: make the "
+            "same call once before the capture, or update the driver"
         )
-        return _launcher(function, call, device)
-
-    def _load_function(self, device: int, *kernel: Any) -> c_void_p:
-        return driver.inside(driver.primary_context(device), driver.load_function, self._cubin, *kernel)
-
-
-class _Params:
-    """A kernel's parameters, laid out so that a launch rewrites only what depends on an address."""
-
-    def __init__(self, params: list[bytes | str | TensorMap]) -> None:
-        maps = list(dict.fromkeys(each for each in params if isinstance(each, TensorMap)))
-        scalars = list(dict.fromkeys(each for each in params if isinstance(each, bytes)))
-        self.tensors = list(dict.fromkeys(each for each in params if isinstance(each, str)))
-        self.words = (ctypes.c_uint64 * (len(self.tensors) + len(scalars)))()
-        self.words[len(self.tensors) :] = [int.from_bytes(each, "little") for each in scalars]
-        self._maps = ctypes.create_string_buffer((size := driver.TENSOR_MAP_BYTES) * (len(maps) + 1))
-        first_word, first_map = ctypes.addressof(self.words), -(-ctypes.addressof(self._maps) // size) * size
-        places: dict[Any, int] = {
-            each: first_word + 8 * at for at, each in enumerate((*self.tensors, *scalars))
-        }
-        places |= {each: first_map + size * at for at, each in enumerate(maps)}
-        self.encoders = [(each.tensor, driver.tensor_map_encoder(each, places[each])) for each in maps]
-        self.pointers = (c_void_p * len(params))(*(places[each] for each in params))
-
-
-def _launcher(function: c_void_p, call: KernelCall, device: int) -> Launch:
-    params, config = _Params(call.params), driver.LaunchConfig.of(call.geometry)
-    pack, encoded = struct.Struct("Q" * len(params.tensors)).pack_into, [-1] * len(params.encoders)
-    context, current, stream_of = driver.primary_context(device), c_void_p(), current_stream_getter()
-    get_current: Callable[[], int] = functools.partial(driver.library().cuCtxGetCurrent, byref(current))
-    start = functools.partial(
-        driver.library().cuLaunchKernelEx, byref(config), function, params.pointers, None
-    )
-    in_use = threading.Lock()  # until the driver has copied the parameters
-
-    def enqueue(tensors: Tensors) -> None:
-        addresses = []
-        for name in params.tensors:  # quicker than a comprehension
-            addresses.append(tensors[name].data_ptr())
-        pack(params.words, 0, *addresses)
-        for at, (name, encode) in enumerate(params.encoders):
-            if (address := tensors[name].data_ptr()) != encoded[at]:
-                encoded[at] = -1  # in case it fails
-                encode(address)
-                encoded[at] = address
-        config.hStream = stream_of(device)
-        if status := start():
-            raise driver.failure(f"the launch of {call.name} with {call.geometry}", status)
-
-    def launch(tensors: Tensors) -> None:
-        with in_use:
-            get_current()
-            if current.value == context.value:
-                enqueue(tensors)
-            else:
-                driver.inside(context, enqueue, tensors)
-
-    return launch
-
-
-def _on_tilelangs_runtime(func: Any, arch: str) -> Kernel:
-    """For a user's kernel with a cooperative launch, say. This needs nvcc."""
-    import tilelang
-
-    from fused_softmax.runtime.lowering import cuda_options, cuda_target, parameter_names
-
-    kernel = tilelang.compile(func, out_idx=[], target=cuda_target(arch), pass_configs=cuda_options(func))
-    names = parameter_names(func)
-
-    def launch(arguments: Tensors) -> None:
-        values = [arguments[name] for name in names]
-        with torch.cuda.device_of(next(value for value in values if isinstance(value, torch.Tensor))):
-            kernel(*values)
-
-    return lambda arguments: launch

@@ -2,16 +2,15 @@
 
 import ctypes
 import functools
-from collections.abc import Sequence
-from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from cuda import pathfinder
+from cuda.bindings import nvrtc
 
 INCLUDE = Path(__file__).parent / "include"
-_INVALID_OPTION = 5  # nvrtcResult
 
 
 class Compiled(NamedTuple):
@@ -26,19 +25,26 @@ def cuda_major() -> str:
 
 
 @functools.cache
-def library() -> ctypes.CDLL:
+def library() -> Path:
+    """Loads NVRTC, which the bindings then find in the process, and returns its path."""
     try:
         path = Path(str(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path))
     except pathfinder.DynamicLibNotFoundError:
         raise _missing("NVRTC, the compiler of GPU kernels, was", "nvrtc") from None
     for builtins in path.parent.glob("libnvrtc-builtins.so.*"):  # NVRTC asks the loader for it by name
         ctypes.CDLL(str(builtins))
-    return ctypes.CDLL(str(path))
+    return path
 
 
 def version() -> tuple[int, int]:
-    library().nvrtcVersion(byref(major := c_int()), byref(minor := c_int()))
-    return major.value, minor.value
+    major, minor = _call(nvrtc.nvrtcVersion)
+    return major, minor
+
+
+def capabilities() -> list[int]:
+    """The GPUs that it can compile for: 86 stands for sm_86."""
+    (known,) = _call(nvrtc.nvrtcGetSupportedArchs)
+    return known
 
 
 def headers(component: str) -> str:
@@ -49,29 +55,44 @@ def headers(component: str) -> str:
 
 
 def compile_cuda(source: str, arch: str, flags: Sequence[str]) -> Compiled:
-    nvrtc, program = library(), c_void_p()
     options = [f"-arch={arch}", "-std=c++20", "-default-device", "-lineinfo", f"-I{INCLUDE}", *flags]
-    options += ["-diag-suppress=177,550,1046"]  # unused variables, and rounded constants
-    options += ["-no-cache"] * (version() >= (12, 9))  # its own cache would start the driver
+    options.append("-diag-suppress=177,550,1046")  # unused variables, and rounded constants
+    if version() >= (12, 9):
+        options.append("-no-cache")  # its own cache would start the driver
     if "<tl_templates/" in source:
         options += _tilelang_options()
 
-    def output(name: str) -> bytes:
-        getattr(nvrtc, f"nvrtcGet{name}Size")(program, byref(size := c_size_t()))
-        getattr(nvrtc, f"nvrtcGet{name}")(program, content := ctypes.create_string_buffer(size.value))
-        return content.raw
-
-    nvrtc.nvrtcCreateProgram(byref(program), source.encode(), b"kernel.cu", 0, None, None)
+    (program,) = _call(nvrtc.nvrtcCreateProgram, source.encode(), b"kernel.cu", 0, [], [])
     try:
-        encoded = (c_char_p * len(options))(*(option.encode() for option in options))
-        status = nvrtc.nvrtcCompileProgram(program, len(options), encoded)
-        log = output("ProgramLog").rstrip(b"\0").decode(errors="replace")
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        log = _output(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+        messages = log.rstrip(b"\0").decode(errors="replace")
+        if status == nvrtc.nvrtcResult.NVRTC_ERROR_INVALID_OPTION:
+            messages = f"a flag, or this GPU, is unknown to it:\n{messages}"
         if status:
-            hint = "a flag, or this GPU, is unknown to it:\n" * (status == _INVALID_OPTION)
-            raise RuntimeError("NVRTC {}.{} cannot compile for {}: {}{}".format(*version(), arch, hint, log))
-        return Compiled(output("PTX").rstrip(b"\0"), output("CUBIN"), log)
+            raise RuntimeError("NVRTC {}.{} cannot compile for {}: {}".format(*version(), arch, messages))
+        ptx = _output(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+        cubin = _output(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        return Compiled(ptx.rstrip(b"\0"), cubin, messages)
     finally:
-        nvrtc.nvrtcDestroyProgram(byref(program))
+        _call(nvrtc.nvrtcDestroyProgram, program)
+
+
+def _call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> list[Any]:
+    """Calls a function of NVRTC and checks its status. Returns its results."""
+    library()
+    status, *results = function(*arguments)
+    if status:
+        raise RuntimeError(f"{function.__name__} failed with {status.name}")
+    return results
+
+
+def _output(program: Any, get_size: Callable[..., Any], get: Callable[..., Any]) -> bytes:
+    (size,) = _call(get_size, program)
+    content = bytearray(size)
+    if size:
+        _call(get, program, content)
+    return bytes(content)
 
 
 def _tilelang_options() -> list[str]:

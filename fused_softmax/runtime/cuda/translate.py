@@ -1,4 +1,4 @@
-"""Turns a TileLang program into CUDA source, plus a JSON account of what its host code does."""
+"""Turns a TileLang program into CUDA source, and its host code into JSON."""
 
 import re
 import shlex
@@ -69,20 +69,38 @@ class _Describer:
             "strides": [self.expression(stride) for stride in parameter.strides],
         }
 
-    def calls(self, body: Any) -> list[list[Any]]:
+    def calls(self, node: Any) -> list[list[Any]]:
+        """The statement's launches and tensor maps, in order, inside the loops and branches that hold them.
+
+        Each is [function, *operands], ["for", variable, start, extent, step, calls] or
+        ["if", condition, calls, other calls].
+        """
+        if isinstance(node, tirx.SeqStmt):
+            return [call for statement in node.seq for call in self.calls(statement)]
+        if isinstance(node, tirx.AttrStmt):
+            return self.calls(node.body)
+        if isinstance(node, tirx.For):
+            body = self.calls(node.body)
+            step = tirx.const(1) if node.step is None else node.step
+            header = map(self.expression, (node.loop_var, node.min, node.extent, step))
+            return [["for", *header, body]] if body else []
+        if isinstance(node, tirx.IfThenElse):
+            branches = [self.calls(node.then_case), self.calls(node.else_case)]
+            return [["if", self.expression(node.condition), *branches]] if any(branches) else []
+        if isinstance(node, tirx.While):
+            return [["a while loop"]] if self.calls(node.body) else []
+        return [] if node is None else self._packed_calls(node)
+
+    def _packed_calls(self, statement: Any) -> list[list[Any]]:
         found: list[list[Any]] = []
 
         def visit(node: Any) -> None:
-            if isinstance(node, tirx.For | tirx.While | tirx.IfThenElse) and self.calls(
-                getattr(node, "body", None) or node.then_case
-            ):
-                found.append(["a launch inside a loop or a branch"])
             if isinstance(node, tirx.Call) and node.op.name.endswith("tvm_call_packed"):
                 name, *arguments = node.args
                 if name.value != "__tvm_set_device":
                     found.append([name.value, *map(self.expression, arguments)])
 
-        tirx.stmt_functor.post_order_visit(body, visit)
+        tirx.stmt_functor.post_order_visit(statement, visit)
         return found
 
     def expression(self, expr: Any) -> list[Any]:

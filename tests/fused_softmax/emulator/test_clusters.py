@@ -141,5 +141,5 @@ def test_a_launch_attribute_that_is_not_modelled_is_refused():
             args.x[T.get_thread_binding()] = 1
             T.sync_grid()
 
-    with emulate("sm_90a"), pytest.raises(EmulationError, match="attribute of a cooperative launch"):
+    with emulate("sm_90a"), pytest.raises(EmulationError, match="unsupported: a cooperative launch"):
         launch(fill, torch.zeros(32))

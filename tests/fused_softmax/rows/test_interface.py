@@ -54,7 +54,7 @@ X, TARGET = torch.ones(2, 3), torch.tensor([0, 2])
             TypeError,
             "target goes with a plan for cross_entropy",
         ),
-        (lambda: emulate("sm_70").__enter__(), ValueError, "arch must be one of"),
+        (lambda: emulate("sm_70").__enter__(), ValueError, "arch sm_70 is too old"),
         (lambda: emulate("sm_80", schedule="up").__enter__(), ValueError, "schedule must be one of"),
     ],
 )

@@ -122,7 +122,7 @@ def test_a_tile_that_divides_the_row_is_preferred(width):
 
 
 def test_tiles_shrink_to_the_budgets(monkeypatch):
-    monkeypatch.setitem(targets.ARCHITECTURES, "sm_86", (48, 1, 84))
+    monkeypatch.setitem(targets.LIMITS, 86, targets.Limits(48, 1, 84))
     with emulate("sm_80"):
         assert plan("softmax", (999, 32768), torch.float64).tile[1] < plan("softmax", (999, 32768)).tile[1]
         roomy = plan("var", (999, 999, 128), dim=1, strategy="block")

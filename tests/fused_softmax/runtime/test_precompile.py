@@ -8,7 +8,7 @@ import torch
 
 from attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from fused_softmax.runtime import targets
-from fused_softmax.runtime.targets import ARCHITECTURES, Gpu, device_arch, native_cpu
+from fused_softmax.runtime.targets import Gpu, device_arch, native_cpu
 from fused_softmax.tools.precompile import kernels_of, usual_kernels
 from tests.support import python
 
@@ -17,10 +17,14 @@ COMPILE = ("-m", "fused_softmax", "compile")
 DEVICES = {
     "sm_80": (8, 0, 108, 166912),
     "sm_86": (8, 6, 72, 101376),
+    "sm_87": (8, 7, 16, 166912),
     "sm_89": (8, 9, 142, 101376),
     "sm_90a": (9, 0, 114, 232448),
     **dict.fromkeys(("sm_100", "sm_100a"), (10, 0, 148, 232448)),
+    "sm_103": (10, 3, 160, 232448),
+    "sm_110": (11, 0, 20, 232448),
     **dict.fromkeys(("sm_120", "sm_120a"), (12, 0, 170, 101376)),
+    "sm_121": (12, 1, 48, 101376),
 }
 
 
@@ -54,7 +58,7 @@ def model_calls(dtype, paged, **options):
         flash_attn_with_kvcache(q, cache, cache, new, new, **ragged, **options)
 
 
-@pytest.mark.parametrize("arch", ["cpu", *ARCHITECTURES])
+@pytest.mark.parametrize("arch", ["cpu", *DEVICES])
 @pytest.mark.parametrize(
     "model",
     [{}, dict(causal=True, softcap=30.0, window=(128, 0)), dict(causal=True, sinks=True, paged=True)],

@@ -8,6 +8,7 @@ import torch
 from cuda import pathfinder
 from tilelang.cpu.language import Kernel
 
+from fused_softmax import emulate, softmax
 from fused_softmax.runtime import targets
 from fused_softmax.runtime.cpu_source import generate
 from fused_softmax.runtime.cuda import code, nvrtc
@@ -15,7 +16,7 @@ from fused_softmax.runtime.cxx import build_library
 from fused_softmax.runtime.tables import table_path
 from fused_softmax.runtime.tracing import program
 from fused_softmax.tools import info
-from tests.support import python, usually
+from tests.support import exhaustive, python, usually
 
 SOFTMAX = "import torch, fused_softmax as f; f.softmax(torch.ones(3))"
 
@@ -66,9 +67,45 @@ def test_a_gpu_that_nvrtc_does_not_know_is_named():
         nvrtc.compile_cuda("", "sm_990", [])
 
 
+@pytest.mark.parametrize(
+    ("arch", "reason"),
+    [
+        ("sm_75", "too old: use sm_80"),
+        ("sm_990", "unknown to this NVRTC: use one of sm_80, sm_86"),
+        ("sm_80a", "does not exist: use sm_80"),
+        ("H100", "must name a GPU architecture"),
+        (90, "must name a GPU architecture"),
+    ],
+)
+def test_an_architecture_that_cannot_be_served_is_refused(arch, reason):
+    with pytest.raises(ValueError, match=f"arch .*{reason}"), emulate(arch):
+        pass
+
+
+@pytest.mark.parametrize("capability", [each for each in nvrtc.capabilities() if each >= 80])
+@usually("88|121")
+def test_every_gpu_that_nvrtc_knows_is_compiled_for_and_emulated(capability):
+    x = torch.randn(2, 40000)  # in a cluster, where there are any
+    with emulate(f"sm_{capability}"):
+        torch.testing.assert_close(softmax(x), x.softmax(-1), rtol=1e-5, atol=0)
+
+
+def test_a_gpu_later_than_any_that_is_listed_gets_the_limits_that_all_have(monkeypatch):
+    monkeypatch.setattr(nvrtc, "capabilities", lambda: [130])
+    gpu = targets.Gpu.named("sm_130")
+    assert (gpu.arch, gpu.shared_bytes, gpu.cluster, gpu.has_wgmma) == ("sm_130", 99 * 1024, 8, False)
+
+
 def test_an_old_gpu_names_the_remedy(gpus):
     with pytest.raises(RuntimeError, match="Tesla T4 is sm_75: use an sm_80"):
         targets.target_of(torch.device("cuda", 1))
+
+
+@exhaustive
+def test_the_launch_path_is_timed():
+    assert re.search(
+        r"softmax +\| +1 \| +\d", python("-m", "benchmarks.launch_path", "--only", "softmax").stdout
+    )
 
 
 def test_an_unknown_simd_level_names_the_choices():
