@@ -1,4 +1,4 @@
-"""Hostile values in every argument that holds an index. The CPU raises, and a GPU stays in bounds.
+"""Hostile values in every argument that holds an index. The CPU raises, and a GPU gives NaN.
 
 The emulator raises on an access outside the arguments, and the guards see one between a tensor's rows.
 """
@@ -39,7 +39,7 @@ def test_hostile_boundaries(backend, guards, name):
         edges[name] = spoiled(edges[name], rng)
         with refused(backend, name):
             out = flash_attn_varlen_func(x, x, x, **edges, max_seqlen_q=70, max_seqlen_k=70, causal=True)
-            assert out.isfinite().all() and torch.autograd.grad(out.sum(), x)[0].isfinite().all()
+            assert out.isnan().any() and torch.autograd.grad(out.sum(), x)[0].isnan().any()
         guards.check()
 
 
@@ -78,7 +78,9 @@ def test_hostile_cache_indices(backend, name):
             out = flash_attn_with_kvcache(
                 q, *memory[:, 1:-1, 1:-1], k, v, **hostile, num_splits=rng.randint(0, 3)
             )
-            assert out.isfinite().all()
+            is_bad = (hostile[name] != indices[name]).view(2, -1).any(1)
+            is_bad = is_bad.flip(0) if name == "block_table" else is_bad
+            assert torch.equal(out.isnan(), is_bad[:, None, None, None].expand_as(out))
             memory[:, 1:-1, 1:-1] = 1
         assert (memory == 1).all()
 

@@ -252,8 +252,11 @@ class CudaPreprocess(Spec):
     width: int
 
 
-class CudaZeroPadding(Spec):
-    program = "attention.kernels.sm80.zero_padding:zero_padding"
+@dataclass(frozen=True)
+class CudaFinishPacked(Spec):
+    program = "attention.kernels.sm80.finish_packed:finish_packed"
+
+    is_gradient: bool  # it depends on the boundaries of both q and k. Otherwise it is O, and has an LSE
 
 
 @dataclass(frozen=True)

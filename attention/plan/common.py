@@ -29,6 +29,7 @@ from fused_softmax.runtime.targets import VECTOR_BYTES
 
 Step = Callable[[Tensors], Tensors]
 Allocate = Callable[[Tensors], Tensor]  # from a call's tensors to a new one
+Finish = Callable[[Tensor, Tensors], None]  # of a result and the call's tensors
 Differentiate = Callable[[Tensors], Sequence[Tensor]]  # to dq, dk and dv
 
 KEYS_PER_SPLIT = 256  # at least
@@ -44,6 +45,7 @@ class Planner(ABC):
     outer_loop: ClassVar[str]  # the backward kernel's is over the tiles of "q" or of "k"
     needs_delta: ClassVar[bool] = True  # even where it starts as 0 and is not returned
     has_latent_kernels: ClassVar[bool] = True
+    finisher_zeroes_padding: ClassVar[bool] = False  # the packed tokens before and after all sequences
     most_copies: ClassVar[int] = 16  # of a gradient, in a deterministic backward pass
     append_kernel: ClassVar[type[specs.AppendSpec]]
     merge_kernel: ClassVar[type[specs.MergeSpec]]
@@ -130,22 +132,17 @@ class Planner(ABC):
         """For a result with the tokens of "q" or of "k". `new` may give the tensor."""
         allocate = allocator(shape, self.q.dtype)
         empty = new or (lambda tensors: allocate(tensors["q"]))
-        if not (self.is_empty or self.is_packed):
-            return empty
-        zero = self.zero_padding(like)
+        is_zeroed_later = self.finisher_zeroes_padding and f"seqused_{like}" not in self.tensors
+        if self.is_empty or (self.is_packed and not is_zeroed_later):
+            return lambda tensors: empty(tensors).zero_()
+        return empty
 
-        def run(tensors: Tensors) -> Tensor:
-            zero(result := empty(tensors), tensors)
-            return result
-
-        return run
-
-    def zero_padding(self, like: str) -> Callable[[Tensor, Tensors], object]:
-        """Zeroes at least the tokens of a result that are outside every sequence."""
-        return lambda result, tensors: result.zero_()
+    def finisher(self, like: str, *, is_gradient: bool) -> Finish:
+        """What a result from `new_tokens` needs after the kernels have written it."""
+        return lambda result, tensors: None
 
     def checking_indices(self, plan: Plan) -> Plan:
-        """On a GPU that would cost a sync, and the kernels clamp them instead."""
+        """On a GPU that would cost a sync, and the kernels give NaN instead."""
         return plan
 
     def forward_swizzle(self) -> int:

@@ -66,6 +66,7 @@ def _attend(planner: Planner, rows: dict[str, float], decoded: int, splits: int)
         name: planner.new_result((slots, heads, queries), torch.float32, x) for name, x in rows.items()
     }
     new_out = planner.new_tokens((slots, queries, heads, planner.dims[1]), "q", _given_out(planner))
+    finish = planner.finisher("q", is_gradient=False)
     if planner.is_empty:
         kernels: list[Launch] = [_sinks_alone] * ("sink" in planner.tensors)
     else:
@@ -80,6 +81,7 @@ def _attend(planner: Planner, rows: dict[str, float], decoded: int, splits: int)
             results.append(tensors[name])
         for kernel in kernels:
             kernel(tensors)
+        finish(out, tensors)
         return trimmed(out, value_dim), *results
 
     return run

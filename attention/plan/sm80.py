@@ -14,6 +14,7 @@ from attention.plan.common import (
     KEYS_PER_SPLIT,
     Allocate,
     Differentiate,
+    Finish,
     Planner,
     Step,
     dtypes_of,
@@ -34,6 +35,7 @@ _L2_BYTES = 2**25  # that keys and values may take
 class Sm80Planner(Planner):
     vector, most_decoded, outer_loop = specs.GPU_VECTOR, 32, "k"
     append_kernel, merge_kernel = specs.CudaAppend, specs.CudaMerge
+    finisher_zeroes_padding = True
 
     def spec(self, program: str, record: str = "") -> specs.CudaSpec:
         banded = program != "decode" and is_banded(self.problem.mask)
@@ -62,15 +64,17 @@ class Sm80Planner(Planner):
 
         return read_as_wider if self.float8 else read
 
-    def zero_padding(self, like: str) -> Callable[[Tensor, Tensors], object]:
-        """A kernel zeroes only the tokens before the first sequence and after the last."""
-        if self.is_empty or f"seqused_{like}" in self.tensors:
-            return super().zero_padding(like)
-        zero = bind(self.target, specs.CudaZeroPadding(), blocks=self.target.processors)
+    def finisher(self, like: str, *, is_gradient: bool) -> Finish:
+        """A kernel zeroes a packed result's padding, or makes it NaN if the sequences overlap."""
+        if self.is_empty or not self.is_packed:
+            return super().finisher(like, is_gradient=is_gradient)
+        finish = bind(self.target, specs.CudaFinishPacked(is_gradient), blocks=self.target.processors)
+        other = "cu_seqlens_k" if like == "q" else "cu_seqlens_q"
 
         def run(result: Tensor, tensors: Tensors) -> None:
             words = result.view(result.shape[1], -1).view(torch.int64)
-            zero({"words": words, "boundaries": tensors[f"cu_seqlens_{like}"]})
+            more = {"other_boundaries": tensors[other]} if is_gradient else {"lse": tensors["lse"]}
+            finish({"words": words, "boundaries": tensors[f"cu_seqlens_{like}"], **more})
 
         return run
 
@@ -131,6 +135,7 @@ class Sm80Planner(Planner):
         read, find_dq = self.reader(spec, "out dout"), self.backward_kernels(spec, workers, copies)
         shapes = ((*x.shape[:3], dim) for x, dim in zip((self.k, self.v), self.dims, strict=True))
         new_grads = [self.new_tokens(shape, "k") for shape in shapes]
+        finish = self.finisher("k", is_gradient=True)
 
         def run(tensors: Tensors) -> list[Tensor]:
             dk, dv = (new(tensors) for new in new_grads)
@@ -140,6 +145,8 @@ class Sm80Planner(Planner):
             saved = pick(tensors, "lse shift normaliser delta") | pick(inputs, "out dout")
             del inputs["out"]
             grads = find_dq(inputs, saved), dk, dv
+            finish(dk, tensors)
+            finish(dv, tensors)
             return [
                 trimmed(grad, x.shape[3]) for grad, x in zip(grads, (self.q, self.k, self.v), strict=True)
             ]

@@ -63,6 +63,7 @@ class Sm90Planner(Sm80Planner):
         new_totals = allocator((slots, heads, tiles, len(spec.totals) * spec.queries), torch.float32)
         new_sums = allocator((copies, slots, heads, warps, _WARP_QUERIES * dim), torch.float32)
         new_dq = self.new_tokens((slots, queries, heads, dim), "q")
+        finish = self.finisher("q", is_gradient=True)
 
         rows_per_head = max(self.lengths.max_seqlen_q, 1) * heads / self.k.shape[2]
         per_head = rows_per_head * (6 * dim + 2 * spec.value_dim)  # the bytes of Q, dQ's sums and dO
@@ -85,6 +86,7 @@ class Sm90Planner(Sm80Planner):
             preprocess({"delta": saved["lse"]} | saved | workspace)  # an unused delta still needs a tensor
             launch(inputs | workspace | {"shift": saved["shift"]})
             postprocess(workspace | {"dq": dq})
+            finish(dq, inputs)
             return dq
 
         return run

@@ -180,7 +180,7 @@ HOSTILE = [
 
 @pytest.mark.parametrize(("name", "values"), HOSTILE, ids=lambda value: str(value)[:20])
 @usually("cpu|sm_80")
-def test_bad_indices_raise_on_the_cpu_and_stay_in_bounds_on_a_gpu(backend, name, values):
+def test_bad_indices_raise_on_the_cpu_and_give_nan_on_a_gpu(backend, name, values):
     layout = Decoder(backend, LAYOUTS[1].split(), [5, 5]).layout | {"cache_seqlens": int32(backend, [5, 5])}
     memory = backend.tensor(torch.ones(2, 182, 9, 2, 64))
     q, k, v = inputs(backend, 2, 2, heads=4, batch=2)
@@ -189,7 +189,7 @@ def test_bad_indices_raise_on_the_cpu_and_stay_in_bounds_on_a_gpu(backend, name,
         with pytest.raises(ValueError, match=f"{name} must hold values from 0 to"):
             flash_attn_with_kvcache(q, *memory[:, 1:-1, 1:-1], k, v, **arguments)
     else:
-        assert flash_attn_with_kvcache(q, *memory[:, 1:-1, 1:-1], k, v, **arguments).isfinite().all()
+        assert flash_attn_with_kvcache(q, *memory[:, 1:-1, 1:-1], k, v, **arguments)[0].isnan().all()
         memory[:, 1:-1, 1:-1] = 1
     assert_values(memory, 1)
 

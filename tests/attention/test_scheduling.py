@@ -152,11 +152,12 @@ def test_the_steps_around_the_backward_move_no_more_than_flash_attention_4s(traf
     steps = sum(
         (
             traffic.get(kind, Counter())
-            for kind in (specs.HopperPreprocess, specs.HopperPostprocess, specs.CudaZeroPadding)
+            for kind in (specs.HopperPreprocess, specs.HopperPostprocess, specs.CudaFinishPacked)
         ),
         Counter(),
     )
-    assert steps.total() - steps["cu_seqlens_q"] - steps["boundaries"] == 14 * x.numel() + 12 * 256 * 2
+    boundary_bytes = steps["cu_seqlens_q"] + steps["boundaries"] + steps["other_boundaries"]
+    assert steps.total() - boundary_bytes == 14 * x.numel() + 12 * 256 * 2
 
 
 def test_short_sequences_take_a_band_of_dq_each_and_not_a_tile(traffic):

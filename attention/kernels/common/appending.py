@@ -1,5 +1,6 @@
 """Appends one token's keys and values to the cache, and applies the rotary embedding."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -65,7 +66,7 @@ class Appender:
 
     @T.inline
     def _append(self, token: Token) -> None:
-        """A token that has no valid position in the cache is dropped."""
+        """A token that has no valid position in the cache is dropped, and its sequence gets NaN."""
         args, variant, cache = self.args, self.spec.variant, Cache.of(self.args, self.spec.variant)
         slot = args.cache_batch_idx[token.batch] if variant.has("cache_batch_idx") else token.batch
         length = args.cache_seqlens[token.batch]
@@ -101,11 +102,13 @@ class Appender:
             stored = T.meta_var(partial(self._stored, name, token.batch, head, target.dtype))
             if position is not None:
                 angles = minimum(position, self.args.cos.shape[0] - 1)
+                if_in_table = T.Select(angles == position, 1.0, math.nan)  # a GPU cannot raise an error
                 for iteration in self.elements.loop(pairs):
                     pair = self.elements.index(iteration)
                     a, b = (2 * pair, 2 * pair + 1) if self.spec.interleaved else (pair, pair + pairs)
                     x, y = widened(source[(*token.index, head, a)]), widened(source[(*token.index, head, b)])
-                    cos, sin = widened(self.args.cos[angles, pair]), widened(self.args.sin[angles, pair])
+                    cos = widened(self.args.cos[angles, pair]) * if_in_table
+                    sin = widened(self.args.sin[angles, pair])
                     target[(*to, head, a)] = stored(x * cos - y * sin)
                     target[(*to, head, b)] = stored(x * sin + y * cos)
             for iteration in self.elements.loop(source.shape[3] - 2 * pairs):

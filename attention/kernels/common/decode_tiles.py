@@ -94,7 +94,7 @@ def decode_task(args: Any, spec: CpuSpec | CudaSpec, entry: Expr, number: Expr) 
 
     keys = _keys_of_split(scoring, positions, split, own.splits, spec.keys)
     scoring = scoring if on_cpu else scoring.for_kv_head(kv_head)
-    tile = QueryTile(scoring, kv_head, count, position, head, positions, keys, split == 0)
+    tile = QueryTile(scoring, kv_head, count, position, head, positions, keys, split=split, splits=own.splits)
     return DecodeTask(tile, kv_heads, own.splits > 1, RowSet(part, count))
 
 

@@ -29,8 +29,9 @@ class QueryTile:
     head: Callable[[Expr], Expr]
     positions: Span  # contains every position(i)
     keys: Span
-    has_sink: Expr = True
     block_list: BlockList | None = None
+    split: Expr = 0  # in split-KV, which of the sequence's `splits` has `keys`
+    splits: Expr = 1
 
     @property
     def rows(self) -> RowSet:
@@ -75,7 +76,7 @@ class QueryTile:
             sinks = out.row_values()
             for slot in out.each_slot():
                 sink = self.scoring.args.sink[self.head(minimum(out.row(slot), maximum(self.count - 1, 0)))]
-                sinks[slot] = T.Select(self.has_sink, sink / state.scale, MINUS_INFINITY)
+                sinks[slot] = T.Select(self.split == 0, sink / state.scale, MINUS_INFINITY)
             shrink = state.include(sinks)
             for slot in out.each_slot():
                 factors[slot] *= shrink[slot]
@@ -136,5 +137,5 @@ def query_tile(args: Any, variant: Variant, size: int, batch: Expr, head: Expr, 
     count, block_list = positions.stop - start, BlockList.of(args, batch, head, tile)
     scoring = scoring.for_kv_head(kv_head)
     return QueryTile(
-        scoring, kv_head, count, lambda i: start + i, lambda _: head, positions, keys, True, block_list
+        scoring, kv_head, count, lambda i: start + i, lambda _: head, positions, keys, block_list
     )

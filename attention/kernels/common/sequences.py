@@ -1,15 +1,18 @@
 """Addresses a sequence's rows in dense, packed or paged tensors.
 
 Every index that comes from a tensor is clamped, so that no bad value leads outside q, k or v.
+A sequence whose indices needed that is not `is_valid`, and bad_indices.py makes its results NaN.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import tilelang.language as T
+
 from attention.kernels.specs import Variant
 from fused_softmax.blocks import Span, Tile
-from fused_softmax.blocks.scalars import clamp, maximum, minimum, quotient, remainder
+from fused_softmax.blocks.scalars import all_of, clamp, maximum, minimum, quotient, remainder
 from fused_softmax.runtime.tracing import Buffer, Expr, settled
 
 Index = tuple[Expr, ...]
@@ -38,6 +41,8 @@ class Sequence:
     start: Expr
     length: Expr
     pages: "Pages | None" = None
+    is_valid: Expr = True  # whether its slot, offsets and lengths were all in range
+    appended: Expr = 0  # how many of its last rows this call has appended
 
     def locate(self, position: Expr) -> Index:
         """The first two indices of a token in the tensor: (batch or page, row)."""
@@ -99,33 +104,49 @@ def query_sequence(args: Any, batch: Expr, rows: Expr) -> Sequence:
 
 def key_sequence(args: Any, variant: Variant, batch: Expr) -> Sequence:
     cache = Cache.of(args, variant)
-    if variant.has("cu_seqlens_k"):
-        if cache.pages is None:
-            whole = packed_sequence(args.cu_seqlens_k, batch, cache.capacity)
-        else:
-            length = packed_sequence(args.cu_seqlens_k, batch, 2**31 - 1).length
-            whole = Sequence(batch, 0, clamp_index(length, cache.capacity), cache.pages)
-        return _used_part(whole, args, "seqused_k", batch)
+    if not variant.has("cu_seqlens_k"):
+        whole = _cached_sequence(args, variant, cache, batch)
+    elif cache.pages is None:
+        whole = packed_sequence(args.cu_seqlens_k, batch, cache.capacity)
+    else:
+        packed = packed_sequence(args.cu_seqlens_k, batch, 2**31 - 1)
+        length = clamp_index(packed.length, cache.capacity)
+        whole = Sequence(batch, 0, length, cache.pages, all_of(packed.is_valid, length == packed.length))
+    return _used_part(whole, args, "seqused_k", batch)
 
-    slot, start, stop = batch, 0, cache.capacity
+
+def packed_sequence(cu_seqlens: Buffer, batch: Expr, total: Expr) -> Sequence:
+    start, stop = clamp_index(cu_seqlens[batch], total), clamp_index(cu_seqlens[batch + 1], total)
+    length = settled(maximum(stop - start, 0))
+    is_valid = all_of(cu_seqlens[batch] == start, cu_seqlens[batch + 1] == start + length)
+    return Sequence(0, start, length, is_valid=is_valid)
+
+
+def _cached_sequence(args: Any, variant: Variant, cache: Cache, batch: Expr) -> Sequence:
+    """A sequence that has a slot of its own, with the tokens that this call appends."""
+    slot, start, stop, appended = batch, 0, cache.capacity, 0
+    conditions = []
     if variant.has("cache_batch_idx"):
         slot = clamp_index(args.cache_batch_idx[batch], cache.slots - 1)
+        conditions.append(slot == args.cache_batch_idx[batch])
     if variant.has("cache_seqlens"):
-        appended = args.appended
+        cached, appended = args.cache_seqlens[batch], args.appended
         if variant.has("cu_seqlens_k_new"):
-            appended = packed_sequence(args.cu_seqlens_k_new, batch, appended).length
-        stop = settled(minimum(clamp_index(args.cache_seqlens[batch], stop) + appended, stop))
+            new = packed_sequence(args.cu_seqlens_k_new, batch, args.appended)
+            appended = new.length
+            conditions.append(new.is_valid)
+        stop = settled(minimum(clamp_index(cached, cache.capacity) + appended, cache.capacity))
+        conditions += [cached >= 0, cached == stop - appended]
     if variant.has("cache_leftpad"):
         start = clamp_index(args.cache_leftpad[batch], stop)
-    return _used_part(Sequence(slot, start, stop - start, cache.pages), args, "seqused_k", batch)
+        conditions += [start == args.cache_leftpad[batch], start <= stop - appended]
+    return Sequence(slot, start, stop - start, cache.pages, all_of(*conditions), appended)
 
 
 def _used_part(sequence: Sequence, args: Any, name: str, batch: Expr) -> Sequence:
     if not hasattr(args, name):
         return sequence
-    return replace(sequence, length=clamp_index(getattr(args, name)[batch], sequence.length))
-
-
-def packed_sequence(cu_seqlens: Buffer, batch: Expr, total: Expr) -> Sequence:
-    start, stop = clamp_index(cu_seqlens[batch], total), clamp_index(cu_seqlens[batch + 1], total)
-    return Sequence(0, start, settled(maximum(stop - start, 0)))
+    used = getattr(args, name)[batch]
+    # After a negative count the sequence keeps all its rows, so that they become NaN rather than padding.
+    length = settled(T.Select(used < 0, sequence.length, minimum(used, sequence.length)))
+    return replace(sequence, length=length, is_valid=all_of(sequence.is_valid, used == length))

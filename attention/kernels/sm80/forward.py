@@ -5,6 +5,7 @@ from typing import Any
 
 import tilelang.language as T
 
+from attention.kernels.common.bad_indices import poison_if_bad
 from attention.kernels.common.query_tiles import QueryTile, forward_tasks, forward_tile
 from attention.kernels.common.signature import forward_parameters
 from attention.kernels.sm80.streams import KeyStream, gemm_for, head_tile, key_stream
@@ -33,6 +34,7 @@ def attend(spec: CudaSpec, tile: QueryTile, stream: KeyStream) -> tuple[MmaFragm
         gemm_for(spec)(out, scores.as_operand(), values)
 
     stream.run(step)
+    poison_if_bad(tile, state, out)
     return out, state
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import tilelang.language as T
 
+from attention.kernels.common.bad_indices import poison_if_bad
 from attention.kernels.common.decode_tiles import decode_task, decode_tasks, locate
 from attention.kernels.common.query_tiles import QueryTile, query_tile
 from attention.kernels.common.signature import decode_parameters, forward_parameters
@@ -121,6 +122,7 @@ class _Forward(Block):
             with when(keys.count > 0):
                 attend(ping_pong, keys, q_step, kv_step, s, out, state)
                 assign(q_step, q_step + 1)
+            poison_if_bad(tile, state, out)
             epilogue(out, state, tile.finish(state, out, state.finalise_max()))
 
     def _attend(

@@ -44,10 +44,14 @@ class _Blocks:
         self.options: dict[str, Any] = options | {"dim": 1}
         self.x = self.tensors["x"].reshape(tensors["target"].numel(), tensors["x"].shape[-1])
         self.target, self.classes = tensors["target"].flatten(), len(tensors["linear_weight"])
-        self.kept = None
-        # On a GPU, the host would have to wait to learn how many rows are left.
-        if target.checks_values and (ignored := self.target == options["ignore_index"]).any():
-            self.kept = ignored.logical_not().nonzero()[:, 0]
+        self.kept = None  # the rows to compute, if not all
+        self.blanked = None  # the ignored rows that are computed all the same, as zeros
+        if target.checks_values:
+            ignored = self.target == options["ignore_index"]
+            if ignored.any():
+                self.kept = ignored.logical_not().nonzero()[:, 0]
+        elif "linear_weight" in wanted:  # on a GPU, the host would have to wait to count the rows
+            self.blanked = self.target == options["ignore_index"]
         self.grads = {name: allocator(tensors[name].shape, tensors[name].dtype)(self.x) for name in wanted}
         if "x" in wanted and self.kept is not None:
             self.grads["x"].zero_()
@@ -59,7 +63,7 @@ class _Blocks:
         buffer = self._new(min(height, len(self.x)) * self.classes)
         parameters = {name: self._zeroed(name) for name in sums if name != "x"}
         for rows in self._row_blocks(height):
-            x = self.x[rows].to(self.compute)
+            x = self._hidden_states(rows)
             logits = self._logits(x, weight, everything, buffer)
             operands = self._operands(logits, rows, everything)
             if factor is None:
@@ -85,7 +89,7 @@ class _Blocks:
             weight = self.tensors["linear_weight"][classes].to(self.compute)
             parts = {name: totals.new_zeros(self.grads[name][classes].shape) for name in sums}
             for rows in self._row_blocks(_BLOCK_ROWS):
-                x = self.x[rows].to(self.compute)
+                x = self._hidden_states(rows)
                 operands = self._operands(self._logits(x, weight, classes, buffer), rows, classes)
                 grad = self._gradient(operands | {"classes": shifted}, kernel, totals[:, rows], factor[rows])
                 self._add(parts, grad, x)
@@ -99,6 +103,11 @@ class _Blocks:
         if self.kept is None:
             return (slice(first, first + height) for first in range(0, len(self.x), height))
         return iter(self.kept.split(height) if len(self.kept) else ())
+
+    def _hidden_states(self, rows: Rows) -> Tensor:
+        """An ignored row's logits get the gradient 0, but in the weight's gradient, 0 * NaN would be NaN."""
+        x = self.x[rows].to(self.compute)
+        return x if self.blanked is None else x.masked_fill(self.blanked[rows, None], 0)
 
     def _new(self, size: int) -> Tensor:
         return allocator((size,), self.compute)(self.x)

@@ -13,7 +13,7 @@ from fused_softmax import linear_cross_entropy, reference, token_log_probs
 from fused_softmax.rows import ops
 from fused_softmax.rows.plan import linear
 from tests.fused_softmax.rows.problems import check_with_gradients, on_both, results_of
-from tests.support import NAN, ONE_GPU, assert_accurate, on, opcheck, usually
+from tests.support import INF, NAN, ONE_GPU, assert_accurate, on, opcheck, usually
 
 EVERY_OPTION = dict(scale=1.5, softcap=4.0, z_loss=0.01, label_smoothing=0.1)
 
@@ -183,11 +183,18 @@ def test_memory_grows_with_the_rows_statistics_alone(dtype):
     assert few < 1024 * 4000 * dtype.itemsize / 4 and many - few < 3072 * 64
 
 
-def test_a_nan_in_an_ignored_row_has_no_effect_on_the_cpu():
-    tensors, target = problem()
-    expected = results_of(sides(target)[0], tensors)
-    tensors[0][target < 0] = NAN
-    torch.testing.assert_close(results_of(sides(target)[0], tensors), expected, rtol=0, atol=0)
+@on_both
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float16], ids=str)
+@usually("bfloat16|float32-cpu")
+def test_an_ignored_rows_hidden_state_has_no_effect(backend, dtype):
+    rng = random.Random(0)
+    for reduction in ("mean", "sum", "none") * 2:
+        tensors, target = problem((rng.choice([9, 40]),), dtype=dtype, device=backend.device)
+        target[rng.sample(range(len(target)), 3)] = -100
+        ours = sides(target, reduction=reduction)[0]
+        expected = results_of(ours, tensors)
+        tensors[0][target < 0] = rng.choice([NAN, INF])
+        torch.testing.assert_close(results_of(ours, tensors), expected, rtol=0, atol=0)
 
 
 def test_a_bad_target_raises_on_the_cpu():
