@@ -99,7 +99,7 @@ def install(gpus):
     private = dict(
         _cuda_getDevice=torch._C._accelerator_getDeviceIndex,
         _cuda_setDevice=torch._C._accelerator_setDeviceIndex,
-        _cuda_getCurrentRawStream=fake.fake_current_stream,
+        _cuda_getCurrentRawStream=lambda device: fake.fake_current_stream(device),  # Dynamo hashes it
         _cuda_getCurrentStream=lambda device: (fake.fake_current_stream(device), device, _CUDA),
         _cuda_getDefaultStream=lambda device: (0, device, _CUDA),
         _cuda_setStream=lambda **fields: torch._C._accelerator_setStream(torch.Stream(**fields)),
@@ -112,7 +112,7 @@ def install(gpus):
         _initialized=True,
         _get_device_properties=lambda device: _properties(gpus[device]),
         _exchange_device=_exchange_device,
-        _maybe_exchange_device=_exchange_device,
+        _maybe_exchange_device=lambda device: _exchange_device(device),  # Dynamo tells them apart
         is_available=lambda: True,
         device_count=lambda: len(gpus),
         is_bf16_supported=lambda including_emulation=True: True,
