@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 MIXED = "sm_90a,sm_90a,sm_80,sm_120"
-FILES = [("test_launches.py", MIXED), ("test_host_code.py", "sm_90a")]
+FILES = [("test_launches.py", MIXED), ("test_host_code.py", "sm_90a"), ("test_models.py", "sm_80")]
 
 
 def run(file, arches, tier):
@@ -27,7 +27,7 @@ def test_the_usual_tier(file, arches):
     run(file, arches, "not exhaustive")
 
 
-@pytest.mark.parametrize(("file", "arches"), [("test_launches.py", MIXED)])
+@pytest.mark.parametrize(("file", "arches"), [("test_launches.py", MIXED), ("test_models.py", "sm_80")])
 @exhaustive
 def test_the_exhaustive_tier(file, arches):
     run(file, arches, "exhaustive")

@@ -184,10 +184,16 @@ class Recorder:
         if value.device != self.device:
             if value.dim():
                 raise ValueError(f"{name} is on {value.device}: move it to {self.device}, where q is")
-            value = value.to(self.device, non_blocking=value.is_cpu)
+            value = self._on_device(value)
         symbol = self._element(value, ())
         symbol.is_captured = True
         return symbol
+
+    def _on_device(self, scalar: Tensor) -> Tensor:
+        """PyTorch hands a CPU factor to its kernel by value. A copy from the host could not be captured."""
+        if scalar.is_cpu:
+            return torch.ones((), dtype=scalar.dtype, device=self.device) * scalar
+        return scalar.to(self.device)
 
     def _loaded(self, value: Any) -> Any:
         """Turns a symbol of one element into a scalar one. A plain tensor here is a constant of PyTorch's."""

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import pickle
 
 import pytest
 import torch
@@ -137,6 +138,30 @@ def test_packing_by_cumulative_lengths():
     assert_agree(
         ours(**inputs).logits, torch.cat([eager(torch.tensor([x["input_ids"]])).logits for x in sequences], 1)
     )
+
+
+def test_packing_by_cumulative_lengths_with_padding():
+    ours, eager = pair(AutoModel, "llama", GROUPED)
+    tokens, edges = torch.randint(99, (1, 24)), torch.tensor([0, 9, 24], dtype=torch.int32)
+    is_token = torch.arange(24)[None] != 12
+    expected = [
+        eager(*parts)[0] for parts in zip(tokens.split([9, 15], 1), is_token.split([9, 15], 1), strict=True)
+    ]
+    positions = torch.cat([torch.arange(9), torch.arange(15)])[None]
+    result = ours(tokens, is_token, positions, cu_seq_lens_q=edges, cu_seq_lens_k=edges)[0]
+    assert_agree(result[is_token], torch.cat(expected, 1)[is_token])
+
+
+def test_positions_are_read_however_they_are_given():
+    """Also after a call without them, which may have failed, and by a copy of the model."""
+    ours, eager = pair(AutoModel, "llama", GROUPED)
+    tokens, positions = torch.randint(99, (1, 24)), torch.arange(24)[None] % 8
+    expected = eager(tokens.view(3, 8))[0].view(1, 24, -1)
+    with pytest.raises(IndexError):
+        ours(tokens + 99)
+    assert_agree(ours.forward(tokens, position_ids=positions)[0], expected)
+    assert_agree(ours(tokens, None, positions)[0], expected)
+    assert_agree(pickle.loads(pickle.dumps(ours))(tokens, position_ids=positions)[0], expected)
 
 
 def test_other_patterns_and_given_masks_are_dense():

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from attention.api.transformers.packing import memo_of, sequences_of
 from attention.problem import UNBOUNDED
 from attention.reference import ahead_of_diagonal, in_band
 from fused_softmax.torch_internals import no_torch_function
@@ -56,8 +57,7 @@ class BandMask(Tensor):
         if self.padding is not None:
             keeps = keeps & self.padding
         if self.cu_seqlens is not None:
-            tokens = torch.arange(batch * keys, device=self.device).view(batch, 1, 1, keys)
-            sequences = torch.bucketize(tokens, self.cu_seqlens, right=True)
+            sequences = sequences_of(self.cu_seqlens, batch, keys)[:, None, None]
             keeps = keeps & (sequences == sequences.mT)
         zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
         return zeros.masked_fill_(~keeps, torch.finfo(self.dtype).min)
@@ -72,14 +72,30 @@ class BandMask(Tensor):
             return queries
         return len(kept) * (dim % 4 == 2 and step == 1 and kept.stop == size and self.cu_seqlens is None)
 
-    def _last_queries(self, count: int) -> "BandMask":
-        shape, tensors = (
-            (*self.shape[:2], count, self.shape[3]),
-            (self.padding, self.lengths, self.cu_seqlens),
-        )
-        mask = BandMask(shape, self.dtype, self.empty, self.band, *tensors)
-        mask.may_be_packed = self.may_be_packed and count == self.shape[2]
+    def _derived(self, queries: int, dtype: torch.dtype, device: torch.device) -> "BandMask":
+        """The same mask for its last `queries`, in `dtype` and on `device`."""
+        shape = (*self.shape[:2], queries, self.shape[3])
+        tensors = (self.padding, self.lengths, self.cu_seqlens)
+        moved = (None if tensor is None else tensor.to(device) for tensor in tensors)
+        mask = BandMask(shape, dtype, self.empty.to(device), self.band, *moved)
+        mask.may_be_packed = self.may_be_packed and queries == self.shape[2]
+        vars(mask)["memo"] = memo_of(self)
         return mask
+
+    def _after(self, func: Any, *args: Any, **kwargs: Any) -> "BandMask | None":
+        """The result of an operation on this mask, if that is still a band."""
+        aten, queries = torch.ops.aten, self.shape[2]
+        if func in (aten.detach.default, aten.alias.default):  # checkpointing asks for this
+            return self._derived(queries, self.dtype, self.device)
+        if func is aten.slice.Tensor:  # Gemma 4 slices the mask for its last layers
+            kept = self._kept_by_slice(*args, **kwargs)
+            return self._derived(kept, self.dtype, self.device) if kept else None
+        if func is aten._to_copy.default:  # a `device_map` moves the mask for each layer
+            dtype, device = kwargs.get("dtype") or self.dtype, kwargs.get("device") or self.device
+            # A copy on the same device is for the model to change.
+            if device != self.device and dtype.is_floating_point:
+                return self._derived(queries, dtype, device)
+        return None
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"BandMask({tuple(self.shape)}, {self.band})"
@@ -88,15 +104,11 @@ class BandMask(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func in (
-            torch.ops.aten.detach.default,
-            torch.ops.aten.alias.default,
-        ):  # checkpointing asks for this
-            return args[0]._last_queries(args[0].shape[2])
-        if func is torch.ops.aten.slice.Tensor and (
-            kept := args[0]._kept_by_slice(*args[1:], **kwargs or {})
-        ):
-            return args[0]._last_queries(kept)  # Gemma 4 does so for its last layers
+        if func.overloadpacket is torch.ops.aten.to:  # it arrives whole only in inference mode
+            return func.decompose(*args, **kwargs or {})
+        band = args[0]._after(func, *args[1:], **kwargs or {}) if isinstance(args[0], cls) else None
+        if band is not None:
+            return band
         if func._schema.is_mutable and isinstance(args[0], cls):
             raise NotImplementedError(f"this model changes its mask in place, with {func}: use 'sdpa' for it")
         args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs or {}))

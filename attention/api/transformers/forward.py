@@ -10,7 +10,8 @@ from attention.api.options import Options, dense_problem, op_for
 from attention.api.sdpa import NAMES
 from attention.api.transformers.band_mask import BandMask
 from attention.api.transformers.batching import STEP_TENSORS, attend_to_cache
-from attention.api.transformers.packing import unmasked_sequences
+from attention.api.transformers.packing import sequences_of, unmasked_sequences
+from attention.mods.tracing import Mod
 from attention.problem import UNBOUNDED, with_bias
 from fused_softmax.runtime.dispatch import call
 from fused_softmax.runtime.op import OpCall
@@ -61,9 +62,23 @@ def attend(
         if cu_seqlens is not None and tensors["attn_mask"] is None:
             tensors |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), cu_seqlens)
         elif sequences is not None:
-            options = options._replace(mask_mod=lambda b, h, i, j: sequences[b, i] == sequences[b, j])
+            options = options._replace(mask_mod=_same_sequence(sequences, sequences))
+    if _is_packed_and_padded(tensors):
+        numbers = (sequences_of(tensors.pop(f"cu_seqlens_{side}"), *q.shape[:2]) for side in "qk")
+        options = options._replace(mask_mod=_same_sequence(*numbers))
     out = call(_validate, tensors, options)[0]
     return out if out.shape[0] == batch else out.view(*q.shape[:3], v.shape[3]), None
+
+
+def _same_sequence(of_query: Tensor, of_key: Tensor) -> Mod:
+    """Keeps packed sequences apart, from each token's (batch, tokens) sequence number."""
+    return lambda batch, head, query, key: of_query[batch, query] == of_key[batch, key]
+
+
+def _is_packed_and_padded(tensors: dict[str, Any]) -> bool:
+    """Inside a graph, this includes an `attention_mask` of all ones, since nothing may look at it."""
+    has_both = all(tensors.get(name) is not None for name in ("cu_seqlens_q", "cu_seqlens_k", "key_mask"))
+    return has_both and tensors["cache_seqlens"] is None and tensors["q"].shape[1] == tensors["k"].shape[1]
 
 
 def _refuse_what_is_not_fused(extras: dict[str, Any]) -> None:
@@ -117,7 +132,7 @@ def _validate(options: Options, cu_seqlens_q: Any = None, cu_seqlens_k: Any = No
         return op_for(problem)
     if any(tensors.get(name) is not None for name in ("attn_mask", "key_mask", "cache_seqlens")):
         raise NotImplementedError(
-            "cu_seq_lens_q goes with no padding, position bias or static cache: leave it out"
+            "cu_seq_lens_q goes with no position bias, static cache or padded cache: leave it out"
         )
     q, k, v = (x.flatten(0, 1)[None] for x in (problem.q, problem.k, problem.v))
     lengths = problem.lengths._replace(cu_seqlens_q=cu_seqlens_q.int(), cu_seqlens_k=cu_seqlens_k.int())

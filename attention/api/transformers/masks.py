@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import masking_utils as patterns
 
 from attention.api.transformers.band_mask import Band, BandMask
-from attention.api.transformers.packing import cu_seqlens_of
+from attention.api.transformers.packing import cu_seqlens_of, is_readable, positions_may_restart
 from attention.mods.tracing import trace
 from attention.problem import UNBOUNDED
 
@@ -32,19 +32,24 @@ def make_mask(
     shape, empty = (batch_size, 1, q_length, kv_length), torch.empty(0, device=device)
     band, sequences = _recognise(mask_function, local_size, empty.device)
     if band is not None and sequences is not None:
-        return BandMask(shape, dtype, empty, band, cu_seqlens=cu_seqlens_of(sequences))
+        if is_readable(sequences):
+            return BandMask(shape, dtype, empty, band, cu_seqlens=cu_seqlens_of(sequences))
+        # While a graph is captured, transformers takes every batch for packed.
+        if positions_may_restart():
+            band = None
     is_whole = (
         attention_mask is None
         and not isinstance(q_offset, Tensor)
         and q_offset == 0
         and q_length == kv_length
     )
+    may_be_packed = is_whole and q_length > 1 and positions_may_restart()
     in_use, lengths = q_offset + q_length - kv_offset, None  # the keys up to the last query
     if band is None or (isinstance(in_use, Tensor) and 0 < band.right < UNBOUNDED):
         options |= {"allow_is_bidirectional_skip": False, "local_size": local_size, "device": device}
         sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
         mask = patterns.eager_mask(*sizes, mask_function, attention_mask, dtype, **options)
-        mask.may_be_packed = is_whole
+        mask.may_be_packed = may_be_packed
         return mask
 
     if isinstance(in_use, Tensor):
@@ -55,7 +60,7 @@ def make_mask(
             left if left == UNBOUNDED else left + unused, right if right == UNBOUNDED else right - unused
         )
     mask = BandMask(shape, dtype, empty, band, _padding(attention_mask, kv_length, kv_offset), lengths)
-    mask.may_be_packed = is_whole
+    mask.may_be_packed = may_be_packed
     return mask
 
 
@@ -96,12 +101,12 @@ def _known_programs(window: int | None) -> dict[str, tuple[Band, int | None]]:
 
 
 def _padding(is_token: Tensor | None, keys: int, offset: int) -> Tensor | None:
-    """The key padding mask, or None. Only the CPU looks for padding first, since there it costs no sync."""
-    if is_token is None or (
-        is_token.is_cpu
-        and not torch.compiler.is_compiling()
-        and is_token.shape[1] >= offset + keys
-        and is_token.all()
-    ):
+    """The key padding mask, or None if there is no padding.
+
+    Looking costs one host sync, as under `sdpa`, and spares every layer the slower kernels that read a mask.
+    """
+    if is_token is None:
+        return None
+    if is_readable(is_token) and is_token.shape[1] >= offset + keys and is_token.all():
         return None
     return F.pad(is_token, (-offset, offset + keys - is_token.shape[1]))[:, None, None].bool()

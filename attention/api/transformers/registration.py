@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from attention.api.sdpa import scaled_dot_product_attention
 from attention.api.transformers.batching import allow_continuous_batching
 from attention.api.transformers.forward import attend
+from attention.api.transformers.packing import watch_positions
 
 _NAME = "fused_softmax"
 
@@ -25,27 +26,32 @@ def register_transformers() -> None:
 
     if _NAME not in AttentionInterface():
         choose = PreTrainedModel.get_correct_attn_implementation
-        PreTrainedModel.get_correct_attn_implementation = _with_class_tables(choose)
+        PreTrainedModel.get_correct_attn_implementation = _preparing(choose)
         allow_continuous_batching(_NAME)
     AttentionInterface.register(_NAME, attend)
     AttentionMaskInterface.register(_NAME, make_mask)  # without one, padding is silently dropped
 
 
-def _with_class_tables(choose: Callable[..., str]) -> Callable[..., str]:
-    """SAM and a few others look up the name in a table of their own, just after the model calls `choose`."""
+def _preparing(choose: Callable[..., str]) -> Callable[..., str]:
+    """Every model calls `choose` for the name of its attention, before it makes its layers."""
 
     @functools.wraps(choose)
-    def choose_and_register(model: Any, *arguments: Any, **options: Any) -> str:
-        if (chosen := choose(model, *arguments, **options)) == _NAME:
-            for kind in type(model).__mro__:
-                for name, table in getattr(sys.modules.get(kind.__module__), "__dict__", {}).items():
-                    if name.endswith("ATTENTION_CLASSES") and "eager" in table and _NAME not in table:
-                        table[_NAME] = (
-                            functools.partial(_fused, table["sdpa"]) if "sdpa" in table else table["eager"]
-                        )
+    def choose_and_prepare(model: Any, *arguments: Any, **options: Any) -> str:
+        chosen = choose(model, *arguments, **options)
+        if chosen == _NAME:
+            watch_positions(model)
+            _add_to_class_tables(model)
         return chosen
 
-    return choose_and_register
+    return choose_and_prepare
+
+
+def _add_to_class_tables(model: Any) -> None:
+    """SAM and a few others look up the name in a table of their own."""
+    for kind in type(model).__mro__:
+        for name, table in getattr(sys.modules.get(kind.__module__), "__dict__", {}).items():
+            if name.endswith("ATTENTION_CLASSES") and "eager" in table and _NAME not in table:
+                table[_NAME] = functools.partial(_fused, table["sdpa"]) if "sdpa" in table else table["eager"]
 
 
 def _fused(kind: Any, *arguments: Any, **options: Any) -> Any:
