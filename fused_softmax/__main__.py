@@ -1,7 +1,8 @@
-"""The command line: `python -m fused_softmax info`, `compile`, `clear` and `tune`."""
+"""The command line: `python -m fused_softmax info`, `check`, `compile`, `clear` and `tune`."""
 
 import argparse
 import os
+import re
 import tempfile
 from collections.abc import Callable
 
@@ -10,6 +11,7 @@ import torch
 from fused_softmax.runtime.cache import cache_directory, entry_sizes, make_writable
 from fused_softmax.runtime.tables import TableError, table_path
 from fused_softmax.runtime.targets import Gpu, device_arch, target_of
+from fused_softmax.tools.check import Checker, all_families
 from fused_softmax.tools.info import report
 from fused_softmax.tools.isolation import compile_all
 from fused_softmax.tools.precompile import usual_kernels
@@ -17,6 +19,7 @@ from fused_softmax.tools.tuner import Tuner, all_cases, winner
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _SHAPES = [(4096, 1024), (4096, 50257)]
+_LONGEST_TIMEOUT = 86400  # seconds
 
 
 def _architecture(arch: str) -> str:
@@ -29,6 +32,31 @@ def _architecture(arch: str) -> str:
 def info(options: argparse.Namespace) -> None:
     """Shows the devices, compilers, SIMD level, cache and tuning table in use."""
     print(*report(), sep="\n")
+
+
+def check(options: argparse.Namespace) -> None:
+    """Runs each family of kernels against float64, and ends with a verdict and a report for a bug."""
+    families = [family for family in all_families() if options.only in family.name]
+    if not families:
+        raise SystemExit(f"--only {options.only!r} matches no family: try softmax, attention or decode")
+    if not 0 < options.timeout <= _LONGEST_TIMEOUT:
+        raise SystemExit(f"--timeout must be over 0 and at most {_LONGEST_TIMEOUT} seconds")
+    has_gpu = torch.cuda.is_available()
+    device = options.device or torch.device("cuda" if has_gpu and not options.emulate else "cpu")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise SystemExit(f"PyTorch finds no GPU {device}: pass --device cpu, or --emulate sm_90a")
+    try:
+        passed = Checker(device, options.emulate, options.timeout).check(families)
+    except (RuntimeError, ValueError) as error:  # the device, or a setting, is refused
+        raise SystemExit(f"FAILED: {error}") from None
+    if not passed:
+        raise SystemExit(1)
+
+
+def _device(name: str) -> torch.device:
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", name):
+        raise argparse.ArgumentTypeError(f"must be cpu, cuda or cuda:INDEX, not {name!r}")
+    return torch.device(name)
 
 
 def precompile(options: argparse.Namespace) -> None:
@@ -98,6 +126,19 @@ def main() -> None:
 
     add("info", info)
     add("clear", clear)
+
+    command = add("check", check)
+    place = command.add_mutually_exclusive_group()
+    place.add_argument(
+        "--device", type=_device, help="cpu, cuda or cuda:INDEX; by default a GPU, if there is one"
+    )
+    place.add_argument(
+        "--emulate", type=_architecture, metavar="ARCH", help="check a GPU's kernels in the emulator"
+    )
+    command.add_argument("--only", default="", metavar="TEXT", help="the families whose name has this text")
+    command.add_argument(
+        "--timeout", type=float, default=Checker.patience, metavar="SECONDS", help="for each family"
+    )
 
     command = add("compile", precompile)
     command.add_argument(

@@ -1,1 +1,1 @@
-"""Attention's part of `python -m fused_softmax compile` and `tune`."""
+"""Attention's part of `python -m fused_softmax check`, `compile` and `tune`."""

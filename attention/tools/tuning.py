@@ -65,7 +65,9 @@ class AttentionCase(Case):
 
         ours = self._call(self._public_function(k, length), dout, q, k, v)
         factor = 3 if self.program == "backward" else 2
-        require_accurate(list(map(last, ours())), formula(torch.float64), formula(self.dtype), factor)
+        results = zip(map(last, ours()), formula(torch.float64), formula(self.dtype), strict=True)
+        for number, (result, exact, plain) in enumerate(results):
+            require_accurate(f"result {number}", result, exact, plain, factor)
         return ours
 
     @property

@@ -1,7 +1,7 @@
 """What the tuner needs to know about one entry of a tuning table."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -26,11 +26,8 @@ class Case(ABC):
         """A call of a public function, to be timed. Raises if its results are wrong."""
 
 
-def require_accurate(
-    results: Sequence[Tensor], exact: Sequence[Tensor], plain: Sequence[Tensor], factor: int
-) -> None:
+def require_accurate(name: str, ours: Tensor, exact: Tensor, plain: Tensor, factor: int) -> None:
     """Raises unless the error against float64's `exact` is within `factor` times PyTorch's, in `plain`."""
-    for number, (ours, truth, peer) in enumerate(zip(results, exact, plain, strict=True)):
-        error, allowed = relative_error(ours, truth), promised_error(peer, truth, factor)
-        if not error <= allowed:
-            raise ArithmeticError(f"result {number} is wrong: its error is {error:.3g}, over {allowed:.3g}")
+    error, allowed = relative_error(ours, exact), promised_error(plain, exact, factor)
+    if not error <= allowed:
+        raise ArithmeticError(f"{name} is wrong: its error is {error:.3g}, over {allowed:.3g}")

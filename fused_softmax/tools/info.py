@@ -8,9 +8,10 @@ from functools import partial
 from importlib import metadata
 
 import torch
+from cuda.bindings import driver as cuda
 
 from fused_softmax.runtime.cache import cache_directory, entry_sizes, size_limit
-from fused_softmax.runtime.cuda import nvrtc
+from fused_softmax.runtime.cuda import driver, nvrtc
 from fused_softmax.runtime.cxx import find_compiler
 from fused_softmax.runtime.tables import read_table, table_path, tables_directory
 from fused_softmax.runtime.targets import native_cpu, supported_simd_levels, target_of
@@ -25,7 +26,11 @@ def report() -> Iterator[str]:
         "NVRTC": _nvrtc,
         "Headers": _headers,
     }
-    topics |= {"Cache": _cache} if gpus else {"Cache": _cache, "GPU": _no_gpu, "Tuning": _no_table}
+    topics |= (
+        {"Cache": _cache, "Driver": _driver}
+        if gpus
+        else {"Cache": _cache, "GPU": _no_gpu, "Tuning": _no_table}
+    )
     for index in gpus:
         topics |= {f"GPU {index}": partial(_gpu, index), f"Tuning {index}": partial(_table, index)}
     for topic, describe in topics.items():
@@ -51,6 +56,11 @@ def _gpu(index: int) -> str:
     gpu = target_of(torch.device("cuda", index))
     family = ", held to the portable kernels" if getattr(gpu, "portable", False) else ""
     return f"{torch.cuda.get_device_name(index)}, {gpu}{family}"
+
+
+def _driver() -> str:
+    major, minor = divmod(driver.call(cuda.cuDriverGetVersion) // 10, 100)
+    return f"for CUDA {major}.{minor}"
 
 
 def _no_gpu() -> str:

@@ -28,6 +28,10 @@ _processes.set_forkserver_preload(["fused_softmax"] if torch.version.cuda else [
 class Failure:
     reason: str
 
+    @staticmethod
+    def of(error: Exception) -> "Failure":
+        return Failure(f"{type(error).__name__}: {error}")
+
 
 def isolated(work: Callable[[], Result], seconds: float) -> Result | Failure:
     receiver, sender = _processes.Pipe(duplex=False)
@@ -68,4 +72,4 @@ def _report(work: Callable[[], Any], sender: Connection) -> None:
     try:
         sender.send(work())
     except Exception as error:
-        sender.send(Failure(f"{type(error).__name__}: {error}"))
+        sender.send(Failure.of(error))

@@ -61,5 +61,5 @@ class RowCase(Case):
         exact, plain = (
             call(PYTORCH[op], x[some].to(to), grad[some].to(to))() for to in (torch.float64, x.dtype)
         )
-        require_accurate([ours()[0][some]], exact, plain, 2 if op == self.op else 3)
+        require_accurate("the result", ours()[0][some], exact[0], plain[0], 2 if op == self.op else 3)
         return ours

@@ -45,8 +45,8 @@ class Pretence(Case):
         if behaviour == "crashes":
             signal.signal(signal.SIGSEGV, signal.SIG_DFL)
             os.kill(os.getpid(), signal.SIGSEGV)
-        one = [torch.ones(3)]
-        require_accurate([one[0] + 1e-3 * (behaviour == "wrong")], one, one, 2)
+        one = torch.ones(3)
+        require_accurate("the result", one + 1e-3 * (behaviour == "wrong"), one, one, 2)
         return lambda: time.sleep({"slow": 0.5, "fast": 0.01, "hangs": 999}[behaviour])
 
 
