@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from benchmarks.listing import Listing
 
 _PRODUCERS = 128  # threads
-_SETTINGS = {
+SETTINGS = {
     "FLASH_ATTENTION_ARCH": "sm_90",
     "FLASH_ATTENTION_NUM_SMS": "132",
     "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "0",  # a cached kernel leaves no cubin
@@ -50,7 +50,7 @@ def compile_kernel(program: str, dim: int) -> TiledKernel:
     """Compiles the causal "forward" or "backward" kernel in bfloat16. Call it in a process of its own."""
     with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), 2)  # its compiler prints a page of deprecation warnings, some from C++
-        os.environ.update(_SETTINGS, CUTE_DSL_DUMP_DIR=folder)  # read on import
+        os.environ.update(SETTINGS, CUTE_DSL_DUMP_DIR=folder)  # read on import
         from flash_attn.cute import interface
 
         name = f"FlashAttention{program.title()}Sm90"

@@ -5,14 +5,14 @@ import functools
 import math
 import random
 import threading
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_uint64, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 
 from fused_softmax.emulator.banks import counted_conflicts
 from fused_softmax.emulator.errors import EmulationError
-from fused_softmax.emulator.ptx import PtxKernel
+from fused_softmax.emulator.ptx import Instruction, PtxKernel
 from fused_softmax.emulator.registers import fragments, fragments_of, registers_at_launch
 from fused_softmax.runtime.cuda.host import Geometry
 from fused_softmax.runtime.cxx import build_library
@@ -42,7 +42,7 @@ class _Instruction(ctypes.Structure):
         *((name, c_int * 3) for name in ("type", "source")),
         *((name, c_int) for name in ("space", "count", "rounding", "flags")),
         ("fragments", POINTER(c_int)),
-        *((name, c_int) for name in ("fragment_count", "fragments_written")),
+        *((name, c_int) for name in ("fragment_count", "fragments_written", "executed")),
     )
 
 
@@ -55,6 +55,7 @@ class _Launch(ctypes.Structure):
         ("param_bytes", c_int64),
         ("regions", POINTER(c_uint64)),
         ("traffic", POINTER(c_uint64)),
+        ("settled", c_char_p),
         ("region_count", c_int64),
         ("block", c_int64 * 3),
         ("grid", c_int64 * 3),
@@ -96,10 +97,24 @@ class Executable:
                 run, ctypes.addressof(operands), len(operands), *where, *modifiers, *watched
             )
 
+    def executed(self) -> list[Instruction]:
+        """The instructions that some thread has run so far."""
+        pairs = zip(self.kernel.instructions, self._code, strict=True)
+        return [instruction for instruction, code in pairs if code.executed]
+
     def run(
-        self, geometry: Geometry, params: bytes, regions: Sequence[range], schedule: Schedule
+        self,
+        geometry: Geometry,
+        params: bytes,
+        regions: Sequence[range],
+        schedule: Schedule,
+        settled: Container[range] = (),
     ) -> list[int]:
-        """Runs the kernel, which may touch only the addresses in `regions`. Returns each one's traffic."""
+        """Runs the kernel, which may touch only the addresses in `regions`. Returns each one's traffic.
+
+        `settled` are the regions that neither this kernel nor one that it may overlap writes. Only those may
+        be read before `griddepcontrol.wait`.
+        """
         traffic = (c_uint64 * len(regions))()
         bounds = [bound for region in regions for bound in (region.start, region.stop)]
         conflicts, lines = counted_conflicts.get(), self.kernel.lines
@@ -112,6 +127,7 @@ class Executable:
             param_bytes=len(params),
             regions=(c_uint64 * len(bounds))(*bounds),
             traffic=traffic,
+            settled=bytes(region in settled for region in regions),
             region_count=len(regions),
             block=geometry.block,
             grid=geometry.grid,

@@ -70,6 +70,7 @@ _RULES = {
     "setp.RELATION.BOOLEANFTZ.(?P<type>f32|f64|b?f16)": "compare_float_{boolean}",
     "cvt.INT.FROM_INT": "convert_int",
     "cvtROUND(?P<integral>i)?FTZSAT.FLOAT.FROM_FLOAT": "convert_float",
+    "cvt.rna.tf32.f32": "round_to_tf32",
     "cvt.rn.f16x2.e4m3x2": "widen_e4m3",
     "cvtROUNDFTZ.FLOAT.FROM_INT": "int_to_float",
     "cvtROUNDiFTZ(?:.sat)?.INT.FROM_FLOAT": "float_to_int",
@@ -87,7 +88,7 @@ _RULES = {
     "barrier.cluster.arrive.relaxed(?:.aligned)?": "cluster_arrive_relaxed",
     "barrier.cluster.wait(?:.acquire)?(?:.aligned)?": "cluster_wait",
     "mapa(?:.shared::cluster)?.u(?:32|64)": "map_to_peer",
-    "st.async(?:.weak)?.shared::cluster.COMPLETE.(?P<type>[bf](?:32|64))": "store_async",
+    "st.async(?:.weak)?.shared::cluster.COMPLETE.(?P<type>[busf](?:32|64))": "store_async",
     "griddepcontrol.wait": "await_previous_kernel",
     "griddepcontrol.launch_dependents": "nothing",
     "bar.warp.sync": "sync_warp",
@@ -97,13 +98,15 @@ _RULES = {
     "elect.sync": "elect",
     "setmaxnreg.(?P<op>inc|dec).sync.aligned.u32": "registers_{op}",
     "mbarrier.init.SHARED.b64": "mbarrier_init",
+    "mbarrier.inval.SHARED.b64": "mbarrier_invalidate",
     "mbarrier.arriveORDER.SHARED.b64": "mbarrier_arrive",
     "mbarrier.arrive.expect_txORDER.SHARED.b64": "mbarrier_arrive_expect",
     "mbarrier.expect_txORDER.SHARED.b64": "mbarrier_expect",
     "mbarrier.try_wait.parityORDER.SHARED.b64": "mbarrier_wait",
     "fence.proxy.async(?:.shared::(?:cta|cluster))?": "proxy_fence",
     "fence.proxy.async.global": "nothing",
-    "fenceORDER|membar.(?:cta|gl|sys)|fence.mbarrier_init.release.cluster": "nothing",
+    "fenceORDER|membar.(?:cta|gl|sys)": "nothing",
+    "fence.mbarrier_init.release.cluster": "mbarrier_init_fence",
     "prefetch.tensormap|nanosleep.u32": "nothing",
     "prefetch(?:.global)?.L(?:1|2|2::evict_last|2::evict_normal)": "nothing",
     "cp.async.bulk.prefetch(?:.tensor.[1-5]d)?.L2.globalTILEHINT": "nothing",
@@ -130,6 +133,7 @@ _RULES = {
 
 @dataclass(frozen=True)
 class Opcode:
+    name: str  # as the PTX spells it
     handler: str
     type: tuple[int, int, int]
     source: tuple[int, int, int]
@@ -146,6 +150,7 @@ def decode(opcode: str) -> Opcode:
             found = match.groupdict()
             found["release"] = "".join(re.findall(r"\.(?:release|acq_rel)", opcode))
             return Opcode(
+                name=opcode,
                 handler=handler.format(**found),
                 type=_type(found.get("type") or "b32"),
                 source=_type(found.get("source") or "b32"),

@@ -22,6 +22,7 @@ inline void absorb(Clock& into, const Clock& from) {
 inline void publish(Thread& t, Clock& into) {
   absorb(into, block.warps[t.warp()].seen);
   into[t.warp()] = block.time++;
+  into[kPreviousKernel] |= t.awaited_previous_kernel;
 }
 
 inline void release_if_complete(Barrier& barrier) {
@@ -48,6 +49,7 @@ inline void arrive_if_gathered(int index) {
   for (u32 rest = warp.alive; rest; rest &= rest - 1) {
     Thread& other = block.threads[index * kWarp + __builtin_ctz(rest)];
     if (other.now->run != t.now->run || u32(other[0]) != u32(t[0])) fail(other, "the lanes of a warp arrive at different barriers");
+    warp.seen[kPreviousKernel] |= other.awaited_previous_kernel;
   }
   const bool waits = t.now->run == handle_barrier_sync;
   const u32 id = t[0], threads = t.now->operand_count > 1 ? t[1] : 0;
@@ -100,8 +102,9 @@ HANDLER(branch) {
 
 inline MBarrier& mbarrier_at(Thread& t, u32 address) {
   auto found = block.mbarriers.find(address);
-  if (found == block.mbarriers.end()) fail(t, "an mbarrier is used before its initialisation");
-  read_shared(t, address, 8, 8);
+  if (found == block.mbarriers.end() || !found->second.expected) fail(t, "an mbarrier is used before its initialisation");
+  const u32 released_at = found->second.released_at;
+  if (!released_at || t.cluster_waits < released_at) read_shared(t, address, 8, 8);
   return found->second;
 }
 
@@ -136,6 +139,20 @@ HANDLER(mbarrier_init) {
   barrier = {};
   barrier.agent = agent;
   barrier.expected = barrier.pending = t[2];
+  barrier.initialiser = t.id;
+}
+
+// After it, even a relaxed arrival at the cluster's barrier releases this thread's mbarrier.init, and nothing else.
+HANDLER(mbarrier_init_fence) {
+  for (auto& [address, barrier] : block.mbarriers)
+    if (barrier.initialiser == t.id && !barrier.released_at) barrier.released_at = t.cluster_arrivals + 1;
+}
+
+// The entry stays, because shared memory's histories name its agent.
+HANDLER(mbarrier_invalidate) {
+  MBarrier& barrier = mbarrier_at(t, t.address(0));
+  if (!barrier.copies.empty() || !barrier.waiters.empty()) fail(t, "an mbarrier is invalidated while it is in use");
+  barrier.expected = 0;
 }
 
 HANDLER(mbarrier_arrive) { arrive(t, t.address(1), t.now->operand_count > 3 ? t[3] : 1, 0); }

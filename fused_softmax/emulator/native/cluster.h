@@ -76,7 +76,7 @@ HANDLER(store_async) {
   switch_to(mapped ? mapped - 1 : t.rank);
   if (!block.alive) fail(t, "a block exits while a peer uses its shared memory");
   auto found = block.mbarriers.find(low_bits(mbarrier, kRankShift));
-  if (found == block.mbarriers.end()) fail(t, "an mbarrier is used before its initialisation");
+  if (found == block.mbarriers.end() || !found->second.expected) fail(t, "an mbarrier is used before its initialisation");
   MBarrier& barrier = found->second;
   begin_async_write(t, address, size, size);
   std::memcpy(&block.shared[address], &value, size);

@@ -130,7 +130,6 @@ struct Box {
 
   // `operand` is the tensor map's address, which the coordinates follow.
   Box(Thread& t, int operand, u32 address) : address(address) {
-    check_previous_kernel_done(t);  // here, because the copy itself is carried out later
     access(t, kGeneric, t.address(operand) + 64, 64, false);  // it has 128 bytes, aligned to 64
     std::memcpy(&map, access(t, kGeneric, t.address(operand), 64, false), sizeof map);
     if (map.rank != t.now->count) fail(t, "a TMA instruction and its tensor map differ in rank");

@@ -118,6 +118,12 @@ HANDLER(convert_float) {
   t[0] = result;
 }
 
+// To 10 bits of fraction, with ties away from zero.
+HANDLER(round_to_tf32) {
+  const u32 bits = t[1];
+  t[0] = std::isnan(bit_cast<float>(bits)) ? 0x7fffe000 : (bits + 0x1000) & ~0x1fffu;
+}
+
 HANDLER(widen_e4m3) {
   u64 result = 0;
   for (int part = 0; part < 2; part++) {

@@ -42,6 +42,7 @@ struct Instruction {  // mirrored
   // The operands that a wgmma may hold, as indices of Thread::fragments. Those that it writes come first.
   const int* fragments;
   int fragment_count, fragments_written;
+  mutable int executed;  // by any thread of any launch
 };
 
 struct Launch {  // mirrored
@@ -52,6 +53,7 @@ struct Launch {  // mirrored
   i64 param_bytes;
   const u64* regions;  // first and past-the-end address of each tensor
   u64* traffic;  // the bytes moved so far, for each tensor
+  const u8* settled;  // for each tensor, whether it may be read before griddepcontrol.wait
   i64 region_count;
   i64 block[3], grid[3], cluster, shared_end, local_bytes;
   i64 fragment_count;
@@ -131,8 +133,9 @@ struct Thread {
 // Shared memory's users are the warps, the copy engine (one agent per mbarrier), and the cluster's other
 // blocks. A Clock is a vector clock: for each of these agents, the time up to which its accesses are visible.
 // From kProxyFenced on, it holds for each warp the time up to which a fence.proxy.async covers its writes.
-constexpr int kAgents = 96, kPeers = kAgents - 1, kProxyFenced = kAgents;
-using Clock = std::array<u32, kAgents + kWarp>;
+// Its last entry is 1 once a griddepcontrol.wait is ordered before it.
+constexpr int kAgents = 96, kPeers = kAgents - 1, kProxyFenced = kAgents, kPreviousKernel = kProxyFenced + kWarp;
+using Clock = std::array<u32, kPreviousKernel + 1>;
 
 struct SharedAccess {
   const Instruction* instruction;
@@ -159,6 +162,8 @@ struct Barrier {
 struct MBarrier {
   int agent = 0, expected = 0, pending = 0, bytes_pending = 0;
   u32 phase = 0, phase_seen = 0;
+  int initialiser = 0;  // a thread
+  u32 released_at = 0;  // the number of the cluster barrier that shows it to every thread; 0 without a fence
   std::vector<int> waiters;
   std::deque<std::function<void()>> copies;  // in flight, in order of issue
   Clock arriving{}, completed{};

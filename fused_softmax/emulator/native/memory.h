@@ -11,19 +11,22 @@ inline void check_aligned(Thread& t, u64 address, u64 alignment, const char* spa
 
 HANDLER(await_previous_kernel) { t.awaited_previous_kernel = true; }
 
+// The wait makes the previous kernel's writes visible to the whole grid, so a barrier passes it on.
 inline void check_previous_kernel_done(Thread& t) {
-  if (block.launch->programmatic && !t.awaited_previous_kernel)
+  if (block.launch->programmatic && !t.awaited_previous_kernel && !block.warps[t.warp()].seen[kPreviousKernel])
     fail(t, "race with the previous kernel: this launch has programmatic stream serialisation, "
             "and global memory is used before griddepcontrol.wait (T.pdl_sync)");
 }
 
 inline u8* global_bytes(Thread& t, u64 address, u64 size, u64 alignment) {
-  check_previous_kernel_done(t);
   check_aligned(t, address, alignment, "global");
   const u64* region = block.launch->regions;
   for (int i = 0; i < block.launch->region_count; i++, region += 2)
-    if (address >= region[0] && address < region[1] && size <= region[1] - address)
-      return block.launch->traffic[i] += size, (u8*)address;
+    if (address >= region[0] && address < region[1] && size <= region[1] - address) {
+      if (!block.launch->settled[i]) check_previous_kernel_done(t);
+      block.launch->traffic[i] += size;
+      return (u8*)address;
+    }
   fail(t, "out-of-bounds access: " + std::to_string(size) + " global bytes lie outside every tensor argument");
 }
 

@@ -62,6 +62,7 @@ class Scheduler {
     const Instruction& instruction = block.launch->code[t.pc++];
     if (int(t.registers[instruction.guard] & 1) == instruction.guard_negated) return;
     t.now = &instruction;
+    instruction.executed = true;
     if (instruction.fragment_count && instruction.run != handle_wgmma) access_fragments(t);
     instruction.run(t);
   }

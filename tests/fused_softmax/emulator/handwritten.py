@@ -1,4 +1,4 @@
-"""Runs a few lines of PTX as one block, with nothing to compile."""
+"""Runs a few lines of PTX as one cluster, with nothing to compile."""
 
 import struct
 
@@ -43,13 +43,16 @@ _KERNEL = """
 """
 
 
-def run(body, x=None, threads=32, order="forward", directives=""):
+def run(
+    body, x=None, threads=32, order="forward", directives="", blocks=1, programmatic=False, is_settled=False
+):
     """Runs `body` and returns `x`, which is at %x. A thread's word of it is at %word, of `tile` at %mine."""
     x = torch.zeros(threads, dtype=torch.int32) if x is None else x.clone()
     kernel = PtxKernel(_KERNEL.format(body=body, directives=directives), "handwritten")
     region = range(x.data_ptr(), x.data_ptr() + x.nbytes)
-    geometry = Geometry((1, 1, 1), (threads, 1, 1), 8192)
-    Executable(kernel).run(geometry, struct.pack("Q", region.start), [region], Schedule(order))
+    geometry = Geometry((blocks, 1, 1), (threads, 1, 1), 8192, (blocks, 1, 1), programmatic)
+    settled = [region] if is_settled else []
+    Executable(kernel).run(geometry, struct.pack("Q", region.start), [region], Schedule(order), settled)
     return x
 
 

@@ -16,6 +16,8 @@ def results(code, x=None):
     ("code", "expected"),
     [
         ("lop3.b32 %r0, 0xf0f0, 0xcccc, 0xaaaa, 0x1b", 0xFFFF1B1B),
+        ("cvt.rna.tf32.f32 %r0, 0fBF801000", 0xBF802000),
+        ("cvt.rna.tf32.f32 %r0, 0f3F800FFF", 0x3F800000),
         ("bmsk.wrap.b32 %r0, 33, 34", 0b110),
         ("bmsk.wrap.b32 %r0, 4, 32", 0),
         ("bmsk.clamp.b32 %r0, 4, 300", 0xFFFFFFF0),

@@ -22,6 +22,12 @@ STEPS = {
     "count": "@%first red.relaxed.gpu.global.add.u32 [%x+384], 1;",
     "arrive": "mbarrier.arrive.shared.b64 _, [tile+4096];",
     "await_0": "mbarrier.try_wait.parity.shared.b64 %p0, [tile+4096], 0;",
+    "invalidate": "@%first mbarrier.inval.shared.b64 [tile+4096];",
+    "initialise": "@%first mbarrier.init.shared.b64 [tile+4096], 96;",
+    "fence_init": "fence.mbarrier_init.release.cluster;",
+    "meet_relaxed": "barrier.cluster.arrive.relaxed; barrier.cluster.wait;",
+    "read_first": "ld.shared.b32 %r0, [tile];",
+    "await_kernel": "griddepcontrol.wait;",
     "sync": "bar.sync 0;",
     "sync_1": "bar.sync 1, 96;",
     "pass_1": "bar.arrive 1, 96;",
@@ -40,8 +46,9 @@ def program(steps):
     return "\n".join(code)
 
 
-def check_steps(correct, faulty, message):
-    check(program(correct), program(faulty), message, torch.zeros(97, dtype=torch.int32), threads=96)
+def check_steps(correct, faulty, message, **options):
+    x = torch.zeros(97, dtype=torch.int32)
+    check(program(correct), program(faulty), message, x, threads=96, **options)
 
 
 @pytest.mark.parametrize(
@@ -98,6 +105,50 @@ def test_a_bulk_store_writes_what_it_read_by_the_exit():
 )
 def test_the_phases_of_a_barrier(correct, faulty, message):
     check_steps(correct, faulty, message)
+
+
+@pytest.mark.parametrize(
+    ("correct", "faulty", "message"),
+    [
+        ("invalidate initialise sync arrive await_0", "invalidate sync arrive", "before its initialisation"),
+        ("copy track_copy await_0 sync invalidate", "copy track_copy sync invalidate", "while it is in use"),
+    ],
+)
+def test_an_mbarrier_is_invalidated_after_its_last_use(correct, faulty, message):
+    check_steps(correct, faulty, message)
+
+
+@pytest.mark.parametrize(
+    "faulty",
+    [
+        "initialise meet_relaxed 2:arrive",
+        "fence_init initialise meet_relaxed 2:arrive",
+        "initialise 12:fence_init meet_relaxed 2:arrive",
+        "initialise meet_relaxed fence_init 2:arrive",
+        "write fence_init meet_relaxed read_first",
+    ],
+)
+def test_a_fence_and_a_relaxed_cluster_barrier_release_an_initialisation_alone(faulty):
+    """quack's softmax does so."""
+    check_steps("initialise fence_init meet_relaxed 2:arrive", faulty, "race", blocks=2)
+
+
+@pytest.mark.parametrize(
+    ("correct", "faulty"),
+    [
+        ("2:await_kernel sync load", "sync 2:await_kernel load"),
+        ("2:await_kernel arrive await_0 load", "arrive 2:await_kernel await_0 load"),
+    ],
+)
+def test_a_barrier_passes_on_the_wait_for_the_previous_kernel(correct, faulty):
+    """In FlashAttention 4's backward, only the producer waits."""
+    check_steps(correct, faulty, "race with the previous kernel", programmatic=True)
+
+
+def test_a_tensor_that_no_kernel_is_writing_may_be_read_before_the_wait():
+    read = "ld.global.b32 %r0, [%word];"
+    run_in_every_order(read, programmatic=True, is_settled=True)
+    check(None, read, "race with the previous kernel", programmatic=True)
 
 
 def test_an_mbarrier_takes_no_more_arrivals_than_it_expects():

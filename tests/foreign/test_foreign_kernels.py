@@ -1,0 +1,77 @@
+"""Code that is known to work on hardware gives right results in the emulator.
+
+The emulator and our kernels come from one project, and could share a misreading of the PTX manual.
+"""
+
+import functools
+import re
+from functools import partial
+
+import pytest
+import torch
+
+from fused_softmax.tools.isolation import Failure, isolated
+from tests.foreign import collective_cases, cute_cases, scalar_cases, triton_cases
+from tests.foreign.machine import Machine
+from tests.foreign.own_kernels import own_forms
+from tests.support import ROOT, exhaustive, usually
+
+_CUTE_SECONDS = 900
+
+CASES = {
+    **{f"triton-{name}": case for name, case in triton_cases.CASES.items()},
+    **{f"scalars-{name}": case for name, case in scalar_cases.CASES.items()},
+    **{f"headers-{name}": case for name, case in collective_cases.CASES.items()},
+    **cute_cases.CASES,
+}
+
+
+def run_here(name):
+    torch.manual_seed(0)
+    machine = Machine()
+    CASES[name](machine)
+    return machine.forms
+
+
+@functools.cache
+def run(name):
+    """Checks a case's results, and returns the instruction forms that it executed."""
+    if name not in cute_cases.CASES:
+        return run_here(name)
+    forms = isolated(partial(run_here, name), _CUTE_SECONDS)
+    assert not isinstance(forms, Failure), forms.reason
+    return forms
+
+
+@pytest.mark.parametrize("name", CASES)
+@usually(r"triton-(?!.*(split|-float16$))|scalars-(integers|float32-ftz)$|headers|flash4-forward$")
+def test_a_foreign_kernel_is_right(name):
+    assert run(name)
+
+
+def test_the_cases_have_what_each_architecture_is_known_for():
+    """Or a new Triton could pass them all with plain multiplications."""
+    expected = {
+        "triton-sm_80-attention-bfloat16": ["mma.sync", "ldmatrix.sync.x4.trans", "cp.async.shared"],
+        "triton-sm_90-attention-bfloat16": ["wgmma.*A in registers", "cp.async.bulk.tensor"],
+        "triton-sm_90-matmul-transposed-bfloat16": ["wgmma.*A transposed, B transposed", "cp.async.shared"],
+    }
+    for name, patterns in expected.items():
+        for pattern in patterns:
+            assert any(re.match(pattern, form) for form in run(name)), (name, pattern)
+
+
+def listed_forms():
+    """The first column of the table in docs/emulator.md."""
+    section = (ROOT / "docs/emulator.md").read_text().partition("### Forms that nothing vouches for")[2]
+    cells = re.findall(r"^\| (`.*?) \|", section.partition("\n#")[0], re.MULTILINE)
+    return {form for cell in cells for form in re.findall(r"`(.*?)`", cell)}
+
+
+@exhaustive
+def test_the_docs_list_the_forms_that_only_our_kernels_use():
+    vouched = set().union(*map(run, CASES))
+    own = own_forms("sm_80") | own_forms("sm_90a")
+    unvouched = {form: kernel for form, kernel in own.items() if form not in vouched}
+    print(f"Our kernels use {len(own)} forms. No foreign kernel executes these: {unvouched}")
+    assert unvouched.keys() == listed_forms()
