@@ -69,7 +69,7 @@ class _LoopBody:
         return self._covers_scores(sum(bool(_MINUS_INFINITY.search(each.operands)) for each in code))
 
     def _covers_scores(self, count: int) -> bool:
-        return count > self._scores / 2
+        return count >= self._scores / 2  # with softcap, a score has two exponentials
 
     def _kind(self, start: int, code: list[Instruction]) -> str | None:
         mix, branch = _mix(code), max(self._flow.pred[start])

@@ -15,7 +15,18 @@ from fused_softmax.runtime.targets import Gpu
 from fused_softmax.tools.isolation import Failure, on_all_cores
 
 ARCH = "sm_90a"
-CASES = {f"{program} {dim}": (program, dim) for program in ("forward", "backward") for dim in (64, 128, 256)}
+VARIANTS = {
+    "": Variant("bfloat16"),
+    "softcap": Variant("bfloat16", scales_first=True, softcap=True),
+    "bias": Variant("bfloat16", (("attn_mask", "bfloat16"),), scales_first=True),
+    "ALiBi": Variant("bfloat16", (("alibi_slopes", "float32"),), scales_first=True),
+}
+CASES = {
+    f"{program} {dim} {option}".strip(): (program, dim, option)
+    for option in VARIANTS
+    for program in ("forward", "backward")
+    for dim in (64, 128, 256)
+}
 _LEGEND = """\
 Instructions that a warp issues in a main-loop iteration, bfloat16, causal. Counted in the SASS, not timed.
 In brackets, the same for each score that a thread holds, which compares tiles of different shapes.
@@ -23,8 +34,8 @@ Rescaling is an unmasked iteration in which a row's maximum grew.
 A tile is queries x keys on consumer threads, and the registers are theirs."""
 
 
-def our_kernel(program: str, dim: int) -> TiledKernel:
-    spec = tiles.choose(program, Variant("bfloat16"), (dim, dim), Gpu.named(ARCH), banded=True)
+def our_kernel(program: str, dim: int, option: str = "") -> TiledKernel:
+    spec = tiles.choose(program, VARIANTS[option], (dim, dim), Gpu.named(ARCH), banded=True)
     assert isinstance(spec, CudaSpec)
     return TiledKernel(assemble(spec, ARCH).listing, spec.queries, spec.keys, spec.threads)
 

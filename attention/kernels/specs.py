@@ -59,9 +59,19 @@ class Variant:
 
     @property
     def is_register_heavy(self) -> bool:
-        """Whether the work on a score takes so many registers that a whole tile's would spill."""
+        """Whether the work on a score takes so many registers that a wide head's tiles must be smaller."""
         gathers = self.captured or self.has("attn_mask") or self.has("key_mask") or self.writes_per_score
         return bool(gathers or (self.has("seed") and self.scales_first))
+
+    @property
+    def unrolls_scores(self) -> bool:
+        """Whether a Hopper kernel can work on all of a tile's scores at once, rather than chunk by chunk."""
+        if not self.is_register_heavy:
+            return True
+        does_more = (
+            self.grad_needs_scores or self.has_mods or self.has("key_mask") or self.has("alibi_slopes")
+        )
+        return not does_more  # attn_mask alone takes few registers: see sm90/mask_entries.py
 
     @property
     def grad_needs_scores(self) -> bool:

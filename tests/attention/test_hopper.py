@@ -1,5 +1,8 @@
 """The warp-specialised kernels: that calls get them, and what is particular to their pipelines."""
 
+import random
+from functools import partial
+
 import pytest
 import torch
 
@@ -8,9 +11,17 @@ from attention.kernels.specs import HopperSpec
 from benchmarks.peers import attention_ref
 from fused_softmax.emulator.banks import bank_conflicts
 from fused_softmax.runtime.targets import Gpu
-from tests.attention.problems import boundaries, check_with_gradients, inputs, int32, with_gradients
+from tests.attention.problems import (
+    boundaries,
+    check_with_gradients,
+    dense,
+    inputs,
+    int32,
+    random_gradients,
+    with_gradients,
+)
 from tests.attention.variants import CALLS, DIMS, attention_kernels
-from tests.support import NAN, Backend, assert_accurate, emulated, exhaustive, processors, usually
+from tests.support import NAN, Backend, assert_accurate, emulated, exhaustive, processors, spread_out, usually
 
 HOPPER = Backend("sm_90a")
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -160,3 +171,30 @@ def test_no_access_to_shared_memory_has_a_bank_conflict(dim):
     with HOPPER.active(), bank_conflicts() as conflicts:
         check_with_gradients(*inputs(HOPPER, 130, 130, dim), causal=True)
     assert conflicts and conflicts.total() == 0, conflicts
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.bool, torch.float16, torch.float32], ids=str)
+@usually("bfloat16")
+def test_a_mask_may_have_any_strides_and_broadcasts(dtype):
+    def results(attn_mask):
+        attend = partial(dense, attn_mask=attn_mask, deterministic=True)
+        return with_gradients(attend, tensors, {}, *upstream)
+
+    rng = random.Random(0)
+    layouts = [lambda x: x.mT.contiguous().mT, lambda x: spread_out(x, 2), lambda x: spread_out(x, 3)]
+    for number in range(6):
+        queries, keys = rng.randint(2, 150), rng.randint(2, 150)
+        tensors = inputs(HOPPER, queries, keys, batch=2)
+        upstream = random_gradients(tensors[0], tensors[2])
+        shape = [rng.choice([1, size, size]) for size in (2, 2, queries, keys)]
+        mask = torch.randn(shape) > -1 if dtype == torch.bool else torch.randn(shape).to(dtype)
+        whole = mask.expand(2, 2, queries, keys)
+        with HOPPER.active():
+            actual = results(mask)
+            torch.testing.assert_close(results(layouts[number % 3](whole)), actual, rtol=0, atol=0)
+        exact, plain = (
+            with_gradients(partial(reference.attention, attn_mask=mask, dtype=to), tensors, {}, *upstream, to)
+            for to in (torch.float64, torch.bfloat16)
+        )
+        for name in ("out", "dq", "dk", "dv"):
+            assert_accurate(actual[name], exact[name], plain[name], 2 if name == "out" else 3, name)

@@ -8,7 +8,7 @@ import tilelang.language as T
 
 from attention.kernels.common.block_sparse import BlockList
 from attention.kernels.common.dropout import dropout_keeps
-from attention.kernels.common.sequences import Sequence, key_sequence, query_sequence
+from attention.kernels.common.sequences import Index, Sequence, key_sequence, query_sequence
 from attention.kernels.specs import Variant
 from attention.mods.codegen import Evaluation, unfused
 from fused_softmax.blocks import Band, Bounds, Mask, Span
@@ -39,7 +39,7 @@ class Scoring:
     batch: Expr
     queries: Sequence
     keys: Sequence
-    read_mask: Callable[[ScoreIndex], Expr] | None = None  # reads a staged tile of attn_mask instead
+    read_mask: Callable[[ScoreIndex], Expr] | None = None  # a back end's faster way to read attn_mask
     head_scale: Expr = None
 
     @classmethod
@@ -94,7 +94,7 @@ class Scoring:
             score = self._unless_out_of_bounds(mod, mod.result)
         if variant.has("alibi_slopes"):
             behind = at.query + self.band.offset - at.key
-            distance = T.cast(T.max(behind, -behind), "float32")
+            distance = T.abs(T.cast(behind, "float32"))
             score -= unfused(_broadcast(args.alibi_slopes, self.batch, at.head) * distance, args)
         for name, read in (("attn_mask", self.read_mask), ("key_mask", None)):
             if variant.has(name):
@@ -106,10 +106,13 @@ class Scoring:
         return score
 
     def mask_entry(self, name: str, at: ScoreIndex) -> Expr:
+        return getattr(self.args, name)[self.mask_index(name, at)]
+
+    def mask_index(self, name: str, at: ScoreIndex) -> Index:
+        """Where a score's entry is in "attn_mask" or "key_mask"."""
+        row = at.query if name == "attn_mask" else 0
         column = at.key + self.keys.start if self.variant.has("cache_leftpad") else at.key
-        return _broadcast(
-            getattr(self.args, name), self.batch, at.head, at.query if name == "attn_mask" else 0, column
-        )
+        return _clamped(getattr(self.args, name), self.batch, at.head, row, column)
 
     def needs_mask_mod(self, block_list: BlockList | None, step: Expr) -> Expr:
         return bool(self.variant.mask_mod) and (block_list is None or block_list.is_partial(step))
@@ -178,5 +181,9 @@ def descale(args: Any, name: str, batch: Expr, kv_head: Expr) -> Expr:
 
 
 def _broadcast(tensor: Buffer, *index: Expr) -> Expr:
-    """Reads one element. Clamping the indices both broadcasts and keeps a partial tile in bounds."""
-    return tensor[tuple(minimum(i, size - 1) for i, size in zip(index, tensor.shape, strict=True))]
+    return tensor[_clamped(tensor, *index)]
+
+
+def _clamped(tensor: Buffer, *index: Expr) -> Index:
+    """Clamping the indices both broadcasts and keeps a partial tile in bounds."""
+    return tuple(minimum(i, size - 1) for i, size in zip(index, tensor.shape, strict=True))

@@ -130,7 +130,7 @@ class _Backward(Block):
         """One iteration of the main loop. Its arithmetic runs under products that were started before."""
         spec, q, dout, (k, v), (dq, dk, dv) = self.spec, self.q, self.dout, resident, results
         s, dp = (
-            Accumulator(self.roles, spec.keys, spec.queries, unroll=not spec.variant.is_register_heavy)
+            Accumulator(self.roles, spec.keys, spec.queries, unroll=spec.variant.unrolls_scores)
             for _ in range(2)
         )
         gradients = ScoreGradients(tile, step, self._totals_of(n), s, dp)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from attention.kernels.common.signature import decode_parameters, forward_parame
 from attention.kernels.sm80.decode import write_rows
 from attention.kernels.sm80.streams import KeyTiles
 from attention.kernels.sm90.block import Block, Loader
+from attention.kernels.sm90.mask_entries import KEY_AXIS, reading_along
 from attention.kernels.sm90.schedule import counter, schedule_tiles
 from attention.kernels.specs import HopperDecode, HopperForward, HopperSpec
 from fused_softmax.blocks.online_softmax import Totals
@@ -109,11 +111,12 @@ class _Forward(Block):
         spec, q_step, kv_step = self.spec, variable(0), variable(0)
         with PingPong(self.roles) as ping_pong, self.scheduler.each_task() as task:
             tile, epilogue = self.tile(task)
+            tile = replace(tile, scoring=reading_along(KEY_AXIS, tile.scoring))
             keys = KeyTiles(tile, self.spec.keys)
             kind, attend = (
                 (ReplicatedAccumulator, self._attend_wide) if spec.is_wide else (Accumulator, self._attend)
             )
-            s = kind(self.roles, spec.queries, spec.keys, unroll=not spec.variant.is_register_heavy)
+            s = kind(self.roles, spec.queries, spec.keys, unroll=spec.variant.unrolls_scores)
             out = Accumulator(
                 self.roles, spec.queries, spec.value_dim if spec.variant.latent else self.v.tile.cols
             )

@@ -10,6 +10,7 @@ from attention.kernels.common.gradients import QueryTotals, backpropagate
 from attention.kernels.common.learning import AtomicGradients, add_atomically
 from attention.kernels.common.scoring import ScoreIndex
 from attention.kernels.sm80.key_tiles import KeyTile, Step
+from attention.kernels.sm90.mask_entries import QUERY_AXIS, reading_along
 from attention.kernels.sm90.workspace import GROUP, PER_LANE, is_marked
 from fused_softmax.blocks.lanes import WARP
 from fused_softmax.blocks.scalars import any_of, minimum
@@ -29,7 +30,7 @@ class ScoreGradients:
 
     def __init__(self, tile: KeyTile, step: Step, totals: Expr, s: Accumulator, dp: Accumulator) -> None:
         self._tile, self._step, self._totals = tile, step, totals
-        self._s, self._dp, self._scoring = s, dp, tile.scoring
+        self._s, self._dp, self._scoring = s, dp, reading_along(QUERY_AXIS, tile.scoring)
 
     def recompute(self) -> None:
         s, scoring = self._s, self._scoring

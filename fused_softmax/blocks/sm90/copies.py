@@ -11,7 +11,7 @@ from fused_softmax.blocks.sm90.roles import lane
 from fused_softmax.blocks.sm90.shared import fence_proxy_async
 from fused_softmax.blocks.sm90.swizzle import HALF, SwizzledTile
 from fused_softmax.blocks.tile import Tile
-from fused_softmax.runtime.inline_ptx import asm, global_address, tensor_map
+from fused_softmax.runtime.inline_ptx import asm, global_address, opaque, tensor_map
 from fused_softmax.runtime.tracing import Expr, rolled, settled, when
 
 VECTOR = 8  # elements in 16 bytes
@@ -58,7 +58,8 @@ def gather_rows(tile: SwizzledTile, source: Tile) -> None:
     with rolled(-(-tile.rows // WARP)) as group:  # of rows, whose addresses the lanes look up one each
         own = settled(row_address(source, settled(clamp(group * WARP + lane(), 0, last_row))))
         with rolled(minimum(tile.rows - group * WARP, WARP) // down) as step:
-            row = settled(group * WARP + step * down + lane() // across)
+            # Otherwise each address gets a counter of its own, for which a producer has no registers.
+            row = opaque(group * WARP + step * down + lane() // across)
             address = settled(T.shfl_sync(own, row) + T.Cast("uint64", column * HALF))
             target = tile.address + tile.swizzled_offset(row, column)
             for first in range(0, tile.cols, tile.line):
