@@ -35,16 +35,13 @@ def _integer_expressions():
             f"{a} / 7",
             f"{kind}({a} * {b} + {c})",
         )
-    yield from ("i16(a) > 0 ? b : c", "a != 0 ? b / 3 : c", "u16(u16(a) >> 3 | u16(b) << 5) / u16(3)")
     yield from (f"(a < b) {op} (b < c) ? a : 7" for op in "|&^")
-    yield from (
-        "i32(a) % 999 < 0 ? -(i32(a) % 999) : i32(a) % 999",
-        "countl_zero(u32(a))",
-        "byteswap(u32(a))",
-    )
-    yield from ("u32(u8(a)) << 8 | u32(b) & 0xff", "u32(a) << 1 | u32(b) & 1")
-    yield from ("u32(a) & ~0xff0u | u32(b) << 4 & 0xff0", "u32(a) >> 5 & 0x7f", "rotl(u32(a), int(b & 31))")
-    yield from ("u32(u16(a)) * 72 + u32(u16(b)) * 8 + u32(c)", "i64(i32(a)) * i32(b) + c")
+    yield from ("i16(a) > 0 ? b : c", "a != b", "i64(i32(a)) * i32(b) + c")
+    yield from ("countl_zero(u32(a))", "byteswap(u32(a))", "rotl(u32(a), int(b & 31))", "u32(a) >> 5 & 0x7f")
+    yield "i32(a) % 999 < 0 ? -(i32(a) % 999) : i32(a) % 999"
+    # NVRTC makes `bfi` of the first, and `dp2a` of the second, as it does of our kernels' indices.
+    yield "i32(u32(a) << 5 | u32(b) & 31)"
+    yield "i32(u32(u16(u16(a) / 5)) * (u32(b) >> 27) + u32(u16(u16(c) / 3)) * 72) / 7"
     yield from (f"bits_as<u32>(float({kind}(a)))" for kind in ("i32", "u32", "i64"))
     yield "bits_as<i64>(double(a))"
     # Without NaNs, whose bits differ between machines.

@@ -14,7 +14,7 @@ from fused_softmax.tools.isolation import Failure, isolated
 from tests.foreign import collective_cases, cute_cases, scalar_cases, triton_cases
 from tests.foreign.machine import Machine
 from tests.foreign.own_kernels import own_forms
-from tests.support import ROOT, exhaustive, usually
+from tests.support import exhaustive, usually
 
 _CUTE_SECONDS = 900
 
@@ -61,17 +61,10 @@ def test_the_cases_have_what_each_architecture_is_known_for():
             assert any(re.match(pattern, form) for form in run(name)), (name, pattern)
 
 
-def listed_forms():
-    """The first column of the table in docs/emulator.md."""
-    section = (ROOT / "docs/emulator.md").read_text().partition("### Forms that nothing vouches for")[2]
-    cells = re.findall(r"^\| (`.*?) \|", section.partition("\n#")[0], re.MULTILINE)
-    return {form for cell in cells for form in re.findall(r"`(.*?)`", cell)}
-
-
 @exhaustive
-def test_the_docs_list_the_forms_that_only_our_kernels_use():
+def test_foreign_code_executes_every_form_that_our_kernels_have():
     vouched = set().union(*map(run, CASES))
     own = own_forms("sm_80") | own_forms("sm_90a")
     unvouched = {form: kernel for form, kernel in own.items() if form not in vouched}
-    print(f"Our kernels use {len(own)} forms. No foreign kernel executes these: {unvouched}")
-    assert unvouched.keys() == listed_forms()
+    print(f"Our kernels have {len(own)} instruction forms, and foreign code executes {len(vouched)}")
+    assert own and not unvouched, f"add a case that executes each of these, or do without it: {unvouched}"
