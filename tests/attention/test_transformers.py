@@ -306,6 +306,28 @@ def test_a_flattened_batch_keeps_its_documents_apart_with_a_cache(family, compil
     assert_agree(ours(inputs["input_ids"], position_ids=inputs["position_ids"]).logits, expected)
 
 
+@exhaustive
+def test_compiled_layers_keep_documents_apart_under_a_dense_mask():
+    ours, eager = pair(AutoModel, "llama4_text", CHUNKED)
+    torch.compiler.reset()
+    for layer in ours.layers:
+        layer.compile(fullgraph=True, backend="aot_eager")
+    tokens, positions = torch.randint(99, (1, 21)), torch.tensor([[*range(16), *range(3), *range(2)]])
+    expected = torch.cat([eager(part)[0] for part in tokens.split([16, 3, 2], 1)], 1)
+    assert_agree(ours(tokens, position_ids=positions)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"), [("cohere2", GROUPED), ("llama4_text", CHUNKED)], ids=["band", "dense"]
+)
+def test_documents_are_apart_in_layers_that_keep_their_positions_from_attention(family, options):
+    ours, eager = pair(AutoModel, family, options)
+    tokens, positions = torch.randint(99, (1, 21)), torch.tensor([[*range(16), *range(3), *range(2)]])
+    expected = torch.cat([eager(part)[0] for part in tokens.split([16, 3, 2], 1)], 1)
+    assert_agree(ours(tokens, position_ids=positions)[0], expected)
+    assert_agree(ours(tokens, None, positions)[0], expected)
+
+
 def test_an_unknown_tensor_is_refused_by_name_and_a_tokenizers_is_not():
     model, inputs = pair(AutoModel, "llama", GROUPED)[0], batch("left")
     assert torch.equal(model(**inputs, token_type_ids=inputs["input_ids"] * 0)[0], model(**inputs)[0])

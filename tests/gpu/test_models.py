@@ -6,25 +6,37 @@ from contextlib import contextmanager
 import pytest
 import torch
 import transformers
+from torch.utils._pytree import tree_map_only
 from transformers import AutoModel
 
 from attention import flash_attn_func, reference
 from attention.api.transformers.band_mask import Band, BandMask
-from tests.attention.test_transformers import GROUPED, pair
+from tests.attention.test_transformers import CHUNKED, GROUPED, pair
 from tests.support import assert_accurate, assert_as_promised, exhaustive, usually
 
 DOCUMENTS = (9, 1, 14)
 TOKENS = sum(DOCUMENTS)
 
+needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="this needs two GPUs")
+
 
 class Models:
     """Our model on the GPU, and `eager` on the CPU to judge it by."""
 
-    def __init__(self):
-        ours, eager = pair(AutoModel, "llama", GROUPED)
+    def __init__(self, family="llama", options=GROUPED):
+        ours, eager = pair(AutoModel, family, options)
         self.ours = ours.to("cuda", torch.bfloat16).requires_grad_(False)
         self._plain = eager.bfloat16()
         self._exact = copy.deepcopy(self._plain).double()
+
+    def spread(self):
+        """Moves the second layer to the second GPU, and its inputs in each call, as a `device_map` does."""
+
+        def send(layer, *inputs):
+            return tree_map_only(torch.Tensor, lambda tensor: tensor.to("cuda:1"), inputs)
+
+        self.ours.layers[1].to("cuda:1").register_forward_pre_hook(send, with_kwargs=True)
+        self.ours.norm.to("cuda:1")
 
     def check(self, result, tokens, lengths=(TOKENS,)):
         """`tokens` are sequences of these `lengths`, which must not see each other."""
@@ -118,7 +130,7 @@ def test_a_mask_of_ones_goes_with_cumulative_lengths(models, tokens, launches):
     models.check(result, tokens, DOCUMENTS)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="this needs two GPUs")
+@needs_two_gpus
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_band_moves_between_devices(mode):
     with mode():
@@ -130,16 +142,23 @@ def test_a_band_moves_between_devices(mode):
             assert torch.equal(moved.dense().cpu(), mask.dense().cpu())
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="this needs two GPUs")
+@needs_two_gpus
 def test_a_layer_on_another_device_gets_the_band(models, tokens, launches):
-    def send(layer, arguments, options):
-        """As a `device_map` does."""
-        return torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.to("cuda:1"), (arguments, options))
-
-    models.ours.layers[1].to("cuda:1").register_forward_pre_hook(send, with_kwargs=True)
-    models.ours.norm.to("cuda:1")
+    models.spread()
     models.check(models.ours(tokens)[0], tokens)
     assert options_of(launches) == set()
+
+
+@needs_two_gpus
+@pytest.mark.parametrize(
+    ("family", "options"), [("llama", GROUPED), ("llama4_text", CHUNKED)], ids=["band", "dense"]
+)
+@exhaustive
+def test_a_layer_on_another_device_keeps_documents_apart(tokens, family, options):
+    models, lengths = Models(family, options), (16, 3, 5)  # Llama 4's chunks of 8 count from the row's start
+    positions = torch.cat([torch.arange(length) for length in lengths])[None].cuda()
+    models.spread()
+    models.check(models.ours(tokens, position_ids=positions, use_cache=True)[0], tokens, lengths)
 
 
 def test_a_mod_takes_a_cpu_scalar_without_a_copy_from_the_host():

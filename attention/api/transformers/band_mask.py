@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from attention.api.transformers.packing import memo_of, sequences_of
+from attention.api.transformers.packing import Packing, sequences_of
 from attention.problem import UNBOUNDED
 from attention.reference import ahead_of_diagonal, in_band
 from fused_softmax.torch_internals import no_torch_function
@@ -26,7 +26,9 @@ class BandMask(Tensor):
     """
 
     empty: Tensor  # on the mask's device. torch.compile cannot trace a subclass that holds no tensor
-    may_be_packed = False  # see packing.py
+    packing: Packing | None = (
+        None  # if the batch may hold packed sequences that this mask lets see each other
+    )
     band: Band
     padding: Tensor | None  # (batch, 1, 1, keys), True for tokens
     lengths: Tensor | None  # int32 (batch,): how much of a static cache is in use
@@ -78,8 +80,7 @@ class BandMask(Tensor):
         tensors = (self.padding, self.lengths, self.cu_seqlens)
         moved = (None if tensor is None else tensor.to(device) for tensor in tensors)
         mask = BandMask(shape, dtype, self.empty.to(device), self.band, *moved)
-        mask.may_be_packed = self.may_be_packed and queries == self.shape[2]
-        vars(mask)["memo"] = memo_of(self)
+        mask.packing = self.packing if queries == self.shape[2] else None
         return mask
 
     def _after(self, func: Any, *args: Any, **kwargs: Any) -> "BandMask | None":

@@ -56,8 +56,8 @@ def attend(
     band, masks = _masks(attention_mask, position_bias, q, k.shape[1], module, extras)
     options = Options(scaling, softcap=softcap or 0.0, dropout_p=dropout, band=band, names=NAMES)
     tensors = {"q": q, "k": k, "v": v, "sink": s_aux, "attn_mask": position_bias, **masks}
-    may_be_packed = getattr(attention_mask, "may_be_packed", False) and tensors.get("cu_seqlens_q") is None
-    if may_be_packed and _is_causal(module, extras):
+    may_be_packed = getattr(attention_mask, "packing", None) is not None
+    if may_be_packed and tensors.get("cu_seqlens_q") is None and _is_causal(module, extras):
         sequences, cu_seqlens = unmasked_sequences(attention_mask, extras.get("position_ids"))
         if cu_seqlens is not None and tensors["attn_mask"] is None:
             tensors |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), cu_seqlens)

@@ -10,7 +10,12 @@ from torch import Tensor
 from transformers import masking_utils as patterns
 
 from attention.api.transformers.band_mask import Band, BandMask
-from attention.api.transformers.packing import cu_seqlens_of, is_readable, positions_may_restart
+from attention.api.transformers.packing import (
+    cu_seqlens_of,
+    is_readable,
+    possible_packing,
+    restarting_sequences,
+)
 from attention.mods.tracing import trace
 from attention.problem import UNBOUNDED
 
@@ -35,7 +40,7 @@ def make_mask(
         if is_readable(sequences):
             return BandMask(shape, dtype, empty, band, cu_seqlens=cu_seqlens_of(sequences))
         # While a graph is captured, transformers takes every batch for packed.
-        if positions_may_restart():
+        if possible_packing():
             band = None
     is_whole = (
         attention_mask is None
@@ -43,13 +48,18 @@ def make_mask(
         and q_offset == 0
         and q_length == kv_length
     )
-    may_be_packed = is_whole and q_length > 1 and positions_may_restart()
+    packing = possible_packing() if is_whole and q_length > 1 else None
     in_use, lengths = q_offset + q_length - kv_offset, None  # the keys up to the last query
     if band is None or (isinstance(in_use, Tensor) and 0 < band.right < UNBOUNDED):
+        is_causal = "allow_is_bidirectional_skip" not in options
+        documents = restarting_sequences(packing.positions, batch_size, q_length) if packing else None
+        if is_causal and documents is not None:  # here, since a `device_map` would lose the mask's `packing`
+            apart = patterns.packed_sequence_mask_function(documents.to(device))
+            mask_function, packing = patterns.and_masks(mask_function, apart), None
         options |= {"allow_is_bidirectional_skip": False, "local_size": local_size, "device": device}
         sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
         mask = patterns.eager_mask(*sizes, mask_function, attention_mask, dtype, **options)
-        mask.may_be_packed = may_be_packed
+        mask.packing = packing
         return mask
 
     if isinstance(in_use, Tensor):
@@ -60,7 +70,7 @@ def make_mask(
             left if left == UNBOUNDED else left + unused, right if right == UNBOUNDED else right - unused
         )
     mask = BandMask(shape, dtype, empty, band, _padding(attention_mask, kv_length, kv_offset), lengths)
-    mask.may_be_packed = may_be_packed
+    mask.packing = packing
     return mask
 
 

@@ -1,5 +1,6 @@
 """Packed sequences, which a model tells apart by their `position_ids`."""
 
+import inspect
 from contextvars import ContextVar
 from typing import Any
 
@@ -7,8 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# True while a model runs that was called without `position_ids`.
-_numbers_its_tokens = ContextVar("numbers_its_tokens", default=False)
+
+class Packing:
+    """What is known of one call's packed sequences. Its masks carry this to every layer."""
+
+    def __init__(self, positions: Tensor | None = None) -> None:
+        self.positions = positions  # the caller's, for layers that do not hand theirs to attention
+        self.found: tuple[Tensor, Tensor] | None = None  # the sequence numbers and the offsets
+
+
+# The arguments of the model that is running, by name, or None if they are unknown.
+_given: ContextVar[dict[str, Any] | None] = ContextVar("given", default=None)
 
 
 def watch_positions(model: Any) -> None:
@@ -23,18 +33,28 @@ def watch_positions(model: Any) -> None:
 
 
 def _before_forward(model: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-    if not torch.compiler.is_compiling():
-        # Any positional argument after the tokens may be the positions.
-        _numbers_its_tokens.set(len(arguments) <= 1 and options.get("position_ids") is None)
+    if torch.compiler.is_compiling():
+        return
+    if len(arguments) <= 1:
+        _given.set(options)
+        return
+    names = list(inspect.signature(model.forward).parameters)
+    # A wrapper of `forward` may hide its names.
+    _given.set(dict(zip(names, arguments, strict=False)) | options if "position_ids" in names else None)
 
 
 def _after_forward(model: Any, arguments: tuple[Any, ...], result: Any) -> None:
     if not torch.compiler.is_compiling():
-        _numbers_its_tokens.set(False)
+        _given.set(None)
 
 
-def positions_may_restart() -> bool:
-    return torch.compiler.is_compiling() or not _numbers_its_tokens.get()
+def possible_packing() -> Packing | None:
+    """None if the running model was called without `position_ids`, so that its batch cannot be packed."""
+    given = None if torch.compiler.is_compiling() else _given.get()
+    if given is None:
+        return Packing()
+    positions = given.get("position_ids")
+    return None if positions is None else Packing(positions)
 
 
 def is_readable(tensor: Tensor) -> bool:
@@ -56,31 +76,32 @@ def sequences_of(cu_seqlens: Tensor, batch: int, tokens: int) -> Tensor:
     return torch.bucketize(flattened, cu_seqlens, right=True, out_int32=True)
 
 
-def memo_of(mask: Tensor) -> dict[str, Any]:
-    """What one layer has found out for the later ones. A mask's views and copies share it."""
-    return vars(mask).setdefault("memo", {})
+def restarting_sequences(positions: Tensor | None, batch: int, tokens: int) -> Tensor | None:
+    """Each token's sequence number, (batch, tokens), or None unless `positions` has one for each token.
+
+    As in transformers' flash attention, a sequence starts wherever the positions return to their lowest.
+    """
+    if positions is None or positions.dim() != 2 or positions.shape[1] != tokens:
+        return None
+    starts = (positions == positions.amin(1, keepdim=True))[:, 1:]
+    return F.pad(starts, (1, 0)).cumsum(1, dtype=torch.int32).expand(batch, -1)
 
 
 def unmasked_sequences(mask: Any, positions: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
     """Each token's sequence number, if the batch is packed and transformers has not masked it so.
 
-    It does not when there is a cache, even an empty one. As in its flash attention, a sequence then starts
-    wherever the positions return to their lowest. Outside a graph this also returns the offsets, at the
-    cost of one host sync for all the layers.
+    It does not when there is a cache, even an empty one. Outside a graph this also returns the offsets, at
+    the cost of one host sync for all the layers.
     """
-    if positions is None or positions.dim() != 2 or positions.shape[1] != mask.shape[2]:
+    packing, (batch, _, tokens, _) = mask.packing, mask.shape
+    if torch.compiler.is_compiling() or packing.found is None:
+        sequences = restarting_sequences(packing.positions if positions is None else positions, batch, tokens)
+        if sequences is None:
+            return None, None
+        if not is_readable(sequences):
+            return sequences.to(mask.device), None
+        packing.found = sequences, cu_seqlens_of(sequences)
+    sequences, cu_seqlens = packing.found
+    if len(cu_seqlens) == batch + 1:  # each row is one sequence
         return None, None
-    if not is_readable(positions):
-        return _restarting(positions, mask.shape[0]), None
-    memo = memo_of(mask)
-    if "sequences" not in memo:
-        memo["sequences"] = _restarting(positions, mask.shape[0])
-        memo["cu_seqlens"] = cu_seqlens_of(memo["sequences"])
-    if len(memo["cu_seqlens"]) == mask.shape[0] + 1:  # each row is one sequence
-        return None, None
-    return memo["sequences"].to(mask.device), memo["cu_seqlens"].to(mask.device)
-
-
-def _restarting(positions: Tensor, batch: int) -> Tensor:
-    starts = (positions == positions.amin(1, keepdim=True))[:, 1:]
-    return F.pad(starts, (1, 0)).cumsum(1, dtype=torch.int32).expand(batch, -1)
+    return sequences.to(mask.device), cu_seqlens.to(mask.device)
