@@ -10,6 +10,19 @@ from tests.support import NAN, assert_accurate
 
 # (queries, keys): a prefill chunk, decodes, a draft, an empty sequence, a first prompt, and one with no keys.
 MIXED = [(140, 300), (1, 1100), (1, 1), (5, 130), (0, 77), (33, 33), (2, 0)]
+# The options of `Step` for each kind of cache.
+CACHES = {
+    "plain": {},
+    "odd pages": {"page": 7},
+    "float32": {"dtype": torch.float32},
+    "float8": {"cache": torch.float8_e4m3fn},
+    "latent": {"dims": (576, 512), "heads": (4, 1), "latent": True},
+}
+
+
+def last_passed(name, launches):
+    """The tensor of this name in the last launch that has one."""
+    return next(tensors[name] for _, tensors in reversed(launches) if name in tensors)
 
 
 class Step:

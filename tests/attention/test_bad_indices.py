@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from attention import flash_attn_varlen_func, flash_attn_with_kvcache
-from tests.attention.engine import Step
+from tests.attention.engine import CACHES, Step
 from tests.attention.problems import inputs, int32
 from tests.support import Backend, exhaustive, usually
 
@@ -79,14 +79,6 @@ def test_a_gpu_gives_nan_just_where_the_cpu_refuses(gpu, queries):
         else:
             assert results[0].isfinite().all() and torch.equal(results[0][0], expected[0][0])
     assert set(outcomes) == {False, True}
-
-
-CACHES = {
-    "plain": {},
-    "float32": {"dtype": torch.float32},
-    "float8": {"cache": torch.float8_e4m3fn},
-    "latent": {"dims": (576, 512), "heads": (4, 1), "latent": True},
-}
 
 
 @pytest.mark.parametrize("cache", CACHES)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, reference
-from tests.attention.engine import MIXED, Step
+from tests.attention.engine import MIXED, Step, last_passed
 from tests.attention.problems import boundaries, int32, one_by_one, padded, random_gradients, with_gradients
 from tests.support import GPUS, NAN, REAL_GPU, Sweep, assert_accurate, on, usually
 
@@ -149,7 +149,7 @@ def test_out(backend, launches, kind):
     assert (
         step.varlen(causal=True, out=out)[0] is out and torch.equal(out, expected) and out._version > version
     )
-    assert (launches[-1][1]["out"].data_ptr() == out.data_ptr()) == (kind == "contiguous")
+    assert (last_passed("out", launches).data_ptr() == out.data_ptr()) == (kind == "contiguous")
 
 
 @on("cpu")

@@ -15,7 +15,7 @@ from fused_softmax.emulator import program
 from fused_softmax.runtime import launching
 from fused_softmax.runtime.pages import meta
 from fused_softmax.runtime.targets import Gpu, target_of
-from tests.attention.engine import Step
+from tests.attention.engine import Step, last_passed
 from tests.attention.problems import boundaries, check_with_gradients, inputs, int32, planner
 from tests.support import Backend, on, usually
 
@@ -125,7 +125,7 @@ def cache_bytes(traffic):
 @pytest.mark.parametrize("num_splits", [0, 8])
 def test_only_the_long_sequences_of_a_step_are_split(backend, launches, num_splits):
     Step(backend, [(1, 300), (2, 4200), (100, 4200), (1, 600)], heads=(2, 1)).varlen(num_splits=num_splits)
-    rows = [specs.Scheduled(*row) for row in launches[-1][1]["schedule"][:-1].tolist()]
+    rows = [specs.Scheduled(*row) for row in last_passed("schedule", launches)[:-1].tolist()]
     splits = {row.sequence: row.splits for row in rows}
     assert splits[0] == splits[2] == splits[3] == 1 and 2 < splits[1] <= 8
 
@@ -134,7 +134,7 @@ def test_scratch_memory_does_not_grow_with_the_capacity(backend, launches):
     step, sizes = Step(backend), set()
     for columns in (2**15, 2**19):
         step.varlen(block_table=torch.nn.functional.pad(step.table, (0, columns)))
-        sizes.add(launches[-1][1]["outs"].numel())
+        sizes.add(last_passed("outs", launches).numel())
     assert len(sizes) == 1
 
 

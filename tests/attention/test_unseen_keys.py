@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from attention import flash_attn_with_kvcache, scaled_dot_product_attention
-from tests.attention.engine import Step
+from tests.attention.engine import CACHES, Step
 from tests.attention.problems import dense, inputs, int32, packed, random_gradients, with_gradients
 from tests.support import NAN, assert_as_promised, usually
 
@@ -43,15 +43,6 @@ def test_a_cache_may_hold_nan_behind_the_window(backend, queries, paged):
     if paged:
         table[:, : behind // 16] = 0
     assert torch.equal(flash_attn_with_kvcache(q, *caches, block_table=table, **options), expected)
-
-
-CACHES = {
-    "plain": {},
-    "odd pages": {"page": 7},
-    "float32": {"dtype": torch.float32},
-    "float8": {"cache": torch.float8_e4m3fn},
-    "latent": {"dims": (576, 512), "heads": (4, 1), "latent": True},
-}
 
 
 @pytest.mark.parametrize("cache", CACHES)

@@ -94,7 +94,7 @@ class Scoring:
             score = self._unless_out_of_bounds(mod, mod.result)
         if variant.has("alibi_slopes"):
             behind = at.query + self.band.offset - at.key
-            distance = T.abs(T.cast(behind, "float32"))
+            distance = T.call_pure_extern("float32", "fabsf", T.cast(behind, "float32"))
             score -= unfused(_broadcast(args.alibi_slopes, self.batch, at.head) * distance, args)
         for name, read in (("attn_mask", self.read_mask), ("key_mask", None)):
             if variant.has(name):
