@@ -43,10 +43,10 @@ def main() -> None:
     parser.add_argument("--only", default="", metavar="TEXT", help="the calls whose name has this text")
     options = parser.parse_args()
     gpu = Gpu.named(options.arch)
+    fake_driver.add_device(fake_driver.load(), _CPU_INDEX, gpu)  # before anything loads a real driver
     calls = {name: call for name, call in small_calls().items() if options.only in name}
     kernels = [len(kernels_of(call, gpu)) for call in calls.values()]
     cpu_stand_in.set(gpu)
-    fake_driver.add_device(fake_driver.load(), _CPU_INDEX, gpu)
     # As on a thread that has used the GPU, the device's context is current. The stream is the default one.
     with (
         driver.in_primary_context(_CPU_INDEX),

@@ -27,7 +27,7 @@ def pytest_collection_modifyitems(items):
 
 def _holds_cuda_tensors(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    is_on_cuda = "cuda" in (parameters.get("backend"), parameters.get("gpu"))
+    is_on_cuda = "cuda" in map(parameters.get, ("backend", "gpu", "device"))
     return bool(REAL_GPU) and (is_on_cuda or item.path.is_relative_to(ROOT / "tests/gpu"))
 
 

@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
@@ -16,7 +16,9 @@ import torch.distributed as dist
 import fused_softmax
 from fused_softmax.emulator.machine import Schedule
 from fused_softmax.reference import allowed_error, promised_error, relative_error
+from fused_softmax.runtime import targets
 from fused_softmax.runtime.targets import SIMD_LEVELS, Cpu, Gpu, cpu_stand_in, supported_simd_levels
+from tests import fake_gpu
 
 REAL_GPU = ["cuda"] if torch.cuda.is_available() else []
 GPUS = ["sm_80", "sm_90a", *REAL_GPU]
@@ -59,6 +61,16 @@ def opcheck(op, /, **arguments):
     torch.library.opcheck(op.overload, tuple(in_order))
 
 
+@contextmanager
+def no_host_sync():
+    """Waiting for the GPU is an error."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def on(*names):
     """Runs a test on these back ends instead of the usual ones."""
     return pytest.mark.parametrize("backend", names, indirect=True)
@@ -73,6 +85,14 @@ def processors(count):
         yield
     finally:
         cpu_stand_in.reset(token)
+
+
+def _fake_processors(count):
+    """Likewise for the fake GPU."""
+    usual = targets._cuda_gpu
+    if not fake_gpu.IS_ACTIVE:
+        return nullcontext()
+    return mock.patch.object(targets, "_cuda_gpu", lambda index: replace(usual(index), processors=count))
 
 
 @contextmanager
@@ -97,6 +117,10 @@ class Backend:
         return self.name == "cpu" or self.name in SIMD_LEVELS
 
     @property
+    def is_emulated(self):
+        return self.name.startswith("sm_") or (self.name == "cuda" and fake_gpu.IS_ACTIVE)
+
+    @property
     def dtype(self):
         """What attention is tested in, unless the dtype is the point."""
         return torch.float32 if self.is_cpu else torch.bfloat16
@@ -113,6 +137,7 @@ class Backend:
         with (
             mock.patch.object(Schedule, "blocks", lambda _, n: sorted({*range(n)[:16], *range(n)[-16:]})),
             processors(sms),
+            _fake_processors(sms),
         ):
             yield
 

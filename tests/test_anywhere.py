@@ -180,7 +180,7 @@ def test_backward_and_decode_of_more_than_65535_batches_or_heads(backend, batch,
         out = flash_attn_func(q, k, v)
         (dv,) = torch.autograd.grad(out, v, q.detach())
         decoded = flash_attn_with_kvcache(q, k, v, cache_seqlens=1)
-    checked = slice(None) if backend.device == "cuda" or backend.is_cpu else [0, -1]
+    checked = [0, -1] if backend.is_emulated else slice(None)
     for actual, expected in ((dv, q), (decoded, v)):
         torch.testing.assert_close(actual.view(-1, 64)[checked], expected.view(-1, 64)[checked])
 

@@ -1,4 +1,4 @@
-"""Runs tests/gpu/ on the fake GPU, which needs a process of its own."""
+"""Runs each file of tests/gpu/ on the fake GPU, which needs a process of its own."""
 
 import re
 
@@ -6,14 +6,27 @@ import pytest
 import torch
 
 from tests import fake_gpu
-from tests.support import exhaustive, python
+from tests.support import ROOT, exhaustive, python
 
 pytestmark = pytest.mark.skipif(
-    bool(torch.version.cuda) or fake_gpu.IS_ACTIVE, reason="tests/gpu/ runs as it is"
+    bool(torch.version.cuda) or fake_gpu.IS_ACTIVE, reason="tests/gpu/ runs in this process"
 )
 
 MIXED = "sm_90a,sm_90a,sm_80,sm_120"
-FILES = [("test_launches.py", MIXED), ("test_host_code.py", "sm_90a"), ("test_models.py", "sm_80")]
+# Each file, with the GPUs that it gets, for each tier that it has tests in.
+USUAL = [
+    ("test_launches.py", MIXED),
+    ("test_host_code.py", "sm_90a"),
+    ("test_cuda_paths.py", "sm_80"),
+    ("test_models.py", "sm_80"),
+]
+EXHAUSTIVE = [
+    ("test_launches.py", MIXED),
+    ("test_cuda_paths.py", "sm_80"),
+    ("test_models.py", "sm_80"),
+    ("test_main_job.py", "sm_80"),
+    ("test_main_job.py", "sm_90a"),
+]
 
 
 def run(file, arches, tier):
@@ -22,12 +35,18 @@ def run(file, arches, tier):
     assert re.search(r"\d passed", summary) and "skipped" not in summary, summary
 
 
-@pytest.mark.parametrize(("file", "arches"), FILES)
+@pytest.mark.parametrize(("file", "arches"), USUAL)
 def test_the_usual_tier(file, arches):
     run(file, arches, "not exhaustive")
 
 
-@pytest.mark.parametrize(("file", "arches"), [("test_launches.py", MIXED), ("test_models.py", "sm_80")])
+@pytest.mark.parametrize(("file", "arches"), EXHAUSTIVE)
 @exhaustive
 def test_the_exhaustive_tier(file, arches):
     run(file, arches, "exhaustive")
+
+
+def test_every_file_is_run():
+    assert {file for file, _ in USUAL + EXHAUSTIVE} == {
+        path.name for path in ROOT.glob("tests/gpu/test_*.py")
+    }

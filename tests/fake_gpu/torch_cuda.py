@@ -27,7 +27,7 @@ class Stream(torch.Stream):
 
 class Event(torch.Event):
     def __new__(cls, enable_timing=False, blocking=False):
-        return super().__new__(cls, "cuda", enable_timing=enable_timing)
+        return torch.Event("cuda", enable_timing=enable_timing)  # its methods refuse a subclass
 
 
 class CUDAGraph:

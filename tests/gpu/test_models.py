@@ -1,7 +1,6 @@
 """transformers' models and mods on CUDA tensors: what they ask of the host, and which kernels they get."""
 
 import copy
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from transformers import AutoModel
 from attention import flash_attn_func, reference
 from attention.api.transformers.band_mask import Band, BandMask
 from tests.attention.test_transformers import CHUNKED, GROUPED, pair
-from tests.support import assert_accurate, assert_as_promised, exhaustive, usually
+from tests.support import assert_accurate, assert_as_promised, exhaustive, no_host_sync, usually
 
 DOCUMENTS = (9, 1, 14)
 TOKENS = sum(DOCUMENTS)
@@ -55,15 +54,6 @@ def models():
 @pytest.fixture
 def tokens():
     return torch.randint(3, 99, (1, TOKENS)).cuda()
-
-
-@contextmanager
-def no_host_sync():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 def captured(function):

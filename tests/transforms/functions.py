@@ -63,7 +63,7 @@ def flex(q, k, v, table, slopes, block_mask=None):
 
 
 def varlen(q, k, v):
-    edges = [torch.arange(x.shape[0] + 1, dtype=torch.int32) * x.shape[1] for x in (q, k)]
+    edges = [torch.arange(x.shape[0] + 1, dtype=torch.int32, device=x.device) * x.shape[1] for x in (q, k)]
     packed = (x.flatten(0, 1) for x in (q, k, v))
     out = attention.flash_attn_varlen_func(*packed, *edges, q.shape[1], k.shape[1], causal=True)
     return out.view(q.shape)
@@ -77,7 +77,7 @@ def with_sink(q, k, v, sink):
 
 
 def append(q, k, v):
-    lengths = torch.zeros(q.shape[0], dtype=torch.int32)
+    lengths = torch.zeros(q.shape[0], dtype=torch.int32, device=q.device)
     return attention.flash_attn_with_kvcache(q, k * 0, v * 0, k, v, cache_seqlens=lengths)
 
 
@@ -86,7 +86,7 @@ def labels(x):
 
 
 def loss(function, **options):
-    return lambda x: function(x, labels(x), torch.arange(1.0, x.shape[1] + 1), **options)
+    return lambda x: function(x, labels(x), torch.arange(1.0, x.shape[1] + 1, device=x.device), **options)
 
 
 def linear_loss(x, weight, bias, **options):
@@ -103,8 +103,8 @@ def with_entropy(function):
 
 def layer(module, **options):
     def attend(x, memory, padding):
-        mask = torch.ones(x.shape[1], memory.shape[1], dtype=torch.bool).triu(1)
-        mask = torch.zeros(mask.shape).masked_fill(mask, -torch.inf)
+        mask = torch.ones(x.shape[1], memory.shape[1], dtype=torch.bool, device=x.device).triu(1)
+        mask = torch.zeros(mask.shape, device=x.device).masked_fill(mask, -torch.inf)
         return module(x, memory, memory, padding, need_weights=False, attn_mask=mask, **options)[0]
 
     attend.module = module
@@ -112,7 +112,7 @@ def layer(module, **options):
 
 
 BLOCK_MASK = create_block_mask(not_every_third, None, None, 5, 7, "cpu")
-with torch.random.fork_rng():
+with torch.random.fork_rng(devices=[]):
     torch.manual_seed(0)
     THEIR_LAYER = torch.nn.MultiheadAttention(8, 2, batch_first=True).requires_grad_(False)
 OUR_LAYER = attention.MultiheadAttention(8, 2, batch_first=True).requires_grad_(False)

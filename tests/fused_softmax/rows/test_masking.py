@@ -67,7 +67,7 @@ def test_a_mask_hides_nan_and_may_leave_a_row_empty(backend):
 @pytest.mark.parametrize("scale", [0.3, -0.3, 0])
 def test_huge_scores_may_be_scaled(backend, scale):
     x = backend.tensor([1.2345e30, -1.2345e30, 1.2345e30, -1.2345e30], torch.float32)
-    assert_values(softmax(x, scale=scale), masked_softmax(x.double(), -1, False, scale))
+    assert_values(softmax(x, scale=scale), masked_softmax(x.cpu().double(), -1, False, scale))
 
 
 def test_a_bias_can_empty_a_row_but_a_scale_cannot():

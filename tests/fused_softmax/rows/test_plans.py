@@ -28,7 +28,7 @@ GPU_CASES = [
     ("cumsum", (3, 2560), 1, "block", "along", "none"),
     ("argmax", (3, 100), 1, "block", "along", "masked"),
     ("log_softmax", (3, 50257), 1, "block", "along", "masked"),
-    ("softmax", (2, 33000), 1, "block", "along", "branched"),
+    ("softmax", (2, 530_004), 1, "block", "along", "branched"),  # wider than any GPU's cluster holds
     ("softmax", (64, 200), 0, "block", "across", "none"),
     ("max", (2, 50, 132), 1, "block", "across", "masked"),
     ("cumsum", (2, 300, 132), 1, "block", "across", "branched"),
