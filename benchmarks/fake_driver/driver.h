@@ -31,6 +31,7 @@ struct CUkern_st {
     int largest_cluster = 8;
   };
   std::map<CUdevice, OnDevice> devices;
+  CUkernel function_of = nullptr;  // set if this handle is a kernel's CUfunction, which only the occupancy query takes
 };
 
 namespace fake {
@@ -164,6 +165,12 @@ CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char* nam
   return fake_on_kernel ? fake_on_kernel(*kernel, library, name) : CUDA_SUCCESS;
 }
 
+CUresult cuKernelGetFunction(CUfunction* function, CUkernel kernel) {
+  REQUIRE_CONTEXT(fake::current());
+  *function = reinterpret_cast<CUfunction>(new CUkern_st{{}, kernel});
+  return CUDA_SUCCESS;
+}
+
 CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkernel kernel, CUdevice device) {
   REQUIRE_DEVICE(device);
   std::lock_guard lock(fake::kernels_in_use);
@@ -192,6 +199,8 @@ static CUresult load(CUfunction function, CUcontext context, CUkern_st::OnDevice
 }
 
 CUresult cuOccupancyMaxPotentialClusterSize(int* size, CUfunction function, const CUlaunchConfig* config) {
+  if (CUkernel kernel = reinterpret_cast<CUkernel>(function)->function_of) function = reinterpret_cast<CUfunction>(kernel);
+  else REQUIRE(fake_driver_version >= 12080, INVALID_HANDLE, "this driver's occupancy query takes no CUkernel");
   CUcontext context = fake::context_of(config->hStream);
   CUkern_st::OnDevice allowed;
   if (CUresult status = load(function, context, allowed)) return status;

@@ -98,7 +98,7 @@ class Gpu:
         """A usual GPU of an architecture such as "sm_86" or "sm_100a": any that NVRTC knows, from sm_80."""
         limits = _limits_of(_capability_of(arch))
         return cls(
-            "sm_90a" if arch == "sm_90" else arch,
+            "sm_90a" if arch == "sm_90" else arch,  # as a real one is compiled for
             limits.shared_kib * 1024,
             limits.cluster,
             processors=limits.processors,

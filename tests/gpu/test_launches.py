@@ -77,7 +77,8 @@ def calls(arch, device):
     yield attention.flash_attn_func(other, other[:, :99, :1], q[:, 1:100, 1:], causal=True)
     yield fused_softmax.softmax(x)
     if arch == "sm_90a":
-        fused_softmax.launch(add_one, ones := x.new_zeros(64), -1)
+        ones = x.new_zeros(64)
+        fused_softmax.launch(add_one, ones, -1)
         yield ones
     yield fused_softmax.softmax(x[:1])
     yield fused_softmax.softmax(x[0].expand(3, -1))
@@ -211,9 +212,17 @@ def test_a_users_cluster_that_does_not_fit_is_refused(launched):
 def cuda_12_2(launched):
     from tests.fake_gpu.torch_cuda import driver_version
 
-    usual, driver_version().value = driver_version().value, 12020
+    usual = driver_version().value
+    driver_version().value = 12020
+    driver.version.cache_clear()
     yield
     driver_version().value = usual
+    driver.version.cache_clear()
+
+
+def test_an_old_driver_is_asked_about_clusters_too(cuda_12_2, launched):
+    check_softmax(rows(gpu_of("sm_90a"), WIDE, torch.bfloat16))
+    assert launched[0].geometry.cluster == 16
 
 
 def test_a_first_call_can_be_captured(nothing_loaded):

@@ -24,6 +24,12 @@ def failure(subject: str, status: Any) -> RuntimeError:
     return RuntimeError(f"{subject} failed with {status.name}: {reason}")
 
 
+@functools.cache
+def version() -> int:
+    """The latest CUDA that the driver supports: 12030 is 12.3."""
+    return call(cuda.cuDriverGetVersion)
+
+
 def is_current(device: int) -> bool:
     """Whether this thread's current context, which may be a green one, is on the device."""
     status, current = cuda.cuCtxGetDevice()

@@ -16,7 +16,10 @@ from fused_softmax.runtime.spec import Arguments, Kernel, Launch, Spec, Tensors
 from fused_softmax.torch_internals import current_stream_getter
 
 PORTABLE_CLUSTER = 8  # blocks; a kernel must opt in to more
-_LOADS_DURING_CAPTURE = 12030  # the first version of the driver that can
+# The first versions of the driver that can load a kernel during a graph's capture, and that take a library's
+# kernel in an occupancy query.
+_LOADS_DURING_CAPTURE = 12030
+_QUERIES_KERNELS = 12080
 
 
 class ClusterTooLarge(RuntimeError):
@@ -46,7 +49,7 @@ class Library:
         self._loading = threading.Lock()
 
     def kernel(self, call: KernelCall, device: int, stream: int) -> Any:
-        """The handle that launches the call's kernel on `device`, which must be the current one."""
+        """The call's `CUkernel`, made ready for launches on `device`, which must be the current one."""
         with self._loading:
             allowed = self._shared_bytes.get((call.name, device), -1)
             if allowed < 0:
@@ -57,7 +60,7 @@ class Library:
             if allowed < call.geometry.dynamic_shared_bytes:
                 _opt_in(kernel, call.geometry, device)
                 self._shared_bytes[call.name, device] = call.geometry.dynamic_shared_bytes
-        return cuda.CUfunction(int(kernel))  # a launch takes either kind of handle as a function
+        return kernel
 
 
 class CudaKernel:
@@ -96,6 +99,7 @@ class _Launcher:
 
     def __init__(self, kernel: Any, call: KernelCall, device: int) -> None:
         self._kernel = kernel
+        self._as_function = cuda.CUfunction(int(kernel))  # a launch takes either kind of handle
         self._call = call
         self._has_clusters = call.geometry.cluster > 1
         self._params = Params(call.params, device)
@@ -111,13 +115,16 @@ class _Launcher:
                 self._stream = stream
             if self._has_clusters:
                 self._check_clusters_fit()
-            (status,) = cuda.cuLaunchKernelEx(self._config, self._kernel, self._params.address, 0)
+            (status,) = cuda.cuLaunchKernelEx(self._config, self._as_function, self._params.address, 0)
         if status:
             raise driver.failure(f"the launch of {self._call.name} with {self._call.geometry}", status)
 
     def _check_clusters_fit(self) -> None:
         """Asked at every launch, because each context has its own SMs, and its handle may be reused."""
-        largest = driver.call(cuda.cuOccupancyMaxPotentialClusterSize, self._kernel, self._config)
+        function = self._as_function
+        if driver.version() < _QUERIES_KERNELS:  # PyTorch has no green contexts there
+            function = driver.call(cuda.cuKernelGetFunction, self._kernel)
+        largest = driver.call(cuda.cuOccupancyMaxPotentialClusterSize, function, self._config)
         if largest < self._call.geometry.cluster:
             raise ClusterTooLarge(self._call, largest)
 
@@ -133,7 +140,7 @@ def _opt_in(kernel: Any, geometry: Geometry, device: int) -> None:
 
 
 def _check_can_load(name: str, stream: int) -> None:
-    if driver.call(cuda.cuDriverGetVersion) < _LOADS_DURING_CAPTURE and driver.is_capturing(stream):
+    if driver.version() < _LOADS_DURING_CAPTURE and driver.is_capturing(stream):
         raise RuntimeError(
             f"a driver before CUDA 12.3 cannot load {name} while a CUDA graph is being captured: make the "
             "same call once before the capture, or update the driver"

@@ -12,7 +12,9 @@ from fused_softmax.runtime.spec import Prebuilt, Spec
 
 
 def translate(spec: Spec, arch: str) -> dict[str, Any]:
-    options, is_ours = cuda_options(func := spec.build()), not isinstance(spec, Prebuilt)
+    func = spec.build()
+    options = cuda_options(func)
+    is_ours = not isinstance(spec, Prebuilt)
     # Line directives make the emulator, compute-sanitizer and profilers point to the Python source.
     lowered = lower_for_cuda(func, arch, {**options, "tl.emit_line_directives": True}, lean=is_ours)
     source = _with_plain_paths(lowered.kernel_source)
@@ -21,11 +23,13 @@ def translate(spec: Spec, arch: str) -> dict[str, Any]:
     else:
         source = f"#include <tl_templates/cuda/nvrtc_std.h>\n{source}"
     flags = [flag for text in options["tl.device_compile_flags"] for flag in shlex.split(str(text))]
+    if options.get("tl.enable_fast_math"):
+        flags.append("--use_fast_math")
     describe = _Describer()
     (host,) = lowered.host_mod.functions.values()
     return {
         "source": source,
-        "flags": flags + ["--use_fast_math"] * bool(options.get("tl.enable_fast_math")),
+        "flags": flags,
         "parameters": [describe.parameter(func.buffer_map.get(p, p)) for p in func.params],
         "calls": describe.calls(host.body),
         "kernels": {

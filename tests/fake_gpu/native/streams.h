@@ -54,7 +54,7 @@ int fake_end_capture() {
   return !fake::is_capture_invalid;
 }
 
-// Runs a range of the captured operations again. Returns whether all succeeded; if not, `cuGetErrorString` says why.
+// Runs a range of the captured operations again. If one fails, `cuGetErrorString` says why.
 CUresult fake_replay(size_t first, size_t end) {
   try {
     for (size_t at = first; at < end; at++) fake::captured[at]();
