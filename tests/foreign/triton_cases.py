@@ -2,9 +2,11 @@
 
 from functools import partial
 
+import pytest
 import torch
 import triton
 import triton.language as tl
+from packaging.version import Version
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from attention import reference
@@ -93,6 +95,8 @@ def _attention(q, k, v, out, length, scale, DIM: tl.constexpr, TMA: tl.constexpr
 
 def matmul(machine, capability, dtype, transposed):
     """Through `cp.async`, whose source size fills the ragged edges with zeros."""
+    if capability == 90 and Version(triton.__version__) < Version("3.7.1"):
+        pytest.skip("this Triton has no proxy fence between cp.async and wgmma, and the emulator says so")
     rows, columns, depth = 80, 112, 176
     a, b = torch.randn(rows, depth, dtype=dtype), torch.randn(columns, depth, dtype=dtype).T
     if transposed:
