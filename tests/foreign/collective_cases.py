@@ -12,7 +12,7 @@ from fused_softmax.runtime.cuda.host import TensorMap
 from tests.foreign.cuda_launch import compile_to_ptx, launch
 
 _THREADS, _WARP = 64, 32
-_VECTORS = {"int8": [1], "int16": [1, 2, 4], "float32": [2], "float64": [1, 2]}  # their elements
+_VECTORS = {"int8": [1, 2, 4], "int16": [1, 2, 4], "float32": [2], "float64": [1, 2]}  # their elements
 _FLOAT32 = 7  # CUtensorMapDataType
 
 

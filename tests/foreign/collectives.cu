@@ -29,6 +29,8 @@ void reverse(void* values) {
 #define REVERSE(name, Element, count) \
   extern "C" __global__ void reverse_##name##_##count(void* values) { reverse<Element, count>(values); }
 REVERSE(int8, signed char, 1)
+REVERSE(int8, signed char, 2)
+REVERSE(int8, signed char, 4)
 REVERSE(int16, short, 1)
 REVERSE(int16, short, 2)
 REVERSE(int16, short, 4)

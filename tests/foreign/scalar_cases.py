@@ -25,7 +25,8 @@ def _integer_expressions():
         a, b, c = (f"{kind}({name})" for name in "abc")
         bits = int(kind[1:])
         yield from (f"{kind}({a} {op} {b})" for op in "+-*&|^")
-        yield from (f"{a} {relation} {b} ? a : c" for relation in _RELATIONS)
+        for relation in _RELATIONS:
+            yield from (f"{a} {relation} {b}", f"{a} {relation} {b} ? a : c")
         yield from (f"{b} > 0 ? {a} {op} {b} : 0" for op in "/%")
         yield from (f"{kind}({a} {shift} (b & {bits - 1}))" for shift in ("<<", ">>"))
         yield from (f"{kind}({op}{a})" for op in "-~")
@@ -36,7 +37,7 @@ def _integer_expressions():
             f"{kind}({a} * {b} + {c})",
         )
     yield from (f"(a < b) {op} (b < c) ? a : 7" for op in "|&^")
-    yield from ("i16(a) > 0 ? b : c", "a != b", "i64(i32(a)) * i32(b) + c")
+    yield from ("i16(a) > 0 ? b : c", "i64(i32(a)) * i32(b) + c")
     yield from ("countl_zero(u32(a))", "byteswap(u32(a))", "rotl(u32(a), int(b & 31))", "u32(a) >> 5 & 0x7f")
     yield "i32(a) % 999 < 0 ? -(i32(a) % 999) : i32(a) % 999"
     # NVRTC makes `bfi` of the first, and `dp2a` of the second, as it does of our kernels' indices.
