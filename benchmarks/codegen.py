@@ -3,13 +3,14 @@
 import argparse
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 import torch
 from tabulate import tabulate
 
 from attention.tools.tuning import AttentionCase
-from benchmarks import main_loops
-from benchmarks.sass import Assembly, assemble
+from benchmarks import flash2, main_loops, mma_loops
+from benchmarks.sass import Assembly, assemble, resident_blocks
 from fused_softmax import emulate, plan
 from fused_softmax.rows.specs import CudaRows
 from fused_softmax.runtime.spec import Spec
@@ -17,8 +18,7 @@ from fused_softmax.runtime.targets import Gpu
 from fused_softmax.tools.isolation import Failure, on_all_cores
 from fused_softmax.tools.row_cases import RowCase
 
-_ARCHES = ("sm_90a", "sm_80", "sm_86", "sm_89", "sm_100a", "sm_120a")
-_PROCESSOR_REGISTERS, _RESERVED_SHARED = 2**16, 1024
+_ARCHES = ("sm_90a", "sm_80", "sm_86", "sm_89", "sm_100", "sm_120")
 
 
 def kernels(arch: str) -> Iterator[tuple[str, Spec]]:
@@ -55,15 +55,9 @@ def faults(spec: Spec, assembly: Assembly, gpu: Gpu) -> list[str]:
     return [fault for fault, holds in found.items() if holds] + assembly.complaints
 
 
-def blocks_per_processor(assembly: Assembly, gpu: Gpu) -> int:
-    registers = (assembly.registers + -assembly.registers % 8) * assembly.threads
-    shared = (gpu.shared_bytes + _RESERVED_SHARED) // (assembly.shared_bytes + _RESERVED_SHARED)
-    threads = 2048 if gpu.shared_bytes > 100 * 1024 else 1536
-    return min(_PROCESSOR_REGISTERS // registers, shared, threads // assembly.threads)
-
-
 def _line(assembly: Assembly, gpu: Gpu) -> dict[str, object]:
-    blocks, mix = blocks_per_processor(assembly, gpu), assembly.mix
+    blocks = resident_blocks(assembly.registers, assembly.threads, assembly.shared_bytes, gpu)
+    mix = assembly.mix
     return {
         "Registers": assembly.registers,
         "Spilled": assembly.spilled_bytes,
@@ -80,13 +74,25 @@ def main() -> None:
     parser.add_argument("--arch", action="append", help=f"by default {', '.join(_ARCHES)}")
     parser.add_argument("--only", default="", metavar="TEXT", help="the kernels whose name has this text")
     parser.add_argument(
-        "--loops", action="store_true", help="only Hopper's main loops, beside those of FlashAttention 4"
+        "--loops", action="store_true", help="only attention's main loops, beside FlashAttention's"
+    )
+    parser.add_argument(
+        "--torch-cuda",
+        type=Path,
+        default=flash2.INSTALLED_LIBRARY,
+        metavar="FILE",
+        help="a libtorch_cuda.so, which has FlashAttention 2's kernels; by default the installed PyTorch's",
     )
     options, failures = parser.parse_args(), []
     arches = options.arch or _ARCHES
     loops = [name for name in main_loops.CASES if options.only in name and main_loops.ARCH in arches]
-    if options.loops and not loops:
-        parser.error(f"--loops has these kernels, on {main_loops.ARCH}: {', '.join(main_loops.CASES)}")
+    mma_arches = [arch for arch in arches if arch in mma_loops.ARCHES]
+    mma = [name for name in mma_loops.CASES if options.only in name and mma_arches]
+    if options.loops and not (loops or mma):
+        parser.error(
+            f"--loops has these kernels, on {main_loops.ARCH}: {', '.join(main_loops.CASES)}; "
+            f"and on {', '.join(mma_loops.ARCHES)}: {', '.join(mma_loops.CASES)}"
+        )
     for arch in () if options.loops else arches:
         gpu, chosen = Gpu.named(arch), {name: spec for name, spec in kernels(arch) if options.only in name}
         if not chosen:
@@ -100,6 +106,10 @@ def main() -> None:
         print(tabulate(table, "keys", "github"), end="\n\n", flush=True)
     if loops:
         text, found = main_loops.report(loops)
+        print(text, end="\n\n")
+        failures += found
+    if mma:
+        text, found = mma_loops.report(mma, mma_arches, options.torch_cuda)
         print(text)
         failures += found
     if failures:

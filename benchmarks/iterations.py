@@ -36,6 +36,11 @@ def count_iterations(listing: Listing) -> Iterations:
     return Iterations(*map(_mix, (plain.path(None), min(masked, key=len), plain.path("rescale"))))
 
 
+def iteration(listing: Listing, kind: str | None = None) -> list[Instruction]:
+    """The shortest iteration of any main loop, with the arms of this `kind`, such as "rescale"."""
+    return min((_LoopBody(listing.instructions, loop).path(kind) for loop in listing.main_loops()), key=len)
+
+
 def fast_path(listing: Listing, loop: Loop) -> set[int]:
     """The indices of a loop's instructions, without the rare path for huge scores, which may be slow."""
     return set(loop.flow) - _LoopBody(listing.instructions, loop).within("huge scores")

@@ -12,10 +12,17 @@ from typing import NamedTuple
 import networkx
 
 _WORK = (("HGMMA", "HMMA"), "MUFU.EX2")
+_ATTRIBUTE = "//----- nvinfo"
 _STATEMENT = re.compile(
     r"^(?:(?P<label>\.L\w+):|\s+/\*\w+\*/\s+(?P<guard>@\S+\s+)?(?P<opcode>[A-Z][\w.]*)(?P<rest>[^;\n]*);)",
     re.M,
 )
+
+
+def nvidia_tool(name: str) -> str:
+    """The path of "nvdisasm" or "cuobjdump", which the `codegen` extra installs."""
+    files = metadata.files(f"nvidia-cuda-{name}") or ()
+    return next(str(file.locate()) for file in files if file.name == name)
 
 
 class Instruction(NamedTuple):
@@ -36,10 +43,17 @@ class Listing:
     text: str  # as nvdisasm prints one kernel
 
     @classmethod
-    def of(cls, cubin: Path) -> "Listing":
-        files = metadata.files("nvidia-cuda-nvdisasm") or ()
-        nvdisasm = next(str(file.locate()) for file in files if file.name == "nvdisasm")
-        return cls(subprocess.run([nvdisasm, cubin], capture_output=True, text=True, check=True).stdout)
+    def of(cls, cubin: Path, function: str = "") -> "Listing":
+        """`function` is the kernel's symbol, if the cubin has several."""
+        command = [nvidia_tool("nvdisasm"), str(cubin)]
+        if function:
+            symbols = subprocess.check_output(["readelf", "--symbols", "--wide", cubin], text=True)
+            command += ["-fun", re.findall(rf"(\d+):.* {function}$", symbols, re.MULTILINE)[0]]
+        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        if function:  # it prints the attributes of all the kernels anyway
+            records = text.split(_ATTRIBUTE)
+            text = _ATTRIBUTE.join(x for x in records if "index@(" not in x or f"index@({function})" in x)
+        return cls(text)
 
     @functools.cached_property
     def instructions(self) -> list[Instruction]:
@@ -83,4 +97,6 @@ class Listing:
                 yield from inner or [Loop(first, flow.subgraph(nodes).copy())]
 
     def _attribute(self, name: str) -> int:
-        return int(re.findall(rf"EIATTR_{name}\n.*?\.word\s+(0x\w+)", self.text, re.DOTALL)[0], 16)
+        """The largest of the kernel's and of its subroutines', such as the slow path of a division."""
+        values = re.findall(rf"EIATTR_{name}\n.*?\.word\s+(0x\w+)", self.text, re.DOTALL)
+        return max(int(value, 16) for value in values)

@@ -12,6 +12,9 @@ from fused_softmax.emulator.program import Program
 from fused_softmax.runtime.cuda import code, nvrtc
 from fused_softmax.runtime.cuda.host import HostProgram
 from fused_softmax.runtime.spec import Spec
+from fused_softmax.runtime.targets import Gpu
+
+_PROCESSOR_REGISTERS, _RESERVED_SHARED = 2**16, 1024
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,14 @@ def assemble(spec: Spec, arch: str) -> Assembly:
     loop = [listing.instructions[at].opcode for at in sorted(path)]
     program = Program(HostProgram(translated), ptx := compiled.ptx.decode())
     return Assembly(ptx, compiled.log, *program.block_needs(), listing, loop)
+
+
+def resident_blocks(registers: int, threads: int, shared_bytes: int, gpu: Gpu) -> int:
+    """How many blocks fit an SM at once. `registers` are a thread's."""
+    by_registers = _PROCESSOR_REGISTERS // ((registers + -registers % 8) * threads)
+    by_shared = (gpu.shared_bytes + _RESERVED_SHARED) // (shared_bytes + _RESERVED_SHARED)
+    most_threads = 2048 if gpu.shared_bytes > 100 * 1024 else 1536
+    return min(by_registers, by_shared, most_threads // threads)
 
 
 def access_bytes(opcode: str) -> int:

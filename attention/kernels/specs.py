@@ -7,7 +7,6 @@ from fused_softmax.runtime.spec import Spec
 from fused_softmax.runtime.targets import VECTOR_BYTES
 
 GPU_VECTOR = 8  # 16-bit elements in a load
-TOTALS = 4  # floats for each query in the portable backward: a `QueryTotals`, and -dLSE
 DROPOUT_LEVELS = 2**24  # the resolution of dropout_p
 WGMMA_ROWS = 64
 SWIZZLE_ROWS = 8  # in shared memory, a TMA box starts on a multiple of them
@@ -15,6 +14,7 @@ TileShape = tuple[int, int, int]  # for wgmma: the rows, the width, and the elem
 _BARRIER_BYTES = 256  # for a Hopper kernel's mbarriers and its scheduler
 _RAGGED = ("cu_seqlens_k", "seqused_k", "cache_seqlens", "cache_leftpad", "cache_batch_idx", "block_table")
 WIDEST_STRIP = 256  # of a head's columns, that one warp can accumulate
+_HELD_WORDS = 32  # registers that a thread can spare for Q
 
 
 class Scheduled(NamedTuple):
@@ -71,7 +71,7 @@ class Variant:
         does_more = (
             self.grad_needs_scores or self.has_mods or self.has("key_mask") or self.has("alibi_slopes")
         )
-        return not does_more  # attn_mask alone takes few registers: see sm90/mask_entries.py
+        return not does_more  # attn_mask alone takes few registers: see sm80/mask_entries.py
 
     @property
     def grad_needs_scores(self) -> bool:
@@ -133,16 +133,77 @@ class CudaSpec(Spec):
         return dim // element_bytes(self.variant.dtype) if self.variant.float8 else dim
 
 
-class CudaForward(CudaSpec):
+class StreamingSpec(CudaSpec):
+    """Of the mma.sync forward and decode, whose K and V stream past a tile of queries."""
+
+    @property
+    def has_tall_warps(self) -> bool:
+        """Whether a warp has 32 rows and not 16. It then has hardly a register to spare."""
+        return self.queries == self.threads
+
+    @property
+    def holds_q(self) -> bool:
+        """Whether Q is read into registers once, and not from shared memory in every step."""
+        words = self.queries * tile_width(self.dim) // 2 // self.threads
+        return self.variant.is_plain and self.variant.dtype != "float32" and words <= _HELD_WORDS
+
+    @property
+    def shared_bytes(self) -> int:
+        """What sm80/forward.py and streams.py allocate."""
+        dtype, variant = self.variant.dtype, self.variant
+        if variant.latent:  # one K loads while the other is used, or is widened
+            widths = [self.dim] if variant.float8 else [self.dim, self.dim]
+        else:
+            widths = [self.dim, self.value_dim]
+        if variant.float8:
+            widths += [self.stored_width(width) for width in widths]
+        q = _tile_bytes(self.queries, tile_width(self.dim), dtype)
+        keys = sum(_tile_bytes(self.keys, tile_width(width), dtype) for width in widths)
+        return q + keys + (_tile_bytes(self.queries, self.keys, "float32") if self.is_wide else 0)
+
+
+class CudaForward(StreamingSpec):
     program = "attention.kernels.sm80.forward:forward"
 
 
-class CudaBackward(CudaSpec):
+class CudaDecode(StreamingSpec):
+    program = "attention.kernels.sm80.decode:decode"
+
+
+class BackwardSpec(CudaSpec):
+    """What the backward kernels of all GPUs have in common: the workspace of sm80/workspace.py."""
+
+    @property
+    def totals(self) -> tuple[str, ...]:
+        """What a step reads of each query. With an `offset`, a probability is one FMA and an exponential.
+
+        float32 may recompute rowsum(O * dO), and then needs the rest of delta.
+        """
+        if self.variant.dtype == "float32":
+            return "shift", "normaliser", "delta", "given_delta"
+        return ("shift", "normaliser", "delta") if self.variant.grad_needs_scores else ("offset", "delta")
+
+    @property
+    def totals_bytes(self) -> int:
+        return 4 * self.queries * len(self.totals)
+
+
+@dataclass(frozen=True)
+class CudaBackward(BackwardSpec):
     program = "attention.kernels.sm80.backward:backward"
 
+    holds_v: bool  # V stays in registers, and takes no shared memory
+    stages: int  # of Q and dO
+    dq_vector: int  # the floats in one atomic addition
 
-class CudaDecode(CudaSpec):
-    program = "attention.kernels.sm80.decode:decode"
+    @property
+    def shared_bytes(self) -> int:
+        """What sm80/backward.py allocates."""
+        dtype, width, value_width = self.variant.dtype, tile_width(self.dim), tile_width(self.value_dim)
+        k, q = (_tile_bytes(rows, width, dtype) for rows in (self.keys, self.queries))
+        v, dout = (_tile_bytes(rows, value_width, dtype) for rows in (self.keys, self.queries))
+        scores = 2 * _tile_bytes(self.keys, self.queries, dtype)
+        return k + (0 if self.holds_v else v) + scores + self.stages * (q + dout + self.totals_bytes)
 
 
 @dataclass(frozen=True)
@@ -188,19 +249,15 @@ class HopperDecode(HopperSpec):
     program = "attention.kernels.sm90.forward:decode"
 
 
-class HopperBackward(HopperSpec):
+class HopperBackward(HopperSpec, BackwardSpec):
     """With 128 keys, each warpgroup has 64 of them. With 64, each has a strip of every product's columns."""
 
     program = "attention.kernels.sm90.backward:backward"
+    dq_vector: ClassVar[int] = 4
 
     @property
     def splits_columns(self) -> bool:
         return self.keys == WGMMA_ROWS
-
-    @property
-    def totals(self) -> tuple[str, ...]:
-        """What a step reads of each query. With an `offset`, a probability is one FMA and an exponential."""
-        return ("shift", "normaliser", "delta") if self.variant.grad_needs_scores else ("offset", "delta")
 
     @property
     def tiles(self) -> dict[str, tuple[int, TileShape]]:
@@ -221,7 +278,7 @@ class HopperBackward(HopperSpec):
 
     @property
     def shared_bytes(self) -> int:
-        return super().shared_bytes + self.staged_dq_bytes + 4 * self.stages * self.queries * len(self.totals)
+        return super().shared_bytes + self.staged_dq_bytes + self.stages * self.totals_bytes
 
 
 @dataclass(frozen=True)
@@ -234,7 +291,7 @@ class CudaSchedule(Spec):
 
 @dataclass(frozen=True)
 class WorkspaceSpec(Spec):
-    """The preprocess or the postprocess of `HopperBackward`, over its tiles of `queries`."""
+    """The preprocess or the postprocess of a `BackwardSpec`, over its tiles of `queries`."""
 
     dtype: str
     dim: int
@@ -243,23 +300,18 @@ class WorkspaceSpec(Spec):
 
 
 @dataclass(frozen=True)
-class HopperPreprocess(WorkspaceSpec):
-    program = "attention.kernels.sm90.workspace:preprocess"
+class Preprocess(WorkspaceSpec):
+    program = "attention.kernels.sm80.workspace:preprocess"
 
     value_dim: int
     totals: tuple[str, ...]
 
 
-class HopperPostprocess(WorkspaceSpec):
-    program = "attention.kernels.sm90.workspace:postprocess"
-
-
 @dataclass(frozen=True)
-class CudaPreprocess(Spec):
-    program = "attention.kernels.sm80.preprocess:preprocess"
+class Postprocess(WorkspaceSpec):
+    program = "attention.kernels.sm80.workspace:postprocess"
 
-    dtype: str
-    width: int
+    vector: int  # the backward's `dq_vector`
 
 
 @dataclass(frozen=True)
@@ -308,9 +360,9 @@ def element_bytes(dtype: str) -> int:
     return 4 if dtype == "float32" else 2
 
 
-def tile_pitch(width: int, dtype: str) -> int:
-    """The bytes between a shared tile's rows, for mma.sync. The padding avoids bank conflicts."""
-    return width * element_bytes(dtype) + VECTOR_BYTES
+def _tile_bytes(rows: int, cols: int, dtype: str) -> int:
+    """Of a `SharedTile`, whose rows are padded in float32."""
+    return rows * (4 * cols + VECTOR_BYTES if dtype == "float32" else 2 * cols)
 
 
 def _swizzled(rows: int, dim: int, strips: int = 1) -> TileShape:

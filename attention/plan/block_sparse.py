@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attention.kernels.specs import CpuSpec, CudaBackward, CudaSpec, HopperBackward
+from attention.kernels.specs import BackwardSpec, CpuSpec, CudaSpec
 from attention.problem import EMPTY, FULL, LARGEST_TILE, Problem
 
 
@@ -18,7 +18,7 @@ def block_lists_of(blocks: Tensor, problem: Problem, spec: CpuSpec | CudaSpec) -
     queries = LARGEST_TILE if isinstance(spec, CpuSpec) else spec.queries  # a task's, which has two tiles
     flags = _any_in_tile(flags.mT, problem.mask.block_queries, queries, problem.q.shape[1]).mT
     flags = _any_in_tile(flags, problem.mask.block_keys, spec.keys, problem.k.shape[1])
-    if isinstance(spec, CudaBackward | HopperBackward):
+    if isinstance(spec, BackwardSpec):
         group = problem.q.shape[2] // problem.k.shape[2]
         flags = flags.expand(-1, -1, max(flags.shape[2], group), -1, -1).unflatten(2, (-1, group))
         flags = flags.flatten(3, 4).mT

@@ -19,21 +19,22 @@ from attention.plan.common import (
     Step,
     dtypes_of,
     pick,
-    summed,
     trimmed,
 )
 from attention.problem import Lengths, is_banded
 from fused_softmax.runtime.launching import bind
 from fused_softmax.runtime.pages import allocator
-from fused_softmax.runtime.spec import Tensors
+from fused_softmax.runtime.spec import Launch, Tensors
 from fused_softmax.runtime.targets import VECTOR_BYTES
 
 _BLOCKS_PER_SM = 4  # in decode, to keep enough loads in flight
 _L2_BYTES = 2**25  # that keys and values may take
+_SLAB_QUERIES = 16  # the rows in a piece of `dq_sums`
 
 
 class Sm80Planner(Planner):
     vector, most_decoded, outer_loop = specs.GPU_VECTOR, 32, "k"
+    needs_delta = False
     append_kernel, merge_kernel = specs.CudaAppend, specs.CudaMerge
     finisher_zeroes_padding = True
 
@@ -155,22 +156,39 @@ class Sm80Planner(Planner):
 
     def backward_kernels(self, spec: Any, workers: dict[str, int], copies: int) -> Callable[..., Tensor]:
         """A function of the main kernel's tensors and the preprocess's, which returns dq."""
-        slots, queries, heads, dim = self.q.shape
-        width, scale = specs.tile_width(spec.value_dim), self.problem.score.scale
-        preprocess = bind(self.target, specs.CudaPreprocess(spec.variant.dtype, width))
-        launch = self.launcher(
-            spec, math.prod(workers.values()), **workers, has_all_keys=self.scalars["has_all_keys"]
+        slots, queries, heads, _ = self.q.shape
+        tiles, slabs = (
+            queries // size + self.batch if self.is_packed else math.ceil(queries / size)
+            for size in (spec.queries, _SLAB_QUERIES)
         )
+        new_totals = allocator((slots, heads, tiles, len(spec.totals) * spec.queries), torch.float32)
+        new_sums = allocator((copies, slots, heads, slabs, _SLAB_QUERIES * spec.dim), torch.float32)
+        new_dq = self.new_tokens((slots, queries, heads, spec.dim), "q")
+        finish = self.finisher("q", is_gradient=True)
+
+        lengths = tuple(pick(self.tensors, "cu_seqlens_q seqused_q"))
+        workspace_spec = spec.variant.dtype, spec.dim, spec.queries, lengths
+        first = specs.Preprocess(*workspace_spec, spec.value_dim, spec.totals)
+        preprocess = bind(self.target, first, has_delta=int("sink" in self.tensors or "dlse" in self.tensors))
+        launch = self.backward_launcher(spec, workers)
+        last = specs.Postprocess(*workspace_spec, spec.dq_vector)
+        postprocess = bind(self.target, last, scale=self.problem.score.scale)
 
         def run(inputs: Tensors, saved: Tensors) -> Tensor:
-            q, lse = inputs["q"], saved.pop("lse")
-            totals = {"totals": lse.new_empty((slots, heads, queries, specs.TOTALS)).transpose(1, 2)}
-            dq_sums = lse.new_zeros((copies, *q.shape))
-            preprocess(saved | totals)
-            launch(inputs | totals | {"dq_sums": dq_sums})
-            return torch.mul(summed(dq_sums)[..., :dim], scale, out=q.new_empty(self.q.shape))
+            workspace = {"totals": new_totals(inputs["q"]), "dq_sums": new_sums(inputs["q"])}
+            workspace |= {name: inputs[name] for name in lengths}
+            dq = new_dq(inputs)
+            preprocess({"delta": saved["lse"]} | saved | workspace)  # an unused delta still needs a tensor
+            launch(inputs | workspace | {"shift": saved["shift"]})
+            postprocess(workspace | {"dq": dq})
+            finish(dq, inputs)
+            return dq
 
         return run
+
+    def backward_launcher(self, spec: Any, workers: dict[str, int]) -> Launch:
+        has_all_keys = self.scalars["has_all_keys"]
+        return self.launcher(spec, math.prod(workers.values()), **workers, has_all_keys=has_all_keys)
 
 
 def l2_swizzle(heads: int, bytes_per_head: float) -> int:

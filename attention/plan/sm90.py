@@ -1,27 +1,21 @@
 """Attention's plans on Hopper, whose kernels are persistent."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from attention.kernels import specs
-from attention.plan.common import Allocate, pick
+from attention.plan.common import Allocate
 from attention.plan.sm80 import Sm80Planner, l2_swizzle
 from attention.problem import is_banded
-from fused_softmax.runtime.launching import bind
 from fused_softmax.runtime.pages import allocator
 from fused_softmax.runtime.spec import Launch, Tensors
 
 _BUSY = 0.85  # the share of the SMs' time that decode should use
-_WARP_QUERIES = 16  # a warp's rows of `dq_sums`
 
 
 class Sm90Planner(Sm80Planner):
-    needs_delta = False
-
     def always_decodes(self) -> bool:
         """Two consumers leave no registers for the warps that widen 8-bit keys."""
         return bool(self.float8)
@@ -52,44 +46,14 @@ class Sm90Planner(Sm80Planner):
         sms = self.target.processors
         return next(n for n in range(1, sms + 1) if tasks * n >= _BUSY * sms * math.ceil(tasks * n / sms))
 
-    def backward_kernels(self, spec: Any, workers: dict[str, int], copies: int) -> Callable[..., Tensor]:
-        (slots, queries, heads, _), dim = self.q.shape, spec.dim
+    def backward_launcher(self, spec: Any, workers: dict[str, int]) -> Launch:
         if spec.sorts_sequences and not self.is_deterministic():  # the sort leaves no task empty
             workers = workers | {"splits": math.ceil(self.k.shape[1] / spec.keys)}
-        tiles, warps = (
-            queries // size + self.batch if self.is_packed else math.ceil(queries / size)
-            for size in (spec.queries, _WARP_QUERIES)
-        )
-        new_totals = allocator((slots, heads, tiles, len(spec.totals) * spec.queries), torch.float32)
-        new_sums = allocator((copies, slots, heads, warps, _WARP_QUERIES * dim), torch.float32)
-        new_dq = self.new_tokens((slots, queries, heads, dim), "q")
-        finish = self.finisher("q", is_gradient=True)
-
-        rows_per_head = max(self.lengths.max_seqlen_q, 1) * heads / self.k.shape[2]
-        per_head = rows_per_head * (6 * dim + 2 * spec.value_dim)  # the bytes of Q, dQ's sums and dO
+        rows_per_head = max(self.lengths.max_seqlen_q, 1) * self.q.shape[2] / self.k.shape[2]
+        per_head = rows_per_head * (6 * spec.dim + 2 * spec.value_dim)  # the bytes of Q, dQ's sums and dO
         together = workers["head_workers"] * (1 if spec.sorts_sequences else workers["batch_workers"])
         swizzle = l2_swizzle(together, per_head) if is_banded(self.problem.mask) else 1
-        step = (
-            spec.variant.dtype,
-            dim,
-            spec.queries,
-            tuple(lengths := pick(self.tensors, "cu_seqlens_q seqused_q")),
-        )
-        first = specs.HopperPreprocess(*step, spec.value_dim, spec.totals)
-        preprocess = bind(self.target, first, has_delta=int("sink" in self.tensors or "dlse" in self.tensors))
-        launch = self.launcher(spec, math.prod(workers.values()), **workers, l2_swizzle=swizzle)
-        postprocess = bind(self.target, specs.HopperPostprocess(*step), scale=self.problem.score.scale)
-
-        def run(inputs: Tensors, saved: Tensors) -> Tensor:
-            workspace = {"totals": new_totals(inputs["q"]), "dq_sums": new_sums(inputs["q"])}
-            workspace, dq = workspace | {name: inputs[name] for name in lengths}, new_dq(inputs)
-            preprocess({"delta": saved["lse"]} | saved | workspace)  # an unused delta still needs a tensor
-            launch(inputs | workspace | {"shift": saved["shift"]})
-            postprocess(workspace | {"dq": dq})
-            finish(dq, inputs)
-            return dq
-
-        return run
+        return self.launcher(spec, math.prod(workers.values()), **workers, l2_swizzle=swizzle)
 
 
 def _counter(is_read: bool) -> Allocate:

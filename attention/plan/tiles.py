@@ -3,7 +3,15 @@
 from collections.abc import Iterator
 
 from attention.kernels import specs
-from attention.kernels.specs import WIDEST_STRIP, CudaSpec, HopperSpec, Variant, tile_pitch, tile_width
+from attention.kernels.specs import (
+    WIDEST_STRIP,
+    CudaBackward,
+    CudaSpec,
+    HopperSpec,
+    StreamingSpec,
+    Variant,
+    tile_width,
+)
 from attention.problem import LARGEST_TILE
 from fused_softmax.runtime.targets import Gpu
 
@@ -12,8 +20,20 @@ Dims = tuple[int, ...]  # the head dimensions of keys and of values
 # The widest head of a class -> (queries, keys, threads). The default is the first that fits in memory.
 Tiles = dict[int, list[tuple[int, int, int]]]
 _FORWARD_MMA: Tiles = {256: [(128, 64, 256), (64, 64, 128), (64, 32, 128)]}
-_FORWARD_MMA_PLAIN: Tiles = {96: [(128, 64, 128)], **_FORWARD_MMA}  # 32 rows a warp leave no spare register
-_BACKWARD: Tiles = {128: [(64, 128, 256), (64, 64, 256)], 256: [(64, 64, 256), (32, 32, 128)]}
+# With 32 rows, a warp uses each fragment of K and V twice. That leaves no register for any option.
+_FORWARD_MMA_PLAIN: Tiles = {
+    96: [(128, 64, 128), *_FORWARD_MMA[256]],
+    128: [(128, 64, 128), (128, 32, 128), *_FORWARD_MMA[256]],
+    256: _FORWARD_MMA[256],
+}
+# An SM needs two of those blocks, so that one's softmax runs under the other's products.
+_TWO_BLOCKS_BYTES = 2 * 2**16
+_FORWARD_MMA_PLAIN_SMALL: Tiles = {
+    **_FORWARD_MMA_PLAIN,
+    128: [(128, 32, 128), (128, 64, 128), *_FORWARD_MMA[256]],
+}
+_BACKWARD: Tiles = {128: [(64, 128, 256), (64, 64, 256)], 256: [(64, 64, 256), (64, 32, 256), (32, 32, 128)]}
+_BACKWARD_PLAIN: Tiles = {64: [(128, 128, 256), *_BACKWARD[128]], **_BACKWARD}
 _DECODE: Tiles = {128: [(64, 64, 128), (64, 128, 128)], 256: [(64, 64, 128), (64, 32, 128)]}
 _FORWARD_FLOAT32: Tiles = {256: [(64, 32, 128), (128, 32, 256), (64, 16, 128), (32, 16, 64)]}
 _BACKWARD_FLOAT32: Tiles = {
@@ -87,11 +107,13 @@ def _gpu_forward(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
         table = _HOPPER_FORWARD_PLAIN if variant.is_plain else _HOPPER_FORWARD
         table = _HOPPER_FORWARD_COSTLY if variant.is_register_heavy else table
         return _hopper(specs.HopperForward, table, _STAGES, variant, dims, gpu)
-    table = _FORWARD_MMA_PLAIN if variant.is_plain and not variant.optional else _FORWARD_MMA
-    table = _FORWARD_FLOAT32 if variant.dtype == "float32" else table
-    pitch, value_pitch = _pitches(variant, dims)
-    fitting = _streaming(table, variant, dims, gpu, pitch + (value_pitch if value_pitch > pitch else 0))
-    return (specs.CudaForward(variant, dims[0], dims[1], *tiles) for tiles in fitting)
+    if variant.dtype == "float32":
+        table = _FORWARD_FLOAT32
+    elif not variant.is_plain or variant.has("block_table") or variant.float8:
+        table = _FORWARD_MMA
+    else:
+        table = _FORWARD_MMA_PLAIN if gpu.shared_bytes >= _TWO_BLOCKS_BYTES else _FORWARD_MMA_PLAIN_SMALL
+    return _streaming(specs.CudaForward, table, variant, dims, gpu)
 
 
 def _gpu_backward(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
@@ -99,25 +121,18 @@ def _gpu_backward(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
         table = _HOPPER_BACKWARD_PLAIN if variant.is_plain else _HOPPER_BACKWARD
         table = _HOPPER_BACKWARD_COSTLY if variant.is_register_heavy and variant.grad_needs_scores else table
         return _hopper(specs.HopperBackward, table, _STAGES, variant, dims, gpu)
-    table, both = _BACKWARD_FLOAT32 if variant.dtype == "float32" else _BACKWARD, sum(_pitches(variant, dims))
-    padding = tile_pitch(0, variant.dtype)  # besides: a query's totals, and two padded tiles of scores
-    per_score = tile_pitch(1, variant.dtype) - padding
-    fitting = _fitting(
-        _of_class(table, dims) or _WIDE_BACKWARD,
-        gpu,
-        both + 4 * specs.TOTALS,
-        both + 2 * padding,
-        2 * per_score,
-    )
-    return (specs.CudaBackward(variant, dims[0], dims[1], *tiles) for tiles in fitting)
+    if variant.dtype == "float32":
+        table = _BACKWARD_FLOAT32
+    else:
+        table = _BACKWARD_PLAIN if variant.is_plain else _BACKWARD
+    return _mma_backward(table, variant, dims, gpu)
 
 
 def _gpu_decode(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
     if uses_wgmma(gpu, variant.dtype, "decode", dims):
         return _hopper(specs.HopperDecode, _HOPPER_DECODE, _DECODE_STAGES, variant, dims, gpu)
     table = _FORWARD_FLOAT32 if variant.dtype == "float32" else _DECODE
-    fitting = _streaming(table, variant, dims, gpu, _pitches(variant, dims)[0])
-    return (specs.CudaDecode(variant, dims[0], dims[1], *tiles) for tiles in fitting)
+    return _streaming(specs.CudaDecode, table, variant, dims, gpu)
 
 
 def _hopper(
@@ -135,32 +150,27 @@ def _hopper(
             yield from [spec for spec in kernels if spec.shared_bytes <= gpu.shared_bytes][:1]
 
 
-def _pitches(variant: Variant, dims: Dims) -> list[int]:
-    return [tile_pitch(tile_width(dim), variant.dtype) for dim in dims]
-
-
 def _of_class(table: Tiles, dims: Dims) -> list[tuple[int, int, int]]:
     """Empty for a wide head."""
     return next((tiles for widest, tiles in table.items() if max(dims) <= widest), [])
 
 
 def _streaming(
-    table: Tiles, variant: Variant, dims: Dims, gpu: Gpu, per_query: int
-) -> Iterator[tuple[int, int, int]]:
-    """For the mma.sync forward and decode, whose keys and values take what sm80/streams.py allocates."""
-    loaded = dims[:1] * (1 if variant.float8 else 2) if variant.latent else dims
-    stored = tuple(dim // specs.element_bytes(variant.dtype) for dim in loaded) * bool(variant.float8)
-    per_key = sum(_pitches(variant, loaded + stored))
-    if tiles := _of_class(table, dims):
-        return _fitting(tiles, gpu, per_query, per_key)
-    padding, per_score = 2 * tile_pitch(0, variant.dtype), 4 + specs.element_bytes(variant.dtype)  # S and P
-    return _fitting(_WIDE_FORWARD, gpu, per_query + padding, per_key, per_score)
+    kind: type[StreamingSpec], table: Tiles, variant: Variant, dims: Dims, gpu: Gpu
+) -> Iterator[CudaSpec]:
+    kernels = (kind(variant, dims[0], dims[1], *tiles) for tiles in _of_class(table, dims) or _WIDE_FORWARD)
+    return (spec for spec in kernels if spec.shared_bytes <= gpu.shared_bytes)
 
 
-def _fitting(
-    tiles: list[tuple[int, int, int]], gpu: Gpu, per_query: int, per_key: int, per_score: int = 0
-) -> Iterator[tuple[int, int, int]]:
-    """The counts are of bytes in shared memory."""
-    for queries, keys, threads in tiles:
-        if queries * per_query + keys * per_key + queries * keys * per_score <= gpu.shared_bytes:
-            yield queries, keys, threads
+def _mma_backward(table: Tiles, variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
+    dq_vector = 4 if gpu.capability >= 90 else 1  # earlier GPUs have no atomic addition of a vector
+    for queries, keys, threads in _of_class(table, dims) or _WIDE_BACKWARD:
+        # A thread's part of dK, dV, S and dP.
+        accumulated = keys * (sum(map(tile_width, dims)) + 2 * queries) // threads
+        has_room = accumulated <= 128 and (variant.is_plain or keys == 32)
+        holds_v = has_room and variant.dtype != "float32" and max(dims) <= WIDEST_STRIP
+        for stages in (2, 1):
+            spec = CudaBackward(variant, dims[0], dims[1], queries, keys, threads, holds_v, stages, dq_vector)
+            if spec.shared_bytes <= gpu.shared_bytes:
+                yield spec
+                break

@@ -8,6 +8,7 @@ from itertools import product
 
 import tilelang.language as T
 
+from fused_softmax.blocks.fragment import Fragment
 from fused_softmax.blocks.lanes import WARP
 from fused_softmax.blocks.mma import MmaFragment, check_product
 from fused_softmax.blocks.shared_tile import SharedTile
@@ -23,7 +24,7 @@ _DROPPED_BITS = 13
 @T.macro
 def gemm(
     result: MmaFragment,
-    a: SharedTile | MmaFragment,
+    a: SharedTile | Fragment,
     b: SharedTile,
     *,
     transpose_a: bool = False,
@@ -32,7 +33,7 @@ def gemm(
     mirrored: bool = False,
 ) -> None:
     """Like `mma.gemm`. With `mirrored`, the result has the bits of the product of `b` by `a`, transposed."""
-    a_shape = T.meta_var((a.shape if isinstance(a, MmaFragment) else a.extent)[:: -1 if transpose_a else 1])
+    a_shape = T.meta_var((a.shape if isinstance(a, Fragment) else a.extent)[:: -1 if transpose_a else 1])
     check_product(result.shape, a_shape, b.extent[:: -1 if transpose_b else 1])
     layout, lane = T.meta_var((result.layout, T.get_thread_binding() % WARP))
     steps = T.meta_var(min(a_shape[1] // _DEPTH, _CHAINED))
@@ -40,21 +41,21 @@ def gemm(
     sums, chains = T.alloc_local((4,), "float32"), T.meta_var(a_shape[1] // _DEPTH // steps)
     if clear:
         result.zero()
-    for chain in T.unroll(chains) if isinstance(a, MmaFragment) else rolled(chains):
+    for chain in T.unroll(chains) if isinstance(a, Fragment) else rolled(chains):
         # Any order along the depth will do. Each of these avoids bank conflicts in `b`, and the second is
         # that of a fragment's registers.
         offsets = T.meta_var([lane % 4 + 4 * i if transpose_b else lane % 4 * 2 + i for i in (0, 1)])
         depths = T.meta_var([(chain * steps + step) * _DEPTH + x for step in range(steps) for x in offsets])
         for slot, (i, depth) in list(product(range(result.slots), enumerate(depths))):
-            if isinstance(a, MmaFragment):
+            if isinstance(a, Fragment):
                 value = T.meta_var(a[a.layout.register(slot, 2 * chain * steps + i)])
             else:
-                value = T.meta_var(a.buffer[(result.row(slot), depth)[:: -1 if transpose_a else 1]])
+                value = T.meta_var(a.buffer[a.index(*(result.row(slot), depth)[:: -1 if transpose_a else 1])])
             a_parts[slot // 2].set(2 * i + slot % 2, value)
         for strip in T.unroll(layout.cols // _COLUMNS):
             column = T.meta_var(result.origin[1] + strip * _COLUMNS + lane // 4)
             for i, depth in list(enumerate(depths)):
-                b_parts.set(i, b.buffer[(depth, column)[:: -1 if transpose_b else 1]])
+                b_parts.set(i, b.buffer[b.index(*(depth, column)[:: -1 if transpose_b else 1])])
             for block, parts in list(enumerate(a_parts)):
                 _multiply(sums, parts, b_parts, steps, mirrored)
                 for i in list(range(4)):

@@ -3,7 +3,8 @@
 import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import tilelang.language as T
@@ -96,10 +97,15 @@ class Fragment(Scores):
             with when(all_of(self.leads_its_rows, index[-1] < buffer.shape[-1])):
                 T.buffer_store(buffer, T.cast(values[slot], buffer.dtype), index)
 
-    @T.inline
     def apply(self, function: Elementwise) -> None:
-        for register in T.unroll(self.layout.registers):
-            self[register] = function(self[register], *self.position(register))
+        with self.each_chunk() as (count, first_column), T.unroll(count) as register:
+            row, column = self.position(register)
+            self[register] = function(self[register], row, column + first_column)
+
+    @contextmanager
+    def each_chunk(self, *alike: "Fragment") -> Iterator[tuple[int, Expr]]:
+        """Gives how many registers to work on at once, and their first column. A subclass may loop."""
+        yield self.layout.registers, 0
 
     def combine(self, other: "Fragment", function: Combine) -> None:
         """Replaces each element by `function(own, other's)`."""

@@ -5,11 +5,28 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 
+import tilelang.language as T
+
 from fused_softmax.blocks.scalars import all_of
+from fused_softmax.runtime.inline_ptx import opaque
 from fused_softmax.runtime.tracing import Expr
 
 WARP = 32
 WARPGROUP = 128
+_MOST_THREADS = 1024  # in a block
+
+
+def lane() -> Expr:
+    """The calling thread's number in its warp."""
+    return T.get_thread_binding() % WARP
+
+
+def opaque_thread() -> Expr:
+    """The calling thread's number in its block. In a loop, what follows from it is computed anew.
+
+    That takes a few instructions, where NVRTC would keep every derived address in a register of its own.
+    """
+    return opaque(T.get_thread_binding()) & _MOST_THREADS - 1  # the mask says that it is small
 
 
 class Scope(IntEnum):

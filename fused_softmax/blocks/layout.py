@@ -88,6 +88,10 @@ class FragmentLayout:
         return self.rows * self.cols // self.lanes
 
     @property
+    def is_tensor_core(self) -> bool:
+        return (self.row_jump, self.run, self.lanes_per_row) == (8, 2, 4) and self.rows_per_lane % 2 == 0
+
+    @property
     def scope(self) -> Scope:
         """What a reduction along the rows takes."""
         return max(self.row_lanes(row).scope for row in range(self.rows))

@@ -1,41 +1,56 @@
 """Matrix products by mma.sync, which every GPU from sm_80 on has, and the fragments that they take."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import tilelang.language as T
 
 from fused_softmax.blocks.fragment import Fragment
-from fused_softmax.blocks.lanes import WARP
+from fused_softmax.blocks.lanes import WARP, lane
 from fused_softmax.blocks.layout import MMA_ROWS, FragmentLayout
+from fused_softmax.blocks.packed_fragment import GROUP, PTX_TYPES, PackedFragment
 from fused_softmax.blocks.shared_tile import SharedTile
+from fused_softmax.runtime.inline_ptx import Registers, asm
 from fused_softmax.runtime.kernel import require_whole_block
 from fused_softmax.runtime.tracing import Buffer, Expr, threads_here
 
-HALF_TYPES = ("float16", "bfloat16")
+HALF_TYPES = tuple(PTX_TYPES)
 Shape = tuple[int, int]
-_MMA_COLS = 8
+_DEPTH = 16  # of one instruction
 
 
 class MmaFragment(Fragment):
     """A fragment on all the threads that make it: `gemm`'s result, or in 16 bits its left operand.
 
-    Warps take 16 rows or more each. In a float32 one with fewer, they also take strips of the columns.
+    Warps take 16 rows or more each. In a float32 one they may also take `strips` of the columns: by default
+    as few as give each warp 16 rows.
     `buffer` also serves `T.gemm` under `GemmWarpPolicy.FullRow`. Give it to nothing else: under automatic
     warp specialisation on sm_90a, TileLang silently drops its other operations on a pinned layout.
     """
 
-    def __init__(self, rows: int, cols: int, dtype: str = "float32") -> None:
-        lanes = threads = threads_here()
-        if dtype == "float32" and 0 < rows // MMA_ROWS * WARP < threads:
-            lanes = rows // MMA_ROWS * WARP
-            if rows % MMA_ROWS or threads % lanes or cols % (threads // lanes * _MMA_COLS):
+    def __init__(self, rows: int, cols: int, dtype: str = "float32", *, strips: int | None = None) -> None:
+        threads = threads_here()
+        if strips is None:
+            strips = (
+                -(-threads // (rows // MMA_ROWS * WARP)) if dtype == "float32" and rows >= MMA_ROWS else 1
+            )
+        if strips > 1:
+            if dtype != "float32" or not _divides(rows, cols, threads, strips):
                 raise ValueError(
                     f"rows={rows}, cols={cols} do not divide among {threads} threads: give each warp a whole "
-                    f"number of {MMA_ROWS}x{_MMA_COLS} blocks, or use fewer threads"
+                    f"number of {MMA_ROWS}x{GROUP} blocks of float32, or use fewer threads"
                 )
-            self.parts, cols = (1, threads // lanes), cols * lanes // threads
-            self.origin = 0, T.get_thread_binding() // lanes * cols
-        super().__init__(FragmentLayout.tensor_core(rows, cols, lanes), dtype)
+            self.parts = 1, strips
+            self.origin = 0, T.get_thread_binding() // (threads // strips) * (cols // strips)
+        super().__init__(FragmentLayout.tensor_core(rows, cols // strips, threads // strips), dtype)
+
+    @classmethod
+    def squarest(cls, rows: int, cols: int) -> "MmaFragment":
+        """A float32 one whose warps' parts are nearest to squares, so that `gemm` reads the least."""
+        threads = threads_here()
+        warps = threads // WARP
+        possible = [strips for strips in range(warps, 0, -1) if _divides(rows, cols, threads, strips)]
+        strips = min(possible, key=lambda strips: rows * strips // warps + cols // strips, default=None)
+        return cls(rows, cols, strips=strips)
 
     def _allocate(self) -> Buffer:
         buffer = T.alloc_fragment(self.shape, self.dtype)
@@ -72,9 +87,16 @@ class MmaFragment(Fragment):
         return self.position(register)
 
 
+def _divides(rows: int, cols: int, threads: int, strips: int) -> bool:
+    """Whether each warp gets whole blocks of the instruction's shape."""
+    if threads % (strips * WARP):
+        return False
+    return rows % (threads // (strips * WARP) * MMA_ROWS) == 0 and cols % (strips * GROUP) == 0
+
+
 def gemm(
     result: MmaFragment,
-    a: SharedTile | MmaFragment,
+    a: SharedTile | MmaFragment | PackedFragment,
     b: SharedTile,
     *,
     transpose_a: bool = False,
@@ -84,18 +106,101 @@ def gemm(
     """Adds `a @ b` to `result`, or with `clear` replaces it. The whole block calls it."""
     if not isinstance(result, MmaFragment) or result.dtype != "float32":
         raise TypeError("result must be a float32 MmaFragment")
-    if not isinstance(a, SharedTile | MmaFragment):
+    if not isinstance(a, SharedTile | MmaFragment | PackedFragment):
         raise TypeError("a must be a SharedTile or a 16-bit MmaFragment: use start_load or copy_to for one")
     if not isinstance(b, SharedTile):
         raise TypeError("b must be a SharedTile: use start_load, or store a fragment in one")
-    if transpose_a and isinstance(a, MmaFragment):
+    if transpose_a and not isinstance(a, SharedTile):
         raise ValueError("transpose_a needs a in shared memory: store the fragment in a SharedTile")
-    a_shape = a.extent if isinstance(a, SharedTile) else a.shape
-    check_product(result.shape, a_shape[:: -1 if transpose_a else 1], b.extent[:: -1 if transpose_b else 1])
-    check_operand_types(str(a.buffer.dtype), str(b.buffer.dtype))
+    if isinstance(a, SharedTile):
+        a_shape, a_dtype = a.extent[:: -1 if transpose_a else 1], str(a.buffer.dtype)
+    else:
+        a_shape, a_dtype = (a if isinstance(a, MmaFragment) else a.source).shape, a.dtype
+    check_product(result.shape, a_shape, b.extent[:: -1 if transpose_b else 1])
+    check_operand_types(a_dtype, str(b.buffer.dtype))
     require_whole_block("gemm")
-    policy = T.GemmWarpPolicy.FullRow
-    T.evaluate(T.gemm(a.buffer, b.region, result.buffer, transpose_a, transpose_b, policy, clear))
+    if isinstance(a, MmaFragment):
+        a = PackedFragment(a, a.dtype)
+    if isinstance(a, PackedFragment) and a.source.slots != result.slots:
+        raise ValueError("the warps hold other rows of a than of result: store a in a SharedTile")
+    if clear:
+        result.zero()
+    _Product(result, a, b, transpose_a, transpose_b).accumulate(a_shape[1])
+
+
+class _Product:
+    """One warp's part of a product. It loads 16x16 blocks by ldmatrix, as four matrices of 8x8.
+
+    Lane `l` gives the address of row `l % 8` of matrix `l // 8`. The instruction wants A's matrices in the
+    order down, then along the depth; and B's along the depth, then across.
+    """
+
+    def __init__(
+        self, result: MmaFragment, a: SharedTile | PackedFragment, b: SharedTile, *transposed: bool
+    ) -> None:
+        self._result, self._a, self._b = result, a, b
+        self._transpose_a, self._transpose_b = transposed
+        self._blocks = result.slots // 2  # of 16 rows
+        self._a_words = T.alloc_local((4 * self._blocks,), "uint32")
+        self._b_words = T.alloc_local((4,), "uint32")
+        self._sums = T.alloc_local((4,), "float32")
+
+    def accumulate(self, depth: int) -> None:
+        pairs, odd = divmod(self._result.layout.cols // GROUP, 2)
+        with T.unroll(depth // _DEPTH) as step:
+            self._load_a(step)
+            if pairs:
+                with T.unroll(pairs) as pair:
+                    self._multiply(step, 2 * pair, groups=2)
+            if odd:
+                self._multiply(step, 2 * pairs, groups=1)
+
+    def _load_a(self, step: Expr) -> None:
+        a, result = self._a, self._result
+        with T.unroll(self._blocks) as block:
+            if isinstance(a, PackedFragment):
+                with T.unroll(4) as i:
+                    T.buffer_store(self._a_words, a.buffer[a.word(2 * block, 2 * step) + i], [4 * block + i])
+                return
+            rows = self._blocks * MMA_ROWS
+            outer = _Axis(result.lane // WARP * rows + lane() // 8 % 2 * 8, block * MMA_ROWS, rows)
+            depth = _Axis(lane() // 16 * 8, step * _DEPTH, a.line)
+            _load_matrices(Registers(self._a_words, 4, 4 * block, "="), a, outer, depth, self._transpose_a)
+
+    def _multiply(self, step: Expr, first_group: Expr, groups: int) -> None:
+        result, layout = self._result, self._result.layout
+        across = result.origin[1] + lane() // 16 * GROUP * (groups - 1)
+        outer = _Axis(across, first_group * GROUP, layout.cols)
+        depth = _Axis(lane() // 8 % 2 * 8, step * _DEPTH, self._b.line)
+        words = Registers(self._b_words, 2 * groups, access="=")
+        _load_matrices(words, self._b, outer, depth, not self._transpose_b)
+
+        kind = PTX_TYPES[str(self._b.buffer.dtype)]
+        mma = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {{$0}}, {{$1}}, {{$2}}, {{$0}};"
+        with T.unroll(self._blocks) as block, T.unroll(groups) as group:
+            first = layout.register(2 * block, 2 * (first_group + group))
+            with T.unroll(4) as i:
+                T.buffer_store(self._sums, result[first + i], [i])
+            operands = Registers(self._a_words, 4, 4 * block), Registers(self._b_words, 2, 2 * group)
+            asm(mma, Registers(self._sums, 4, access="+"), *operands, pure=True)
+            with T.unroll(4) as i:
+                result[first + i] = self._sums[i]
+
+
+class _Axis(NamedTuple):
+    """Where a lane's 8x8 matrix starts along one axis of an operand: at `own + shared`."""
+
+    own: Expr  # what depends on the thread
+    shared: Expr  # what is known when compiling
+    strip: int  # the warp's part of the axis starts at a multiple of it
+
+
+def _load_matrices(words: Registers, tile: SharedTile, outer: _Axis, depth: _Axis, by_depth: bool) -> None:
+    """`by_depth` says that the tile's rows go along the depth, so that ldmatrix must transpose."""
+    down, across = (depth, outer) if by_depth else (outer, depth)
+    cursor = tile.cursor(down.own + lane() % 8, across.own, across.strip)
+    opcode = f"ldmatrix.sync.aligned.m8n8.x{words.count}{'.trans' if by_depth else ''}.shared.b16"
+    asm(f"{opcode} {{$0}}, [$1];", words, cursor.address(down.shared, across.shared))
 
 
 def check_product(result: Shape, a: tuple[int, ...], b: tuple[int, ...]) -> None:

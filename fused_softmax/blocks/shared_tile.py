@@ -1,38 +1,61 @@
-"""A tile in shared memory, and its copies from and to global memory, on any GPU from sm_80 on."""
+"""A tile in shared memory, and its copies from and to global memory, on any GPU from sm_80 on.
+
+ldmatrix reads 16 bytes from each of eight rows, and those must lie in different banks. A 16-bit tile is
+swizzled for that: in a 128-byte line, row `r` keeps its vector `v` at place `v ^ r % 8`.
+
+    row 0    0 1 2 3 4 5 6 7
+    row 1    1 0 3 2 5 4 7 6
+    row 2    2 3 0 1 6 7 4 5
+
+A row that is no multiple of 128 bytes has shorter lines, and consecutive rows share a pattern. Other tiles
+are read an element at a time, where a swizzle's addresses would cost more, so their rows are padded instead.
+"""
 
 import copy
 import math
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 import tilelang.language as T
 
 from fused_softmax.blocks.float8 import widen_vectors
-from fused_softmax.blocks.lanes import WARP
+from fused_softmax.blocks.lanes import WARP, opaque_thread
+from fused_softmax.blocks.scalars import quotient, remainder
 from fused_softmax.blocks.tile import Tile
+from fused_softmax.runtime.inline_ptx import asm, shared_address
 from fused_softmax.runtime.kernel import Trace, require_whole_block
 from fused_softmax.runtime.targets import VECTOR_BYTES
-from fused_softmax.runtime.tracing import Expr
+from fused_softmax.runtime.tracing import Expr, settled, when
+
+_BANK_VECTORS = 8  # that the 32 banks hold side by side
 
 
 class SharedTile(Tile):
-    """An operand of `gemm`, and a `Tile` that fragments load and store. The whole block calls its copies."""
+    """An operand of `gemm`, and a `Tile` that fragments load and store. The whole block calls its copies.
 
-    def __init__(self, rows: int, cols: int, dtype: str) -> None:
-        trace, vector = Trace.required_by("SharedTile"), VECTOR_BYTES // T.dtype(dtype).bytes
+    With several `stages`, it is that many tiles, and `stage` gives one of them.
+    """
+
+    def __init__(self, rows: int, cols: int, dtype: str, *, stages: int = 1) -> None:
+        trace, element = Trace.required_by("SharedTile"), T.dtype(dtype).bytes
+        vector = VECTOR_BYTES // element
         if rows < 1 or cols < 1 or cols % (2 * vector):
             raise ValueError(f"rows={rows}, cols={cols}: cols must be a positive multiple of {2 * vector}")
-        # Padding avoids bank conflicts. The addresses of a swizzle take so many registers that gemm spills.
-        pitch = cols + vector
-        trace.take_shared(rows * pitch // vector * VECTOR_BYTES, f"a SharedTile of {rows}x{cols}")
-        buffer = T.alloc_shared((rows, cols), dtype)
-        T.annotate_layout({buffer: T.Layout(buffer.shape, lambda row, column: row * pitch + column)})
+        if stages > 1 and rows % _BANK_VECTORS:
+            raise ValueError(f"rows={rows}: with several stages, make it a multiple of {_BANK_VECTORS}")
+        is_swizzled = element == 2
+        self.pitch = cols if is_swizzled else cols + vector
+        self.line = math.gcd(cols, _BANK_VECTORS * vector) if is_swizzled else vector  # in elements
+        self.first_row: Expr = 0
+        trace.take_shared(stages * rows * self.pitch * element, f"a SharedTile of {rows}x{cols}")
+        buffer = T.alloc_shared((stages * rows, cols), dtype)
         super().__init__(buffer, shape=(rows, cols), vector=vector)
+        T.annotate_layout({buffer: T.Layout(buffer.shape, self._layout)})
 
-    @property
-    def region(self) -> Any:
-        rows, cols = self.extent
-        return self.buffer if cols == self.buffer.shape[1] else self.buffer[0:rows, 0:cols]
+    def stage(self, number: Expr) -> "SharedTile":
+        view = copy.copy(self)
+        view.first_row = number * self.extent[0]
+        return view
 
     def narrowed(self, cols: int) -> "SharedTile":
         """The first `cols` columns, as the right operand of a product."""
@@ -40,61 +63,119 @@ class SharedTile(Tile):
         object.__setattr__(view, "shape", (self.extent[0], cols))
         return view
 
+    def index(self, row: Expr, column: Expr) -> tuple[Expr, ...]:
+        return self.first_row + row, column
+
+    def address(self, row: Expr, column: Expr) -> Expr:
+        """An element's byte address in shared memory."""
+        return self.start + self.offset(row, column)
+
+    @property
+    def start(self) -> Expr:
+        return shared_address(self.buffer) + self.first_row * self.pitch * self.buffer.dtype.bytes
+
+    def offset(self, row: Expr, column: Expr) -> Expr:
+        """The bytes from `start` to an element."""
+        if self.line > self.vector:
+            column = column ^ self._pattern(row) * self.vector
+        return (row * self.pitch + column) * self.buffer.dtype.bytes
+
+    def cursor(self, row: Expr, column: Expr, strip: int) -> "Cursor":
+        """For a thread that starts at this element, in the first columns of a `strip` of that width."""
+        return Cursor(self, row, column, math.gcd(strip, self.line))
+
     def start_load(self, source: Tile) -> None:
         """Starts a copy by cp.async, which `wait_loads` completes. Past the edge of `source` come zeros."""
-
-        def copy(row: Expr, column: Expr) -> None:
-            address = T.access_ptr(source.buffer[source.index(row, column)], "r", self.vector)
-            target = T.access_ptr(self.buffer[row, column], "w", self.vector)
-            T.evaluate(T.ptx_cp_async(target, address, self.vector, source.contains(row, column)))
-
         self._require_copyable(source, "source")
-        self._each_vector(copy)
+        element = self.buffer.dtype.bytes
+
+        def copy_row(row: Expr, columns: list[Expr]) -> None:
+            first = settled(source.row_address(row) + T.Cast("uint64", columns[0] * element))
+            target = settled(self.address(row, columns[0]))
+            step = self.extent[1] // len(columns) * element
+            for number, column in enumerate(columns):
+                places = f"[$0 + {number * step}], [$1 + {number * step}]"
+                size = T.Select(source.contains(row, column), VECTOR_BYTES, 0)
+                asm(f"cp.async.cg.shared.global {places}, {VECTOR_BYTES}, $2;", target, first, size)
+
+        self._each_row(copy_row)
 
     def store(self, target: Tile) -> None:
         """Copies to global memory, within the edges of `target`. Put a barrier between writes and this."""
         self._require_copyable(target, "target")
-        self._each_vector(lambda row, column: self._store_vector(target, row, column))
+
+        def store_row(row: Expr, columns: list[Expr]) -> None:
+            for column in columns:
+                with when(target.contains(row, column)), T.vectorized(self.vector) as i:
+                    element = self.buffer[self.index(row, column + i)]
+                    T.buffer_store(target.buffer, element, list(target.index(row, column + i)))
+
+        self._each_row(store_row)
 
     def widen(self, stored: "SharedTile", float8: str) -> None:
         """Fills this tile from one whose bytes are 8-bit floats. Put a barrier before and after."""
         dtype = self.buffer.dtype
 
-        def address(tile: SharedTile, row: Expr, column: Expr) -> Expr:
-            return T.call_extern("int32", "smem_ptr_to_uint", T.access_ptr(tile.buffer[row, column], "rw", 1))
+        def widen_row(row: Expr, columns: list[Expr]) -> None:
+            for column in columns:
+                source = stored.address(row, quotient(column, dtype.bytes))
+                widen_vectors([(source, self.address(row, column))], float8, str(dtype))
 
-        def move(row: Expr, column: Expr) -> None:
-            addresses = address(stored, row, column // dtype.bytes), address(self, row, column)
-            widen_vectors([addresses], float8, str(dtype))
+        self._each_row(widen_row)
 
-        self._each_vector(move)
+    def _pattern(self, row: Expr) -> Expr:
+        """What the numbers of a row's vectors are XORed with."""
+        vectors = self.line // self.vector
+        return remainder(quotient(row, _BANK_VECTORS // vectors), vectors)
 
-    @T.inline
-    def _store_vector(self, target: Tile, row: Expr, column: Expr) -> None:
-        if target.contains(row, column):
-            for i in T.vectorized(self.vector):
-                target.buffer[target.index(row, column + i)] = self.buffer[row, column + i]
+    def _layout(self, row: Expr, column: Expr) -> Expr:
+        """`offset` in elements, for TileLang, which can reason about sums but not about XOR."""
+        place, weight = column // self.line * self.line + column % self.vector, self.vector
+        pattern = row // (_BANK_VECTORS * self.vector // self.line) * self.vector
+        while weight < self.line:
+            place += (column // weight + pattern // weight) % 2 * weight
+            weight *= 2
+        return row * self.pitch + place
 
-    @T.inline
-    def _each_vector(self, visit: Callable[[Expr, Expr], None]) -> None:
-        """A thread keeps its place in the row for as long as it can, which leaves few addresses to compute.
+    def _each_row(self, visit: Callable[[Expr, list[Expr]], None]) -> None:
+        """Calls `visit` with each of a thread's rows, and the first columns of its vectors in that row.
 
-        `T.Parallel` would take minutes to lower with run-time strides.
+        A thread keeps its place in the line, which leaves few addresses to compute. `T.Parallel` would take
+        minutes to lower with run-time strides.
         """
         rows, vectors = self.extent[0], self.extent[1] // self.vector
-        across = math.gcd(vectors, 8)
+        across = math.gcd(vectors, _BANK_VECTORS)
+        thread = opaque_thread()
         down = T.get_thread_extent() // across
-        for group in T.unroll(T.ceildiv(rows, down)):
-            row = group * down + T.get_thread_binding() // across
-            if row < rows:
-                for step in T.unroll(vectors // across):
-                    visit(row, (step * across + T.get_thread_binding() % across) * self.vector)
+        columns = [(first + remainder(thread, across)) * self.vector for first in range(0, vectors, across)]
+        with T.unroll(-(-rows // down)) as group:
+            row = group * down + quotient(thread, across)
+            with when(rows % down == 0 or row < rows):
+                visit(row, columns)
 
     def _require_copyable(self, tile: Tile, name: str) -> None:
         require_global(tile, name, str(self.buffer.dtype))
         require_whole_block("a SharedTile's copy")
         if T.get_thread_extent() % WARP or T.get_thread_extents()[1:] != [1, 1]:
             raise ValueError(f"for a SharedTile's copies, threads must be a multiple of {WARP}, along x")
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """A thread's addresses in a swizzled tile, each one XOR and a constant away from a common register."""
+
+    tile: SharedTile
+    row: Expr
+    column: Expr
+    aligned: int  # a power of two. The thread's strip starts at a multiple of so many columns
+
+    def address(self, down: Expr, right: Expr) -> Expr:
+        """Of the element so many rows and columns on. Both are multiples of 8, and known when compiling."""
+        tile, element = self.tile, self.tile.buffer.dtype.bytes
+        flipped = remainder(right, self.aligned)  # no bit of it is set in `column`, so XOR adds it
+        in_line = remainder(right, tile.line)
+        corner = tile.offset(self.row, self.column + in_line - flipped)
+        return tile.start + (corner ^ flipped * element) + (down * tile.pitch + right - in_line) * element
 
 
 def wait_loads() -> None:

@@ -7,6 +7,7 @@ from functools import partial
 import tilelang.language as T
 
 from fused_softmax.blocks.scalars import all_of, minimum
+from fused_softmax.runtime.inline_ptx import global_address
 from fused_softmax.runtime.kernel import Trace
 from fused_softmax.runtime.tracing import Buffer, Expr, constant
 
@@ -44,7 +45,7 @@ class Tile:
         Rows before `first_row` are treated like those past the end: neither read nor written.
         """
         shape = rows, buffer.shape[-1]
-        return _Gathered(buffer, shape=shape, vector=vector, row_index=row_index, first_row=first_row)
+        return GatheredTile(buffer, shape=shape, vector=vector, row_index=row_index, first_row=first_row)
 
     def index(self, row: Expr, column: Expr) -> tuple[Expr, ...]:
         index = list(self.origin or [0] * len(self.buffer.shape))
@@ -55,6 +56,10 @@ class Tile:
     def in_row(self, row: Expr) -> Callable[[Expr], tuple[Expr, ...]]:
         """`index` for one row, which a gathered tile looks up only once."""
         return partial(self.index, row)
+
+    def row_address(self, row: Expr) -> Expr:
+        """The byte address of a row's first element, in global memory."""
+        return global_address(self.buffer, *self.index(row, 0))
 
     @property
     def extent(self) -> tuple[Expr, Expr]:
@@ -100,7 +105,7 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class _Gathered(Tile):
+class GatheredTile(Tile):
     row_index: RowIndex = field(kw_only=True)
     first_row: Expr = field(kw_only=True)
 

@@ -7,7 +7,7 @@ import tilelang.language as T
 from tvm import tirx
 
 from fused_softmax.runtime.cache import digest
-from fused_softmax.runtime.tracing import Buffer, Expr
+from fused_softmax.runtime.tracing import Buffer, Expr, settled
 
 # dtype -> (C type, constraint)
 _KINDS = {
@@ -74,12 +74,31 @@ def asm(text: str, *operands: Expr | Registers, result: str = "", pure: bool = F
 
 
 def opaque(value: Expr) -> Expr:
-    """An int32 that is computed here: not before a loop around this point, nor again in a later one."""
-    return asm("mov.b32 $r, $0;", value, result="int32")
+    """An integer that is computed here: not before a loop around this point, nor again in a later one."""
+    dtype = str(getattr(value, "dtype", "int32"))
+    return asm(f"mov.b{64 if dtype.endswith('64') else 32} $r, $0;", value, result=dtype)
+
+
+def pinned(value: Expr) -> Expr:
+    """An `opaque` value that ptxas cannot see through either. All the lanes of a warp have the same one."""
+    return settled(T.shfl_sync(value, 0))
 
 
 def global_address(tensor: Buffer, *index: Expr) -> Expr:
     return T.reinterpret(T.address_of(tensor[index]), "uint64")
+
+
+def shared_address(buffer: Buffer) -> Expr:
+    """The byte address at which a buffer in shared memory starts."""
+    return T.call_extern("int32", "smem_ptr_to_uint", buffer.access_ptr("rw"))
+
+
+def load_shared(address: Expr, target: Registers) -> None:
+    asm(f"ld.shared.v{target.count}.b32 {{$0}}, [$1];", target, address)
+
+
+def store_shared(address: Expr, source: Registers) -> None:
+    asm(f"st.shared.v{source.count}.b32 [$0], {{$1}};", address, source)
 
 
 def tensor_map(tensor: Buffer, box: tuple[Expr, ...]) -> Expr:

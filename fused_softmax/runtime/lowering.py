@@ -16,6 +16,8 @@ _IDLE_PASSES = {
     *("LegalizeNegativeIndex", "ReducerPlanAndMaterialize"),  # for features that no kernel of ours uses
     *("RenormalizeSplitPattern", "RemoveNoOp", "HoistIfThenElse"),
 }
+# It only reorders a GPU kernel's declarations, and takes seconds for attention's backward.
+_IDLE_ON_A_GPU = {*_IDLE_PASSES, "PlanAndUpdateBufferAllocationLocation"}
 _SIMPLIFIED_AFTER = {"InjectAssumes", "RenormalizeSplitPattern"}  # at the start, and after vectorising
 
 
@@ -39,11 +41,13 @@ def cuda_options(func: Any) -> dict[str, Any]:
 
 def lower_for_cuda(func: Any, arch: str, options: Mapping[str, Any], lean: bool = False) -> Any:
     """`lean` is for the library's own kernels, which are known to need none of the `_IDLE_PASSES`."""
-    return _lower(func, cuda_target(arch), options, lean)
+    instruments = [_WithoutIdlePasses(_IDLE_ON_A_GPU)] if lean else []
+    return _lower(func, cuda_target(arch), options, instruments)
 
 
 def lower_for_cpu(func: Any) -> Any:
-    return _lower(func, tvm.target.Target("c"), {**_CPU_OPTIONS, **_own_options(func)}, lean=True)
+    options = {**_CPU_OPTIONS, **_own_options(func)}
+    return _lower(func, tvm.target.Target("c"), options, [_WithoutIdlePasses(_IDLE_PASSES)])
 
 
 def _own_options(func: Any) -> dict[str, Any]:
@@ -51,19 +55,19 @@ def _own_options(func: Any) -> dict[str, Any]:
     return {str(name): getattr(value, "value", value) for name, value in options.items()}
 
 
-def _lower(func: Any, target: Any, options: Mapping[str, Any], lean: bool) -> Any:
-    instruments = [_WithoutIdlePasses()] if lean else []
+def _lower(func: Any, target: Any, options: Mapping[str, Any], instruments: list[Any]) -> Any:
     with tvm.transform.PassContext(opt_level=3, config=dict(options), instruments=instruments), target:
         return tilelang.lower(func, target=target, target_host="c")
 
 
 @tvm.ir.instrument.pass_instrument
 class _WithoutIdlePasses:
-    def __init__(self) -> None:
+    def __init__(self, idle: set[str]) -> None:
+        self.idle = idle
         self.previous = ""
 
     def should_run(self, module: Any, info: Any) -> bool:
         previous, self.previous = self.previous, str(info.name).rpartition(".")[2]
         if self.previous == "Simplify":
             return previous in _SIMPLIFIED_AFTER
-        return self.previous not in _IDLE_PASSES
+        return self.previous not in self.idle

@@ -152,7 +152,7 @@ def test_the_steps_around_the_backward_move_no_more_than_flash_attention_4s(traf
     steps = sum(
         (
             traffic.get(kind, Counter())
-            for kind in (specs.HopperPreprocess, specs.HopperPostprocess, specs.CudaFinishPacked)
+            for kind in (specs.Preprocess, specs.Postprocess, specs.CudaFinishPacked)
         ),
         Counter(),
     )
@@ -164,4 +164,4 @@ def test_short_sequences_take_a_band_of_dq_each_and_not_a_tile(traffic):
     x, edges = HOPPER.randn(20, 1, 64).requires_grad_(), boundaries([2] * 10, "cpu")
     with HOPPER.active():
         flash_attn_varlen_func(x, x, x, edges, edges, 2, 2).backward(x.detach())
-    assert traffic[specs.HopperPreprocess]["dq_sums"] == 10 * 16 * 64 * 4
+    assert traffic[specs.Preprocess]["dq_sums"] == 10 * 16 * 64 * 4

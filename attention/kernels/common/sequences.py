@@ -29,8 +29,8 @@ class RowSet:
     count: Expr
     first: Expr = None
 
-    def of(self, tensor: Buffer) -> Tile:
-        return Tile.gathered(tensor, self.index, self.count, first_row=self.first)
+    def of(self, tensor: Buffer, vector: int = 1) -> Tile:
+        return Tile.gathered(tensor, self.index, self.count, vector, first_row=self.first)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from typing import Any
 import tilelang.language as T
 
 from attention.kernels.specs import (
-    TOTALS,
     AppendSpec,
     CpuSpec,
     CudaSpec,
@@ -96,11 +95,8 @@ def backward_parameters(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
         )
     else:
         own = {**declare.rows("dk", 4, dtype, dim), **declare.rows("dv", 4, dtype, value_dim)}
-        if isinstance(spec, HopperSpec):
-            own |= workspace_parameters() | declare.rows("shift", 3, "float32") | integers("l2_swizzle")
-        else:
-            own |= declare.rows("dq_sums", 5, "float32", dim) | declare.rows("totals", 4, "float32", TOTALS)
-            own |= integers("has_all_keys")
+        own |= workspace_parameters() | declare.rows("shift", 3, "float32")
+        own |= integers("l2_swizzle" if isinstance(spec, HopperSpec) else "has_all_keys")
     return {
         **_problem(spec),
         **declare.rows("dout", 4, dtype, value_dim),
@@ -110,7 +106,7 @@ def backward_parameters(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
 
 
 def workspace_parameters() -> dict[str, Any]:
-    """Of the Hopper backward; see sm90/workspace.py."""
+    """Of a GPU's backward; see sm80/workspace.py."""
     declare = Declarer(on_cpu=False)
     return declare.rows("dq_sums", 5, "float32") | declare.rows("totals", 4, "float32")
 

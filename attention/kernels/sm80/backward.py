@@ -1,121 +1,210 @@
 """Attention backward by mma.sync. A block keeps K, V, dK and dV of one tile, and loops over the queries.
 
-S, P, dP and dS are transposed: keys by queries.
+S, P, dP and dS are transposed: keys by queries. P and dS go through shared memory, so that each of the five
+products can give its warps the squarest parts of its result, which read the least.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import tilelang.language as T
 
-from attention.kernels.common.gradients import QueryTotals, Worker, backpropagate, recompute
-from attention.kernels.common.learning import AtomicGradients, add_atomically
+from attention.kernels.common.gradients import QueryTotals, Worker, recompute
 from attention.kernels.common.signature import backward_parameters
 from attention.kernels.sm80.key_tiles import KeyTile, Step, each_key_tile
-from attention.kernels.sm80.streams import gemm_for, head_tile
-from attention.kernels.specs import TOTALS, CudaBackward
-from fused_softmax.blocks import MmaFragment, SharedTile, Tile, wait_loads
+from attention.kernels.sm80.operands import (
+    OWN_MEMORY,
+    gemm_for,
+    head_tile,
+    held_in_registers,
+    share,
+    store_rows,
+)
+from attention.kernels.sm80.row_pointer import RowPointer
+from attention.kernels.sm80.score_gradients import ScoreGradients
+from attention.kernels.specs import CudaBackward, tile_width
+from fused_softmax.blocks import MmaFragment, SharedTile, wait_loads
+from fused_softmax.blocks.atomics import add_slab
+from fused_softmax.blocks.lanes import WARP
+from fused_softmax.blocks.layout import MMA_ROWS
+from fused_softmax.blocks.packed_fragment import PackedFragment
 from fused_softmax.blocks.scalars import all_of
+from fused_softmax.runtime.inline_ptx import asm, pinned, shared_address
 from fused_softmax.runtime.kernel import gpu_program
-from fused_softmax.runtime.tracing import Buffer, PrimFunc, when
+from fused_softmax.runtime.targets import VECTOR_BYTES
+from fused_softmax.runtime.tracing import Expr, PrimFunc, assign, settled, variable, when
 
 
 def backward(spec: CudaBackward) -> PrimFunc:
-    @gpu_program(backward_parameters(spec))
+    @gpu_program(backward_parameters(spec), OWN_MEMORY)
     def backward(args: Any) -> None:
         with T.Kernel(Worker.count(args), threads=spec.threads) as block:
-            with each_key_tile(spec, Worker.numbered(block, args, spec.variant)) as tile:
-                _key_tile(spec, tile)
+            with each_key_tile(spec, partial(_find_worker, spec, args, block)) as tile:
+                _Backward(spec, tile).run()
 
     return backward
 
 
-class QueryStream:
+def _find_worker(spec: CudaBackward, args: Any, block: Expr) -> Worker:
+    """Without `pinned`, every tensor's address would be computed before the loop over tiles, and spill."""
+    return Worker.numbered(pinned(block), args, spec.variant)
+
+
+class _QueryStream:
+    """Q, dO and the totals of one step after another. With two stages, they load a whole step ahead."""
+
     def __init__(self, spec: CudaBackward, tile: KeyTile) -> None:
-        self.size, self.tile = spec.queries, tile
-        self.q = head_tile(spec, self.size, spec.dim)
-        self.dout = head_tile(spec, self.size, spec.value_dim)
-        self.totals = T.alloc_shared((self.size, TOTALS), "float32")
+        self._spec, self._tile = spec, tile
+        self.q = head_tile(spec, spec.queries, spec.dim, spec.stages)
+        self.dout = head_tile(spec, spec.queries, spec.value_dim, spec.stages)
+        self.totals = T.alloc_shared((spec.stages, len(spec.totals), spec.queries), "float32")
+        args, slot = tile.scoring.args, tile.scoring.queries.slot
+        self._q_rows, self._dout_rows = (RowPointer(x, slot=slot) for x in (args.q, args.dout))
+        self._totals_source = tile.totals_address(len(spec.totals))
 
-    @T.inline
+    def stage(self, number: Expr) -> Expr:
+        return number & 1 if self._spec.stages == 2 else 0
+
+    def totals_address(self, stage: Expr) -> Expr:
+        return shared_address(self.totals) + stage * self._spec.totals_bytes
+
     def fetch(self, step: Step) -> None:
-        """Starts a step's loads. Rows past the last query get a normaliser of 0."""
-        args, rows, i = self.tile.scoring.args, self.tile.query_rows(step), T.get_thread_binding()
-        self.q.start_load(rows.of(args.q))
-        self.dout.start_load(rows.of(args.dout))
-        if i < self.size:
-            source = T.meta_var(T.access_ptr(args.totals[(*rows.index(i), 0)], "r", TOTALS))
-            T.ptx_cp_async(T.access_ptr(self.totals[i, 0], "w", TOTALS), source, TOTALS, i < rows.count)
+        rows, stage = self._tile.query_rows(step), self.stage(step.number)
+        self.q.stage(stage).start_load(self._q_rows.tile(rows))
+        self.dout.stage(stage).start_load(self._dout_rows.tile(rows))
+        own = T.get_thread_binding() * VECTOR_BYTES
+        with when(own < self._spec.totals_bytes):
+            source = self._totals_source(step) + T.Cast("uint64", own)
+            asm(
+                f"cp.async.cg.shared.global [$0], [$1], {VECTOR_BYTES};",
+                self.totals_address(stage) + own,
+                source,
+            )
+
+    def fetch_after(self, step: Step) -> None:
+        with when(step.number + 1 < self._tile.steps):
+            self.fetch(self._tile.after(step))
 
 
-@T.macro
-def _key_tile(spec: CudaBackward, tile: KeyTile) -> None:
-    args, scores, stream = tile.scoring.args, (spec.keys, spec.queries), QueryStream(spec, tile)
-    k, v = head_tile(spec, spec.keys, spec.dim), head_tile(spec, spec.keys, spec.value_dim)
-    shared_p, shared_ds = [SharedTile(*scores, spec.variant.dtype) for _ in range(2)]
-    gemm = T.meta_var(gemm_for(spec, mirrored=True))
-    s, dp = MmaFragment(*scores), MmaFragment(*scores)
-    dq, dk, dv = [MmaFragment(*like.extent) for like in (stream.q, k, v)]
-
-    if tile.steps > 0:
-        seen_rows = tile.scoring.keys.rows(tile.keys, tile.kv_head, tile.scoring.seen_keys())
-        k.start_load(seen_rows.of(args.k))
-        v.start_load(seen_rows.of(args.v))
-        stream.fetch(tile.step(0))
-    dk.zero()
-    dv.zero()
-    with tile.each_step() as step:
-        wait_loads()
-        gemm(s, k, stream.q, transpose_b=True, clear=True)
-        gemm(dp, v, stream.dout, transpose_b=True, clear=True)
-        tile.mask(s, step)
-        if spec.variant.dtype == "float32":
-            with when(all_of(args.has_all_keys != 0, tile.scoring.keys.length <= spec.keys)):
-                _refine_delta(tile, step, s, dp, stream.totals, shared_p)
-        captured = AtomicGradients(args, spec.variant)
-        for r in T.unroll(s.layout.registers):  # S becomes P, and dP becomes dS
-            j, i = s.position(r)
-            at, totals = step.place(tile.keys, (j, i)), QueryTotals.at(stream.totals, i)
-            s[r], dp[r] = backpropagate(tile.scoring, at, s[r], dp[r], totals, add_atomically, captured)
-        captured.flush()
-        s.store(shared_p)
-        dp.store(shared_ds)
-        T.sync_threads()
-
-        gemm(dv, shared_p, stream.dout)
-        gemm(dk, shared_ds, stream.q)
-        T.sync_threads()
-        if step.number + 1 < tile.steps:
-            stream.fetch(tile.after(step))
-        gemm(dq, shared_ds, k, transpose_a=True, clear=True)
-        copy, rows = tile.dq_copy, tile.query_rows(step)
-        dq.atomic_add(Tile.gathered(args.dq_sums, lambda i: (copy, *rows.index(i)), rows.count, vector=2))
-
-    dk.scale_rows(dk.row_values(args.scale))
-    T.sync_threads()
-    dk.store(k)
-    dv.store(v)
-    T.sync_threads()
-    k.store(tile.rows.of(args.dk))
-    v.store(tile.rows.of(args.dv))
-    T.sync_threads()
-
-
-@T.macro
-def _refine_delta(
-    tile: KeyTile, step: Step, s: MmaFragment, dp: MmaFragment, totals: Buffer, terms: SharedTile
-) -> None:
-    """Recomputes delta as rowsum(P * dP). With few keys dP - delta cancels, so both must round alike."""
-    for r in T.unroll(s.layout.registers):
-        j, i = s.position(r)
-        probability, dropout = recompute(
-            tile.scoring, step.place(tile.keys, (j, i)), s[r], QueryTotals.at(totals, i)
+class _Backward:
+    def __init__(self, spec: CudaBackward, tile: KeyTile) -> None:
+        self.spec, self.tile, self.args = spec, tile, tile.scoring.args
+        self.gemm = gemm_for(spec, mirrored=True)
+        self.stream = _QueryStream(spec, tile)
+        self.k = head_tile(spec, spec.keys, spec.dim)
+        self.shared_p, self.shared_ds = (
+            SharedTile(spec.keys, spec.queries, spec.variant.dtype) for _ in range(2)
         )
-        terms.buffer[j, i] = probability * (dp[r] * dropout)
-    T.sync_threads()
-    query = T.get_thread_binding()
-    if query < tile.spec.queries:
-        total = T.alloc_var("float32", init=0.0)
-        for key in T.serial(tile.rows.count):
-            total += terms.buffer[key, query]
-        totals[query, 2] = total + totals[query, 3]
-    T.sync_threads()
+        self.s, self.dp = (self._accumulator(spec.keys, spec.queries) for _ in range(2))
+        self.dq = self._accumulator(spec.queries, tile_width(spec.dim))
+        self.dk = self._accumulator(spec.keys, tile_width(spec.dim))
+        self.dv = self._accumulator(spec.keys, tile_width(spec.value_dim))
+
+    def run(self) -> None:
+        tile = self.tile
+        self.dk.zero()
+        self.dv.zero()
+        with when(tile.steps > 0):
+            self.stream.fetch(tile.step(0))
+            v = self._load_keys()
+            add_dq = self._dq_reduction()
+            with tile.each_step() as step:
+                self._step(step, v)
+                add_dq(step)
+        self.dk.scale_rows(self.dk.row_values(self.args.scale))
+        store_rows(self.dk, self.args.dk, tile.rows)
+        store_rows(self.dv, self.args.dv, tile.rows)
+        T.evaluate(T.sync_threads())  # the block's next tile overwrites K
+
+    def _accumulator(self, rows: int, cols: int) -> MmaFragment:
+        """A float32 product splits A for each of a warp's rows, and has the registers for only 16."""
+        if self.spec.variant.dtype == "float32":
+            return MmaFragment(rows, cols)
+        return MmaFragment.squarest(rows, cols)
+
+    def _load_keys(self) -> SharedTile | PackedFragment:
+        """Starts the loads of K and V, and returns V."""
+        spec, scoring = self.spec, self.tile.scoring
+        rows = scoring.keys.rows(self.tile.keys, self.tile.kv_head, scoring.seen_keys())
+        self.k.start_load(rows.of(self.args.k))
+        if spec.holds_v:
+            return held_in_registers(rows.of(self.args.v, vector=2), tile_width(spec.value_dim), self.dp)
+        v = head_tile(spec, spec.keys, spec.value_dim)
+        v.start_load(rows.of(self.args.v))
+        return v
+
+    def _step(self, step: Step, v: SharedTile | PackedFragment) -> None:
+        stream, stage = self.stream, self.stream.stage(step.number)
+        q, dout = stream.q.stage(stage), stream.dout.stage(stage)
+        wait_loads()
+        if self.spec.stages == 2:
+            stream.fetch_after(step)
+        self._find_p_and_ds(step, q, dout, v)
+        T.evaluate(T.sync_threads())
+
+        self.gemm(self.dv, self.shared_p, dout)
+        self.gemm(self.dk, self.shared_ds, q)
+        if self.spec.stages == 1:
+            T.evaluate(T.sync_threads())
+            stream.fetch_after(step)
+        self.gemm(self.dq, self.shared_ds, self.k, transpose_a=True, clear=True)
+
+    def _find_p_and_ds(
+        self, step: Step, q: SharedTile, dout: SharedTile, v: SharedTile | PackedFragment
+    ) -> None:
+        """Leaves them in shared memory."""
+        s, dp, stage = self.s, self.dp, self.stream.stage(step.number)
+        gradients = ScoreGradients(self.tile, step, self.stream.totals_address(stage), s, dp)
+        self.gemm(s, self.k, q, transpose_b=True, clear=True)
+        if "offset" in self.spec.totals:
+            gradients.recompute()
+            share(s, self.shared_p)
+            self.gemm(dp, v, dout, transpose_b=True, clear=True)
+            gradients.differentiate()
+        else:
+            self.gemm(dp, v, dout, transpose_b=True, clear=True)
+            self.tile.mask(s, step)
+            if "given_delta" in self.spec.totals:
+                has_one_tile = self.tile.scoring.keys.length <= self.spec.keys
+                with when(all_of(self.args.has_all_keys != 0, has_one_tile)):
+                    self._refine_delta(step, stage)
+            gradients.backpropagate()
+            share(s, self.shared_p)
+        share(dp, self.shared_ds)
+
+    def _refine_delta(self, step: Step, stage: Expr) -> None:
+        """Recomputes delta as rowsum(P * dP). With few keys dP - delta cancels, so both must round alike."""
+        tile, totals, terms = self.tile, self.stream.totals, self.shared_p.buffer
+        plane = self.spec.totals.index
+        with T.unroll(self.s.layout.registers) as register:
+            key, query = self.s.position(register)
+            own = QueryTotals(
+                *(totals[stage, plane(name), query] for name in ("shift", "normaliser", "delta"))
+            )
+            at = step.place(tile.keys, (key, query))
+            probability, dropout = recompute(tile.scoring, at, self.s[register], own)
+            T.buffer_store(terms, probability * (self.dp[register] * dropout), [key, query])
+        T.evaluate(T.sync_threads())
+        query = T.get_thread_binding()
+        with when(query < self.spec.queries):
+            total = variable(T.float32(0))
+            with T.serial(tile.rows.count) as key:
+                assign(total, total + terms[key, query])
+            delta = total + totals[stage, plane("given_delta"), query]
+            T.buffer_store(totals, delta, [stage, plane("delta"), query])
+        T.evaluate(T.sync_threads())
+
+    def _dq_reduction(self) -> Callable[[Step], None]:
+        """A function that adds a step's dQ to its sums. A slab may lie past the sequence."""
+        spec, dq, slabs = self.spec, self.dq, self.dq.slots // 2
+        row = dq.lane // WARP * slabs * MMA_ROWS
+        sums = self.tile.dq_address(row, dq.origin[1])
+
+        def add(step: Step) -> None:
+            first = settled(sums(step))
+            for slab in range(slabs):
+                with when(step.queries.start + row + slab * MMA_ROWS < self.tile.scoring.queries.length):
+                    add_slab(dq, slab, first + 4 * slab * MMA_ROWS * spec.dim, spec.dim, spec.dq_vector)
+
+        return add

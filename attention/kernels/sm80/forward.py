@@ -1,6 +1,11 @@
-"""Attention forward by mma.sync. A block has one tile of queries, and loops over the keys that it sees."""
+"""Attention forward by mma.sync. A block has one tile of queries, and loops over the keys that it sees.
+
+Each warp has 16 or 32 whole rows of S and O, so the softmax needs no shared memory, and P stays in registers.
+"""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import tilelang.language as T
@@ -8,69 +13,25 @@ import tilelang.language as T
 from attention.kernels.common.bad_indices import poison_if_bad
 from attention.kernels.common.query_tiles import QueryTile, forward_tasks, forward_tile
 from attention.kernels.common.signature import forward_parameters
-from attention.kernels.sm80.streams import KeyStream, gemm_for, head_tile, key_stream
-from attention.kernels.specs import CudaForward, CudaSpec, tile_width
-from fused_softmax.blocks import Fragment, FragmentLayout, MmaFragment, OnlineSoftmax, SharedTile
+from attention.kernels.sm80.mask_entries import KEY_AXIS, reading_along
+from attention.kernels.sm80.operands import (
+    OWN_MEMORY,
+    as_operand,
+    gemm_for,
+    held_in_registers,
+    store_rows,
+)
+from attention.kernels.sm80.streams import key_stream
+from attention.kernels.specs import CudaForward, StreamingSpec, tile_width
+from fused_softmax.blocks import Fragment, FragmentLayout, MmaFragment, OnlineSoftmax, SharedTile, wait_loads
+from fused_softmax.blocks.conditional_softmax import ConditionalSoftmax
+from fused_softmax.blocks.online_softmax import Totals
+from fused_softmax.blocks.packed_fragment import PackedFragment
+from fused_softmax.runtime.inline_ptx import opaque
 from fused_softmax.runtime.kernel import gpu_program
 from fused_softmax.runtime.tracing import Expr, PrimFunc, when
 
-# Some tiles are live for only part of a step, and TileLang would reuse their memory with no barrier.
-OWN_MEMORY = {"tl.disable_shared_memory_reuse": True}
-
-
-def attend(spec: CudaSpec, tile: QueryTile, stream: KeyStream) -> tuple[MmaFragment, OnlineSoftmax]:
-    scores = (_WideScores if spec.is_wide else _Scores)(spec)
-    s, out = scores.s, MmaFragment(spec.queries, tile_width(spec.value_dim))
-    out.zero()
-    state = OnlineSoftmax(s, tile.scoring.softmax_scale)
-
-    def step(number: Expr, keys: SharedTile, arrived_values: Callable[[], SharedTile]) -> None:
-        scores.multiply(stream.q, keys)
-        tile.score(s, stream.span(number), number)
-        values = arrived_values()
-        state.update(s)
-        state.rescale(out)
-        tile.apply_dropout(s, stream.span(number))
-        gemm_for(spec)(out, scores.as_operand(), values)
-
-    stream.run(step)
-    poison_if_bad(tile, state, out)
-    return out, state
-
-
-class _Scores:
-    """S and P, which stay in the registers of the warp that has their rows."""
-
-    def __init__(self, spec: CudaSpec) -> None:
-        self.spec, self.s = spec, MmaFragment(spec.queries, spec.keys)
-
-    def multiply(self, q: SharedTile, k: SharedTile) -> None:
-        gemm_for(self.spec)(self.s, q, k, transpose_b=True, clear=True)
-
-    def as_operand(self) -> MmaFragment:
-        self.s.copy_to(p := MmaFragment(*self.s.shape, self.spec.variant.dtype))
-        return p
-
-
-class _WideScores:
-    """Warps that share rows of O each compute a strip of S. They exchange it, and all repeat the softmax."""
-
-    def __init__(self, spec: CudaSpec) -> None:
-        self.spec, self._strips = spec, MmaFragment(spec.queries, spec.keys)
-        self.s = Fragment(FragmentLayout.tensor_core(spec.queries, spec.keys, self._strips.layout.lanes))
-        self._shared_s, self._p = (SharedTile(*self.s.shape, x) for x in ("float32", spec.variant.dtype))
-
-    def multiply(self, q: SharedTile, k: SharedTile) -> None:
-        gemm_for(self.spec)(self._strips, q, k, transpose_b=True, clear=True)
-        self._strips.store(self._shared_s)
-        T.evaluate(T.sync_threads())
-        self.s.load(self._shared_s)
-
-    def as_operand(self) -> SharedTile:
-        with when(T.get_thread_binding() < self.s.layout.lanes):
-            self.s.store(self._p)
-        T.evaluate(T.sync_threads())
-        return self._p
+Multiply = Callable[[SharedTile | PackedFragment, SharedTile], None]  # of Q and K
 
 
 def forward(spec: CudaForward) -> PrimFunc:
@@ -78,17 +39,72 @@ def forward(spec: CudaForward) -> PrimFunc:
     def forward(args: Any) -> None:
         with T.Kernel(forward_tasks(args, spec.variant, spec.queries), threads=spec.threads) as block:
             tile = forward_tile(block, args, spec.variant, spec.queries)
-            stream = key_stream(spec, tile)
-            out, state = attend(spec, tile, stream)
-            totals = tile.finish(state, out)
-
-            # The epilogue goes through shared memory, for 16-byte stores.
-            fits_q = tile_width(spec.value_dim) <= tile_width(spec.dim)
-            staged = stream.q if fits_q else head_tile(spec, spec.queries, spec.value_dim)
-            T.sync_threads()
-            out.store(staged)
-            T.sync_threads()
-            staged.store(tile.rows.of(args.out))
+            out, state, totals = attend(spec, tile)
+            store_rows(out, args.out, tile.rows)
             tile.store_lse(out, state, totals)
 
     return forward
+
+
+def attend(spec: StreamingSpec, tile: QueryTile) -> tuple[MmaFragment, OnlineSoftmax, Totals]:
+    """The main loop, and the softmax's epilogue. Returns the normalised O."""
+    tile = replace(tile, scoring=reading_along(KEY_AXIS, tile.scoring))
+    stream = key_stream(spec, tile)
+    s, multiply = _wide_scores(spec) if spec.is_wide else _scores(spec)
+    out = MmaFragment(spec.queries, tile_width(spec.value_dim))
+    state = _softmax(spec, s, tile.scoring.softmax_scale)
+    out.zero()
+    scored = _without_hoisted_masks(tile) if spec.has_tall_warps else tile
+
+    with when(stream.count > 0):
+        stream.start()
+        q: SharedTile | PackedFragment = stream.q
+        if spec.holds_q:
+            wait_loads()
+            q = held_in_registers(stream.q, stream.q.extent[1], s)
+
+        def step(number: Expr, keys: SharedTile, arrived_values: Callable[[], SharedTile]) -> None:
+            multiply(q, keys)
+            scored.score(s, stream.span(number), number)
+            values = arrived_values()
+            state.update(s)
+            state.rescale(out)
+            tile.apply_dropout(s, stream.span(number))
+            gemm_for(spec)(out, as_operand(s, spec.variant.dtype), values)
+
+        stream.run(step)
+    poison_if_bad(tile, state, out)
+    pending = state.finalise_max() if isinstance(state, ConditionalSoftmax) else None
+    return out, state, tile.finish(state, out, pending)
+
+
+def _without_hoisted_masks(tile: QueryTile) -> QueryTile:
+    """NVRTC would keep the mask's bounds in two registers for each row, though few steps need them."""
+    return replace(tile, position=lambda row: opaque(tile.position(row)))
+
+
+def _softmax(spec: StreamingSpec, s: Fragment, scale: Expr) -> OnlineSoftmax:
+    """The conditional softmax rounds an exponent a little more, which only a 16-bit P hides."""
+    if spec.variant.dtype == "float32":
+        return OnlineSoftmax(s, scale)
+    return ConditionalSoftmax(s, scale, saves_registers=spec.has_tall_warps)
+
+
+def _wide_scores(spec: StreamingSpec) -> tuple[Fragment, Multiply]:
+    """Warps that share rows of O each compute a strip of S. They exchange it, and all repeat the softmax."""
+    strips, shared = MmaFragment(spec.queries, spec.keys), SharedTile(spec.queries, spec.keys, "float32")
+    s = Fragment(FragmentLayout.tensor_core(spec.queries, spec.keys, strips.layout.lanes))
+
+    def multiply(q: SharedTile | PackedFragment, k: SharedTile) -> None:
+        gemm_for(spec)(strips, q, k, transpose_b=True, clear=True)
+        strips.store(shared)
+        T.evaluate(T.sync_threads())
+        s.load(shared)
+
+    return s, multiply
+
+
+def _scores(spec: StreamingSpec) -> tuple[Fragment, Multiply]:
+    """S, and the function that fills it with Q K^T."""
+    s = MmaFragment(spec.queries, spec.keys)
+    return s, partial(gemm_for(spec), s, transpose_b=True, clear=True)

@@ -1,19 +1,22 @@
 """The task of a GPU's backward programs: a tile of keys, and the tiles of queries that see it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import tilelang.language as T
 
 from attention.kernels.common.block_sparse import BlockList
 from attention.kernels.common.gradients import Worker
+from attention.kernels.common.ordering import first_tile
 from attention.kernels.common.scoring import ScoreIndex, Scoring
 from attention.kernels.common.sequences import RowSet
-from attention.kernels.specs import CudaSpec, HopperSpec
+from attention.kernels.specs import CudaSpec
 from fused_softmax.blocks import Bounds, Fragment, Span
+from fused_softmax.blocks.layout import MMA_ROWS
 from fused_softmax.blocks.scalars import quotient, remainder
-from fused_softmax.runtime.tracing import Expr, assign, rolled, settled, variable, when
+from fused_softmax.runtime.inline_ptx import global_address, opaque
+from fused_softmax.runtime.tracing import Buffer, Expr, assign, rolled, settled, variable, when
 
 
 @dataclass(frozen=True)
@@ -41,30 +44,31 @@ class KeyTile:
             quotient(args.q.shape[2], args.k.shape[2]),
         )
         tiles = scoring.queries_that_see(keys).tiles(spec.queries)
-        self._first, self._per_head = settled(tiles.start), settled(tiles.stop - tiles.start)
+        self._per_head = settled(tiles.stop - tiles.start)
+        self._start, self._stop = opaque(tiles.start * spec.queries), opaque(tiles.stop * spec.queries)
         self._first_head = kv_head * group
         self._block_list = BlockList.of(args, scoring.batch, kv_head, number)
         self._spans: list[Span] = []
-        self.steps = self._block_list.count if self._block_list else settled(self._per_head * group)
+        self.steps = self._block_list.count if self._block_list else opaque(self._per_head * group)
 
     def step(self, number: Expr) -> Step:
         place = self._block_list.tile(number) if self._block_list else number
         head, tile = quotient(place, self._per_head), remainder(place, self._per_head)
-        return self._step(number, self._first_head + head, self._first + tile)
+        start = settled(self._start + tile * self.spec.queries)
+        return Step(number, settled(self._first_head + head), Span(start, start + self.spec.queries))
 
     def after(self, step: Step) -> Step:
         """Advances without dividing: a division would cost a register and spill."""
         if self._block_list:
             return self.step(step.number + 1)
-        tile = quotient(step.queries.stop, self.spec.queries)
-        wraps = tile == self._first + self._per_head
-        return self._step(
-            step.number + 1, step.head + T.Cast("int32", wraps), T.Select(wraps, self._first, tile)
-        )
+        wraps = step.queries.stop == self._stop
+        start = settled(T.Select(wraps, self._start, step.queries.stop))
+        head = settled(step.head + T.Cast("int32", wraps))
+        return Step(step.number + 1, head, Span(start, start + self.spec.queries))
 
     @contextmanager
     def each_step(self) -> Iterator[Step]:
-        head, start = variable(self._first_head), variable(self._first * self.spec.queries)
+        head, start = variable(self._first_head), variable(self._start)
         with rolled(self.steps) as number:
             if self._block_list:
                 yield self.step(number)
@@ -77,6 +81,15 @@ class KeyTile:
 
     def query_rows(self, step: Step) -> RowSet:
         return self.scoring.queries.rows(step.queries, step.head)
+
+    def totals_address(self, planes: int) -> Callable[[Step], Expr]:
+        """Where a step's totals are in the workspace, which workspace.py describes."""
+        return self._in_workspace(self.scoring.args.totals, (), self.spec.queries, planes, 0)
+
+    def dq_address(self, row: Expr, column: Expr) -> Callable[[Step], Expr]:
+        """Where the sums of a step's dQ are, from the slab at `row` and the group at `column` on."""
+        offset = row * self.spec.dim + column * MMA_ROWS
+        return self._in_workspace(self.scoring.args.dq_sums, (self.dq_copy,), MMA_ROWS, self.spec.dim, offset)
 
     def hoist_mask(self, s: Fragment) -> None:
         """Computes the mask's bounds before the main loop. That costs two registers a row."""
@@ -93,9 +106,19 @@ class KeyTile:
         with when(T.Not(mask.keeps_all(step.queries, keys))):
             s.keep_held(self._spans or s.held_spans(self._seen_by), step.queries.start)
 
-    def _step(self, number: Expr, head: Expr, tile: Expr) -> Step:
-        start = settled(tile * self.spec.queries)
-        return Step(number, settled(head), Span(start, start + self.spec.queries))
+    def _in_workspace(
+        self, tensor: Buffer, copy: tuple[Expr, ...], size: int, floats: int, offset: Expr
+    ) -> Callable[[Step], Expr]:
+        """A step's address in `tensor`, whose pieces are `size` queries of `floats` each."""
+        args, scoring, is_packed = self.scoring.args, self.scoring, self.spec.variant.has("cu_seqlens_q")
+        earlier = first_tile(args.cu_seqlens_q, args.q.shape[1], scoring.batch, size) if is_packed else 0
+        first = opaque(global_address(tensor, *copy, scoring.queries.slot, 0, earlier, offset))
+
+        def address(step: Step) -> Expr:
+            elements = step.head * tensor.strides[-3] + T.Cast("int64", step.queries.start) * floats
+            return first + T.Cast("uint64", 4 * elements)
+
+        return address
 
     def _seen_by(self, row: Expr) -> Span:
         key = self.keys.start + row
@@ -104,16 +127,14 @@ class KeyTile:
 
 
 @contextmanager
-def each_key_tile(spec: CudaSpec, worker: Worker) -> Iterator[KeyTile]:
+def each_key_tile(spec: CudaSpec, find_worker: Callable[[], Worker]) -> Iterator[KeyTile]:
+    """A loop over a worker's tiles. It finds the worker anew for each, so that no register need hold it."""
+    worker = find_worker()
     with T.serial(worker.units) as unit:
         length = worker.unit(unit)[0].keys.length
-        with T.serial(worker.tile_count(length, spec.keys)) as number:
-            here = worker if isinstance(spec, HopperSpec) else _prevent_hoisting(worker)
-            scoring, kv_head = here.unit(unit)
-            yield KeyTile(spec, scoring, kv_head, worker.tile(number, length, spec.keys))
-
-
-def _prevent_hoisting(worker: Worker) -> Worker:
-    """Hides the indices behind a shuffle. NVRTC would otherwise hoist every tensor's address, and spill."""
-    batch, head = (settled(T.shfl_sync(first, 0)) for first in (worker.first_batch, worker.first_head))
-    return replace(worker, first_batch=batch, first_head=head)
+        number = variable(worker.tile_count(length, spec.keys))
+        with T.While(number > 0):  # counting down takes one register less
+            assign(number, number - 1)
+            worker = find_worker()
+            scoring, kv_head = worker.unit(unit)
+            yield KeyTile(spec, scoring, kv_head, worker.tile(number, scoring.keys.length, spec.keys))

@@ -7,21 +7,14 @@ import tilelang.language as T
 
 from attention.kernels.common.query_tiles import QueryTile
 from attention.kernels.common.sequences import RowSet
-from attention.kernels.specs import CudaSpec, tile_width
-from fused_softmax.blocks import SharedTile, Span, float32_mma, gemm, wait_loads
+from attention.kernels.sm80.operands import head_tile
+from attention.kernels.sm80.row_pointer import RowPointer
+from attention.kernels.specs import CudaSpec
+from fused_softmax.blocks import SharedTile, Span, wait_loads
 from fused_softmax.blocks.scalars import tiles_in
-from fused_softmax.runtime.tracing import Expr, settled, when
+from fused_softmax.runtime.tracing import Expr, rolled, settled, when
 
 Body = Callable[[Expr, SharedTile, Callable[[], SharedTile]], None]
-
-
-def head_tile(spec: CudaSpec, rows: int, dim: int) -> SharedTile:
-    return SharedTile(rows, tile_width(dim), spec.variant.dtype)
-
-
-def gemm_for(spec: CudaSpec, mirrored: bool = False) -> Callable[..., None]:
-    """`mirrored` gives K Q^T the bits of Q K^T. In 16 bits it has them anyway."""
-    return partial(float32_mma.gemm, mirrored=mirrored) if spec.variant.dtype == "float32" else gemm
 
 
 class KeyTiles:
@@ -48,17 +41,21 @@ class KeyStream(KeyTiles):
         super().__init__(tile, spec.keys)
         self.spec, self.args, self.q = spec, tile.scoring.args, head_tile(spec, spec.queries, spec.dim)
         self.k = head_tile(spec, spec.keys, spec.stored_width(spec.dim))  # where loads arrive
+        sequence = tile.scoring.keys
+        slot = None if sequence.pages else sequence.slot
+        self._k_rows, self._v_rows = (
+            RowPointer(x, slot=slot, head=tile.kv_head) for x in (self.args.k, self.args.v)
+        )
+
+    def start(self) -> None:
+        """Starts the loads of Q and of the first K. There must be one."""
+        self.q.start_load(self.tile.rows.of(self.args.q))
+        self._load_keys(0, self.k)
 
     def run(self, body: Body) -> None:
         """Calls `body(step, keys, values)` in a loop. It must call `values()` after it has used the keys."""
-        with when(self.count > 0):
-            self.q.start_load(self.tile.rows.of(self.args.q))
-            self._load_keys(0, self.k)
-        self._loop(body)
-
-    def _loop(self, body: Body) -> None:
         spec, v = self.spec, head_tile(self.spec, self.size, self.spec.stored_width(self.spec.value_dim))
-        with T.serial(self.count) as step:
+        with rolled(self.count) as step:
 
             def values() -> SharedTile:
                 wait_loads()
@@ -66,12 +63,12 @@ class KeyStream(KeyTiles):
                 return self._operand(v, spec.value_dim)
 
             wait_loads()
-            v.start_load(self.rows(step).of(self.args.v))
+            v.start_load(self._v_rows.tile(self.rows(step)))
             body(step, self._operand(self.k, spec.dim), values)
 
     def _load_keys(self, step: Expr, into: SharedTile) -> None:
         with when(isinstance(step, int) or step < self.count):
-            into.start_load(self.rows(step).of(self.args.k))
+            into.start_load(self._k_rows.tile(self.rows(step)))
 
     def _operand(self, loaded: SharedTile, dim: int) -> SharedTile:
         if not self.spec.variant.float8:
@@ -85,10 +82,10 @@ class KeyStream(KeyTiles):
 class LatentStream(KeyStream):
     """V is part of K, so the next K loads into the other of two tiles."""
 
-    def _loop(self, body: Body) -> None:
+    def run(self, body: Body) -> None:
         spec = self.spec
         tiles = [self.k] if spec.variant.float8 else [self.k, head_tile(spec, self.size, spec.dim)]
-        with T.serial(tiles_in(self.count, len(tiles))) as turn:
+        with rolled(tiles_in(self.count, len(tiles))) as turn:
             for number, loaded in enumerate(tiles):
                 with when((step := turn * len(tiles) + number) < self.count):
                     wait_loads()

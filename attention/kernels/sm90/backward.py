@@ -11,13 +11,12 @@ from typing import Any
 import tilelang.language as T
 
 from attention.kernels.common.gradients import Worker
-from attention.kernels.common.ordering import first_tile
 from attention.kernels.common.scoring import Scoring
 from attention.kernels.common.signature import backward_parameters
 from attention.kernels.sm80.key_tiles import KeyTile, Step, each_key_tile
+from attention.kernels.sm80.score_gradients import ScoreGradients
 from attention.kernels.sm90.block import Block, Loader
 from attention.kernels.sm90.schedule import schedule_tiles
-from attention.kernels.sm90.score_gradients import ScoreGradients
 from attention.kernels.specs import HopperBackward
 from fused_softmax.blocks import Span
 from fused_softmax.blocks.layout import MMA_ROWS
@@ -26,9 +25,8 @@ from fused_softmax.blocks.sm90 import Accumulator, HalfFragment, SwizzledTile, s
 from fused_softmax.blocks.sm90.copies import load_bytes
 from fused_softmax.blocks.sm90.reductions import ReduceAdd
 from fused_softmax.blocks.sm90.scheduler import Task
-from fused_softmax.runtime.inline_ptx import global_address
 from fused_softmax.runtime.kernel import gpu_program
-from fused_softmax.runtime.tracing import Buffer, Expr, PrimFunc, assign, settled, variable, when
+from fused_softmax.runtime.tracing import Expr, PrimFunc, assign, settled, variable, when
 
 
 def backward(spec: HopperBackward) -> PrimFunc:
@@ -51,8 +49,7 @@ class _Backward(Block):
             for name, (stages, (rows, cols, line)) in spec.tiles.items()
             if name not in self.pipelines
         )
-        self._totals_bytes = 4 * spec.queries * len(spec.totals)
-        self._totals = self.roles.memory.allocate(spec.stages * self._totals_bytes)
+        self._totals = self.roles.memory.allocate(spec.stages * self.spec.totals_bytes)
         self._reduce_add = ReduceAdd(self.roles, spec.staged_dq_bytes)
 
     def start(self) -> None:
@@ -65,7 +62,8 @@ class _Backward(Block):
     def _tasks_of(self, place: Task) -> Iterator[Task]:
         """A worker's tiles go to one block, in order. Unless that order matters, it has only one."""
         batch, head, split = place
-        with each_key_tile(self.spec, Worker(self.args, self.spec.variant, split, batch, head)) as tile:
+        worker = Worker(self.args, self.spec.variant, split, batch, head)
+        with each_key_tile(self.spec, lambda: worker) as tile:
             yield tile.scoring.batch, tile.kv_head, tile.keys.start
 
     @contextmanager
@@ -86,14 +84,17 @@ class _Backward(Block):
         """Loads Q or dO. The queries' totals arrive in Q's stages."""
         loader = Loader(self, name, self.spec.variant.has("cu_seqlens_q"))
         with self._each_tile(holds_task=name == "q") as tile:
-            totals = self._in_workspace(tile, self.args.totals, (), self.spec.queries, len(self.spec.totals))
+            totals = tile.totals_address(len(self.spec.totals))
             with tile.each_step() as step:
                 n = settled(loader.step)
                 loader.load(
-                    tile.scoring.queries, step.queries.start, step.head, self._totals_bytes * (name == "q")
+                    tile.scoring.queries,
+                    step.queries.start,
+                    step.head,
+                    self.spec.totals_bytes * (name == "q"),
                 )
                 if name == "q":
-                    load_bytes(self._totals_of(n), totals(step), self._totals_bytes, self.q.full(n))
+                    load_bytes(self._totals_of(n), totals(step), self.spec.totals_bytes, self.q.full(n))
 
     def _consume(self) -> None:
         args, kv_step, n = self.args, variable(0), variable(0)
@@ -150,6 +151,7 @@ class _Backward(Block):
             gradients.differentiate()
         else:
             wait_gemm(s, dp)
+            tile.mask(s, step)
             gradients.backpropagate()
         ds, shared_ds = HalfFragment(dp, self.dtype), self._shared_ds[n & 1]
         if spec.splits_columns:
@@ -173,30 +175,15 @@ class _Backward(Block):
         q.release(n)
 
     def _totals_of(self, n: Expr) -> Expr:
-        return self._totals + self.q.stage(n) * self._totals_bytes
+        return self._totals + self.q.stage(n) * self.spec.totals_bytes
 
     def _dq_reduction(self, tile: KeyTile, dq: Accumulator) -> Callable[[Step], None]:
         """A function that adds a step's dQ to its sums. A warp's 16 rows may lie past the sequence."""
         dim, row = self.spec.dim, dq.origin[0] + (self.roles.warp & 3) * MMA_ROWS
-        offset = row * dim + dq.origin[1] * MMA_ROWS
-        sums = self._in_workspace(tile, self.args.dq_sums, (tile.dq_copy,), MMA_ROWS, dim, offset)
+        sums = tile.dq_address(row, dq.origin[1])
 
         def add(step: Step) -> None:
             with when(step.queries.start + row < tile.scoring.queries.length):
                 self._reduce_add.add(dq, sums(step), dim)
 
         return add
-
-    def _in_workspace(
-        self, tile: KeyTile, tensor: Buffer, copy: tuple[Expr, ...], size: int, floats: int, offset: Expr = 0
-    ) -> Callable[[Step], Expr]:
-        """A step's address in `tensor`, whose pieces are `size` queries of `floats` each."""
-        args, scoring, is_packed = self.args, tile.scoring, self.spec.variant.has("cu_seqlens_q")
-        earlier = first_tile(args.cu_seqlens_q, args.q.shape[1], scoring.batch, size) if is_packed else 0
-        first = settled(global_address(tensor, *copy, scoring.queries.slot, 0, earlier, offset))
-
-        def address(step: Step) -> Expr:
-            elements = step.head * tensor.strides[-3] + T.Cast("int64", step.queries.start) * floats
-            return first + T.Cast("uint64", 4 * elements)
-
-        return address

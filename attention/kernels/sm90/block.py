@@ -7,11 +7,10 @@ import tilelang.language as T
 from attention.kernels.common.sequences import RowSet, Sequence
 from attention.kernels.specs import SWIZZLE_ROWS, HopperSpec
 from fused_softmax.blocks import Span, Tile
-from fused_softmax.blocks.lanes import WARPGROUP
+from fused_softmax.blocks.lanes import WARPGROUP, lane
 from fused_softmax.blocks.scalars import all_of, minimum
 from fused_softmax.blocks.sm90 import TilePipeline, WarpRoles
 from fused_softmax.blocks.sm90.copies import load_box
-from fused_softmax.blocks.sm90.roles import lane
 from fused_softmax.blocks.sm90.scheduler import TileScheduler
 from fused_softmax.blocks.sm90.widening import WIDENING_WARPS, StoredPipeline, WideningRoles
 from fused_softmax.runtime.tracing import Expr, assign, rolled, settled, variable

@@ -12,18 +12,18 @@ from attention.kernels.common.bad_indices import poison_if_bad
 from attention.kernels.common.decode_tiles import decode_task, decode_tasks, locate
 from attention.kernels.common.query_tiles import QueryTile, query_tile
 from attention.kernels.common.signature import decode_parameters, forward_parameters
-from attention.kernels.sm80.decode import write_rows
+from attention.kernels.sm80.mask_entries import KEY_AXIS, reading_along
+from attention.kernels.sm80.operands import store_rows
 from attention.kernels.sm80.streams import KeyTiles
 from attention.kernels.sm90.block import Block, Loader
-from attention.kernels.sm90.mask_entries import KEY_AXIS, reading_along
 from attention.kernels.sm90.schedule import counter, schedule_tiles
 from attention.kernels.specs import HopperDecode, HopperForward, HopperSpec
+from fused_softmax.blocks.conditional_softmax import ConditionalSoftmax
 from fused_softmax.blocks.online_softmax import Totals
 from fused_softmax.blocks.scalars import tiles_in
 from fused_softmax.blocks.sm90 import Accumulator, HalfFragment, PingPong, start_gemm, wait_gemm
 from fused_softmax.blocks.sm90.fragments import ReplicatedAccumulator
 from fused_softmax.blocks.sm90.scheduler import Task
-from fused_softmax.blocks.sm90.softmax import ConditionalSoftmax
 from fused_softmax.blocks.sm90.widening import WIDENING_WARPS, WidenedPipeline
 from fused_softmax.runtime.kernel import gpu_program
 from fused_softmax.runtime.tracing import Expr, PrimFunc, assign, rolled, settled, variable, when
@@ -203,7 +203,7 @@ class _Decode(_Forward):
 
     def tile(self, task: Task) -> tuple[QueryTile, Epilogue]:
         own = decode_task(self.args, self.spec, *task[:2])
-        return own.tile, lambda out, *results: own.store(out, *results, partial(write_rows, out))
+        return own.tile, lambda out, *results: own.store(out, *results, partial(store_rows, out))
 
 
 def _softmax(keys: KeyTiles, step: Expr, s: Accumulator, state: ConditionalSoftmax) -> None:

@@ -5,13 +5,12 @@ from contextlib import contextmanager
 
 import tilelang.language as T
 
-from fused_softmax.blocks.lanes import WARP
+from fused_softmax.blocks.lanes import WARP, lane
 from fused_softmax.blocks.scalars import clamp, minimum
-from fused_softmax.blocks.sm90.roles import lane
 from fused_softmax.blocks.sm90.shared import fence_proxy_async
 from fused_softmax.blocks.sm90.swizzle import HALF, SwizzledTile
 from fused_softmax.blocks.tile import Tile
-from fused_softmax.runtime.inline_ptx import asm, global_address, opaque, tensor_map
+from fused_softmax.runtime.inline_ptx import asm, opaque, tensor_map
 from fused_softmax.runtime.tracing import Expr, rolled, settled, when
 
 VECTOR = 8  # elements in 16 bytes
@@ -24,10 +23,6 @@ def one_lane() -> Iterator[None]:
     elect = "{ .reg .pred leads; elect.sync _|leads, -1; selp.b32 $r, 1, 0, leads; }"
     with when(asm(elect, result="int32") != 0):
         yield
-
-
-def row_address(tile: Tile, row: Expr) -> Expr:
-    return global_address(tile.buffer, *tile.index(row, 0))
 
 
 def load_box(tile: SwizzledTile, first_row: Expr, rows: Expr, source: Tile, mbarrier: Expr) -> None:
@@ -56,7 +51,7 @@ def gather_rows(tile: SwizzledTile, source: Tile) -> None:
     across = tile.line // VECTOR
     down, column = WARP // across, lane() % across * VECTOR
     with rolled(-(-tile.rows // WARP)) as group:  # of rows, whose addresses the lanes look up one each
-        own = settled(row_address(source, settled(clamp(group * WARP + lane(), 0, last_row))))
+        own = settled(source.row_address(settled(clamp(group * WARP + lane(), 0, last_row))))
         with rolled(minimum(tile.rows - group * WARP, WARP) // down) as step:
             # Otherwise each address gets a counter of its own, for which a producer has no registers.
             row = opaque(group * WARP + step * down + lane() // across)

@@ -2,9 +2,10 @@
 
 import tilelang.language as T
 
+from fused_softmax.blocks.lanes import lane
 from fused_softmax.blocks.shared_tile import require_global
 from fused_softmax.blocks.sm90.copies import gather_rows, load_box
-from fused_softmax.blocks.sm90.roles import WarpRoles, lane
+from fused_softmax.blocks.sm90.roles import WarpRoles
 from fused_softmax.blocks.sm90.shared import SharedMemory
 from fused_softmax.blocks.sm90.swizzle import SwizzledTile
 from fused_softmax.blocks.tile import Tile

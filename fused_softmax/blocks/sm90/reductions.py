@@ -2,16 +2,17 @@
 
 import tilelang.language as T
 
-from fused_softmax.blocks.lanes import WARP
-from fused_softmax.blocks.scalars import clamp
+from fused_softmax.blocks.atomics import GROUP_FLOATS, PER_LANE, add_slab, groups_before
+from fused_softmax.blocks.lanes import lane
+from fused_softmax.blocks.packed_fragment import GROUP
 from fused_softmax.blocks.sm90.copies import one_lane
 from fused_softmax.blocks.sm90.fragments import Accumulator
-from fused_softmax.blocks.sm90.roles import WarpRoles, lane
-from fused_softmax.blocks.sm90.shared import fence_proxy_async, store_shared
-from fused_softmax.runtime.inline_ptx import Registers, asm
-from fused_softmax.runtime.tracing import Expr, settled, when
+from fused_softmax.blocks.sm90.roles import WarpRoles
+from fused_softmax.blocks.sm90.shared import fence_proxy_async
+from fused_softmax.runtime.inline_ptx import Registers, asm, store_shared
+from fused_softmax.runtime.tracing import Expr, when
 
-_GROUP_BYTES = 16 * WARP  # four registers of each lane, which hold 8 columns
+_GROUP_BYTES = 4 * GROUP_FLOATS
 
 
 class ReduceAdd:
@@ -28,18 +29,13 @@ class ReduceAdd:
 
     def add(self, source: Accumulator, target: Expr, columns: int) -> None:
         """Adds the tile's first `columns`. `target` is the global address of this warp's run."""
-        most = source.layout.cols // 8
-        groups = most if columns >= source.shape[1] else clamp((columns - source.origin[1]) // 8, 0, most)
         if not self._is_staged:
-            own = settled(target + T.Cast("uint64", lane() * 16))
-            for group in range(most):
-                with when(group < groups):
-                    add = f"red.global.add.v4.f32 [$0 + {group * _GROUP_BYTES}], {{$1}};"
-                    asm(add, own, Registers(source.buffer, 4, 4 * group))
+            add_slab(source, 0, target, columns, vector=PER_LANE)
             return
+        groups = groups_before(source, columns)
         asm("cp.async.bulk.wait_group.read 0;")
         T.evaluate(T.sync_warp())
-        with T.unroll(most) as group:
+        with T.unroll(source.layout.cols // GROUP) as group:
             store_shared(
                 self._staging + lane() * 16 + group * _GROUP_BYTES, Registers(source.buffer, 4, 4 * group)
             )

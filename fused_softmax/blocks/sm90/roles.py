@@ -22,10 +22,6 @@ def uniform(value: Expr) -> Expr:
     return settled(T.shfl_sync(value, 0))
 
 
-def lane() -> Expr:
-    return T.get_thread_binding() % WARP
-
-
 class WarpRoles:
     """`consumers` warpgroups that multiply, and after them a warpgroup of producer warps that move data.
 

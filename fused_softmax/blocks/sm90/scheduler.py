@@ -5,10 +5,11 @@ from contextlib import AbstractContextManager, contextmanager
 
 import tilelang.language as T
 
+from fused_softmax.blocks.lanes import lane
 from fused_softmax.blocks.sm90.pipelines import Pipeline
-from fused_softmax.blocks.sm90.roles import lane, uniform
-from fused_softmax.blocks.sm90.shared import SharedMemory, load_shared, store_shared
-from fused_softmax.runtime.inline_ptx import Registers, asm
+from fused_softmax.blocks.sm90.roles import uniform
+from fused_softmax.blocks.sm90.shared import SharedMemory
+from fused_softmax.runtime.inline_ptx import Registers, asm, load_shared, store_shared
 from fused_softmax.runtime.tracing import Expr, assign, variable, when
 
 Task = tuple[Expr, ...]  # up to three integers

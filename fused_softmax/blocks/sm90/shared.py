@@ -2,7 +2,7 @@
 
 import tilelang.language as T
 
-from fused_softmax.runtime.inline_ptx import Registers, asm
+from fused_softmax.runtime.inline_ptx import asm, shared_address
 from fused_softmax.runtime.kernel import Trace
 from fused_softmax.runtime.tracing import Expr, assign, variable, when
 
@@ -42,7 +42,7 @@ class SharedMemory:
             raise ValueError("roles.run was called before: give one call all the work of each role")
         self._is_final, size = True, self._at_start + self._at_end
         buffer = T.alloc_shared((max(size, 1),), "uint8")
-        assign(self._start, T.call_extern("int32", "smem_ptr_to_uint", buffer.access_ptr("r")))
+        assign(self._start, shared_address(buffer))
         assign(self._end, self._start + size)
         with when(T.get_thread_binding() == 0):
             for address, arrivals in self._mbarriers:
@@ -55,11 +55,3 @@ class SharedMemory:
 def fence_proxy_async() -> None:
     """Orders this thread's writes to shared memory before their use by wgmma or TMA."""
     asm("fence.proxy.async.shared::cta;")
-
-
-def load_shared(address: Expr, target: Registers) -> None:
-    asm(f"ld.shared.v{target.count}.b32 {{$0}}, [$1];", target, address)
-
-
-def store_shared(address: Expr, source: Registers) -> None:
-    asm(f"st.shared.v{source.count}.b32 [$0], {{$1}};", address, source)

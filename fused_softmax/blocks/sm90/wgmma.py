@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from fused_softmax.blocks.mma import check_operand_types, check_product
-from fused_softmax.blocks.sm90.fragments import DEPTH, PTX_TYPES, ROWS, Accumulator, HalfFragment
+from fused_softmax.blocks.packed_fragment import PTX_TYPES
+from fused_softmax.blocks.sm90.fragments import DEPTH, ROWS, Accumulator, HalfFragment
 from fused_softmax.blocks.sm90.swizzle import HALF, SwizzledTile
 from fused_softmax.runtime.inline_ptx import Registers, asm
 from fused_softmax.runtime.tracing import Expr

@@ -73,6 +73,8 @@ PORTABLE = {
     "a must be a SharedTile": lambda t: gemm(mma(), Tile(t.x), shared()),
     "b must be a SharedTile": lambda _: gemm(mma(), shared(), mma(dtype=F16)),
     "transpose_a needs a in shared": lambda _: gemm(mma(), mma(dtype=F16), shared(), transpose_a=True),
+    "other rows of a than of result": lambda _: gemm(MmaFragment(64, 64, strips=2), mma(dtype=F16), shared()),
+    "with several stages, make it a multiple of 8": lambda _: SharedTile(20, 64, F16, stages=2),
     "rows=48, cols=64 do not divide among 128 threads": lambda _: mma(48),
     "tensor cores need whole warps": lambda _: mma(32, dtype=F16),
     r"other must be float32, 64x64 .*run=2\), but is .*run=16": lambda _: mma().add(by_rows()),
@@ -88,7 +90,7 @@ PORTABLE = {
     "no row reduction of 16x64": lambda _: OnlineSoftmax(mma(16)).finish(),
     "store and load a tile": lambda _: mma(32).copy_to(Fragment(FragmentLayout.tensor_core(32, 32, 64))),
     "cols must be a positive multiple of 16": lambda _: shared(64, 24),
-    "SharedTile of 256x256 brings the block's shared memory to 270336": lambda _: [
+    "SharedTile of 256x256 brings the block's shared memory to 262144": lambda _: [
         shared(256, 256) for _ in range(2)
     ],
     "source must be bfloat16, not float16": lambda t: shared(dtype="bfloat16").start_load(Tile(t.x)),
@@ -259,5 +261,5 @@ def test_a_gpu_that_cannot_run_the_kernel():
     arguments = halves(4, 64), halves(64, 60)
     with emulate("sm_100a"), pytest.raises(ValueError, match=r"blocks\.sm90, which sm_100a cannot run"):
         launch(hopper("setup", lambda _: None), *arguments)
-    with emulate("sm_86"), pytest.raises(ValueError, match=r"135168 bytes .* sm_86 gives a block 101376"):
+    with emulate("sm_86"), pytest.raises(ValueError, match=r"131072 bytes .* sm_86 gives a block 101376"):
         launch(build(lambda _: shared(256, 256)), *arguments)

@@ -1,11 +1,14 @@
 """Copies and products in the forms that the attention examples leave out. Small integers make them exact."""
 
+import random
+
 import pytest
 import tilelang.language as T
 import torch
 
 from fused_softmax import launch
 from fused_softmax.blocks import Band, MmaFragment, SharedTile, Tile, gemm, kernel, wait_loads
+from fused_softmax.blocks.packed_fragment import PackedFragment
 from fused_softmax.blocks.sm90 import (
     Accumulator,
     HalfFragment,
@@ -15,6 +18,7 @@ from fused_softmax.blocks.sm90 import (
     start_gemm,
     wait_gemm,
 )
+from fused_softmax.emulator.banks import bank_conflicts
 from tests.support import INF, NAN, emulated, surrounded_by_nan, usually
 
 ROWS, COLS, STRIDE = T.dynamic("rows, cols, stride")
@@ -47,6 +51,42 @@ def test_copies_gather_fill_with_zeros_and_stop_at_the_edge():
     expected = nans(13, 40, dtype=torch.half)
     expected[6:12, 16:32] = padded[:6, :16]
     torch.testing.assert_close(around_y, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def random_product(seed):
+    """Rows of any whole number of 32 bytes, so that lines of each length and strips of each width occur."""
+    rng = random.Random(seed)
+    m, n, depth = 32 * rng.randint(1, 3), 16 * rng.randint(1, 7), 16 * rng.randint(1, 5)
+    return m, n, depth, rng.random() < 0.5, rng.random() < 0.5
+
+
+@pytest.mark.parametrize("seed", range(12))
+@usually("^[0-2]$")
+def test_a_product_of_swizzled_tiles_is_exact_and_has_no_bank_conflict(seed):
+    m, n, depth, transpose_a, transpose_b = random_product(seed)
+    a_shape, b_shape = (m, depth)[:: -1 if transpose_a else 1], (depth, n)[:: -1 if transpose_b else 1]
+
+    @kernel
+    def multiply(
+        a: T.Tensor(a_shape, "float16"), b: T.Tensor(b_shape, "float16"), out: T.Tensor((m, n), "float16")
+    ):
+        with T.Kernel(1, threads=128):
+            left, right = SharedTile(*a_shape, "float16"), SharedTile(*b_shape, "float16", stages=2).stage(1)
+            result, staged = MmaFragment.squarest(m, n), SharedTile(m, n, "float16")
+            left.start_load(Tile(a))
+            right.start_load(Tile(b))
+            wait_loads()
+            gemm(result, left, right, transpose_a=transpose_a, transpose_b=transpose_b, clear=True)
+            PackedFragment(result, "float16").store(staged)
+            T.sync_threads()
+            staged.store(Tile(out))
+
+    a, b, out = integers(*a_shape), integers(*b_shape), nans(m, n, dtype=torch.half)
+    with emulated("sm_80"), bank_conflicts() as conflicts:
+        launch(multiply, a, b, out)
+    assert torch.equal(out.float(), (a.T if transpose_a else a).float() @ (b.T if transpose_b else b).float())
+    in_products = [count for line, count in conflicts.items() if "shared_tile.py" not in line]
+    assert in_products and not any(in_products)
 
 
 @T.macro

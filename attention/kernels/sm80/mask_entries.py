@@ -15,7 +15,7 @@ QUERY_AXIS, KEY_AXIS = 2, 3  # of a mask
 def reading_along(axis: int, scoring: Scoring) -> Scoring:
     """A `Scoring` for tiles whose columns run along this axis of the mask.
 
-    A thread has two rows of S and many columns. So each row gets an address, from which an entry's is one
+    A thread has few rows of S and many columns. So each row gets an address, from which an entry's is one
     multiply-add. Left to itself, the compiler computes each from all four indices, and spills them.
     """
     return replace(scoring, read_mask=partial(_read, scoring, axis))

@@ -10,15 +10,14 @@ from attention.kernels.common.gradients import QueryTotals, backpropagate
 from attention.kernels.common.learning import AtomicGradients, add_atomically
 from attention.kernels.common.scoring import ScoreIndex
 from attention.kernels.sm80.key_tiles import KeyTile, Step
-from attention.kernels.sm90.mask_entries import QUERY_AXIS, reading_along
-from attention.kernels.sm90.workspace import GROUP, PER_LANE, is_marked
-from fused_softmax.blocks.lanes import WARP
+from attention.kernels.sm80.mask_entries import QUERY_AXIS, reading_along
+from attention.kernels.sm80.workspace import is_marked
+from fused_softmax.blocks import Fragment
+from fused_softmax.blocks.conditional_softmax import offset_exp
+from fused_softmax.blocks.lanes import WARP, lane
+from fused_softmax.blocks.packed_fragment import GROUP
 from fused_softmax.blocks.scalars import any_of, minimum
-from fused_softmax.blocks.sm90 import Accumulator
-from fused_softmax.blocks.sm90.roles import lane
-from fused_softmax.blocks.sm90.shared import load_shared
-from fused_softmax.blocks.sm90.softmax import offset_exp
-from fused_softmax.runtime.inline_ptx import Registers
+from fused_softmax.runtime.inline_ptx import Registers, load_shared
 from fused_softmax.runtime.tracing import Expr, settled, when
 
 
@@ -28,7 +27,7 @@ class ScoreGradients:
     That is `backpropagate`, or where the totals have an offset, `recompute` and then `differentiate`.
     """
 
-    def __init__(self, tile: KeyTile, step: Step, totals: Expr, s: Accumulator, dp: Accumulator) -> None:
+    def __init__(self, tile: KeyTile, step: Step, totals: Expr, s: Fragment, dp: Fragment) -> None:
         self._tile, self._step, self._totals = tile, step, totals
         self._s, self._dp, self._scoring = s, dp, reading_along(QUERY_AXIS, tile.scoring)
 
@@ -46,8 +45,8 @@ class ScoreGradients:
             self._dp[register] = self._s[register] * (self._dp[register] - delta)
 
     def backpropagate(self) -> None:
+        """S must be masked already."""
         s, dp = self._s, self._dp
-        self._tile.mask(s, self._step)
         captured = AtomicGradients(self._scoring.args, self._scoring.variant)
         with (
             s.each_chunk(dp) as (count, first_column),
@@ -62,9 +61,10 @@ class ScoreGradients:
 
     def _shift_huge_scores(self) -> None:
         """Subtracts the shift from the scores of marked queries. They are rare, so this may be slow."""
-        s, queries, count = self._s, self._scoring.queries, self._tile.spec.queries // WARP
+        s, queries, size = self._s, self._scoring.queries, self._tile.spec.queries
+        count = max(size // WARP, 2)  # of the offsets that a lane looks at
         offsets = T.alloc_local((count,), "uint32")
-        load_shared(self._totals + lane() * 4 * count, Registers(offsets, count, access="="))
+        load_shared(self._totals + 4 * (lane() * count % size), Registers(offsets, count, access="="))
         any_marked = T.any_sync(is_marked(any_of(*(offsets[i] for i in range(count))))) != 0
         with when(any_marked), self._each_register("offset") as (register, offset):
             at = self._place(s.position(register))
@@ -82,12 +82,14 @@ class ScoreGradients:
         spec: Any = self._tile.spec
         count, first_column = chunk or (self._s.layout.registers, 0)
         pairs, first = T.alloc_local((2 * len(planes),), "float32"), self._s.position(0)[1] + first_column
-        with T.unroll(count // PER_LANE) as group:
+        layout = self._s.layout
+        with T.unroll(count // layout.rows_per_lane // 2) as group:
             for number, plane in enumerate(planes):
                 column = spec.totals.index(plane) * spec.queries + group * GROUP + first
                 load_shared(self._totals + 4 * column, Registers(pairs, 2, 2 * number, "="))
-            with T.unroll(PER_LANE) as i:
-                yield group * PER_LANE + i, *(pairs[2 * number + i % 2] for number in range(len(planes)))
+            with self._s.each_slot() as slot, T.unroll(2) as i:
+                register = layout.register(slot, 2 * group + i)
+                yield register, *(pairs[2 * number + i] for number in range(len(planes)))
 
     def _place(self, position: tuple[Expr, ...]) -> ScoreIndex:
         return self._step.place(self._tile.keys, position)

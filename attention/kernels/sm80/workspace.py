@@ -1,8 +1,7 @@
 """The backward's preprocess, which prepares its workspace, and postprocess, which turns the sums into dQ.
 
 `totals` has whole tiles of queries for each sequence and head, and in a tile a plane of floats for each of
-`HopperBackward.totals`. `dq_sums` has whole slabs of 16 queries, in the accumulators' order, so that a warp
-adds one unbroken run: in a slab groups of 8 columns, and in a group four floats for each lane.
+`BackwardSpec.totals`. `dq_sums` has whole slabs of 16 queries, in the order of blocks/atomics.py.
 """
 
 from typing import Any
@@ -12,20 +11,19 @@ import tilelang.language as T
 from attention.kernels.common.ordering import first_tile, sequence_with_tile
 from attention.kernels.common.sequences import RowSet, Sequence, query_sequence
 from attention.kernels.common.signature import Declarer, integers, workspace_parameters
-from attention.kernels.sm80.preprocess import out_times_dout
-from attention.kernels.specs import HopperPostprocess, HopperPreprocess, WorkspaceSpec, tile_width
-from fused_softmax.blocks import Fragment, FragmentLayout, Span, Tile
+from attention.kernels.sm80.operands import store_rows
+from attention.kernels.specs import WIDEST_STRIP, Postprocess, Preprocess, WorkspaceSpec, tile_width
+from fused_softmax.blocks import Fragment, FragmentLayout, MmaFragment, Span, Tile
+from fused_softmax.blocks.atomics import GROUP_FLOATS, PER_LANE, groups_before, place_in_group
+from fused_softmax.blocks.conditional_softmax import is_huge
 from fused_softmax.blocks.lanes import WARP
 from fused_softmax.blocks.layout import MMA_ROWS
-from fused_softmax.blocks.scalars import quotient, remainder
+from fused_softmax.blocks.packed_fragment import GROUP
+from fused_softmax.blocks.scalars import quotient, remainder, tiles_in
 from fused_softmax.blocks.scores import LOG2_E, MINUS_INFINITY
-from fused_softmax.blocks.sm90 import HalfFragment
-from fused_softmax.blocks.sm90.roles import lane
-from fused_softmax.blocks.sm90.softmax import is_huge
 from fused_softmax.runtime.kernel import gpu_program
-from fused_softmax.runtime.tracing import Expr, PrimFunc, settled
-
-GROUP, PER_LANE = 8, 4  # the columns in a group, and each lane's floats of it
+from fused_softmax.runtime.targets import VECTOR_BYTES
+from fused_softmax.runtime.tracing import Buffer, Expr, PrimFunc, settled
 
 
 def is_marked(offset: Expr) -> Expr:
@@ -33,7 +31,7 @@ def is_marked(offset: Expr) -> Expr:
     return T.reinterpret(offset, "uint32") & 1 != 0
 
 
-def preprocess(spec: HopperPreprocess) -> PrimFunc:
+def preprocess(spec: Preprocess) -> PrimFunc:
     declare, threads = Declarer(on_cpu=False), 4 * spec.queries
     parameters = {
         **_parameters(spec),
@@ -51,7 +49,7 @@ def preprocess(spec: HopperPreprocess) -> PrimFunc:
                 layout = FragmentLayout.coalesced(
                     spec.queries, tile_width(spec.value_dim), threads, dtype=spec.dtype
                 )
-                terms = out_times_dout(args, layout, T.meta_var(rows.index(0)))
+                terms = _out_times_dout(args, layout, T.meta_var(rows.index(0)))
                 dots, row = terms.row_sum(), terms.row(0)
                 if terms.leads_its_rows:
                     _write_totals(spec, args, tile, rows, row, dots[0])
@@ -68,7 +66,16 @@ def preprocess(spec: HopperPreprocess) -> PrimFunc:
 
 
 @T.macro
-def _write_totals(spec: HopperPreprocess, args: Any, tile: Any, rows: RowSet, row: Expr, dot: Expr) -> None:
+def _out_times_dout(args: Any, layout: FragmentLayout, corner: tuple[Expr, ...]) -> Fragment:
+    out, dout = Fragment(layout), Fragment(layout)
+    for fragment, tensor in [(out, args.out), (dout, args.dout)]:
+        fragment.load(Tile(tensor, (*corner, 0), axes=(1, 3), vector=VECTOR_BYTES // tensor.dtype.bytes))
+    out.multiply(dout)
+    return out
+
+
+@T.macro
+def _write_totals(spec: Preprocess, args: Any, tile: Any, rows: RowSet, row: Expr, dot: Expr) -> None:
     """Writes one query's totals. Rows past the last query, like empty ones, get probabilities of 0."""
     values, has_offset = T.alloc_local((len(spec.totals),), "float32"), T.meta_var("offset" in spec.totals)
     for plane in T.unroll(len(spec.totals)):
@@ -77,9 +84,11 @@ def _write_totals(spec: HopperPreprocess, args: Any, tile: Any, rows: RowSet, ro
         slot, query, head = T.meta_var(rows.index(row))
         at, delta = T.meta_var((slot, head, query)), T.alloc_var("float32", init=dot)
         if args.has_delta != 0:
+            if "given_delta" in spec.totals:
+                values[spec.totals.index("given_delta")] = args.delta[at]
             delta += args.delta[at]
             args.delta[at] = delta
-        values[len(spec.totals) - 1] = delta
+        values[spec.totals.index("delta")] = delta
         if has_offset:
             offset = settled(args.lse[at] * -LOG2_E)
             if offset != -MINUS_INFINITY:
@@ -92,30 +101,39 @@ def _write_totals(spec: HopperPreprocess, args: Any, tile: Any, rows: RowSet, ro
         args.totals[(*tile, plane * spec.queries + row)] = values[plane]
 
 
-def postprocess(spec: HopperPostprocess) -> PrimFunc:
+def postprocess(spec: Postprocess) -> PrimFunc:
     dq = Declarer(on_cpu=False).rows("dq", 4, spec.dtype, spec.dim)
-    threads = spec.queries // MMA_ROWS * WARP
+    strips = tiles_in(spec.dim, WIDEST_STRIP)
+    width, threads = tile_width(tiles_in(spec.dim, strips)), spec.queries // MMA_ROWS * WARP * strips
 
     @gpu_program(_parameters(spec) | dq | {"scale": T.float32()})
     def postprocess(args: Any) -> None:
         with T.Kernel(_tiles(args), threads=threads) as block:
-            Tile(args.dq_sums).require_vectors(PER_LANE)
+            Tile(args.dq_sums).require_vectors(spec.vector)
             tile, first_slab, rows = T.meta_var(_locate(spec, args, block, args.dq.shape[1]))
-            total = Fragment(FragmentLayout.tensor_core(spec.queries, tile_width(spec.dim), threads))
-            part, slab = T.alloc_local((PER_LANE,), "float32"), T.get_thread_binding() // WARP
+            total = MmaFragment(spec.queries, width * strips, strips=strips)
+            slab = total.lane // WARP
             if slab * MMA_ROWS < rows.count:
                 total.zero()
                 for copy in T.unroll(args.dq_sums.shape[0], unroll_factor=1):
-                    for group in T.unroll(spec.dim // GROUP):
-                        first = (group * WARP + lane()) * PER_LANE
-                        for i in T.vectorized(PER_LANE):
-                            part[i] = args.dq_sums[(copy, *tile[:2], first_slab + slab, first + i)]
-                        for i in T.unroll(PER_LANE):
-                            total[group * PER_LANE + i] += part[i]
+                    _add_copy(spec, total, args.dq_sums, T.meta_var((copy, *tile[:2], first_slab + slab)))
                 total.scale_rows(total.row_values(args.scale))
-                HalfFragment(total, spec.dtype).store(rows.of(args.dq))
+                store_rows(total, args.dq, rows)
 
     return postprocess
+
+
+@T.macro
+def _add_copy(spec: Postprocess, total: Fragment, sums: Buffer, slab: tuple[Expr, ...]) -> None:
+    loaded = T.alloc_local((spec.vector,), "float32")
+    for group in T.unroll(total.layout.cols // GROUP):
+        if group < groups_before(total, spec.dim):
+            for part in T.unroll(PER_LANE // spec.vector):
+                first = (total.origin[1] // GROUP + group) * GROUP_FLOATS
+                for i in T.vectorized(spec.vector):
+                    loaded[i] = sums[(*slab, first + place_in_group(part * spec.vector, spec.vector) + i)]
+                for i in T.unroll(spec.vector):
+                    total[group * PER_LANE + part * spec.vector + i] += loaded[i]
 
 
 def _parameters(spec: WorkspaceSpec) -> dict[str, Any]:

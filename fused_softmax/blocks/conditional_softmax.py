@@ -31,14 +31,17 @@ class ConditionalSoftmax(OnlineSoftmax):
     itself, so its bits do not depend on the others.
     """
 
-    def __init__(self, scores: Fragment, scale: Expr = 1.0) -> None:
+    def __init__(self, scores: Fragment, scale: Expr = 1.0, *, saves_registers: bool = False) -> None:
+        """`saves_registers` frees two for each row between steps, at five instructions in every step."""
         super().__init__(scores, scale)
-        self._scores = scores
+        self._scores, self._saves_registers = scores, saves_registers
         self._own_max, self._limit = scores.row_values(MINUS_INFINITY), scores.row_values(MINUS_INFINITY)
         self._offset, self._rescales = scores.row_values(0.0), T.alloc_local((1,), "int32")
 
     @T.inline
     def update(self, scores: Fragment) -> None:
+        if self._saves_registers:
+            self._derive_from_max()
         scores.fold_own(self._own_max, T.max)
         exceeds = T.meta_var([self._own_max[slot] > self._limit[slot] for slot in list(range(scores.slots))])
         self._rescales[0] = T.any_sync(any_of(*exceeds))
@@ -69,14 +72,21 @@ class ConditionalSoftmax(OnlineSoftmax):
         for slot in scores.each_slot():
             maxima[slot] = T.Select(maxima[slot] > self._limit[slot], maxima[slot], MINUS_INFINITY)
         self._raise_max(maxima)
-        for slot in scores.each_slot():  # a row of huge scores comes here in every step
-            offset = self.shift[slot] * (self.scale * -LOG2_E)
+        self._derive_from_max()
+        for slot in scores.each_slot():
+            is_shifted_here = self._limit[slot] == MINUS_INFINITY
+            subtracted[slot] = T.Select(is_shifted_here, self.shift[slot], 0.0)
+        if T.any_sync(any_of(*[subtracted[slot] != 0 for slot in list(range(scores.slots))])) != 0:
+            scores.shift_rows(subtracted)
+
+    @T.inline
+    def _derive_from_max(self) -> None:
+        """A row that is empty, or has huge scores, gets no offset, and a limit that any score exceeds."""
+        for slot in self._scores.each_slot():
+            offset = self.max[slot] * (self.scale * -LOG2_E)
             limit = self.max[slot] + _HEADROOM / LOG2_E / self.scale
             self._offset[slot] = T.Select(is_huge(offset), 0.0, offset)
             self._limit[slot] = T.Select(is_huge(offset), MINUS_INFINITY, limit)
-            subtracted[slot] = T.Select(is_huge(offset), self.shift[slot], 0.0)
-        if T.any_sync(any_of(*[subtracted[slot] != 0 for slot in list(range(scores.slots))])) != 0:
-            scores.shift_rows(subtracted)
 
     @T.inline
     def _row_max(self) -> Buffer:

@@ -1,0 +1,53 @@
+"""What the mma.sync kernels do one way in 16 bits and another in float32: products, operands and stores."""
+
+from collections.abc import Callable
+from functools import partial
+
+from attention.kernels.common.sequences import RowSet
+from attention.kernels.specs import CudaSpec, tile_width
+from fused_softmax.blocks import Fragment, FragmentLayout, SharedTile, Tile, float32_mma, gemm
+from fused_softmax.blocks.packed_fragment import STORED_COLUMNS, PackedFragment
+from fused_softmax.runtime.tracing import Buffer
+
+# Some tiles are live for only part of a step, and TileLang would reuse their memory with no barrier.
+OWN_MEMORY = {"tl.disable_shared_memory_reuse": True}
+
+
+def head_tile(spec: CudaSpec, rows: int, dim: int, stages: int = 1) -> SharedTile:
+    return SharedTile(rows, tile_width(dim), spec.variant.dtype, stages=stages)
+
+
+def gemm_for(spec: CudaSpec, mirrored: bool = False) -> Callable[..., None]:
+    """`mirrored` gives K Q^T the bits of Q K^T. In 16 bits it has them anyway."""
+    return partial(float32_mma.gemm, mirrored=mirrored) if spec.variant.dtype == "float32" else gemm
+
+
+def as_operand(fragment: Fragment, dtype: str) -> Fragment | PackedFragment:
+    """A result as the next product's left operand."""
+    return fragment if dtype == "float32" else PackedFragment(fragment, dtype)
+
+
+def held_in_registers(tile: Tile, width: int, result: Fragment) -> PackedFragment:
+    """A 16-bit tile as the left operand of every step's product into `result`."""
+    dtype = str(tile.buffer.dtype)
+    fragment = Fragment(FragmentLayout.tensor_core(result.shape[0], width, result.layout.lanes), dtype)
+    fragment.load(tile)
+    return PackedFragment(fragment, dtype)
+
+
+def share(fragment: Fragment, tile: SharedTile) -> None:
+    """Stores a result to shared memory, as the operand of another product."""
+    dtype = str(tile.buffer.dtype)
+    if dtype == "float32":
+        fragment.store(tile)
+    else:
+        PackedFragment(fragment, dtype).store(tile)
+
+
+def store_rows(fragment: Fragment, tensor: Buffer, rows: RowSet) -> None:
+    """Stores to global memory, in whole 32-byte sectors where the warp's columns allow it."""
+    dtype = str(tensor.dtype)
+    if dtype == "float32" or fragment.layout.cols % STORED_COLUMNS:
+        fragment.store(rows.of(tensor, vector=2))
+    else:
+        PackedFragment(fragment, dtype).store(rows.of(tensor))
