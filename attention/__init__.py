@@ -5,7 +5,7 @@ from attention.api.flash import flash_attn_func, flash_attn_varlen_func
 from attention.api.flex import flex_attention
 from attention.api.kvcache import flash_attn_with_kvcache
 from attention.api.merge import merge_attention_states
-from attention.api.patch import patch_pytorch
+from attention.api.patch.handle import patch_pytorch
 from attention.api.sdpa import scaled_dot_product_attention
 from attention.api.stacked import (
     flash_attn_kvpacked_func,

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,10 +11,9 @@ from torch._C import (
     _is_tracing,
     _len_torch_dispatch_stack,
 )
+from torch._C._dynamo import eval_frame
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad, profiler
 from torch.autograd.function import Function, _SingleLevelFunction
 from torch.compiler import is_compiling
@@ -106,18 +104,26 @@ def process_group_named(name: Any) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(name)
 
 
-def is_traced(x: torch.Tensor) -> bool:
-    return isinstance(x, FakeTensor | FunctionalTensor)
+def has_kernel(op: Any, key: str) -> bool:
+    """Whether the dispatcher has something to run for an op at a dispatch key, such as "CUDA"."""
+    return torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), key)
 
 
-def is_unknown_subclass(x: torch.Tensor) -> bool:
-    """Whether it implements operations itself, and so perhaps not ours."""
-    return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not is_traced(x)
+def argument_defaults(op: Any) -> dict[str, Any]:
+    """Returns an op's parameters in order, each with its default, or None if it has none."""
+    return {parameter.name: parameter.default_value for parameter in op._schema.arguments}
 
 
-def composite_kernel(op: Any) -> Callable[..., Any]:
-    """PyTorch's own implementation of an op that it writes in terms of others, whatever overrides it."""
-    return partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+def unregister(library: torch.library.Library) -> None:
+    """Removes a library's kernels from the dispatcher now, rather than when it is collected."""
+    library._destroy()
+
+
+def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `torch.compiler.disable`, but without importing PyTorch's compiler, which takes a second."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
 
 
 def call_with_side_effects(function: Callable[..., Any], *arguments: Any) -> Any:

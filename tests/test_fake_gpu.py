@@ -24,6 +24,7 @@ EXHAUSTIVE = [
     ("test_launches.py", MIXED),
     ("test_cuda_paths.py", "sm_80"),
     ("test_models.py", "sm_80"),
+    ("test_patched_backends.py", "sm_80"),
     ("test_main_job.py", "sm_80"),
     ("test_main_job.py", "sm_90a"),
 ]

@@ -137,9 +137,10 @@ def test_only_a_real_tensor_has_values():
     torch.func.vmap(lambda x: seen.append(torch_internals.has_values(x)) or x)(X)
     fake = torch._subclasses.FakeTensorMode().from_tensor(X)
     assert [*seen, *map(torch_internals.has_values, (fake, X.to("meta"), X))] == [False] * 3 + [True]
-    assert torch_internals.is_traced(fake) and not torch_internals.is_traced(X)
 
 
-def test_a_subclass_is_unknown_if_it_dispatches():
-    tensors = X, torch.nn.Parameter(X), torch.nested.as_nested_tensor([X], layout=torch.jagged)
-    assert list(map(torch_internals.is_unknown_subclass, tensors)) == [False, False, True]
+def test_an_ops_kernels_and_defaults_show():
+    op = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    assert torch_internals.has_kernel(op, "CPU") and not torch_internals.has_kernel(op, "HIP")
+    defaults = torch_internals.argument_defaults(op)
+    assert list(defaults.items())[2:5] == [("value", None), ("dropout_p", 0.0), ("is_causal", False)]

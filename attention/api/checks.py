@@ -18,7 +18,7 @@ from fused_softmax.checks import (
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 DENSE, PACKED = ("batch", "seq", "heads", "dim"), ("total", "heads", "dim")
-_LARGEST = torch.finfo(torch.float32).max / 2
+LARGEST_REAL = torch.finfo(torch.float32).max / 2
 
 
 def check_companion(name: str, tensor: Tensor, q: Tensor, dtypes: Collection[torch.dtype]) -> None:
@@ -113,7 +113,7 @@ def check_count(name: str, value: int, most: int = MAX_LENGTH) -> int:
     return value
 
 
-def check_real(name: str, value: float, least: float = -_LARGEST, most: float = _LARGEST) -> float:
+def check_real(name: str, value: float, least: float = -LARGEST_REAL, most: float = LARGEST_REAL) -> float:
     value = check_number(name, int(value) if isinstance(value, bool) else value)
     if not least <= value <= most:
         raise ValueError(f"{name} must be from {least:g} to {most:g}, not {value}")

@@ -71,9 +71,14 @@ def _broadcast_and_folded(tensors: Sequence[Tensor], enable_gqa: bool) -> tuple[
 
 
 def laid_out_like(query: Tensor, out: Tensor) -> Tensor:
-    """Heads first. Callers with a contiguous query may count on `view`."""
+    """Returns our (batch, seq, heads, dim) result with the heads first.
+
+    As in PyTorch, callers may count on `view`: the result is contiguous unless a 4D query has its heads
+    inside its tokens, as a transposed projection does. Gaps in the query, or an expansion, do not matter.
+    """
     out = out.transpose(1, 2)
-    return out.contiguous() if query.is_contiguous() else out
+    has_heads_inside = query.dim() == 4 and 0 < query.stride(1) < query.stride(2)
+    return out if has_heads_inside else out.contiguous()
 
 
 def _common(sizes: Sequence[int], what: str) -> int:

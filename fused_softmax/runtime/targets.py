@@ -142,6 +142,15 @@ def target_of(device: torch.device) -> Target:
     raise ValueError(f"device {device} is not supported: move the tensors to the CPU or to an NVIDIA GPU")
 
 
+@functools.cache
+def has_kernels(device: torch.device) -> bool:
+    """Whether `target_of` has a target for a tensor's device."""
+    if device.type == "cuda" and torch.version.hip is None:
+        properties = torch.cuda.get_device_properties(device.index)
+        return 10 * properties.major + properties.minor >= _OLDEST_CAPABILITY
+    return device.type == "cpu"
+
+
 def device_arch(arch: str) -> str:
     """What a real device of this kind compiles for. Only on Hopper do kernels use an "a" instruction."""
     return "sm_90a" if arch in ("sm_90", "sm_90a") else arch.removesuffix("a")

@@ -2,16 +2,18 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import SDPBackend, activate_flash_attention_impl, sdpa_kernel
+from torch.nn.attention import activate_flash_attention_impl
 from torch.nn.functional import scaled_dot_product_attention as imported_early
 
 from attention import patch_pytorch
 from fused_softmax.reference import relative_error
-from tests.support import python
+from fused_softmax.runtime import launching
+from tests.support import exhaustive, python
 
 X = torch.linspace(-2, 2, 2 * 3 * 5 * 8).view(2, 3, 5, 8).sin()
 CALLS = [
@@ -39,7 +41,6 @@ def assert_alike_on_our_kernels(model, run, *expected):
     with patch_pytorch():
         ours, names = profiled(train)
     assert names >= {f"fused_softmax::{name}" for name in expected}
-    assert not any(name.startswith(("aten::_scaled_dot", "aten::_softmax")) for name in names)
     theirs, names = profiled(train)
     assert not any("fused_softmax" in name for name in names)
     assert all(relative_error(a, b) < 2e-5 for a, b in zip(ours, theirs, strict=True))
@@ -71,8 +72,12 @@ def test_pytorchs_layers_in_training_and_in_inference(launches):
     with torch.no_grad():
         expected = model.eval()(x, src_key_padding_mask=padding)
         with patch_pytorch():
-            torch.testing.assert_close(model(x, src_key_padding_mask=padding)[~padding], expected[~padding])
-    assert len(launches) == 2 and torch.backends.mha.get_fastpath_enabled()
+            torch.testing.assert_close(model(x, src_key_padding_mask=padding), expected)
+            launches.clear()
+            with mock.patch.object(torch.backends.mha, "get_fastpath_enabled", lambda: False):
+                actual = model(x, src_key_padding_mask=padding)
+    torch.testing.assert_close(actual[~padding], expected[~padding])
+    assert len(launches) == 2
 
 
 def test_a_diffusers_model():
@@ -103,19 +108,12 @@ def test_a_timm_vision_transformer(fused):
     assert_alike_on_our_kernels(model, lambda: model(x), name, f"{name}_backward")
 
 
-def under_math(x):
-    with sdpa_kernel(SDPBackend.MATH):
-        out = imported_early(x.requires_grad_(), x, x)
-    return torch.autograd.grad(torch.autograd.grad(out.square().sum(), x, create_graph=True)[0].sum(), x)[0]
-
-
 @pytest.mark.parametrize(
     ("call", "why"),
     [
         (lambda x: imported_early(*[x.double()] * 3), "query is torch.float64"),
-        (lambda x: imported_early(*[x.repeat(1, 1, 1, 99)] * 3), "head dimension must be from 1 to"),
-        (lambda x: torch.func.jvp(lambda x: x.softmax(0), (x,), (x,))[1], "forward-mode"),
-        (under_math, "sdpa_kernel asks for another"),
+        (lambda x: imported_early(*[x.repeat(1, 1, 1, 99)] * 3), "the head dimension is over 512"),
+        (lambda x: x[:0].softmax(1), "a tensor is empty"),
     ],
 )
 def test_what_we_do_not_support_stays_pytorchs_and_says_why_once(caplog, call, why):
@@ -127,17 +125,17 @@ def test_what_we_do_not_support_stays_pytorchs_and_says_why_once(caplog, call, w
     assert why in line
 
 
-def test_a_bad_call_gets_pytorchs_error():
-    with patch_pytorch(), pytest.raises(IndexError, match="Dimension out of range"):
-        X.softmax(9)
+@pytest.mark.parametrize("call", CALLS)
+def test_an_error_of_ours_is_not_hidden_by_pytorchs_kernel(call):
+    broken = mock.patch.object(launching, "load", side_effect=ValueError("the kernel is broken"))
+    with patch_pytorch(), broken, pytest.raises(ValueError, match="the kernel is broken"):
+        call(X)
 
 
 def test_handles_overlap_and_undo_everything(launches):
     def state():
-        tables = [
-            torch._C._dispatch_dump_table(f"aten::{name}") for name in ("softmax.int", "log_softmax.int")
-        ]
-        return tables, torch.backends.mha.get_fastpath_enabled(), torch.compiler.config.cache_key_tag
+        names = ("_softmax", "_log_softmax_backward_data", "_scaled_dot_product_flash_attention_for_cpu")
+        return [torch._C._dispatch_dump_table(f"aten::{name}") for name in names]
 
     before, first, second = state(), patch_pytorch(), patch_pytorch()
     first.remove()
@@ -173,6 +171,33 @@ def test_under_compile_and_torch_func(launches):
         torch.testing.assert_close(per_sample(X[:, None]), expected[1])
     launches.clear()
     assert torch.equal(compiled(X), expected[0]) and not launches
+
+
+def test_dynamo_does_not_trace_the_patch(launches):
+    @torch.compiler.disable(recursive=False)
+    def left_to_python(x):
+        return x.softmax(1)
+
+    graphs = []
+    compiled = torch.compile(
+        lambda x: left_to_python(x), backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    with patch_pytorch():
+        compiled(X)
+    assert len(launches) == 1 and not graphs
+
+
+@exhaustive
+def test_inductor_finds_the_strides_that_it_expects(launches):
+    def train(attend):
+        x = X.clone().requires_grad_()
+        out = attend(x.permute(1, 2, 0, 3))
+        return out, *torch.autograd.grad(out.sin().sum(), x)
+
+    with patch_pytorch():
+        actual = train(torch.compile(CALLS[0], fullgraph=True))
+    assert len(launches) == 2
+    torch.testing.assert_close(actual, train(CALLS[0]))
 
 
 def test_patching_prints_nothing():

@@ -114,6 +114,22 @@ def test_the_result_is_laid_out_like_the_query():
     assert scaled_dot_product_attention(*[x.transpose(1, 2)] * 3).transpose(1, 2).is_contiguous()
 
 
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda x: x.chunk(2, -1)[0],
+        lambda x: x[:, :, :7, :16],
+        lambda x: x[:1, :, :, :16].expand(3, -1, -1, -1),
+        lambda x: x[:, :1, :, :16].expand(-1, 4, -1, -1),
+        lambda x: x[0, :, :, :16].transpose(0, 1),
+    ],
+)
+def test_a_part_of_a_tensor_gives_a_result_that_can_be_viewed(part):
+    q = part(torch.randn(2, 4, 9, 32))
+    expected = F.scaled_dot_product_attention(q, q, q).view(-1, 16)
+    torch.testing.assert_close(scaled_dot_product_attention(q, q, q).view(-1, 16), expected)
+
+
 def test_it_compiles():
     def attend(q, mask):
         return scaled_dot_product_attention(q, q[:, :2], q[:, 2:], mask, is_causal=True, enable_gqa=True)
