@@ -129,9 +129,13 @@ def _linear_gradients(ctx: Any, grad: Tensor | None, *_: Any) -> Tensors:
 
 
 def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
-    """In place, unless another backward pass or a tracer may want the original."""
+    """Their product, which is 0 wherever `factor` is, even if `gradient` is NaN there.
+
+    It is made in place, unless another backward pass or a tracer may want the original.
+    """
     if is_intercepted() or not (is_last_backward() and is_plain(gradient) and is_plain(factor)):
-        return (gradient * factor).to(gradient.dtype)
+        return (gradient.masked_fill(factor == 0, 0) * factor).to(gradient.dtype)
+    gradient.masked_fill_(factor == 0, 0)
     if factor.dim() == 0:
         return gradient.mul_(factor)
     rows = gradient.view(factor.numel(), gradient.shape[-1]), factor.reshape(-1, 1)

@@ -45,13 +45,13 @@ class _Blocks:
         self.x = self.tensors["x"].reshape(tensors["target"].numel(), tensors["x"].shape[-1])
         self.target, self.classes = tensors["target"].flatten(), len(tensors["linear_weight"])
         self.kept = None  # the rows to compute, if not all
-        self.blanked = None  # the ignored rows that are computed all the same, as zeros
+        self.blanked = None  # the dropped rows that are computed all the same, as zeros
         if target.checks_values:
-            ignored = self.target == options["ignore_index"]
-            if ignored.any():
-                self.kept = ignored.logical_not().nonzero()[:, 0]
-        elif "linear_weight" in wanted:  # on a GPU, the host would have to wait to count the rows
-            self.blanked = self.target == options["ignore_index"]
+            dropped = self._dropped_rows()
+            if dropped.any():
+                self.kept = dropped.logical_not().nonzero()[:, 0]
+        elif wanted:  # on a GPU, the host would have to wait to count the rows
+            self.blanked = self._dropped_rows()
         self.grads = {name: allocator(tensors[name].shape, tensors[name].dtype)(self.x) for name in wanted}
         if "x" in wanted and self.kept is not None:
             self.grads["x"].zero_()
@@ -74,7 +74,7 @@ class _Blocks:
             grad = self._gradient(operands, kernel, totals[:, rows], own)
             if "x" in sums:
                 dx = self.grads["x"].view(self.x.shape)
-                dx[rows] = torch.mm(grad, weight, out=x.new_empty(x.shape)).to(dx.dtype)
+                dx[rows] = self._blank(torch.mm(grad, weight, out=x.new_empty(x.shape)), rows).to(dx.dtype)
             self._add(parameters, grad, x)
         for name, total in parameters.items():
             self.grads[name] = total.to(self.grads[name].dtype)
@@ -104,10 +104,20 @@ class _Blocks:
             return (slice(first, first + height) for first in range(0, len(self.x), height))
         return iter(self.kept.split(height) if len(self.kept) else ())
 
+    def _dropped_rows(self) -> Tensor:
+        """Whether each row is ignored, or in the backward pass has no incoming gradient but 0."""
+        dropped = self.target == self.options["ignore_index"]
+        if "factor" in self.tensors:
+            is_zero = self.tensors["factor"] == 0
+            dropped |= is_zero.all(-1) if is_zero.dim() == 2 else is_zero
+        return dropped
+
     def _hidden_states(self, rows: Rows) -> Tensor:
-        """An ignored row's logits get the gradient 0, but in the weight's gradient, 0 * NaN would be NaN."""
-        x = self.x[rows].to(self.compute)
-        return x if self.blanked is None else x.masked_fill(self.blanked[rows, None], 0)
+        return self._blank(self.x[rows].to(self.compute), rows)
+
+    def _blank(self, block: Tensor, rows: Rows) -> Tensor:
+        """Zeroes the dropped rows. Their logits' gradient is 0, but in a product, 0 * NaN would be NaN."""
+        return block if self.blanked is None else block.masked_fill(self.blanked[rows, None], 0)
 
     def _new(self, size: int) -> Tensor:
         return allocator((size,), self.compute)(self.x)
@@ -183,10 +193,11 @@ def plan_linear_gradients(
     by_rows = [name for name in names if name not in late]
 
     def run(tensors: Tensors) -> tuple[Tensor, ...]:
-        blocks, rows = _Blocks(target, tensors, compute, names, **options), tensors["target"]
+        rows = tensors["target"]
         pair = (2,) if reduction == "entropy" else ()
         totals = tensors["totals"].reshape(len(tensors["totals"]), rows.numel())
         factor = tensors["factor"].detach().expand(rows.shape + pair).reshape(rows.numel(), *pair)
+        blocks = _Blocks(target, tensors | {"factor": factor}, compute, names, **options)
         if by_rows:
             blocks.by_rows(by_rows, kernel, totals, factor)
         if late:

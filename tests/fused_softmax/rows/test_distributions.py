@@ -9,6 +9,7 @@ import torch
 
 from fused_softmax import emulate, kl_divergence, reference, token_log_probs
 from fused_softmax.emulator.program import traffic
+from fused_softmax.runtime.targets import SIMD_LEVELS
 from tests.fused_softmax.rows.problems import check_with_gradients, on_both, results_of
 from tests.support import INF, NAN, ONE_GPU, assert_as_promised, assert_values, on, surrounded_by_nan, usually
 
@@ -135,6 +136,18 @@ def test_equal_logits_have_no_divergence_and_large_ones_lose_nothing():
     level, target = torch.full((9, 9000), -1e7), torch.zeros(9, dtype=torch.int64)
     assert_values(torch.stack(entropy_too(level, target), 1), [-math.log(9000), math.log(9000)])
     assert not kl_divergence(level, -level).any()
+
+
+@on("cpu", *SIMD_LEVELS, *ONE_GPU)
+@pytest.mark.parametrize("classes", [1000, 7, 200_001])
+@usually("1000-cpu")
+def test_a_certain_target_has_log_probability_0(backend, classes):
+    """Its score is computed twice, in vector code and in scalar code, which must round it alike."""
+    target = torch.randint(classes, (4 if classes > 1000 else 300, 1), device=backend.device)
+    x = backend.randn(len(target), classes, dtype=torch.float32) - 200
+    x.scatter_(1, target, 40 * torch.rand(target.shape, device=backend.device))
+    log_probs = token_log_probs(x, target[:, 0], scale=1 / 0.7, softcap=50.0)
+    assert not log_probs.any()
 
 
 @pytest.mark.parametrize("shape", [(0, 5), (2, 0, 5)])

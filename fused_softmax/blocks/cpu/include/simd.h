@@ -122,7 +122,9 @@ INLINE double exp_of(double x) {
 
 // Near 0 the formula with exp would cancel, so a minimax fit with relative error 5e-9 takes over.
 INLINE float tanh_of(float x) {
-  float s = x * x, decay = exp2_scaled<float>(std::fabs(x), -2.885390082f);
+  // The product is rounded before exp2 sees it. Otherwise g++ fuses it into exp2's sums in vector code but not in
+  // scalar code, and one score has two values.
+  float s = x * x, decay = exp2_scaled<float>(-std::fabs(x * 2.885390082f), 1);
   float tail = -5.373971484e-02f + s * (2.063908575e-02f - s * 5.704984708e-03f);
   float near = x + x * s * (-3.333328194e-01f + s * (1.333144220e-01f + s * tail));
   return s < 0.625f * 0.625f ? near : std::copysign((1 - decay) / (1 + decay), x);

@@ -11,7 +11,7 @@ import tilelang.language as T
 
 from fused_softmax.blocks.online_softmax import OnlineSoftmax
 from fused_softmax.blocks.reducers import Element, Sum
-from fused_softmax.blocks.scalars import all_of
+from fused_softmax.blocks.scalars import all_of, any_of
 from fused_softmax.blocks.scores import scaled_exp
 from fused_softmax.blocks.states import State, choose
 from fused_softmax.rows.kernels.common.loss_terms import Statistics, loss_and_slope
@@ -32,7 +32,7 @@ def forward(tile: RowTile) -> None:
     totals, options = state.finish(empty_is_nan=True), {name: getattr(args, name) for name in task.scalars}
 
     def row_totals(slot: Expr) -> State:
-        is_here, score, weight = _at_target(tile, slot)
+        is_here, score, weight = _at_target(tile, state, slot)
         weight = T.bind(T.Select(is_here, weight, constant(math.nan)))  # a GPU cannot raise, but can show it
         shift, log_sum, sums = state.shift[slot], totals.log_sum[slot], state.partial[slot][2:]
         row = Statistics(shift, log_sum, T.bind(shift - score), weight, *sums)
@@ -50,7 +50,7 @@ def shard_statistics(tile: RowTile) -> None:
     state, constant = _softmax_of(tile), Sum(tile.accumulator).constant
 
     def statistics(slot: Expr) -> State:
-        is_here, score, weight = _at_target(tile, slot)
+        is_here, score, weight = _at_target(tile, state, slot)
         _, total, *sums = state.partial[slot]
         at_target = choose(is_here, (constant(1), score, weight), (constant(0),) * 3)
         return state.shift[slot], total, *at_target, *(sums or [constant(0)] * 2)
@@ -65,7 +65,8 @@ def backward(tile: RowTile) -> None:
 
     def saved(slot: Expr) -> State:
         weight, shift, grad_scale = (tile.read("totals", slot, column) for column in (1, 2, 3))
-        counts = T.cast(tile.read("target", slot) != args.ignore_index, "int32")
+        factor = tile.read("factor", slot)
+        is_used = factor != 0  # a row that the caller drops gets the gradient 0, even if it holds a NaN
         more: State = ()
         if smooths:
             classes = tile.read("classes", slot, 1) if "classes" in task.dtypes else args.cols
@@ -75,7 +76,9 @@ def backward(tile: RowTile) -> None:
             )
         if has_entropy:  # and the mean distance from the shift
             more = tile.read("factor", slot, 1), tile.read("totals", slot, 4) + T.log(grad_scale)
-        return shift, grad_scale, weight, tile.read("factor", slot), _own_target(tile, slot), counts, *more
+            is_used = any_of(is_used, more[0] != 0)
+        counts = T.cast(all_of(tile.read("target", slot) != args.ignore_index, is_used), "int32")
+        return shift, grad_scale, weight, factor, _own_target(tile, slot), counts, *more
 
     def gradient(element: Element) -> Expr:
         shift, grad_scale, target_weight, factor, target, counts, *more = rows[element.slot]
@@ -109,7 +112,7 @@ def _own_target(tile: RowTile, slot: Expr) -> Expr:
     return target - tile.read("classes", slot, 0) if "classes" in tile.task.dtypes else target
 
 
-def _at_target(tile: RowTile, slot: Expr) -> State:
+def _at_target(tile: RowTile, state: OnlineSoftmax, slot: Expr) -> State:
     """Whether `x` has the target, and then its score and its weight."""
     target = T.bind(_own_target(tile, slot))
     is_here = all_of(target >= 0, target < tile.args.cols)
@@ -117,4 +120,7 @@ def _at_target(tile: RowTile, slot: Expr) -> State:
     weight = (
         tile.read("weight", slot, column) if "weight" in tile.task.dtypes else T.cast(1, tile.accumulator)
     )
-    return is_here, T.bind(score_of(tile, tile.read("x", slot, column)).value), T.bind(weight)
+    score = T.bind(score_of(tile, tile.read("x", slot, column)).value)
+    # The score is computed again here. However a compiler rounds it, no log-probability may be positive.
+    score = T.Select(score > state.shift[slot], state.shift[slot], score)
+    return is_here, T.bind(score), T.bind(weight)

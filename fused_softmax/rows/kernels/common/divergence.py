@@ -45,8 +45,10 @@ def backward(tile: RowTile) -> None:
         below, teacher_below = T.bind(model.value - shift), T.bind(teacher.value - teacher_shift)
         wanted = scaled_exp(teacher_below, 1.0) * teacher_normaliser
         if tile.task.op == "kl_teacher_backward":
-            return teacher.chain(weighted(wanted, T.bind(teacher_below - below) - mean_excess) * factor)
-        return model.chain((scaled_exp(below, 1.0) * normaliser - wanted) * factor)
+            slope = teacher.chain(weighted(wanted, T.bind(teacher_below - below) - mean_excess))
+        else:
+            slope = model.chain(scaled_exp(below, 1.0) * normaliser - wanted)
+        return weighted(factor, slope)  # a row that the caller drops may be infinite or NaN
 
     rows = tile.map(saved)
     for _ in tile.output_pass():
