@@ -40,11 +40,12 @@ def launch(kernel: Any, *arguments: Any) -> None:
         if isinstance(value, torch.Tensor) and not value.untyped_storage().nbytes():
             check_allocated(name, value)
     requirements.check_gpu(target)
-    requirements.check_arguments(named)
     # Binding takes longer than a small kernel. The repr tells 0.0 from -0.0.
     seen = [(x.dtype, x.shape, x.stride()) if isinstance(x, torch.Tensor) else repr(x) for x in arguments]
     key = kernel, target, *seen
-    (plans.get(key) or remember(key, load(target, Prebuilt(kernel))(named)))(named)
+    plan = plans.get(key) or remember(key, load(target, Prebuilt(kernel))(named))
+    requirements.check_arguments(named)  # after binding, so that a wrong shape is not blamed on alignment
+    plan(named)
 
 
 def custom_op(

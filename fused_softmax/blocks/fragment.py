@@ -12,12 +12,12 @@ import tilelang.language as T
 from fused_softmax.blocks.collectives import all_reduce, require_block_together
 from fused_softmax.blocks.lanes import Lanes, Scope
 from fused_softmax.blocks.layout import FragmentLayout
-from fused_softmax.blocks.masks import Span
-from fused_softmax.blocks.row_values import Distribution
+from fused_softmax.blocks.masks import Mask, Span
+from fused_softmax.blocks.row_values import Distribution, exact_dtype, is_integer
 from fused_softmax.blocks.scalars import all_of, maximum
 from fused_softmax.blocks.scores import MINUS_INFINITY, Elementwise, Scores, scaled_exp
 from fused_softmax.blocks.states import States
-from fused_softmax.blocks.tile import Tile
+from fused_softmax.blocks.tile import Tile, require_index
 from fused_softmax.runtime.inline_ptx import asm, opaque
 from fused_softmax.runtime.kernel import Trace, require_whole_block
 from fused_softmax.runtime.targets import VECTOR_BYTES
@@ -50,6 +50,7 @@ class Fragment(Scores):
                 f"the kernel's threads must be a multiple of the layout's {layout.lanes} lanes, along x"
             )
         self.layout, self.dtype, self.slots = layout, dtype, layout.rows_per_lane
+        self.accumulator = "float64" if dtype == "float64" else "float32"
         self.lane = T.get_thread_binding() % layout.lanes
         self.buffer = self._allocate()
 
@@ -77,21 +78,21 @@ class Fragment(Scores):
     def each_slot(self) -> Any:
         return T.unroll(self.slots)
 
-    def row_values(self, fill: Expr = None) -> Buffer:
-        return self._distribution.claim(super().row_values(fill))
-
     def load_row_values(self, buffer: Buffer, origin: tuple[Expr, ...], fill: Expr = 0.0) -> Buffer:
         """Row values from the last axis of `buffer`, from the index `origin` on. `fill` lies past its end."""
-        values = self.row_values(fill)
+        require_index("origin", origin, buffer)
+        dtype = exact_dtype(buffer.dtype) if is_integer(self.dtype) else self.accumulator
+        values = self._new_row_values(dtype, fill)
         with self.each_slot() as slot:
             index = [*origin[:-1], origin[-1] + self.row(slot)]
             with when(index[-1] < buffer.shape[-1]):
-                T.buffer_store(values, T.cast(buffer[tuple(index)], "float32"), [slot])
+                T.buffer_store(values, T.cast(buffer[tuple(index)], dtype), [slot])
         return values
 
     def store_row_values(self, values: Buffer, buffer: Buffer, origin: tuple[Expr, ...]) -> None:
         """Writes row values along the last axis of `buffer`, from the index `origin` to its end at most."""
         self._distribution.require_own(values, "values")
+        require_index("origin", origin, buffer)
         with self.each_slot() as slot:
             index = [*origin[:-1], origin[-1] + self.row(slot)]
             with when(all_of(self.leads_its_rows, index[-1] < buffer.shape[-1])):
@@ -131,7 +132,14 @@ class Fragment(Scores):
         """Replaces each element by `function(own, its row's value)`."""
         self._map_rows(values, "values", function)
 
+    def scale_and_mask(
+        self, scale: Expr = 1.0, mask: Mask | None = None, origin: tuple[Expr, Expr] = (0, 0)
+    ) -> None:
+        self._require_floats("scale_and_mask")
+        super().scale_and_mask(scale, mask, origin)
+
     def keep_spans(self, columns: Callable[[Expr], Span], first: Expr = 0) -> None:
+        self._require_floats("keep_spans")
         self.keep_held(self.held_spans(columns), first)
 
     def held_spans(self, columns: Callable[[Expr], Span]) -> list[Span]:
@@ -160,11 +168,13 @@ class Fragment(Scores):
         self._map_rows(amounts, "amounts", operator.sub)
 
     def exp_diff(self, shift: Buffer, scale: Expr = 1.0) -> Buffer:
+        self._require_floats("exp_diff")
         self._map_rows(shift, "shift", lambda value, amount: scaled_exp(value - amount, scale))
         return self._reduce_own(operator.add, 0.0)
 
     def row_max(self) -> Buffer:
-        maxima = self._reduce_own(T.max, MINUS_INFINITY)
+        lowest = T.min_value(exact_dtype(self.dtype)) if is_integer(self.dtype) else MINUS_INFINITY
+        maxima = self._reduce_own(T.max, lowest)
         self.across_lanes(maxima, T.max)
         return maxima
 
@@ -277,6 +287,16 @@ class Fragment(Scores):
     def _distribution(self) -> Distribution:
         return Distribution(self.layout, self.parts)
 
+    def _new_row_values(self, dtype: str, fill: Expr) -> Buffer:
+        return self._distribution.claim(super()._new_row_values(dtype, fill))
+
+    def _require_floats(self, method: str) -> None:
+        if is_integer(self.dtype):
+            raise TypeError(
+                f"{method} needs floats, and the fragment is {self.dtype}: copy_to a float32 fragment, or "
+                "use apply"
+            )
+
     def _map_rows(self, values: Buffer, name: str, function: Combine) -> None:
         self._distribution.require_own(values, name)
         with T.unroll(self.layout.registers) as register:
@@ -284,7 +304,7 @@ class Fragment(Scores):
 
     @T.inline
     def _reduce_own(self, combine: Combine, identity: Expr) -> Buffer:
-        values = self.row_values(identity)
+        values = self._new_row_values(exact_dtype(self.dtype), identity)
         self.fold_own(values, combine)
         return values
 

@@ -1,12 +1,39 @@
-"""Which rows a buffer of row values belongs to, so that a fragment can refuse those of other rows."""
+"""Row values know their rows: a fragment refuses those of other rows, and they refuse a row as an index."""
 
 import functools
 from dataclasses import dataclass
 
 import tilelang.language as T
+from tvm import tirx
 
 from fused_softmax.blocks.layout import FragmentLayout
-from fused_softmax.runtime.tracing import Buffer, notes
+from fused_softmax.runtime.tracing import Buffer, Expr, depends_on_thread, notes
+
+
+def is_integer(dtype: str) -> bool:
+    return dtype.startswith(("int", "uint"))
+
+
+def exact_dtype(dtype: str) -> str:
+    """The dtype of row values that hold every element of `dtype` without rounding."""
+    if dtype in ("float64", "uint64"):
+        return dtype
+    return "int64" if is_integer(dtype) else "float32"
+
+
+class _RowValues(tirx.Buffer):
+    """A thread's value for each of its slots. A read by row or column would land outside the buffer."""
+
+    __slots__ = ()
+
+    def __getitem__(self, slot: Expr) -> Expr:
+        slots = int(self.shape[0])
+        if depends_on_thread(slot) or (isinstance(slot, int) and slot >= slots):
+            raise ValueError(
+                f"row values are indexed by slot, of which a thread has {slots}, and not by row or column: "
+                "use combine_rows(values, function), or loop over each_slot()"
+            )
+        return super().__getitem__(slot)
 
 
 @dataclass(frozen=True)
@@ -25,6 +52,7 @@ class Distribution:
         )
 
     def claim(self, values: Buffer) -> Buffer:
+        values.__class__ = _RowValues  # TileLang makes the buffer, so it cannot be constructed as one
         notes()[values] = self
         return values
 

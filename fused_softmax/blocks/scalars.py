@@ -1,6 +1,7 @@
 """Arithmetic that works alike on Python numbers and on TIR expressions."""
 
 import functools
+from collections.abc import Sequence
 
 import tilelang.language as T
 from tvm import tirx
@@ -10,6 +11,11 @@ from fused_softmax.runtime.tracing import Expr
 
 def _all_python(*values: Expr) -> bool:
     return all(isinstance(value, int | float) for value in values)
+
+
+def require_pair(name: str, value: tuple[Expr, Expr]) -> None:
+    if not isinstance(value, Sequence) or len(value) != 2:
+        raise ValueError(f"{name} is {value}: give a tuple of 2, for the rows and for the columns")
 
 
 def minimum(*values: Expr) -> Expr:

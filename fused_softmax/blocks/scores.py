@@ -8,7 +8,7 @@ from typing import Any
 import tilelang.language as T
 
 from fused_softmax.blocks.masks import Mask, Span
-from fused_softmax.blocks.scalars import all_of
+from fused_softmax.blocks.scalars import all_of, require_pair
 from fused_softmax.runtime.tracing import Buffer, Expr
 
 LOG2_E = math.log2(math.e)
@@ -62,9 +62,12 @@ class Scores(ABC):
     def leads_its_rows(self) -> Expr:
         """True for one thread of each row: the one that should store row values."""
 
-    @T.inline
     def row_values(self, fill: Expr = None) -> Buffer:
-        values = T.alloc_local((self.slots,), self.accumulator)
+        return self._new_row_values(self.accumulator, fill)
+
+    @T.inline
+    def _new_row_values(self, dtype: str, fill: Expr) -> Buffer:
+        values = T.alloc_local((self.slots,), dtype)
         if fill is not None:
             for slot in self.each_slot():
                 values[slot] = fill
@@ -86,6 +89,7 @@ class Scores(ABC):
         self, scale: Expr = 1.0, mask: Mask | None = None, origin: tuple[Expr, Expr] = (0, 0)
     ) -> None:
         """Scales what `mask` keeps and makes the rest -inf. `origin` is the tile's place in the mask."""
+        require_pair("origin", origin)
 
         def masked(value: Expr, row: Expr, column: Expr) -> Expr:
             keeps = mask is None or mask.keeps(origin[0] + row, origin[1] + column)

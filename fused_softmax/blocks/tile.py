@@ -1,17 +1,27 @@
 """A two-dimensional window onto a buffer in global or shared memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 import tilelang.language as T
 
-from fused_softmax.blocks.scalars import all_of, minimum
+from fused_softmax.blocks.scalars import all_of, minimum, require_pair
 from fused_softmax.runtime.inline_ptx import global_address
 from fused_softmax.runtime.kernel import Trace
 from fused_softmax.runtime.tracing import Buffer, Expr, constant
 
 RowIndex = Callable[[Expr], tuple[Expr, ...]]  # a tile's row -> its index in a buffer, less the last axis
+
+
+def require_index(name: str, index: tuple[Expr, ...], buffer: Buffer, *, less_last: bool = False) -> None:
+    """Refuses an index that lacks an entry for each dimension of `buffer`, or for each but the last."""
+    wanted = len(buffer.shape) - 1 if less_last else len(buffer.shape)
+    if not isinstance(index, Sequence) or len(index) != wanted:
+        raise ValueError(
+            f"{name} is {index}, but {buffer.name} has shape {tuple(buffer.shape)}: give a tuple of "
+            f"{wanted}, with an index for each dimension{' but the last' if less_last else ''}"
+        )
 
 
 @dataclass(frozen=True)
@@ -31,10 +41,12 @@ class Tile:
 
     def __post_init__(self) -> None:
         rank = len(self.buffer.shape)
-        if self.origin is not None and len(self.origin) != rank:
-            raise ValueError(f"origin must have one index for each of the buffer's {rank} dimensions")
-        if not all(-rank <= axis < rank for axis in self.axes):
+        if self.origin is not None:
+            require_index("origin", self.origin, self.buffer)
+        if len(self.axes) != 2 or not all(-rank <= axis < rank for axis in self.axes):
             raise ValueError(f"axes must be two of the buffer's {rank} dimensions, not {self.axes}")
+        if self.shape is not None:
+            require_pair("shape", self.shape)
 
     @staticmethod
     def gathered(
@@ -113,8 +125,9 @@ class GatheredTile(Tile):
         return all_of(self.first_row is None or row >= self.first_row, super().has_row(row))
 
     def index(self, row: Expr, column: Expr) -> tuple[Expr, ...]:
-        return *self.row_index(row), column
+        return self.in_row(row)(column)
 
     def in_row(self, row: Expr) -> Callable[[Expr], tuple[Expr, ...]]:
         first = self.row_index(row)
+        require_index("row_index's result", first, self.buffer, less_last=True)
         return lambda column: (*first, column)

@@ -73,8 +73,7 @@ def kernel(function: Callable[..., None]) -> PrimFunc:
 
     `launch` checks the GPU and the arguments against what the kernel's blocks need.
     """
-    # Postponed annotations may name the locals of the function that defines the kernel.
-    kinds = inspect.get_annotations(function, locals=sys._getframe(1).f_locals, eval_str=True)
+    kinds = _annotations(function, sys._getframe(1).f_locals)
     parameters = {name: _parameter(name, kinds.get(name)) for name in inspect.signature(function).parameters}
     function.__annotations__ = {}
     macro = T.macro(function)
@@ -100,6 +99,15 @@ def require_whole_block(subject: str) -> None:
             f"only some of the block's threads would reach {subject}, which needs all: move the call out of "
             "the branch or loop that depends on the thread"
         )
+
+
+def _annotations(function: Callable[..., None], local_names: Mapping[str, Any]) -> dict[str, Any]:
+    """The function's annotations. Postponed ones are evaluated, and may name the locals around it."""
+    kinds = inspect.get_annotations(function)
+    for name, kind in kinds.items():
+        if type(kind) is str:  # not isinstance, as in `eval_str`: T.float32 is a string too
+            kinds[name] = eval(kind, function.__globals__, local_names)
+    return kinds
 
 
 def _parameter(name: str, kind: Any) -> Any:

@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
-import torch
-
 from fused_softmax.runtime.targets import Gpu
 
 _ATTRIBUTE = "fused_softmax.requirements"
@@ -50,8 +48,6 @@ class Requirements:
     def check_arguments(self, arguments: Mapping[str, Any]) -> None:
         for name, axis, width, reaches_edge in self.vectors:
             tensor = arguments[name]
-            if not isinstance(tensor, torch.Tensor) or axis >= tensor.dim():
-                continue  # the kernel's own check of its signature says what is wrong
             start = tensor.data_ptr() // tensor.element_size()
             strides = [stride for other, stride in enumerate(tensor.stride()) if other != axis]
             if reaches_edge and tensor.shape[axis] % width:

@@ -123,6 +123,11 @@ def paths_by_thread() -> list[tuple[str, ...] | None]:
     return [path(index) for index in range(T.get_thread_extent())]
 
 
+def depends_on_thread(value: Expr) -> bool:
+    """Whether the thread's index is in a value's formula. What a variable or memory holds is not followed."""
+    return isinstance(value, tirx.PrimExpr) and _mentions(_inline_bindings(value), T.get_thread_binding())
+
+
 def threads_here() -> int:
     """All of the block's threads, or inside `if thread < count` that many."""
     arriving = [thread for thread, path in enumerate(paths_by_thread()) if path is not None]

@@ -194,7 +194,7 @@ def _check_expressions(expressions: list[Expression], variables: set[str]) -> No
 def _bind(parameters: dict[str, Any], arguments: Arguments) -> dict[str, Any]:
     """Reads each variable from the arguments, and checks them against the declared shapes and strides."""
     variables: dict[str, Any] = {}
-    claims = []
+    tensors: dict[str, torch.Tensor] = {}
     for name, parameter in parameters.items():
         value, (_, scalar_type, variable) = arguments[name], parameter["value"]
         if "shape" not in parameter:
@@ -205,26 +205,51 @@ def _bind(parameters: dict[str, Any], arguments: Arguments) -> dict[str, Any]:
                 )
             variables[variable] = _convert(value, scalar_type)
             continue
-        dtype, rank = parameter["dtype"], len(parameter["shape"])
+        dtype = parameter["dtype"]
         if not isinstance(value, torch.Tensor) or str(value.dtype) != f"torch.{dtype}":
             raise TypeError(f"{name} must be a tensor of dtype {dtype}")
-        if value.dim() != rank:
-            raise ValueError(f"{name} must have {rank} dimensions, not {value.dim()}")
+        if value.dim() != len(parameter["shape"]):
+            raise _wrong_shape(name, value, [_as_declared(size) for size in parameter["shape"]])
         variables[variable] = name
-        for axis, size in enumerate(value.shape):
-            claims.append(("{}.shape[{}]", name, axis, parameter["shape"][axis], size))
-            stride = parameter["strides"][axis] if parameter["strides"] else _dense_stride(value, axis)
-            if size > 1 or stride[0] == "Var":
-                claims.append(("{}.stride({})", name, axis, stride, value.stride(axis)))
-    for *_, declared, actual in claims:
-        if declared[0] == "Var":
-            variables.setdefault(declared[2], _convert(actual, declared[1]))
-    for subject, name, axis, declared, actual in claims:
-        if (expected := _evaluate(declared, variables)) != actual:
-            raise ValueError(
-                f"{subject.format(name, axis)} is {actual}, but the kernel's signature requires {expected}"
-            )
+        tensors[name] = value
+    for name, tensor in tensors.items():
+        sizes = zip(parameters[name]["shape"], tensor.shape, strict=True)
+        strides = zip(parameters[name]["strides"], tensor.stride(), strict=False)  # none, if it is dense
+        for declared, actual in (*sizes, *strides):
+            if declared[0] == "Var":
+                variables.setdefault(declared[2], _convert(actual, declared[1]))
+    for name, tensor in tensors.items():  # all shapes first, because strides follow from them
+        wanted = [_evaluate(size, variables) for size in parameters[name]["shape"]]
+        if list(tensor.shape) != wanted:
+            raise _wrong_shape(name, tensor, wanted)
+    for name, tensor in tensors.items():
+        _check_strides(name, tensor, parameters[name]["strides"], variables)
     return variables
+
+
+def _as_declared(size: Expression) -> int | str:
+    """A declared size, for a message. One that is known only at run time is "any"."""
+    return size[2] if size[0] == "Constant" else "any"
+
+
+def _wrong_shape(name: str, tensor: torch.Tensor, wanted: list[int | str]) -> ValueError:
+    return ValueError(
+        f"{name} has shape {tuple(tensor.shape)}, but the kernel's signature requires "
+        f"({', '.join(map(str, wanted))})"
+    )
+
+
+def _check_strides(
+    name: str, tensor: torch.Tensor, declared: list[Expression], variables: dict[str, Any]
+) -> None:
+    for axis, size in enumerate(tensor.shape):
+        stride = declared[axis] if declared else _dense_stride(tensor, axis)
+        wanted = _evaluate(stride, variables)
+        given = tensor.stride(axis)
+        if (size > 1 or stride[0] == "Var") and given != wanted:
+            raise ValueError(
+                f"{name}.stride({axis}) is {given}, but the kernel's signature requires {wanted}"
+            )
 
 
 def _dense_stride(tensor: torch.Tensor, axis: int) -> Expression:

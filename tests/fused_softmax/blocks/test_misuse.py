@@ -12,7 +12,9 @@ from fused_softmax.blocks import (
     FragmentLayout,
     MmaFragment,
     OnlineSoftmax,
+    Predicate,
     SharedTile,
+    Span,
     Tile,
     gemm,
     kernel,
@@ -58,6 +60,10 @@ def by_rows():
     return Fragment(FragmentLayout.split_rows(64, 64, 128))
 
 
+def integers():
+    return Fragment(FragmentLayout.split_rows(64, 64, 128), "int32")
+
+
 def on_one_warp(call):
     with when(T.get_thread_binding() < 32):
         call()
@@ -99,6 +105,16 @@ PORTABLE = {
     "tile must be a Tile": lambda t: mma().load(t.x),
     "tile must be float32": lambda t: mma().atomic_add(Tile(t.x)),
     "axes must be two of": lambda t: Tile(t.x, axes=(1, 2)),
+    r"origin is \(0,\), but odd has shape \(64, 60\): .* of 2": lambda t: Tile(t.odd, (0,)),
+    "origin is 0, but odd has shape": lambda t: Tile(t.odd, 0),
+    r"origin is \(0, 0, 0\), but odd has shape": lambda t: mma().load_row_values(t.odd, (0, 0, 0)),
+    r"origin is \(0,\), but x has shape": lambda t: mma().store_row_values(mma().row_max(), t.x, (0,)),
+    r"origin is \(0, 0, 0\): give a tuple of 2": lambda _: mma().scale_and_mask(origin=(0, 0, 0)),
+    r"shape is \(1, 8, 8\): give a tuple of 2": lambda t: Tile(t.x, shape=(1, 8, 8)),
+    "row_index's result is .* tuple of 1": lambda t: mma().load(Tile.gathered(t.x, lambda i: (0, i), 8)),
+    "exp_diff needs floats, and the fragment is int32": lambda _: integers().exp_diff(integers().row_max()),
+    "scale_and_mask needs floats": lambda _: integers().scale_and_mask(),
+    "keep_spans needs floats": lambda _: integers().keep_spans(lambda row: Span(0, row)),
     "columns of a tile of x must be adjacent": lambda t: shared().start_load(Tile(t.x, axes=(1, 0))),
     "first column of a tile of x must be a multiple of 8": lambda t: shared().store(Tile(t.x, (0, 4))),
     "number of columns of a tile of odd": lambda t: shared().start_load(Tile(t.odd)),
@@ -118,6 +134,32 @@ PORTABLE = {
 def test_a_portable_block(reason):
     with pytest.raises((ValueError, TypeError), match=reason):
         build(PORTABLE[reason])
+
+
+@T.macro
+def read_by_row(tile, m):
+    for slot in tile.each_slot():
+        row = tile.row(slot)
+        m[slot] = m[row]
+
+
+BY_ROW = {
+    "loop": read_by_row,
+    "apply": lambda tile, m: tile.apply(lambda value, row, column: value - m[row]),
+    "column": lambda tile, m: tile.apply(lambda value, row, column: value - m[column]),
+    "mask": lambda tile, m: tile.scale_and_mask(mask=Predicate(lambda row, column: m[row] > 0)),
+    "spans": lambda tile, m: tile.keep_spans(lambda row: Span(0, T.cast(m[row], "int32"))),
+    "constant": lambda tile, m: tile.apply(lambda value, row, column: value - m[2]),
+}
+
+
+@pytest.mark.parametrize("use", BY_ROW)
+@pytest.mark.parametrize("make", [mma, by_rows, lambda: Fragment(FragmentLayout.coalesced(4, 128, 128))])
+def test_row_values_that_are_indexed_by_row(make, use):
+    for values in (Fragment.row_max, lambda tile: OnlineSoftmax(tile).finish().lse):
+        with pytest.raises(ValueError, match=r"indexed by slot.*combine_rows") as caught:
+            build(lambda _, values=values: BY_ROW[use](make(), values(make())))
+        assert "m[" in str(caught.traceback[-2].statement)  # the user's line
 
 
 def test_a_thread_count_that_does_not_fit():
@@ -250,6 +292,20 @@ def halves(*shape):
 def test_an_argument_that_breaks_a_copys_alignment(x, reason):
     with emulate("sm_80"), pytest.raises(ValueError, match=reason):
         launch(build(lambda t: shared().start_load(Tile(t.x))), x, halves(64, 60))
+
+
+@pytest.mark.parametrize(
+    ("x", "odd", "reason"),
+    [
+        (halves(4, 64), halves(64, 30), r"odd has shape \(64, 30\), but .* requires \(64, 60\)"),
+        (halves(4, 60), halves(60), r"odd has shape \(60,\), but .* requires \(64, 60\)"),
+        (halves(2, 4, 64), halves(64, 60), r"x has shape \(2, 4, 64\), but .* requires \(any, any\)"),
+        (halves(4, 64), halves(64, 64)[:, :60], r"odd.stride\(0\) is 64, but .* requires 60"),
+    ],
+)
+def test_an_argument_of_another_shape(x, odd, reason):
+    with emulate("sm_80"), pytest.raises(ValueError, match=reason):
+        launch(build(lambda t: shared().start_load(Tile(t.x))), x, odd)
 
 
 def test_an_argument_that_breaks_the_promise_of_vector():
