@@ -21,8 +21,9 @@ def own_loss(model: Any, tokens: Tensor) -> Tensor:
 
 
 def fused_loss(model: Any, tokens: Tensor) -> Tensor:
+    """The loss of a model like Llama. docs/losses.md has the recipe for others, and for a `Trainer`."""
     hidden = model.base_model(tokens, use_cache=False).last_hidden_state
-    return linear_cross_entropy(hidden[:, :-1], model.lm_head.weight, tokens[:, 1:])
+    return linear_cross_entropy(hidden[:, :-1], model.lm_head.weight, tokens[:, 1:], dtype=torch.float32)
 
 
 def train(model: Any, loss_of: Callable[[Any, Tensor], Tensor], batches: Tensor) -> list[float]:
@@ -45,7 +46,9 @@ def train(model: Any, loss_of: Callable[[Any, Tensor], Tensor], batches: Tensor)
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m examples.finetune", description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Llama, or its folder"
+    )
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=1024, help="in a step")
     options, device = parser.parse_args(), default_device()

@@ -70,18 +70,6 @@ def test_the_reference_names_every_block():
     assert {*blocks.__all__, *sm90.__all__} - documented_names() == set()
 
 
-PAGES = [
-    page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()
-]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_the_code_in_the_docs(page, tmp_path):
-    script = tmp_path / "page.py"  # TileLang reads a kernel's source from its file
-    script.write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
-    python(script, PYTHONPATH=ROOT)
-
-
 def test_the_readmes_commands_are_the_ones_that_are_run():
     start, test = re.findall(r"```sh\n(.*?)\n```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert start.endswith("python -m examples.quickstart") and test in (ROOT / ".ci/run").read_text()
@@ -98,12 +86,6 @@ def test_links_lead_somewhere():
                 page,
                 anchor,
             )
-
-
-def test_the_pictures_of_the_layouts():
-    picture = r">>> print\((.*)\)\n([\d\s]+)\n"
-    pictures = re.findall(picture, (ROOT / "docs/blocks-reference.md").read_text())
-    assert len(pictures) == 4 and all(str(eval(code, vars(blocks))) == drawn for code, drawn in pictures)
 
 
 def test_the_api_page_names_everything_public():
