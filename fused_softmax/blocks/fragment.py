@@ -208,7 +208,8 @@ class Fragment(Scores):
     def load(self, tile: Tile, fill: Expr = 0) -> None:
         """Loads from `tile`. Elements beyond its edge become `fill`."""
         width, dtype = self._vector_width(tile), tile.buffer.dtype
-        padding = T.cast(fill, dtype)
+        fills_late = T.meta_var(is_integer(dtype) and not is_integer(self.dtype))  # no integer holds -inf
+        padding = T.cast(0 if fills_late else fill, dtype)
         # Converting only after the last load keeps all of them in flight together.
         raw = T.alloc_local((self.layout.registers,), dtype)
         for vector in T.unroll(self.layout.registers // width):
@@ -220,6 +221,9 @@ class Fragment(Scores):
                     raw[vector * width + i] = tile.buffer[tile.index(row, column + i)]
         for register in T.unroll(self.layout.registers):
             self[register] = raw[register]
+        if fills_late:
+            own_fill = T.cast(fill, self.dtype)
+            self.apply(lambda value, *position: T.Select(tile.contains(*position), value, own_fill))
 
     @T.inline
     def store(self, tile: Tile) -> None:

@@ -116,6 +116,8 @@ def _parameter(name: str, kind: Any) -> Any:
     if isinstance(kind, tirx.Buffer):
         return T.StridedTensor(tuple(kind.shape), tuple(kind.strides), kind.dtype)
     if isinstance(kind, tirx.Var):
+        if kind.dtype == "bfloat16":
+            raise TypeError(f"TileLang has no scalar parameter of bfloat16: annotate {name} with T.float32")
         return kind
     raise TypeError(f"annotate {name} with T.Tensor(shape, dtype) or a type like T.int32, not {kind}")
 

@@ -6,7 +6,7 @@ import torch
 
 from fused_softmax import launch
 from fused_softmax.blocks import Fragment, FragmentLayout, OnlineSoftmax, Tile, kernel
-from tests.support import ONE_GPU, on, usually
+from tests.support import INF, ONE_GPU, on, usually
 
 LAYOUTS = {
     "shuffles": FragmentLayout.split_rows(8, 64),
@@ -68,6 +68,23 @@ def test_row_values_are_exact(backend, dtype, centre, layout):
     launch(reduce, x, totals, out)
     assert totals[:2].tolist() == [exact.amax(1).tolist(), exact.sum(1).tolist()]
     assert out.tolist() == (exact - centre - 1).tolist()
+
+
+@on(*ONE_GPU)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("fill", [-INF, 0.5])
+def test_integers_are_padded_with_a_float(backend, fill):
+    @kernel
+    def pad(x: T.Tensor((7, 5), "int32"), out: T.Tensor((8, 64), "float32")):
+        with T.Kernel(1, threads=32):
+            values = Fragment(LAYOUTS["shuffles"])
+            values.load(Tile(x), fill)
+            values.store(Tile(out))
+
+    x = torch.randint(99, (7, 5), dtype=torch.int32, device=backend.device)
+    out = torch.zeros(8, 64, device=backend.device)
+    launch(pad, x, out)
+    assert torch.equal(out, torch.nn.functional.pad(x.float(), (0, 59, 0, 1), value=fill))
 
 
 @on(*ONE_GPU)

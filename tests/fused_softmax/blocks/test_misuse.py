@@ -276,6 +276,11 @@ def test_parameters_that_tilelang_would_confuse():
         @kernel
         def untyped(x: Vector, count: int): ...
 
+    with pytest.raises(TypeError, match=r"annotate scale with T\.float32"):
+
+        @kernel
+        def narrow(x: Vector, scale: T.bfloat16): ...
+
 
 def halves(*shape):
     return torch.zeros(shape, dtype=torch.float16)
