@@ -98,7 +98,7 @@ def test_a_result_can_be_viewed(launches, part):
 def test_an_exported_layer(launches, around_export):
     inputs, options = (torch.randn(5, 2, 16),) * 3, {"need_weights": False}
     with around_export():
-        program = torch.export.export(nn.MultiheadAttention(16, 2), inputs, options)
+        program = torch.export.export(nn.MultiheadAttention(16, 2), inputs, options).run_decompositions({})
     assert "fused_softmax" not in program.graph_module.code
     assert assert_unchanged(lambda: program.module()(*inputs, **options), launches)
 

@@ -5,6 +5,7 @@ meta kernels say what layouts its own would give.
 """
 
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 
 from attention import patch_pytorch
 from fused_softmax.reference import relative_error
+from fused_softmax.runtime import targets
 from tests import fake_gpu
 from tests.attention.patching import TOLERANCES
 from tests.support import exhaustive, no_host_sync
@@ -112,3 +114,13 @@ def test_a_half_softmax_is_widened_in_the_kernel(function, launched):
     assert len(launched) == 2 and out.dtype == torch.float32
     assert relative_error(out.cpu(), function(exact, 1)) < TOLERANCES[torch.float32]
     assert relative_error(on_gpu.grad.cpu(), exact.grad) < TOLERANCES[torch.float16]
+
+
+def test_a_gpu_that_is_too_old_keeps_pytorchs_kernel(launched, monkeypatch, request):
+    request.addfinalizer(targets.has_kernels.cache_clear)
+    targets.has_kernels.cache_clear()
+    x = torch.randn(4, 40, device="cuda")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=7, minor=5))
+    with patch_pytorch():
+        out = x.softmax(1)
+    assert not launched and torch.equal(out, x.softmax(1))
