@@ -3,6 +3,7 @@
 docs/blocks.md is a tutorial, and docs/blocks-reference.md lists the members that are public.
 """
 
+import fused_softmax.runtime.tilelang_setup  # noqa: F401 (it must be the first to import TileLang)
 from fused_softmax.blocks.fragment import Fragment
 from fused_softmax.blocks.lanes import Lanes, Scope
 from fused_softmax.blocks.layout import FragmentLayout

@@ -72,8 +72,12 @@ def finish(kernel: Future[Kernel]) -> Kernel:
     if wait([kernel], _PROGRESS_SECONDS).not_done and not os.environ.get("FUSED_SOFTMAX_QUIET"):
         from tqdm import tqdm
 
+        class Line(tqdm):
+            monitor_interval = 0  # or its thread would outlive the line
+
+        Line.set_lock(threading.RLock())  # tqdm's own would settle multiprocessing's start method
         text, (ncols, nrows) = "[{elapsed}] Compiling {desc}", shutil.get_terminal_size()
-        with tqdm(bar_format=text, ncols=ncols - 1, nrows=nrows, disable=None, leave=False) as line:
+        with Line(bar_format=text, ncols=ncols - 1, nrows=nrows, disable=None, leave=False) as line:
             while not kernel.done():
                 line.set_description_str(", ".join(sorted(each.name for each in list(_running))))
                 wait([kernel], _PROGRESS_SECONDS)

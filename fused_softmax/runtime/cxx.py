@@ -15,7 +15,7 @@ from fused_softmax.runtime.cache import Entry, cached_entry, digest, digest_file
 
 def find_compiler() -> str:
     if compiler := shutil.which(_compiler_name()):
-        return compiler
+        return os.path.abspath(compiler)
     raise RuntimeError(
         f"the C++ compiler {_compiler_name()!r} was not found: install g++, or set CXX to its path"
     )
@@ -27,11 +27,12 @@ def compile_library(source: str, include: Path, flags: Sequence[str]) -> Entry:
     def build() -> bytes:
         with tempfile.TemporaryDirectory() as folder:
             command = [find_compiler(), "-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", *flags]
-            command += [f"-I{include}", "-xc++", "-", "-o", str(library := Path(folder, "kernel.so"))]
-            done = subprocess.run(command, input=source, text=True, capture_output=True)
+            command += [f"-I{include.absolute()}", "-xc++", "-", "-o", "kernel.so"]
+            # The compiler looks for headers in its working folder first, so that is an empty one.
+            done = subprocess.run(command, input=source, text=True, capture_output=True, cwd=folder)
             if done.returncode:
                 raise RuntimeError(f"{command[0]} failed; it must support C++17 and OpenMP:\n{done.stderr}")
-            return library.read_bytes()
+            return Path(folder, "kernel.so").read_bytes()
 
     # The compiler's version is no part of the name, so that a full cache serves a machine that has none.
     machine = _compiler_name(), platform.machine(), platform.libc_ver()

@@ -67,6 +67,7 @@ def import_with_tilelang(module: str) -> Any:
         collects = gc.isenabled()
         gc.disable()  # or it would scan all of PyTorch's objects, several times
         try:
+            importlib.import_module("fused_softmax.runtime.tilelang_setup")
             return importlib.import_module(module)
         finally:
             if collects:

@@ -10,6 +10,8 @@ import torch
 from cuda import pathfinder
 from cuda.bindings import nvrtc
 
+from fused_softmax.runtime.spec import import_with_tilelang
+
 INCLUDE = Path(__file__).parent / "include"
 
 
@@ -62,7 +64,8 @@ def compile_cuda(source: str, arch: str, flags: Sequence[str]) -> Compiled:
     if "<tl_templates/" in source:
         options += _tilelang_options()
 
-    (program,) = _call(nvrtc.nvrtcCreateProgram, source.encode(), b"kernel.cu", 0, [], [])
+    name = bytes(INCLUDE / "kernel.cu")  # headers are first sought beside it: not in the working folder
+    (program,) = _call(nvrtc.nvrtcCreateProgram, source.encode(), name, 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         log = _output(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
@@ -96,9 +99,8 @@ def _output(program: Any, get_size: Callable[..., Any], get: Callable[..., Any])
 
 
 def _tilelang_options() -> list[str]:
-    from tilelang.env import CUTLASS_INCLUDE_DIR, TILELANG_TEMPLATE_PATH
-
-    folders = TILELANG_TEMPLATE_PATH, CUTLASS_INCLUDE_DIR, headers("cudart"), headers("cccl")
+    env = import_with_tilelang("tilelang.env")
+    folders = env.TILELANG_TEMPLATE_PATH, env.CUTLASS_INCLUDE_DIR, headers("cudart"), headers("cccl")
     return [f"-D__CUDACC_VER_MAJOR__={version()[0]}", *(f"-I{folder}" for folder in folders)]
 
 
