@@ -17,7 +17,7 @@ LARGEST_TILE = 128  # with blocks, each side of a tile divides this
 class Lengths(NamedTuple):
     """Where each sequence's rows are."""
 
-    max_seqlen_q: int
+    max_seqlen_q: int  # either may be UNBOUNDED: as long as the shapes allow
     max_seqlen_k: int
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
@@ -81,6 +81,9 @@ GROUPS: dict[str, Any] = dict(
     mask=Mask, score=Score, dropout=Dropout, lengths=Lengths, descales=Descales, shard=Shard
 )
 FIELDS = {name: kind for group in GROUPS.values() for name, kind in group.__annotations__.items()}
+DEFAULTS = {name: value for group in GROUPS.values() for name, value in group._field_defaults.items()}
+# A new field must be named here too, at the end. Its default must mean what the ops did without it.
+ADDED_FIELDS: tuple[str, ...] = ()
 TENSORS = ["q", "k", "v", *(name for name, kind in FIELDS.items() if kind == Tensor | None)]
 
 
@@ -118,11 +121,21 @@ def resolved(problem: Problem) -> Problem:
     mask, lengths, queries, keys = problem.mask, problem.lengths, problem.q.shape[1], problem.k.shape[1]
     if mask.top_left and mask.right != UNBOUNDED:
         mask = mask._replace(right=mask.right + queries - keys, top_left=False)
+    capacity = key_capacity(problem.k, lengths.block_table)
     if lengths.cu_seqlens_q is None:
-        lengths = lengths._replace(
-            max_seqlen_q=queries, max_seqlen_k=key_capacity(problem.k, lengths.block_table)
-        )
+        lengths = lengths._replace(max_seqlen_q=queries, max_seqlen_k=capacity)
+    if lengths.max_seqlen_q == UNBOUNDED:
+        lengths = lengths._replace(max_seqlen_q=longest_possible(queries, mask.attn_mask, -2))
+    if lengths.max_seqlen_k == UNBOUNDED:
+        lengths = lengths._replace(max_seqlen_k=longest_possible(capacity, mask.attn_mask, -1))
     return problem._replace(mask=mask, lengths=lengths)
+
+
+def longest_possible(total: int, attn_mask: Tensor | None, axis: int) -> int:
+    """Bounds a packed sequence's length by that axis of the mask, or if it broadcasts by all the tokens."""
+    if isinstance(attn_mask, Tensor) and attn_mask.dim() >= -axis and attn_mask.shape[axis] != 1:
+        return attn_mask.shape[axis]
+    return total
 
 
 def batch_size(q: Tensor, lengths: Lengths) -> int:

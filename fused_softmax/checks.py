@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from fused_softmax.scalar_tensors import read_scalar
 from fused_softmax.torch_internals import has_values, is_forward_ad
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -56,27 +57,34 @@ def check_flag(name: str, value: object) -> None:
         raise TypeError(f"{name} must be True or False, not {value!r}")
 
 
-def as_python(value: Any) -> Any:
+def as_python(name: str, value: Any) -> Any:
     """As in PyTorch, a number may be NumPy's, or a scalar tensor."""
     if isinstance(value, _NUMBERS):
         return value
+    if isinstance(value, torch.Tensor) and value.dim() == 0:
+        return read_scalar(name, value)
     if getattr(value, "ndim", None) == 0:
         return value.item()
     return float(value) if isinstance(value, Real) else value
+
+
+def as_flag(name: str, value: Any) -> bool:
+    """The truth of an option that, as in flash-attn, may be of any type."""
+    return bool(read_scalar(name, value) if isinstance(value, torch.Tensor) else value)
 
 
 def check_number(name: str, value: Any) -> Any:
     """Returns it as a Python number."""
     if isinstance(value, torch.Tensor) and value.requires_grad:
         raise TypeError(f"{name} gets no gradient: detach it, or multiply the input by it")
-    value = as_python(value)
+    value = as_python(name, value)
     if isinstance(value, bool) or not isinstance(value, _NUMBERS):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     return value
 
 
 def check_integer(name: str, value: Any) -> Any:
-    value = as_python(value)
+    value = as_python(name, value)
     if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     return value

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from attention.problem import FLOAT8, MAX_HEAD_DIM, MAX_LENGTH, MAX_VALUE_DIM, UNBOUNDED
 from fused_softmax.checks import (
+    as_flag,
     as_python,
     check_device,
     check_dtype,
@@ -15,6 +16,7 @@ from fused_softmax.checks import (
     check_number,
     check_tensor,
 )
+from fused_softmax.scalar_tensors import read_scalar
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 DENSE, PACKED = ("batch", "seq", "heads", "dim"), ("total", "heads", "dim")
@@ -107,7 +109,9 @@ def check_block_table(block_table: Tensor, k: Tensor, q: Tensor) -> None:
 
 
 def check_count(name: str, value: int, most: int = MAX_LENGTH) -> int:
-    value = check_integer(name, int(value) if isinstance(value, bool | Tensor) else value)
+    if isinstance(value, Tensor):
+        value = torch.sym_int(read_scalar(name, value))
+    value = check_integer(name, int(value) if isinstance(value, bool) else value)
     if not 0 <= value <= most:
         raise ValueError(f"{name} must be from 0 to {most}, not {value}")
     return value
@@ -125,11 +129,11 @@ def check_window(window_size: Sequence[int | None], causal: bool) -> tuple[int, 
     if not isinstance(window_size, tuple | list) or len(window_size) != 2:
         raise TypeError(f"window_size must be a pair (left, right), not {window_size!r}")
     left, right = map(_window_side, window_size)
-    return left, 0 if causal else right
+    return left, 0 if as_flag("causal", causal) else right
 
 
 def _window_side(side: Any) -> Any:
-    side = -1 if side is None else as_python(side)
+    side = -1 if side is None else as_python("window_size", side)
     if not isinstance(side, int | torch.SymInt) or side < -1:
         raise ValueError(f"window_size must hold integers from 0 up, or -1 for no limit, not {side!r}")
     return UNBOUNDED if side == -1 else min(side, UNBOUNDED)

@@ -18,7 +18,15 @@ from attention.api.options import (
     with_options,
 )
 from attention.mods.tracing import Mod
-from attention.problem import Descales, Lengths, Problem, arguments_of, is_for_inference, key_capacity
+from attention.problem import (
+    Descales,
+    Lengths,
+    Problem,
+    arguments_of,
+    is_for_inference,
+    key_capacity,
+    longest_possible,
+)
 from fused_softmax.runtime.dispatch import call
 from fused_softmax.runtime.op import OpCall
 
@@ -164,13 +172,14 @@ def _packed_problem(options: Options, max_q: Any, max_k: Any, records: bool, **t
     return problem
 
 
-def _longest(name: str, given: Any, total: int, mask: Tensor | None, axis: int, is_a_size: bool) -> Any:
-    """Kernels take max_seqlen as a hint. So a bound serves if it is missing, or a compiled tensor."""
-    if given is not None and not (isinstance(given, Tensor) and torch.compiler.is_compiling()):
+def _longest(name: str, given: Any, total: Any, mask: Tensor | None, axis: int, is_a_size: bool) -> Any:
+    """Kernels take max_seqlen as a hint. So a bound serves if it is missing, or a tracer's tensor."""
+    is_tracing = torch.compiler.is_compiling() or (torch.jit.is_tracing() and not is_a_size)
+    if given is not None and not (isinstance(given, Tensor) and is_tracing):
         return checks.check_count(name, given)
-    if isinstance(mask, Tensor) and mask.dim() >= -axis and mask.shape[axis] != 1:
-        return mask.shape[axis]
-    return given.item() if is_a_size and given is not None else total
+    if is_a_size and given is not None:
+        total = given.item()
+    return longest_possible(total, mask, axis)
 
 
 def _dense(options: Options, **tensors: Any) -> OpCall:

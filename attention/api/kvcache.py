@@ -10,7 +10,7 @@ from attention.api import checks, serving
 from attention.api.options import Options, Window, autocast, taking_mods, with_options
 from attention.mods.tracing import Mod
 from attention.problem import FLOAT8, Descales, Lengths, arguments_of, key_capacity
-from fused_softmax.checks import check_tensor
+from fused_softmax.checks import as_flag, check_tensor
 from fused_softmax.runtime.op import OpCall
 
 _BY_SEQUENCE = ("cache_seqlens", "cache_batch_idx", "cache_leftpad")
@@ -64,7 +64,7 @@ def flash_attn_with_kvcache(
     if qv is not None:
         if rotary_cos is not None or any(x is not None for x in (q_descale, k_descale, v_descale)):
             raise ValueError("qv goes with neither rotary_cos nor a descale: join it to q, and the caches")
-        q, k_cache, k = _latent(q, qv, k_cache, v_cache, k, v)
+        q, k_cache, k, v = _latent(q, qv, k_cache, v_cache, k, v)
     if is_packed:
         q = serving.with_slot("q", q)
     if k is None or v is None:
@@ -111,8 +111,8 @@ def flash_attn_with_kvcache(
 
 def _latent(
     q: Tensor, qv: Tensor, k_cache: Tensor, v_cache: Tensor, k: Any, v: Any
-) -> tuple[Tensor, Tensor, Any]:
-    """Returns q, the cache and k for q . k + qv . v as one product, whose keys start with the values."""
+) -> tuple[Tensor, Tensor, Any, Any]:
+    """Returns q, the cache, k and v for q . k + qv . v as one product, whose keys start with the values."""
     for name, x in dict(q=q, qv=qv, k_cache=k_cache, v_cache=v_cache).items():
         check_tensor(name, x)
     if (qv.dtype, qv.device, qv.shape) != (q.dtype, q.device, (*q.shape[:-1], *v_cache.shape[-1:])):
@@ -129,7 +129,10 @@ def _latent(
             "with qv, v_cache and k_cache must be pool[..., :dim] and pool[..., dim:] of one tensor"
         )
     pool = v_cache.as_strided((*v_cache.shape[:-1], v_cache.shape[-1] + k_cache.shape[-1]), v_cache.stride())
-    return torch.cat([qv, q], -1), pool, k if k is None or v is None else torch.cat([v, k], -1)
+    if k is not None and v is not None:
+        k = torch.cat([v, k], -1)
+        v = k[..., : v.shape[-1]]  # the append then knows that they agree, without comparing them
+    return torch.cat([qv, q], -1), pool, k, v
 
 
 def _follows(k: Tensor, v: Tensor) -> bool:
@@ -172,6 +175,8 @@ def _validate(
             )
     capacity = _checked_capacity(q, k, batch, indices, length, appended)
     is_bounded = max_seqlen_q is not None and indices["cu_seqlens_q"] is not None
+    if isinstance(max_seqlen_q, Tensor) and torch.jit.is_tracing() and given["attn_mask"] is None:
+        is_bounded = False  # it is only a hint, and the trace would keep it
     lengths = Lengths(
         checks.check_count("max_seqlen_q", max_seqlen_q) if is_bounded else q.shape[1], capacity, **indices
     )
@@ -182,7 +187,8 @@ def _validate(
     _check_rotary(cos, sin, q, new_k)
     if new_k is None:
         return taking_mods(ops.inference, problem), arguments
-    arguments.update(new_k=new_k, new_v=new_v, cos=cos, sin=sin, interleaved=bool(interleaved))
+    interleaved = as_flag("rotary_interleaved", interleaved)
+    arguments.update(new_k=new_k, new_v=new_v, cos=cos, sin=sin, interleaved=interleaved)
     return taking_mods(ops.inference_with_append, problem), arguments
 
 

@@ -12,6 +12,7 @@ from attention.api import checks
 from attention.api.checks import DTYPES, check_broadcast, check_companion, check_real, check_window
 from attention.mods.tracing import Mod, trace
 from attention.problem import (
+    UNBOUNDED,
     Dropout,
     Lengths,
     Mask,
@@ -21,6 +22,7 @@ from attention.problem import (
     batch_size,
     is_for_inference,
 )
+from fused_softmax.checks import as_flag
 from fused_softmax.runtime.op import Op, OpCall
 
 Window = Sequence[int | None]
@@ -113,8 +115,6 @@ def with_options(
         if mask.numel() == 0:  # kernels need an element to clamp to
             mask = mask.new_zeros((1, 1, 1, 1))
     left, right = options.band or check_window(options.window_size, options.causal)
-    if options.softmax_scale is None and torch.jit.is_tracing():
-        q = q.unflatten(3, (int(q.shape[3]),))  # the trace keeps the scale: refuse other heads
     scale = q.shape[3] ** -0.5 if options.softmax_scale is None else options.softmax_scale
     scale, softcap = check_real("softmax_scale", scale), check_real("softcap", options.softcap, least=0)
     dropout = Dropout()
@@ -123,7 +123,17 @@ def with_options(
         dropout = Dropout(p, torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=q.device))
     score = Score(scale, softcap, sink, slopes, score_mod, captured)
     masking = Mask(left, right, options.top_left, mask, key_mask, mask_mod)
-    return Problem(q, k, v, lengths, masking, score, dropout, bool(options.deterministic))
+    deterministic = as_flag("deterministic", options.deterministic)
+    return Problem(q, k, v, _without_traced_sizes(lengths), masking, score, dropout, deterministic)
+
+
+def _without_traced_sizes(lengths: Lengths) -> Lengths:
+    """Under `torch.jit.trace` a size is a tensor, whose value the op would keep. The planner reads it."""
+    if isinstance(lengths.max_seqlen_q, Tensor):
+        lengths = lengths._replace(max_seqlen_q=UNBOUNDED)
+    if isinstance(lengths.max_seqlen_k, Tensor):
+        lengths = lengths._replace(max_seqlen_k=UNBOUNDED)
+    return lengths
 
 
 def _traced(score_mod: Any, mask_mod: Any, device: torch.device) -> tuple[str, str, list[Tensor]]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attention.api import checks
 from attention.api.options import Options, dense_op
-from fused_softmax.checks import check_tensor
+from fused_softmax.checks import as_flag, check_tensor
 from fused_softmax.runtime.dispatch import call
 from fused_softmax.runtime.spec import Tensors
 
@@ -33,7 +33,9 @@ def scaled_dot_product_attention(
         top_left, is_causal, attn_mask = _is_top_left(attn_mask, queries, keys, is_causal), True, None
     if attn_mask is not None:
         tensors["attn_mask"] = _folded_mask(attn_mask, (*leading, queries, keys))
-    options = Options(scale, bool(is_causal), dropout_p=dropout_p, top_left=top_left, names=NAMES)
+    options = Options(
+        scale, as_flag("is_causal", is_causal), dropout_p=dropout_p, top_left=top_left, names=NAMES
+    )
     out = call(dense_op, tensors, options)[0]
     out = laid_out_like(query, out)
     return out if len(leading) == 2 else out.view(*leading, queries, value.shape[-1])

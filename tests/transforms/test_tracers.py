@@ -143,7 +143,7 @@ def test_max_seqlen_may_be_a_tensor_in_a_graph(mask):
 
 @needs_jit
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
-@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name != "varlen"])
+@every_name
 def test_jit_trace(name):
     traced = torch.jit.trace(Module(FUNCTIONS[name].ours), FUNCTIONS[name].arguments(), check_trace=False)
     assert_agrees_at_other_sizes(name, traced)
@@ -153,7 +153,7 @@ def test_jit_trace(name):
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 def test_a_trace_that_has_kept_the_scale_refuses_other_heads():
     function = FUNCTIONS["flash"]
-    with pytest.raises(RuntimeError, match="unflatten"):
+    with pytest.raises(RuntimeError, match=r"softmax_scale is 0.25, but torch.jit.trace has kept"):
         torch.jit.trace(Module(function.ours), function.arguments())(*function.arguments(d=16))
 
 
