@@ -9,17 +9,21 @@ from torch import Tensor
 from attention.plan import backward, forward, planner_for
 from attention.plan import merge as merging
 from attention.plan.common import Planner
-from attention.problem import FIELDS, learned_tensors, problem_of, recorded_shape
+from attention.plan.numbers import plan_with_numbers
+from attention.problem import ADDED_FIELDS, DEFAULTS, FIELDS, learned_tensors, problem_of, recorded_shape
 from fused_softmax.runtime.dispatch import Plan
 from fused_softmax.runtime.op import Op
 from fused_softmax.runtime.spec import Tensors
 from fused_softmax.runtime.targets import Target
+from fused_softmax.torch_internals import teach_inductor_storage_offsets
 
 _SCHEMA_TYPES: dict[Any, str] = {
     **{Tensor | None: "Tensor?", Sequence[Tensor]: "Tensor[]"},
     **{int: "SymInt", float: "float", str: "str", bool: "bool"},
 }
-_OPTIONS = "".join(f"{_SCHEMA_TYPES[kind]} {name}, " for name, kind in FIELDS.items()) + "bool deterministic"
+_FIRST_FIELDS = {name: kind for name, kind in FIELDS.items() if name not in ADDED_FIELDS}
+_OPTIONS = "".join(f"{_SCHEMA_TYPES[kind]} {name}, " for name, kind in _FIRST_FIELDS.items())
+_OPTIONS += "bool deterministic"
 _PROBLEM = f"Tensor q, Tensor k, Tensor v, {_OPTIONS}"
 _FOR_INFERENCE = (
     "a KV cache or a block_table has no backward, nor has a descale or an 8-bit k: "
@@ -29,10 +33,17 @@ _FOR_INFERENCE = (
 RESULTS = ("out", "lse", "shift", "normaliser")  # the backward pass takes the LSE as the last two
 
 
+def _with_added_fields(parameters: str) -> str:
+    """They follow an op's own parameters, with defaults, so that older exported programs still fit."""
+    added = [f"{_SCHEMA_TYPES[FIELDS[name]]} {name}={DEFAULTS[name]!r}" for name in ADDED_FIELDS]
+    return ", ".join([parameters, *added])
+
+
 def _planner(make: Callable[[Planner], Plan]) -> Callable[..., Plan]:
     def plan(target: Target, tensors: Tensors, **scalars: Any) -> Plan:
         dims = tensors["k"].shape[3], tensors["v"].shape[3]
-        return make(planner_for(target, tensors["q"].dtype, make.__name__, dims)(target, tensors, scalars))
+        planner = planner_for(target, tensors["q"].dtype, make.__name__, dims)
+        return plan_with_numbers(lambda *call: make(planner(target, *call)), tensors, scalars)
 
     return plan
 
@@ -53,17 +64,26 @@ def _backward_results(lse: Tensor, record: str, learned: str, **arguments: Any) 
 
 def _inference(name: str, parameters: str) -> Op:
     def results(**arguments: Any) -> tuple[Tensor, ...]:
+        if "new_k" in arguments and any(
+            isinstance(arguments[x].storage_offset(), torch.SymInt) for x in "kv"
+        ):
+            teach_inductor_storage_offsets()  # here, because it imports Inductor, which takes seconds
         return _forward_results(**arguments)[:2]
 
-    return Op(name, f"{parameters}, int num_splits", _planner(forward.inference), results, 2, _FOR_INFERENCE)
+    parameters = _with_added_fields(f"{parameters}, int num_splits")
+    return Op(name, parameters, _planner(forward.inference), results, 2, _FOR_INFERENCE)
 
 
-attention = Op("attention", _PROBLEM, _planner(forward.forward), _forward_results, len(RESULTS))
+attention = Op(
+    "attention", _with_added_fields(_PROBLEM), _planner(forward.forward), _forward_results, len(RESULTS)
+)
 # Without `has_all_keys`, the LSE is that of more keys than these, as in ring attention.
 attention_backward = Op(
     "attention_backward",
-    f"{_PROBLEM}, Tensor out, Tensor lse, Tensor shift, Tensor normaliser, Tensor dout, Tensor? dlse, "
-    "str record, str learned, bool has_all_keys",
+    _with_added_fields(
+        f"{_PROBLEM}, Tensor out, Tensor lse, Tensor shift, Tensor normaliser, Tensor dout, Tensor? dlse, "
+        "str record, str learned, bool has_all_keys"
+    ),
     _planner(backward.backward),
     _backward_results,
     6,

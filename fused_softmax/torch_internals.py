@@ -95,6 +95,26 @@ def below_autograd(op: Any, keyset: Any, arguments: tuple[Any, ...]) -> Callable
     return run
 
 
+def defaults_of(op: Any) -> dict[str, Any]:
+    """The defaults in an op's schema, by the parameter's name."""
+    return {each.name: each.default_value for each in op._schema.arguments if each.has_default_value()}
+
+
+def teach_inductor_storage_offsets() -> None:
+    """Inductor takes a view's symbolic storage offset for 0, and so gives an op the wrong view to write to.
+
+    It lowers `sym_size` to the size that was traced, and lacks the same rule for `sym_storage_offset`.
+    """
+    from torch._inductor.lowering import lowerings
+    from torch._inductor.virtualized import V
+
+    def traced_offset(tensor: Any) -> Any:
+        offset = V.graph.current_node.meta["val"]
+        return offset.node.expr if isinstance(offset, torch.SymInt) else offset
+
+    lowerings[torch.ops.aten.sym_storage_offset.default] = traced_offset
+
+
 def is_last_backward() -> bool:
     """Whether the running backward pass frees its graph, so that no other can read what was saved."""
     return not torch._C._autograd._get_current_graph_task_keep_graph()

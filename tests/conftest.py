@@ -10,6 +10,7 @@ os.environ.pop("FUSED_SOFTMAX_QUIET", None)
 import pytest
 import torch
 
+from attention.mods.numbers import histories
 from fused_softmax.runtime import launching
 from fused_softmax.runtime.dispatch import plans
 from tests.guards import Guards
@@ -40,6 +41,7 @@ def seeded():
 def no_plans():
     """Or a test that patches a planner could get an earlier test's plan, and leave its own to a later one."""
     plans.clear()
+    histories.clear()
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,8 @@ import torch
 
 from attention.kernels import specs
 from attention.plan.common import ELEMENTS_PER_TASK, Planner, Step, dtypes_of, pick
-from attention.plan.indices import check_distinct_elements
+from attention.plan.overlap import check_distinct_elements
+from attention.plan.shared_caches import guard_shared_caches
 from attention.problem import FLOAT8, is_banded
 from fused_softmax.runtime.pages import allocator
 from fused_softmax.runtime.spec import Tensors, dtype_name
@@ -33,8 +34,11 @@ def append(planner: Planner) -> Step:
     as_bits = [name for name, x in written.items() if x.dtype in FLOAT8]
     launch, names = planner.bind(planner.target, spec, tasks, **fixed), [*written, *optional]
     new_q = allocator(q.shape, q.dtype)
+    guard = guard_shared_caches(planner) if new_k.numel() else None
 
     def run(tensors: Tensors) -> Tensors:
+        if guard:
+            tensors = guard(tensors)
         own = {name: tensors[name] for name in names}
         if rotates:
             own["q"], own["rotated_q"] = tensors["q"], new_q(tensors["q"])

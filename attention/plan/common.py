@@ -44,6 +44,7 @@ class Planner(ABC):
     most_decoded: ClassVar[int]  # up to so many queries, the decode kernel beats the forward one
     outer_loop: ClassVar[str]  # the backward kernel's is over the tiles of "q" or of "k"
     needs_delta: ClassVar[bool] = True  # even where it starts as 0 and is not returned
+    reads_values: ClassVar[bool] = False  # whether a check may look at a tensor, which on a GPU is a sync
     has_latent_kernels: ClassVar[bool] = True
     finisher_zeroes_padding: ClassVar[bool] = False  # the packed tokens before and after all sequences
     most_copies: ClassVar[int] = 16  # of a gradient, in a deterministic backward pass

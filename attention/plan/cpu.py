@@ -29,6 +29,7 @@ _WIDEST_VECTOR = 16  # floats
 class CpuPlanner(Planner):
     vector, most_decoded, outer_loop = 1, 16, "q"
     has_latent_kernels = False  # a tile of keys is still in the cache when it is read as values
+    reads_values = True
     append_kernel, merge_kernel = specs.CpuAppend, specs.CpuMerge
     most_copies = 64
 

@@ -6,6 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from attention.plan.overlap import Extent, check_pages_apart, check_slots_apart
 from attention.problem import Lengths, Problem, batch_size, is_banded, key_capacity
 from fused_softmax.runtime.spec import Launch, Tensors
 
@@ -54,15 +55,20 @@ def index_checker(problem: Problem, appended: int) -> Launch:
             starts = tensors["cache_leftpad"].tolist()
             if not all(0 <= start <= stop for start, stop in zip(starts, stops, strict=True)):
                 raise ValueError("cache_leftpad must hold values from 0 to each sequence's cache_seqlens")
-        for number, stop in enumerate(map(operator.add, stops, new)) if is_paged and capacity else ():
-            slot, start = slots[number] if slots else number, starts[number] if starts else 0
-            first_seen, first_appended = stop - counts[number] - problem.mask.left, stop - new[number]
-            start = max(start, min(first_seen, first_appended))
-            if start < stop:  # unused entries may hold anything
-                used = tensors["block_table"][slot, start // page_size : -(-stop // page_size)]
-                _within("block_table", used.tolist(), pages - 1)
-        if appended and (slots or is_paged):
-            _check_appends_apart(tensors.get("block_table"), page_size, slots, starts, stops, new)
+        if not (is_paged and capacity) and not (appended and slots):
+            return
+        extents = []
+        for number, (cached, added) in enumerate(zip(stops, new, strict=True)):
+            slot = slots[number] if slots else number
+            start = starts[number] if starts else 0
+            first_seen = cached + added - counts[number] - problem.mask.left
+            extents.append(Extent(slot, start, max(start, min(first_seen, cached)), cached, cached + added))
+        if appended and slots:
+            check_slots_apart(extents)
+        if is_paged and capacity:
+            used = [_used_pages(tensors["block_table"], extent, pages, page_size) for extent in extents]
+            if appended:
+                check_pages_apart(extents, used, page_size)
 
     return check
 
@@ -80,41 +86,13 @@ def packed_lengths(tensors: Tensors, capacity: int, appended: int) -> tuple[list
     return starts, queries.tolist(), keys.tolist()
 
 
-def check_distinct_elements(name: str, x: Tensor) -> None:
-    reach = 0
-    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)) if x.numel() else ():
-        if size > 1 and stride <= reach:
-            raise ValueError(f"{name} is expanded or overlaps itself, so it takes no append: clone it")
-        reach += (size - 1) * stride
-
-
-def _check_appends_apart(
-    table: Tensor | None,
-    page_size: int,
-    slots: list[int] | None,
-    starts: list[int] | None,
-    stops: list[int],
-    counts: list[int],
-) -> None:
-    """Sequences may share pages that they only read, or that only one of them writes, as a prefix is."""
-    slots, starts = slots or list(range(len(stops))), starts or [0] * len(stops)
-    reaches: dict[int, list[tuple[int, int, int]]] = {}
-    for slot, start, stop, count in zip(slots, starts, stops, counts, strict=True):
-        for other_start, other_stop, other_count in (others := reaches.setdefault(slot, [])):
-            overwrites = count and other_start < stop + count and stop < other_stop + other_count
-            if overwrites or (other_count and start < other_stop + other_count and other_stop < stop + count):
-                raise ValueError(
-                    f"cache_batch_idx repeats slot {slot} in an append: give each sequence its own"
-                )
-        others.append((start, stop, count))
-    if table is not None and len(stops) > 1 and any(counts):
-        spans = zip(slots, stops, counts, strict=True)
-        rows, positions = torch.tensor(
-            [(slot, stop + i) for slot, stop, count in spans for i in range(count)]
-        ).T
-        pages = table[rows, positions // page_size].long()
-        if (pages * page_size + positions % page_size).unique().numel() < positions.numel():
-            raise ValueError("block_table has two tokens appended to one place: copy a shared page first")
+def _used_pages(table: Tensor, extent: Extent, pages: int, page_size: int) -> dict[int, int]:
+    """Returns the pages that a sequence sees or appends to, by column. Other entries may hold anything."""
+    if extent.first_used >= extent.stop:
+        return {}
+    first = extent.first_used // page_size
+    used = table[extent.slot, first : -(-extent.stop // page_size)].tolist()
+    return dict(enumerate(_within("block_table", used, pages - 1), first))
 
 
 def _lengths(side: str, tensors: Tensors, total: int | None) -> list[int]:

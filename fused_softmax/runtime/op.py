@@ -16,6 +16,7 @@ from fused_softmax.runtime.spec import Tensors, check_declared
 from fused_softmax.runtime.targets import target_of
 from fused_softmax.torch_internals import (
     below_autograd,
+    defaults_of,
     direct_apply,
     is_forward_ad,
     is_observed,
@@ -31,6 +32,9 @@ class Op:
     """A PyTorch custom op that takes its arguments by name. It skips the dispatcher where nothing watches.
 
     `fake` gives the results' shapes. `no_gradient` is the error for whoever differentiates an op without one.
+
+    Exported programs hold calls of the op. So a new parameter goes last, with a default that means what the
+    op did before, as in "float gain=1.0". docs/architecture.md has the whole rule.
     """
 
     by_name: ClassVar[dict[str, "Op"]] = {}
@@ -44,7 +48,8 @@ class Op:
         results: int = 1,
         no_gradient: str = "",
     ) -> None:
-        self._kinds = {name: kind for kind, name in map(str.split, parameters.split(", "))}
+        declarations = [parameter.partition("=")[0] for parameter in parameters.split(", ")]
+        self._kinds = {name: kind for kind, name in map(str.split, declarations)}
         self._scalars = [name for name, kind in self._kinds.items() if not kind.startswith("Tensor")]
         self._lists = [name for name, kind in self._kinds.items() if kind == "Tensor[]"]
         self._tensors = [name for name in self._kinds if name not in self._scalars + self._lists]
@@ -56,6 +61,7 @@ class Op:
         self.for_training: Callable[[dict[str, Any]], OpCall] | None = None
         self.on_dtensors: Callable[[dict[str, Any]], Any] | None = None
         self.overload = _define(name, parameters, results, self._run, lambda *row: fake(**self.named(row)))
+        self._defaults = defaults_of(self.overload)
         _library.impl(name, self._autograd_kernel, "Autograd", with_keyset=True)
         self.register_autograd(_save_shapes, partial(_refusals, no_gradient))
 
@@ -82,7 +88,8 @@ class Op:
         return self._recording(plan, tensors, arguments)
 
     def named(self, values: Iterable[Any]) -> dict[str, Any]:
-        return dict(zip(self._kinds, values, strict=True))
+        """The arguments by name. The dispatcher leaves out the last ones if they have their defaults."""
+        return self._defaults | dict(zip(self._kinds, values, strict=False))
 
     def tensors_in(self, arguments: dict[str, Any]) -> Tensors:
         """The arguments that are tensors. Those of a list `name` become `name0`, `name1` and so on."""
