@@ -1,0 +1,120 @@
+"""Writes an archive of exported programs, and the ops' schemas, with the release that Python imports.
+
+    cd RELEASE && PYTHONPATH=. python path/to/write_programs.py programs-COMMIT.tar.xz
+
+An archive is written once and never again. A release that adds an op or an option adds an archive.
+"""
+
+import io
+import sys
+import tarfile
+import tempfile
+
+import torch
+import torch.distributed as dist
+from torch.export import Dim
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import attention
+import fused_softmax
+from fused_softmax.runtime.op import Op
+from tests.transforms.functions import FUNCTIONS, labels, with_gradients
+
+# Each reaches an op that only a backward pass calls.
+DIFFERENTIATED = [
+    "softmax",
+    "logsumexp",
+    "cross_entropy mean",
+    "linear_cross_entropy none",
+    "kl_divergence",
+    "flash",
+]
+
+
+class Module(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *arguments):
+        return self.function(*arguments)
+
+
+def int32(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def paged_append(q, pool, k, v, angles, table, lengths):
+    rotary = dict(rotary_cos=angles.cos(), rotary_sin=angles.sin())
+    out = attention.flash_attn_with_kvcache(
+        q, *pool, k, v, **rotary, cache_seqlens=lengths, block_table=table, window_size=(5, 0)
+    )
+    return out, pool.clone()
+
+
+def decode(q, k, v):
+    return attention.flash_attn_with_kvcache(q, k, v, cache_seqlens=5, num_splits=2, return_lse=True)
+
+
+def dropout(q, k, v, slopes):
+    return attention.flash_attn_func(q, k, v, 0.25, softcap=3.0, alibi_slopes=slopes, return_attn_probs=True)
+
+
+def sharded_classes(x):
+    return fused_softmax.cross_entropy(x, labels(x), group=dist.group.WORLD)
+
+
+def calls():
+    """Yields each program's name, function, arguments and dynamic shapes."""
+    for name, function in FUNCTIONS.items():
+        dynamic = [
+            {axis: Dim.AUTO for axis, letter in enumerate(word) if letter in "bqk"}
+            for word in function.shapes.split()
+        ]
+        yield name, function.ours, function.arguments(), (tuple(dynamic),)
+    for name in DIFFERENTIATED:
+        ours, arguments = FUNCTIONS[name].ours, FUNCTIONS[name].arguments()
+        graph = make_fx(lambda *x, ours=ours: with_gradients(ours, x))(*arguments)
+        yield f"gradients of {name}", graph, arguments, None
+    q, k, v = FUNCTIONS["flash"].arguments()
+    pool, table = torch.randn(2, 4, 8, 2, 8), int32([[3, 0], [1, 2]])
+    yield "paged append", paged_append, [q, pool, k, v, torch.randn(16, 2), table, int32([2, 9])], None
+    yield "decode", decode, [q, k, v], None
+    yield "dropout", dropout, [q, k, v, torch.rand(4)], None
+    yield "sharded classes", sharded_classes, [torch.randn(5, 7)], None
+
+
+def exported(function, arguments, dynamic):
+    program = torch.export.export(Module(function), tuple(arguments), dynamic_shapes=dynamic)
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes:
+            node.meta.pop("stack_trace", None)  # it has local paths
+    torch.export.save(program, file := io.BytesIO())
+    return file.getvalue()
+
+
+def add(archive, name, content):
+    member = tarfile.TarInfo(name)
+    member.size = len(content)
+    archive.addfile(member, io.BytesIO(content))
+
+
+def main(path):
+    torch.manual_seed(0)
+    results = {}
+    with tarfile.open(path, "x:xz") as archive:
+        for name, function, arguments, dynamic in calls():
+            add(archive, f"{name}.pt2", exported(function, arguments, dynamic))
+            torch.manual_seed(0)
+            results[name] = function(*(x.clone() for x in arguments))
+        torch.save(results, file := io.BytesIO())
+        add(archive, "results.pt", file.getvalue())
+        ops = [getattr(torch.ops.fused_softmax, name).default for name in (*Op.by_name, "refuse")]
+        add(archive, "schemas.txt", "\n".join(str(op._schema) for op in ops).encode())
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        dist.init_process_group("gloo", f"file://{folder}/store", world_size=1, rank=0)
+        main(sys.argv[1])
+        dist.destroy_process_group()
