@@ -164,7 +164,9 @@ def _validate(
     if new_k is not None or new_v is not None:
         if new_k is None or new_v is None or indices["cache_seqlens"] is None:
             raise ValueError("to append, pass all of k, v and cache_seqlens")
-        new_k, new_v = autocast(new_k, q.dtype), autocast(new_v, q.dtype)
+        is_one_tensor = new_v is new_k  # which a GPU may append to one cache for both
+        new_k = autocast(new_k, q.dtype)
+        new_v = new_k if is_one_tensor else autocast(new_v, q.dtype)
         _check_new_tokens(new_k, new_v, q, v)
         if (boundaries := indices["cu_seqlens_k_new"]) is None:
             checks.check_batch("k", new_k.shape[0], batch)

@@ -46,14 +46,14 @@ def guard_shared_caches(planner: Planner) -> Step:
         unknown = [(a, b) for a, b in pairs if not _is_same_view(a, b)]
         if not unknown:
             return tensors
+        are_equal = functools.reduce(torch.logical_and, [(_bits(a) == _bits(b)).all() for a, b in unknown])
+        if planner.reads_values and are_equal:
+            return tensors
         if v.shape == k.shape:
             raise ValueError("k_cache is v_cache, so v would overwrite k: pass separate caches")
-        are_equal = functools.reduce(torch.logical_and, [(_bits(a) == _bits(b)).all() for a, b in unknown])
-        if not planner.reads_values:
-            return tensors | {"cache_seqlens": _negative_unless(are_equal, tensors["cache_seqlens"])}
-        if not are_equal:
+        if planner.reads_values:
             raise ValueError(_OTHER_VALUES)
-        return tensors
+        return tensors | {"cache_seqlens": _negative_unless(are_equal, tensors["cache_seqlens"])}
 
     return guard
 

@@ -84,6 +84,6 @@ def _serving_calls():
     angles = torch.zeros(256, 16, dtype=new.dtype)
     for dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
         cache = torch.zeros(2, 256, 2, 64, dtype=dtype)
-        flash_attn_with_kvcache(new, cache, cache, new, new, angles, angles, cache_seqlens=lengths)
+        flash_attn_with_kvcache(new, cache, cache.clone(), new, new, angles, angles, cache_seqlens=lengths)
     pages, table = torch.zeros(32, 16, 2, 64, dtype=new.dtype), torch.zeros(2, 16, dtype=torch.int32)
     flash_attn_varlen_func(new[:, 0], pages, pages, edges, seqused_k=lengths, block_table=table, num_splits=2)
