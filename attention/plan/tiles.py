@@ -1,6 +1,7 @@
 """The tiles of the GPU kernels: the candidates that fit a GPU's shared memory, and the choice among them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from attention.kernels import specs
 from attention.kernels.specs import (
@@ -59,6 +60,10 @@ _HOPPER_DECODE: Tiles = {128: [(64, 128, 128), (64, 64, 128)], 256: [(64, 64, 12
 # The pipeline stages of the inner loop's tiles and of the outer loop's, in order of preference.
 _STAGES, _DECODE_STAGES = [(2, 2), (2, 1)], [(4, 2), (4, 1), (3, 2), (3, 1)]
 _FLOAT8_STAGES, _WIDE_STAGES = [*_DECODE_STAGES, *_STAGES], [(3, 1), (2, 1), (1, 1)]
+
+# Of a thread's 255 registers, those that the mma.sync backward can spend on tiles.
+_TILE_REGISTERS, _TILE_REGISTERS_WITH_OPTIONS = 160, 144
+_RESIDENT_THREADS = 256  # that an SM has so many registers for
 
 # The optional tensors of the variants that the tuner tries. No other variant takes their winners.
 TUNED_STORAGE = {
@@ -165,12 +170,20 @@ def _streaming(
 def _mma_backward(table: Tiles, variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
     dq_vector = 4 if gpu.capability >= 90 else 1  # earlier GPUs have no atomic addition of a vector
     for queries, keys, threads in _of_class(table, dims) or _WIDE_BACKWARD:
-        # A thread's part of dK, dV, S and dP.
-        accumulated = keys * (sum(map(tile_width, dims)) + 2 * queries) // threads
-        has_room = accumulated <= 128 and (variant.is_plain or keys == 32)
-        holds_v = has_room and variant.dtype != "float32" and max(dims) <= WIDEST_STRIP
-        for stages in (2, 1):
-            spec = CudaBackward(variant, dims[0], dims[1], queries, keys, threads, holds_v, stages, dq_vector)
-            if spec.shared_bytes <= gpu.shared_bytes:
-                yield spec
-                break
+        holds_v = _has_registers_for_v(variant, dims, queries, keys, threads)
+        single = CudaBackward(variant, dims[0], dims[1], queries, keys, threads, holds_v, 1, dq_vector)
+        double = replace(single, stages=2)
+        resident = min(gpu.shared_bytes // single.shared_bytes, _RESIDENT_THREADS // threads)
+        if resident:  # a second stage must not cost an SM a block
+            yield double if resident * double.shared_bytes <= gpu.shared_bytes else single
+
+
+def _has_registers_for_v(variant: Variant, dims: Dims, queries: int, keys: int, threads: int) -> bool:
+    """Whether the backward can keep V in registers, which saves shared memory and a tenth of its reads."""
+    if variant.dtype == "float32" or max(dims) > WIDEST_STRIP:
+        return False
+    width, value_width = map(tile_width, dims)
+    accumulators = keys * (width + value_width + 2 * queries) // threads  # dK, dV, S and dP
+    keys_per_warp = min(keys // 2, 32)
+    v = keys_per_warp * value_width // 64
+    return accumulators + v <= (_TILE_REGISTERS if variant.is_plain else _TILE_REGISTERS_WITH_OPTIONS)

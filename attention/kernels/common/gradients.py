@@ -25,11 +25,6 @@ class QueryTotals:
     normaliser: Expr
     delta: Expr  # rowsum(O * dO) - dLSE
 
-    @classmethod
-    def at(cls, packed: Buffer, *query: Expr) -> "QueryTotals":
-        """Reads one query's statistics from a buffer whose last dimension holds all three, as on a GPU."""
-        return cls(*(packed[(*query, kind)] for kind in range(3)))
-
 
 @T.macro
 def recompute(scoring: Scoring, at: ScoreIndex, product: Expr, totals: QueryTotals) -> tuple[Expr, Expr]:

@@ -39,10 +39,8 @@ class KeyTile:
         self.spec, self.scoring, self.kv_head, self.keys = spec, scoring, kv_head, keys
         self.rows = scoring.keys.rows(keys, kv_head)
         args, number = scoring.args, quotient(keys.start, spec.keys)
-        self.dq_copy, group = (
-            remainder(number, args.dq_sums.shape[0]),
-            quotient(args.q.shape[2], args.k.shape[2]),
-        )
+        self._dq_copy = remainder(number, args.dq_sums.shape[0])
+        group = quotient(args.q.shape[2], args.k.shape[2])
         tiles = scoring.queries_that_see(keys).tiles(spec.queries)
         self._per_head = settled(tiles.stop - tiles.start)
         self._start, self._stop = opaque(tiles.start * spec.queries), opaque(tiles.stop * spec.queries)
@@ -89,7 +87,9 @@ class KeyTile:
     def dq_address(self, row: Expr, column: Expr) -> Callable[[Step], Expr]:
         """Where the sums of a step's dQ are, from the slab at `row` and the group at `column` on."""
         offset = row * self.spec.dim + column * MMA_ROWS
-        return self._in_workspace(self.scoring.args.dq_sums, (self.dq_copy,), MMA_ROWS, self.spec.dim, offset)
+        return self._in_workspace(
+            self.scoring.args.dq_sums, (self._dq_copy,), MMA_ROWS, self.spec.dim, offset
+        )
 
     def hoist_mask(self, s: Fragment) -> None:
         """Computes the mask's bounds before the main loop. That costs two registers a row."""
