@@ -32,7 +32,9 @@ RESULTS = ("out", "lse", "shift", "normaliser")  # the backward pass takes the L
 def _planner(make: Callable[[Planner], Plan]) -> Callable[..., Plan]:
     def plan(target: Target, tensors: Tensors, **scalars: Any) -> Plan:
         dims = tensors["k"].shape[3], tensors["v"].shape[3]
-        return make(planner_for(target, tensors["q"].dtype, make.__name__, dims)(target, tensors, scalars))
+        float8 = tensors["k"].dtype.itemsize == 1
+        planner = planner_for(target, tensors["q"].dtype, make.__name__, dims, float8)
+        return make(planner(target, tensors, scalars))
 
     return plan
 

@@ -81,6 +81,13 @@ def test_decode_of_wide_heads_and_8_bit_caches_does_not_spill(dim, dtype, arch):
         assert not assembly.spilled_bytes and not assembly.complaints, spec
 
 
+def test_hoppers_kernels_for_a_wide_8_bit_cache_assemble():
+    """With a second producer warpgroup, ptxas has too few registers for a wide head's wgmma."""
+    pool = torch.zeros(2, 4, 64, 1, 576, dtype=torch.float8_e4m3fn)
+    specs = serving_kernels(576, pool, Gpu.named("sm_90a"))
+    assert specs and all(sass.assemble(spec, "sm_90a").mix["HMMA"] for spec in specs)
+
+
 # FlashAttention 4.0.0b43's unmasked and masked iterations, from `python -m benchmarks.codegen --loops`.
 @pytest.mark.parametrize(
     ("name", "unmasked", "masked"),

@@ -226,7 +226,7 @@ class HopperSpec(CudaSpec):
             operand = _swizzled(self.keys, dim, 2 if name == "v" and self.is_wide else 1)
             if self.variant.float8:
                 tiles[name] = self.stages, _swizzled(self.keys, self.stored_width(dim))
-                tiles[f"widened_{name}"] = 1 if self.is_wide else 2, operand
+                tiles[f"widened_{name}"] = 2, operand
             else:
                 tiles[name] = self.stages, operand
         return tiles

@@ -12,9 +12,9 @@ from fused_softmax.runtime.targets import Cpu, Target
 
 
 def planner_for(
-    target: Target, dtype: torch.dtype, program: str = "forward", dims: Dims = (1,)
+    target: Target, dtype: torch.dtype, program: str = "forward", dims: Dims = (1,), float8: bool = False
 ) -> type[Planner]:
-    """This is where the CPU and CUDA part ways."""
+    """This is where the CPU and CUDA part ways. `float8` says whether the keys have 8 bits."""
     if isinstance(target, Cpu):
         return CpuPlanner
-    return Sm90Planner if uses_wgmma(target, dtype_name(dtype), program, dims) else Sm80Planner
+    return Sm90Planner if uses_wgmma(target, dtype_name(dtype), program, dims, float8) else Sm80Planner

@@ -73,9 +73,14 @@ TUNED_STORAGE = {
 }
 
 
-def uses_wgmma(gpu: Gpu, dtype: str, program: str, dims: Dims) -> bool:
-    """A wide head's dK and dV would not fit the registers, with wgmma's 64 keys."""
-    return gpu.has_wgmma and dtype != "float32" and not (program == "backward" and max(dims) > WIDEST_STRIP)
+def uses_wgmma(gpu: Gpu, dtype: str, program: str, dims: Dims, float8: bool = False) -> bool:
+    """Not where a wide head lacks registers.
+
+    Its dK and dV would not fit them, with wgmma's 64 keys. Nor would its O, beside the warpgroup that widens
+    a `float8` cache.
+    """
+    lacks_registers = max(dims) > WIDEST_STRIP and (program == "backward" or float8)
+    return gpu.has_wgmma and dtype != "float32" and not lacks_registers
 
 
 def choose(program: str, variant: Variant, dims: Dims, gpu: Gpu, banded: bool = False) -> CudaSpec:
@@ -108,7 +113,7 @@ def candidates(program: str, variant: Variant, dims: Dims, gpu: Gpu) -> dict[str
 
 
 def _gpu_forward(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
-    if uses_wgmma(gpu, variant.dtype, "forward", dims):
+    if uses_wgmma(gpu, variant.dtype, "forward", dims, bool(variant.float8)):
         table = _HOPPER_FORWARD_PLAIN if variant.is_plain else _HOPPER_FORWARD
         table = _HOPPER_FORWARD_COSTLY if variant.is_register_heavy else table
         return _hopper(specs.HopperForward, table, _STAGES, variant, dims, gpu)
@@ -134,7 +139,7 @@ def _gpu_backward(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
 
 
 def _gpu_decode(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
-    if uses_wgmma(gpu, variant.dtype, "decode", dims):
+    if uses_wgmma(gpu, variant.dtype, "decode", dims, bool(variant.float8)):
         return _hopper(specs.HopperDecode, _HOPPER_DECODE, _DECODE_STAGES, variant, dims, gpu)
     table = _FORWARD_FLOAT32 if variant.dtype == "float32" else _DECODE
     return _streaming(specs.CudaDecode, table, variant, dims, gpu)
