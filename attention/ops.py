@@ -42,7 +42,8 @@ def _with_added_fields(parameters: str) -> str:
 def _planner(make: Callable[[Planner], Plan]) -> Callable[..., Plan]:
     def plan(target: Target, tensors: Tensors, **scalars: Any) -> Plan:
         dims = tensors["k"].shape[3], tensors["v"].shape[3]
-        planner = planner_for(target, tensors["q"].dtype, make.__name__, dims)
+        float8 = tensors["k"].dtype.itemsize == 1
+        planner = planner_for(target, tensors["q"].dtype, make.__name__, dims, float8)
         return plan_with_numbers(lambda *call: make(planner(target, *call)), tensors, scalars)
 
     return plan

@@ -1,6 +1,7 @@
 """The tiles of the GPU kernels: the candidates that fit a GPU's shared memory, and the choice among them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from attention.kernels import specs
 from attention.kernels.specs import (
@@ -60,6 +61,10 @@ _HOPPER_DECODE: Tiles = {128: [(64, 128, 128), (64, 64, 128)], 256: [(64, 64, 12
 _STAGES, _DECODE_STAGES = [(2, 2), (2, 1)], [(4, 2), (4, 1), (3, 2), (3, 1)]
 _FLOAT8_STAGES, _WIDE_STAGES = [*_DECODE_STAGES, *_STAGES], [(3, 1), (2, 1), (1, 1)]
 
+# Of a thread's 255 registers, those that the mma.sync backward can spend on tiles.
+_TILE_REGISTERS, _TILE_REGISTERS_WITH_OPTIONS = 160, 144
+_RESIDENT_THREADS = 256  # that an SM has so many registers for
+
 # The optional tensors of the variants that the tuner tries. No other variant takes their winners.
 TUNED_STORAGE = {
     "dense": (),
@@ -68,9 +73,14 @@ TUNED_STORAGE = {
 }
 
 
-def uses_wgmma(gpu: Gpu, dtype: str, program: str, dims: Dims) -> bool:
-    """A wide head's dK and dV would not fit the registers, with wgmma's 64 keys."""
-    return gpu.has_wgmma and dtype != "float32" and not (program == "backward" and max(dims) > WIDEST_STRIP)
+def uses_wgmma(gpu: Gpu, dtype: str, program: str, dims: Dims, float8: bool = False) -> bool:
+    """Not where a wide head lacks registers.
+
+    Its dK and dV would not fit them, with wgmma's 64 keys. Nor would its O, beside the warpgroup that widens
+    a `float8` cache.
+    """
+    lacks_registers = max(dims) > WIDEST_STRIP and (program == "backward" or float8)
+    return gpu.has_wgmma and dtype != "float32" and not lacks_registers
 
 
 def choose(program: str, variant: Variant, dims: Dims, gpu: Gpu, banded: bool = False) -> CudaSpec:
@@ -103,7 +113,7 @@ def candidates(program: str, variant: Variant, dims: Dims, gpu: Gpu) -> dict[str
 
 
 def _gpu_forward(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
-    if uses_wgmma(gpu, variant.dtype, "forward", dims):
+    if uses_wgmma(gpu, variant.dtype, "forward", dims, bool(variant.float8)):
         table = _HOPPER_FORWARD_PLAIN if variant.is_plain else _HOPPER_FORWARD
         table = _HOPPER_FORWARD_COSTLY if variant.is_register_heavy else table
         return _hopper(specs.HopperForward, table, _STAGES, variant, dims, gpu)
@@ -129,7 +139,7 @@ def _gpu_backward(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
 
 
 def _gpu_decode(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
-    if uses_wgmma(gpu, variant.dtype, "decode", dims):
+    if uses_wgmma(gpu, variant.dtype, "decode", dims, bool(variant.float8)):
         return _hopper(specs.HopperDecode, _HOPPER_DECODE, _DECODE_STAGES, variant, dims, gpu)
     table = _FORWARD_FLOAT32 if variant.dtype == "float32" else _DECODE
     return _streaming(specs.CudaDecode, table, variant, dims, gpu)
@@ -165,12 +175,20 @@ def _streaming(
 def _mma_backward(table: Tiles, variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
     dq_vector = 4 if gpu.capability >= 90 else 1  # earlier GPUs have no atomic addition of a vector
     for queries, keys, threads in _of_class(table, dims) or _WIDE_BACKWARD:
-        # A thread's part of dK, dV, S and dP.
-        accumulated = keys * (sum(map(tile_width, dims)) + 2 * queries) // threads
-        has_room = accumulated <= 128 and (variant.is_plain or keys == 32)
-        holds_v = has_room and variant.dtype != "float32" and max(dims) <= WIDEST_STRIP
-        for stages in (2, 1):
-            spec = CudaBackward(variant, dims[0], dims[1], queries, keys, threads, holds_v, stages, dq_vector)
-            if spec.shared_bytes <= gpu.shared_bytes:
-                yield spec
-                break
+        holds_v = _has_registers_for_v(variant, dims, queries, keys, threads)
+        single = CudaBackward(variant, dims[0], dims[1], queries, keys, threads, holds_v, 1, dq_vector)
+        double = replace(single, stages=2)
+        resident = min(gpu.shared_bytes // single.shared_bytes, _RESIDENT_THREADS // threads)
+        if resident:  # a second stage must not cost an SM a block
+            yield double if resident * double.shared_bytes <= gpu.shared_bytes else single
+
+
+def _has_registers_for_v(variant: Variant, dims: Dims, queries: int, keys: int, threads: int) -> bool:
+    """Whether the backward can keep V in registers, which saves shared memory and a tenth of its reads."""
+    if variant.dtype == "float32" or max(dims) > WIDEST_STRIP:
+        return False
+    width, value_width = map(tile_width, dims)
+    accumulators = keys * (width + value_width + 2 * queries) // threads  # dK, dV, S and dP
+    keys_per_warp = min(keys // 2, 32)
+    v = keys_per_warp * value_width // 64
+    return accumulators + v <= (_TILE_REGISTERS if variant.is_plain else _TILE_REGISTERS_WITH_OPTIONS)
