@@ -95,11 +95,6 @@ def below_autograd(op: Any, keyset: Any, arguments: tuple[Any, ...]) -> Callable
     return run
 
 
-def defaults_of(op: Any) -> dict[str, Any]:
-    """The defaults in an op's schema, by the parameter's name."""
-    return {each.name: each.default_value for each in op._schema.arguments if each.has_default_value()}
-
-
 def teach_inductor_storage_offsets() -> None:
     """Inductor takes a view's symbolic storage offset for 0, and so gives an op the wrong view to write to.
 

@@ -121,8 +121,10 @@ def _gpu_forward(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
         table = _FORWARD_FLOAT32
     elif not variant.is_plain or variant.has("block_table") or variant.float8:
         table = _FORWARD_MMA
+    elif gpu.shared_bytes < _TWO_BLOCKS_BYTES or gpu.capability >= 100:  # for Blackwell, 64 keys spill
+        table = _FORWARD_MMA_PLAIN_SMALL
     else:
-        table = _FORWARD_MMA_PLAIN if gpu.shared_bytes >= _TWO_BLOCKS_BYTES else _FORWARD_MMA_PLAIN_SMALL
+        table = _FORWARD_MMA_PLAIN
     return _streaming(specs.CudaForward, table, variant, dims, gpu)
 
 

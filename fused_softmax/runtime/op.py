@@ -15,8 +15,8 @@ from fused_softmax.runtime.dispatch import Plan, as_meta, is_plain, needs_gradie
 from fused_softmax.runtime.spec import Tensors, check_declared
 from fused_softmax.runtime.targets import target_of
 from fused_softmax.torch_internals import (
+    argument_defaults,
     below_autograd,
-    defaults_of,
     direct_apply,
     is_forward_ad,
     is_observed,
@@ -61,7 +61,7 @@ class Op:
         self.for_training: Callable[[dict[str, Any]], OpCall] | None = None
         self.on_dtensors: Callable[[dict[str, Any]], Any] | None = None
         self.overload = _define(name, parameters, results, self._run, lambda *row: fake(**self.named(row)))
-        self._defaults = defaults_of(self.overload)
+        self._defaults = argument_defaults(self.overload)
         _library.impl(name, self._autograd_kernel, "Autograd", with_keyset=True)
         self.register_autograd(_save_shapes, partial(_refusals, no_gradient))
 

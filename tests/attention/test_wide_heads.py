@@ -54,7 +54,8 @@ def test_flash_attention_3s_form_of_latent_attention(backend):
 
 @on("sm_86")
 def test_a_gpu_with_too_little_shared_memory_says_so(backend):
+    q, k, v = inputs(backend, 70, 70, 576, dtype=torch.float32)
     with pytest.raises(
         RuntimeError, match=r"sm_86 has too little shared memory .* float32 heads of 576: use"
     ):
-        flash_attn_func(*inputs(backend, 70, 70, 576, dtype=torch.float32))
+        flash_attn_func(q, k, v[..., :512].clone())

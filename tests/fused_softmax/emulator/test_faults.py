@@ -234,7 +234,7 @@ def test_a_tensor_map_that_the_driver_would_reject(change, message):
         ((torch.zeros(128).half(), 0), TypeError, "x must be a tensor of dtype float32"),
         ((torch.zeros(128), 0.5), TypeError, "n must be an int, not float"),
         ((torch.zeros(128), torch.tensor(0)), TypeError, "n must be an int, not Tensor"),
-        ((torch.zeros(100), 0), ValueError, r"x.shape\[0\] is 100"),
+        ((torch.zeros(100), 0), ValueError, r"x has shape \(100,\), but .* requires \(128\)"),
         ((torch.zeros(256)[::2], 0), ValueError, r"x.stride\(0\) is 2"),
     ],
 )
