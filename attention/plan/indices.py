@@ -6,7 +6,13 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from attention.plan.overlap import Extent, check_pages_apart, check_slots_apart
+from attention.plan.overlap import (
+    Extent,
+    check_pages_apart,
+    check_slots_apart,
+    check_values_apart,
+    pages_between,
+)
 from attention.problem import Lengths, Problem, batch_size, is_banded, key_capacity
 from fused_softmax.runtime.spec import Launch, Tensors
 
@@ -69,6 +75,7 @@ def index_checker(problem: Problem, appended: int) -> Launch:
             used = [_used_pages(tensors["block_table"], extent, pages, page_size) for extent in extents]
             if appended:
                 check_pages_apart(extents, used, page_size)
+                _check_shifted_pool(tensors, extents, used, page_size)
 
     return check
 
@@ -84,6 +91,19 @@ def packed_lengths(tensors: Tensors, capacity: int, appended: int) -> tuple[list
         keys = keys + (tensors["cu_seqlens_k_new"].diff() if "cu_seqlens_k_new" in tensors else appended)
         keys = keys - tensors.get("cache_leftpad", 0)
     return starts, queries.tolist(), keys.tolist()
+
+
+def _check_shifted_pool(
+    tensors: Tensors, extents: list[Extent], used: list[dict[int, int]], page_size: int
+) -> None:
+    shift = pages_between(tensors["k"], tensors["v"])
+    if not shift:
+        return
+    appended: set[int] = set()
+    for extent, pages in zip(extents, used, strict=True):
+        if extent.cached < extent.stop:
+            appended.update(page for column, page in pages.items() if column >= extent.cached // page_size)
+    check_values_apart({page for pages in used for page in pages.values()}, appended, shift)
 
 
 def _used_pages(table: Tensor, extent: Extent, pages: int, page_size: int) -> dict[int, int]:

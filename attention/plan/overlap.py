@@ -60,6 +60,28 @@ def share_an_element(a: Tensor, b: Tensor, distance: int) -> bool:
     return is_reached(distance, sorted({*lowest, *highest} - {0}, reverse=True))
 
 
+def pages_between(k: Tensor, v: Tensor) -> int:
+    """Returns `n` if page `p` of `v` is page `p + n` of `k`, and otherwise 0.
+
+    transformers keeps keys and values in such views of one pool, and its tables skip the values' pages.
+    """
+    page_bytes = k.stride(0) * k.element_size()
+    if k.stride() != v.stride() or not page_bytes:
+        return 0
+    pages, rest = divmod(v.data_ptr() - k.data_ptr(), page_bytes)
+    return 0 if rest else pages
+
+
+def check_values_apart(used: set[int], appended: set[int], shift: int) -> None:
+    """No page that is appended to may hold both keys and values. `shift` is from `pages_between`."""
+    for page in used:
+        if page + shift in used and appended & {page, page + shift}:
+            raise ValueError(
+                f"k_cache and v_cache overlap, so that the values of page {page} are the keys of page "
+                f"{page + shift}: use only one of the two, or pass separate caches"
+            )
+
+
 def check_slots_apart(extents: Sequence[Extent]) -> None:
     """Sequences may share a slot, if none appends among another's tokens."""
     by_slot: dict[int, list[Extent]] = defaultdict(list)

@@ -1,7 +1,8 @@
 """An append to a `k_cache` and a `v_cache` that share memory.
 
 Latent attention does that on purpose: its values are the first columns of its keys. The append writes those
-columns twice, which is right only if it writes the same both times. Any other sharing is an error.
+columns twice, which is right only if it writes the same both times. The pages of a pool may also hold
+keys or values as its table says. Any other sharing is an error.
 """
 
 import functools
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from attention.plan.common import Planner, Step
-from attention.plan.overlap import share_an_element
+from attention.plan.overlap import pages_between, share_an_element
 from fused_softmax.runtime.spec import Tensors
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
@@ -32,6 +33,8 @@ def guard_shared_caches(planner: Planner) -> Step:
         distance = (tensors["v"].data_ptr() - tensors["k"].data_ptr()) // element_bytes
         if not overlap(distance):
             return tensors
+        if "block_table" in tensors and pages_between(tensors["k"], tensors["v"]):
+            return tensors  # the table decides whether they clash, which plan/indices.py checks
         if distance or not is_like_first_columns:
             raise ValueError("k_cache and v_cache overlap, so v would overwrite k: pass separate caches")
         if "cos" in tensors:

@@ -27,12 +27,13 @@ def compile_library(source: str, include: Path, flags: Sequence[str]) -> Entry:
     def build() -> bytes:
         with tempfile.TemporaryDirectory() as folder:
             command = [find_compiler(), "-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", *flags]
-            command += [f"-I{include.absolute()}", "-xc++", "-", "-o", "kernel.so"]
+            library = Path(folder, "kernel.so")
+            command += [f"-I{include.absolute()}", "-xc++", "-", "-o", str(library)]
             # The compiler looks for headers in its working folder first, so that is an empty one.
             done = subprocess.run(command, input=source, text=True, capture_output=True, cwd=folder)
             if done.returncode:
                 raise RuntimeError(f"{command[0]} failed; it must support C++17 and OpenMP:\n{done.stderr}")
-            return Path(folder, "kernel.so").read_bytes()
+            return library.read_bytes()
 
     # The compiler's version is no part of the name, so that a full cache serves a machine that has none.
     machine = _compiler_name(), platform.machine(), platform.libc_ver()

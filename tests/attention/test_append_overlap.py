@@ -92,6 +92,28 @@ def test_overlap_is_found_exactly():
         assert share_an_element(a, b, distance) == bool(addresses(a) & addresses(b))
 
 
+def append_to_a_shifted_pool(pool, table, new):
+    """The values of each page are in the next one, as transformers lays them out."""
+    table = torch.tensor(table, dtype=torch.int32)
+    return flash_attn_with_kvcache(new[0], pool[:-1], pool[1:], *new[1:], cache_seqlens=5, block_table=table)
+
+
+def test_keys_and_values_may_take_turns_in_a_pool():
+    pool, new = torch.randn(6, PAGE, 1, 8), torch.randn(3, 1, 1, 1, 8)
+    k, v = (pool[pages].flatten(0, 1)[None] for pages in ([4, 0], [5, 1]))
+    expected = flash_attn_with_kvcache(new[0], k, v, *new[1:], cache_seqlens=5)
+    torch.testing.assert_close(append_to_a_shifted_pool(pool, [[4, 0]], new), expected)
+    assert torch.equal(pool[:2, 1], new[1:, 0, 0])
+
+
+@pytest.mark.parametrize("table", [[[2, 3]], [[3, 2]]], ids=str)
+def test_a_page_that_would_hold_keys_and_values_takes_no_append(table):
+    pool = torch.zeros(6, PAGE, 1, 8)
+    with pytest.raises(ValueError, match="the values of page 2 are the keys of page 3"):
+        append_to_a_shifted_pool(pool, table, torch.ones(3, 1, 1, 1, 8))
+    assert not pool.any()
+
+
 @on("cpu", "sm_80")
 @pytest.mark.parametrize("how", ["same", "shifted", "last columns", "rotary"])
 def test_caches_that_overlap_take_no_append(backend, how):

@@ -20,6 +20,7 @@ from fused_softmax import (
     token_log_probs,
 )
 from fused_softmax.blocks import Band, Bounds, Fragment, OnlineSoftmax
+from fused_softmax.blocks.conditional_softmax import ConditionalSoftmax
 from fused_softmax.runtime.targets import Gpu, native_cpu
 from fused_softmax.tools.precompile import kernels_of
 
@@ -35,7 +36,8 @@ ROW_CALLS = {
 CALLS = ROW_CALLS | {
     "causal softmax": functools.partial(softmax, causal=True),
     "sum": lambda x: reduce(x, "sum"),
-    "attention": lambda x: flash_attn_func(*[x.new_zeros(1, 256, 1, 64)] * 3, causal=True),
+    "attention": lambda x: flash_attn_func(*[x.new_zeros(1, 256, 1, 64).float()] * 3, causal=True),
+    "16-bit attention": lambda x: flash_attn_func(*[x.new_zeros(1, 256, 1, 64)] * 3, causal=True),
 }
 
 
@@ -57,6 +59,16 @@ def changes(name, target, block, method, shape=(512, 1000), launch=0, broken=Non
 @pytest.mark.parametrize("half", ["update_max", "exponentiate"])
 def test_there_is_one_softmax_step(target, name, half):
     assert changes(name, target, OnlineSoftmax, half) == (name != "sum")
+
+
+@pytest.mark.parametrize("target", [GPU, HOPPER], ids=str)
+@pytest.mark.parametrize(
+    ("block", "method"),
+    [(ConditionalSoftmax, "update"), (OnlineSoftmax, "_raise_max"), (Fragment, "fold_own")],
+    ids=["conditional step", "shared maximum", "fragment"],
+)
+def test_every_gpu_has_the_same_conditional_step_in_16_bits(target, block, method):
+    assert changes("16-bit attention", target, block, method)
 
 
 @pytest.mark.parametrize("name", [*ROW_CALLS, "attention", "sum"])

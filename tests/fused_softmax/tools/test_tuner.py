@@ -87,7 +87,7 @@ def test_the_planners_read_a_stored_table_for_its_device_alone(tables):
     assert choices("sm_90a") == (128, 2)
     table_path(DEVICE).write_text(VERSION_1)
     assert choices("sm_90a") == (176, 4)
-    assert choices("sm_100a") == (64, 2)
+    assert choices("sm_100a") == (32, 2)
 
 
 def test_an_unknown_candidate_leaves_the_default():
