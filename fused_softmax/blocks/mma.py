@@ -1,5 +1,6 @@
 """Matrix products by mma.sync, which every GPU from sm_80 on has, and the fragments that they take."""
 
+import math
 from typing import Any, NamedTuple
 
 import tilelang.language as T
@@ -23,6 +24,7 @@ class MmaFragment(Fragment):
 
     Warps take 16 rows or more each. In a float32 one they may also take `strips` of the columns: by default
     as few as give each warp 16 rows.
+
     `buffer` also serves `T.gemm` under `GemmWarpPolicy.FullRow`. Give it to nothing else: under automatic
     warp specialisation on sm_90a, TileLang silently drops its other operations on a pinned layout.
     """
@@ -30,9 +32,8 @@ class MmaFragment(Fragment):
     def __init__(self, rows: int, cols: int, dtype: str = "float32", *, strips: int | None = None) -> None:
         threads = threads_here()
         if strips is None:
-            strips = (
-                -(-threads // (rows // MMA_ROWS * WARP)) if dtype == "float32" and rows >= MMA_ROWS else 1
-            )
+            may_split = dtype == "float32" and rows >= MMA_ROWS
+            strips = math.ceil(threads / (rows // MMA_ROWS * WARP)) if may_split else 1
         if strips > 1:
             if dtype != "float32" or not _divides(rows, cols, threads, strips):
                 raise ValueError(
