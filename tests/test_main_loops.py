@@ -175,5 +175,7 @@ def test_flash_attention_4s_kernel_is_counted():
 
 @exhaustive
 def test_the_command():
-    printed = python("-m", "benchmarks.codegen", "--loops", "--only", "forward 128").stdout
+    printed = python(
+        "-m", "benchmarks.codegen", "--loops", "--arch", "sm_90a", "--only", "forward 128"
+    ).stdout
     assert "Rescaling" in printed and ("FA4 is" in printed) != ("is left out" in printed)

@@ -181,8 +181,10 @@ def _mma_backward(table: Tiles, variant: Variant, dims: Dims, gpu: Gpu) -> Itera
         single = CudaBackward(variant, dims[0], dims[1], queries, keys, threads, holds_v, 1, dq_vector)
         double = replace(single, stages=2)
         resident = min(gpu.shared_bytes // single.shared_bytes, _RESIDENT_THREADS // threads)
-        if resident:  # a second stage must not cost an SM a block
-            yield double if resident * double.shared_bytes <= gpu.shared_bytes else single
+        # A second stage must not cost an SM a block, and the widest heads have no registers to address it.
+        has_room = resident * double.shared_bytes <= gpu.shared_bytes and max(dims) < WIDEST_STRIP
+        if resident:
+            yield double if has_room else single
 
 
 def _has_registers_for_v(variant: Variant, dims: Dims, queries: int, keys: int, threads: int) -> bool:
