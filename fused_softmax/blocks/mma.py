@@ -46,7 +46,7 @@ class MmaFragment(Fragment):
 
     @classmethod
     def squarest(cls, rows: int, cols: int) -> "MmaFragment":
-        """A float32 one whose warps' parts are nearest to squares, so that `gemm` reads the least."""
+        """Returns an accumulator whose warps have nearly square parts, so that `gemm` reads the least."""
         threads = threads_here()
         warps = threads // WARP
         possible = [strips for strips in range(warps, 0, -1) if _divides(rows, cols, threads, strips)]
@@ -137,10 +137,15 @@ class _Product:
     """
 
     def __init__(
-        self, result: MmaFragment, a: SharedTile | PackedFragment, b: SharedTile, *transposed: bool
+        self,
+        result: MmaFragment,
+        a: SharedTile | PackedFragment,
+        b: SharedTile,
+        transpose_a: bool,
+        transpose_b: bool,
     ) -> None:
         self._result, self._a, self._b = result, a, b
-        self._transpose_a, self._transpose_b = transposed
+        self._transpose_a, self._transpose_b = transpose_a, transpose_b
         self._blocks = result.slots // 2  # of 16 rows
         self._a_words = T.alloc_local((4 * self._blocks,), "uint32")
         self._b_words = T.alloc_local((4,), "uint32")
@@ -189,10 +194,10 @@ class _Product:
 
 
 class _Axis(NamedTuple):
-    """Where a lane's 8x8 matrix starts along one axis of an operand: at `own + shared`."""
+    """Where a lane's 8x8 matrix starts along one axis of an operand: at `own + common`."""
 
     own: Expr  # what depends on the thread
-    shared: Expr  # what is known when compiling
+    common: Expr  # what is known when compiling
     strip: int  # the warp's part of the axis starts at a multiple of it
 
 
@@ -201,7 +206,7 @@ def _load_matrices(words: Registers, tile: SharedTile, outer: _Axis, depth: _Axi
     down, across = (depth, outer) if by_depth else (outer, depth)
     cursor = tile.cursor(down.own + lane() % 8, across.own, across.strip)
     opcode = f"ldmatrix.sync.aligned.m8n8.x{words.count}{'.trans' if by_depth else ''}.shared.b16"
-    asm(f"{opcode} {{$0}}, [$1];", words, cursor.address(down.shared, across.shared))
+    asm(f"{opcode} {{$0}}, [$1];", words, cursor.address(down.common, across.common))
 
 
 def check_product(result: Shape, a: tuple[int, ...], b: tuple[int, ...]) -> None:

@@ -13,7 +13,7 @@ from attention.kernels.common.query_tiles import QueryTile
 from attention.kernels.common.scoring import Scoring
 from attention.kernels.common.sequences import Pages
 from fused_softmax.blocks import OnlineSoftmax, Span
-from fused_softmax.blocks.lanes import WARP
+from fused_softmax.blocks.lanes import WARP, lane
 from fused_softmax.blocks.scalars import all_of, maximum, minimum, quotient, tiles_in
 from fused_softmax.blocks.scores import Scores
 from fused_softmax.runtime.tracing import Buffer, Expr, assign, settled, variable, when
@@ -73,6 +73,6 @@ def _holds_for_any(test: Callable[[Expr], Expr], indices: Span, share: Expr, sha
     stop = settled(minimum(start + size, indices.stop))
     found = variable(0)
     with T.serial(tiles_in(maximum(stop - start, 0), WARP)) as step:
-        index = settled(minimum(start + step * WARP + T.get_thread_binding() % WARP, stop - 1))
+        index = settled(minimum(start + step * WARP + lane(), stop - 1))
         assign(found, found | T.Cast("int32", test(index)))
     return settled(T.any_sync(found)) != 0

@@ -153,7 +153,7 @@ class _Backward:
     def _find_p_and_ds(
         self, step: Step, q: SharedTile, dout: SharedTile, v: SharedTile | PackedFragment
     ) -> None:
-        """Leaves them in shared memory."""
+        """Computes a step's P and dS, and stores them to shared memory."""
         s, dp, stage = self.s, self.dp, self.stream.stage(step.number)
         gradients = ScoreGradients(self.tile, step, self.stream.totals_address(stage), s, dp)
         self.gemm(s, self.k, q, transpose_b=True, clear=True)

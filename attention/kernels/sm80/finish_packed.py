@@ -16,7 +16,7 @@ from attention.kernels.common.sequences import clamp_index
 from attention.kernels.common.signature import Declarer, integers
 from attention.kernels.specs import CudaFinishPacked
 from fused_softmax.blocks import Span
-from fused_softmax.blocks.lanes import WARP
+from fused_softmax.blocks.lanes import WARP, lane
 from fused_softmax.blocks.scalars import any_of, maximum, tiles_in
 from fused_softmax.runtime.kernel import gpu_program
 from fused_softmax.runtime.tracing import Buffer, Expr, PrimFunc, settled, when
@@ -59,7 +59,7 @@ def _any_fall(tensors: list[Buffer]) -> Expr:
     warp = T.get_thread_binding() // WARP
     falls = settled(any_of(*(boundaries_fall(tensor, warp, WARPS) for tensor in tensors)))
     found = T.alloc_shared((WARPS,), "int32")
-    with when(T.get_thread_binding() % WARP == 0):
+    with when(lane() == 0):
         T.buffer_store(found, T.Cast("int32", falls), [warp])
     T.evaluate(T.sync_threads())
     return settled(any_of(*(found[number] for number in range(WARPS)))) != 0

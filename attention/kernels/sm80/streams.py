@@ -48,7 +48,7 @@ class KeyStream(KeyTiles):
         )
 
     def start(self) -> None:
-        """Starts the loads of Q and of the first K. There must be one."""
+        """Starts the loads of Q and of the first K. Call it only if `count` is not 0."""
         self.q.start_load(self.tile.rows.of(self.args.q))
         self._load_keys(0, self.k)
 
