@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attention import ops
 from attention.problem import FIELDS, TENSORS, problem_of, shift_scale, with_bias
-from fused_softmax.runtime.op import OpCall, refused
+from fused_softmax.runtime.pytorch.op import OpCall, refused
 from fused_softmax.runtime.spec import Tensors
 
 _SAVED = (*ops.RESULTS, *TENSORS)

@@ -13,7 +13,7 @@ from attention.api.flash import flash_attn_varlen_func
 from attention.api.options import Options, dense_op
 from attention.api.sdpa import NAMES
 from attention.problem import UNBOUNDED
-from fused_softmax.runtime.dispatch import call
+from fused_softmax.runtime.pytorch.dispatch import call
 
 Shape = tuple[int, ...]
 

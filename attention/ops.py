@@ -11,8 +11,8 @@ from attention.plan import merge as merging
 from attention.plan.common import Planner
 from attention.plan.numbers import plan_with_numbers
 from attention.problem import ADDED_FIELDS, DEFAULTS, FIELDS, learned_tensors, problem_of, recorded_shape
-from fused_softmax.runtime.dispatch import Plan
-from fused_softmax.runtime.op import Op
+from fused_softmax.runtime.pytorch.dispatch import Plan
+from fused_softmax.runtime.pytorch.op import Op
 from fused_softmax.runtime.spec import Tensors
 from fused_softmax.runtime.targets import Target
 from fused_softmax.torch_internals import teach_inductor_storage_offsets

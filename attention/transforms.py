@@ -9,9 +9,9 @@ from torch.utils.flop_counter import register_flop_formula
 
 from attention import ops
 from attention.problem import Descales, Problem, batch_size, problem_of
-from fused_softmax.runtime.batching import Batch, register_vmap
-from fused_softmax.runtime.op import Op
-from fused_softmax.runtime.sharding import on_shards
+from fused_softmax.runtime.pytorch.batching import Batch, register_vmap
+from fused_softmax.runtime.pytorch.op import Op
+from fused_softmax.runtime.pytorch.sharding import on_shards
 from fused_softmax.torch_internals import has_values
 
 # Where each tensor has its batch and its heads.

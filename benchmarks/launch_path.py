@@ -14,7 +14,7 @@ from tabulate import tabulate
 from attention import flash_attn_func, flash_attn_with_kvcache
 from benchmarks import fake_driver
 from fused_softmax import cross_entropy, softmax
-from fused_softmax.runtime.cuda import driver, loader
+from fused_softmax.runtime.launching.cuda import driver, loader
 from fused_softmax.runtime.targets import Gpu, cpu_stand_in
 from fused_softmax.tools.precompile import kernels_of
 from fused_softmax.tools.timing import median_seconds

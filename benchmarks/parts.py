@@ -21,7 +21,9 @@ from benchmarks import (
 )
 from benchmarks.results import Results
 from benchmarks.workload import Entry, Setting
-from fused_softmax.runtime import compiling, launching, targets
+from fused_softmax.runtime import targets
+from fused_softmax.runtime.compiling import background
+from fused_softmax.runtime.launching import binding
 from fused_softmax.runtime.spec import Kernel, Spec, dtype_name
 from fused_softmax.tools.isolation import Failure, compile_all, isolated
 
@@ -82,8 +84,8 @@ class Run:
 
         with (
             self.setting.active(),
-            mock.patch.object(launching, "load", note),
-            mock.patch.object(compiling, "start"),
+            mock.patch.object(binding, "load", note),
+            mock.patch.object(background, "start"),
         ):
             for _, ours, _ in self._steps(part):
                 with suppress(ArithmeticError):

@@ -9,8 +9,8 @@ from pathlib import Path
 from benchmarks.iterations import fast_path
 from benchmarks.listing import Listing
 from fused_softmax.emulator.program import Program
-from fused_softmax.runtime.cuda import code, nvrtc
-from fused_softmax.runtime.cuda.host import HostProgram
+from fused_softmax.runtime.compiling import cuda_code, nvrtc
+from fused_softmax.runtime.launching.cuda.host import HostProgram
 from fused_softmax.runtime.spec import Spec
 from fused_softmax.runtime.targets import Gpu
 
@@ -63,7 +63,7 @@ class Assembly:
 
 
 def assemble(spec: Spec, arch: str) -> Assembly:
-    translated = code.translation(spec, arch)
+    translated = cuda_code.translation(spec, arch)
     compiled = nvrtc.compile_cuda(translated["source"], arch, [*translated["flags"], "--ptxas-options=-v"])
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(compiled.cubin)

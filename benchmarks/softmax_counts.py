@@ -18,7 +18,7 @@ from benchmarks.sass import access_bytes, assemble
 from fused_softmax.rows.plan.common import LAYOUTS, Forced
 from fused_softmax.rows.plan.planner import RowCall
 from fused_softmax.rows.specs import CudaRows
-from fused_softmax.runtime.pages import meta
+from fused_softmax.runtime.launching.pages import meta
 from fused_softmax.runtime.targets import Gpu
 
 _ARCH = "sm_90a"

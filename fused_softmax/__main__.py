@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import torch
 
-from fused_softmax.runtime.cache import cache_directory, entry_sizes, make_writable
-from fused_softmax.runtime.tables import TableError, table_path
+from fused_softmax.runtime.cache.disk import cache_directory, entry_sizes, make_writable
 from fused_softmax.runtime.targets import Gpu, device_arch, target_of
+from fused_softmax.runtime.tuning.tables import TableError, table_path
 from fused_softmax.tools.check import Checker, all_families
 from fused_softmax.tools.info import report
 from fused_softmax.tools.isolation import compile_all

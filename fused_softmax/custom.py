@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from fused_softmax.checks import check_allocated
-from fused_softmax.runtime.dispatch import plans, remember
-from fused_softmax.runtime.launching import load
-from fused_softmax.runtime.requirements import Requirements
+from fused_softmax.runtime.language.requirements import Requirements
+from fused_softmax.runtime.launching.binding import load
+from fused_softmax.runtime.pytorch.dispatch import plans, remember
 from fused_softmax.runtime.spec import Prebuilt
 from fused_softmax.runtime.targets import Gpu, target_of
 
@@ -116,7 +116,7 @@ def _as_tuple(results: Any) -> tuple[Any, ...]:
 
 @functools.cache
 def _signature(kernel: Any) -> tuple[list[str], Requirements]:
-    from fused_softmax.runtime.lowering import parameter_names
+    from fused_softmax.runtime.compiling.lowering import parameter_names
 
     names = parameter_names(kernel)
     if repeated := [name for name, count in Counter(names).items() if count > 1]:

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from attention.mods.numbers import histories
-from fused_softmax.runtime import launching
-from fused_softmax.runtime.dispatch import plans
+from fused_softmax.runtime.launching import binding
+from fused_softmax.runtime.pytorch.dispatch import plans
 from tests.guards import Guards
 from tests.support import BACKENDS, GPUS, REAL_GPU, ROOT, Backend
 
@@ -62,13 +62,13 @@ def tables(tmp_path, monkeypatch):
 @pytest.fixture
 def launches(monkeypatch):
     """The spec and the tensors of each launch."""
-    seen, load = [], launching.load
+    seen, load = [], binding.load
 
     def launch(target, spec, arguments, tensors):
         seen.append((spec, tensors))
         load(target, spec)(arguments)(tensors)
 
-    monkeypatch.setattr(launching, "load", lambda *kernel: lambda bound: partial(launch, *kernel, bound))
+    monkeypatch.setattr(binding, "load", lambda *kernel: lambda bound: partial(launch, *kernel, bound))
     return seen
 
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from attention import flash_attn_func, flash_attn_with_kvcache, merge_attention_states
 from fused_softmax import cross_entropy, log_softmax, softmax
-from fused_softmax.runtime.cxx import find_compiler
+from fused_softmax.runtime.compiling.cxx import find_compiler
 from tests.attention.problems import check_with_gradients, inputs, int32
 from tests.attention.test_options import COMBINATIONS, USUAL_COMBINATIONS, problem_with, survivors_of
 from tests.fused_softmax.rows.problems import (

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 
 from attention import flash_attn_func, flash_attn_with_kvcache
 from fused_softmax import cross_entropy, emulate, launch, softmax
-from fused_softmax.runtime.cxx import build_library
-from fused_softmax.runtime.tables import table_path, tables_directory
+from fused_softmax.runtime.compiling.cxx import build_library
+from fused_softmax.runtime.tuning.tables import table_path, tables_directory
 from tests.support import python
 
 HOSTILE = "a b'\"; touch owned; $(touch owned) `touch owned` */\n#error owned\n\\"

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from attention import flash_attn_varlen_func, flash_attn_with_kvcache
-from attention.kernels.specs import CudaSpec, Variant
+from attention.kernels.specs import CudaSpec
+from attention.kernels.variant import Variant
 from attention.plan import tiles
 from benchmarks import codegen, main_loops, sass
 from benchmarks.iterations import count_iterations

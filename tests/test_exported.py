@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from attention import ops, problem
-from fused_softmax.runtime.op import Op
+from fused_softmax.runtime.pytorch.op import Op
 from tests.support import ROOT, exhaustive, in_a_group, usually
 from tests.transforms.functions import FUNCTIONS, assert_agree, with_gradients
 

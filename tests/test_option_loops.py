@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from attention.kernels.specs import Variant
+from attention.kernels.variant import Variant
 from attention.plan import tiles
 from benchmarks import flash4, main_loops, sass
 from benchmarks.iterations import count_iterations

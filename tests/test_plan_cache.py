@@ -13,7 +13,8 @@ from attention import flash_attn_func, flash_attn_with_kvcache, ops, scaled_dot_
 from attention.api import checks
 from attention.kernels.specs import CpuMerge, CudaMerge
 from fused_softmax import cross_entropy, emulate, reduce, softmax
-from fused_softmax.runtime import dispatch, launching
+from fused_softmax.runtime.launching import binding
+from fused_softmax.runtime.pytorch import dispatch
 from fused_softmax.runtime.targets import target_of
 from tests.attention.problems import inputs, int32
 from tests.support import on
@@ -176,7 +177,7 @@ def test_an_argument_that_is_not_declared_is_an_error(backend):
     spec, more = (CpuMerge(dtype, dtype), {"threads": 1}) if backend.is_cpu else (CudaMerge(dtype, dtype), {})
     arguments = {"outs": outs, "lses": lses, "out": outs[0].clone(), "batch": 1, "query_workers": 1, **more}
     with pytest.raises(TypeError, match=r"\['LSE'\] are not declared, and \['lse'\] are missing"):
-        launching.bind(target_of(outs.device), spec)(arguments | {"LSE": lses[0].clone()})
+        binding.bind(target_of(outs.device), spec)(arguments | {"LSE": lses[0].clone()})
 
 
 def test_a_negated_view_does_not_get_the_plain_tensors_plan():

@@ -7,8 +7,8 @@ import torch
 
 from attention import MultiheadAttention, flash_attn_func, flash_attn_with_kvcache
 from fused_softmax import softmax
-from fused_softmax.runtime.tables import read_table, tables_directory
 from fused_softmax.runtime.targets import target_of
+from fused_softmax.runtime.tuning.tables import read_table, tables_directory
 from fused_softmax.tools.precompile import kernels_of
 from fused_softmax.tools.tuner import all_cases
 from tests.support import ROOT, emulated

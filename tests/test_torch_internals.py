@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fused_softmax import reduce, torch_internals
 from fused_softmax.rows.api import functional
-from fused_softmax.runtime.dispatch import is_plain, plans
+from fused_softmax.runtime.pytorch.dispatch import is_plain, plans
 from fused_softmax.torch_internals import direct_apply, is_observed
 from tests.support import ROOT
 

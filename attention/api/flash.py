@@ -27,8 +27,8 @@ from attention.problem import (
     key_capacity,
     longest_possible,
 )
-from fused_softmax.runtime.dispatch import call
-from fused_softmax.runtime.op import OpCall
+from fused_softmax.runtime.pytorch.dispatch import call
+from fused_softmax.runtime.pytorch.op import OpCall
 
 
 def flash_attn_func(

@@ -11,7 +11,7 @@ from attention.api.options import Options, Window, autocast, taking_mods, with_o
 from attention.mods.tracing import Mod
 from attention.problem import FLOAT8, Descales, Lengths, arguments_of, key_capacity
 from fused_softmax.checks import as_flag, check_tensor
-from fused_softmax.runtime.op import OpCall
+from fused_softmax.runtime.pytorch.op import OpCall
 
 _BY_SEQUENCE = ("cache_seqlens", "cache_batch_idx", "cache_leftpad")
 

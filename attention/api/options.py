@@ -23,7 +23,7 @@ from attention.problem import (
     is_for_inference,
 )
 from fused_softmax.checks import as_flag
-from fused_softmax.runtime.op import Op, OpCall
+from fused_softmax.runtime.pytorch.op import Op, OpCall
 
 Window = Sequence[int | None]
 

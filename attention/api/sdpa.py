@@ -9,7 +9,7 @@ from torch import Tensor
 from attention.api import checks
 from attention.api.options import Options, dense_op
 from fused_softmax.checks import as_flag, check_tensor
-from fused_softmax.runtime.dispatch import call
+from fused_softmax.runtime.pytorch.dispatch import call
 from fused_softmax.runtime.spec import Tensors
 
 NAMES = ("query", "key", "value")

@@ -10,8 +10,8 @@ from attention.api import checks
 from attention.api.options import Window
 from attention.problem import FLOAT8, Descales, Problem, batch_size
 from fused_softmax.checks import check_tensor
-from fused_softmax.runtime.dispatch import call
-from fused_softmax.runtime.op import OpCall
+from fused_softmax.runtime.pytorch.dispatch import call
+from fused_softmax.runtime.pytorch.op import OpCall
 
 MOST_SPLITS = 256
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+from attention.kernels.variant import Variant
 from fused_softmax.runtime.spec import Spec
 from fused_softmax.runtime.targets import VECTOR_BYTES
 
@@ -12,7 +13,6 @@ WGMMA_ROWS = 64
 SWIZZLE_ROWS = 8  # in shared memory, a TMA box starts on a multiple of them
 TileShape = tuple[int, int, int]  # for wgmma: the rows, the width, and the elements in a swizzled line
 _BARRIER_BYTES = 256  # for a Hopper kernel's mbarriers and its scheduler
-_RAGGED = ("cu_seqlens_k", "seqused_k", "cache_seqlens", "cache_leftpad", "cache_batch_idx", "block_table")
 WIDEST_STRIP = 256  # of a head's columns, that one warp can accumulate
 _HELD_WORDS = 32  # registers that a thread can spare for Q
 
@@ -30,65 +30,6 @@ class Scheduled(NamedTuple):
     heads: Any = 1  # the KV heads of a task
     first_query: Any = 0
     queries: Any = 0
-
-
-@dataclass(frozen=True)
-class Variant:
-    """What is computed, on any back end."""
-
-    dtype: str
-    optional: tuple[tuple[str, str], ...] = ()  # (name, dtype) of each optional tensor that is given
-    scales_first: bool = False  # the scale is applied to the scores, rather than for free inside exp
-    softcap: bool = False
-    score_mod: str = ""
-    mask_mod: str = ""
-    captured: tuple[tuple[str, int], ...] = ()  # (dtype, rank) of each tensor that the mods read
-    learned: tuple[int, ...] = ()  # the numbers of those that get a gradient
-    float8: str = ""  # the dtype of k and v, if they have 8 bits
-    latent: bool = False  # v is the first columns of k, and is not loaded again
-
-    @property
-    def has_mods(self) -> bool:
-        return bool(self.score_mod or self.mask_mod)
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether nothing but the scale and the band touches a score."""
-        changes = self.scales_first or self.has_mods or self.writes_per_score
-        return not (changes or any(map(self.has, ("attn_mask", "key_mask", "seed", "block_lists"))))
-
-    @property
-    def is_register_heavy(self) -> bool:
-        """Whether the work on a score takes so many registers that a wide head's tiles must be smaller."""
-        gathers = self.captured or self.has("attn_mask") or self.has("key_mask") or self.writes_per_score
-        return bool(gathers or (self.has("seed") and self.scales_first))
-
-    @property
-    def unrolls_scores(self) -> bool:
-        """Whether a Hopper kernel can work on all of a tile's scores at once, rather than chunk by chunk."""
-        if not self.is_register_heavy:
-            return True
-        does_more = (
-            self.grad_needs_scores or self.has_mods or self.has("key_mask") or self.has("alibi_slopes")
-        )
-        return not does_more  # attn_mask alone takes few registers: see sm80/mask_entries.py
-
-    @property
-    def grad_needs_scores(self) -> bool:
-        """Whether a score's gradient takes more than its probability, dP and delta."""
-        return bool(self.softcap or self.score_mod or self.has("seed") or self.writes_per_score)
-
-    @property
-    def writes_per_score(self) -> bool:
-        return self.has("dmask") or self.has("probabilities")
-
-    @property
-    def is_ragged(self) -> bool:
-        """Whether a sequence's keys can end before their tensor does, with anything at all after them."""
-        return any(map(self.has, _RAGGED))
-
-    def has(self, name: str) -> bool:
-        return name in dict(self.optional)
 
 
 @dataclass(frozen=True)
@@ -171,7 +112,7 @@ class CudaDecode(StreamingSpec):
 
 
 class BackwardSpec(CudaSpec):
-    """What the backward kernels of all GPUs have in common: the workspace of sm80/workspace.py."""
+    """What the backward kernels of all GPUs have in common: the workspace of gpu/workspace.py."""
 
     @property
     def totals(self) -> tuple[str, ...]:
@@ -283,7 +224,7 @@ class HopperBackward(HopperSpec, BackwardSpec):
 
 @dataclass(frozen=True)
 class CudaSchedule(Spec):
-    program = "attention.kernels.sm80.schedule:schedule"
+    program = "attention.kernels.gpu.schedule:schedule"
 
     lengths: Variant  # with only the tensors that say how long a sequence is
     scheduled: str  # "forward", "decode" or "backward"
@@ -301,7 +242,7 @@ class WorkspaceSpec(Spec):
 
 @dataclass(frozen=True)
 class Preprocess(WorkspaceSpec):
-    program = "attention.kernels.sm80.workspace:preprocess"
+    program = "attention.kernels.gpu.workspace:preprocess"
 
     value_dim: int
     totals: tuple[str, ...]
@@ -309,14 +250,14 @@ class Preprocess(WorkspaceSpec):
 
 @dataclass(frozen=True)
 class Postprocess(WorkspaceSpec):
-    program = "attention.kernels.sm80.workspace:postprocess"
+    program = "attention.kernels.gpu.workspace:postprocess"
 
     vector: int  # the backward's `dq_vector`
 
 
 @dataclass(frozen=True)
 class CudaFinishPacked(Spec):
-    program = "attention.kernels.sm80.finish_packed:finish_packed"
+    program = "attention.kernels.gpu.finish_packed:finish_packed"
 
     is_gradient: bool  # it depends on the boundaries of both q and k. Otherwise it is O, and has an LSE
 
@@ -333,7 +274,7 @@ class CpuMerge(MergeSpec):
 
 
 class CudaMerge(MergeSpec):
-    program = "attention.kernels.sm80.merge:merge"
+    program = "attention.kernels.gpu.merge:merge"
 
 
 @dataclass(frozen=True)
@@ -348,7 +289,7 @@ class CpuAppend(AppendSpec):
 
 
 class CudaAppend(AppendSpec):
-    program = "attention.kernels.sm80.append:append"
+    program = "attention.kernels.gpu.append:append"
 
 
 def tile_width(dim: int) -> int:

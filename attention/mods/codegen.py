@@ -16,8 +16,8 @@ from tvm import tirx
 from attention.mods.program import COMPARISONS, Step, decode
 from attention.problem import MAX_LENGTH
 from fused_softmax.blocks.scores import LOG2_E
-from fused_softmax.runtime.storage import widened
-from fused_softmax.runtime.tracing import Buffer, Expr, settled
+from fused_softmax.runtime.language.storage import widened
+from fused_softmax.runtime.language.tracing import Buffer, Expr, settled
 
 
 def _real(value: float, dtype: str = "float32") -> Expr:

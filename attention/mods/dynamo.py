@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from attention.mods.program import inputs_of
 from attention.mods.recorder import Recorder, Run
 from attention.mods.tracing import check_callable, hidden_from_tracers
-from fused_softmax.runtime.op import Op
+from fused_softmax.runtime.pytorch.op import Op
 from fused_softmax.torch_internals import call_as_subgraph, call_with_side_effects
 
 _MODS = ("score_mod", "mask_mod")

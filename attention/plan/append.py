@@ -4,12 +4,12 @@ import math
 
 import torch
 
-from attention.kernels import specs
+from attention.kernels.variant import Variant
 from attention.plan.common import ELEMENTS_PER_TASK, Planner, Step, dtypes_of, pick
 from attention.plan.overlap import check_distinct_elements
 from attention.plan.shared_caches import guard_shared_caches
 from attention.problem import FLOAT8, is_banded
-from fused_softmax.runtime.pages import allocator
+from fused_softmax.runtime.launching.pages import allocator
 from fused_softmax.runtime.spec import Tensors, dtype_name
 
 
@@ -21,7 +21,7 @@ def append(planner: Planner) -> Step:
     rotates, quantises = "cos" in given, new_k.dtype != planner.k.dtype
     optional = pick(given, "cache_seqlens cache_batch_idx block_table cu_seqlens_k_new cos sin")
     optional |= pick(given, "cu_seqlens_q " * rotates + "k_descale v_descale" * quantises)
-    variant = specs.Variant(dtype_name(q.dtype), dtypes_of(optional), float8=planner.float8)
+    variant = Variant(dtype_name(q.dtype), dtypes_of(optional), float8=planner.float8)
     tokens = max(math.prod(new_k.shape[:2]), math.prod(q.shape[:2]) * rotates)
     if 0 in (tokens, planner.batch, planner.k.numel(), planner.capacity):
         return lambda tensors: tensors

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attention.plan.common import Differentiate, Planner, summed
 from attention.problem import recorded_shape
-from fused_softmax.runtime.dispatch import Plan
+from fused_softmax.runtime.pytorch.dispatch import Plan
 from fused_softmax.runtime.spec import Tensors
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from attention.kernels import specs
+from attention.kernels.variant import Variant
 from attention.plan.block_sparse import block_lists_of
 from attention.problem import (
     FLOAT8,
@@ -21,9 +22,9 @@ from attention.problem import (
     resolved,
     scales_first,
 )
-from fused_softmax.runtime import launching
-from fused_softmax.runtime.dispatch import Plan
-from fused_softmax.runtime.pages import allocator
+from fused_softmax.runtime.launching import binding
+from fused_softmax.runtime.launching.pages import allocator
+from fused_softmax.runtime.pytorch.dispatch import Plan
 from fused_softmax.runtime.spec import Launch, Tensors, dtype_name
 from fused_softmax.runtime.targets import VECTOR_BYTES
 
@@ -82,7 +83,7 @@ class Planner(ABC):
             raise ValueError("score_mod learns over 2^31 elements: pass the bias as attn_mask")
         return max(max(self.q.numel() // 2, _FEW_SUMS) // self.learned_size, 1)
 
-    def variant(self, record: str = "") -> specs.Variant:
+    def variant(self, record: str = "") -> Variant:
         mask, score = self.problem.mask, self.problem.score
         optional = dtypes_of(self._optional) + ((record, "float32"),) * bool(record)
         optional += (("block_lists", "int32"),) * (mask.blocks is not None)
@@ -90,7 +91,7 @@ class Planner(ABC):
         captured = tuple((dtype_name(x.dtype), x.dim()) for x in self.captured.values())
         changes = scales_first(self.problem), score.softcap > 0, score.score_mod, mask.mask_mod
         cache = self.float8, self.is_latent
-        return specs.Variant(dtype_name(self.q.dtype), optional, *changes, captured, self.learned, *cache)
+        return Variant(dtype_name(self.q.dtype), optional, *changes, captured, self.learned, *cache)
 
     def reader(self, spec: Any, more: str = "") -> Step:
         """Picks the problem's tensors and `more`, and copies those that the kernel cannot read in place."""
@@ -120,7 +121,7 @@ class Planner(ABC):
 
     @staticmethod
     def bind(target: Any, spec: Any, workers: int, /, **fixed: Any) -> Launch:
-        return launching.bind(target, spec, **fixed)
+        return binding.bind(target, spec, **fixed)
 
     def new_result(self, shape: Sequence[int], dtype: torch.dtype, fill: float = 0) -> Allocate:
         """Packed tokens outside every sequence are in no kernel's tile, and keep `fill`."""
@@ -176,7 +177,7 @@ class Planner(ABC):
 
     @abstractmethod
     def scheduler(self, spec: Any, tasks: int, **rule: int) -> Allocate:
-        """Makes a packed batch's table of `Scheduled` rows. See kernels/sm80/schedule.py for the `rule`."""
+        """Makes a packed batch's table of `Scheduled` rows. See kernels/gpu/schedule.py for the `rule`."""
 
     @abstractmethod
     def is_deterministic(self) -> bool: ...

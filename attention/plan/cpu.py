@@ -10,9 +10,9 @@ from attention.kernels import specs
 from attention.plan.common import KEYS_PER_SPLIT, Allocate, Differentiate, Planner, pick, summed
 from attention.plan.indices import INDICES, index_checker, packed_lengths
 from attention.problem import LARGEST_TILE
-from fused_softmax.runtime import launching
-from fused_softmax.runtime.dispatch import Plan
-from fused_softmax.runtime.pages import allocator
+from fused_softmax.runtime.launching import binding
+from fused_softmax.runtime.launching.pages import allocator
+from fused_softmax.runtime.pytorch.dispatch import Plan
 from fused_softmax.runtime.spec import Launch, Tensors
 from fused_softmax.runtime.targets import cache_bytes, threads_for
 
@@ -85,7 +85,7 @@ class CpuPlanner(Planner):
 
     @staticmethod
     def bind(target: Any, spec: Any, workers: int, /, **fixed: Any) -> Launch:
-        return launching.bind(target, spec, threads=threads_for(workers), **fixed)
+        return binding.bind(target, spec, threads=threads_for(workers), **fixed)
 
     def launcher(self, spec: Any, workers: int, **fixed: Any) -> Launch:
         """A mod that indexes out of bounds makes its score NaN. A second run tells that from other NaNs."""
@@ -133,7 +133,7 @@ class CpuPlanner(Planner):
         return _TURNS * threads if threads > 1 else 1
 
     def scheduler(self, spec: Any, tasks: int, **rule: int) -> Allocate:
-        """As kernels/sm80/schedule.py, but a task takes as many KV heads as it has room for."""
+        """As kernels/gpu/schedule.py, but a task takes as many KV heads as it has room for."""
         kv_heads, left, wanted = self.k.shape[2], self.problem.mask.left, rule["wanted_tasks"]
         group = self.q.shape[2] // kv_heads
         most_heads = self.batch * kv_heads * rule["most_splits"] // torch.get_num_threads()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from attention.plan.common import ELEMENTS_PER_TASK, Planner
-from fused_softmax.runtime.pages import allocator, meta
+from fused_softmax.runtime.launching.pages import allocator, meta
 from fused_softmax.runtime.spec import Launch, Tensors, dtype_name
 
 _KEYS_PER_SPLIT = 512  # at least, in a packed batch

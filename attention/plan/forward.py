@@ -12,8 +12,8 @@ from attention.plan.append import append
 from attention.plan.common import Allocate, Planner, pick, trimmed
 from attention.plan.decode import decode
 from attention.problem import UNBOUNDED
-from fused_softmax.runtime.dispatch import Plan
-from fused_softmax.runtime.pages import allocator
+from fused_softmax.runtime.launching.pages import allocator
+from fused_softmax.runtime.pytorch.dispatch import Plan
 from fused_softmax.runtime.spec import Launch, Tensors
 from fused_softmax.runtime.targets import VECTOR_BYTES
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from attention.plan.common import ELEMENTS_PER_TASK, Planner
-from fused_softmax.runtime.dispatch import Plan
-from fused_softmax.runtime.pages import allocator, meta
+from fused_softmax.runtime.launching.pages import allocator, meta
+from fused_softmax.runtime.pytorch.dispatch import Plan
 from fused_softmax.runtime.spec import Tensors, dtype_name
 from fused_softmax.runtime.targets import Target
 

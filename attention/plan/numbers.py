@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from attention.mods.numbers import Number, with_changed_numbers_loaded
-from fused_softmax.runtime.dispatch import Plan
-from fused_softmax.runtime.pages import meta
+from fused_softmax.runtime.launching.pages import meta
+from fused_softmax.runtime.pytorch.dispatch import Plan
 from fused_softmax.runtime.spec import Tensors
 
 

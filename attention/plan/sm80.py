@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attention.kernels import specs
+from attention.kernels.variant import Variant
 from attention.plan import tiles
 from attention.plan.common import (
     KEYS_PER_SPLIT,
@@ -22,8 +23,8 @@ from attention.plan.common import (
     trimmed,
 )
 from attention.problem import Lengths, is_banded
-from fused_softmax.runtime.launching import bind
-from fused_softmax.runtime.pages import allocator
+from fused_softmax.runtime.launching.binding import bind
+from fused_softmax.runtime.launching.pages import allocator
 from fused_softmax.runtime.spec import Launch, Tensors
 from fused_softmax.runtime.targets import VECTOR_BYTES
 
@@ -85,7 +86,7 @@ class Sm80Planner(Planner):
         lengths, mask = pick(self.tensors, " ".join(Lengths._fields)), self.problem.mask
         fixed = {f"{name}{axis}": self.tensors[name].shape[axis] for name in "qk" for axis in range(3)}
         fixed |= dict(batch=self.batch, appended=self.appended, left=mask.left, right=mask.right, tasks=tasks)
-        kernel = specs.CudaSchedule(specs.Variant("", dtypes_of(lengths)), program)
+        kernel = specs.CudaSchedule(Variant("", dtypes_of(lengths)), program)
         sort = bind(self.target, kernel, **fixed, **rule, size=spec.keys if is_backward else spec.queries)
         new = allocator((self.batch + 1, len(specs.Scheduled._fields)), torch.int32)
 

@@ -9,7 +9,7 @@ from attention.kernels import specs
 from attention.plan.common import Allocate
 from attention.plan.sm80 import Sm80Planner, l2_swizzle
 from attention.problem import is_banded
-from fused_softmax.runtime.pages import allocator
+from fused_softmax.runtime.launching.pages import allocator
 from fused_softmax.runtime.spec import Launch, Tensors
 
 _BUSY = 0.85  # the share of the SMs' time that decode should use

@@ -10,9 +10,9 @@ from attention.kernels.specs import (
     CudaSpec,
     HopperSpec,
     StreamingSpec,
-    Variant,
     tile_width,
 )
+from attention.kernels.variant import Variant
 from attention.problem import LARGEST_TILE
 from fused_softmax.runtime.targets import Gpu
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from attention import reference
 from attention.api.flash import flash_attn_func, flash_attn_varlen_func
 from attention.api.kvcache import flash_attn_with_kvcache
-from attention.kernels.specs import Variant
+from attention.kernels.variant import Variant
 from attention.plan import tiles
 from fused_softmax.runtime.spec import Spec, dtype_name
 from fused_softmax.runtime.targets import Gpu

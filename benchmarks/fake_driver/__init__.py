@@ -3,8 +3,8 @@
 import ctypes
 from pathlib import Path
 
-from fused_softmax.runtime.cuda import nvrtc
-from fused_softmax.runtime.cxx import build_library
+from fused_softmax.runtime.compiling import nvrtc
+from fused_softmax.runtime.compiling.cxx import build_library
 from fused_softmax.runtime.targets import Gpu
 
 FOLDER = Path(__file__).parent

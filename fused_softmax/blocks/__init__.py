@@ -3,7 +3,7 @@
 docs/blocks.md is a tutorial, and docs/blocks-reference.md lists the members that are public.
 """
 
-import fused_softmax.runtime.tilelang_setup  # noqa: F401 (it must be the first to import TileLang)
+import fused_softmax.runtime.compiling.tilelang_setup  # noqa: F401 (it must be the first to import TileLang)
 from fused_softmax.blocks.fragment import Fragment
 from fused_softmax.blocks.lanes import Lanes, Scope
 from fused_softmax.blocks.layout import FragmentLayout
@@ -12,8 +12,8 @@ from fused_softmax.blocks.mma import MmaFragment, gemm
 from fused_softmax.blocks.online_softmax import OnlineSoftmax
 from fused_softmax.blocks.shared_tile import SharedTile, wait_loads
 from fused_softmax.blocks.tile import Tile
-from fused_softmax.runtime.kernel import kernel
-from fused_softmax.runtime.tracing import rolled, settled, when
+from fused_softmax.runtime.language.kernel import kernel
+from fused_softmax.runtime.language.tracing import rolled, settled, when
 
 __all__ = [
     "Band",

@@ -11,8 +11,8 @@ from fused_softmax.blocks.fragment import Fragment
 from fused_softmax.blocks.lanes import WARP, lane
 from fused_softmax.blocks.packed_fragment import GROUP
 from fused_softmax.blocks.scalars import clamp
-from fused_softmax.runtime.inline_ptx import Registers, asm
-from fused_softmax.runtime.tracing import Expr, settled, when
+from fused_softmax.runtime.language.inline_ptx import Registers, asm
+from fused_softmax.runtime.language.tracing import Expr, settled, when
 
 PER_LANE = 4  # floats of a group
 GROUP_FLOATS = WARP * PER_LANE

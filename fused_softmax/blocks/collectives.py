@@ -10,7 +10,7 @@ import tilelang.language as T
 
 from fused_softmax.blocks.lanes import WARP, Lanes, Scope
 from fused_softmax.blocks.states import Combine, State, States, choose
-from fused_softmax.runtime.tracing import Expr, paths_by_thread, when
+from fused_softmax.runtime.language.tracing import Expr, paths_by_thread, when
 
 _READ_BY_ALL = 4  # partial results; for so few, another level of the tree would cost more than it saves
 

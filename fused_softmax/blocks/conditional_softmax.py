@@ -8,7 +8,7 @@ from fused_softmax.blocks.fragment import Fragment
 from fused_softmax.blocks.online_softmax import OnlineSoftmax
 from fused_softmax.blocks.scalars import any_of
 from fused_softmax.blocks.scores import LOG2_E, MINUS_INFINITY, Scores
-from fused_softmax.runtime.tracing import Buffer, Expr, when
+from fused_softmax.runtime.language.tracing import Buffer, Expr, when
 
 _HEADROOM = 8.0  # in powers of two, by which P may exceed 1. float16 has room for 15
 _LARGEST_OFFSET = 256.0  # up to here, an offset's rounding changes P by at most 2^-16

@@ -12,8 +12,8 @@ from fused_softmax.blocks.fragment import Fragment
 from fused_softmax.blocks.lanes import WARP
 from fused_softmax.blocks.mma import MmaFragment, check_product
 from fused_softmax.blocks.shared_tile import SharedTile
-from fused_softmax.runtime.inline_ptx import Registers, asm
-from fused_softmax.runtime.tracing import Buffer, Expr, rolled
+from fused_softmax.runtime.language.inline_ptx import Registers, asm
+from fused_softmax.runtime.language.tracing import Buffer, Expr, rolled
 
 _DEPTH = _COLUMNS = 8  # of one instruction
 _CHAINED = 4  # steps along the depth that the tensor cores sum. They truncate, so more would drift

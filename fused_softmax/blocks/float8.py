@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import tilelang.language as T
 
-from fused_softmax.runtime.inline_ptx import Registers, asm
-from fused_softmax.runtime.tracing import Expr, settled
+from fused_softmax.runtime.language.inline_ptx import Registers, asm
+from fused_softmax.runtime.language.tracing import Expr, settled
 
 
 class _Format(NamedTuple):

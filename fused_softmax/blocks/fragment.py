@@ -18,10 +18,10 @@ from fused_softmax.blocks.scalars import all_of, maximum
 from fused_softmax.blocks.scores import MINUS_INFINITY, Elementwise, Scores, scaled_exp
 from fused_softmax.blocks.states import States
 from fused_softmax.blocks.tile import Tile, require_index
-from fused_softmax.runtime.inline_ptx import asm, opaque
-from fused_softmax.runtime.kernel import Trace, require_whole_block
+from fused_softmax.runtime.language.inline_ptx import asm, opaque
+from fused_softmax.runtime.language.kernel import Trace, require_whole_block
+from fused_softmax.runtime.language.tracing import Buffer, Expr, settled, threads_here, when
 from fused_softmax.runtime.targets import VECTOR_BYTES
-from fused_softmax.runtime.tracing import Buffer, Expr, settled, threads_here, when
 
 Combine = Callable[[Expr, Expr], Expr]
 _WORD = 32

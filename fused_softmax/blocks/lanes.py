@@ -8,8 +8,8 @@ from enum import IntEnum
 import tilelang.language as T
 
 from fused_softmax.blocks.scalars import all_of
-from fused_softmax.runtime.inline_ptx import opaque
-from fused_softmax.runtime.tracing import Expr
+from fused_softmax.runtime.language.inline_ptx import opaque
+from fused_softmax.runtime.language.tracing import Expr
 
 WARP = 32
 WARPGROUP = 128

@@ -7,8 +7,8 @@ import tilelang.language as T
 
 from fused_softmax.blocks.lanes import WARP, Lanes, Scope
 from fused_softmax.blocks.scalars import minimum
+from fused_softmax.runtime.language.tracing import Expr
 from fused_softmax.runtime.targets import VECTOR_BYTES
-from fused_softmax.runtime.tracing import Expr
 
 MMA_ROWS = 16
 

@@ -8,7 +8,7 @@ import tilelang.language as T
 
 from fused_softmax.blocks.scalars import all_of, maximum, minimum, quotient
 from fused_softmax.blocks.tile import Tile
-from fused_softmax.runtime.tracing import Expr
+from fused_softmax.runtime.language.tracing import Expr
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from fused_softmax.blocks.lanes import WARP, lane
 from fused_softmax.blocks.layout import MMA_ROWS, FragmentLayout
 from fused_softmax.blocks.packed_fragment import GROUP, PTX_TYPES, PackedFragment
 from fused_softmax.blocks.shared_tile import SharedTile
-from fused_softmax.runtime.inline_ptx import Registers, asm
-from fused_softmax.runtime.kernel import require_whole_block
-from fused_softmax.runtime.tracing import Buffer, Expr, threads_here
+from fused_softmax.runtime.language.inline_ptx import Registers, asm
+from fused_softmax.runtime.language.kernel import require_whole_block
+from fused_softmax.runtime.language.tracing import Buffer, Expr, threads_here
 
 HALF_TYPES = tuple(PTX_TYPES)
 Shape = tuple[int, int]

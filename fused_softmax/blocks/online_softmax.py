@@ -8,7 +8,7 @@ import tilelang.language as T
 from fused_softmax.blocks.reducers import Extreme, FoldParts, Sum
 from fused_softmax.blocks.scores import MINUS_INFINITY, Scores, scaled_exp
 from fused_softmax.blocks.states import States
-from fused_softmax.runtime.tracing import Buffer, Expr
+from fused_softmax.runtime.language.tracing import Buffer, Expr
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from fused_softmax.blocks.lanes import lane
 from fused_softmax.blocks.scalars import all_of
 from fused_softmax.blocks.shared_tile import SharedTile, require_global
 from fused_softmax.blocks.tile import Tile
-from fused_softmax.runtime.inline_ptx import Registers, asm, opaque
-from fused_softmax.runtime.tracing import Buffer, Expr, settled
+from fused_softmax.runtime.language.inline_ptx import Registers, asm, opaque
+from fused_softmax.runtime.language.tracing import Buffer, Expr, settled
 
 PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
 GROUP = 8  # adjacent columns, of which each lane of a quad holds two

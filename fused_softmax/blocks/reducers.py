@@ -14,7 +14,7 @@ import tilelang.language as T
 from tvm import tirx
 
 from fused_softmax.blocks.states import State, States, choose
-from fused_softmax.runtime.tracing import Expr, settled
+from fused_softmax.runtime.language.tracing import Expr, settled
 
 
 @dataclass(frozen=True)

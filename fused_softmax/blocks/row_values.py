@@ -7,7 +7,7 @@ import tilelang.language as T
 from tvm import tirx
 
 from fused_softmax.blocks.layout import FragmentLayout
-from fused_softmax.runtime.tracing import Buffer, Expr, depends_on_thread, notes
+from fused_softmax.runtime.language.tracing import Buffer, Expr, depends_on_thread, notes
 
 
 def is_integer(dtype: str) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import tilelang.language as T
 from tvm import tirx
 
-from fused_softmax.runtime.tracing import Expr
+from fused_softmax.runtime.language.tracing import Expr
 
 
 def _all_python(*values: Expr) -> bool:

@@ -9,7 +9,7 @@ import tilelang.language as T
 
 from fused_softmax.blocks.masks import Mask, Span
 from fused_softmax.blocks.scalars import all_of, require_pair
-from fused_softmax.runtime.tracing import Buffer, Expr
+from fused_softmax.runtime.language.tracing import Buffer, Expr
 
 LOG2_E = math.log2(math.e)
 MINUS_INFINITY = -T.infinity("float32")

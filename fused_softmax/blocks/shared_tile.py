@@ -22,10 +22,10 @@ from fused_softmax.blocks.float8 import widen_vectors
 from fused_softmax.blocks.lanes import WARP, opaque_thread
 from fused_softmax.blocks.scalars import quotient, remainder
 from fused_softmax.blocks.tile import Tile
-from fused_softmax.runtime.inline_ptx import asm, shared_address
-from fused_softmax.runtime.kernel import Trace, require_whole_block
+from fused_softmax.runtime.language.inline_ptx import asm, shared_address
+from fused_softmax.runtime.language.kernel import Trace, require_whole_block
+from fused_softmax.runtime.language.tracing import Expr, settled, when
 from fused_softmax.runtime.targets import VECTOR_BYTES
-from fused_softmax.runtime.tracing import Expr, settled, when
 
 _BANK_VECTORS = 8  # that the 32 banks hold side by side
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from fused_softmax.runtime.tracing import Buffer, Expr
+from fused_softmax.runtime.language.tracing import Buffer, Expr
 
 State = tuple[Expr, ...]
 Combine = Callable[[State, State], State]

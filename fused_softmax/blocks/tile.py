@@ -7,9 +7,9 @@ from functools import partial
 import tilelang.language as T
 
 from fused_softmax.blocks.scalars import all_of, minimum, require_pair
-from fused_softmax.runtime.inline_ptx import global_address
-from fused_softmax.runtime.kernel import Trace
-from fused_softmax.runtime.tracing import Buffer, Expr, constant
+from fused_softmax.runtime.language.inline_ptx import global_address
+from fused_softmax.runtime.language.kernel import Trace
+from fused_softmax.runtime.language.tracing import Buffer, Expr, constant
 
 RowIndex = Callable[[Expr], tuple[Expr, ...]]  # a tile's row -> its index in a buffer, less the last axis
 

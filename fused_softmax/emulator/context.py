@@ -8,8 +8,8 @@ from functools import partial
 from fused_softmax.emulator.machine import ORDERS, Schedule
 from fused_softmax.emulator.program import program_of
 from fused_softmax.runtime.spec import Kernel, Spec
-from fused_softmax.runtime.tables import winners_for
 from fused_softmax.runtime.targets import Gpu, cpu_stand_in
+from fused_softmax.runtime.tuning.tables import winners_for
 
 
 @dataclass(frozen=True)

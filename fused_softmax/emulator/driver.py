@@ -5,7 +5,7 @@ import struct
 
 from fused_softmax.emulator.errors import EmulationError
 from fused_softmax.emulator.ptx import PtxKernel
-from fused_softmax.runtime.cuda.host import Geometry, TensorMap
+from fused_softmax.runtime.launching.cuda.host import Geometry, TensorMap
 from fused_softmax.runtime.targets import Gpu
 
 ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4)  # by CUtensorMapDataType

@@ -14,8 +14,8 @@ from fused_softmax.emulator.banks import counted_conflicts
 from fused_softmax.emulator.errors import EmulationError
 from fused_softmax.emulator.ptx import Instruction, PtxKernel
 from fused_softmax.emulator.registers import fragments, fragments_of, registers_at_launch
-from fused_softmax.runtime.cuda.host import Geometry
-from fused_softmax.runtime.cxx import build_library
+from fused_softmax.runtime.compiling.cxx import build_library
+from fused_softmax.runtime.launching.cuda.host import Geometry
 
 ORDERS = ("forward", "reverse", "random")  # enum Order in native/scheduler.h
 

@@ -10,8 +10,8 @@ from fused_softmax.emulator.driver import check_launch, encode_tensor_map
 from fused_softmax.emulator.errors import EmulationError
 from fused_softmax.emulator.machine import Executable, Schedule
 from fused_softmax.emulator.ptx import PtxKernel
-from fused_softmax.runtime.cuda import code
-from fused_softmax.runtime.cuda.host import HostProgram, KernelCall, TensorMap, UnsupportedHostCode
+from fused_softmax.runtime.compiling import cuda_code
+from fused_softmax.runtime.launching.cuda.host import HostProgram, KernelCall, TensorMap, UnsupportedHostCode
 from fused_softmax.runtime.spec import Arguments, Launch, Spec, Tensors
 from fused_softmax.runtime.targets import Gpu
 
@@ -50,12 +50,12 @@ class Program:
 
 @functools.cache
 def program_of(spec: Spec, arch: str) -> Program:
-    translation = code.translation(spec, arch)
+    translation = cuda_code.translation(spec, arch)
     try:
         host = HostProgram(translation)
     except UnsupportedHostCode as error:
         raise EmulationError(str(error)) from None
-    return Program(host, code.ptx(translation, arch))
+    return Program(host, cuda_code.ptx(translation, arch))
 
 
 def _addresses(name: str, tensor: torch.Tensor, view: torch.Tensor | None) -> range:

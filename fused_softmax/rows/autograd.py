@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fused_softmax.rows import ops
-from fused_softmax.runtime.op import OpCall, refused
+from fused_softmax.runtime.pytorch.op import OpCall, refused
 from fused_softmax.runtime.spec import Tensors
 
 

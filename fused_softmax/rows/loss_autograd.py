@@ -8,8 +8,8 @@ from torch import Tensor
 from fused_softmax.rows import ops
 from fused_softmax.rows.plan.linear import LEARNED, block_rows
 from fused_softmax.rows.plan.losses import kernel_of
-from fused_softmax.runtime.dispatch import is_plain
-from fused_softmax.runtime.op import OpCall, refused
+from fused_softmax.runtime.pytorch.dispatch import is_plain
+from fused_softmax.runtime.pytorch.op import OpCall, refused
 from fused_softmax.runtime.spec import Tensors
 from fused_softmax.torch_internals import is_intercepted, is_last_backward
 

@@ -9,8 +9,8 @@ from fused_softmax.rows.plan import losses
 from fused_softmax.rows.plan.linear import LEARNED, plan_linear_gradients, plan_linear_loss
 from fused_softmax.rows.plan.planner import plan_rows, result_shape
 from fused_softmax.rows.specs import ROW_TOTALS
-from fused_softmax.runtime.dispatch import Plan
-from fused_softmax.runtime.op import Op
+from fused_softmax.runtime.pytorch.dispatch import Plan
+from fused_softmax.runtime.pytorch.op import Op
 
 
 def _result(x: Tensor, op: str, dim: int, dtype: torch.dtype, keepdim: bool = False, **_: Any) -> Tensor:

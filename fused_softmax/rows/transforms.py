@@ -10,9 +10,9 @@ from torch.utils.flop_counter import register_flop_formula
 
 from fused_softmax.rows import ops
 from fused_softmax.rows.specs import BY_COLUMN, ELEMENTWISE
-from fused_softmax.runtime.batching import Batch, register_vmap
-from fused_softmax.runtime.op import Op
-from fused_softmax.runtime.sharding import on_shards
+from fused_softmax.runtime.pytorch.batching import Batch, register_vmap
+from fused_softmax.runtime.pytorch.op import Op
+from fused_softmax.runtime.pytorch.sharding import on_shards
 
 
 def _more_rows(batch: Batch, **changes: Any) -> Any:

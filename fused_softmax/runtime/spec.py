@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from fused_softmax.runtime.cache import digest, digest_files
+from fused_softmax.runtime.cache.disk import digest, digest_files
 
 Arguments = Mapping[str, Any]
 Tensors = dict[str, torch.Tensor]
@@ -56,7 +56,7 @@ class Prebuilt(Spec):
         return self.func
 
     def identity(self) -> str:
-        from fused_softmax.runtime.lowering import serialize
+        from fused_softmax.runtime.compiling.lowering import serialize
 
         return digest(serialize(self.func), _package_digest("fused_softmax"))
 
@@ -67,7 +67,7 @@ def import_with_tilelang(module: str) -> Any:
         collects = gc.isenabled()
         gc.disable()  # or it would scan all of PyTorch's objects, several times
         try:
-            importlib.import_module("fused_softmax.runtime.tilelang_setup")
+            importlib.import_module("fused_softmax.runtime.compiling.tilelang_setup")
             return importlib.import_module(module)
         finally:
             if collects:

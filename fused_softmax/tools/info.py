@@ -10,11 +10,12 @@ from importlib import metadata
 import torch
 from cuda.bindings import driver as cuda
 
-from fused_softmax.runtime.cache import cache_directory, entry_sizes, size_limit
-from fused_softmax.runtime.cuda import driver, nvrtc
-from fused_softmax.runtime.cxx import find_compiler
-from fused_softmax.runtime.tables import read_table, table_path, tables_directory
+from fused_softmax.runtime.cache.disk import cache_directory, entry_sizes, size_limit
+from fused_softmax.runtime.compiling import nvrtc
+from fused_softmax.runtime.compiling.cxx import find_compiler
+from fused_softmax.runtime.launching.cuda import driver
 from fused_softmax.runtime.targets import native_cpu, supported_simd_levels, target_of
+from fused_softmax.runtime.tuning.tables import read_table, table_path, tables_directory
 
 
 def report() -> Iterator[str]:

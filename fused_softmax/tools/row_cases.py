@@ -11,7 +11,7 @@ from fused_softmax.reference import PYTORCH
 from fused_softmax.rows.api import functional
 from fused_softmax.rows.plan import cuda as tiling
 from fused_softmax.rows.plan.planner import RowCall
-from fused_softmax.runtime.pages import meta
+from fused_softmax.runtime.launching.pages import meta
 from fused_softmax.runtime.spec import Spec, dtype_name
 from fused_softmax.runtime.targets import Gpu
 from fused_softmax.tools.case import Case, require_accurate

@@ -12,8 +12,8 @@ import torch
 from tqdm import tqdm
 
 from fused_softmax.emulator.context import emulate
-from fused_softmax.runtime.tables import read_table, store_winner
 from fused_softmax.runtime.targets import Gpu, target_of
+from fused_softmax.runtime.tuning.tables import read_table, store_winner
 from fused_softmax.tools.case import Case
 from fused_softmax.tools.isolation import Failure, compile_all, isolated
 from fused_softmax.tools.timing import median_seconds

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from attention import flash_attn_func, flash_attn_varlen_func, reference
 from attention.plan import planner_for
 from attention.problem import Lengths, Problem, arguments_of
-from fused_softmax.runtime.pages import meta
+from fused_softmax.runtime.launching.pages import meta
 from tests.support import INF, assert_accurate
 
 LEARNED = ("attn_mask", "learnable_sink")

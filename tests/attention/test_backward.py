@@ -8,7 +8,7 @@ import torch
 from attention import flash_attn_func
 from attention.api.options import Options, dense_op
 from fused_softmax import emulate
-from fused_softmax.runtime.dispatch import call
+from fused_softmax.runtime.pytorch.dispatch import call
 from fused_softmax.runtime.targets import Cpu
 from tests.attention.problems import (
     check_with_gradients,

@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 from attention import flash_attn_func, flash_attn_with_kvcache, reference
 from attention.mods.numbers import histories
-from fused_softmax.runtime.dispatch import plans
+from fused_softmax.runtime.pytorch.dispatch import plans
 from tests.attention.problems import inputs
 from tests.support import assert_as_promised, on, usually
 

@@ -10,8 +10,9 @@ from attention import flash_attn_func, flash_attn_with_kvcache, reference
 from attention.plan import cpu
 from benchmarks import scaling
 from fused_softmax import softmax
-from fused_softmax.runtime import compiling, launching
-from fused_softmax.runtime.dispatch import plans
+from fused_softmax.runtime.compiling import background
+from fused_softmax.runtime.launching import binding
+from fused_softmax.runtime.pytorch.dispatch import plans
 from fused_softmax.runtime.targets import native_cpu
 from tests.attention.problems import check_with_gradients, inputs, planner
 from tests.support import SIMD_LEVELS, assert_accurate, assert_as_promised, on, usually
@@ -102,8 +103,8 @@ def test_there_are_tasks_for_64_cores(monkeypatch, name):
         return lambda tensors: None
 
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
-    monkeypatch.setattr(compiling, "start", lambda *_: None)
-    monkeypatch.setattr(launching, "load", lambda _, spec: partial(count, spec))
+    monkeypatch.setattr(background, "start", lambda *_: None)
+    monkeypatch.setattr(binding, "load", lambda _, spec: partial(count, spec))
     FOR_64_CORES[name]()
     assert set(counts) == {64}
 

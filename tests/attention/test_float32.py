@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from attention import flash_attn_func
-from attention.kernels.specs import Variant
+from attention.kernels.variant import Variant
 from attention.plan import tiles
 from fused_softmax.runtime.targets import LIMITS, Gpu
 from tests.attention.problems import check_with_gradients, inputs, scalars

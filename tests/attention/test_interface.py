@@ -9,7 +9,7 @@ import torch
 
 import attention
 from attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, merge_attention_states
-from fused_softmax.runtime import launching
+from fused_softmax.runtime.launching import binding
 
 X = torch.ones(2, 5, 4, 32)
 OPTIONS = (
@@ -127,11 +127,11 @@ def test_bad_stacked_input_is_named():
 def test_a_new_length_window_or_scale_compiles_nothing(backend):
     x = backend.randn(2, 150, 2, 64)
     flash_attn_func(x, x, x)
-    loaded = launching.load.cache_info().misses
+    loaded = binding.load.cache_info().misses
     flash_attn_func(
         x[:1, :7], x[:1, :99, :1], x[:1, :99, :1], softmax_scale=2, causal=True, window_size=(3, 0)
     )
-    assert launching.load.cache_info().misses == loaded
+    assert binding.load.cache_info().misses == loaded
 
 
 def test_memory_is_linear_in_length_and_a_mask_is_not_expanded():

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from attention import flash_attn_func, flash_attn_with_kvcache, reference
-from fused_softmax.runtime import launching
+from fused_softmax.runtime.launching import binding
 from tests.attention.problems import inputs, int32, one_by_one, scalars
 from tests.support import (
     GPUS,
@@ -161,10 +161,10 @@ def test_a_sequence_depends_neither_on_its_neighbours_nor_on_strides(backend):
 def test_a_decode_loop_compiles_nothing_after_its_first_step(backend):
     decoder = Decoder(backend, ["paged", "halves"], [0, 1])
     decoder.check_step(1, 1)
-    loaded = launching.load.cache_info().misses
+    loaded = binding.load.cache_info().misses
     for new in (1, 200, 1, 130):
         decoder.check_step(1, new)
-    assert launching.load.cache_info().misses == loaded
+    assert binding.load.cache_info().misses == loaded
 
 
 HOSTILE = [

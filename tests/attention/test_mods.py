@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 from attention import flash_attn_func, flash_attn_varlen_func, flex_attention
 from attention.mods import program, rewrites
 from attention.mods.tracing import trace
-from fused_softmax.runtime import launching
+from fused_softmax.runtime.launching import binding
 from tests.attention.problems import check_with_gradients, inputs, scalars
 from tests.support import INF, NAN, ONE_GPU, Backend, assert_values, exhaustive, on, usually
 
@@ -150,12 +150,12 @@ def test_a_changed_closure_is_seen_and_new_values_compile_nothing():
         return flash_attn_func(q, k, v, score_mod=lambda s, b, h, i, j: s + bias[i, j])
 
     attend()
-    kernels = launching.load.cache_info().currsize
+    kernels = binding.load.cache_info().currsize
     bias.mul_(2)
     results = [(attend(), bias)]
     bias = torch.randn(99, 50).T
     results.append((attend(), bias[:20, :30]))
-    assert launching.load.cache_info().currsize == kernels
+    assert binding.load.cache_info().currsize == kernels
     for out, values in results:
         torch.testing.assert_close(out, flash_attn_func(q, k, v, attn_mask=values))
 

@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention as imported_early
 
 from attention import patch_pytorch
 from fused_softmax.reference import relative_error
-from fused_softmax.runtime import launching
+from fused_softmax.runtime.launching import binding
 from tests.support import exhaustive, python
 
 X = torch.linspace(-2, 2, 2 * 3 * 5 * 8).view(2, 3, 5, 8).sin()
@@ -127,7 +127,7 @@ def test_what_we_do_not_support_stays_pytorchs_and_says_why_once(caplog, call, w
 
 @pytest.mark.parametrize("call", CALLS)
 def test_an_error_of_ours_is_not_hidden_by_pytorchs_kernel(call):
-    broken = mock.patch.object(launching, "load", side_effect=ValueError("the kernel is broken"))
+    broken = mock.patch.object(binding, "load", side_effect=ValueError("the kernel is broken"))
     with patch_pytorch(), broken, pytest.raises(ValueError, match="the kernel is broken"):
         call(X)
 

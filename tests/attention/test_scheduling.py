@@ -12,8 +12,8 @@ from attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_k
 from attention.kernels import specs
 from attention.plan import sm80, sm90
 from fused_softmax.emulator import program
-from fused_softmax.runtime import launching
-from fused_softmax.runtime.pages import meta
+from fused_softmax.runtime.launching import binding
+from fused_softmax.runtime.launching.pages import meta
 from fused_softmax.runtime.targets import Gpu, target_of
 from tests.attention.engine import Step, last_passed
 from tests.attention.problems import boundaries, check_with_gradients, inputs, int32, planner
@@ -80,7 +80,7 @@ def test_decode_keeps_every_sm_loading(batch, kv_heads, keys, dim, sms):
 @pytest.fixture
 def traffic(monkeypatch):
     """The global bytes that each kind of kernel moves, by tensor."""
-    moved, load = {}, launching.load
+    moved, load = {}, binding.load
 
     def counting(target, spec):
         def launch(arguments, tensors):
@@ -90,7 +90,7 @@ def traffic(monkeypatch):
 
         return lambda arguments: partial(launch, arguments)
 
-    monkeypatch.setattr(launching, "load", counting)
+    monkeypatch.setattr(binding, "load", counting)
     return moved
 
 

@@ -17,7 +17,7 @@ import fused_softmax
 from attention import reference
 from fused_softmax import blocks
 from fused_softmax.reference import relative_error
-from fused_softmax.runtime.dispatch import plans
+from fused_softmax.runtime.pytorch.dispatch import plans
 from tests.docs.pages import PAGES, fenced_blocks, indented_blocks, snippets
 from tests.support import ROOT, python
 

@@ -49,8 +49,8 @@ def _build():
     import torch
 
     from benchmarks import fake_driver
-    from fused_softmax.runtime.cache import digest_files
-    from fused_softmax.runtime.cxx import compile_library
+    from fused_softmax.runtime.cache.disk import digest_files
+    from fused_softmax.runtime.compiling.cxx import compile_library
 
     if torch.version.cuda:
         raise RuntimeError("the fake GPU needs a CPU build of PyTorch")

@@ -14,7 +14,7 @@ from fused_softmax.emulator.driver import ELEMENT_BYTES, check_launch, encode_te
 from fused_softmax.emulator.errors import EmulationError
 from fused_softmax.emulator.machine import Executable, Schedule
 from fused_softmax.emulator.ptx import PtxKernel
-from fused_softmax.runtime.cuda.host import Geometry, TensorMap
+from fused_softmax.runtime.launching.cuda.host import Geometry, TensorMap
 from tests.fake_gpu import library
 
 _MAP_BYTES = 128

@@ -8,7 +8,7 @@ import torch
 from cuda.bindings import driver as cuda
 from torch.cuda._utils import _get_device_index
 
-from fused_softmax.runtime.cuda import driver
+from fused_softmax.runtime.launching.cuda import driver
 from tests.fake_gpu import execution, library
 
 _CUDA = int(torch.autograd.DeviceType.CUDA)

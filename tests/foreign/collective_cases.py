@@ -8,7 +8,7 @@ import torch
 from tilelang.env import CUTLASS_INCLUDE_DIR
 
 from fused_softmax.emulator.driver import encode_tensor_map
-from fused_softmax.runtime.cuda.host import TensorMap
+from fused_softmax.runtime.launching.cuda.host import TensorMap
 from tests.foreign.cuda_launch import compile_to_ptx, launch
 
 _THREADS, _WARP = 64, 32

@@ -5,8 +5,8 @@ import struct
 import torch
 
 from fused_softmax.emulator.ptx import PtxKernel
-from fused_softmax.runtime.cuda import nvrtc
-from fused_softmax.runtime.cuda.host import Geometry
+from fused_softmax.runtime.compiling import nvrtc
+from fused_softmax.runtime.launching.cuda.host import Geometry
 
 
 def include_flags():

@@ -20,8 +20,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from benchmarks.flash4 import SETTINGS
 from fused_softmax.emulator.driver import encode_tensor_map
 from fused_softmax.emulator.ptx import PtxKernel
-from fused_softmax.runtime.cuda.host import Geometry, TensorMap
-from fused_softmax.runtime.cxx import find_compiler
+from fused_softmax.runtime.compiling.cxx import find_compiler
+from fused_softmax.runtime.launching.cuda.host import Geometry, TensorMap
 
 _CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALISATION = 4, 6  # cudaLaunchAttributeID
 _DLPACK_CUDA = 2

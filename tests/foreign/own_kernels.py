@@ -8,7 +8,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 import fused_softmax
 from attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, flex_attention
 from fused_softmax.emulator.ptx import PtxKernel
-from fused_softmax.runtime.cuda import code
+from fused_softmax.runtime.compiling import cuda_code
 from fused_softmax.runtime.targets import Gpu, target_of
 from fused_softmax.tools.check import all_families
 from fused_softmax.tools.isolation import compile_all
@@ -24,7 +24,7 @@ def own_forms(arch):
     assert compile_all(emulated, specs) == {}
     forms = {}
     for spec in specs:
-        ptx = code.ptx(code.translation(spec, arch), arch)
+        ptx = cuda_code.ptx(cuda_code.translation(spec, arch), arch)
         for name in re.findall(r"\.entry (\w+)", ptx):
             kernel = PtxKernel(ptx, name)
             forms |= {form_of(instruction, kernel): spec.title for instruction in kernel.instructions}

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from fused_softmax.runtime.cxx import build_library
+from fused_softmax.runtime.compiling.cxx import build_library
 from tests.foreign.cuda_launch import compile_to_ptx, include_flags, launch
 
 _FOLDER = Path(__file__).parent

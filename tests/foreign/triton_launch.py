@@ -11,7 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fused_softmax.emulator.driver import encode_tensor_map
 from fused_softmax.emulator.ptx import PtxKernel
-from fused_softmax.runtime.cuda.host import Geometry, TensorMap
+from fused_softmax.runtime.launching.cuda.host import Geometry, TensorMap
 
 _SCALAR_FORMATS = {"i32": "i", "i64": "q", "fp32": "f"}
 

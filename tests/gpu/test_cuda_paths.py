@@ -11,7 +11,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import attention
 import fused_softmax as fs
-from fused_softmax.runtime import pages
+from fused_softmax.runtime.launching import pages
 from fused_softmax.tools import info
 from fused_softmax.tools.timing import median_seconds
 from tests.support import assert_accurate, exhaustive, no_host_sync, usually

@@ -8,9 +8,9 @@ import tilelang.language as T
 import torch
 
 from fused_softmax import launch
-from fused_softmax.runtime.cuda import driver
-from fused_softmax.runtime.cuda.host import Geometry
-from fused_softmax.runtime.tracing import program
+from fused_softmax.runtime.language.tracing import program
+from fused_softmax.runtime.launching.cuda import driver
+from fused_softmax.runtime.launching.cuda.host import Geometry
 
 SIZE = T.dynamic("size")
 

@@ -18,11 +18,12 @@ from attention import reference
 from examples import hopper_attention, tiled_attention
 from fused_softmax import softmax
 from fused_softmax.emulator.machine import Executable
-from fused_softmax.runtime import compiling, launching
-from fused_softmax.runtime.cuda import driver, loader, params
-from fused_softmax.runtime.dispatch import plans
+from fused_softmax.runtime.compiling import background
+from fused_softmax.runtime.language.tracing import program
+from fused_softmax.runtime.launching import binding
+from fused_softmax.runtime.launching.cuda import driver, loader, params
+from fused_softmax.runtime.pytorch.dispatch import plans
 from fused_softmax.runtime.targets import target_of
-from fused_softmax.runtime.tracing import program
 from tests.fused_softmax.emulator.test_clusters import add_one, pass_around
 from tests.support import assert_accurate, exhaustive, usually
 
@@ -62,10 +63,10 @@ def check_attention(q):
 @pytest.fixture
 def nothing_loaded(monkeypatch):
     """The driver gets each kernel anew, and no other test gets what this one loads."""
-    monkeypatch.setattr(compiling, "_loads", {})
-    launching.load.cache_clear()
+    monkeypatch.setattr(background, "_loads", {})
+    binding.load.cache_clear()
     yield
-    launching.load.cache_clear()
+    binding.load.cache_clear()
 
 
 def calls(arch, device):

@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import attention
 import fused_softmax
-from fused_softmax.runtime.op import Op
+from fused_softmax.runtime.pytorch.op import Op
 from tests.transforms.functions import FUNCTIONS, labels, with_gradients
 
 # Each reaches an op that only a backward pass calls.

@@ -21,8 +21,8 @@ from attention.problem import (
     arguments_of,
     shift_scale,
 )
-from fused_softmax.runtime.dispatch import call
-from fused_softmax.runtime.op import OpCall
+from fused_softmax.runtime.pytorch.dispatch import call
+from fused_softmax.runtime.pytorch.op import OpCall
 
 
 class Saved(NamedTuple):

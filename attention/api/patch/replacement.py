@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fused_softmax.runtime.dispatch import is_plain
+from fused_softmax.runtime.pytorch.dispatch import is_plain
 from fused_softmax.runtime.targets import has_kernels
 
 Arguments = dict[str, Any]  # of one call, by their names in the op's schema, with the defaults filled in

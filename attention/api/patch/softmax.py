@@ -10,8 +10,8 @@ from torch import Tensor
 from attention.api.patch.replacement import Arguments, Replacement, why_unreadable
 from fused_softmax.checks import FLOATS, check_dim
 from fused_softmax.rows import ops
-from fused_softmax.runtime.dispatch import call
-from fused_softmax.runtime.op import OpCall
+from fused_softmax.runtime.pytorch.dispatch import call
+from fused_softmax.runtime.pytorch.op import OpCall
 
 
 def _why_not_rows(x: Tensor, dim: int) -> str | None:

@@ -13,8 +13,8 @@ from attention.api.transformers.batching import STEP_TENSORS, attend_to_cache
 from attention.api.transformers.packing import sequences_of, unmasked_sequences
 from attention.mods.tracing import Mod
 from attention.problem import UNBOUNDED, with_bias
-from fused_softmax.runtime.dispatch import call
-from fused_softmax.runtime.op import OpCall
+from fused_softmax.runtime.pytorch.dispatch import call
+from fused_softmax.runtime.pytorch.op import OpCall
 
 # Tensors that models hand down to every layer, and that have no part in attention itself.
 _PASSED_ALONG = {

@@ -14,8 +14,8 @@ from attention.kernels.specs import AppendSpec
 from attention.problem import MAX_LENGTH
 from fused_softmax.blocks import float8
 from fused_softmax.blocks.scalars import all_of, maximum, minimum, quotient, remainder, tiles_in
-from fused_softmax.runtime.storage import narrowed, widened
-from fused_softmax.runtime.tracing import Buffer, Expr, settled
+from fused_softmax.runtime.language.storage import narrowed, widened
+from fused_softmax.runtime.language.tracing import Buffer, Expr, settled
 
 
 @dataclass(frozen=True)

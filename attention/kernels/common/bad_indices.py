@@ -16,7 +16,7 @@ from fused_softmax.blocks import OnlineSoftmax, Span
 from fused_softmax.blocks.lanes import WARP, lane
 from fused_softmax.blocks.scalars import all_of, maximum, minimum, quotient, tiles_in
 from fused_softmax.blocks.scores import Scores
-from fused_softmax.runtime.tracing import Buffer, Expr, assign, settled, variable, when
+from fused_softmax.runtime.language.tracing import Buffer, Expr, assign, settled, variable, when
 
 
 def poison_if_bad(tile: QueryTile, state: OnlineSoftmax, out: Scores) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fused_softmax.blocks.scalars import minimum
-from fused_softmax.runtime.tracing import Buffer, Expr, settled
+from fused_softmax.runtime.language.tracing import Buffer, Expr, settled
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from fused_softmax.blocks import OnlineSoftmax, Span
 from fused_softmax.blocks.online_softmax import Totals
 from fused_softmax.blocks.scalars import maximum, minimum, quotient, remainder, tiles_in
 from fused_softmax.blocks.scores import Scores
-from fused_softmax.runtime.tracing import Buffer, Expr, settled
+from fused_softmax.runtime.language.tracing import Buffer, Expr, settled
 
 
 @dataclass(frozen=True)

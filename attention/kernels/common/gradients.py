@@ -8,11 +8,11 @@ import tilelang.language as T
 
 from attention.kernels.common.learning import CapturedGradients
 from attention.kernels.common.scoring import ScoreIndex, Scoring
-from attention.kernels.specs import Variant
+from attention.kernels.variant import Variant
 from fused_softmax.blocks import Span
 from fused_softmax.blocks.scalars import all_of, minimum, quotient, remainder, tiles_in
 from fused_softmax.blocks.scores import MINUS_INFINITY, scaled_exp
-from fused_softmax.runtime.tracing import Buffer, Expr, settled
+from fused_softmax.runtime.language.tracing import Buffer, Expr, settled
 
 Add = Callable[[Buffer, tuple[Expr, ...], Expr], None]  # (tensor, index, value)
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import tilelang.language as T
 
-from attention.kernels.specs import Variant
+from attention.kernels.variant import Variant
 from attention.mods.program import decode
 from fused_softmax.blocks.scalars import remainder
-from fused_softmax.runtime.tracing import Buffer, Expr, assign, settled, variable, when
+from fused_softmax.runtime.language.tracing import Buffer, Expr, assign, settled, variable, when
 
 
 @T.macro

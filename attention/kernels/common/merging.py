@@ -17,7 +17,7 @@ from fused_softmax.blocks import OnlineSoftmax
 from fused_softmax.blocks.online_softmax import Totals
 from fused_softmax.blocks.scalars import all_of, minimum, quotient, remainder, tiles_in
 from fused_softmax.blocks.scores import MINUS_INFINITY, Scores
-from fused_softmax.runtime.tracing import Buffer, Expr, settled
+from fused_softmax.runtime.language.tracing import Buffer, Expr, settled
 
 
 @T.macro

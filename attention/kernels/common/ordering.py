@@ -8,7 +8,7 @@ import tilelang.language as T
 from attention.kernels.common.sequences import clamp_index
 from attention.kernels.specs import Scheduled
 from fused_softmax.blocks.scalars import minimum, quotient, remainder
-from fused_softmax.runtime.tracing import Buffer, Expr, settled
+from fused_softmax.runtime.language.tracing import Buffer, Expr, settled
 
 
 def l2_swizzled(task: Expr, heads: Expr, tiles: Expr, swizzle: Expr) -> tuple[Expr, Expr]:

@@ -10,12 +10,12 @@ from attention.kernels.common.block_sparse import BlockList
 from attention.kernels.common.ordering import first_tile, l2_swizzled, sequence_with_tile
 from attention.kernels.common.scoring import ScoreIndex, Scoring, descale, settled_span
 from attention.kernels.common.sequences import RowSet
-from attention.kernels.specs import Variant
+from attention.kernels.variant import Variant
 from fused_softmax.blocks import OnlineSoftmax, Span
 from fused_softmax.blocks.online_softmax import Totals
 from fused_softmax.blocks.scalars import all_of, maximum, minimum, quotient, remainder, tiles_in
 from fused_softmax.blocks.scores import MINUS_INFINITY, Scores
-from fused_softmax.runtime.tracing import Buffer, Expr, settled, when
+from fused_softmax.runtime.language.tracing import Buffer, Expr, settled, when
 
 
 @dataclass(frozen=True)

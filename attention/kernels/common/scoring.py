@@ -9,13 +9,13 @@ import tilelang.language as T
 from attention.kernels.common.block_sparse import BlockList
 from attention.kernels.common.dropout import dropout_keeps
 from attention.kernels.common.sequences import Index, Sequence, key_sequence, query_sequence
-from attention.kernels.specs import Variant
+from attention.kernels.variant import Variant
 from attention.mods.codegen import Evaluation, unfused
 from fused_softmax.blocks import Band, Bounds, Mask, Span
 from fused_softmax.blocks.scalars import minimum, quotient
 from fused_softmax.blocks.scores import MINUS_INFINITY
-from fused_softmax.runtime.storage import widened
-from fused_softmax.runtime.tracing import Buffer, Expr, settled
+from fused_softmax.runtime.language.storage import widened
+from fused_softmax.runtime.language.tracing import Buffer, Expr, settled
 
 
 @dataclass(frozen=True)

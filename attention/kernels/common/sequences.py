@@ -10,10 +10,10 @@ from typing import Any
 
 import tilelang.language as T
 
-from attention.kernels.specs import Variant
+from attention.kernels.variant import Variant
 from fused_softmax.blocks import Span, Tile
 from fused_softmax.blocks.scalars import all_of, clamp, maximum, minimum, quotient, remainder
-from fused_softmax.runtime.tracing import Buffer, Expr, settled
+from fused_softmax.runtime.language.tracing import Buffer, Expr, settled
 
 Index = tuple[Expr, ...]
 

@@ -5,17 +5,10 @@ from typing import Any
 
 import tilelang.language as T
 
-from attention.kernels.specs import (
-    AppendSpec,
-    CpuSpec,
-    CudaSpec,
-    HopperSpec,
-    MergeSpec,
-    Scheduled,
-    Variant,
-)
-from fused_softmax.runtime.storage import stored_as
-from fused_softmax.runtime.tracing import Expr
+from attention.kernels.specs import AppendSpec, CpuSpec, CudaSpec, HopperSpec, MergeSpec, Scheduled
+from attention.kernels.variant import Variant
+from fused_softmax.runtime.language.storage import stored_as
+from fused_softmax.runtime.language.tracing import Expr
 
 _CPU_BLOCKING = " tiles_per_task keys_per_step"
 _OPTIONAL_RANKS = {
@@ -106,7 +99,7 @@ def backward_parameters(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
 
 
 def workspace_parameters() -> dict[str, Any]:
-    """Of a GPU's backward; see sm80/workspace.py."""
+    """Of a GPU's backward; see gpu/workspace.py."""
     declare = Declarer(on_cpu=False)
     return declare.rows("dq_sums", 5, "float32") | declare.rows("totals", 4, "float32")
 

@@ -7,7 +7,7 @@ from tilelang.cpu.language import Kernel
 from attention.kernels.common.appending import Appender, StridedLoop
 from attention.kernels.common.signature import append_parameters
 from attention.kernels.specs import CpuAppend
-from fused_softmax.runtime.tracing import PrimFunc, program
+from fused_softmax.runtime.language.tracing import PrimFunc, program
 
 
 def append(spec: CpuAppend) -> PrimFunc:

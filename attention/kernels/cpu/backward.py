@@ -21,7 +21,7 @@ from fused_softmax.blocks.cpu.columns import Columns
 from fused_softmax.blocks.cpu.panels import Packer, Panel, multiply, panel_of, unpack_columns
 from fused_softmax.blocks.cpu.tiles import whole_vectors
 from fused_softmax.blocks.scalars import all_of, maximum, minimum, quotient, tiles_in
-from fused_softmax.runtime.tracing import Buffer, Expr, PrimFunc, program, settled
+from fused_softmax.runtime.language.tracing import Buffer, Expr, PrimFunc, program, settled
 
 
 def backward(spec: CpuBackward) -> PrimFunc:

@@ -16,7 +16,7 @@ from fused_softmax.blocks import OnlineSoftmax, Span
 from fused_softmax.blocks.cpu.panels import PREFETCH_ROWS, Packer, add_weighted_rows, dot_rows
 from fused_softmax.blocks.cpu.rows import Rows
 from fused_softmax.blocks.scalars import minimum
-from fused_softmax.runtime.tracing import Buffer, PrimFunc, program
+from fused_softmax.runtime.language.tracing import Buffer, PrimFunc, program
 
 _SKEW = 16  # floats after each row of O, or the rows would compete for the same sets of the cache
 

@@ -19,7 +19,7 @@ from fused_softmax.blocks import OnlineSoftmax, Span
 from fused_softmax.blocks.cpu.columns import Columns
 from fused_softmax.blocks.cpu.panels import Packer, multiply, panel_of, unpack_columns
 from fused_softmax.blocks.scalars import minimum, tiles_in
-from fused_softmax.runtime.tracing import Expr, PrimFunc, program, settled
+from fused_softmax.runtime.language.tracing import Expr, PrimFunc, program, settled
 
 
 def forward(spec: CpuForward) -> PrimFunc:

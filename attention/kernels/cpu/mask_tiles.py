@@ -9,7 +9,7 @@ from attention.kernels.specs import CpuSpec
 from fused_softmax.blocks import Span
 from fused_softmax.blocks.cpu.tiles import call, start_of
 from fused_softmax.rows.kernels.cpu.staging import VECTOR
-from fused_softmax.runtime.tracing import Expr, each_lane, settled
+from fused_softmax.runtime.language.tracing import Expr, each_lane, settled
 
 
 def with_mask_tile(spec: CpuSpec, scoring: Scoring, head: Expr, queries: Span, keys: Span) -> Scoring:

@@ -10,7 +10,7 @@ from attention.kernels.common.signature import merge_parameters
 from attention.kernels.specs import CpuMerge
 from attention.problem import MAX_VALUE_DIM
 from fused_softmax.blocks.cpu.rows import Addresses, Rows
-from fused_softmax.runtime.tracing import Buffer, Expr, PrimFunc, program
+from fused_softmax.runtime.language.tracing import Buffer, Expr, PrimFunc, program
 
 
 def _row(tensor: Buffer, *index: Expr) -> Addresses:

@@ -10,7 +10,7 @@ from attention.kernels.common.sequences import RowSet
 from fused_softmax.blocks import Span
 from fused_softmax.blocks.cpu.panels import PACKED_STEP, TensorRows, rows_of
 from fused_softmax.blocks.scalars import maximum, minimum, quotient, tiles_in
-from fused_softmax.runtime.tracing import Buffer, Expr, settled
+from fused_softmax.runtime.language.tracing import Buffer, Expr, settled
 
 
 @dataclass(frozen=True)

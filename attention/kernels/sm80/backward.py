@@ -12,7 +12,8 @@ import tilelang.language as T
 
 from attention.kernels.common.gradients import QueryTotals, Worker, recompute
 from attention.kernels.common.signature import backward_parameters
-from attention.kernels.sm80.key_tiles import KeyTile, Step, each_key_tile
+from attention.kernels.gpu.key_tiles import KeyTile, Step, each_key_tile
+from attention.kernels.gpu.score_gradients import ScoreGradients
 from attention.kernels.sm80.operands import (
     OWN_MEMORY,
     gemm_for,
@@ -22,7 +23,6 @@ from attention.kernels.sm80.operands import (
     store_rows,
 )
 from attention.kernels.sm80.row_pointer import RowPointer
-from attention.kernels.sm80.score_gradients import ScoreGradients
 from attention.kernels.specs import CudaBackward, tile_width
 from fused_softmax.blocks import MmaFragment, SharedTile, wait_loads
 from fused_softmax.blocks.atomics import add_slab
@@ -30,10 +30,10 @@ from fused_softmax.blocks.lanes import WARP
 from fused_softmax.blocks.layout import MMA_ROWS
 from fused_softmax.blocks.packed_fragment import PackedFragment
 from fused_softmax.blocks.scalars import all_of
-from fused_softmax.runtime.inline_ptx import asm, pinned, shared_address
-from fused_softmax.runtime.kernel import gpu_program
+from fused_softmax.runtime.language.inline_ptx import asm, pinned, shared_address
+from fused_softmax.runtime.language.kernel import gpu_program
+from fused_softmax.runtime.language.tracing import Expr, PrimFunc, assign, settled, variable, when
 from fused_softmax.runtime.targets import VECTOR_BYTES
-from fused_softmax.runtime.tracing import Expr, PrimFunc, assign, settled, variable, when
 
 
 def backward(spec: CudaBackward) -> PrimFunc:

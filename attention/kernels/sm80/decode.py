@@ -10,8 +10,8 @@ from attention.kernels.common.signature import decode_parameters
 from attention.kernels.sm80.forward import attend
 from attention.kernels.sm80.operands import OWN_MEMORY, store_rows
 from attention.kernels.specs import CudaDecode
-from fused_softmax.runtime.kernel import gpu_program
-from fused_softmax.runtime.tracing import PrimFunc
+from fused_softmax.runtime.language.kernel import gpu_program
+from fused_softmax.runtime.language.tracing import PrimFunc
 
 
 def decode(spec: CudaDecode) -> PrimFunc:

@@ -13,7 +13,7 @@ import tilelang.language as T
 from attention.kernels.common.bad_indices import poison_if_bad
 from attention.kernels.common.query_tiles import QueryTile, forward_tasks, forward_tile
 from attention.kernels.common.signature import forward_parameters
-from attention.kernels.sm80.mask_entries import KEY_AXIS, reading_along
+from attention.kernels.gpu.mask_entries import KEY_AXIS, reading_along
 from attention.kernels.sm80.operands import (
     OWN_MEMORY,
     as_operand,
@@ -27,9 +27,9 @@ from fused_softmax.blocks import Fragment, FragmentLayout, MmaFragment, OnlineSo
 from fused_softmax.blocks.conditional_softmax import ConditionalSoftmax
 from fused_softmax.blocks.online_softmax import Totals
 from fused_softmax.blocks.packed_fragment import PackedFragment
-from fused_softmax.runtime.inline_ptx import opaque
-from fused_softmax.runtime.kernel import gpu_program
-from fused_softmax.runtime.tracing import Expr, PrimFunc, when
+from fused_softmax.runtime.language.inline_ptx import opaque
+from fused_softmax.runtime.language.kernel import gpu_program
+from fused_softmax.runtime.language.tracing import Expr, PrimFunc, when
 
 Multiply = Callable[[SharedTile | PackedFragment, SharedTile], None]  # of Q and K
 

@@ -7,7 +7,7 @@ from attention.kernels.common.sequences import RowSet
 from attention.kernels.specs import CudaSpec, tile_width
 from fused_softmax.blocks import Fragment, FragmentLayout, SharedTile, Tile, float32_mma, gemm
 from fused_softmax.blocks.packed_fragment import STORED_COLUMNS, PackedFragment
-from fused_softmax.runtime.tracing import Buffer
+from fused_softmax.runtime.language.tracing import Buffer
 
 # Some tiles are live for only part of a step, and TileLang would reuse their memory with no barrier.
 OWN_MEMORY = {"tl.disable_shared_memory_reuse": True}

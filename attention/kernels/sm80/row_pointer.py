@@ -7,8 +7,8 @@ import tilelang.language as T
 
 from attention.kernels.common.sequences import RowSet
 from fused_softmax.blocks.tile import GatheredTile, Tile
-from fused_softmax.runtime.inline_ptx import global_address, opaque
-from fused_softmax.runtime.tracing import Buffer, Expr
+from fused_softmax.runtime.language.inline_ptx import global_address, opaque
+from fused_softmax.runtime.language.tracing import Buffer, Expr
 
 
 class RowPointer:

@@ -12,7 +12,7 @@ from attention.kernels.sm80.row_pointer import RowPointer
 from attention.kernels.specs import CudaSpec
 from fused_softmax.blocks import SharedTile, Span, wait_loads
 from fused_softmax.blocks.scalars import tiles_in
-from fused_softmax.runtime.tracing import Expr, rolled, settled, when
+from fused_softmax.runtime.language.tracing import Expr, rolled, settled, when
 
 Body = Callable[[Expr, SharedTile, Callable[[], SharedTile]], None]
 

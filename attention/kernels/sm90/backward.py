@@ -13,8 +13,8 @@ import tilelang.language as T
 from attention.kernels.common.gradients import Worker
 from attention.kernels.common.scoring import Scoring
 from attention.kernels.common.signature import backward_parameters
-from attention.kernels.sm80.key_tiles import KeyTile, Step, each_key_tile
-from attention.kernels.sm80.score_gradients import ScoreGradients
+from attention.kernels.gpu.key_tiles import KeyTile, Step, each_key_tile
+from attention.kernels.gpu.score_gradients import ScoreGradients
 from attention.kernels.sm90.block import Block, Loader
 from attention.kernels.sm90.schedule import schedule_tiles
 from attention.kernels.specs import HopperBackward
@@ -25,8 +25,8 @@ from fused_softmax.blocks.sm90 import Accumulator, HalfFragment, SwizzledTile, s
 from fused_softmax.blocks.sm90.copies import load_bytes
 from fused_softmax.blocks.sm90.reductions import ReduceAdd
 from fused_softmax.blocks.sm90.scheduler import Task
-from fused_softmax.runtime.kernel import gpu_program
-from fused_softmax.runtime.tracing import Expr, PrimFunc, assign, settled, variable, when
+from fused_softmax.runtime.language.kernel import gpu_program
+from fused_softmax.runtime.language.tracing import Expr, PrimFunc, assign, settled, variable, when
 
 
 def backward(spec: HopperBackward) -> PrimFunc:

@@ -13,7 +13,7 @@ from fused_softmax.blocks.sm90 import TilePipeline, WarpRoles
 from fused_softmax.blocks.sm90.copies import load_box
 from fused_softmax.blocks.sm90.scheduler import TileScheduler
 from fused_softmax.blocks.sm90.widening import WIDENING_WARPS, StoredPipeline, WideningRoles
-from fused_softmax.runtime.tracing import Expr, assign, rolled, settled, variable
+from fused_softmax.runtime.language.tracing import Expr, assign, rolled, settled, variable
 
 AnyPipeline = TypeVar("AnyPipeline", bound=TilePipeline)
 _LOADERS = 3  # producer warps. The fourth runs the scheduler

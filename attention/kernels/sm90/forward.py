@@ -12,7 +12,7 @@ from attention.kernels.common.bad_indices import poison_if_bad
 from attention.kernels.common.decode_tiles import decode_task, decode_tasks, locate
 from attention.kernels.common.query_tiles import QueryTile, query_tile
 from attention.kernels.common.signature import decode_parameters, forward_parameters
-from attention.kernels.sm80.mask_entries import KEY_AXIS, reading_along
+from attention.kernels.gpu.mask_entries import KEY_AXIS, reading_along
 from attention.kernels.sm80.operands import store_rows
 from attention.kernels.sm80.streams import KeyTiles
 from attention.kernels.sm90.block import Block, Loader
@@ -25,8 +25,8 @@ from fused_softmax.blocks.sm90 import Accumulator, HalfFragment, PingPong, start
 from fused_softmax.blocks.sm90.fragments import ReplicatedAccumulator
 from fused_softmax.blocks.sm90.scheduler import Task
 from fused_softmax.blocks.sm90.widening import WIDENING_WARPS, WidenedPipeline
-from fused_softmax.runtime.kernel import gpu_program
-from fused_softmax.runtime.tracing import Expr, PrimFunc, assign, rolled, settled, variable, when
+from fused_softmax.runtime.language.kernel import gpu_program
+from fused_softmax.runtime.language.tracing import Expr, PrimFunc, assign, rolled, settled, variable, when
 
 Epilogue = Callable[[Accumulator, ConditionalSoftmax, Totals], None]
 

@@ -11,8 +11,8 @@ from attention.kernels.common.ordering import binary_search, l2_swizzled, schedu
 from attention.kernels.specs import HopperSpec
 from fused_softmax.blocks.scalars import quotient, remainder
 from fused_softmax.blocks.sm90.scheduler import Task, Tasks, TileScheduler
-from fused_softmax.runtime.inline_ptx import global_address
-from fused_softmax.runtime.tracing import Expr, settled
+from fused_softmax.runtime.language.inline_ptx import global_address
+from fused_softmax.runtime.language.tracing import Expr, settled
 
 
 def counter(args: Any) -> Expr:

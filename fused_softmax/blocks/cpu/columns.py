@@ -6,7 +6,7 @@ import tilelang.language as T
 
 from fused_softmax.blocks.cpu.tiles import CpuTile, call, start_of, whole_vectors
 from fused_softmax.blocks.scores import LOG2_E, Elementwise
-from fused_softmax.runtime.tracing import Buffer, Expr, settled
+from fused_softmax.runtime.language.tracing import Buffer, Expr, settled
 
 
 class Columns(CpuTile):

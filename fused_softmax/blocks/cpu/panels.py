@@ -9,7 +9,7 @@ import tilelang.language as T
 from fused_softmax.blocks.cpu.columns import Columns
 from fused_softmax.blocks.cpu.rows import Rows
 from fused_softmax.blocks.cpu.tiles import call, start_of, whole_vectors
-from fused_softmax.runtime.tracing import Buffer, Expr
+from fused_softmax.runtime.language.tracing import Buffer, Expr
 
 PACKED_STEP = 32  # kPairedDepth in include/panels.h
 PREFETCH_ROWS = 32  # the furthest ahead that `dot_rows` and `add_weighted_rows` prefetch

@@ -7,7 +7,7 @@ import tilelang.language as T
 
 from fused_softmax.blocks.cpu.tiles import CpuTile, call
 from fused_softmax.blocks.scores import LOG2_E, Elementwise
-from fused_softmax.runtime.tracing import Buffer, Expr
+from fused_softmax.runtime.language.tracing import Buffer, Expr
 
 Addresses = Callable[[Expr], Expr]  # slot -> the address of that row
 

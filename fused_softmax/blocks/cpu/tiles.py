@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import tilelang.language as T
 
 from fused_softmax.blocks.scores import Scores
-from fused_softmax.runtime.tracing import Buffer, Expr
+from fused_softmax.runtime.language.tracing import Buffer, Expr
 
 Self = TypeVar("Self", bound="CpuTile")
 

@@ -10,8 +10,8 @@ from fused_softmax.blocks.scalars import clamp, minimum
 from fused_softmax.blocks.sm90.shared import fence_proxy_async
 from fused_softmax.blocks.sm90.swizzle import HALF, SwizzledTile
 from fused_softmax.blocks.tile import Tile
-from fused_softmax.runtime.inline_ptx import asm, opaque, tensor_map
-from fused_softmax.runtime.tracing import Expr, rolled, settled, when
+from fused_softmax.runtime.language.inline_ptx import asm, opaque, tensor_map
+from fused_softmax.runtime.language.tracing import Expr, rolled, settled, when
 
 VECTOR = 8  # elements in 16 bytes
 _COMPLETES = "mbarrier::complete_tx::bytes"

@@ -13,8 +13,8 @@ from fused_softmax.blocks.sm90.copies import VECTOR
 from fused_softmax.blocks.sm90.roles import WarpRoles
 from fused_softmax.blocks.sm90.swizzle import HALF, SwizzledTile
 from fused_softmax.blocks.tile import Tile
-from fused_softmax.runtime.inline_ptx import Registers, asm, opaque
-from fused_softmax.runtime.tracing import Expr, rolled
+from fused_softmax.runtime.language.inline_ptx import Registers, asm, opaque
+from fused_softmax.runtime.language.tracing import Expr, rolled
 
 ROWS, DEPTH, WIDEST = 64, 16, 256  # wgmma's m, k and largest n
 

@@ -9,8 +9,8 @@ from fused_softmax.blocks.sm90.roles import WarpRoles
 from fused_softmax.blocks.sm90.shared import SharedMemory
 from fused_softmax.blocks.sm90.swizzle import SwizzledTile
 from fused_softmax.blocks.tile import Tile
-from fused_softmax.runtime.inline_ptx import asm
-from fused_softmax.runtime.tracing import Expr
+from fused_softmax.runtime.language.inline_ptx import asm
+from fused_softmax.runtime.language.tracing import Expr
 
 _TMA_ROWS, _TMA_RANK = 256, 5  # at most
 

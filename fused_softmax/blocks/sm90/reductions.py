@@ -9,8 +9,8 @@ from fused_softmax.blocks.sm90.copies import one_lane
 from fused_softmax.blocks.sm90.fragments import Accumulator
 from fused_softmax.blocks.sm90.roles import WarpRoles
 from fused_softmax.blocks.sm90.shared import fence_proxy_async
-from fused_softmax.runtime.inline_ptx import Registers, asm, store_shared
-from fused_softmax.runtime.tracing import Expr, when
+from fused_softmax.runtime.language.inline_ptx import Registers, asm, store_shared
+from fused_softmax.runtime.language.tracing import Expr, when
 
 _GROUP_BYTES = 4 * GROUP_FLOATS
 

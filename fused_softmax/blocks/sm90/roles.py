@@ -8,9 +8,9 @@ import tilelang.language as T
 
 from fused_softmax.blocks.lanes import WARP, WARPGROUP
 from fused_softmax.blocks.sm90.shared import SharedMemory, fence_proxy_async
-from fused_softmax.runtime.inline_ptx import asm
-from fused_softmax.runtime.kernel import Trace, require_whole_block
-from fused_softmax.runtime.tracing import Expr, settled, when
+from fused_softmax.runtime.language.inline_ptx import asm
+from fused_softmax.runtime.language.kernel import Trace, require_whole_block
+from fused_softmax.runtime.language.tracing import Expr, settled, when
 
 Role = Callable[[], object]
 _ALL_CONSUMERS, _FIRST_TURN = 1, 2  # named barriers; 0 is the whole block's

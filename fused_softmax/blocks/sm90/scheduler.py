@@ -9,8 +9,8 @@ from fused_softmax.blocks.lanes import lane
 from fused_softmax.blocks.sm90.pipelines import Pipeline
 from fused_softmax.blocks.sm90.roles import uniform
 from fused_softmax.blocks.sm90.shared import SharedMemory
-from fused_softmax.runtime.inline_ptx import Registers, asm, load_shared, store_shared
-from fused_softmax.runtime.tracing import Expr, assign, variable, when
+from fused_softmax.runtime.language.inline_ptx import Registers, asm, load_shared, store_shared
+from fused_softmax.runtime.language.tracing import Expr, assign, variable, when
 
 Task = tuple[Expr, ...]  # up to three integers
 Tasks = AbstractContextManager[Task]  # one task, or a loop over several

@@ -2,9 +2,9 @@
 
 import tilelang.language as T
 
-from fused_softmax.runtime.inline_ptx import asm, shared_address
-from fused_softmax.runtime.kernel import Trace
-from fused_softmax.runtime.tracing import Expr, assign, variable, when
+from fused_softmax.runtime.language.inline_ptx import asm, shared_address
+from fused_softmax.runtime.language.kernel import Trace
+from fused_softmax.runtime.language.tracing import Expr, assign, variable, when
 
 _SWIZZLE_PERIOD = 1024
 

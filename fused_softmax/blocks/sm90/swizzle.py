@@ -4,7 +4,7 @@ import copy
 
 from fused_softmax.blocks.mma import HALF_TYPES
 from fused_softmax.blocks.sm90.roles import WarpRoles
-from fused_softmax.runtime.tracing import Expr, settled
+from fused_softmax.runtime.language.tracing import Expr, settled
 
 HALF = 2  # bytes in an element of a swizzled tile
 

@@ -6,8 +6,8 @@ from fused_softmax.blocks.mma import check_operand_types, check_product
 from fused_softmax.blocks.packed_fragment import PTX_TYPES
 from fused_softmax.blocks.sm90.fragments import DEPTH, ROWS, Accumulator, HalfFragment
 from fused_softmax.blocks.sm90.swizzle import HALF, SwizzledTile
-from fused_softmax.runtime.inline_ptx import Registers, asm
-from fused_softmax.runtime.tracing import Expr
+from fused_softmax.runtime.language.inline_ptx import Registers, asm
+from fused_softmax.runtime.language.tracing import Expr
 
 _SWIZZLES = {64: 1, 32: 2}  # elements in a line -> the descriptor's code
 

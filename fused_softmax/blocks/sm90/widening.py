@@ -11,7 +11,7 @@ from fused_softmax.blocks.sm90.pipelines import Pipeline, TilePipeline
 from fused_softmax.blocks.sm90.roles import WarpRoles
 from fused_softmax.blocks.sm90.shared import fence_proxy_async
 from fused_softmax.blocks.sm90.swizzle import HALF
-from fused_softmax.runtime.tracing import Expr, settled
+from fused_softmax.runtime.language.tracing import Expr, settled
 
 WIDENING_WARPS = WARPGROUP // WARP
 

@@ -16,8 +16,8 @@ from fused_softmax.checks import (
 )
 from fused_softmax.rows import autograd, ops, transforms  # noqa: F401 (they register the ops' rules)
 from fused_softmax.rows.specs import REDUCTIONS
-from fused_softmax.runtime.dispatch import call
-from fused_softmax.runtime.op import OpCall
+from fused_softmax.runtime.pytorch.dispatch import call
+from fused_softmax.runtime.pytorch.op import OpCall
 
 SCANS = ("sum", "prod")
 

@@ -14,8 +14,8 @@ from fused_softmax.rows.api.loss_checks import (
     class_dim,
 )
 from fused_softmax.rows.plan.losses import NEVER_IGNORED, totals_dtype
-from fused_softmax.runtime.dispatch import call
-from fused_softmax.runtime.op import OpCall
+from fused_softmax.runtime.pytorch.dispatch import call
+from fused_softmax.runtime.pytorch.op import OpCall
 
 
 def cross_entropy(

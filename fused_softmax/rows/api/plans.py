@@ -15,8 +15,8 @@ from fused_softmax.rows.plan.geometry import Placement
 from fused_softmax.rows.plan.losses import plan_cross_entropy
 from fused_softmax.rows.plan.planner import RowCall, plan_rows, result_shape
 from fused_softmax.rows.specs import REDUCTIONS, CpuRows, CudaRows
-from fused_softmax.runtime.dispatch import plan_for
-from fused_softmax.runtime.pages import meta
+from fused_softmax.runtime.launching.pages import meta
+from fused_softmax.runtime.pytorch.dispatch import plan_for
 from fused_softmax.runtime.targets import VECTOR_BYTES, Target, target_of
 
 _OPS = ("softmax", "log_softmax", "cross_entropy", *REDUCTIONS, *(f"cum{op}" for op in SCANS))

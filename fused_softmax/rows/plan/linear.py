@@ -15,8 +15,8 @@ from torch import Tensor
 from fused_softmax.rows.plan.losses import kernel_of, merged, plan_reduction, refuse_bad_targets, totals_dtype
 from fused_softmax.rows.plan.planner import run_rows
 from fused_softmax.rows.specs import ROW_TOTALS
-from fused_softmax.runtime.dispatch import Plan
-from fused_softmax.runtime.pages import allocator
+from fused_softmax.runtime.launching.pages import allocator
+from fused_softmax.runtime.pytorch.dispatch import Plan
 from fused_softmax.runtime.spec import Tensors
 from fused_softmax.runtime.targets import Target
 from fused_softmax.torch_internals import process_group_named

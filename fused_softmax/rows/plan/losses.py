@@ -10,8 +10,8 @@ from torch import Tensor
 from fused_softmax.rows.kernels.common.loss_terms import Statistics, loss_and_slope
 from fused_softmax.rows.plan.planner import plan_rows, run_rows
 from fused_softmax.rows.specs import ROW_TOTALS
-from fused_softmax.runtime.dispatch import Plan
-from fused_softmax.runtime.pages import meta
+from fused_softmax.runtime.launching.pages import meta
+from fused_softmax.runtime.pytorch.dispatch import Plan
 from fused_softmax.runtime.spec import Tensors
 from fused_softmax.runtime.targets import Target
 from fused_softmax.torch_internals import process_group_named

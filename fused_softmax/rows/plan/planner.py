@@ -13,10 +13,10 @@ from fused_softmax.rows.plan import cpu, cuda
 from fused_softmax.rows.plan.common import UNFORCED, Forced, Tiling
 from fused_softmax.rows.plan.geometry import Geometry, Placement, geometry_of
 from fused_softmax.rows.specs import AXES, INPUTS, REDUCTIONS, ROW_TOTALS, CudaRows, Task
-from fused_softmax.runtime import launching
-from fused_softmax.runtime.cuda.loader import ClusterTooLarge
-from fused_softmax.runtime.dispatch import Plan, plan_for
-from fused_softmax.runtime.pages import allocator, meta
+from fused_softmax.runtime.launching import binding
+from fused_softmax.runtime.launching.cuda.loader import ClusterTooLarge
+from fused_softmax.runtime.launching.pages import allocator, meta
+from fused_softmax.runtime.pytorch.dispatch import Plan, plan_for
 from fused_softmax.runtime.spec import Launch, Tensors, dtype_name
 from fused_softmax.runtime.targets import Cpu, Gpu, Target, threads_for
 
@@ -77,16 +77,14 @@ class RowCall:
         if self.task.causal:
             fixed["diagonal"] = self.shape[-1] - self.shape[-2]
         if tiling.parts == 1:
-            launch = launching.bind_all(self.target, tiling.kernel, fixed)
+            launch = binding.bind_all(self.target, tiling.kernel, fixed)
             has_clusters = isinstance(tiling.kernel, CudaRows) and tiling.kernel.cluster > 1
             return self._with_smaller_clusters(launch, geometry) if has_clusters else launch
 
         workspace = fixed["workspace"] = meta([max(tiling.workspace_size(geometry), 1)], torch.float64)
         merging = fixed if self.task.writes_elements else fixed | dict.fromkeys(("copies", *threads), 1)
         phases: Any = [("fold", fixed)] * bool(self.task.state_size) + [("merge", merging)]
-        launches = [
-            launching.bind_all(self.target, replace(tiling.kernel, phase=p), own) for p, own in phases
-        ]
+        launches = [binding.bind_all(self.target, replace(tiling.kernel, phase=p), own) for p, own in phases]
         new_workspace = allocator(workspace.shape, workspace.dtype)
 
         def launch_both(tensors: Tensors) -> None:

@@ -17,7 +17,7 @@ from fused_softmax.blocks import (
     Predicate,
     Tile,
 )
-from fused_softmax.runtime.lowering import lower_for_cuda
+from fused_softmax.runtime.compiling.lowering import lower_for_cuda
 from tests.support import INF, NAN, assert_values, surrounded_by_nan
 
 

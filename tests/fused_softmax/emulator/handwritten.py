@@ -8,7 +8,7 @@ import torch
 from fused_softmax import EmulationError
 from fused_softmax.emulator.machine import ORDERS, Executable, Schedule
 from fused_softmax.emulator.ptx import PtxKernel
-from fused_softmax.runtime.cuda.host import Geometry
+from fused_softmax.runtime.launching.cuda.host import Geometry
 
 _KERNEL = """
 .extern .shared .align 1024 .b8 tile[];

@@ -6,7 +6,7 @@ import torch
 
 from fused_softmax import EmulationError, emulate, launch
 from fused_softmax.rows.kernels.cuda.exchange import await_bytes, expect_bytes, send_to_peer
-from fused_softmax.runtime.tracing import program
+from fused_softmax.runtime.language.tracing import program
 from tests.fused_softmax.emulator.test_faults import UNGUARDED
 
 UNREUSED = {"tl.disable_shared_memory_reuse": True}

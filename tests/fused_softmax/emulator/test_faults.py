@@ -14,9 +14,9 @@ from fused_softmax.emulator import context
 from fused_softmax.emulator.driver import encode_tensor_map
 from fused_softmax.emulator.opcodes import decode
 from fused_softmax.emulator.program import Program
-from fused_softmax.runtime.cuda import code
-from fused_softmax.runtime.cuda.host import HostProgram, TensorMap
-from fused_softmax.runtime.tracing import program
+from fused_softmax.runtime.compiling import cuda_code
+from fused_softmax.runtime.language.tracing import program
+from fused_softmax.runtime.launching.cuda.host import HostProgram, TensorMap
 
 UNGUARDED = {"tl.disable_safe_memory_legalize": True, "tl.disable_thread_storage_sync": True}
 
@@ -141,8 +141,8 @@ def plant(monkeypatch):
 
     def plant(pattern, replacement):
         def program_of(spec, arch):
-            translation = code.translation(spec, arch)
-            ptx, count = re.subn(pattern, replacement, code.ptx(translation, arch))
+            translation = cuda_code.translation(spec, arch)
+            ptx, count = re.subn(pattern, replacement, cuda_code.ptx(translation, arch))
             assert count, "the pattern is not in the PTX"
             return Program(HostProgram(translation), ptx)
 

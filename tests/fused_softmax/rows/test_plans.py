@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from fused_softmax import emulate, plan
-from fused_softmax.runtime import compiling, targets
+from fused_softmax.runtime import targets
+from fused_softmax.runtime.compiling import background
 from tests.fused_softmax.rows.problems import DTYPES, REDUCTIONS, SCANS, assert_matches, ours, sample
 from tests.support import ONE_GPU, assert_values, exhaustive, on, usually
 
@@ -163,7 +164,7 @@ def test_accumulators():
 
 
 def test_planning_compiles_nothing(monkeypatch):
-    monkeypatch.setattr(compiling, "start", None)
+    monkeypatch.setattr(background, "start", None)
     assert plan("var", (2**40, 3), dim=0).workspace_bytes > 0
 
 

@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from fused_softmax.runtime.cache import cached_bytes, digest, entry_sizes
-from fused_softmax.runtime.cxx import build_library, find_compiler
+from fused_softmax.runtime.cache.disk import cached_bytes, digest, entry_sizes
+from fused_softmax.runtime.compiling.cxx import build_library, find_compiler
 from fused_softmax.runtime.targets import supported_simd_levels
 from tests.support import python
 
@@ -156,7 +156,7 @@ def test_a_bad_bound_names_the_remedy(cache, monkeypatch):
 def test_readers_get_whole_entries_while_others_evict_them(cache):
     churn = """
 import multiprocessing, random
-from fused_softmax.runtime.cache import cached_bytes, digest
+from fused_softmax.runtime.cache.disk import cached_bytes, digest
 def read(seed):
     for number in random.Random(seed).choices(range(8), k=150):
         content = bytes([number]) * 300_000
@@ -177,7 +177,7 @@ def test_a_library_that_is_evicted_at_once_still_loads(cache, tmp_path, monkeypa
 def test_a_full_disk_costs_one_warning_and_leaves_no_litter(cache, room):
     full = f"""
 import resource, signal
-from fused_softmax.runtime.cache import cached_bytes, digest
+from fused_softmax.runtime.cache.disk import cached_bytes, digest
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))
 for number in range(3):

@@ -12,7 +12,8 @@ import torch
 
 from attention import flash_attn_func
 from fused_softmax import cross_entropy, log_softmax, softmax
-from fused_softmax.runtime import cache, compiling
+from fused_softmax.runtime.cache import disk
+from fused_softmax.runtime.compiling import background
 from fused_softmax.runtime.targets import Gpu, cpu_stand_in
 from tests.support import ROOT, python
 
@@ -27,16 +28,16 @@ class Noting(Gpu):
 
     def load(self, spec):
         if self.misses:
-            cache.on_miss.get()()
+            disk.on_miss.get()()
             assert self.waited.wait(60)
         return lambda arguments: lambda tensors: self.events.append(("launch", spec))
 
 
 @pytest.fixture
 def noting(monkeypatch):
-    gpu, start, finish = Noting.named("sm_90a"), compiling.start, compiling.finish
-    monkeypatch.setattr(compiling, "start", lambda *key: gpu.events.append(("start", key[1])) or start(*key))
-    monkeypatch.setattr(compiling, "finish", lambda kernel: gpu.waited.set() or finish(kernel))
+    gpu, start, finish = Noting.named("sm_90a"), background.start, background.finish
+    monkeypatch.setattr(background, "start", lambda *key: gpu.events.append(("start", key[1])) or start(*key))
+    monkeypatch.setattr(background, "finish", lambda kernel: gpu.waited.set() or finish(kernel))
     token = cpu_stand_in.set(gpu)
     yield gpu
     cpu_stand_in.reset(token)

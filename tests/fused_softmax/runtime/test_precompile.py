@@ -79,7 +79,7 @@ def test_a_shipped_cache_serves_a_gpu_with_neither_a_compiler_nor_tilelang(tmp_p
     shutil.move(made, shipped)
     use = """
 import sys, torch, fused_softmax
-from fused_softmax.runtime.cuda import nvrtc
+from fused_softmax.runtime.compiling import nvrtc
 from fused_softmax.runtime.targets import Gpu
 from fused_softmax.tools.precompile import kernels_of
 nvrtc.library, gpu = None, Gpu.named("sm_120")

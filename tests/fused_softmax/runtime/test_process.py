@@ -2,8 +2,8 @@
 
 import pytest
 
-from fused_softmax.runtime.cuda import nvrtc
-from fused_softmax.runtime.cxx import build_library
+from fused_softmax.runtime.compiling import nvrtc
+from fused_softmax.runtime.compiling.cxx import build_library
 from tests.support import ROOT, python, usually
 
 WATCHED = """

@@ -10,11 +10,11 @@ from tilelang.cpu.language import Kernel
 
 from fused_softmax import emulate, softmax
 from fused_softmax.runtime import targets
-from fused_softmax.runtime.cpu_source import generate
-from fused_softmax.runtime.cuda import code, nvrtc
-from fused_softmax.runtime.cxx import build_library
-from fused_softmax.runtime.tables import table_path
-from fused_softmax.runtime.tracing import program
+from fused_softmax.runtime.compiling import cuda_code, nvrtc
+from fused_softmax.runtime.compiling.cpu_source import generate
+from fused_softmax.runtime.compiling.cxx import build_library
+from fused_softmax.runtime.language.tracing import program
+from fused_softmax.runtime.tuning.tables import table_path
 from fused_softmax.tools import info
 from tests.support import exhaustive, python, usually
 
@@ -148,5 +148,5 @@ def test_cuda_12_does_not_get_what_was_compiled_for_cuda_13(tmp_path, monkeypatc
     monkeypatch.setenv("FUSED_SOFTMAX_CACHE", str(tmp_path))
     for version, entries in [("13.0", 1), ("13.2", 1), ("12.8", 2)]:
         monkeypatch.setattr(torch.version, "cuda", version)
-        code.cubin({"source": "__global__ void nothing() {}", "flags": []}, "sm_80")
+        cuda_code.cubin({"source": "__global__ void nothing() {}", "flags": []}, "sm_80")
         assert len(list(tmp_path.glob("*.cubin"))) == entries

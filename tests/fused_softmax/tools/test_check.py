@@ -12,7 +12,7 @@ import torch
 from attention.kernels import specs
 from fused_softmax import __main__ as commands
 from fused_softmax import softmax
-from fused_softmax.runtime import launching
+from fused_softmax.runtime.launching import binding
 from fused_softmax.runtime.spec import Spec
 from fused_softmax.runtime.targets import Gpu, cpu_stand_in, native_cpu, target_of
 from fused_softmax.tools.check import all_families
@@ -36,7 +36,7 @@ def misbehaving_softmax(x, fault):
     if fault == "is refused":
         raise ValueError("x is too wide")
     if fault == "does not compile":
-        launching.bind(target_of(x.device), Unbuildable())({})
+        binding.bind(target_of(x.device), Unbuildable())({})
     if fault == "has a wrong gradient":
         x.register_hook(lambda grad: grad * 1.001)
     return softmax(x) * {"is wrong": 1.001, "gives NaN": torch.nan}.get(fault, 1)

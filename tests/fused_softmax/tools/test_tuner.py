@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from fused_softmax import emulate, plan
-from fused_softmax.runtime.tables import TableError, read_table, store_winner, table_path, winners_for
 from fused_softmax.runtime.targets import Gpu, target_of
+from fused_softmax.runtime.tuning.tables import TableError, read_table, store_winner, table_path, winners_for
 from fused_softmax.tools.case import Case, require_accurate
 from fused_softmax.tools.isolation import Failure
 from fused_softmax.tools.tuner import Tuner, all_cases, winner

@@ -24,7 +24,7 @@
   asm("" : "+r"(name))
 #endif
 
-// One argument of a call, as runtime/cpu_loader.py packs it.
+// One argument of a call, as runtime/launching/cpu.py packs it.
 union Word {
   int64_t integer;
   double real;

@@ -23,7 +23,7 @@ from fused_softmax.rows.kernels.common.softmax_sums import (
     class_weight,
     weighted,
 )
-from fused_softmax.runtime.tracing import Expr
+from fused_softmax.runtime.language.tracing import Expr
 
 
 def forward(tile: RowTile) -> None:

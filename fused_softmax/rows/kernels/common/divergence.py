@@ -13,7 +13,7 @@ from fused_softmax.rows.kernels.common.row_tile import RowTile
 from fused_softmax.rows.kernels.common.softmax import run_online_softmax, score_of
 from fused_softmax.rows.kernels.common.softmax_sums import TeacherSoftmax, weighted
 from fused_softmax.rows.specs import ROW_TOTALS
-from fused_softmax.runtime.tracing import Expr
+from fused_softmax.runtime.language.tracing import Expr
 
 
 def forward(tile: RowTile) -> None:

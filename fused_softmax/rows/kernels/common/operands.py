@@ -11,8 +11,8 @@ import tilelang.language as T
 from fused_softmax.blocks.masks import Band, Mask, Predicate
 from fused_softmax.blocks.scalars import clamp, quotient, remainder, tiles_in
 from fused_softmax.rows.specs import AXES, CpuRows, CudaRows, RowKernel
-from fused_softmax.runtime.storage import stored_as
-from fused_softmax.runtime.tracing import Buffer, Expr, settled
+from fused_softmax.runtime.language.storage import stored_as
+from fused_softmax.runtime.language.tracing import Buffer, Expr, settled
 
 _SIZES = ("outers", "inners", "rows", "cols", "tile_rows", "tile_cols", "parts", "part_cols", "copies")
 

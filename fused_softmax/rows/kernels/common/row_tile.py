@@ -13,8 +13,8 @@ from fused_softmax.blocks.scores import Elementwise, Scores
 from fused_softmax.blocks.states import Combine, State, States, choose
 from fused_softmax.rows.kernels.common.operands import Operands
 from fused_softmax.rows.specs import RowKernel
-from fused_softmax.runtime.storage import narrowed, widened
-from fused_softmax.runtime.tracing import Buffer, Expr, settled, when
+from fused_softmax.runtime.language.storage import narrowed, widened
+from fused_softmax.runtime.language.tracing import Buffer, Expr, settled, when
 
 Merged = TypeVar("Merged")
 

@@ -10,8 +10,8 @@ from fused_softmax.blocks.reducers import Element, Sum
 from fused_softmax.blocks.scores import scaled_exp
 from fused_softmax.rows.kernels.common.reductions import reduce_rows
 from fused_softmax.rows.kernels.common.row_tile import RowTile
-from fused_softmax.runtime.storage import rounded
-from fused_softmax.runtime.tracing import Buffer, Expr
+from fused_softmax.runtime.language.storage import rounded
+from fused_softmax.runtime.language.tracing import Buffer, Expr
 
 _C_NAMES = {"float32": "{}f", "float64": "{}"}
 

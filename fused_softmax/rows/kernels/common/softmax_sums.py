@@ -10,7 +10,7 @@ from fused_softmax.blocks.scores import Scores
 from fused_softmax.blocks.states import State, States
 from fused_softmax.rows.kernels.common.row_tile import RowTile
 from fused_softmax.rows.kernels.common.softmax import compute_scores, score_of
-from fused_softmax.runtime.tracing import Buffer, Expr
+from fused_softmax.runtime.language.tracing import Buffer, Expr
 
 
 class SoftmaxWithSums(OnlineSoftmax, ABC):

@@ -13,7 +13,7 @@ from fused_softmax.blocks.states import State, States
 from fused_softmax.rows.kernels.common.operands import Operands
 from fused_softmax.rows.kernels.cpu.staging import VECTOR, StagedTile, fold_halves
 from fused_softmax.rows.specs import CpuRows
-from fused_softmax.runtime.tracing import Buffer, Expr, each_lane, settled, when
+from fused_softmax.runtime.language.tracing import Buffer, Expr, each_lane, settled, when
 
 
 class Across(StagedTile):

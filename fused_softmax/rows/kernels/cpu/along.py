@@ -12,7 +12,7 @@ from fused_softmax.blocks.states import State, States, choose
 from fused_softmax.rows.kernels.common.operands import Operands
 from fused_softmax.rows.kernels.cpu.staging import VECTOR, StagedTile, fold_halves
 from fused_softmax.rows.specs import CpuRows
-from fused_softmax.runtime.tracing import Buffer, Expr, each_lane, settled
+from fused_softmax.runtime.language.tracing import Buffer, Expr, each_lane, settled
 
 _RUN = 4 * VECTOR  # four vectors at a time hide the latency of an addition
 _AHEAD = 32 * _RUN  # how far a streaming pass prefetches

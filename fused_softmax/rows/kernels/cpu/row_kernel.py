@@ -10,7 +10,7 @@ from fused_softmax.rows.kernels.common.operations import OPERATIONS
 from fused_softmax.rows.kernels.cpu.across import Across
 from fused_softmax.rows.kernels.cpu.along import Along
 from fused_softmax.rows.specs import CpuRows
-from fused_softmax.runtime.tracing import Expr, PrimFunc, program
+from fused_softmax.runtime.language.tracing import Expr, PrimFunc, program
 
 
 def row_kernel(spec: CpuRows) -> PrimFunc:

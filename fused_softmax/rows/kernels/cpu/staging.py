@@ -11,7 +11,7 @@ from fused_softmax.blocks.states import States
 from fused_softmax.rows.kernels.common.operands import Operands
 from fused_softmax.rows.kernels.common.row_tile import RowTile
 from fused_softmax.rows.specs import CpuRows
-from fused_softmax.runtime.tracing import Buffer, Expr, each_lane, settled
+from fused_softmax.runtime.language.tracing import Buffer, Expr, each_lane, settled
 
 VECTOR = CpuRows.vector
 

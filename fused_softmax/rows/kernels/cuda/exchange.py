@@ -11,8 +11,8 @@ import tilelang.language as T
 from fused_softmax.blocks.lanes import WARP
 from fused_softmax.blocks.states import State, States
 from fused_softmax.rows.specs import CudaRows
-from fused_softmax.runtime.inline_ptx import asm
-from fused_softmax.runtime.tracing import Expr, when
+from fused_softmax.runtime.language.inline_ptx import asm
+from fused_softmax.runtime.language.tracing import Expr, when
 
 
 class Exchange:

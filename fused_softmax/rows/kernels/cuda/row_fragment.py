@@ -19,9 +19,9 @@ from fused_softmax.rows.kernels.common.operands import Operands
 from fused_softmax.rows.kernels.common.row_tile import RowTile
 from fused_softmax.rows.kernels.cuda.exchange import Exchange
 from fused_softmax.rows.specs import CudaRows
-from fused_softmax.runtime.storage import narrowed, widened
+from fused_softmax.runtime.language.storage import narrowed, widened
+from fused_softmax.runtime.language.tracing import Buffer, Expr, settled, when
 from fused_softmax.runtime.targets import VECTOR_BYTES
-from fused_softmax.runtime.tracing import Buffer, Expr, settled, when
 
 
 class RowFragment(RowTile, Fragment):

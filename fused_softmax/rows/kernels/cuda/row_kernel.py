@@ -8,7 +8,7 @@ from fused_softmax.rows.kernels.common.operands import Operands, block_count, pa
 from fused_softmax.rows.kernels.common.operations import OPERATIONS
 from fused_softmax.rows.kernels.cuda.row_fragment import RowFragment
 from fused_softmax.rows.specs import CudaRows
-from fused_softmax.runtime.tracing import PrimFunc, program
+from fused_softmax.runtime.language.tracing import PrimFunc, program
 
 
 def row_kernel(spec: CudaRows) -> PrimFunc:

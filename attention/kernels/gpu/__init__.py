@@ -1,0 +1,1 @@
+"""What the mma.sync and Hopper kernels share, and the small kernels that run before and after both."""

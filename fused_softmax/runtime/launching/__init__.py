@@ -1,0 +1,1 @@
+"""Binds a compiled kernel to a call's arguments, and launches it."""

@@ -1,0 +1,1 @@
+"""Launches kernels on a GPU. The emulator shares all but the driver."""

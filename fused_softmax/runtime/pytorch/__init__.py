@@ -1,0 +1,1 @@
+"""Makes plans into PyTorch ops, with rules for autograd, `vmap` and DTensors."""

@@ -1,0 +1,1 @@
+"""Which of a planner's candidate kernels is the fastest on a device."""
