@@ -15,6 +15,7 @@ from attention.api.stacked import (
 )
 from attention.api.transformers.registration import register_transformers
 from attention.layer import MultiheadAttention
+from fused_softmax import __version__ as __version__
 
 __all__ = [
     "MultiheadAttention",

@@ -19,7 +19,27 @@ Shape = tuple[int, ...]
 
 
 class MultiheadAttention(torch.nn.MultiheadAttention):
-    """It has PyTorch's arguments and parameters, but never forms the weights, and so cannot return them."""
+    """A `torch.nn.MultiheadAttention` that runs our kernels, and never forms the attention weights.
+
+    It has the same parameters and state dict. It carries a forward pre-hook that does nothing: without one,
+    `nn.TransformerEncoderLayer` would bypass this module in inference and run PyTorch's kernel.
+
+    Args:
+        *arguments, **options: Those of `torch.nn.MultiheadAttention`: `embed_dim`, `num_heads`, `dropout`,
+            `batch_first` and the others.
+
+    Example:
+        >>> import torch
+        >>> import attention
+        >>> plain = torch.nn.MultiheadAttention(256, 4, batch_first=True)
+        >>> fused = attention.MultiheadAttention(256, 4, batch_first=True)
+        >>> fused.load_state_dict(plain.state_dict())
+        <All keys matched successfully>
+        >>> x = torch.randn(2, 100, 256)
+        >>> with torch.no_grad():
+        ...     torch.allclose(fused(x, x, x)[0], plain(x, x, x)[0], atol=1e-5)
+        True
+    """
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -36,7 +56,28 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, None]:
-        """As in PyTorch, True in a mask hides, and `is_causal` promises that `attn_mask` is causal."""
+        """Projects query, key and value, computes attention, and projects the result.
+
+        The shapes below are for `batch_first=True`. Otherwise the inputs and the output have their first two
+        dimensions swapped. Unbatched inputs have no batch dimension. Nested inputs are taken without masks.
+
+        Args:
+            query: (batch, queries, embed_dim).
+            key: (batch, keys, kdim).
+            value: (batch, keys, vdim).
+            key_padding_mask: (batch, keys). As in PyTorch's layer, True hides a key, and floats are added.
+            need_weights: Must be False, which is the default here but not in PyTorch.
+            attn_mask: (queries, keys) or (batch * num_heads, queries, keys). True hides; floats are added.
+            average_attn_weights: Has no effect, because no weights are returned.
+            is_causal: Promises that `attn_mask` is the causal mask, which may then be left out.
+
+        Returns:
+            `(out, None)`, where `out` is shaped like query.
+
+        Raises:
+            NotImplementedError: `need_weights` is True.
+            TypeError, ValueError: An input or a mask has the wrong type, dtype or shape.
+        """
         if need_weights:
             raise NotImplementedError(
                 "need_weights=True asks for the weights, which fused attention never forms: pass "

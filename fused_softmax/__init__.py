@@ -10,6 +10,8 @@ from fused_softmax.rows.api.functional import log_softmax, logsumexp, reduce, sc
 from fused_softmax.rows.api.loss import cross_entropy, kl_divergence, linear_cross_entropy, token_log_probs
 from fused_softmax.rows.api.plans import plan
 
+__version__ = "0.1.0"  # pyproject.toml reads it from here
+
 __all__ = [
     "EmulationError",
     "blocks",

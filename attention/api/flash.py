@@ -1,4 +1,4 @@
-"""flash-attn 2's functions for training. docs/attention.md has the meaning of each argument."""
+"""flash-attn 2's functions for training: attention over a dense batch, and over packed sequences."""
 
 from typing import Any
 
@@ -50,9 +50,59 @@ def flash_attn_func(
     mask_mod: Mod | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """softmax(q k^T * softmax_scale) v on (batch, seq, heads, dim) tensors.
+    """Computes `softmax(q @ k.T * softmax_scale) @ v` for each head, without storing the scores.
 
-    Returns `out`, or `(out, lse)` with `return_lse`, or `(out, lse, probabilities)` with `return_attn_probs`.
+    The options combine freely. Scores are scaled, then capped, then changed by `score_mod`, then biased, then
+    masked. A query that sees no key has output 0, log-sum-exp (LSE) `-inf` and no gradient. Gradients flow
+    from `out` and `lse` to q, k, v, `learnable_sink`, an additive `attn_mask` and the tensors that
+    `score_mod` captures.
+
+    Args:
+        q: Queries, (batch, queries, heads, dim), in float16, bfloat16 or float32, with any strides. `dim` is
+            1 to 576.
+        k: Keys, (batch, keys, kv_heads, dim), in q's dtype. `heads` must be a multiple of `kv_heads`, and
+            query head `h` reads KV head `h // (heads // kv_heads)`.
+        v: Values, (batch, keys, kv_heads, v_dim), in q's dtype. `v_dim` is 1 to 512.
+        dropout_p: The probability of dropping an attention weight, to a resolution of 2^-24.
+        softmax_scale: The factor on the scores. None means `dim ** -0.5`.
+        causal: Hides the keys after each query's diagonal. The diagonal is aligned bottom-right, so the last
+            query sees every key.
+        window_size: `(left, right)`: how many keys a query sees before and after its diagonal, both
+            inclusive. -1 or None is no limit.
+        softcap: If positive, a score becomes `softcap * tanh(score / softcap)`.
+        alibi_slopes: (heads,) or (batch, heads). Each score loses its head's slope times the key's distance
+            from the diagonal. The slopes get no gradient.
+        deterministic: Makes a GPU's backward pass bitwise repeatable, as `torch.use_deterministic_algorithms`
+            does. It costs up to 16 float32 copies of dQ.
+        return_attn_probs: Also returns the LSE and the probabilities, which are (batch, heads, queries,
+            keys), normalised, and negative where dropped. As in flash-attn, they are empty unless
+            `dropout_p > 0`.
+        learnable_sink: (heads,). An attention sink: the score of one more key, whose value is 0.
+        attn_mask: Boolean, where True keeps a score, or floating-point, to be added to the scores. It must
+            broadcast to (batch, heads, queries, keys), and is never expanded in memory.
+        score_mod: A function `(score, b, h, q_idx, kv_idx) -> score`, which is compiled into the kernel. See
+            docs/variants.md.
+        mask_mod: A function `(b, h, q_idx, kv_idx) -> True to keep`, which is compiled into the kernel.
+        return_lse: Also returns the LSE of each query's scores: float32, (batch, heads, queries).
+
+    Returns:
+        `out`, which is (batch, queries, heads, v_dim) in q's dtype; `(out, lse)` with `return_lse`; or
+        `(out, lse, probabilities)` with `return_attn_probs`.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: Shapes or devices disagree, an option is out of range, or `alibi_slopes` requires a
+            gradient.
+
+    Example:
+        >>> import torch
+        >>> from attention import flash_attn_func
+        >>> q, k, v = torch.randn(3, 2, 100, 4, 64)
+        >>> out, lse = flash_attn_func(q, k, v, causal=True, return_lse=True)
+        >>> out.shape, lse.shape
+        (torch.Size([2, 100, 4, 64]), torch.Size([2, 4, 100]))
+        >>> torch.allclose(out[:, 0], v[:, 0])  # the first query sees only the first key
+        True
     """
     tensors: Any = dict(q=q, k=k, v=v, attn_mask=attn_mask, sink=learnable_sink, alibi_slopes=alibi_slopes)
     options = Options(
@@ -99,10 +149,52 @@ def flash_attn_varlen_func(
     scheduler_metadata: None = None,
     fa_version: int | None = None,
 ) -> Any:
-    """`flash_attn_func` on (total, heads, dim) tensors. Sequence `i` starts at token `cu_seqlens[i]`.
+    """Computes `flash_attn_func` for sequences of different lengths, packed end to end.
 
-    With `block_table`, k and v are (pages, page_size, heads, dim), and there is no gradient. The last
-    three arguments are vLLM's: see docs/serving.md.
+    Tokens outside every sequence get output 0 and gradient 0. With `block_table`, an 8-bit cache or a
+    descale, the call is for inference: it has no gradient and no dropout. See docs/serving.md.
+
+    Args:
+        q: Queries, (total_q, heads, dim).
+        k: Keys, (total_k, kv_heads, dim). With `block_table` they are (pages, page_size, kv_heads, dim), and
+            with `seqused_k` alone (batch, capacity, kv_heads, dim).
+        v: Values, shaped like k but for the last dimension, `v_dim`.
+        cu_seqlens_q: int32 (batch + 1,). Sequence `i` has the queries from `cu_seqlens_q[i]` up to
+            `cu_seqlens_q[i + 1]`.
+        cu_seqlens_k: The same for the keys. It may be left out if `seqused_k` is given.
+        max_seqlen_q, max_seqlen_k: Upper bounds on a sequence's queries and keys. On a GPU they are only
+            scheduling hints, unless they size `attn_mask` or the probabilities.
+        dropout_p, softmax_scale, causal, window_size, softcap: As in `flash_attn_func`, for each sequence.
+        alibi_slopes, deterministic, learnable_sink, score_mod, mask_mod: As in `flash_attn_func`.
+        return_attn_probs: As in `flash_attn_func`. It goes with neither `out` nor `num_splits`.
+        block_table: int32 (batch, pages): the pages of k and v that hold each sequence, in order.
+        attn_mask: As in `flash_attn_func`. It must broadcast to (batch, heads, max_seqlen_q, max_seqlen_k).
+        return_lse, return_softmax_lse: Either one also returns the log-sum-exp: float32, (heads, total_q).
+        seqused_q, seqused_k: int32 (batch,): how many of each sequence's queries, and keys, are used.
+        out, num_splits, q_descale, k_descale, v_descale: As in `flash_attn_with_kvcache`.
+        s_aux: vLLM's name for `learnable_sink`.
+        scheduler_metadata: Must be None. It is a table for flash-attn 3's own kernels.
+        fa_version: None, 2, 3 or 4. It chooses among flash-attn's kernels, and changes nothing here.
+
+    Returns:
+        `out`, which is (total_q, heads, v_dim); `(out, lse)` with `return_lse`; or
+        `(out, lse, probabilities)` with `return_attn_probs`.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype, or is given under both of its names.
+        ValueError: Shapes or devices disagree, or an option is out of range. On the CPU, also if a boundary,
+            a length or a page is invalid, or a `max_seqlen` is too small. On a GPU, where looking would cost
+            a sync, a sequence with an invalid index gets NaN.
+
+    Example:
+        >>> import torch
+        >>> from attention import flash_attn_func, flash_attn_varlen_func
+        >>> q, k, v = torch.randn(3, 100, 4, 64)
+        >>> cu_seqlens = torch.tensor([0, 30, 100], dtype=torch.int32)  # sequences of 30 and 70 tokens
+        >>> out = flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, 70, 70, causal=True)
+        >>> alone = flash_attn_func(q[None, 30:], k[None, 30:], v[None, 30:], causal=True)
+        >>> torch.allclose(out[30:], alone[0], atol=1e-5)
+        True
     """
     serving.check_hints(scheduler_metadata, fa_version)
     q = serving.with_slot("q", serving.widened(q, out))

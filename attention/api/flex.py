@@ -25,9 +25,40 @@ def flex_attention(
     *,
     return_aux: Any = None,
 ) -> Any:
-    """The same as PyTorch's compiled one, on (batch, heads, seq, dim) tensors.
+    """Computes PyTorch's `flex_attention` with our kernels, and needs no `torch.compile`.
 
-    `kernel_options` tune PyTorch's own kernels, and have no effect here.
+    It is block-sparse: the empty blocks of `block_mask` are skipped, its full blocks are not masked, and its
+    `mask_mod` is evaluated in the partial ones. docs/variants.md lists what a mod may do.
+
+    Args:
+        query: (batch, heads, queries, dim).
+        key: (batch, kv_heads, keys, dim).
+        value: (batch, kv_heads, keys, v_dim).
+        score_mod: A function `(score, b, h, q_idx, kv_idx) -> score`, which is compiled into the kernel.
+        block_mask: A `BlockMask` from PyTorch's `create_block_mask`. Its blocks may have any size, and
+            multiples of 128 are fastest.
+        scale: The factor on the scores. None means `dim ** -0.5`.
+        enable_gqa: Allows `heads` to be any multiple of `kv_heads`.
+        return_lse: Also returns the log-sum-exp: float32, (batch, heads, queries).
+        kernel_options: Has no effect, because it tunes PyTorch's own kernels.
+        return_aux: PyTorch's `AuxRequest`, which asks for `lse`, `max_scores` or both.
+
+    Returns:
+        `out`, which is (batch, heads, queries, v_dim); `(out, lse)` with `return_lse`; or
+        `(out, AuxOutput)` with `return_aux`.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: Shapes or devices disagree, `block_mask` was made for other sizes, or both `return_lse`
+            and `return_aux` are given.
+
+    Example:
+        >>> import torch
+        >>> from attention import flex_attention
+        >>> q, k, v = torch.randn(3, 1, 4, 100, 64)
+        >>> out = flex_attention(q, k, v, score_mod=lambda score, b, h, q_idx, kv_idx: score * 2)
+        >>> torch.allclose(out, flex_attention(q * 2, k, v), atol=1e-5)
+        True
     """
     for name, tensor in zip(NAMES, (query, key, value), strict=True):
         check_tensor(name, tensor)

@@ -1,4 +1,4 @@
-"""flash-attn's function for serving. docs/serving.md has the meaning of each argument."""
+"""flash-attn's function for serving: it appends to a KV cache, and attends to it."""
 
 from typing import Any
 
@@ -55,9 +55,70 @@ def flash_attn_with_kvcache(
     scheduler_metadata: None = None,
     ver: int | None = None,
 ) -> Any:
-    """Writes k and v into the cache after its `cache_seqlens` tokens, and attends to the result.
+    """Appends k and v to a KV cache, in place, and computes attention over the cache.
 
-    The last three arguments are SGLang's: see docs/serving.md.
+    It has flash-attn 2's arguments and flash-attn 3's keywords, and no gradient. Unused parts of the cache
+    may hold anything, NaN included. docs/serving.md covers shared pages, 8-bit caches and latent attention.
+
+    Args:
+        q: Queries, (batch, queries, heads, dim). With `cu_seqlens_q` they are (total, heads, dim).
+        k_cache: (slots, capacity, kv_heads, dim), or (pages, page_size, kv_heads, dim) with `block_table`.
+            It has q's dtype, `torch.float8_e4m3fn` or `torch.float8_e5m2`.
+        v_cache: Shaped like `k_cache` but for the last dimension, `v_dim`. The two caches may be strided
+            views of one pool.
+        k, v: The new tokens, (batch, new, kv_heads, dim or v_dim), which are written after each sequence's
+            `cache_seqlens` tokens. With `cu_seqlens_k_new` they are (total_new, kv_heads, dim or v_dim).
+        rotary_cos, rotary_sin: (positions, pairs). They rotate the first `2 * pairs` elements of q and of the
+            new k, from position `cache_seqlens` on. Without `causal` or a window, every query is rotated to
+            position `cache_seqlens`.
+        cache_seqlens: The tokens in the cache before this call: an integer, or int32 (batch,). None means
+            that the cache is full. The call does not update it.
+        cache_batch_idx: int32 (batch,): each sequence's row of the cache, or of `block_table`.
+        cache_leftpad: int32 (batch,): how many tokens to skip at the start of each sequence. `cache_seqlens`
+            includes them.
+        block_table, page_table: Two names for int32 (batch, pages): the pages that hold each sequence, in
+            order. Pages may have any size.
+        softmax_scale, causal, window_size, softcap, alibi_slopes: As in `flash_attn_func`.
+        learnable_sink, score_mod, mask_mod: As in `flash_attn_func`.
+        rotary_interleaved: If True, the rotation pairs neighbouring elements. Otherwise it pairs element `i`
+            with element `i + pairs`.
+        num_splits: The number of KV splits, up to 256. With 0 it is chosen from the batch and the machine.
+            Fix it to make the last bits independent of that choice.
+        return_softmax_lse, return_lse: Either one also returns the log-sum-exp: float32, (batch, heads,
+            queries), or (heads, total) with `cu_seqlens_q`.
+        attn_mask: As in `flash_attn_func`, with a column for each position of the cache, left padding
+            included.
+        cu_seqlens_q: int32 (batch + 1,): the boundaries of packed queries.
+        cu_seqlens_k_new: int32 (batch + 1,): the boundaries of packed new tokens.
+        max_seqlen_q: With `cu_seqlens_q`, an upper bound on a sequence's queries.
+        out: A tensor that receives the result, and is returned.
+        qv: Shaped like q but for the last dimension, `v_dim`. The scores become `q . k + qv . v`, as in
+            flash-attn 3. `v_cache` and `k_cache` must be `pool[..., :v_dim]` and `pool[..., v_dim:]`.
+        q_descale, k_descale, v_descale: float32 factors on q and on the stored keys and values, which
+            broadcast to (batch, kv_heads).
+        sinks: SGLang's name for `learnable_sink`.
+        scheduler_metadata: Must be None. It is a table for flash-attn 3's own kernels.
+        ver: None, 2, 3 or 4. It chooses among flash-attn's kernels, and changes nothing here.
+
+    Returns:
+        `out`, shaped like q but for the last dimension, `v_dim`; or `(out, lse)` with `return_lse`.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype, or is given under both of its names.
+        ValueError: Shapes or devices disagree, an option is out of range, or an append's two caches overlap.
+            On the CPU, also if a length, a slot or a page is invalid, or an append would pass the capacity or
+            overwrite a token; nothing is written then. On a GPU, where looking would cost a sync, a sequence
+            with an invalid index gets NaN.
+
+    Example:
+        >>> import torch
+        >>> from attention import flash_attn_with_kvcache
+        >>> k_cache, v_cache = torch.zeros(2, 1, 128, 4, 64)
+        >>> q, k, v = torch.randn(3, 1, 1, 4, 64)  # one new token, after 10 cached ones
+        >>> flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cache_seqlens=10).shape
+        torch.Size([1, 1, 4, 64])
+        >>> torch.equal(k_cache[:, 10:11], k)
+        True
     """
     serving.check_hints(scheduler_metadata, ver)
     q, is_packed = serving.widened(q, out), cu_seqlens_q is not None

@@ -14,9 +14,31 @@ from fused_softmax.checks import check_device, check_dtype, check_tensor
 def merge_attention_states(
     outs: Tensor | Sequence[Tensor], lses: Tensor | Sequence[Tensor]
 ) -> tuple[Tensor, Tensor]:
-    """From the (out, lse) of the same queries over disjoint sets of keys, the (out, lse) over all of them.
+    """Merges attention results of the same queries over disjoint sets of keys into the result over all keys.
 
-    Pass two lists, or two tensors stacked along a new first dimension, in the dense or the packed layout.
+    It is differentiable. A part whose log-sum-exp (LSE) is `-inf` is ignored, whatever its output holds.
+
+    Args:
+        outs: The parts' outputs, each (batch, queries, heads, dim) or (total, heads, dim): a list, or one
+            tensor stacked along a new first dimension.
+        lses: Their float32 LSEs, each (batch, heads, queries) or (heads, total), listed or stacked likewise.
+
+    Returns:
+        `(out, lse)`, with the shapes and dtypes of one part.
+
+    Raises:
+        TypeError: An argument is neither a tensor nor a list of tensors, or has the wrong dtype.
+        ValueError: Shapes or devices disagree, or `dim` is over 512.
+
+    Example:
+        >>> import torch
+        >>> from attention import flash_attn_func, merge_attention_states
+        >>> q, k, v = torch.randn(3, 1, 100, 4, 64)
+        >>> out_a, lse_a = flash_attn_func(q, k[:, :60], v[:, :60], return_lse=True)
+        >>> out_b, lse_b = flash_attn_func(q, k[:, 60:], v[:, 60:], return_lse=True)
+        >>> out, lse = merge_attention_states([out_a, out_b], [lse_a, lse_b])
+        >>> torch.allclose(out, flash_attn_func(q, k, v), atol=1e-5)
+        True
     """
     outs, lses = _stacked("outs", outs), _stacked("lses", lses)
     check_dtype("outs", outs.dtype, DTYPES)

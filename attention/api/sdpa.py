@@ -25,7 +25,40 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """The same as PyTorch's, on (..., heads, seq, dim) tensors. `is_causal` is aligned at the top left."""
+    """Computes `torch.nn.functional.scaled_dot_product_attention` with our kernels.
+
+    The leading dimensions of query, key and value broadcast. The dtypes and head dimensions are those of
+    `flash_attn_func`. Nested tensors are refused: use `flash_attn_varlen_func`.
+
+    Args:
+        query: (..., heads, queries, dim).
+        key: (..., kv_heads, keys, dim).
+        value: (..., kv_heads, keys, v_dim).
+        attn_mask: Boolean, where True keeps a score, or floating-point, to be added to the scores. It must
+            broadcast to (..., heads, queries, keys). It may also be PyTorch's `causal_lower_right` or
+            `causal_upper_left`.
+        dropout_p: The probability of dropping an attention weight. The random numbers are not PyTorch's.
+        is_causal: Hides the keys after each query's diagonal. The diagonal is aligned top-left, so the first
+            query sees one key. It applies together with `attn_mask`.
+        scale: The factor on the scores. None means `dim ** -0.5`.
+        enable_gqa: Allows `heads` to be any multiple of `kv_heads`.
+
+    Returns:
+        (..., heads, queries, v_dim), in query's dtype.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: Shapes or devices disagree, or an option is out of range.
+
+    Example:
+        >>> import torch
+        >>> from attention import scaled_dot_product_attention
+        >>> q, k, v = torch.randn(3, 2, 4, 100, 64)
+        >>> out = scaled_dot_product_attention(q, k, v, is_causal=True)
+        >>> expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        >>> torch.allclose(out, expected, atol=1e-5)
+        True
+    """
     tensors, leading = heads_first(query, key, value, enable_gqa)
     queries, keys = query.shape[-2], key.shape[-2]
     top_left = True

@@ -1,4 +1,4 @@
-"""flash-attn 2's forms for q, k and v stacked in one tensor. `extras` are the keyword-only arguments."""
+"""flash-attn 2's forms for q, k and v, or k and v, stacked in one tensor."""
 
 from typing import Any
 
@@ -22,7 +22,26 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
     **extras: Any,
 ) -> Any:
-    """`flash_attn_func` on (batch, seq, 3, heads, dim)."""
+    """Computes `flash_attn_func` for q, k and v stacked in one tensor.
+
+    Args:
+        qkv: (batch, seq, 3, heads, dim).
+        dropout_p, softmax_scale, causal, window_size, softcap: As in `flash_attn_func`.
+        alibi_slopes, deterministic, return_attn_probs: As in `flash_attn_func`.
+        **extras: The other keywords of `flash_attn_func`, such as `return_lse`.
+
+    Returns:
+        What `flash_attn_func` returns. `out` is (batch, seq, heads, dim).
+
+    Raises:
+        TypeError, ValueError: As in `flash_attn_func`, or the stacked tensor has the wrong shape.
+
+    Example:
+        >>> import torch
+        >>> from attention import flash_attn_qkvpacked_func
+        >>> flash_attn_qkvpacked_func(torch.randn(2, 100, 3, 4, 64), causal=True).shape
+        torch.Size([2, 100, 4, 64])
+    """
     q, k, v = _unpack("qkv", qkv, DENSE)
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
     return flash_attn_func(q, k, v, *options, return_attn_probs, **extras)
@@ -41,7 +60,28 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
     **extras: Any,
 ) -> Any:
-    """`flash_attn_func` with `kv` as (batch, seq, 2, heads, dim)."""
+    """Computes `flash_attn_func` for k and v stacked in one tensor.
+
+    Args:
+        q: (batch, queries, heads, dim).
+        kv: (batch, keys, 2, kv_heads, dim).
+        dropout_p, softmax_scale, causal, window_size, softcap: As in `flash_attn_func`.
+        alibi_slopes, deterministic, return_attn_probs: As in `flash_attn_func`.
+        **extras: The other keywords of `flash_attn_func`, such as `return_lse`.
+
+    Returns:
+        What `flash_attn_func` returns. `out` is (batch, queries, heads, dim).
+
+    Raises:
+        TypeError, ValueError: As in `flash_attn_func`, or the stacked tensor has the wrong shape.
+
+    Example:
+        >>> import torch
+        >>> from attention import flash_attn_kvpacked_func
+        >>> q, kv = torch.randn(2, 100, 4, 64), torch.randn(2, 300, 2, 1, 64)
+        >>> flash_attn_kvpacked_func(q, kv).shape
+        torch.Size([2, 100, 4, 64])
+    """
     k, v = _unpack("kv", kv, DENSE)
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
     return flash_attn_func(q, k, v, *options, return_attn_probs, **extras)
@@ -61,7 +101,29 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
     **extras: Any,
 ) -> Any:
-    """`flash_attn_varlen_func` on (total, 3, heads, dim)."""
+    """Computes `flash_attn_varlen_func` for q, k and v stacked in one tensor.
+
+    Args:
+        qkv: (total, 3, heads, dim).
+        cu_seqlens: int32 (batch + 1,): the sequences' boundaries, for queries and keys alike.
+        max_seqlen: An upper bound on a sequence's length.
+        dropout_p, softmax_scale, causal, window_size, softcap: As in `flash_attn_func`.
+        alibi_slopes, deterministic, return_attn_probs: As in `flash_attn_func`.
+        **extras: The other keywords of `flash_attn_varlen_func`, such as `return_lse`.
+
+    Returns:
+        What `flash_attn_varlen_func` returns. `out` is (total, heads, dim).
+
+    Raises:
+        TypeError, ValueError: As in `flash_attn_varlen_func`, or the stacked tensor has the wrong shape.
+
+    Example:
+        >>> import torch
+        >>> from attention import flash_attn_varlen_qkvpacked_func
+        >>> cu_seqlens = torch.tensor([0, 30, 100], dtype=torch.int32)
+        >>> flash_attn_varlen_qkvpacked_func(torch.randn(100, 3, 4, 64), cu_seqlens, 70).shape
+        torch.Size([100, 4, 64])
+    """
     q, k, v = _unpack("qkv", qkv, PACKED)
     packed = q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
@@ -85,7 +147,30 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
     **extras: Any,
 ) -> Any:
-    """`flash_attn_varlen_func` with `kv` as (total, 2, heads, dim)."""
+    """Computes `flash_attn_varlen_func` for k and v stacked in one tensor.
+
+    Args:
+        q: (total_q, heads, dim).
+        kv: (total_k, 2, kv_heads, dim).
+        cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k: As in `flash_attn_varlen_func`.
+        dropout_p, softmax_scale, causal, window_size, softcap: As in `flash_attn_func`.
+        alibi_slopes, deterministic, return_attn_probs: As in `flash_attn_func`.
+        **extras: The other keywords of `flash_attn_varlen_func`, such as `return_lse`.
+
+    Returns:
+        What `flash_attn_varlen_func` returns. `out` is (total_q, heads, dim).
+
+    Raises:
+        TypeError, ValueError: As in `flash_attn_varlen_func`, or the stacked tensor has the wrong shape.
+
+    Example:
+        >>> import torch
+        >>> from attention import flash_attn_varlen_kvpacked_func
+        >>> q, kv = torch.randn(100, 4, 64), torch.randn(100, 2, 1, 64)
+        >>> cu_seqlens = torch.tensor([0, 30, 100], dtype=torch.int32)
+        >>> flash_attn_varlen_kvpacked_func(q, kv, cu_seqlens, cu_seqlens, 70, 70).shape
+        torch.Size([100, 4, 64])
+    """
     k, v = _unpack("kv", kv, PACKED)
     packed = q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic

@@ -2,7 +2,7 @@
 
     python -m tests.fake_gpu sm_90a -m pytest -m cuda
 
-runs Python with them, and its children have them too. docs/architecture.md says what they check.
+runs Python with them, and its children have them too. docs/testing.md says what they check.
 This module imports no PyTorch, because the devices must exist before PyTorch looks for them.
 """
 

@@ -30,10 +30,38 @@ def ring_attention(
     deterministic: bool = False,
     return_lse: bool = False,
 ) -> Any:
-    """`flash_attn_func` over a sequence that the ranks of `group` share. Each passes and gets its own tokens.
+    """Computes `flash_attn_func` over one sequence that is sharded across the ranks of a process group.
 
-    With the "contiguous" layout, ranks hold consecutive chunks of any lengths. With "zigzag", the sequence
-    is cut in 2 * ranks equal pieces, and rank r holds piece r and then the r-th from the end.
+    Each rank passes its own tokens and gets their results. All ranks must call it together, and likewise its
+    backward pass. See docs/distributed.md.
+
+    Args:
+        q: This rank's queries, (batch, tokens, heads, dim).
+        k, v: This rank's keys and values, (batch, tokens, kv_heads, dim or v_dim).
+        group: A `torch.distributed` process group. None means the default group.
+        softmax_scale, causal, window_size, softcap: As in `flash_attn_func`, over the whole sequence.
+        layout: Which tokens rank `r` of `n` holds. With "contiguous" it is the `r`th run of tokens, and the
+            runs may have any lengths. With "zigzag" it is chunks `r` and `2n - 1 - r` of `2n` equal chunks.
+        deterministic, return_lse: As in `flash_attn_func`.
+
+    Returns:
+        This rank's `out`, which is (batch, tokens, heads, v_dim), or `(out, lse)` with `return_lse`.
+
+    Raises:
+        RuntimeError: This process is not in `group`.
+        ValueError: The ranks disagree about a shape, the dtype, the mask or the layout. All of them raise it.
+        NotImplementedError: An input is a DTensor, or the call is under `torch.func`, `torch.export` or
+            `torch.jit.trace`.
+
+    Example:
+        >>> import torch
+        >>> import torch.distributed as dist
+        >>> from attention import ring_attention
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # a ring of one
+        >>> q, k, v = torch.randn(3, 1, 100, 4, 64)
+        >>> ring_attention(q, k, v, causal=True).shape
+        torch.Size([1, 100, 4, 64])
+        >>> dist.destroy_process_group()
     """
     if not dist.is_initialized() or dist.get_rank(group) < 0:
         raise RuntimeError("this process is not in group: call torch.distributed.init_process_group first")

@@ -47,7 +47,10 @@ def _register() -> torch.library.Library:
 
 
 class Patch:
-    """A handle, and a context. The replacements last until the last handle is removed."""
+    """The handle that `patch_pytorch` returns. It is also a context manager, which calls `remove` on exit.
+
+    The patch lasts until every handle has been removed.
+    """
 
     _lock = threading.Lock()
     _handles: ClassVar[set["Patch"]] = set()
@@ -60,6 +63,7 @@ class Patch:
             self._handles.add(self)
 
     def remove(self) -> None:
+        """Removes this handle. Removing the last one restores PyTorch's kernels. It may be repeated."""
         with self._lock:
             if self._handles == {self}:
                 unregister(self._library)
@@ -75,12 +79,21 @@ class Patch:
 def patch_pytorch() -> Patch:
     """Makes PyTorch's `scaled_dot_product_attention`, `softmax` and `log_softmax` run our kernels.
 
-    That holds in all threads, until `remove()` or the end of a `with`. Results agree with PyTorch's to within
-    rounding, and strides, errors, random numbers and derivatives are PyTorch's. Attention with dropout, and
-    any other call that our kernels cannot serve in that way, keeps PyTorch's kernel.
+    The patch holds in all threads. Results agree with PyTorch's to within rounding, and strides, errors,
+    random numbers and derivatives are PyTorch's. Attention with dropout, and any other call that our kernels
+    cannot serve in that way, keeps PyTorch's kernel. docs/models.md lists those calls.
 
-        with attention.patch_pytorch():
-            model(x).sum().backward()
+    Returns:
+        A `Patch`. Call its `remove()`, or use it in a `with` statement, to undo the patch.
+
+    Example:
+        >>> import torch
+        >>> import attention
+        >>> q, k, v = torch.randn(3, 2, 4, 100, 64)
+        >>> with attention.patch_pytorch():
+        ...     ours = torch.nn.functional.scaled_dot_product_attention(q, k, v)
+        >>> torch.allclose(ours, torch.nn.functional.scaled_dot_product_attention(q, k, v), atol=1e-5)
+        True
     """
     return Patch()
 

@@ -17,7 +17,21 @@ _NAME = "fused_softmax"
 
 
 def register_transformers() -> None:
-    """Makes `attn_implementation="fused_softmax"` available."""
+    """Makes `attn_implementation="fused_softmax"` available to Hugging Face transformers.
+
+    Call it before a model is loaded. Calling it again changes nothing. docs/models.md says how a model's
+    masks reach the kernels.
+
+    Raises:
+        ImportError: transformers 5 is not installed.
+
+    Example:
+        >>> import attention
+        >>> from transformers import AttentionInterface
+        >>> attention.register_transformers()
+        >>> "fused_softmax" in AttentionInterface()  # so from_pretrained takes it as attn_implementation
+        True
+    """
     try:
         from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
     except ImportError as error:

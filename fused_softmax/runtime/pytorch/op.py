@@ -34,7 +34,7 @@ class Op:
     `fake` gives the results' shapes. `no_gradient` is the error for whoever differentiates an op without one.
 
     Exported programs hold calls of the op. So a new parameter goes last, with a default that means what the
-    op did before, as in "float gain=1.0". docs/architecture.md has the whole rule.
+    op did before, as in "float gain=1.0". CONTRIBUTING.md has the whole rule.
     """
 
     by_name: ClassVar[dict[str, "Op"]] = {}
