@@ -20,9 +20,34 @@ _shapes_only = ContextVar("shapes_only", default=False)  # while PyTorch traces 
 
 
 def launch(kernel: Any, *arguments: Any) -> None:
-    """Runs your own `blocks.kernel` or `T.prim_func` on CUDA tensors, or inside `emulate` on CPU tensors.
+    """Runs a GPU kernel of your own on CUDA tensors, or inside `emulate` on CPU tensors.
 
-    Pass every parameter in order, the outputs too.
+    The kernel is compiled on first use, and runs on the tensors' GPU and its current stream. It returns
+    nothing: the kernel writes to the outputs that you pass.
+
+    Args:
+        kernel: A function decorated with `blocks.kernel` or `T.prim_func`.
+        *arguments: A tensor or a number for each of its parameters, in order, the outputs too.
+
+    Raises:
+        TypeError: There are too few or too many arguments, or one has the wrong type or dtype.
+        ValueError: The tensors are not all on one GPU; a shape, stride or alignment does not match the
+            kernel's signature; or the GPU lacks what the kernel's blocks need.
+
+    Example:
+        >>> import tilelang.language as T
+        >>> import torch
+        >>> import fused_softmax
+        >>> from fused_softmax.blocks import kernel
+        >>> @kernel
+        ... def double(x: T.Tensor((4,), "float32"), y: T.Tensor((4,), "float32")):
+        ...     with T.Kernel(1, threads=4):
+        ...         y[T.get_thread_binding()] = 2 * x[T.get_thread_binding()]
+        >>> y = torch.empty(4)
+        >>> with fused_softmax.emulate("sm_80"):
+        ...     fused_softmax.launch(double, torch.arange(4.0), y)
+        >>> y
+        tensor([0., 2., 4., 6.])
     """
     names, requirements = _signature(kernel)
     if len(arguments) != len(names):
@@ -51,11 +76,48 @@ def launch(kernel: Any, *arguments: Any) -> None:
 def custom_op(
     name: str, forward: Callable[..., Any], backward: Callable[..., Any] | None = None
 ) -> Callable[..., Any]:
-    """Registers `forward` as the `torch.library` operation `name`, which is "namespace::op".
+    """Makes a `torch.library` operation of functions that `launch` your kernels.
 
-    Both functions have type annotations, allocate their results and fill them by `launch`. Run without their
-    launches, they are the fake implementations. `backward` takes a gradient for each output, then the
-    inputs, then the outputs. It returns the gradients of the first inputs, in order.
+    The operation works under autograd and `torch.compile(fullgraph=True)`. Its schema is read from the
+    functions' type annotations. Both functions allocate their results, fill them by `launch`, and change no
+    argument. Run with `launch` doing nothing, they are their own fake implementations, so they must read no
+    tensor's values.
+
+    Args:
+        name: "namespace::op". The backward function is registered as "namespace::op_backward".
+        forward: A function from tensors and numbers to a tensor, or to a tuple of tensors.
+        backward: A function that takes a gradient for each output, then the inputs, then the outputs. It
+            returns the gradients of the first inputs, in order. Without it, the operation has no gradient.
+
+    Returns:
+        The operation, which is called like `forward`.
+
+    Raises:
+        TypeError: There is a `backward`, and `forward` has a keyword-only parameter. Or, at the first call
+            that needs a gradient, `backward` has the wrong number of parameters.
+        RuntimeError: In the backward pass, an input needs a gradient that `backward` does not return.
+
+    Example:
+        >>> import tilelang.language as T
+        >>> import torch
+        >>> import fused_softmax
+        >>> from fused_softmax.blocks import kernel
+        >>> @kernel
+        ... def double(x: T.Tensor((4,), "float32"), y: T.Tensor((4,), "float32")):
+        ...     with T.Kernel(1, threads=4):
+        ...         y[T.get_thread_binding()] = 2 * x[T.get_thread_binding()]
+        >>> def forward(x: torch.Tensor) -> torch.Tensor:
+        ...     y = torch.empty_like(x)
+        ...     fused_softmax.launch(double, x, y)
+        ...     return y
+        >>> def backward(dy: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        ...     return forward(dy.contiguous())
+        >>> doubled = fused_softmax.custom_op("example::doubled", forward, backward)
+        >>> x = torch.ones(4, requires_grad=True)
+        >>> with fused_softmax.emulate("sm_80"):
+        ...     doubled(x).sum().backward()
+        >>> x.grad
+        tensor([2., 2., 2., 2.])
     """
     operation = _register(name, forward)
     if backward is None:

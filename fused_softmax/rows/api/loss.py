@@ -32,9 +32,43 @@ def cross_entropy(
     dtype: torch.dtype | None = None,
     group: Group = None,
 ) -> Tensor:
-    """The same as `torch.nn.functional.cross_entropy` with class indices, but it stores no probabilities.
+    """Returns `torch.nn.functional.cross_entropy` for class indices, and stores no probabilities.
 
-    `logits` is (classes,), (batch, classes) or (batch, classes, ...), and `target` the same without classes.
+    The backward pass needs only the logits and four numbers per row. A row that is ignored, or whose incoming
+    gradient is 0, gets the gradient 0 even if it holds a NaN. There is no second derivative.
+
+    Args:
+        logits: (classes,), (batch, classes) or (batch, classes, ...), in float16, bfloat16, float32 or
+            float64.
+        target: Integer class indices, with the shape of `logits` without its classes.
+        weight: (classes,): each class's weight in the loss. It gets no gradient.
+        ignore_index: A target with this value adds nothing to the loss.
+        reduction: "mean", "sum" or "none". The mean divides by the targets' total weight, and is NaN if
+            every row is ignored.
+        label_smoothing: From 0 to 1: the part of the target's probability that is spread over all classes.
+        scale: A finite number that multiplies the logits.
+        softcap: If positive, the scaled logits become `softcap * tanh(logit / softcap)`.
+        z_loss: Each row that is not ignored gains this multiple of its squared log-sum-exp.
+        dtype: The loss's dtype. By default it is that of `logits`, and under autocast at least float32.
+        group: A `torch.distributed` process group over which the classes are sharded, in the order of the
+            ranks. Each process passes its own part of `logits` and `weight`, and all of `target`.
+
+    Returns:
+        A scalar, or with `reduction="none"` a tensor with the shape of `target`.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype, as a target of probabilities has.
+        ValueError: The shapes or devices do not match, a number is out of range, or `weight` requires a
+            gradient.
+        IndexError: On the CPU, a target is neither a class nor `ignore_index`. On a GPU, where checking
+            would cost a sync, that row's loss is NaN.
+
+    Example:
+        >>> import torch
+        >>> from fused_softmax import cross_entropy
+        >>> logits = torch.tensor([[1.0, 2.0, 3.0], [0.0, 0.0, 0.0]])
+        >>> cross_entropy(logits, torch.tensor([2, -100]), reduction="none")
+        tensor([0.4076, 0.0000])
     """
     options = ignore_index, reduction, label_smoothing, scale, softcap, z_loss, dtype, group
     return call(_cross_entropy, {"x": logits, "target": target, "weight": weight}, *options)[0]
@@ -56,9 +90,45 @@ def linear_cross_entropy(
     dtype: torch.dtype | None = None,
     group: Group = None,
 ) -> Tensor:
-    """The `cross_entropy` of `linear(input, linear_weight, linear_bias)`, whose logits are never all held.
+    """Returns the `cross_entropy` of `linear(input, linear_weight, linear_bias)`, without holding its logits.
 
-    `input` is (..., features), and `target` (...).
+    About 2^26 logits exist at a time. `input`, `linear_weight` and `linear_bias` get gradients, with no term
+    dropped. The forward pass makes those that it can from the logits that it has, so evaluate under
+    `torch.no_grad()`. There is no second derivative.
+
+    Args:
+        input: Hidden states, (..., features), in float16, bfloat16, float32 or float64.
+        linear_weight: (classes, features), in the dtype of `input`. Under autocast the two may differ.
+        target: Integer class indices, (...).
+        linear_bias: (classes,), in the dtype of `input`.
+        weight: (classes,): each class's weight in the loss. It gets no gradient.
+        ignore_index: A target with this value adds nothing to the loss. None means -100.
+        reduction: "mean", "sum" or "none".
+        label_smoothing: From 0 to 1: the part of the target's probability that is spread over all classes.
+        scale: A finite number that multiplies the logits.
+        softcap: If positive, the scaled logits become `softcap * tanh(logit / softcap)`.
+        z_loss: Each row that is not ignored gains this multiple of its squared log-sum-exp.
+        dtype: The loss's dtype. By default it is the logits', and under autocast at least float32. For a
+            16-bit model pass `torch.float32`: a bfloat16 loss has three digits, and a float16 sum overflows.
+        group: A `torch.distributed` process group over which the classes are sharded, in the order of the
+            ranks. Each process passes its own part of `linear_weight`, `linear_bias` and `weight`.
+
+    Returns:
+        A scalar, or with `reduction="none"` a tensor with the shape of `target`.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: The shapes or devices do not match, a number is out of range, or `weight` requires a
+            gradient.
+        IndexError: On the CPU, a target is neither a class nor `ignore_index`. On a GPU, where checking
+            would cost a sync, that row's loss is NaN.
+
+    Example:
+        >>> import torch
+        >>> from fused_softmax import linear_cross_entropy
+        >>> hidden, head = torch.ones(1, 2), torch.tensor([[1.0, 0.0], [1.0, 1.0], [1.0, 2.0]])
+        >>> linear_cross_entropy(hidden, head, torch.tensor([2]))  # the logits are 1, 2 and 3
+        tensor(0.4076)
     """
     ignore_index = -100 if ignore_index is None else ignore_index
     options = LossOptions(ignore_index, reduction, label_smoothing, scale, softcap, z_loss, dtype, group)
@@ -75,9 +145,35 @@ def token_log_probs(
     softcap: float = 0.0,
     return_entropy: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Each target's log-probability, and on request each row's entropy, in float32 or float64.
+    """Returns each target's log-probability, as PPO, GRPO and DPO need it, and on request each row's entropy.
 
-    `input` is logits, (..., classes), or with `linear_weight` hidden states, (..., features).
+    No probabilities are stored. Both results have a gradient, and no second derivative. There is no
+    `ignore_index`: clamp the padding's targets to a class, and mask the result.
+
+    Args:
+        input: Logits, (..., classes), or with `linear_weight` hidden states, (..., features). They are
+            float16, bfloat16, float32 or float64.
+        target: Integer class indices, (...).
+        linear_weight: (classes, features). The logits are then `input @ linear_weight.T`, and are made a
+            block at a time, as in `linear_cross_entropy`.
+        scale: A finite number that multiplies the logits, such as 1 / temperature.
+        softcap: If positive, the scaled logits become `softcap * tanh(logit / softcap)`.
+        return_entropy: Whether to return the entropy of each row's softmax too.
+
+    Returns:
+        The log-probabilities, or with `return_entropy` the pair (log-probabilities, entropies). Each has the
+        shape of `target`, and is float32 unless `input` is float64.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: The shapes or devices do not match, or a number is out of range.
+        IndexError: On the CPU, a target is not a class. On a GPU, its log-probability is NaN.
+
+    Example:
+        >>> import torch
+        >>> from fused_softmax import token_log_probs
+        >>> token_log_probs(torch.tensor([[1.0, 2.0, 3.0]]), torch.tensor([2]))
+        tensor([-0.4076])
     """
     check_flag("return_entropy", return_entropy)
     check_floats("input", input)
@@ -94,7 +190,31 @@ def token_log_probs(
 
 
 def kl_divergence(logits: Tensor, teacher_logits: Tensor, *, scale: float = 1.0) -> Tensor:
-    """KL(teacher || model) of each row of two (..., classes) tensors, in float32 or float64."""
+    """Returns KL(teacher || model) for each row of two tensors of logits, and stores no probabilities.
+
+    Both tensors get gradients, so swapping them gives the reverse divergence. There is no second derivative.
+    A class to which the teacher gives no probability adds nothing, and a row that it masks whole is 0. A
+    class that only the model masks with `-inf` makes the row infinite.
+
+    Args:
+        logits: The model's, (..., classes), in float16, bfloat16, float32 or float64.
+        teacher_logits: The teacher's, with the same shape, in any of those dtypes.
+        scale: A finite number that multiplies both, such as 1 / temperature.
+
+    Returns:
+        A tensor (...), in float32 unless an input is float64.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: The shapes or devices differ, `logits` is a scalar, or `scale` is not finite.
+
+    Example:
+        >>> import torch
+        >>> from fused_softmax import kl_divergence
+        >>> certain = torch.tensor([[0.0, -torch.inf]])
+        >>> kl_divergence(torch.zeros(1, 2), certain)  # log 2
+        tensor([0.6931])
+    """
     return call(_kl_divergence, {"x": logits, "teacher": teacher_logits}, scale)[0]
 
 

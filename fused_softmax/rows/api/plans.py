@@ -24,7 +24,21 @@ _OPS = ("softmax", "log_softmax", "cross_entropy", *REDUCTIONS, *(f"cum{op}" for
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """What would run for one operation, shape, dtype and device. `plan` makes it."""
+    """The kernel that a row operation runs for one shape, dtype and device. `plan` makes it.
+
+    Attributes:
+        op: The operation's name.
+        shape: The input's sizes.
+        dtype: The input's dtype.
+        dim: The dimension along which rows lie, counted from the front.
+        workspace_bytes: The memory that the "split" strategy allocates for its partial results; otherwise 0.
+
+    Example:
+        >>> import fused_softmax
+        >>> plan = fused_softmax.plan("sum", (1000, 64), dim=0)
+        >>> plan.vectors, plan.accumulator, plan.workspace_bytes
+        ('across', torch.float64, 0)
+    """
 
     op: str
     shape: tuple[int, ...]
@@ -37,24 +51,24 @@ class Plan:
 
     @property
     def strategy(self) -> str:
-        """What takes a row: a "thread", a "warp" or a "block", or several in a "split"."""
+        """What reduces a row: a "thread", a "warp", a "block", or several of them in a "split"."""
         return self._tiling.strategy
 
     @property
     def layout(self) -> str | None:
-        """How GPU threads share the tile. A CPU has no layouts."""
+        """Which GPU thread holds which element: "coalesced", "contiguous" or "split_rows". None on a CPU."""
         return self._spec.layout if isinstance(self._spec, CudaRows) else None
 
     @property
     def tile(self) -> tuple[int, int]:
-        """The rows and columns that are on chip at a time."""
+        """The (rows, columns) that are in registers, or in the CPU's cache, at a time."""
         row_by_row = isinstance(self._spec, CpuRows) and not self._spec.across
         blocks = self._spec.cluster if isinstance(self._spec, CudaRows) else 1
         return 1 if row_by_row else self._tiling.rows, self._tiling.cols * blocks
 
     @property
     def vectors(self) -> str:
-        """Whether vectors lie "along" the reduced dimension or "across" it."""
+        """Whether a vector holds adjacent columns of one row ("along") or adjacent rows ("across")."""
         return "across" if self._spec.across else "along"
 
     @property
@@ -64,6 +78,7 @@ class Plan:
 
     @property
     def accumulator(self) -> torch.dtype:
+        """The dtype of the kernel's arithmetic: `torch.float32` or `torch.float64`."""
         return getattr(torch, self._spec.task.accumulator)
 
     @property
@@ -80,7 +95,27 @@ class Plan:
         return f"<{self.op} over dim {self.dim} of {self.shape} {self.dtype} on {self._target}: {how}>"
 
     def check(self, x: Tensor, out: Tensor | None = None, *, target: Tensor | None = None) -> None:
-        """Raises if `run` would refuse these arguments."""
+        """Raises if `run` would refuse these arguments, and runs nothing.
+
+        Args:
+            x: The input, with the plan's shape, dtype and device.
+            out: A contiguous tensor for the result, which shares no memory with `x`.
+            target: The class indices of "cross_entropy". No other operation takes them.
+
+        Raises:
+            TypeError: An argument is not a tensor, or `target` is missing or has no use.
+            ValueError: A tensor does not match the plan or requires a gradient, or `out` is not contiguous or
+                overlaps `x`.
+
+        Example:
+            >>> import torch
+            >>> import fused_softmax
+            >>> plan = fused_softmax.plan("softmax", (2, 3))
+            >>> x = torch.zeros(2, 3)
+            >>> plan.check(x, out=x)
+            Traceback (most recent call last):
+            ValueError: out shares memory with x: give it its own
+        """
         self._check_matches("x", x, self.shape, self.dtype, f"make a new plan in place of {self}")
         if (target is None) == (self.op == "cross_entropy"):
             raise TypeError("target goes with a plan for cross_entropy: pass it there, and only there")
@@ -97,7 +132,26 @@ class Plan:
             raise ValueError("out shares memory with x: give it its own")
 
     def run(self, x: Tensor, out: Tensor | None = None, *, target: Tensor | None = None) -> Tensor:
-        """Runs the operation with its default options. Autograd and `torch.compile` do not see it."""
+        """Runs the operation with its default options. Autograd and `torch.compile` do not see it.
+
+        Args:
+            x: The input, with the plan's shape, dtype and device.
+            out: A contiguous tensor for the result, which shares no memory with `x`.
+            target: The class indices of "cross_entropy". No other operation takes them.
+
+        Returns:
+            The result, which is `out` if that is given. For "cross_entropy" it is the mean loss.
+
+        Raises:
+            TypeError: As `check` does.
+            ValueError: As `check` does.
+
+        Example:
+            >>> import torch
+            >>> import fused_softmax
+            >>> fused_softmax.plan("softmax", (1, 4)).run(torch.zeros(1, 4))
+            tensor([[0.2500, 0.2500, 0.2500, 0.2500]])
+        """
         self.check(x, out, target=target)
         tensors = {"x": x.resolve_neg()}
         options = dict(dim=self.dim, dtype=reduced_dtype(self.op, self.dtype), forced=self._forced)
@@ -137,11 +191,37 @@ def plan(
     layout: str | None = None,
     strategy: str | None = None,
 ) -> Plan:
-    """What `op` would run on a contiguous tensor. It compiles nothing.
+    """Tells which kernel a row operation would run on a contiguous tensor, without compiling it.
 
-    `op` is softmax, log_softmax, cross_entropy, cumsum, cumprod, or one of `reduce`'s.
-    `strategy` forces "thread", "warp", "block" or "split".
-    `layout` forces "coalesced", "contiguous" or "split_rows" on a GPU kernel.
+    Inside `emulate`, a plan for "cpu" is one for the emulated GPU.
+
+    Args:
+        op: "softmax", "log_softmax", "cross_entropy", "cumsum", "cumprod", or any `op` of `reduce`.
+        shape: The input's sizes.
+        dtype: The input's: float16, bfloat16, float32 or float64.
+        device: The CPU or a CUDA device.
+        dim: The dimension along which rows lie. Leave it out for "cross_entropy", whose classes are
+            dimension 1.
+        layout: Forces "coalesced", "contiguous" or "split_rows" on a GPU kernel.
+        strategy: Forces "thread", "warp", "block" or "split".
+
+    Returns:
+        A `Plan`, which describes the kernel and can run it.
+
+    Raises:
+        TypeError: `dtype` is not one of the four, or `dim` is not an integer.
+        ValueError: A name, the shape or the device is invalid, or the forced choice is impossible. The CPU
+            refuses `layout`, "warp" and "block"; a scan refuses "coalesced"; and a row that fits one tile
+            refuses "split".
+        IndexError: `dim` is out of range, or it is empty and `op` has no value for an empty row.
+
+    Example:
+        >>> import fused_softmax
+        >>> fused_softmax.plan("softmax", (64, 1000)).strategy
+        'thread'
+        >>> with fused_softmax.emulate("sm_80"):
+        ...     fused_softmax.plan("softmax", (2, 1_000_000)).strategy
+        'split'
     """
     check_choice("op", op, _OPS)
     if not isinstance(shape, Sequence) or not all(isinstance(size, Integral) and size >= 0 for size in shape):
