@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from attention import ops
-from attention.problem import FIELDS, TENSORS, problem_of, shift_scale, with_bias
+from attention.options import ALIBI_SLOPES, CAPTURED
+from attention.problem import OPTIONAL_TENSORS, OPTIONS, problem_of, shift_scale, with_bias
 from fused_softmax.runtime.pytorch.op import OpCall, refused
 from fused_softmax.runtime.spec import Tensors
 
-_SAVED = (*ops.RESULTS, *TENSORS)
-_SCALARS = [name for name in (*FIELDS, "deterministic") if name not in (*TENSORS, "captured")]
-SLOPES_HAVE_NO_GRADIENT = "alibi_slopes gets no gradient: detach it, or learn the slopes in a score_mod"
+_TENSORS = ["q", "k", "v", *(option.name for option in OPTIONAL_TENSORS)]
+_SAVED = (*ops.RESULTS, *_TENSORS)
+_SCALARS = ["deterministic", *(x.name for x in OPTIONS if x not in OPTIONAL_TENSORS and x is not CAPTURED)]
 
 
 def _training_call(arguments: dict[str, Any]) -> OpCall:
@@ -24,7 +25,7 @@ def _training_call(arguments: dict[str, Any]) -> OpCall:
 
 
 def _save_attention(ctx: Any, inputs: dict[str, Any], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*output, *[inputs[name] for name in TENSORS], *inputs["captured"])
+    ctx.save_for_backward(*output, *[inputs[name] for name in _TENSORS], *inputs["captured"])
     ctx.scalars = {name: inputs[name] for name in _SCALARS}
     ctx.mark_non_differentiable(*output[2:])
     ctx.set_materialize_grads(False)
@@ -48,7 +49,7 @@ def _attention_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_:
             grads[name] = dcaptured[first : first + x.numel()].view(x.shape).to(x.dtype)
             first = first + x.numel()
     if "alibi_slopes" in ctx.needed:
-        grads["alibi_slopes"] = refused(dout, saved["alibi_slopes"].shape, SLOPES_HAVE_NO_GRADIENT)
+        grads["alibi_slopes"] = refused(dout, saved["alibi_slopes"].shape, ALIBI_SLOPES.gradient_error)
     if record:
         grads["attn_mask"] = dmask.to(saved["attn_mask"].dtype)
     if "sink" in ctx.needed:  # it is a key whose value is 0

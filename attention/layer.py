@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attention.api import checks
+from attention.api.arguments import Options, dense_op
 from attention.api.flash import flash_attn_varlen_func
-from attention.api.options import Options, dense_op
 from attention.api.sdpa import NAMES
-from attention.problem import UNBOUNDED
+from attention.options import DTYPES, UNBOUNDED
 from fused_softmax.runtime.pytorch.dispatch import call
 
 Shape = tuple[int, ...]
@@ -148,7 +148,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         """`shapes` pairs those that PyTorch takes with ours. Hashing a compiled size would fix it."""
         if mask is None:
             return None
-        checks.check_companion(name, mask, q, (torch.bool, *checks.DTYPES))
+        checks.check_companion(name, mask, q, (torch.bool, *DTYPES))
         matching = [ours for theirs, ours in shapes if len(theirs) == mask.dim() and mask.shape == theirs]
         if not matching:
             wanted = " or ".join(str(theirs) for theirs, _ in shapes)

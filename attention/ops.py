@@ -1,28 +1,37 @@
 """The attention kernels as PyTorch custom ops: their arguments, their planners and their results' shapes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from attention.descriptors import Descriptor
 from attention.plan import backward, forward, planner_for
 from attention.plan import merge as merging
 from attention.plan.common import Planner
 from attention.plan.numbers import plan_with_numbers
-from attention.problem import ADDED_FIELDS, DEFAULTS, FIELDS, learned_tensors, problem_of, recorded_shape
+from attention.problem import OPTIONS, learned_tensors, problem_of, recorded_shape
 from fused_softmax.runtime.pytorch.dispatch import Plan
 from fused_softmax.runtime.pytorch.op import Op
 from fused_softmax.runtime.spec import Tensors
 from fused_softmax.runtime.targets import Target
 from fused_softmax.torch_internals import teach_inductor_storage_offsets
 
-_SCHEMA_TYPES: dict[Any, str] = {
-    **{Tensor | None: "Tensor?", Sequence[Tensor]: "Tensor[]"},
-    **{int: "SymInt", float: "float", str: "str", bool: "bool"},
-}
-_FIRST_FIELDS = {name: kind for name, kind in FIELDS.items() if name not in ADDED_FIELDS}
-_OPTIONS = "".join(f"{_SCHEMA_TYPES[kind]} {name}, " for name, kind in _FIRST_FIELDS.items())
+
+def _declaration(option: Descriptor) -> str:
+    kinds = {
+        type(None): "Tensor?",
+        tuple: "Tensor[]",
+        int: "SymInt",
+        float: "float",
+        str: "str",
+        bool: "bool",
+    }
+    return f"{kinds[type(option.default)]} {option.name}"
+
+
+_OPTIONS = "".join(f"{_declaration(option)}, " for option in OPTIONS if option.schema_version == 1)
 _OPTIONS += "bool deterministic"
 _PROBLEM = f"Tensor q, Tensor k, Tensor v, {_OPTIONS}"
 _FOR_INFERENCE = (
@@ -35,7 +44,7 @@ RESULTS = ("out", "lse", "shift", "normaliser")  # the backward pass takes the L
 
 def _with_added_fields(parameters: str) -> str:
     """They follow an op's own parameters, with defaults, so that older exported programs still fit."""
-    added = [f"{_SCHEMA_TYPES[FIELDS[name]]} {name}={DEFAULTS[name]!r}" for name in ADDED_FIELDS]
+    added = [f"{_declaration(x)}={x.default!r}" for x in OPTIONS if x.schema_version > 1]
     return ", ".join([parameters, *added])
 
 

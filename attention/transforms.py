@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from attention import ops
-from attention.problem import Descales, Problem, batch_size, problem_of
+from attention.options import Descales
+from attention.problem import Problem, batch_size, problem_of
 from fused_softmax.runtime.pytorch.batching import Batch, register_vmap
 from fused_softmax.runtime.pytorch.op import Op
 from fused_softmax.runtime.pytorch.sharding import on_shards

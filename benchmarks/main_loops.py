@@ -18,7 +18,7 @@ from fused_softmax.tools.isolation import Failure, on_all_cores
 ARCH = "sm_90a"
 VARIANTS = {
     "": Variant("bfloat16"),
-    "softcap": Variant("bfloat16", scales_first=True, softcap=True),
+    "softcap": Variant("bfloat16", scales_first=True, numbers=("softcap",)),
     "bias": Variant("bfloat16", (("attn_mask", "bfloat16"),), scales_first=True),
     "ALiBi": Variant("bfloat16", (("alibi_slopes", "float32"),), scales_first=True),
 }

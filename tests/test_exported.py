@@ -6,13 +6,12 @@ released/write_programs.py made each archive, with the commit that its name give
 import functools
 import io
 import tarfile
-import zipfile
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from attention import ops, problem
+import attention.ops  # noqa: F401 (it registers the ops)
 from fused_softmax.runtime.pytorch.op import Op
 from tests.support import ROOT, exhaustive, in_a_group, usually
 from tests.transforms.functions import FUNCTIONS, assert_agree, with_gradients
@@ -67,7 +66,7 @@ def test_a_program_with_a_process_group(tmp_path):
 
 def test_every_op_is_in_some_program():
     stored = b"".join(files_in(archive)[f"{name}.pt2"] for archive, name in PROGRAMS)
-    library = [name for name in Op.by_name if not name.startswith("grown_")]
+    library = list(Op.by_name)
     assert [name for name in library if f"fused_softmax.{name}.default".encode() not in stored] == []
 
 
@@ -104,30 +103,3 @@ def test_a_schema_grows_only_by_defaults_at_its_end(archive):
 def test_the_rule_refuses_every_other_change(new, expected):
     old = torch._C.parse_schema("f(Tensor x, int dim) -> Tensor")
     assert fits(old, torch._C.parse_schema(f"f{new}")) == expected
-
-
-def renamed(stored, old, new):
-    with zipfile.ZipFile(io.BytesIO(stored)) as source, zipfile.ZipFile(file := io.BytesIO(), "w") as target:
-        for name in source.namelist():
-            target.writestr(name, source.read(name).replace(old.encode(), new.encode()))
-    return file.getvalue()
-
-
-def test_an_old_program_runs_on_an_op_that_has_gained_options(monkeypatch):
-    added = {"gain": 1.5, "gate": None, "mode": "", "shift": 0, "is_gated": False}
-    kinds = {"gain": float, "gate": torch.Tensor | None, "mode": str, "shift": int, "is_gated": bool}
-    monkeypatch.setattr(ops, "ADDED_FIELDS", (*problem.ADDED_FIELDS, *added))
-    monkeypatch.setattr(ops, "FIELDS", problem.FIELDS | kinds)
-    monkeypatch.setattr(ops, "DEFAULTS", problem.DEFAULTS | added)
-    grown, seen = ops._inference("grown_inference", ops._PROBLEM), {}
-    planner = grown._planner
-
-    def watching(target, tensors, **scalars):
-        seen.update(scalars, gate=tensors.get("gate"))
-        return planner(target, tensors, **scalars)
-
-    grown._planner = watching
-    stored = files_in(ARCHIVES[0])["decode.pt2"]
-    stored = renamed(stored, "fused_softmax.inference.", "fused_softmax.grown_inference.")
-    assert_gives_its_results(ARCHIVES[0], "decode", stored)
-    assert added.items() <= seen.items()

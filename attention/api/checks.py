@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attention.problem import FLOAT8, MAX_HEAD_DIM, MAX_LENGTH, MAX_VALUE_DIM, UNBOUNDED
+from attention.descriptors import Dimension, Number, OptionalTensor
+from attention.options import CU_SEQLENS_Q, DTYPES, MAX_LENGTH, UNBOUNDED
+from attention.problem import FLOAT8, MAX_HEAD_DIM, MAX_VALUE_DIM
 from fused_softmax.checks import (
     as_flag,
     as_python,
@@ -18,12 +20,13 @@ from fused_softmax.checks import (
 )
 from fused_softmax.scalar_tensors import read_scalar
 
-DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-DENSE, PACKED = ("batch", "seq", "heads", "dim"), ("total", "heads", "dim")
-LARGEST_REAL = torch.finfo(torch.float32).max / 2
+DENSE = ("batch", "seq", "heads", "dim")
+PACKED = ("total", "heads", "dim")
+PAGED = ("pages", "page_size", "heads", "dim")
 
 
 def check_companion(name: str, tensor: Tensor, q: Tensor, dtypes: Collection[torch.dtype]) -> None:
+    """Checks that it is a tensor on q's device, of one of `dtypes`."""
     check_tensor(name, tensor)
     check_dtype(name, tensor.dtype, dtypes)
     check_device(name, tensor, q.device)
@@ -37,9 +40,9 @@ def check_heads(
     takes_float8: bool = False,
     widest: int = MAX_HEAD_DIM,
 ) -> None:
-    check_companion(name, tensor, q, DTYPES + FLOAT8 * takes_float8)
-    if tensor.dim() != len(axes):
-        raise ValueError(f"{name} must be ({', '.join(axes)}), not {tuple(tensor.shape)}")
+    """Checks one of q, k and v by itself."""
+    check_companion(name, tensor, q, DTYPES + FLOAT8 if takes_float8 else DTYPES)
+    check_rank(name, tensor, axes)
     if tensor.dtype != q.dtype and tensor.dtype not in FLOAT8:
         raise TypeError(f"{name} is {tensor.dtype} but q is {q.dtype}: convert them to one dtype")
     if not 1 <= tensor.shape[-1] <= widest:
@@ -56,6 +59,7 @@ def check_keys(
     axes: tuple[str, ...] = DENSE,
     takes_float8: bool = False,
 ) -> None:
+    """Checks k and v, which the caller knows by `names`, against each other and against q."""
     check_heads(names[0], k, q, axes, takes_float8)
     check_heads(names[1], v, q, axes, takes_float8, MAX_VALUE_DIM)
     if v.dtype != k.dtype:
@@ -67,7 +71,8 @@ def check_keys(
             f"{names[1]} must have {names[0]}'s shape {tuple(k.shape)} up to dim, not {tuple(v.shape)}"
         )
     heads, kv_heads = q.shape[-2], k.shape[-2]
-    if (heads % kv_heads if kv_heads > 0 else heads) != 0:
+    left_over = heads % kv_heads if kv_heads > 0 else heads
+    if left_over != 0:
         raise ValueError(
             f"q's {heads} heads must be a multiple of {names[0]}'s {kv_heads}, in ({', '.join(axes)})"
         )
@@ -78,58 +83,98 @@ def check_batch(name: str, size: int, batch: int) -> None:
         raise ValueError(f"{name} must have q's batch size {batch}, not {size}")
 
 
-def check_indices(name: str, tensor: Tensor, q: Tensor, axes: tuple[str, ...] = ("batch",)) -> None:
-    check_companion(name, tensor, q, (torch.int32,))
+def check_rank(name: str, tensor: Tensor, axes: Sequence[str]) -> None:
     if tensor.dim() != len(axes):
         raise ValueError(f"{name} must be ({', '.join(axes)}), not {tuple(tensor.shape)}")
 
 
-def check_boundaries(name: str, cu_seqlens: Tensor, q: Tensor) -> int:
-    """Returns the batch size."""
-    check_indices(name, cu_seqlens, q, ("batch + 1",))
-    if cu_seqlens.shape[0] == 0:
-        raise ValueError(f"{name} is empty: it needs an entry more than there are sequences, the first 0")
-    return cu_seqlens.shape[0] - 1
+def check_optional(
+    option: OptionalTensor, tensor: Tensor, q: Tensor, sizes: Mapping[Dimension, int]
+) -> Tensor:
+    """Checks a tensor against its descriptor, and returns it as the kernels take it.
+
+    An axis that is not in `sizes` may have any size.
+    """
+    name = option.argument
+    check_companion(name, tensor, q, option.dtypes)
+    if option.without_gradient and tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(option.gradient_error)
+    if option.converted_to is not None:
+        tensor = tensor.to(option.converted_to)
+
+    axes = [axis.value for axis in option.axes]
+    if option.broadcasts:
+        tensor = check_broadcast(name, tensor, tuple([sizes[axis] for axis in option.axes]), ", ".join(axes))
+        # Kernels broadcast by clamping an index, so they need an element.
+        return tensor.new_zeros([1] * len(axes)) if tensor.numel() == 0 else tensor
+
+    check_rank(name, tensor, axes)
+    for axis, size in zip(option.axes, tensor.shape, strict=True):
+        _check_size(name, axis, size, sizes)
+    return tensor
 
 
-def check_by_sequence(tensors: Mapping[str, Tensor | None], q: Tensor, batch: int) -> None:
-    """Index tensors with an entry for each sequence."""
-    for name, tensor in tensors.items():
-        if tensor is not None:
-            check_indices(name, tensor, q)
-            check_batch(name, tensor.shape[0], batch)
+def _check_size(name: str, axis: Dimension, size: int, sizes: Mapping[Dimension, int]) -> None:
+    if axis == Dimension.BOUNDARIES:
+        if size == 0:
+            raise ValueError(f"{name} is empty: it needs an entry more than there are sequences, the first 0")
+        axis = Dimension.BATCH
+        size = size - 1
+    if axis not in sizes:
+        return
+    if axis == Dimension.BATCH:
+        check_batch(name, size, sizes[axis])
+    elif size != sizes[axis]:
+        raise ValueError(f"{name} must be of size {axis.value} = {sizes[axis]}, not {size}")
 
 
-def check_block_table(block_table: Tensor, k: Tensor, q: Tensor) -> None:
-    check_indices("block_table", block_table, q, ("batch", "pages"))
+def count_sequences(q: Tensor, cu_seqlens_q: Tensor | None) -> int:
+    """Returns the batch size. q need not be valid yet."""
+    if cu_seqlens_q is not None:
+        return check_optional(CU_SEQLENS_Q, cu_seqlens_q, q, {}).shape[0] - 1
+    return q.shape[0] if q.dim() else 0
+
+
+def check_capacity(block_table: Tensor, k: Tensor) -> None:
     if block_table.shape[1] * k.shape[1] > MAX_LENGTH:
         raise ValueError(
             f"block_table has room for more than {MAX_LENGTH} tokens in a row: drop unused columns"
         )
 
 
-def check_count(name: str, value: int, most: int = MAX_LENGTH) -> int:
+def check_in_range(option: Number, value: Any) -> int | float:
+    """Checks a number against its descriptor, and returns it as a Python number."""
+    if option.is_real:
+        return check_real(option.argument, value, option.least, option.greatest)
+    return check_count(option.argument, value, option.least, option.greatest)
+
+
+def check_count(name: str, value: int, least: float = 0, greatest: float = MAX_LENGTH) -> int:
+    """Returns an integer argument, which may be given as a tensor of one element."""
     if isinstance(value, Tensor):
         value = torch.sym_int(read_scalar(name, value))
     value = check_integer(name, int(value) if isinstance(value, bool) else value)
-    if not 0 <= value <= most:
-        raise ValueError(f"{name} must be from 0 to {most}, not {value}")
+    if not least <= value <= greatest:
+        raise ValueError(f"{name} must be from {least} to {greatest}, not {value}")
     return value
 
 
-def check_real(name: str, value: float, least: float = -LARGEST_REAL, most: float = LARGEST_REAL) -> float:
+def check_real(name: str, value: float, least: float, greatest: float) -> float:
+    """Returns a number as a float."""
     value = check_number(name, int(value) if isinstance(value, bool) else value)
-    if not least <= value <= most:
-        raise ValueError(f"{name} must be from {least:g} to {most:g}, not {value}")
-    return value * 1.0
+    if not least <= value <= greatest:
+        raise ValueError(f"{name} must be from {least:g} to {greatest:g}, not {value}")
+    return value * 1.0  # `float` would make a tracer fix a symbolic number
 
 
 def check_window(window_size: Sequence[int | None], causal: bool) -> tuple[int, int]:
-    """How many keys a query sees before and after its diagonal."""
+    """Returns how many keys a query sees before and after its diagonal."""
     if not isinstance(window_size, tuple | list) or len(window_size) != 2:
         raise TypeError(f"window_size must be a pair (left, right), not {window_size!r}")
     left, right = map(_window_side, window_size)
-    return left, 0 if as_flag("causal", causal) else right
+    if as_flag("causal", causal):
+        right = 0
+    return left, right
 
 
 def _window_side(side: Any) -> Any:
@@ -140,10 +185,9 @@ def _window_side(side: Any) -> Any:
 
 
 def check_broadcast(name: str, tensor: Tensor, full: tuple[int, ...], axes: str) -> Tensor:
-    """Returns it with leading dimensions of 1 added."""
-    shape = (1,) * (len(full) - tensor.dim()) + tuple(tensor.shape)
-    if len(shape) > len(full) or any(
-        size != 1 and size != wanted for size, wanted in zip(shape, full, strict=True)
-    ):
+    """Checks that a tensor broadcasts to the shape `full`, and returns it with as many dimensions."""
+    missing = len(full) - tensor.dim()
+    shape = (1,) * missing + tuple(tensor.shape)
+    if missing < 0 or any(size != 1 and size != wanted for size, wanted in zip(shape, full, strict=True)):
         raise ValueError(f"{name} must broadcast to ({axes}) = {full}, but is {tuple(tensor.shape)}")
-    return tensor if tensor.dim() == len(full) else tensor[(None,) * (len(full) - tensor.dim())]
+    return tensor[(None,) * missing] if missing else tensor

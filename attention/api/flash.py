@@ -7,26 +7,20 @@ from torch import Tensor
 
 from attention import ops
 from attention.api import checks, serving
-from attention.api.options import (
+from attention.api.arguments import (
     Options,
     Window,
     attend,
     autocast,
+    checked_lengths,
+    checked_problem,
     dense_problem,
     op_for,
     taking_mods,
-    with_options,
 )
 from attention.mods.tracing import Mod
-from attention.problem import (
-    Descales,
-    Lengths,
-    Problem,
-    arguments_of,
-    is_for_inference,
-    key_capacity,
-    longest_possible,
-)
+from attention.problem import Problem, arguments_of, batch_size, has_backward, key_capacity, longest_possible
+from fused_softmax.checks import check_tensor
 from fused_softmax.runtime.pytorch.dispatch import call
 from fused_softmax.runtime.pytorch.op import OpCall
 
@@ -106,11 +100,18 @@ def flash_attn_func(
     """
     tensors: Any = dict(q=q, k=k, v=v, attn_mask=attn_mask, sink=learnable_sink, alibi_slopes=alibi_slopes)
     options = Options(
-        softmax_scale, causal, window_size, softcap, dropout_p, deterministic, score_mod, mask_mod
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        dropout_p=dropout_p,
+        deterministic=deterministic,
+        score_mod=score_mod,
+        mask_mod=mask_mod,
     )
     if return_attn_probs:
         return _with_probabilities(dense_problem(options, **tensors))
-    results = call(_dense, tensors, options)
+    results = call(_dense_op, tensors, options)
     return results[:2] if return_lse else results[0]
 
 
@@ -200,72 +201,101 @@ def flash_attn_varlen_func(
     q = serving.with_slot("q", serving.widened(q, out))
     if block_table is None and cu_seqlens_k is not None:
         k, v = serving.with_slot("k", k), serving.with_slot("v", v)
-    tensors = {
-        **dict(q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, block_table=block_table),
-        **dict(seqused_q=seqused_q, seqused_k=seqused_k, attn_mask=attn_mask, alibi_slopes=alibi_slopes),
-        **dict(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale),
-        "sink": serving.one_of(learnable_sink=learnable_sink, s_aux=s_aux),
+    tensors: dict[str, Any] = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "cu_seqlens_q": cu_seqlens_q,
+        "cu_seqlens_k": cu_seqlens_k,
+        "block_table": block_table,
+        "seqused_q": seqused_q,
+        "seqused_k": seqused_k,
+        "attn_mask": attn_mask,
+        "alibi_slopes": alibi_slopes,
+        "q_descale": q_descale,
+        "k_descale": k_descale,
+        "v_descale": v_descale,
+        "sink": serving.one_of("learnable_sink", learnable_sink, "s_aux", s_aux),
     }
-    window_size = serving.as_window(window_size)
     options = Options(
-        softmax_scale, causal, window_size, softcap, dropout_p, deterministic, score_mod, mask_mod
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=serving.as_window(window_size),
+        softcap=softcap,
+        dropout_p=dropout_p,
+        deterministic=deterministic,
+        score_mod=score_mod,
+        mask_mod=mask_mod,
     )
     if return_attn_probs:
-        problem = _packed_problem(options, max_seqlen_q, max_seqlen_k, True, **tensors)
+        problem = _packed_problem(options, max_seqlen_q, max_seqlen_k, bounds_are_sizes=True, **tensors)
         if out is not None or num_splits not in (0, 1):
             raise ValueError("return_attn_probs goes with neither out nor num_splits: use return_softmax_lse")
         result, lse, probabilities = _with_probabilities(problem)
         return result.squeeze(0), lse.squeeze(0), probabilities
-    results = serving.attend_into(
-        out, _packed, tensors, True, options, max_seqlen_q, max_seqlen_k, num_splits
-    )
+    scalars = options, max_seqlen_q, max_seqlen_k, num_splits
+    results = serving.attend_into(out, _packed_op, tensors, scalars, is_packed=True)
     return results if return_lse or return_softmax_lse else results[0]
 
 
-def _packed(
-    options: Options, max_q: Any, max_k: Any, num_splits: int, out: Tensor | None, **tensors: Any
+def _packed_op(
+    options: Options,
+    max_seqlen_q: Any,
+    max_seqlen_k: Any,
+    num_splits: int,
+    out: Tensor | None,
+    **tensors: Any,
 ) -> OpCall:
-    problem = _packed_problem(options, max_q, max_k, False, **tensors)
+    problem = _packed_problem(options, max_seqlen_q, max_seqlen_k, bounds_are_sizes=False, **tensors)
     serving.check_out(out, problem)
-    num_splits = checks.check_count("num_splits", num_splits, serving.MOST_SPLITS)
-    # A plain packed batch is decoded only if it asks for splits, so that its bits are those of training.
-    is_plain = problem.lengths.seqused_k is None and not is_for_inference(problem)
-    return op_for(problem, None if is_plain and num_splits <= 1 else num_splits)
+    num_splits = serving.check_num_splits(num_splits)
+    # A batch like one in training is decoded only if it asks for splits, so that it gets training's bits.
+    is_like_training = problem.lengths.seqused_k is None and has_backward(problem)
+    return op_for(problem, None if is_like_training and num_splits <= 1 else num_splits)
 
 
-def _packed_problem(options: Options, max_q: Any, max_k: Any, records: bool, **tensors: Any) -> Problem:
-    """`records` says that the two bounds are the sizes of the probabilities."""
-    q, k, v = (autocast(tensors.pop(name)) for name in "qkv")
-    descales = Descales(*(tensors.pop(name) for name in Descales._fields))
-    used = {name: tensors.pop(name) for name in ("seqused_q", "seqused_k")}
-    cu_seqlens_q, cu_seqlens_k, table = (
-        tensors.pop(name) for name in ("cu_seqlens_q", "cu_seqlens_k", "block_table")
-    )
+def _packed_problem(
+    options: Options,
+    max_seqlen_q: Any,
+    max_seqlen_k: Any,
+    *,
+    bounds_are_sizes: bool,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    **given: Tensor | None,
+) -> Problem:
+    """With `bounds_are_sizes`, the two max lengths are also the sizes of the probabilities."""
+    q, k, v = autocast(q), autocast(k), autocast(v)
     checks.check_heads("q", q, q)
-    batch = checks.check_boundaries("cu_seqlens_q", cu_seqlens_q, q)
-    if cu_seqlens_k is not None:
-        checks.check_batch("cu_seqlens_k", checks.check_boundaries("cu_seqlens_k", cu_seqlens_k, q), batch)
-    elif used["seqused_k"] is None:
+    check_tensor("cu_seqlens_q", given["cu_seqlens_q"])
+    lengths = checked_lengths(q, given)
+    if lengths.cu_seqlens_k is None and lengths.seqused_k is None:
         raise ValueError("pass cu_seqlens_k or seqused_k, to say how many keys each sequence has")
-    axes = checks.DENSE if table is None else ("pages", "page_size", "heads", "dim")
-    checks.check_keys(("k", "v"), k, v, q, axes, takes_float8=True)
-    checks.check_by_sequence(used, q, batch)
+
+    table = lengths.block_table
+    checks.check_keys(("k", "v"), k, v, q, checks.DENSE if table is None else checks.PAGED, takes_float8=True)
     if table is not None:
-        checks.check_block_table(table, k, q)
-        checks.check_batch("block_table", table.shape[0], batch)
-    elif cu_seqlens_k is None:
-        checks.check_batch("k", k.shape[0], batch)
-    max_q = _longest("max_seqlen_q", max_q, q.shape[1], tensors["attn_mask"], -2, records)
-    max_k = _longest("max_seqlen_k", max_k, key_capacity(k, table), tensors["attn_mask"], -1, records)
-    lengths = Lengths(max_q, max_k, cu_seqlens_q, cu_seqlens_k, block_table=table, **used)
-    problem = serving.with_descales(with_options(q, k, v, lengths, options, **tensors), descales)
-    if problem.dropout.seed is not None and is_for_inference(problem):
+        checks.check_capacity(table, k)
+        checks.check_batch("block_table", table.shape[0], batch_size(q, lengths))
+    elif lengths.cu_seqlens_k is None:
+        checks.check_batch("k", k.shape[0], batch_size(q, lengths))
+
+    mask = given["attn_mask"]
+    lengths = lengths._replace(
+        max_seqlen_q=_max_length("max_seqlen_q", max_seqlen_q, q.shape[1], mask, -2, bounds_are_sizes),
+        max_seqlen_k=_max_length(
+            "max_seqlen_k", max_seqlen_k, key_capacity(k, table), mask, -1, bounds_are_sizes
+        ),
+    )
+    problem = checked_problem(q, k, v, lengths, options, given)
+    if problem.dropout.seed is not None and not has_backward(problem):
         raise ValueError("dropout_p must be 0 with block_table, a cache or a descale, as in inference")
     return problem
 
 
-def _longest(name: str, given: Any, total: Any, mask: Tensor | None, axis: int, is_a_size: bool) -> Any:
-    """Kernels take max_seqlen as a hint. So a bound serves if it is missing, or a tracer's tensor."""
+def _max_length(name: str, given: Any, total: Any, mask: Tensor | None, axis: int, is_a_size: bool) -> Any:
+    """Kernels take max_seqlen as a hint. So any bound serves if it is missing, or is a tracer's tensor."""
     is_tracing = torch.compiler.is_compiling() or (torch.jit.is_tracing() and not is_a_size)
     if given is not None and not (isinstance(given, Tensor) and is_tracing):
         return checks.check_count(name, given)
@@ -274,15 +304,19 @@ def _longest(name: str, given: Any, total: Any, mask: Tensor | None, axis: int, 
     return longest_possible(total, mask, axis)
 
 
-def _dense(options: Options, **tensors: Any) -> OpCall:
+def _dense_op(options: Options, **tensors: Any) -> OpCall:
     problem = dense_problem(options, **tensors)
     # Only one query a sequence is decoded, and never split, so that its bits do not depend on the batch.
     return op_for(problem, num_splits=1 if problem.q.shape[1] == 1 else None)
 
 
 def _with_probabilities(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
-    """As in flash-attn, they are empty without dropout: its users ask for them to get the LSE."""
-    results, q = attend(problem, num_splits=None), problem.q
+    """Returns the output, the LSE, and the probabilities, which are negated where dropout dropped them.
+
+    As in flash-attn, they are empty without dropout: its users ask for them to get the LSE.
+    """
+    q = problem.q
+    results = attend(problem, num_splits=None)
     if problem.dropout.seed is None:
         return results[0], results[1], q.new_empty(0)
     saved = dict(zip(ops.RESULTS, results, strict=True), dout=results[0], dlse=None, has_all_keys=True)

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attention.api.options import Options, attend, dense_problem
+from attention.api.arguments import Options, attend, dense_problem
 from attention.api.sdpa import NAMES, heads_first, laid_out_like
 from attention.mods.tracing import Mod
-from attention.problem import EMPTY, FULL, LARGEST_TILE, PARTIAL, shift_scale
+from attention.problem import EMPTY, FULL, LARGEST_TILE, PARTIAL, Problem, shift_scale
 from fused_softmax.checks import check_tensor
 
 
@@ -67,15 +67,19 @@ def flex_attention(
     if return_lse and return_aux is not None:
         raise ValueError("return_lse and return_aux both ask for the LSE: pass one of them")
     tensors = heads_first(query, key, value, enable_gqa)[0]
-    mask_mod, blocks = (None, {}) if block_mask is None else _block_sparse(block_mask, tensors)
-    problem = dense_problem(Options(scale, score_mod=score_mod, mask_mod=mask_mod, names=NAMES), **tensors)
-    problem = problem._replace(mask=problem.mask._replace(**blocks))
+    options = Options(softmax_scale=scale, score_mod=score_mod, names=NAMES)
+    if block_mask is None:
+        problem = dense_problem(options, **tensors)
+    else:
+        problem = _block_sparse_problem(options, block_mask, tensors)
 
     wants_max = return_aux is not None and return_aux.max_scores
-    out, lse, *parts = attend(problem, None if wants_max else 0)
-    max_scores = (
-        (parts[0] * shift_scale(problem)).masked_fill(lse == -torch.inf, -torch.inf) if wants_max else None
-    )
+    if wants_max:
+        out, lse, shift, _ = attend(problem, num_splits=None)  # the decode kernel returns no shift
+        max_scores = (shift * shift_scale(problem)).masked_fill(lse == -torch.inf, -torch.inf)
+    else:
+        out, lse = attend(problem)
+        max_scores = None
     out = laid_out_like(query, out)
     if return_aux is None:
         return (out, lse) if return_lse else out
@@ -84,26 +88,30 @@ def flex_attention(
     return out, AuxOutput(lse if return_aux.lse else None, max_scores)
 
 
-def _block_sparse(block_mask: Any, tensors: dict[str, Tensor]) -> tuple[Mod, dict[str, Any]]:
-    """The mask_mod, and the fields of a `Mask` that describe the blocks."""
+def _block_sparse_problem(options: Options, block_mask: Any, tensors: dict[str, Tensor]) -> Problem:
     q = tensors["q"]
-    blocks, (rows, cols) = _table_of(block_mask, q, tensors["k"]), block_mask.BLOCK_SIZE
+    blocks = _table_of(block_mask, q, tensors["k"])
+    rows, cols = block_mask.BLOCK_SIZE
 
     def within_blocks(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
         kind = blocks.expand(q.shape[0], q.shape[2], -1, -1)[b, h, q_idx // rows, kv_idx // cols]
         return (kind == FULL) | ((kind == PARTIAL) & block_mask.mask_mod(b, h, q_idx, kv_idx))
 
+    # A tile that lies across several blocks must look up each score's block.
     tiles_straddle = rows % LARGEST_TILE != 0 or cols % LARGEST_TILE != 0
     mask_mod = within_blocks if tiles_straddle and blocks.numel() else block_mask.mask_mod
-    return mask_mod, dict(blocks=blocks, block_queries=rows, block_keys=cols)
+    problem = dense_problem(options._replace(mask_mod=mask_mod), **tensors)
+    return problem._replace(mask=problem.mask._replace(blocks=blocks, block_queries=rows, block_keys=cols))
 
 
 def _table_of(block_mask: Any, q: Tensor, k: Tensor) -> Tensor:
+    """Returns the kind of each block, (batch or 1, heads or 1, query blocks, key blocks)."""
     from torch.nn.attention.flex_attention import BlockMask  # it imports PyTorch's compiler, which is slow
 
     if not isinstance(block_mask, BlockMask):
         raise TypeError(f"block_mask must come from create_block_mask, not be a {type(block_mask).__name__}")
-    (batch, queries, heads, _), keys = q.shape, k.shape[1]
+    batch, queries, heads, _ = q.shape
+    keys = k.shape[1]
     rows, cols = (
         -(-length // size) for length, size in zip((queries, keys), block_mask.BLOCK_SIZE, strict=True)
     )

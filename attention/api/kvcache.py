@@ -7,13 +7,12 @@ from torch import Tensor
 
 from attention import ops
 from attention.api import checks, serving
-from attention.api.options import Options, Window, autocast, taking_mods, with_options
+from attention.api.arguments import Options, Window, autocast, checked_lengths, checked_problem, taking_mods
 from attention.mods.tracing import Mod
-from attention.problem import FLOAT8, Descales, Lengths, arguments_of, key_capacity
+from attention.options import COS, SIN, Lengths
+from attention.problem import FLOAT8, arguments_of, batch_size, key_capacity
 from fused_softmax.checks import as_flag, check_tensor
 from fused_softmax.runtime.pytorch.op import OpCall
-
-_BY_SEQUENCE = ("cache_seqlens", "cache_batch_idx", "cache_leftpad")
 
 
 def flash_attn_with_kvcache(
@@ -121,7 +120,8 @@ def flash_attn_with_kvcache(
         True
     """
     serving.check_hints(scheduler_metadata, ver)
-    q, is_packed = serving.widened(q, out), cu_seqlens_q is not None
+    q = serving.widened(q, out)
+    is_packed = cu_seqlens_q is not None
     if qv is not None:
         if rotary_cos is not None or any(x is not None for x in (q_descale, k_descale, v_descale)):
             raise ValueError("qv goes with neither rotary_cos nor a descale: join it to q, and the caches")
@@ -136,7 +136,7 @@ def flash_attn_with_kvcache(
     if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
         check_tensor("q", q)
         length = checks.check_count("cache_seqlens", cache_seqlens)
-        cache_seqlens = q.new_full((_batch(q, cu_seqlens_q),), length, dtype=torch.int32)
+        cache_seqlens = q.new_full((checks.count_sequences(q, cu_seqlens_q),), length, dtype=torch.int32)
     tensors = {
         "q": q,
         "k": k_cache,
@@ -146,13 +146,9 @@ def flash_attn_with_kvcache(
         "cache_seqlens": cache_seqlens,
         "cache_batch_idx": cache_batch_idx,
         "cache_leftpad": cache_leftpad,
-        "block_table": block_table
-        if page_table is None
-        else serving.one_of(block_table=block_table, page_table=page_table),
+        "block_table": serving.one_of("block_table", block_table, "page_table", page_table),
         "attn_mask": attn_mask,
-        "sink": learnable_sink
-        if sinks is None
-        else serving.one_of(learnable_sink=learnable_sink, sinks=sinks),
+        "sink": serving.one_of("learnable_sink", learnable_sink, "sinks", sinks),
         "alibi_slopes": alibi_slopes,
         "q_descale": q_descale,
         "k_descale": k_descale,
@@ -163,10 +159,15 @@ def flash_attn_with_kvcache(
         "sin": rotary_sin,
     }
     options = Options(
-        softmax_scale, causal, serving.as_window(window_size), softcap, 0.0, False, score_mod, mask_mod
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=serving.as_window(window_size),
+        softcap=softcap,
+        score_mod=score_mod,
+        mask_mod=mask_mod,
     )
     scalars = options, length, max_seqlen_q, rotary_interleaved, num_splits
-    results = serving.attend_into(out, _validate, tensors, is_packed, *scalars)
+    results = serving.attend_into(out, _cached_op, tensors, scalars, is_packed=is_packed)
     return results if return_softmax_lse or return_lse else results[0]
 
 
@@ -180,12 +181,7 @@ def _latent(
         raise ValueError(
             f"qv must be like q, with v_cache's head dimension, but is {qv.dtype} {tuple(qv.shape)}"
         )
-    is_alike = (k_cache.dtype, k_cache.shape[:-1], k_cache.stride()) == (
-        v_cache.dtype,
-        v_cache.shape[:-1],
-        v_cache.stride(),
-    )
-    if not (is_alike and _follows(k_cache, v_cache)):
+    if not _are_one_pool(k_cache, v_cache):
         raise ValueError(
             "with qv, v_cache and k_cache must be pool[..., :dim] and pool[..., dim:] of one tensor"
         )
@@ -196,57 +192,60 @@ def _latent(
     return torch.cat([qv, q], -1), pool, k, v
 
 
-def _follows(k: Tensor, v: Tensor) -> bool:
-    is_one_pool = k.untyped_storage().data_ptr() == v.untyped_storage().data_ptr()
-    return is_one_pool and k.storage_offset() == v.storage_offset() + v.shape[-1] * v.stride(-1)
+def _are_one_pool(k: Tensor, v: Tensor) -> bool:
+    """Whether each row of k directly follows the same row of v in memory."""
+    if k.dtype != v.dtype or k.shape[:-1] != v.shape[:-1] or k.stride() != v.stride():
+        return False
+    if k.untyped_storage().data_ptr() != v.untyped_storage().data_ptr():
+        return False
+    return k.storage_offset() == v.storage_offset() + v.shape[-1] * v.stride(-1)
 
 
-def _batch(q: Tensor, cu_seqlens_q: Tensor | None) -> int:
-    if cu_seqlens_q is not None:
-        return checks.check_boundaries("cu_seqlens_q", cu_seqlens_q, q)
-    return q.shape[0] if q.dim() else 0
-
-
-def _validate(
-    options: Options, length: int | None, max_seqlen_q: Any, interleaved: bool, num_splits: int, **given: Any
+def _cached_op(
+    options: Options,
+    length: int | None,
+    max_seqlen_q: Any,
+    interleaved: bool,
+    num_splits: int,
+    *,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    new_k: Tensor | None,
+    new_v: Tensor | None,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    out: Tensor | None,
+    **given: Tensor | None,
 ) -> OpCall:
-    q, k, v, new_k, new_v, cos, sin, out = (
-        given.pop(name) for name in ("q", "k", "v", "new_k", "new_v", "cos", "sin", "out")
-    )
-    indices = {
-        name: given.pop(name) for name in (*_BY_SEQUENCE, "block_table", "cu_seqlens_q", "cu_seqlens_k_new")
-    }
-    descales = Descales(*(given.pop(name) for name in Descales._fields))
+    """Validates the call. k and v are the caches, and `length` is cache_seqlens if that was an integer."""
     checks.check_heads("k_cache", k, k, takes_float8=True)
     q = autocast(q, None if k.dtype in FLOAT8 else k.dtype)
     checks.check_heads("q", q, q)
     checks.check_keys(("k_cache", "v_cache"), k, v, q, takes_float8=True)
-    batch, appended = _batch(q, indices["cu_seqlens_q"]), 0
+    lengths = checked_lengths(q, given)
+
+    appended = 0  # to each sequence, if the shapes say
     if new_k is not None or new_v is not None:
-        if new_k is None or new_v is None or indices["cache_seqlens"] is None:
+        if new_k is None or new_v is None or lengths.cache_seqlens is None:
             raise ValueError("to append, pass all of k, v and cache_seqlens")
         is_one_tensor = new_v is new_k  # which a GPU may append to one cache for both
         new_k = autocast(new_k, q.dtype)
         new_v = new_k if is_one_tensor else autocast(new_v, q.dtype)
         _check_new_tokens(new_k, new_v, q, v)
-        if (boundaries := indices["cu_seqlens_k_new"]) is None:
-            checks.check_batch("k", new_k.shape[0], batch)
+        if lengths.cu_seqlens_k_new is None:
+            checks.check_batch("k", new_k.shape[0], batch_size(q, lengths))
             appended = new_k.shape[1]
-        else:
-            checks.check_batch(
-                "cu_seqlens_k_new", checks.check_boundaries("cu_seqlens_k_new", boundaries, q), batch
-            )
-    capacity = _checked_capacity(q, k, batch, indices, length, appended)
-    is_bounded = max_seqlen_q is not None and indices["cu_seqlens_q"] is not None
-    if isinstance(max_seqlen_q, Tensor) and torch.jit.is_tracing() and given["attn_mask"] is None:
-        is_bounded = False  # it is only a hint, and the trace would keep it
-    lengths = Lengths(
-        checks.check_count("max_seqlen_q", max_seqlen_q) if is_bounded else q.shape[1], capacity, **indices
+    _check_room(q, k, lengths, length, appended)
+
+    lengths = lengths._replace(
+        max_seqlen_q=_max_queries(max_seqlen_q, q, lengths, given["attn_mask"]),
+        max_seqlen_k=key_capacity(k, lengths.block_table),
     )
-    problem = serving.with_descales(with_options(q, k, v, lengths, options, **given), descales)
+    problem = checked_problem(q, k, v, lengths, options, given)
     serving.check_out(out, problem)
     arguments = arguments_of(problem)
-    arguments["num_splits"] = checks.check_count("num_splits", num_splits, serving.MOST_SPLITS)
+    arguments["num_splits"] = serving.check_num_splits(num_splits)
     _check_rotary(cos, sin, q, new_k)
     if new_k is None:
         return taking_mods(ops.inference, problem), arguments
@@ -255,21 +254,29 @@ def _validate(
     return taking_mods(ops.inference_with_append, problem), arguments
 
 
-def _checked_capacity(
-    q: Tensor, k: Tensor, batch: int, indices: dict[str, Any], length: int | None, appended: int
-) -> int:
-    """`length` is cache_seqlens, if that was an integer."""
-    table = indices["block_table"]
-    if table is not None:
-        checks.check_block_table(table, k, q)
-    name, slots = ("k_cache", k.shape[0]) if table is None else ("block_table", table.shape[0])
-    if slots < (batch if indices["cache_batch_idx"] is None else min(batch, 1)):
+def _max_queries(max_seqlen_q: Any, q: Tensor, lengths: Lengths, attn_mask: Tensor | None) -> int:
+    if max_seqlen_q is None or lengths.cu_seqlens_q is None:
+        return q.shape[1]
+    if isinstance(max_seqlen_q, Tensor) and torch.jit.is_tracing() and attn_mask is None:
+        return q.shape[1]  # it is only a hint, and the trace would keep it
+    return checks.check_count("max_seqlen_q", max_seqlen_q)
+
+
+def _check_room(q: Tensor, k: Tensor, lengths: Lengths, length: int | None, appended: int) -> None:
+    """Checks that the cache has a slot for each sequence, and room for its tokens if `length` is known."""
+    table = lengths.block_table
+    if table is None:
+        name, slots = "k_cache", k.shape[0]
+    else:
+        checks.check_capacity(table, k)
+        name, slots = "block_table", table.shape[0]
+    batch = batch_size(q, lengths)
+    needed_slots = batch if lengths.cache_batch_idx is None else min(batch, 1)
+    if slots < needed_slots:
         raise ValueError(f"{name} holds {slots} sequences, but q has {batch}: enlarge it")
     capacity = key_capacity(k, table)
     if length is not None and length + appended > capacity:
         raise ValueError(f"cache_seqlens is {length} and {appended} are appended: the cache holds {capacity}")
-    checks.check_by_sequence({name: indices[name] for name in _BY_SEQUENCE}, q, batch)
-    return capacity
 
 
 def _check_new_tokens(k: Tensor, v: Tensor, q: Tensor, v_cache: Tensor) -> None:
@@ -291,9 +298,9 @@ def _check_rotary(cos: Tensor | None, sin: Tensor | None, q: Tensor, k: Tensor |
         raise ValueError("to rotate, pass all of rotary_cos, rotary_sin, and the new k and v")
     if k.dtype in FLOAT8:
         raise TypeError(f"k is {k.dtype}, and rotating would round it again: pass k and v as {q.dtype}")
-    checks.check_companion("rotary_cos", cos, q, checks.DTYPES)
-    checks.check_companion("rotary_sin", sin, q, checks.DTYPES)
-    if cos.dim() != 2 or cos.numel() == 0 or 2 * cos.shape[1] > q.shape[3]:
+    checks.check_optional(COS, cos, q, {})
+    checks.check_optional(SIN, sin, q, {})
+    if cos.numel() == 0 or 2 * cos.shape[1] > q.shape[3]:
         raise ValueError(f"rotary_cos must be (positions, 1 to {q.shape[3] // 2}), not {tuple(cos.shape)}")
     if sin.shape != cos.shape:
         raise ValueError(

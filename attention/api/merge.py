@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attention import autograd, ops, transforms  # noqa: F401 (they register the ops' rules)
-from attention.api.checks import DTYPES
+from attention.options import DTYPES
 from attention.problem import MAX_VALUE_DIM
 from fused_softmax.checks import check_device, check_dtype, check_tensor
 

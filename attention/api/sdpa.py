@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from attention.api import checks
-from attention.api.options import Options, dense_op
+from attention.api.arguments import Options, dense_op
 from fused_softmax.checks import as_flag, check_tensor
 from fused_softmax.runtime.pytorch.dispatch import call
 from fused_softmax.runtime.spec import Tensors
@@ -60,14 +60,21 @@ def scaled_dot_product_attention(
         True
     """
     tensors, leading = heads_first(query, key, value, enable_gqa)
-    queries, keys = query.shape[-2], key.shape[-2]
+    queries = query.shape[-2]
+    keys = key.shape[-2]
     top_left = True
     if type(attn_mask).__name__ == "CausalBias":  # importing the class would import PyTorch's compiler
-        top_left, is_causal, attn_mask = _is_top_left(attn_mask, queries, keys, is_causal), True, None
+        top_left = _is_top_left(attn_mask, queries, keys, is_causal)
+        is_causal = True
+        attn_mask = None
     if attn_mask is not None:
         tensors["attn_mask"] = _folded_mask(attn_mask, (*leading, queries, keys))
     options = Options(
-        scale, as_flag("is_causal", is_causal), dropout_p=dropout_p, top_left=top_left, names=NAMES
+        softmax_scale=scale,
+        causal=as_flag("is_causal", is_causal),
+        dropout_p=dropout_p,
+        top_left=top_left,
+        names=NAMES,
     )
     out = call(dense_op, tensors, options)[0]
     out = laid_out_like(query, out)
@@ -75,20 +82,22 @@ def scaled_dot_product_attention(
 
 
 def heads_first(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensors, list[int]]:
-    """q, k and v as (batch, seq, heads, dim), and the result's dimensions before its last two."""
+    """Returns q, k and v as (batch, seq, heads, dim), and the result's dimensions before its last two."""
     tensors = (query, key, value)
     for name, tensor in zip(NAMES, tensors, strict=True):
         check_tensor(name, tensor)
         if tensor.dim() < 2:
             raise ValueError(f"{name} must be (..., seq, dim), not {tuple(tensor.shape)}")
     q, k, v = query.shape, key.shape, value.shape
-    if len(q) == 4 and len(k) == 4 and k[:2] == v[:-2] and q[0] == k[0] and (enable_gqa or q[1] == k[1]):
+    are_all_4d = len(q) == 4 and len(k) == 4 and len(v) == 4
+    if are_all_4d and k[:2] == v[:2] and q[0] == k[0] and (enable_gqa or q[1] == k[1]):  # nothing broadcasts
         views = {"q": query.transpose(1, 2), "k": key.transpose(1, 2), "v": value.transpose(1, 2)}
         return views, [q[0], q[1]]
     return _broadcast_and_folded(tensors, enable_gqa)
 
 
 def _broadcast_and_folded(tensors: Sequence[Tensor], enable_gqa: bool) -> tuple[Tensors, list[int]]:
+    """As `heads_first`, for tensors of any rank: their leading dimensions broadcast and become the batch."""
     rank = max([tensor.dim() for tensor in tensors])
     q, k, v = (tensor[(None,) * (max(rank, 4) - tensor.dim())] for tensor in tensors)
     batch = [_common([x.shape[axis] for x in (q, k, v)], "leading sizes") for axis in range(q.dim() - 3)]
@@ -117,6 +126,7 @@ def laid_out_like(query: Tensor, out: Tensor) -> Tensor:
 
 
 def _common(sizes: Sequence[int], what: str) -> int:
+    """Returns the size that `sizes` broadcast to."""
     wanted = [size for size in sizes if size != 1]
     if any(size != wanted[0] for size in wanted):
         raise ValueError(f"query, key and value must have equal or single {what}, not {tuple(sizes)}")
@@ -124,7 +134,9 @@ def _common(sizes: Sequence[int], what: str) -> int:
 
 
 def _folded(x: Tensor, batch: Sequence[int], heads: int) -> Tensor:
-    x = x if list(x.shape[:-2]) == [*batch, heads] else x.expand(*batch, heads, *x.shape[-2:])
+    """Expands x to (*batch, heads, rows, columns), and flattens the dimensions of `batch` into one."""
+    if list(x.shape[:-2]) != [*batch, heads]:
+        x = x.expand(*batch, heads, *x.shape[-2:])
     return x.flatten(0, -4)
 
 

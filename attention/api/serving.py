@@ -7,89 +7,87 @@ import torch
 from torch import Tensor
 
 from attention.api import checks
-from attention.api.options import Window
-from attention.problem import FLOAT8, Descales, Problem, batch_size
+from attention.api.arguments import Window
+from attention.options import DTYPES
+from attention.problem import FLOAT8, Problem
 from fused_softmax.checks import check_tensor
 from fused_softmax.runtime.pytorch.dispatch import call
 from fused_softmax.runtime.pytorch.op import OpCall
 
-MOST_SPLITS = 256
+_MAX_SPLITS = 256
 
 
 def attend_into(
     out: Tensor | None,
     validate: Callable[..., OpCall],
     tensors: dict[str, Any],
+    scalars: tuple[Any, ...],
+    *,
     is_packed: bool,
-    *options: Any,
-) -> tuple[Tensor, ...]:
-    """Like `call`. A packed q and its results have no batch dimension here, and one of 1 below."""
-    given = None if out is None else with_slot("out", out) if is_packed else out
-    results = call(validate, tensors | {"out": given}, *options)
-    if given is not None and results[0] is not given:
-        given.copy_(results[0])
-    if is_packed:
-        return results[0].squeeze(0) if out is None else out, results[1].squeeze(0)
-    return results[0] if out is None else out, results[1]
+) -> tuple[Tensor, Tensor]:
+    """Like `call`, and returns the output and the LSE. The output is `out`, if that is given.
+
+    A packed batch's results have no batch dimension here, and one of size 1 in the ops.
+    """
+    destination = with_slot("out", out) if is_packed and out is not None else out
+    results = call(validate, tensors | {"out": destination}, *scalars)
+    lse = results[1].squeeze(0) if is_packed else results[1]
+    if out is None or destination is None:
+        return results[0].squeeze(0) if is_packed else results[0], lse
+    if results[0] is not destination:
+        destination.copy_(results[0])
+    return out, lse
 
 
 def with_slot(name: str, packed: Tensor) -> Tensor:
+    """Returns a (total, heads, dim) tensor as a batch of one, which is how the ops take it."""
     check_tensor(name, packed)
-    if packed.dim() != len(checks.PACKED):
-        raise ValueError(f"{name} must be ({', '.join(checks.PACKED)}), not {tuple(packed.shape)}")
+    checks.check_rank(name, packed, checks.PACKED)
     return packed[None]
 
 
 def widened(q: Tensor, out: Tensor | None) -> Tensor:
-    """An 8-bit q, exactly, in the dtype of the result."""
+    """Converts an 8-bit q, exactly, to the dtype of the result. Any other q is returned as it is."""
     if not (isinstance(q, Tensor) and q.dtype in FLOAT8):
         return q
-    return q.to(out.dtype if isinstance(out, Tensor) and out.dtype in checks.DTYPES else torch.bfloat16)
+    return q.to(out.dtype if isinstance(out, Tensor) and out.dtype in DTYPES else torch.bfloat16)
 
 
-def with_descales(problem: Problem, descales: Descales) -> Problem:
-    sizes, checked = (batch_size(problem.q, problem.lengths), problem.k.shape[2]), {}
-    for name, descale in descales._asdict().items():
-        if descale is not None:
-            checks.check_companion(name, descale, problem.q, (torch.float32,))
-            checked[name] = checks.check_broadcast(name, descale, sizes, "batch, kv_heads")
-    return problem._replace(descales=Descales(**checked))
+def check_num_splits(num_splits: int) -> int:
+    return checks.check_count("num_splits", num_splits, greatest=_MAX_SPLITS)
 
 
 def check_out(out: Tensor | None, problem: Problem) -> None:
+    """Checks that `out` can hold the problem's result."""
     if out is None:
         return
     checks.check_companion("out", out, problem.q, (problem.q.dtype,))
-    shape, packed = (*problem.q.shape[:3], problem.v.shape[3]), int(problem.lengths.cu_seqlens_q is not None)
+    shape = (*problem.q.shape[:3], problem.v.shape[3])
     if out.shape != shape:
-        raise ValueError(
-            f"out must have the result's shape {shape[packed:]}, not {tuple(out.shape[packed:])}"
-        )
+        first = 0 if problem.lengths.cu_seqlens_q is None else 1  # of the dimensions that the caller has
+        raise ValueError(f"out must have the result's shape {shape[first:]}, not {tuple(out.shape[first:])}")
     if any(stride == 0 and size > 1 for stride, size in zip(out.stride(), out.shape, strict=True)):
         raise ValueError("out is expanded, so it cannot hold the result: clone it")
 
 
-def one_of(**names: Any) -> Any:
-    """The value of an argument that has several names."""
-    given = [name for name, value in names.items() if value is not None]
-    if len(given) > 1:
-        raise TypeError(f"{' and '.join(given)} are the same argument: pass one")
-    return names[given[0]] if given else None
+def one_of(name: str, value: Tensor | None, other_name: str, other_value: Tensor | None) -> Tensor | None:
+    """Returns the value of an argument that has two names."""
+    if other_value is None:
+        return value
+    if value is not None:
+        raise TypeError(f"{name} and {other_name} are the same argument: pass one")
+    return other_value
 
 
 def as_window(window_size: Window | None) -> Window:
-    """A tuple, which can be part of a plan's key."""
-    return (
-        (-1, -1)
-        if window_size is None
-        else tuple(window_size)
-        if isinstance(window_size, list)
-        else window_size
-    )
+    """Returns the window as a tuple, which unlike a list can be part of a plan's key."""
+    if window_size is None:
+        return -1, -1
+    return tuple(window_size) if isinstance(window_size, list) else window_size
 
 
 def check_hints(scheduler_metadata: object, version: object) -> None:
-    """An engine's choices among flash-attn's own kernels, none of which changes a result."""
+    """Checks an engine's choices among flash-attn's own kernels, none of which changes a result."""
     if scheduler_metadata is not None:
         raise ValueError(
             "scheduler_metadata is flash-attn 3's own table: pass None, since each call makes ours"

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
+from attention.api.arguments import Window
 from attention.api.checks import DENSE, PACKED
 from attention.api.flash import flash_attn_func, flash_attn_varlen_func
-from attention.api.options import Window
 from fused_softmax.checks import check_tensor
 
 
@@ -42,7 +42,7 @@ def flash_attn_qkvpacked_func(
         >>> flash_attn_qkvpacked_func(torch.randn(2, 100, 3, 4, 64), causal=True).shape
         torch.Size([2, 100, 4, 64])
     """
-    q, k, v = _unpack("qkv", qkv, DENSE)
+    q, k, v = _unpack("qkv", qkv, 3, DENSE)
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
     return flash_attn_func(q, k, v, *options, return_attn_probs, **extras)
 
@@ -82,7 +82,7 @@ def flash_attn_kvpacked_func(
         >>> flash_attn_kvpacked_func(q, kv).shape
         torch.Size([2, 100, 4, 64])
     """
-    k, v = _unpack("kv", kv, DENSE)
+    k, v = _unpack("kv", kv, 2, DENSE)
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
     return flash_attn_func(q, k, v, *options, return_attn_probs, **extras)
 
@@ -124,7 +124,7 @@ def flash_attn_varlen_qkvpacked_func(
         >>> flash_attn_varlen_qkvpacked_func(torch.randn(100, 3, 4, 64), cu_seqlens, 70).shape
         torch.Size([100, 4, 64])
     """
-    q, k, v = _unpack("qkv", qkv, PACKED)
+    q, k, v = _unpack("qkv", qkv, 3, PACKED)
     packed = q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
     return flash_attn_varlen_func(*packed, *options, return_attn_probs, **extras)
@@ -171,15 +171,15 @@ def flash_attn_varlen_kvpacked_func(
         >>> flash_attn_varlen_kvpacked_func(q, kv, cu_seqlens, cu_seqlens, 70, 70).shape
         torch.Size([100, 4, 64])
     """
-    k, v = _unpack("kv", kv, PACKED)
+    k, v = _unpack("kv", kv, 2, PACKED)
     packed = q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
     return flash_attn_varlen_func(*packed, *options, return_attn_probs, **extras)
 
 
-def _unpack(name: str, packed: Tensor, axes: tuple[str, ...]) -> tuple[Tensor, ...]:
+def _unpack(name: str, packed: Tensor, count: int, axes: tuple[str, ...]) -> tuple[Tensor, ...]:
     check_tensor(name, packed)
-    if packed.dim() != len(axes) + 1 or packed.shape[-3] != len(name):
-        wanted = ", ".join((*axes[:-2], str(len(name)), *axes[-2:]))
+    if packed.dim() != len(axes) + 1 or packed.shape[-3] != count:
+        wanted = ", ".join((*axes[:-2], str(count), *axes[-2:]))
         raise ValueError(f"{name} must be ({wanted}), not {tuple(packed.shape)}")
     return packed.unbind(-3)

@@ -8,7 +8,6 @@ from fused_softmax.runtime.spec import Spec
 from fused_softmax.runtime.targets import VECTOR_BYTES
 
 GPU_VECTOR = 8  # 16-bit elements in a load
-DROPOUT_LEVELS = 2**24  # the resolution of dropout_p
 WGMMA_ROWS = 64
 SWIZZLE_ROWS = 8  # in shared memory, a TMA box starts on a multiple of them
 TileShape = tuple[int, int, int]  # for wgmma: the rows, the width, and the elements in a swizzled line
@@ -86,7 +85,7 @@ class StreamingSpec(CudaSpec):
     def holds_q(self) -> bool:
         """Whether Q is read into registers once, and not from shared memory in every step."""
         words = self.queries * tile_width(self.dim) // 2 // self.threads
-        return self.variant.is_plain and self.variant.dtype != "float32" and words <= _HELD_WORDS
+        return self.variant.has_bare_scores and self.variant.dtype != "float32" and words <= _HELD_WORDS
 
     @property
     def shared_bytes(self) -> int:

@@ -14,7 +14,7 @@ import torch
 from tvm import tirx
 
 from attention.mods.program import COMPARISONS, Step, decode
-from attention.problem import MAX_LENGTH
+from attention.options import MAX_LENGTH
 from fused_softmax.blocks.scores import LOG2_E
 from fused_softmax.runtime.language.storage import widened
 from fused_softmax.runtime.language.tracing import Buffer, Expr, settled

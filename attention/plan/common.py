@@ -10,17 +10,16 @@ import torch
 from torch import Tensor
 
 from attention.kernels import specs
-from attention.kernels.variant import Variant
+from attention.kernels.variant import Variant, kernel_scalars, optional_tensors
+from attention.options import DMASK, PROBABILITIES
 from attention.plan.block_sparse import block_lists_of
 from attention.problem import (
     FLOAT8,
-    TENSORS,
     batch_size,
     key_capacity,
     learned_tensors,
     problem_of,
     resolved,
-    scales_first,
 )
 from fused_softmax.runtime.launching import binding
 from fused_softmax.runtime.launching.pages import allocator
@@ -69,7 +68,7 @@ class Planner(ABC):
             self.vector = VECTOR_BYTES
         self.dims = tuple(x.shape[3] + -x.shape[3] % self.vector for x in (self.k, self.v))
         self.is_empty = 0 in (self.batch, *(x.numel() for x in pick(tensors, "q k block_table").values()))
-        self._optional = {name: tensors[name] for name in TENSORS[3:] if name in tensors and name != "blocks"}
+        self._optional = optional_tensors(problem)
 
     def as_latent(self) -> "Planner":
         """For the same call, where v is the first columns of k."""
@@ -84,14 +83,8 @@ class Planner(ABC):
         return max(max(self.q.numel() // 2, _FEW_SUMS) // self.learned_size, 1)
 
     def variant(self, record: str = "") -> Variant:
-        mask, score = self.problem.mask, self.problem.score
-        optional = dtypes_of(self._optional) + ((record, "float32"),) * bool(record)
-        optional += (("block_lists", "int32"),) * (mask.blocks is not None)
-        optional += (("dcaptured", "float64"),) * bool(self.learned)
-        captured = tuple((dtype_name(x.dtype), x.dim()) for x in self.captured.values())
-        changes = scales_first(self.problem), score.softcap > 0, score.score_mod, mask.mask_mod
-        cache = self.float8, self.is_latent
-        return Variant(dtype_name(self.q.dtype), optional, *changes, captured, self.learned, *cache)
+        recorded = {"": None, "dmask": DMASK, "probabilities": PROBABILITIES}[record]
+        return Variant.of(self.problem, recorded=recorded, learned=self.learned, latent=self.is_latent)
 
     def reader(self, spec: Any, more: str = "") -> Step:
         """Picks the problem's tensors and `more`, and copies those that the kernel cannot read in place."""
@@ -112,11 +105,8 @@ class Planner(ABC):
 
     def launcher(self, spec: Any, workers: int, **fixed: Any) -> Launch:
         """For a forward, decode or backward kernel, which has work for so many threads or blocks."""
-        mask, score, p = self.problem.mask, self.problem.score, self.problem.dropout.dropout_p
-        fixed |= dict(batch=self.batch, appended=self.appended, left=mask.left, right=mask.right)
-        fixed |= dict(self.problem.shard._asdict(), minus_zero=-0.0)
-        fixed |= dict(scale=score.scale, softcap=score.softcap, dropout_scale=1 / (1 - p) if p < 1 else 0.0)
-        fixed |= dict(dropout_threshold=round(p * specs.DROPOUT_LEVELS))
+        fixed |= kernel_scalars(self.problem, spec.variant)
+        fixed |= dict(batch=self.batch, appended=self.appended, minus_zero=-0.0)
         return self.bind(self.target, spec, workers, **{"out_of_bounds_score": math.nan} | fixed)
 
     @staticmethod

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from attention.kernels.specs import WIDEST_STRIP
+from attention.options import UNBOUNDED
 from attention.plan.append import append
 from attention.plan.common import Allocate, Planner, pick, trimmed
 from attention.plan.decode import decode
-from attention.problem import UNBOUNDED
 from fused_softmax.runtime.launching.pages import allocator
 from fused_softmax.runtime.pytorch.dispatch import Plan
 from fused_softmax.runtime.spec import Launch, Tensors

@@ -6,6 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from attention.options import Lengths
 from attention.plan.overlap import (
     Extent,
     check_pages_apart,
@@ -13,7 +14,7 @@ from attention.plan.overlap import (
     check_values_apart,
     pages_between,
 )
-from attention.problem import Lengths, Problem, batch_size, is_banded, key_capacity
+from attention.problem import Problem, batch_size, is_banded, key_capacity
 from fused_softmax.runtime.spec import Launch, Tensors
 
 INDICES = set(Lengths._fields)

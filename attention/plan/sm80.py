@@ -10,6 +10,7 @@ from torch import Tensor
 
 from attention.kernels import specs
 from attention.kernels.variant import Variant
+from attention.options import Lengths
 from attention.plan import tiles
 from attention.plan.common import (
     KEYS_PER_SPLIT,
@@ -22,7 +23,7 @@ from attention.plan.common import (
     pick,
     trimmed,
 )
-from attention.problem import Lengths, is_banded
+from attention.problem import is_banded
 from fused_softmax.runtime.launching.binding import bind
 from fused_softmax.runtime.launching.pages import allocator
 from fused_softmax.runtime.spec import Launch, Tensors

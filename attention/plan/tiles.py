@@ -114,12 +114,12 @@ def candidates(program: str, variant: Variant, dims: Dims, gpu: Gpu) -> dict[str
 
 def _gpu_forward(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
     if uses_wgmma(gpu, variant.dtype, "forward", dims, bool(variant.float8)):
-        table = _HOPPER_FORWARD_PLAIN if variant.is_plain else _HOPPER_FORWARD
+        table = _HOPPER_FORWARD_PLAIN if variant.has_bare_scores else _HOPPER_FORWARD
         table = _HOPPER_FORWARD_COSTLY if variant.is_register_heavy else table
         return _hopper(specs.HopperForward, table, _STAGES, variant, dims, gpu)
     if variant.dtype == "float32":
         table = _FORWARD_FLOAT32
-    elif not variant.is_plain or variant.has("block_table") or variant.float8:
+    elif not variant.has_bare_scores or variant.has("block_table") or variant.float8:
         table = _FORWARD_MMA
     elif gpu.shared_bytes < _TWO_BLOCKS_BYTES or gpu.capability >= 100:  # for Blackwell, 64 keys spill
         table = _FORWARD_MMA_PLAIN_SMALL
@@ -130,13 +130,13 @@ def _gpu_forward(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
 
 def _gpu_backward(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
     if uses_wgmma(gpu, variant.dtype, "backward", dims):
-        table = _HOPPER_BACKWARD_PLAIN if variant.is_plain else _HOPPER_BACKWARD
+        table = _HOPPER_BACKWARD_PLAIN if variant.has_bare_scores else _HOPPER_BACKWARD
         table = _HOPPER_BACKWARD_COSTLY if variant.is_register_heavy and variant.grad_needs_scores else table
         return _hopper(specs.HopperBackward, table, _STAGES, variant, dims, gpu)
     if variant.dtype == "float32":
         table = _BACKWARD_FLOAT32
     else:
-        table = _BACKWARD_PLAIN if variant.is_plain else _BACKWARD
+        table = _BACKWARD_PLAIN if variant.has_bare_scores else _BACKWARD
     return _mma_backward(table, variant, dims, gpu)
 
 
@@ -195,4 +195,4 @@ def _has_registers_for_v(variant: Variant, dims: Dims, queries: int, keys: int, 
     accumulators = keys * (width + value_width + 2 * queries) // threads  # dK, dV, S and dP
     keys_per_warp = min(keys // 2, 32)
     v = keys_per_warp * value_width // 64
-    return accumulators + v <= (_TILE_REGISTERS if variant.is_plain else _TILE_REGISTERS_WITH_OPTIONS)
+    return accumulators + v <= (_TILE_REGISTERS if variant.has_bare_scores else _TILE_REGISTERS_WITH_OPTIONS)

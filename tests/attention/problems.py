@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 
 from attention import flash_attn_func, flash_attn_varlen_func, reference
+from attention.options import Lengths
 from attention.plan import planner_for
-from attention.problem import Lengths, Problem, arguments_of
+from attention.problem import Problem, arguments_of
 from fused_softmax.runtime.launching.pages import meta
 from tests.support import INF, assert_accurate
 

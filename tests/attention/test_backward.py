@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from attention import flash_attn_func
-from attention.api.options import Options, dense_op
+from attention.api.arguments import Options, dense_op
 from fused_softmax import emulate
 from fused_softmax.runtime.pytorch.dispatch import call
 from fused_softmax.runtime.targets import Cpu

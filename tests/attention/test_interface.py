@@ -103,7 +103,7 @@ def test_bad_packed_input_is_named(change, error, message):
         ({"cache_seqlens": 5}, ValueError, "cache_seqlens is 5 and 5 are appended: the cache holds 9"),
         ({"cache_seqlens": int32(0, 5)}, ValueError, "cache_seqlens must hold values from 0 to 4"),
         ({"cache_seqlens": int32(0)}, ValueError, "cache_seqlens must have q's batch size"),
-        ({"block_table": int32(0, 1)}, ValueError, r"block_table must be \(batch, pages\)"),
+        ({"block_table": int32(0, 1)}, ValueError, r"block_table must be \(sequences, pages\)"),
         ({"rotary_cos": torch.ones(9, 4)}, ValueError, "to rotate, pass all of"),
         ({"rotary_cos": torch.ones(3, 4), "rotary_sin": torch.ones(3, 4)}, ValueError, "extend it to 5"),
         ({"num_splits": -1}, ValueError, "num_splits must be from 0"),

@@ -10,7 +10,8 @@ from attention import (
     merge_attention_states,
     ops,
 )
-from attention.problem import Lengths, Mask, Problem, Score, arguments_of
+from attention.options import Lengths, Mask, Score
+from attention.problem import Problem, arguments_of
 from tests.attention.problems import boundaries
 from tests.support import opcheck
 

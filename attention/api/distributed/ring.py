@@ -9,9 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from attention import ops
+from attention.api.arguments import Options, Window, dense_problem
 from attention.api.distributed.shards import Exchange, Piece, Reshard, Sharding, contiguous, length_of, zigzag
-from attention.api.options import Options, Window, dense_problem
-from attention.problem import UNBOUNDED, Lengths, Problem, arguments_of, shift_scale
+from attention.options import UNBOUNDED, Lengths
+from attention.problem import Problem, arguments_of, shift_scale
 from fused_softmax.checks import check_choice
 from fused_softmax.torch_internals import is_transformed
 

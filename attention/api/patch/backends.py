@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attention.api.checks import DTYPES
 from attention.api.patch.fused_call import FusedCall, Saved
 from attention.api.patch.replacement import Arguments, Replacement
+from attention.options import DTYPES
 
 
 class _Backend(ABC):

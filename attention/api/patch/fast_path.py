@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attention.api.checks import DTYPES
 from attention.api.patch.fused_call import FusedCall
 from attention.api.patch.replacement import Arguments, Replacement, why_unreadable
-from attention.problem import MAX_LENGTH, MAX_VALUE_DIM
+from attention.options import DTYPES, MAX_LENGTH
+from attention.problem import MAX_VALUE_DIM
 
 
 def _why_not(arguments: Arguments) -> str | None:

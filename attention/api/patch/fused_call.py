@@ -6,21 +6,10 @@ import torch
 from torch import Tensor
 
 from attention import ops
-from attention.api.checks import LARGEST_REAL
-from attention.api.options import op_for
+from attention.api.arguments import op_for
 from attention.api.patch.replacement import why_unreadable
-from attention.problem import (
-    MAX_HEAD_DIM,
-    MAX_LENGTH,
-    MAX_VALUE_DIM,
-    UNBOUNDED,
-    Lengths,
-    Mask,
-    Problem,
-    Score,
-    arguments_of,
-    shift_scale,
-)
+from attention.options import LARGEST_REAL, MAX_LENGTH, UNBOUNDED, Lengths, Mask, Score
+from attention.problem import MAX_HEAD_DIM, MAX_VALUE_DIM, Problem, arguments_of, shift_scale
 from fused_softmax.runtime.pytorch.dispatch import call
 from fused_softmax.runtime.pytorch.op import OpCall
 

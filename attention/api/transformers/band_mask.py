@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from attention.api.transformers.packing import Packing, sequences_of
-from attention.problem import UNBOUNDED
+from attention.options import UNBOUNDED
 from attention.reference import ahead_of_diagonal, in_band
 from fused_softmax.torch_internals import no_torch_function
 

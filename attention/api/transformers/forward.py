@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from attention.api import checks
-from attention.api.options import Options, dense_problem, op_for
+from attention.api.arguments import Options, dense_problem, op_for
 from attention.api.sdpa import NAMES
 from attention.api.transformers.band_mask import BandMask
 from attention.api.transformers.batching import STEP_TENSORS, attend_to_cache
 from attention.api.transformers.packing import sequences_of, unmasked_sequences
 from attention.mods.tracing import Mod
-from attention.problem import UNBOUNDED, with_bias
+from attention.options import DTYPES, UNBOUNDED
+from attention.problem import with_bias
 from fused_softmax.runtime.pytorch.dispatch import call
 from fused_softmax.runtime.pytorch.op import OpCall
 
@@ -120,7 +121,7 @@ def _masks(
             return mask.band, dict.fromkeys(packed, mask.cu_seqlens)
 
     mask = mask.dense() if isinstance(mask, BandMask) else mask
-    checks.check_companion("attention_mask", mask, q, (torch.bool, *checks.DTYPES))
+    checks.check_companion("attention_mask", mask, q, (torch.bool, *DTYPES))
     scores = (batch, heads, queries, keys)
     mask = checks.check_broadcast("attention_mask", mask[..., :keys], scores, "batch, heads, queries, keys")
     return (UNBOUNDED, UNBOUNDED), {"attn_mask": mask if bias is None else with_bias(mask, bias)}

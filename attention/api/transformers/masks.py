@@ -17,7 +17,7 @@ from attention.api.transformers.packing import (
     restarting_sequences,
 )
 from attention.mods.tracing import trace
-from attention.problem import UNBOUNDED
+from attention.options import UNBOUNDED
 
 
 def make_mask(

@@ -11,7 +11,7 @@ from attention.kernels.common.ordering import binary_search
 from attention.kernels.common.scoring import descale
 from attention.kernels.common.sequences import Cache, Index, clamp_index, packed_sequence
 from attention.kernels.specs import AppendSpec
-from attention.problem import MAX_LENGTH
+from attention.options import MAX_LENGTH
 from fused_softmax.blocks import float8
 from fused_softmax.blocks.scalars import all_of, maximum, minimum, quotient, remainder, tiles_in
 from fused_softmax.runtime.language.storage import narrowed, widened

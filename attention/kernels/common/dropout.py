@@ -4,7 +4,7 @@ from typing import Any
 
 import tilelang.language as T
 
-from attention.kernels.specs import DROPOUT_LEVELS
+from attention.kernels.variant import DROPOUT_LEVELS
 from fused_softmax.runtime.language.tracing import Expr, settled
 
 _GOLDEN_RATIO = 0x9E3779B9  # spreads consecutive counters over all 32 bits

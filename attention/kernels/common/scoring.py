@@ -123,7 +123,9 @@ class Scoring:
 
     def slopes(self, product: Expr, at: ScoreIndex) -> tuple[Expr, dict[int, tuple[Expr, Expr]]]:
         """The score's derivative with respect to scale * q . k, and an `Evaluation`'s `load_slopes`."""
-        slope: Expr = 1 - self._tanh(product, at) * self._tanh(product, at) if self.variant.softcap else 1.0
+        slope: Expr = (
+            1 - self._tanh(product, at) * self._tanh(product, at) if self.variant.has("softcap") else 1.0
+        )
         if not self.variant.score_mod:
             return slope, {}
         mod = self._evaluate(self.variant.score_mod, self._capped(product, at), at, self.variant.learned)
@@ -155,7 +157,7 @@ class Scoring:
         )
 
     def _capped(self, product: Expr, at: ScoreIndex) -> Expr:
-        if self.variant.softcap:
+        if self.variant.has("softcap"):
             return unfused(self.args.softcap * self._tanh(product, at), self.args)
         return unfused(product * self._scale(at), self.args) if self.variant.scales_first else product
 

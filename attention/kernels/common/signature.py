@@ -11,13 +11,6 @@ from fused_softmax.runtime.language.storage import stored_as
 from fused_softmax.runtime.language.tracing import Expr
 
 _CPU_BLOCKING = " tiles_per_task keys_per_step"
-_OPTIONAL_RANKS = {
-    **dict.fromkeys(("sink", "seed", "cu_seqlens_q", "cu_seqlens_k", "cu_seqlens_k_new"), 1),
-    **dict.fromkeys(("q_descale", "k_descale", "v_descale"), 2),
-    **dict.fromkeys(("seqused_q", "seqused_k", "cache_seqlens", "cache_leftpad", "cache_batch_idx"), 1),
-    **dict.fromkeys(("alibi_slopes", "block_table", "dcaptured", "cos", "sin"), 2),
-    **dict.fromkeys(("attn_mask", "key_mask", "block_lists", "dmask", "probabilities"), 4),
-}
 
 
 @dataclass(frozen=True)
@@ -33,7 +26,7 @@ class Declarer:
         return {name: self._tensor(name, rank, dtype, width, 1) for name in names.split()}
 
     def optional(self, variant: Variant) -> dict[str, Any]:
-        tensors = [(name, dtype, _OPTIONAL_RANKS[name]) for name, dtype in variant.optional]
+        tensors = [(each.name, variant.dtype_of(each), len(each.axes)) for each in variant.tensors]
         tensors += [(f"captured{number}", *kind) for number, kind in enumerate(variant.captured)]
         return {name: self._tensor(name, rank, dtype, None, None) for name, dtype, rank in tensors}
 
@@ -142,10 +135,18 @@ def _problem(spec: CpuSpec | CudaSpec) -> dict[str, Any]:
         **declare.rows("q", 4, spec.variant.dtype, dim),
         **cache,
         **declare.optional(spec.variant),
-        **integers("batch left right appended dropout_threshold first_batch first_head"),
-        **{name: T.float32() for name in ("scale", "softcap", "dropout_scale", "out_of_bounds_score")},
+        **option_scalars(spec.variant),
+        "batch": T.int32(),
+        "appended": T.int32(),
+        "out_of_bounds_score": T.float32(),
         "minus_zero": T.float32(),
     }
+
+
+def option_scalars(variant: Variant) -> dict[str, Any]:
+    """The parameters for which `kernel_scalars` gives the values."""
+    scalars = {each.name: T.float32() if each.is_real else T.int32() for each in variant.number_parameters}
+    return scalars | {"dropout_threshold": T.int32(), "dropout_scale": T.float32()}
 
 
 def _declarer_and_widths(spec: CpuSpec | CudaSpec) -> tuple[Declarer, int | None, int | None]:

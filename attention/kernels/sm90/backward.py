@@ -106,7 +106,7 @@ class _Backward(Block):
                 k, v = self.k.arrived(kv_step), self.v.arrived(kv_step)
                 dq = Accumulator(self.roles, self.spec.queries, k.cols)
                 add_dq = self._dq_reduction(tile, dq)
-                if self.spec.variant.is_plain:
+                if self.spec.variant.has_bare_scores:
                     tile.hoist_mask(Accumulator(self.roles, self.spec.keys, self.spec.queries))
                 with tile.each_step() as step:
                     self._step(tile, step, n, (k, v), (dq, dk, dv), partial(add_dq, step))
@@ -141,7 +141,7 @@ class _Backward(Block):
                 result, a.narrowed(b.tile.cols), b.arrived(n).narrowed(a.cols), transpose_b=True, clear=True
             )
         # dV can start early only if there are registers for P in both precisions.
-        is_early = spec.variant.is_plain and spec.queries == 64 and not spec.splits_columns
+        is_early = spec.variant.has_bare_scores and spec.queries == 64 and not spec.splits_columns
         if "offset" in spec.totals:
             wait_gemm(s, pending=1)
             gradients.recompute()

@@ -1,0 +1,53 @@
+"""What an option makes a kernel do, and which of those things each kernel implements.
+
+Rules about options are written as sets of the effects that they allow. So a new effect starts out refused by
+every kernel and barred from every fast path, until it is added to a set.
+"""
+
+from enum import Enum, auto
+
+
+class Effect(Enum):
+    """One kind of work that an option adds to a kernel."""
+
+    QUERY_LENGTHS = auto()  # a sequence has only some of q's rows
+    KEY_LENGTHS = auto()  # a sequence has only some of k's rows, with anything at all after them
+    CACHE = auto()  # a sequence's keys are found through a table, an offset or an append
+    BAND = auto()  # a query sees one range of keys, which follows from its position
+    BLOCK_SPARSITY = auto()  # a tile visits only the tiles in its list
+    SCORE_DESCALE = auto()  # the scale differs by sequence and head
+    SOFTCAP = auto()
+    SCORE_MOD = auto()
+    BIAS = auto()  # a term that is computed from positions is added to each score
+    MASK_TENSOR = auto()  # each score reads an element: a boolean mask, or a bias
+    MASK_MOD = auto()
+    DROPOUT = auto()
+    SINK = auto()  # the epilogue adds a score to each row's softmax
+    VALUE_DESCALE = auto()  # the epilogue scales O
+    RECORD = auto()  # the backward kernel writes an element for each score
+    ROTARY = auto()
+
+
+Effects = frozenset[Effect]
+
+ADDRESSING = frozenset({Effect.QUERY_LENGTHS, Effect.KEY_LENGTHS, Effect.CACHE})
+DESCALES = frozenset({Effect.SCORE_DESCALE, Effect.VALUE_DESCALE})
+
+# What kernels/common/ gives to every attention kernel, on every back end.
+_SHARED = frozenset(
+    {
+        Effect.QUERY_LENGTHS,
+        Effect.KEY_LENGTHS,
+        Effect.BAND,
+        Effect.SOFTCAP,
+        Effect.SCORE_MOD,
+        Effect.BIAS,
+        Effect.MASK_TENSOR,
+        Effect.MASK_MOD,
+        Effect.SINK,
+    }
+)
+DECODE_EFFECTS = _SHARED | DESCALES | {Effect.CACHE}
+FORWARD_EFFECTS = DECODE_EFFECTS | {Effect.DROPOUT, Effect.BLOCK_SPARSITY}
+BACKWARD_EFFECTS = _SHARED | {Effect.DROPOUT, Effect.BLOCK_SPARSITY, Effect.RECORD}
+APPEND_EFFECTS = ADDRESSING | DESCALES | {Effect.ROTARY}
