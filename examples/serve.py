@@ -106,7 +106,8 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="one like Llama")
     parser.add_argument("--tokens", type=int, default=32, help="the most for each answer")
     options = parser.parse_args()
-    print(describe(device := default_device()))
+    device = default_device()
+    print(describe(device))
 
     # In float32, so that no rounding changes a token.
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).to(device)

@@ -153,7 +153,8 @@ def main() -> None:
     qkv = [torch.randn(1, 2, 150, 64, device=device).half().requires_grad_() for _ in range(3)]
     with contextlib.nullcontext() if device == "cuda" else fused_softmax.emulate("sm_80"):
         out, _ = tiled_attention(*qkv, causal=True)
-        grads = torch.autograd.grad(out, qkv, dout := torch.randn_like(out))
+        dout = torch.randn_like(out)
+        grads = torch.autograd.grad(out, qkv, dout)
     q, k, v = (x.double() for x in qkv)
     exact = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
     expected = (exact.half(), *torch.autograd.grad(exact, qkv, dout))

@@ -1,6 +1,5 @@
 import logging
 import os
-import re
 from functools import partial
 from logging.handlers import BufferingHandler
 
@@ -13,15 +12,22 @@ import torch
 from attention.mods.numbers import histories
 from fused_softmax.runtime.launching import binding
 from fused_softmax.runtime.pytorch.dispatch import plans
+from tests import tiers
 from tests.guards import Guards
 from tests.support import BACKENDS, GPUS, REAL_GPU, ROOT, Backend
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    made = yield
+    if isinstance(made, list) and made:  # the cases of one test function, before any is deselected
+        tiers.mark_cases(made)
+    return made
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if (usual := item.get_closest_marker("usually")) and not re.search(*usual.args, item.callspec.id):
-            item.add_marker("exhaustive")
         if _holds_cuda_tensors(item):
             item.add_marker("cuda")  # so that it runs, whatever its tier
 
@@ -47,7 +53,8 @@ def no_plans():
 @pytest.fixture(autouse=True)
 def tilelang_is_silent():
     """A user would see its warnings about our kernels."""
-    logging.getLogger("tilelang").addHandler(heard := BufferingHandler(1000))
+    heard = BufferingHandler(1000)
+    logging.getLogger("tilelang").addHandler(heard)
     yield
     logging.getLogger("tilelang").removeHandler(heard)
     assert [record.getMessage() for record in heard.buffer if record.levelno == logging.WARNING] == []

@@ -28,7 +28,11 @@ ONE_GPU = ["sm_80", *REAL_GPU]  # for the row kernels, whose code is the same on
 INF, NAN = torch.inf, torch.nan
 ROOT = Path(__file__).parents[1]
 
-exhaustive, usually = pytest.mark.exhaustive, pytest.mark.usually
+# A test with none of these is in the usual tier. tiers.py describes the two that choose cases.
+exhaustive = pytest.mark.exhaustive
+exhaustive_except = pytest.mark.exhaustive_except
+quick = pytest.mark.quick
+quick_for = pytest.mark.quick_for
 
 
 def python(*arguments, cwd=ROOT, prefix=(), fails=False, **environment):

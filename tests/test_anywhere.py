@@ -22,7 +22,7 @@ from tests.fused_softmax.rows.problems import (
     on_both,
     sample,
 )
-from tests.support import INF, Sweep, exhaustive, on, python, spread_out, usually
+from tests.support import INF, Sweep, exhaustive, exhaustive_except, on, python, spread_out
 
 
 def with_gradient(function, x, upstream):
@@ -85,7 +85,7 @@ KINDS = ["softmax", "log_softmax", "masked", "cross_entropy"]
     "dtype",
     ["float32", "bfloat16", "float16", "float64"],
 )
-@usually("float32")
+@exhaustive_except(dtype="float32")
 def test_random_rows(backend, guards, dtype):
     check_random_rows(backend, guards, 0, 150, getattr(torch, dtype), [*KINDS * 3, "sum", "argmax", "cumsum"])
 
@@ -98,17 +98,17 @@ def test_random_reductions(backend, guards):
 
 @on("sm_80")
 @pytest.mark.parametrize("seed", range(4))
-@usually("^0")
+@exhaustive_except(seed=0)
 def test_random_rows_on_a_gpu(backend, guards, seed):
     check_random_rows(backend, guards, seed, 4, [torch.bfloat16, torch.float32][seed % 2], KINDS)
 
 
-@pytest.mark.parametrize("words", ["", *COMBINATIONS])
-@usually(f"-$|{USUAL_COMBINATIONS}")
-def test_random_attention(backend, guards, words):
+@pytest.mark.parametrize("combination", ["", *COMBINATIONS])
+@exhaustive_except(dict(combination=""), *USUAL_COMBINATIONS)
+def test_random_attention(backend, guards, combination):
     """The options' values and the shapes vary. Which options are given does not, as that takes a kernel."""
-    rng, sweep = random.Random(words), Sweep()
-    (q, _, v), given = problem_with(backend, words.split())
+    rng, sweep = random.Random(combination), Sweep()
+    (q, _, v), given = problem_with(backend, combination.split())
     for _ in range(12 if backend.is_cpu else 2):
         scatter, options = partial(guards.scattered, rng=rng), dict(given)
         queries, keys = rng.randint(20, 140), rng.randint(20, 200)
@@ -188,9 +188,8 @@ def test_backward_and_decode_of_more_than_65535_batches_or_heads(backend, batch,
 @exhaustive
 @pytest.mark.parametrize("simd", ["", "portable"])  # the sanitizer does not see AVX-512's masked loads
 def test_the_cpu_kernels_under_addresssanitizer(tmp_path, simd):
-    (compiler := tmp_path / "sanitizing").write_text(
-        f'#!/bin/sh\nexec {find_compiler()} -fsanitize=address "$@"\n'
-    )
+    compiler = tmp_path / "sanitizing"
+    compiler.write_text(f'#!/bin/sh\nexec {find_compiler()} -fsanitize=address "$@"\n')
     compiler.chmod(0o755)
     libraries = [
         subprocess.check_output([find_compiler(), f"-print-file-name={name}"], text=True).strip()

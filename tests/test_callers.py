@@ -73,11 +73,13 @@ def test_nothing_of_a_mod_but_its_arithmetic_reaches_the_kernel(launches):
     q = torch.randn(1, 9, 1, 8)
     expected = flash_attn_func(q, q, q, softmax_scale=2, attn_mask=tables[HOSTILE])
     torch.testing.assert_close(flash_attn_func(q, q, q, softmax_scale=1, score_mod=owned), expected)
-    assert "owned" not in (repr(spec := launches[-1][0]) + spec.build().script()).lower()
+    spec = launches[-1][0]
+    assert "owned" not in (repr(spec) + spec.build().script()).lower()
 
 
 def test_paths_are_not_run(tmp_path, monkeypatch):
-    (folder := tmp_path / HOSTILE.replace("/", "")).mkdir()
+    folder = tmp_path / HOSTILE.replace("/", "")
+    folder.mkdir()
     (folder / "a.h").write_text('extern "C" int answer() { return 42; }')
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FUSED_SOFTMAX_CACHE", str(folder))
@@ -91,7 +93,8 @@ def test_paths_are_not_run(tmp_path, monkeypatch):
 
 def test_the_path_of_a_users_kernel_is_not_compiled(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (path := tmp_path / f"{HOSTILE.replace('/', '')}.py").write_text("""
+    path = tmp_path / f"{HOSTILE.replace('/', '')}.py"
+    path.write_text("""
 import tilelang.language as T
 @T.prim_func
 def fill(x: T.Tensor((32,), "float32")):
@@ -99,7 +102,9 @@ def fill(x: T.Tensor((32,), "float32")):
         x[T.get_thread_binding()] = 1
 """)
     spec = importlib.util.spec_from_file_location("users_kernel", path)
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
     with emulate("sm_80"):
-        launch(module.fill, x := torch.zeros(32))
+        x = torch.zeros(32)
+        launch(module.fill, x)
     assert x.sum() == 32 and not (tmp_path / "owned").exists()

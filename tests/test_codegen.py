@@ -16,7 +16,7 @@ from fused_softmax import emulate, plan
 from fused_softmax.runtime.targets import Gpu
 from fused_softmax.tools.precompile import kernels_of
 from tests.attention.variants import CALLS, DIMS, attention_kernels
-from tests.support import exhaustive, usually
+from tests.support import exhaustive, exhaustive_except
 
 PLAIN = Variant("bfloat16")
 
@@ -36,7 +36,7 @@ def row_spec(op, shape, dtype=torch.float32, arch="sm_90a", **options):
     ("arch", "dim"),
     [*(("sm_80", dim) for dim in (64, 80, 128, 256)), ("sm_86", 256), ("sm_100a", 128), ("sm_120a", 128)],
 )
-@usually("sm_80-64")
+@exhaustive_except(arch="sm_80", dim=64)
 def test_portable_attention_uses_mma_and_16_byte_copies(arch, dim):
     assembly = assemble(tiles.choose("forward", PLAIN, (dim, dim), Gpu.named(arch)), arch)
     assert assembly.mix["HMMA"] and set(assembly.loads) == {"16"}
@@ -45,7 +45,10 @@ def test_portable_attention_uses_mma_and_16_byte_copies(arch, dim):
 
 @pytest.mark.parametrize("dims", DIMS, ids=lambda dims: f"{dims[0]}-{dims[1]}")
 @pytest.mark.parametrize("name", CALLS)
-@usually("dense-(64|128|256)|packed-64|paged decode-64")
+@exhaustive_except(
+    dict(name="dense", dims=[(64, 64), (128, 128), (256, 256)]),
+    dict(name=["packed", "paged decode"], dims=(64, 64)),
+)
 def test_hopper_attention_uses_wgmma_and_tma_and_does_not_spill(name, dims):
     for spec in attention_kernels(name, dims, Gpu.named("sm_90a")):
         assembly = sass.assemble(spec, "sm_90a")
@@ -72,7 +75,7 @@ def serving_kernels(q_dim, pool, gpu):
     ("dim", "dtype"),
     [(576, "bfloat16"), (512, "bfloat16"), *((128, f"float8_{kind}") for kind in ("e4m3fn", "e5m2"))],
 )
-@usually("576-bfloat16-sm_90a")
+@exhaustive_except(arch="sm_90a", dim=576)
 def test_decode_of_wide_heads_and_8_bit_caches_does_not_spill(dim, dtype, arch):
     pool = torch.zeros(2, 4, 64, 1, dim, dtype=getattr(torch, dtype))
     specs = serving_kernels(dim, pool, Gpu.named(arch))

@@ -9,7 +9,7 @@ import attention
 import fused_softmax
 from fused_softmax import blocks
 from fused_softmax.blocks import sm90
-from tests.support import ROOT, python, usually
+from tests.support import ROOT, exhaustive, python
 
 COMMANDS = [
     ("examples.quickstart", "flash_attn_func, causal"),
@@ -24,16 +24,16 @@ COMMANDS = [
         "torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m examples.ring",
         "Rank 1 of 2",
     ),
-    ("benchmarks.codegen --arch sm_89 --only 50257", "softmax 50257"),
-    (
+    pytest.param("benchmarks.codegen --arch sm_89 --only 50257", "softmax 50257", marks=exhaustive),
+    pytest.param(
         "fused_softmax tune --emulate sm_90a --only 'log_softmax, bfloat16, up to 1024'",
         "nothing is stored",
+        marks=exhaustive,
     ),
 ]
 
 
 @pytest.mark.parametrize(("command", "expected"), COMMANDS)
-@usually("examples")
 def test_command(command, expected):
     assert expected in python("-m", *shlex.split(command)).stdout
 

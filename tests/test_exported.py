@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import attention.ops  # noqa: F401 (it registers the ops)
 from fused_softmax.runtime.pytorch.op import Op
-from tests.support import ROOT, exhaustive, in_a_group, usually
+from tests.support import ROOT, exhaustive, exhaustive_except, in_a_group
 from tests.transforms.functions import FUNCTIONS, assert_agree, with_gradients
 
 ARCHIVES = sorted(path.name for path in (ROOT / "tests/released").glob("programs-*.tar.xz"))
@@ -32,6 +32,8 @@ PROGRAMS = [
     for name in files_in(archive)
     if name.endswith(".pt2")
 ]
+USUAL_PROGRAMS = [name for _, name in PROGRAMS if name.startswith("gradients")]
+USUAL_PROGRAMS += ["mods", "var", "cumsum", "linear_cross_entropy mean", "sdpa", "kvcache", "decode", "merge"]
 
 
 def assert_gives_its_results(archive, name, stored=None):
@@ -43,10 +45,11 @@ def assert_gives_its_results(archive, name, stored=None):
 
 
 @pytest.mark.parametrize(("archive", "name"), [each for each in PROGRAMS if each[1] != NEEDS_A_GROUP])
-@usually("-(gradients.*|mods|var|cumsum|linear_cross_entropy mean|sdpa|kvcache|decode|merge)$")
+@exhaustive_except(name=USUAL_PROGRAMS)
 def test_a_program_gives_its_results_and_trains_at_another_size(archive, name):
     module = assert_gives_its_results(archive, name)
-    if function := FUNCTIONS.get(name):
+    if name in FUNCTIONS:
+        function = FUNCTIONS[name]
         arguments = function.arguments(b=3)
         assert_agree(
             *(with_gradients(f, arguments, function.has_gradient) for f in (module, function.theirs))

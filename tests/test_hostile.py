@@ -14,7 +14,7 @@ from attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_k
 from fused_softmax import cross_entropy
 from tests.attention.problems import inputs, int32
 from tests.fused_softmax.rows.problems import on_both
-from tests.support import on, surrounded_by_nan, usually
+from tests.support import exhaustive_except, on, surrounded_by_nan
 
 WILD = [-(2**31), -(2**31) + 1, -(2**30), -2, 10**6, 2**30, 2**31 - 64, 2**31 - 1]
 
@@ -64,7 +64,7 @@ def test_hostile_max_seqlen(backend, name):
 
 
 @pytest.mark.parametrize("name", ["cache_seqlens", "cache_batch_idx", "cache_leftpad", "block_table"])
-@usually("cpu|sm_80")
+@exhaustive_except(backend=["cpu", "sm_80"])
 def test_hostile_cache_indices(backend, name):
     rng = random.Random(0)
     memory = backend.tensor(torch.ones(2, 10, 9, 2, 64))

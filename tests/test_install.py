@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.support import ROOT, python, usually
+from tests.support import ROOT, exhaustive_except, python
 
 MAIN_JOB = """
 import os, torch, attention, fused_softmax
@@ -30,7 +30,7 @@ def committed(checkout, _):
 
 
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
-@usually("sdist")
+@exhaustive_except(kind="sdist")
 def test_the_main_job_runs_outside_the_checkout(tmp_path, kind):
     litter = shutil.ignore_patterns(".git", ".venv", ".*_cache", "build", "dist", "*.egg-info", "__pycache__")
     checkout, site = shutil.copytree(ROOT, tmp_path / "checkout", ignore=litter), tmp_path / "site"

@@ -165,7 +165,8 @@ def test_a_missing_triton_is_named(monkeypatch):
 
 @exhaustive
 def test_flash_attention_4s_kernel_is_counted():
-    if obstacle := flash4.obstacle():
+    obstacle = flash4.obstacle()
+    if obstacle:
         pytest.skip(obstacle)
     kernel = isolated(partial(flash4.compile_kernel, "forward", 128), 600)
     found, scores = count_iterations(kernel.listing), kernel.queries * kernel.keys // kernel.threads

@@ -7,7 +7,7 @@ from cuda.pathfinder import find_nvidia_binary_utility
 
 from benchmarks import flash2, mma_loops
 from benchmarks.mma_loops import LoopCost
-from tests.support import exhaustive, python, usually
+from tests.support import exhaustive, exhaustive_except, python
 from tests.test_main_loops import WEIGHTS, arm, listing
 
 # FlashAttention 2 in PyTorch 2.14.1, from `python -m benchmarks.codegen --loops --torch-cuda FILE`: per MMA
@@ -41,7 +41,7 @@ KNOWN_EXCESS = {
 @pytest.mark.parametrize("dim", DIMS)
 @pytest.mark.parametrize("program", ["forward", "backward", "decode"])
 @pytest.mark.parametrize("arch", PEER)
-@usually("sm_80-.*-128|sm_86-backward-128")
+@exhaustive_except(dict(arch="sm_80", dim=128), dict(arch="sm_86", program="backward", dim=128))
 def test_a_main_loop_is_as_lean_as_flash_attention_2s(arch, program, dim):
     instructions, shared_bytes, warps = PEER[arch][program][DIMS.index(dim)]
     ours = mma_loops.our_cost(program, dim, arch)

@@ -10,7 +10,7 @@ from benchmarks import flash4, main_loops, sass
 from benchmarks.iterations import count_iterations
 from fused_softmax.runtime.targets import Gpu
 from fused_softmax.tools.isolation import isolated
-from tests.support import exhaustive, usually
+from tests.support import exhaustive, exhaustive_except
 
 # FlashAttention 4.0.0b43's unmasked and masked iterations, and the scores that a thread has in them.
 # From `python -m benchmarks.codegen --loops`.
@@ -41,7 +41,9 @@ def counts(kernel):
 
 
 @pytest.mark.parametrize("name", FLASH4)
-@usually("128 (softcap|bias)")
+@exhaustive_except(
+    name=["forward 128 softcap", "backward 128 softcap", "forward 128 bias", "backward 128 bias"]
+)
 def test_an_option_costs_at_most_1_3_times_flash_attention_4s_loop(name):
     kernel = main_loops.our_kernel(*main_loops.CASES[name])
     found, scores = counts(kernel)
@@ -56,7 +58,8 @@ def test_an_option_costs_at_most_1_3_times_flash_attention_4s_loop(name):
 @exhaustive
 @pytest.mark.parametrize("name", ["forward 128 softcap", "forward 128 ALiBi", "backward 128 bias"])
 def test_flash_attention_4s_counts_are_as_recorded(name):
-    if obstacle := flash4.obstacle():
+    obstacle = flash4.obstacle()
+    if obstacle:
         pytest.skip(obstacle)
     found, scores = counts(isolated(partial(flash4.compile_kernel, *main_loops.CASES[name]), 600))
     assert (found.unmasked.total(), found.masked.total(), scores) == pytest.approx(FLASH4[name], rel=0.05)

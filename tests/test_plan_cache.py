@@ -118,7 +118,8 @@ def test_a_repeat_still_checks_values_and_refuses_a_gradient(backend):
 
 @pytest.mark.parametrize("bad", [{"dim": True}, {"dim": 1.0}, {"causal": 0}, {"scale": True}])
 def test_an_option_of_the_wrong_type_is_refused_after_an_equal_one(bad):
-    softmax(x := torch.ones(2, 3), dim=1)
+    x = torch.ones(2, 3)
+    softmax(x, dim=1)
     with pytest.raises(TypeError, match=next(iter(bad))):
         softmax(x, **{"dim": 1} | bad)
 
@@ -141,7 +142,8 @@ def test_dropout_draws_again(backend):
 
 
 def test_the_emulator_does_not_get_the_cpus_plan(launches):
-    softmax(x := torch.ones(2, 8))
+    x = torch.ones(2, 8)
+    softmax(x)
     with emulate("sm_80"):
         softmax(x)
     assert [type(spec).__name__ for spec, _ in launches] == ["CpuRows", "CudaRows"]

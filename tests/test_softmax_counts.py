@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.listing import Listing
 from benchmarks.softmax_counts import Counts, ours
-from tests.support import usually
+from tests.support import exhaustive_except
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ from tests.support import usually
         ("softmax_backward", 262144, 128, 1.8),
     ],
 )
-@usually("-8-|1024|50257|backward-32768")
+@exhaustive_except(dict(cols=[8, 1024, 50257]), dict(op="softmax_backward", cols=32768))
 def test_an_sm_keeps_its_loads_in_flight(op, cols, kib_in_flight, instructions_per_byte):
     counts = ours(op, "bfloat16", cols)
     assert counts.spilled_bytes == 0 and counts.passes == (3 if op.endswith("backward") else 2)
@@ -36,7 +36,7 @@ def test_an_sm_keeps_its_loads_in_flight(op, cols, kib_in_flight, instructions_p
 
 
 @pytest.mark.parametrize(("dtype", "cols"), [("bfloat16", 8), ("float32", 4)])
-@usually("bfloat16")
+@exhaustive_except(dtype="bfloat16")
 def test_split_rows_double_the_loads_in_flight_for_rows_of_one_vector(dtype, cols):
     planned, contiguous = ours("softmax", dtype, cols), ours("softmax", dtype, cols, "contiguous")
     assert planned.bytes_in_flight == 2 * contiguous.bytes_in_flight

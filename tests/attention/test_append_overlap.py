@@ -10,7 +10,7 @@ import torch
 from attention import flash_attn_with_kvcache
 from attention.plan.overlap import share_an_element
 from tests.attention.problems import int32
-from tests.support import on, usually
+from tests.support import exhaustive_except, on
 
 PAGE = 4
 
@@ -136,7 +136,7 @@ def test_caches_that_overlap_take_no_append(backend, how):
 
 
 @on("cpu", "sm_80")
-@usually("cpu")
+@exhaustive_except(backend="cpu")
 def test_a_latent_pool_takes_only_values_that_are_its_keys_first_columns(backend):
     def append(k_cache, v_cache, v):
         return flash_attn_with_kvcache(
@@ -174,7 +174,7 @@ VIEWS = {
 @pytest.mark.parametrize("views", VIEWS)
 @pytest.mark.parametrize("dynamic", [True, None], ids=["dynamic", "default"])
 @pytest.mark.parametrize("where", ["inside", "outside"])
-@usually("inside-dynamic-halves")
+@exhaustive_except(where="inside", dynamic=True, views="halves")
 def test_inductor_appends_to_the_right_views_of_a_pool(views, dynamic, where):
     def append(q, k, v, lengths, *caches):
         caches = VIEWS[views](*caches) if where == "inside" else caches

@@ -19,7 +19,16 @@ from tests.attention.problems import (
     scalars,
     with_gradients,
 )
-from tests.support import INF, NAN, assert_values, exhaustive, on, spread_out, surrounded_by_nan, usually
+from tests.support import (
+    INF,
+    NAN,
+    assert_values,
+    exhaustive,
+    exhaustive_except,
+    on,
+    spread_out,
+    surrounded_by_nan,
+)
 
 
 @pytest.fixture
@@ -39,7 +48,7 @@ def test_against_float64(backend, queries, keys, band):
     ("dim", "value_dim", "dtype"),
     [(1, 3, "bfloat16"), (40, 136, "float16"), (128, 128, "bfloat16"), (256, 256, "bfloat16")],
 )
-@usually("cpu|sm_80-40")
+@exhaustive_except(dict(backend="cpu"), dict(backend="sm_80", dim=40))
 def test_head_dimensions_and_dtypes(backend, dim, value_dim, dtype):
     dtype = getattr(torch, dtype)
     q, k, _ = inputs(backend, 140, 150, dim, heads=1, kv_heads=1, dtype=dtype)
@@ -65,7 +74,7 @@ def check_random_problems(backend, dtype):
 
 @on("cpu", "avx512_bf16", "avx2", "portable")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@usually("cpu|avx2")
+@exhaustive_except(backend=["cpu", "avx2"])
 def test_random_problems(backend, dtype):
     check_random_problems(backend, dtype)
 
@@ -88,7 +97,7 @@ def test_any_number_of_threads(backend, threads, count):
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 @pytest.mark.parametrize("mask", [(1, 1, 1, 1), (1, 1, 70, 1), (1, 1, 70, 400)], ids=str)
-@usually("400.-sm_80")
+@exhaustive_except(arch="sm_80", mask=(1, 1, 70, 400))
 def test_deterministic_gradients_do_not_depend_on_the_order_of_blocks(launches, arch, mask):
     q, k, v = torch.randn(3, 3, 400, 2, 32, dtype=torch.bfloat16)
     tensors, upstream = (q[:, :70], k, v), random_gradients(q[:, :70], v)
@@ -116,7 +125,7 @@ def test_the_gradient_of_the_lse_alone(backend):
     assert_values(q.grad, 2)
 
 
-@usually("cpu|sm_80")
+@exhaustive_except(backend=["cpu", "sm_80"])
 def test_one_key_beside_a_sink(backend):
     q, v = scalars(backend, [0], 32), scalars(backend, [2], 32)
     sink, bias = backend.tensor([0]).requires_grad_(), backend.tensor([0]).requires_grad_()

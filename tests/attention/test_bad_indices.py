@@ -8,7 +8,7 @@ import torch
 from attention import flash_attn_varlen_func, flash_attn_with_kvcache
 from tests.attention.engine import CACHES, Step
 from tests.attention.problems import inputs, int32
-from tests.support import Backend, exhaustive, usually
+from tests.support import Backend, exhaustive, exhaustive_except
 
 
 def assert_nan_only_in(rows, results, expected):
@@ -22,7 +22,7 @@ def assert_nan_only_in(rows, results, expected):
 
 @pytest.mark.parametrize("num_splits", [1, 3])
 @pytest.mark.parametrize(("queries", "paged"), [(1, True), (1, False), (40, False)])
-@usually("1-True")
+@exhaustive_except(paged=True)
 def test_an_append_to_a_full_cache(gpu, queries, paged, num_splits):
     def results(lengths):
         pools = caches.clone().view(2, -1, 16 if paged else 208, 2, 64)
@@ -82,7 +82,7 @@ def test_a_gpu_gives_nan_just_where_the_cpu_refuses(gpu, queries):
 
 
 @pytest.mark.parametrize("cache", CACHES)
-@usually("plain")
+@exhaustive_except(cache="plain")
 def test_a_bad_page_or_length_in_a_mixed_batch(gpu, cache):
     def results(**changed):
         out, lse = step.varlen(causal=True, num_splits=2, **changed)
@@ -120,7 +120,7 @@ def packed_results(gpu, tensors, indices, **options):
         *((name, [30, count, 30], slice(30, 70)) for name in USED for count in (-1, 41)),
     ],
 )
-@usually("cu_seqlens")
+@exhaustive_except(name=["cu_seqlens_q", "cu_seqlens_k"])
 def test_a_packed_sequence_that_leaves_its_room(gpu, name, values, rows):
     tensors, good = gpu.randn(3, 100, 2, 64), PACKED if name in PACKED else PACKED | USED
     results = packed_results(gpu, tensors, good | {name: values})
@@ -158,7 +158,7 @@ def test_a_packed_sequence_that_is_longer_than_its_mask(gpu):
     assert_nan_only_in(slice(30, 70), results(39), results(40))
 
 
-@usually("sm_80")
+@exhaustive_except(gpu="sm_80")
 def test_a_position_past_the_rotary_tables(gpu):
     def results(positions):
         tables = angles[:positions].cos(), angles[:positions].sin()

@@ -1,6 +1,5 @@
 """A Python number that changes in a mod's closure becomes a run-time value."""
 
-import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
@@ -8,11 +7,11 @@ from attention import flash_attn_func, flash_attn_with_kvcache, reference
 from attention.mods.numbers import histories
 from fused_softmax.runtime.pytorch.dispatch import plans
 from tests.attention.problems import inputs
-from tests.support import assert_as_promised, on, usually
+from tests.support import assert_as_promised, exhaustive, exhaustive_except, on
 
 
 @on("cpu", "sm_80")
-@usually("cpu")
+@exhaustive_except(backend="cpu")
 def test_a_decode_loop_compiles_nothing_after_its_second_step(backend, launches):
     q, k, v = inputs(backend, 1, 40)
     for step, n in enumerate([5, 6, 7, 0, 30, 2**40]):
@@ -26,7 +25,7 @@ def test_a_decode_loop_compiles_nothing_after_its_second_step(backend, launches)
     assert {spec for spec, _ in launches} == kernels
 
 
-@pytest.mark.exhaustive
+@exhaustive
 @on("cpu", "sm_80")
 def test_a_loaded_number_gives_the_bits_of_a_constant_even_across_a_checkpoint(backend, launches):
     def attend(q, slopes, gain, window):

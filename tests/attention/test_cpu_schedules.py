@@ -15,12 +15,14 @@ from fused_softmax.runtime.launching import binding
 from fused_softmax.runtime.pytorch.dispatch import plans
 from fused_softmax.runtime.targets import native_cpu
 from tests.attention.problems import check_with_gradients, inputs, planner
-from tests.support import SIMD_LEVELS, assert_accurate, assert_as_promised, on, usually
+from tests.support import SIMD_LEVELS, assert_accurate, assert_as_promised, exhaustive_except, on
 
 
 @on(*SIMD_LEVELS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@usually("bfloat16-(amx|avx512_bf16)|float32-avx2")
+@exhaustive_except(
+    dict(backend=["amx", "avx512_bf16"], dtype=torch.bfloat16), dict(backend="avx2", dtype=torch.float32)
+)
 def test_a_decode_task_that_takes_several_key_heads(backend, dtype):
     rng, heads_per_task = random.Random(0), set()
     for _ in range(30):
@@ -45,7 +47,7 @@ def test_a_decode_task_that_takes_several_key_heads(backend, dtype):
 @pytest.mark.parametrize(
     "options", [{}, {"causal": True}, {"window_size": (70, 9), "learnable_sink": torch.ones(2)}]
 )
-@usually("options0|options1-torch.float32")
+@exhaustive_except(dict(options={}), dict(options={"causal": True}, dtype=torch.float32))
 def test_a_backward_that_takes_the_keys_in_chunks(backend, monkeypatch, dtype, options):
     monkeypatch.setattr(cpu, "_splits_to_balance", lambda tasks, threads: 3)
     monkeypatch.setattr(cpu, "_FEWEST_AT_ONCE", 56)
@@ -56,7 +58,9 @@ def test_a_backward_that_takes_the_keys_in_chunks(backend, monkeypatch, dtype, o
 
 @on(*SIMD_LEVELS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@usually("bfloat16-amx|float32-avx512_bf16")
+@exhaustive_except(
+    dict(backend="amx", dtype=torch.bfloat16), dict(backend="avx512_bf16", dtype=torch.float32)
+)
 def test_any_blocking_gives_right_gradients_and_the_same_forward_bits(backend, monkeypatch, dtype):
     rng = random.Random(0)
     for _ in range(12):
@@ -118,7 +122,7 @@ def tasks_of(spec, given):
 
 
 @pytest.mark.parametrize("threads", [2, 16])
-@usually("16")
+@exhaustive_except(threads=16)
 def test_64k_tokens_need_under_twice_their_tensors(threads):
     """A window saves time, and no memory."""
     assert 0.9 < scaling.growth(65536, left=64, threads=threads)[1] < 2

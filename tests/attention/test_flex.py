@@ -4,7 +4,7 @@ from torch.nn.attention import flex_attention as theirs
 
 from attention import flex_attention, reference
 from tests.attention.problems import inputs, random_gradients, with_gradients
-from tests.support import INF, NAN, Backend, assert_accurate, usually
+from tests.support import INF, NAN, Backend, assert_accurate, exhaustive_except
 
 CPU = Backend("cpu")
 
@@ -36,7 +36,7 @@ def check(q, k, v, block_mask, keeps=None, score_mod=None):
         assert_accurate(result, exact[name], plain[name], 3 if name.startswith("d") else 2, name)
 
 
-@usually("cpu|sm_80")
+@exhaustive_except(backend=["cpu", "sm_80"])
 def test_documents_that_differ_by_sequence_and_head(backend):
     lengths = backend.tensor([[300, 70, 520, 200], [129, 400, 256, 31]], torch.int64)
 
@@ -50,7 +50,7 @@ def test_documents_that_differ_by_sequence_and_head(backend):
 
 
 @pytest.mark.parametrize("size", [(32, 32), (48, 200), (256, 128)])
-@usually("size0")
+@exhaustive_except(size=(32, 32))
 def test_the_blocks_are_the_mask_at_any_size(size):
     """Full blocks are whole whatever `mask_mod` says, and unlisted ones are empty."""
     kinds = torch.randint(3, (2, 1, -(-300 // size[0]), -(-410 // size[1])))
@@ -63,7 +63,7 @@ def test_the_blocks_are_the_mask_at_any_size(size):
     check(*inputs(CPU, 300, 410, batch=2), mask, keeps)
 
 
-@usually("cpu|sm_80")
+@exhaustive_except(backend=["cpu", "sm_80"])
 def test_empty_tiles_are_never_read(backend):
     lengths = backend.tensor([[128] * 4], torch.int64)
     mask_mod = lambda b, h, i, j: (i // lengths[b, h] == j // lengths[b, h]) & (i >= 140)  # noqa: E731

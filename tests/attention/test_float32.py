@@ -12,12 +12,12 @@ from attention.plan import tiles
 from fused_softmax.runtime.targets import LIMITS, Gpu
 from tests.attention.problems import check_with_gradients, inputs, scalars
 from tests.attention.test_kvcache import Decoder
-from tests.support import GPUS, ONE_GPU, assert_as_promised, exhaustive, on, usually
+from tests.support import GPUS, ONE_GPU, assert_as_promised, exhaustive, exhaustive_except, on
 
 
 @on(*GPUS, "sm_86")
 @pytest.mark.parametrize("dim", [20, 64, 96, 128, 160, 256])
-@usually("64-sm_90a|sm_90a-64")
+@exhaustive_except(backend="sm_90a", dim=64)
 def test_forward_and_backward(backend, dim):
     check_with_gradients(*inputs(backend, 140, 100, dim, heads=4, dtype=torch.float32), causal=True)
 

@@ -7,7 +7,7 @@ from attention import flash_attn_func, flash_attn_with_kvcache
 from attention.problem import FLOAT8
 from fused_softmax.runtime.targets import SIMD_LEVELS
 from tests.attention.engine import MIXED, Step
-from tests.support import BACKENDS, GPUS, assert_values, exhaustive, on, usually
+from tests.support import BACKENDS, GPUS, assert_values, exhaustive, exhaustive_except, on
 
 for_both_formats = pytest.mark.parametrize("float8", FLOAT8, ids=["e4m3", "e5m2"])
 
@@ -17,7 +17,7 @@ def descales(backend, names="kv"):
 
 
 @for_both_formats
-@usually("(cpu|sm_90a)-e4m3")
+@exhaustive_except(backend=["cpu", "sm_90a"], float8=torch.float8_e4m3fn)
 def test_a_mixed_step(backend, float8):
     step = Step(backend, dtype=torch.bfloat16, cache=float8)
     options = descales(backend) | {"causal": True}
@@ -45,7 +45,10 @@ def test_head_dimensions_and_dtypes(backend, dims, dtype):
 
 @on(*SIMD_LEVELS, *GPUS)
 @for_both_formats
-@usually("amx|avx512_bf16|avx2-e4m3|sm_80-e4m3|sm_90a")
+@exhaustive_except(
+    dict(backend=["amx", "avx512_bf16", "sm_90a"]),
+    dict(backend=["avx2", "sm_80"], float8=torch.float8_e4m3fn),
+)
 def test_every_code_is_read_exactly(backend, float8):
     """With one key, the result is its value."""
     v = torch.arange(256, device=backend.device).to(torch.uint8).view(float8).view(4, 1, 1, 64)

@@ -16,10 +16,10 @@ from tests.support import (
     assert_accurate,
     assert_values,
     exhaustive,
+    exhaustive_except,
     on,
     spread_out,
     surrounded_by_nan,
-    usually,
 )
 
 
@@ -64,7 +64,7 @@ def test_no_worse_than_flash_attns_kernel(backend, causal):
     ("dim", "dtype"),
     [(32, "float16"), (77, "bfloat16"), (128, "bfloat16"), (192, "float16"), (256, "bfloat16")],
 )
-@usually("cpu|sm_80-77|sm_90a-128")
+@exhaustive_except(dict(backend="cpu"), dict(backend="sm_80", dim=77), dict(backend="sm_90a", dim=128))
 def test_head_dimensions_and_dtypes(backend, dim, dtype):
     check(*inputs(backend, 140, 300, dim, heads=1, kv_heads=1, dtype=getattr(torch, dtype)), causal=True)
 
@@ -87,14 +87,18 @@ def test_grouped_heads(backend, heads, kv_heads):
 
 
 @pytest.mark.parametrize("scale", [0.3, 0.0, -0.2, 1e-40])
-@usually("cpu|sm_80")
+@exhaustive_except(backend=["cpu", "sm_80"])
 def test_any_scale(backend, scale):
     check(*inputs(backend, 70, 140), softmax_scale=scale, causal=True)
 
 
 @on("cpu", "avx512_bf16", "avx512", "avx2", "portable")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@usually("cpu|dtype0-avx2|dtype1-portable")
+@exhaustive_except(
+    dict(backend="cpu"),
+    dict(backend="avx2", dtype=torch.float32),
+    dict(backend="portable", dtype=torch.bfloat16),
+)
 def test_random_problems(backend, dtype):
     rng = random.Random(0)
     for _ in range(40):

@@ -21,7 +21,16 @@ from tests.attention.problems import (
     with_gradients,
 )
 from tests.attention.variants import CALLS, DIMS, attention_kernels
-from tests.support import NAN, Backend, assert_accurate, emulated, exhaustive, processors, spread_out, usually
+from tests.support import (
+    NAN,
+    Backend,
+    assert_accurate,
+    emulated,
+    exhaustive,
+    exhaustive_except,
+    processors,
+    spread_out,
+)
 
 HOPPER = Backend("sm_90a")
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -69,7 +78,7 @@ def test_forward_and_backward_match_flash_attns_reference():
 
 @every_schedule
 @pytest.mark.parametrize(("dim", "value_dim"), DIMS)
-@usually("^128-128|^256-256-random")
+@exhaustive_except(dict(dim=128), dict(dim=256, schedule="random"))
 def test_pipelines_wrap_within_and_between_tiles(dim, value_dim, schedule):
     """The causal problem has tiles of queries that see no key."""
     with emulated("sm_90a", schedule):
@@ -87,7 +96,7 @@ def test_edges(queries, keys, options):
 
 @every_schedule
 @pytest.mark.parametrize("dim", [64, 128, 256])
-@usually("^64")
+@exhaustive_except(dim=64)
 def test_packed_sequences_with_empty_ones_among_them(dim, schedule):
     lengths = [(0, 0), (70, 3), (0, 9), (330, 650), (7, 0), (128, 128)]
     with emulated("sm_90a", schedule):
@@ -98,7 +107,7 @@ def test_packed_sequences_with_empty_ones_among_them(dim, schedule):
 
 @pytest.mark.parametrize("dim", [128, 256])
 @pytest.mark.parametrize("lengths", [None, [(100, 900), (0, 0)]], ids=["dense", "packed"])
-@usually("dense")
+@exhaustive_except(lengths=None)
 def test_deterministic_blocks_take_many_tiles_of_keys(dim, lengths):
     tensors, results = inputs(HOPPER, 100, 900, dim, kv_heads=1, batch=2 if lengths else 1), []
     for schedule in ("forward", "reverse", "random"):
@@ -111,7 +120,7 @@ def test_deterministic_blocks_take_many_tiles_of_keys(dim, lengths):
 @every_schedule
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("page", [1, 16, 24, 256])
-@usually("^[0-9]+-64")
+@exhaustive_except(dim=64)
 def test_paged_decode_with_empty_sequences_and_splits(page, dim, schedule):
     lengths, capacity = [1400, 0, 5, 256], 1536
     q, k, v = inputs(HOPPER, 1, capacity, dim, heads=4, kv_heads=1, batch=4)
@@ -132,7 +141,7 @@ def test_paged_decode_with_empty_sequences_and_splits(page, dim, schedule):
 
 @pytest.mark.parametrize("climb", [0.5, 5.4, 5.7, 60.0, -60.0, 3000.0])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@usually("bfloat16")
+@exhaustive_except(dtype=torch.bfloat16)
 def test_scores_that_climb_from_tile_to_tile(climb, dtype):
     """In every other row: by less and by more than the headroom, into huge values and out of them."""
     q, k, v = inputs(HOPPER, 40, 640, 128, heads=1, kv_heads=1, dtype=dtype)
@@ -166,7 +175,7 @@ def test_a_nan_stays_in_its_own_sequence():
 
 
 @pytest.mark.parametrize("dim", [64, 96, 128, 256])
-@usually("128|256")
+@exhaustive_except(dim=[128, 256])
 def test_no_access_to_shared_memory_has_a_bank_conflict(dim):
     with HOPPER.active(), bank_conflicts() as conflicts:
         check_with_gradients(*inputs(HOPPER, 130, 130, dim), causal=True)
@@ -174,7 +183,7 @@ def test_no_access_to_shared_memory_has_a_bank_conflict(dim):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.bool, torch.float16, torch.float32], ids=str)
-@usually("bfloat16")
+@exhaustive_except(dtype=torch.bfloat16)
 def test_a_mask_may_have_any_strides_and_broadcasts(dtype):
     def results(attn_mask):
         attend = partial(dense, attn_mask=attn_mask, deterministic=True)

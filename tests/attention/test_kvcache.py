@@ -12,11 +12,11 @@ from tests.support import (
     NAN,
     assert_accurate,
     assert_values,
+    exhaustive_except,
     on,
     python,
     spread_out,
     surrounded_by_nan,
-    usually,
 )
 
 CAPACITY = 420
@@ -96,7 +96,7 @@ class Decoder:
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@usually("cpu|sm_80-(paged batch_idx|batch_idx)")
+@exhaustive_except(dict(backend="cpu"), dict(backend="sm_80", layout=[LAYOUTS[1], LAYOUTS[3]]))
 def test_decoding(backend, layout):
     decoder = Decoder(backend, layout.split(), [0, 127, 400])
     decoder.check_step(1, 1)
@@ -106,7 +106,7 @@ def test_decoding(backend, layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[:2])
-@usually("cpu|sm_80-$")
+@exhaustive_except(dict(backend="cpu"), dict(backend="sm_80", layout=""))
 def test_a_prompt_takes_the_forward_kernel_or_is_split(backend, layout):
     decoder = Decoder(backend, layout.split(), [0, 90])
     decoder.check_step(140, 140, causal=True)
@@ -120,14 +120,14 @@ def test_any_page_size(backend, page):
 
 @on("cpu", "sm_86")
 @pytest.mark.parametrize("dims", [(256, 256), (20, 44)], ids=str)
-@usually("cpu")
+@exhaustive_except(backend="cpu")
 def test_head_dimensions(backend, dims):
     Decoder(backend, [], [5, 300], heads=(7, 1), dims=dims, dtype=torch.float16).check_step(1, 1)
 
 
 @on("cpu", "avx2", "portable")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@usually("cpu")
+@exhaustive_except(backend="cpu")
 def test_random_problems(backend, dtype):
     rng = random.Random(0)
     for _ in range(25):
@@ -179,7 +179,7 @@ HOSTILE = [
 
 
 @pytest.mark.parametrize(("name", "values"), HOSTILE, ids=lambda value: str(value)[:20])
-@usually("cpu|sm_80")
+@exhaustive_except(backend=["cpu", "sm_80"])
 def test_bad_indices_raise_on_the_cpu_and_give_nan_on_a_gpu(backend, name, values):
     layout = Decoder(backend, LAYOUTS[1].split(), [5, 5]).layout | {"cache_seqlens": int32(backend, [5, 5])}
     memory = backend.tensor(torch.ones(2, 182, 9, 2, 64))

@@ -6,7 +6,7 @@ import torch
 import fused_softmax
 from attention import flash_attn_func, flash_attn_with_kvcache, scaled_dot_product_attention
 from tests.attention.problems import inputs
-from tests.support import ONE_GPU, assert_values, on, usually
+from tests.support import ONE_GPU, assert_values, exhaustive_except, on
 
 OPTIONS = {
     "plain": {},
@@ -28,7 +28,9 @@ def check_one_key(backend, dtype, options):
 
 
 @pytest.mark.parametrize("name", OPTIONS)
-@usually("cpu-(plain|negative|products)|sm_90a-identity")
+@exhaustive_except(
+    dict(backend="cpu", name=["plain", "negative", "products"]), dict(backend="sm_90a", name="identity")
+)
 def test_the_backward_finds_the_forwards_scores(backend, name):
     check_one_key(backend, None, OPTIONS[name])
 
@@ -50,7 +52,7 @@ def test_splits_are_merged_by_their_counts(backend):
 
 
 @on("cpu", *ONE_GPU)
-@usually("cpu")
+@exhaustive_except(backend="cpu")
 def test_so_are_the_parts_of_a_wide_row(backend):
     x = backend.tensor([[-1e30]], torch.float32).expand(1, 600_000).contiguous().requires_grad_()
     assert_values(fused_softmax.softmax(x), 1 / 600_000)
@@ -59,7 +61,7 @@ def test_so_are_the_parts_of_a_wide_row(backend):
     assert_values(torch.autograd.grad(loss, x)[0][:, 1:], 1 / 600_000)
 
 
-@usually("cpu")
+@exhaustive_except(backend="cpu")
 def test_a_sink_as_large_as_the_scores_gets_its_share_of_the_gradient(backend):
     x = backend.tensor(torch.full((1, 3, 1, 64), 2.0**12))
     sink = backend.tensor([2.0**27], torch.float32).requires_grad_()

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from attention import MultiheadAttention
-from tests.support import INF, ONE_GPU, assert_accurate, on, usually
+from tests.support import INF, ONE_GPU, assert_accurate, exhaustive_except, on
 
 
 def pair(**options):
@@ -49,7 +49,7 @@ def test_self_attention_with_padding(backend):
     [{}, {"bias": False, "kdim": 24, "vdim": 40}, {"add_bias_kv": True, "add_zero_attn": True}],
     ids=str,
 )
-@usually("{}")
+@exhaustive_except(options={})
 def test_cross_attention_with_every_form_of_mask(options):
     layers = pair(**options)
     inputs = [

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from attention import flash_attn_func, reference
 from tests.attention.problems import dense, inputs, one_by_one, packed
-from tests.support import Backend, assert_accurate, on, usually
+from tests.support import Backend, assert_accurate, exhaustive_except, on
 
 CPU = Backend("cpu")
 
@@ -32,28 +32,27 @@ def table_and_slopes(table, slopes):
 
 
 @pytest.mark.parametrize("lengths", [None, [(150, 170), (0, 9), (70, 33)]], ids=["dense", "packed"])
-@usually("(cpu|sm_90a)-dense")
+@exhaustive_except(backend=["cpu", "sm_90a"], lengths=None)
 def test_a_relative_position_table_and_slopes(backend, lengths):
     captured = backend.randn(400, 4).T, backend.randn(4, dtype=torch.float32)
     ways = (packed(lengths), one_by_one(reference.attention, lengths)) if lengths else ()
     check(inputs(backend, 150, 170, heads=4, batch=3), table_and_slopes, captured, *ways, causal=True)
 
 
-@pytest.mark.parametrize(
-    "mod_of",
-    [
-        lambda x: lambda s, b, h, i, j: s + (2 * x).T[j, i],
-        lambda x: lambda s, b, h, i, j: s + F.embedding(i, x)[..., 4] * x[1:][h, b].detach() * j,
-        lambda x: (
-            lambda s, b, h, i, j: x[0, 0] * torch.tanh(s / x[0, 0]) + torch.where(i > j, x[i, 0], x[0, j])
-        ),
-        lambda x: lambda s, b, h, i, j: s + x.double()[i, j].sin() + (x[j % 9, 2] > 0),
-    ],
-    ids=["derived", "embedding", "several loads", "float64"],
-)
-@usually("several")
-def test_ways_to_read_a_tensor(mod_of):
-    check(inputs(CPU, 20, 30, batch=2), mod_of, [torch.randn(20, 30) + 3])
+WAYS_TO_READ = {
+    "derived": lambda x: lambda s, b, h, i, j: s + (2 * x).T[j, i],
+    "embedding": lambda x: lambda s, b, h, i, j: s + F.embedding(i, x)[..., 4] * x[1:][h, b].detach() * j,
+    "several loads": lambda x: (
+        lambda s, b, h, i, j: x[0, 0] * torch.tanh(s / x[0, 0]) + torch.where(i > j, x[i, 0], x[0, j])
+    ),
+    "float64": lambda x: lambda s, b, h, i, j: s + x.double()[i, j].sin() + (x[j % 9, 2] > 0),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_READ)
+@exhaustive_except(way="several loads")
+def test_ways_to_read_a_tensor(way):
+    check(inputs(CPU, 20, 30, batch=2), WAYS_TO_READ[way], [torch.randn(20, 30) + 3])
 
 
 def test_only_what_needs_a_gradient_and_affects_a_score_gets_one():

@@ -8,7 +8,7 @@ import torch
 from attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, reference
 from tests.attention.engine import MIXED, Step, last_passed
 from tests.attention.problems import boundaries, int32, one_by_one, padded, random_gradients, with_gradients
-from tests.support import GPUS, NAN, REAL_GPU, Sweep, assert_accurate, on, usually
+from tests.support import GPUS, NAN, REAL_GPU, Sweep, assert_accurate, exhaustive_except, on
 
 
 @pytest.mark.parametrize("page", [1, 16, 256])
@@ -17,7 +17,7 @@ def test_a_mixed_step(backend, page):
     step.check(step.varlen(causal=True), causal=True)
 
 
-@usually("cpu|sm_90a")
+@exhaustive_except(backend=["cpu", "sm_90a"])
 def test_a_ragged_append(backend):
     step = Step(backend)
     whole = step.pool.clone()
@@ -26,7 +26,7 @@ def test_a_ragged_append(backend):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-@usually("cpu")
+@exhaustive_except(backend="cpu")
 def test_a_ragged_append_rotates_each_token_to_its_own_position(backend, causal):
     counts, step = [3, 0, 40, 1], Step(backend, [(3, 10), (0, 5), (40, 40), (1, 70)], unowned=0)
     angles, new = torch.randn(100, 16, device=backend.device), step.withheld(counts)
@@ -41,7 +41,7 @@ def test_a_ragged_append_rotates_each_token_to_its_own_position(backend, causal)
     )
 
 
-@usually("cpu|sm_90a")
+@exhaustive_except(backend=["cpu", "sm_90a"])
 def test_random_steps(backend):
     rng, judge = random.Random(0), Sweep()
     for _ in range(40 if backend.is_cpu else 8):
@@ -57,7 +57,7 @@ def test_random_steps(backend):
     judge.check()
 
 
-@usually("cpu")
+@exhaustive_except(backend="cpu")
 def test_vllms_call(backend):
     step, ones = Step(backend), torch.ones((), device=backend.device).expand(len(MIXED), 2)
     out, sinks = torch.full_like(step.q, NAN), backend.randn(4)
@@ -68,7 +68,7 @@ def test_vllms_call(backend):
     step.check(results, **options, learnable_sink=sinks)
 
 
-@usually("cpu")
+@exhaustive_except(backend="cpu")
 def test_sglangs_call(backend):
     step, sinks = Step(backend, page=1), backend.randn(4)
     options = dict(softmax_scale=0.1, causal=True, window_size=(-1, -1), softcap=30.0)
@@ -76,14 +76,14 @@ def test_sglangs_call(backend):
     step.check(results, **options, learnable_sink=sinks)
 
 
-@usually("cpu")
+@exhaustive_except(backend="cpu")
 def test_unused_queries_are_zero(backend):
     step, used = Step(backend), [100, 0, 1, 2, 0, 7, 1]
     step.q[100:140] = NAN
     step.check(step.varlen(causal=True, seqused_q=int32(backend, used)), used, causal=True)
 
 
-@usually("cpu|sm_90a")
+@exhaustive_except(backend=["cpu", "sm_90a"])
 def test_gradients_with_unused_tokens(backend):
     room, lengths = [(70, 140), (9, 9), (5, 40)], [(66, 101), (0, 4), (5, 0)]
     q, (k, v) = backend.randn(3, 70, 4, 64), backend.randn(2, 3, 140, 2, 64)
@@ -159,7 +159,7 @@ def test_out_takes_part_in_autograd(backend):
     assert torch.equal(*(torch.autograd.grad(result.square().sum(), x)[0] for result in results))
 
 
-@usually("cpu|sm_90a")
+@exhaustive_except(backend=["cpu", "sm_90a"])
 def test_a_tree_of_drafts(backend):
     step, parents = Step(backend, [(6, 1100), (6, 40)]), [0, 0, 0, 1, 1, 4]
     tree = torch.eye(6, dtype=torch.bool, device=backend.device)
@@ -214,7 +214,7 @@ def test_a_graph_is_replayed_with_new_lengths(backend):
 
 
 @on(*GPUS)
-@usually("sm_90a")
+@exhaustive_except(backend="sm_90a")
 def test_bad_indices_stay_in_bounds_on_a_gpu(backend, guards):
     rng = random.Random(0)
     for _ in range(6):
@@ -266,8 +266,9 @@ def spoiled(x, index, value):
     ],
 )
 def test_bad_arguments(backend, change, error, message):
+    step = Step(backend)
     with pytest.raises(error, match=message):
-        (step := Step(backend)).varlen(**change(step))
+        step.varlen(**change(step))
 
 
 @on("cpu")

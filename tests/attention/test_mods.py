@@ -13,12 +13,12 @@ from attention.mods import program, rewrites
 from attention.mods.tracing import trace
 from fused_softmax.runtime.launching import binding
 from tests.attention.problems import check_with_gradients, inputs, scalars
-from tests.support import INF, NAN, ONE_GPU, Backend, assert_values, exhaustive, on, usually
+from tests.support import INF, NAN, ONE_GPU, Backend, assert_values, exhaustive, exhaustive_except, on
 
 CPU = Backend("cpu")
 
 
-@usually("cpu|sm_80")
+@exhaustive_except(backend=["cpu", "sm_80"])
 def test_mods_with_captured_tensors(backend):
     slopes, relative = backend.randn(4, dtype=torch.float32) / 20, backend.randn(4, 400, dtype=torch.bfloat16)
     documents = torch.arange(170, device=backend.device) // backend.tensor([[50], [99]], torch.int64)
@@ -30,7 +30,7 @@ def test_mods_with_captured_tensors(backend):
 
 
 @on("cpu", *ONE_GPU)
-@usually("cpu")
+@exhaustive_except(backend="cpu")
 def test_mods_compose_with_every_option_on_packed_sequences(backend):
     q, k, v = inputs(backend, 70, 90, heads=4, batch=2)
     options = {"causal": True, "window_size": (50, 0), "softcap": 4.0}
@@ -102,7 +102,7 @@ def by_head(formulas):
 
 @on("cpu", *ONE_GPU)
 @pytest.mark.parametrize("part", range(4))
-@usually("cpu")
+@exhaustive_except(backend="cpu")
 def test_each_operation_and_its_derivative(backend, part):
     """With one key, the LSE is the modified score."""
     formulas = FORMULAS[part::4]
@@ -246,7 +246,7 @@ def test_refusals(options, error, message):
 
 
 @pytest.mark.parametrize("part", range(4))
-@usually("0-cpu|cpu-0")
+@exhaustive_except(backend="cpu", part=0)
 def test_each_operation_in_float64(backend, part):
     """A formula's float64 result is subtracted inside the mod, so what is left is its error."""
     formulas, xs = FORMULAS[part::4], torch.arange(-12, 13).repeat_interleave(17).double() / 4 + 1e-9
@@ -262,7 +262,7 @@ def test_each_operation_in_float64(backend, part):
     assert errors[in_double].max() < 1e-13 and errors.max() < 2e-6, errors
 
 
-@usually("cpu")
+@exhaustive_except(backend="cpu")
 def test_times_in_float64_are_not_rounded(backend):
     times = 1.7e9 + backend.tensor(torch.rand(70) * 200, torch.float64)
     check_with_gradients(

@@ -8,7 +8,7 @@ import torch
 from attention import flash_attn_func, reference
 from benchmarks.peers import attention_ref
 from tests.attention.problems import check_with_gradients, dense, inputs, one_by_one, scalars
-from tests.support import INF, NAN, Backend, assert_accurate, assert_values, on, usually
+from tests.support import INF, NAN, Backend, assert_accurate, assert_values, exhaustive_except, on
 
 FLAGS = ["packed", "causal", "window", "grouped", "softcap", "alibi", "sink", "dropout", "deterministic"]
 FLAGS += ["odd_dims"]
@@ -22,9 +22,11 @@ COMBINATIONS = [
     "additive packed causal window alibi dropout deterministic odd_dims",
     "additive sink",
 ]
-USUAL_COMBINATIONS = (
-    "cpu-(packed causal|boolean|additive causal|additive sink)|sm_80-additive causal|sm_90a-boolean packed"
-)
+USUAL_COMBINATIONS = [
+    dict(backend="cpu", combination=[COMBINATIONS[number] for number in (0, 3, 4, 5, 7)]),
+    dict(backend="sm_80", combination=COMBINATIONS[5]),
+    dict(backend="sm_90a", combination=COMBINATIONS[3]),
+]
 
 
 def test_the_combinations_cover_every_pair():
@@ -84,7 +86,7 @@ def flash_attns_formula(q, k, v, window_size=(None, None), alibi_slopes=None, at
 
 
 @pytest.mark.parametrize("combination", COMBINATIONS)
-@usually(USUAL_COMBINATIONS)
+@exhaustive_except(*USUAL_COMBINATIONS)
 def test_against_float64_and_flash_attn(backend, combination):
     (q, k, v), options = problem_with(backend, combination.split())
     out = check_with_gradients(q, k, v, **options)["out"]
@@ -97,7 +99,7 @@ def test_against_float64_and_flash_attn(backend, combination):
 
 
 @on("cpu", "avx2", "portable")
-@usually("cpu")
+@exhaustive_except(backend="cpu")
 def test_all_options_at_once_in_half_precision(backend):
     tensors, options = problem_with(backend, ["additive", *FLAGS], torch.float16)
     check_with_gradients(*tensors, **options)
@@ -107,7 +109,7 @@ def test_all_options_at_once_in_half_precision(backend):
     "shape", [(1, 1, 1, 1), (2, 1, 1, 150), (1, 4, 70, 1), (1, 4, 70, 150), (2, 4, 70, 150)], ids=str
 )
 @pytest.mark.parametrize("deterministic", [False, True])
-@usually("cpu|sm_80")
+@exhaustive_except(backend=["cpu", "sm_80"])
 def test_a_broadcast_mask_gets_the_sum_of_its_gradients(backend, shape, deterministic):
     q, k, v = inputs(backend, 70, 150, 32, heads=4, batch=2)
     learned = {"attn_mask": backend.randn(*shape), "learnable_sink": backend.randn(4)}
@@ -115,7 +117,7 @@ def test_a_broadcast_mask_gets_the_sum_of_its_gradients(backend, shape, determin
 
 
 @pytest.mark.parametrize(("hidden", "shown"), [(False, True), (-INF, 0.0)])
-@usually("cpu|sm_80")
+@exhaustive_except(backend=["cpu", "sm_80"])
 def test_a_nan_score_under_the_mask_has_no_effect(backend, hidden, shown):
     q, k, v = (scalars(backend, values, 32) for values in ([0], [1, NAN], [5, 7]))
     mask = backend.tensor([shown, hidden], torch.bool if shown else None)

@@ -56,7 +56,8 @@ def test_every_spelling_in_every_mode_and_thread(launches, call, mode):
     expected = run()
     with patch_pytorch(), ThreadPoolExecutor(1) as thread:
         actual = thread.submit(run).result()
-    assert (count := len(launches)) and torch.equal(run(), expected) and len(launches) == count
+    count = len(launches)
+    assert count and torch.equal(run(), expected) and len(launches) == count
     torch.testing.assert_close(actual, expected, **{"atol": 0.01, "rtol": 0} if actual.itemsize == 2 else {})
 
 
@@ -140,7 +141,8 @@ def test_handles_overlap_and_undo_everything(launches):
     before, first, second = state(), patch_pytorch(), patch_pytorch()
     first.remove()
     first.remove()
-    out = imported_early(x := X.clone().requires_grad_(), x, x)
+    x = X.clone().requires_grad_()
+    out = imported_early(x, x, x)
     second.remove()
     assert len(launches) == 1 and state() == before
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (out, imported_early(x, x, x))))

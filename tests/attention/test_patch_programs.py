@@ -153,7 +153,8 @@ def flops(function, x):
 
 
 def traced(function, x):
-    torch.jit.save(torch.jit.trace(lambda x: function(x), x, check_trace=False), file := io.BytesIO())
+    file = io.BytesIO()
+    torch.jit.save(torch.jit.trace(lambda x: function(x), x, check_trace=False), file)
     file.seek(0)
     return torch.jit.load(file)(x)
 

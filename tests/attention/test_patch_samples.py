@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.attention.patching import assert_unchanged, with_gradients
-from tests.support import usually
+from tests.support import exhaustive_except
 
 DTYPES = ["float32", "bfloat16", "float16", "float64"]
 # Each OpInfo, with the least share of its samples that must run our kernels. The rest are empty tensors,
@@ -75,7 +75,9 @@ def ran_attention(launches):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", OPS)
-@usually("^(softmax|log_softmax|.*scaled_dot_product_attention)-float32")
+@exhaustive_except(
+    name=["softmax", "log_softmax", "nn.functional.scaled_dot_product_attention"], dtype="float32"
+)
 def test_opinfo_samples(launches, name, dtype):
     ran = []
     fused = 0
@@ -92,7 +94,7 @@ def test_opinfo_samples(launches, name, dtype):
 
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 @pytest.mark.parametrize("name", MODULES)
-@usually("^(Softmax|TransformerEncoderLayer)-")
+@exhaustive_except(name=["Softmax", "TransformerEncoderLayer"])
 def test_module_samples(launches, name, training):
     info = module_info(name)
     samples = info.module_inputs_func(
@@ -187,7 +189,7 @@ def random_attention(rng, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:3])
-@usually("float32")
+@exhaustive_except(dtype="float32")
 def test_random_attention_calls(launches, dtype):
     rng = random.Random(0)
     for _ in range(100):

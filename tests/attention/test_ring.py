@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from attention import ops, reference, ring_attention
 from tests.attention.problems import inputs, random_gradients, with_gradients
-from tests.support import Backend, assert_accurate, assert_values, in_a_group, usually
+from tests.support import Backend, assert_accurate, assert_values, exhaustive, in_a_group
 
 
 def check(shards, backend=None, dtype=None, group=None, layout="contiguous", **options):
@@ -92,10 +92,12 @@ def refusals(rank, ranks):
 
 @pytest.mark.parametrize(
     ("ranks", "jobs"),
-    [(2, [results, refusals, a_large_shared_score]), (4, [results, work_and_memory]), (2, [on_a_gpu])],
-    ids=["2", "4", "sm_80"],
+    [
+        pytest.param(2, [results, refusals, a_large_shared_score], id="2"),
+        pytest.param(4, [results, work_and_memory], id="4", marks=exhaustive),
+        pytest.param(2, [on_a_gpu], id="sm_80", marks=exhaustive),
+    ],
 )
-@usually("2")
 def test_ranks(ranks, jobs, tmp_path):
     in_a_group(ranks, jobs, tmp_path)
 

@@ -17,7 +17,7 @@ from fused_softmax.runtime.launching.pages import meta
 from fused_softmax.runtime.targets import Gpu, target_of
 from tests.attention.engine import Step, last_passed
 from tests.attention.problems import boundaries, check_with_gradients, inputs, int32, planner
-from tests.support import Backend, on, usually
+from tests.support import Backend, exhaustive_except, on
 
 HOPPER = Backend("sm_90a")
 
@@ -49,7 +49,7 @@ def test_overlapping_sequences_cannot_overflow_the_schedule():
 
 
 @pytest.mark.parametrize("packed", [False, True])
-@usually("sm_80-False|sm_90a")
+@exhaustive_except(dict(gpu="sm_80", packed=False), dict(gpu="sm_90a"))
 def test_heads_in_unequal_swizzle_groups(gpu, monkeypatch, packed):
     for module in (sm80, sm90):
         monkeypatch.setattr(module, "l2_swizzle", lambda heads, _: 2)
@@ -71,7 +71,8 @@ def test_swizzle_groups_are_equal_and_fit_the_l2():
 def test_decode_keeps_every_sm_loading(batch, kv_heads, keys, dim, sms):
     gpu = Gpu("sm_90a", 227 * 1024, 16, processors=sms)
     planned = planner(gpu, (batch, 1, 4 * kv_heads, dim), (batch, keys, kv_heads, dim), torch.bfloat16)
-    splits = planned.decode_grid(spec := planned.spec("decode"), 0)[1]
+    spec = planned.spec("decode")
+    splits = planned.decode_grid(spec, 0)[1]
     tasks = batch * kv_heads * splits
     assert tasks / (sms * math.ceil(tasks / sms)) >= 0.85 and (splits == 1 or batch < 256)
     assert (spec.stages - 1) * spec.keys * 2 * dim * 2 >= 96 * 1024  # in flight while one stage is in use
@@ -112,7 +113,7 @@ def test_paged_gqa_decode_loads_each_key_and_value_once(backend, traffic, page, 
 
 @pytest.mark.parametrize("cache", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
 @on("sm_80", "sm_90a")
-@usually("sm_90a-torch.bfloat16")
+@exhaustive_except(backend="sm_90a", cache=torch.bfloat16)
 def test_latent_decode_loads_each_byte_once_for_64_heads(backend, traffic, cache):
     Step(backend, [(1, 130), (1, 70)], (64, 1), (576, 512), 64, cache=cache, latent=True).varlen()
     assert cache_bytes(traffic) == 200 * 576 * cache.itemsize

@@ -8,7 +8,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 from attention import scaled_dot_product_attention
 from tests.attention.problems import scalars
-from tests.support import assert_accurate, assert_values, usually
+from tests.support import assert_accurate, assert_values, exhaustive_except
 
 
 def check(*tensors, **options):
@@ -44,14 +44,14 @@ def formula(q, k, v, mask=None, is_causal=False, scale=None, enable_gqa=False):
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(70, 200), (200, 70), (3, 90)])
-@usually("cpu|sm_80")
+@exhaustive_except(backend=["cpu", "sm_80"])
 def test_causal_is_aligned_at_the_top_left(backend, queries, keys):
     check(
         backend.randn(1, 4, queries, 64), *backend.randn(2, 1, 2, keys, 64), is_causal=True, enable_gqa=True
     )
 
 
-@usually("cpu|sm_80")
+@exhaustive_except(backend=["cpu", "sm_80"])
 def test_known_values(backend):
     q, v = (scalars(backend, values).transpose(1, 2) for values in ([0, 0], [1, 2, 3, 4, 5]))
     for options, expected in [

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelF
 from attention import register_transformers
 from attention.api.transformers.band_mask import BandMask
 from fused_softmax.reference import relative_error
-from tests.support import ONE_GPU, assert_accurate, exhaustive, on, usually
+from tests.support import ONE_GPU, assert_accurate, exhaustive, exhaustive_except, on
 
 register_transformers()
 
@@ -114,7 +114,7 @@ def test_training_with_padding(no_dense_mask, family, side):
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("family", DECODERS)
-@usually("llama|mistral|gemma4")
+@exhaustive_except(family=["llama", "mistral", "gemma4_text"])
 def test_generation(no_dense_mask, family, cache):
     models = pair(AutoModelForCausalLM, family, DECODERS[family])
     assert_generate_alike(models, **batch("left"), cache_implementation=cache)
@@ -292,7 +292,10 @@ def test_real_bert_gives_the_same_outputs():
 
 @pytest.mark.parametrize("family", [*DECODERS, "llama4_text"])
 @pytest.mark.parametrize("compiled", [False, True])
-@usually("False-(llama|mistral|gpt2)|True-gemma2")
+@exhaustive_except(
+    dict(compiled=False, family=["llama", "mistral", "gpt2", "llama4_text"]),
+    dict(compiled=True, family="gemma2"),
+)
 def test_a_flattened_batch_keeps_its_documents_apart_with_a_cache(family, compiled):
     ours, eager = pair(AutoModelForCausalLM, family, DECODERS.get(family, CHUNKED))
     sequences = [{"input_ids": torch.randint(99, (length,)).tolist()} for length in (16, 1, 7)]

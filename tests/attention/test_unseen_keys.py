@@ -8,7 +8,7 @@ import torch
 from attention import flash_attn_with_kvcache, scaled_dot_product_attention
 from tests.attention.engine import CACHES, Step
 from tests.attention.problems import dense, inputs, int32, packed, random_gradients, with_gradients
-from tests.support import NAN, assert_as_promised, usually
+from tests.support import NAN, assert_as_promised, exhaustive_except
 
 
 def first_seen(queries, keys, left):
@@ -31,7 +31,7 @@ def assert_same_results(actual, expected):
 
 @pytest.mark.parametrize("queries", [1, 5, 40])
 @pytest.mark.parametrize("paged", [False, True])
-@usually("cpu|True-[15]$")
+@exhaustive_except(dict(backend="cpu"), dict(paged=True, queries=[1, 5]))
 def test_a_cache_may_hold_nan_behind_the_window(backend, queries, paged):
     q, k, v = inputs(backend, queries, 208)
     options = {"cache_seqlens": int32(backend, [200]), "window_size": (70, 0)}
@@ -46,7 +46,7 @@ def test_a_cache_may_hold_nan_behind_the_window(backend, queries, paged):
 
 
 @pytest.mark.parametrize("cache", CACHES)
-@usually("plain|pages")
+@exhaustive_except(cache=["plain", "odd pages"])
 def test_an_engine_may_free_the_pages_behind_the_window(backend, cache):
     rng = random.Random(0)
     for _ in range(4):
@@ -58,7 +58,7 @@ def test_an_engine_may_free_the_pages_behind_the_window(backend, cache):
 
 
 @pytest.mark.parametrize("layout", ["dense", "packed", "float32"])
-@usually("dense|packed")
+@exhaustive_except(layout=["dense", "packed"])
 def test_nan_behind_the_window_changes_no_gradient(backend, layout):
     rng = random.Random(0)
     for _ in range(4):

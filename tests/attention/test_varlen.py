@@ -6,7 +6,7 @@ import torch
 import attention
 from attention import flash_attn_func, flash_attn_varlen_func
 from tests.attention.problems import boundaries, check_with_gradients, inputs, int32, packed
-from tests.support import INF, NAN, assert_values, on, surrounded_by_nan, usually
+from tests.support import INF, NAN, assert_values, exhaustive_except, on, surrounded_by_nan
 
 
 def test_random_lengths(backend):
@@ -17,7 +17,7 @@ def test_random_lengths(backend):
         check_with_gradients(q, k, v, [*lengths, (20, 30)], causal=rng.random() < 0.5)
 
 
-@usually("cpu|sm_80")
+@exhaustive_except(backend=["cpu", "sm_80"])
 def test_keys_without_queries_have_no_gradient(backend):
     q, k, v = (x[0].requires_grad_() for x in inputs(backend, 2, 5))
     out = flash_attn_varlen_func(q, k, v, int32(backend, [0, 0, 2]), int32(backend, [0, 3, 5]), 2, 3)
@@ -48,7 +48,7 @@ def test_tokens_outside_every_sequence_get_zeros(backend):
         assert result[2:9].isfinite().all()
 
 
-@usually("cpu|sm_80")
+@exhaustive_except(backend=["cpu", "sm_80"])
 def test_80000_sequences(backend):
     one = backend.randn(16, 1, 64).requires_grad_()
     x, edges = one.detach().repeat(80_000, 1, 1).requires_grad_(), boundaries([16] * 80_000, backend.device)
@@ -69,7 +69,7 @@ def test_a_gpu_gives_nan_for_boundaries_that_make_no_sense(backend, edges):
     assert out.isnan().all() and x.grad.isnan().all()
 
 
-@usually("cpu|sm_80")
+@exhaustive_except(backend=["cpu", "sm_80"])
 def test_paged_keys(backend):
     lengths = [(70, 100), (3, 0), (20, 47)]
     q, k, v = inputs(backend, 70, 105, batch=3)

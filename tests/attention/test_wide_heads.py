@@ -7,14 +7,14 @@ from attention import flash_attn_func
 from attention.problem import FLOAT8
 from tests.attention.engine import Step
 from tests.attention.problems import check_with_gradients, inputs
-from tests.support import BACKENDS, assert_as_promised, exhaustive, on, usually
+from tests.support import BACKENDS, assert_as_promised, exhaustive, exhaustive_except, on
 
 LATENT = dict(lengths=[(1, 1100), (2, 70), (0, 5), (35, 99)], heads=(5, 1), dims=(576, 512), latent=True)
 
 
 @on(*BACKENDS, "sm_86")
 @pytest.mark.parametrize("dims", [(512, 512), (264, 300), (576, 512), (320, 64), (40, 384)], ids=str)
-@usually(r"cpu|sm_90a-\(512")
+@exhaustive_except(dict(backend="cpu"), dict(backend="sm_90a", dims=(512, 512)))
 def test_forward_and_backward(backend, dims):
     q, k, _ = inputs(backend, 70, 100, dims[0], kv_heads=1)
     check_with_gradients(q, k, backend.randn(1, 100, 1, dims[1]), causal=True)
@@ -30,7 +30,7 @@ def test_packed_with_options(backend, dtype):
 
 @on(*BACKENDS, "sm_86")
 @pytest.mark.parametrize("kind", ["latent", "apart", "float8", "float8 apart", "narrower"])
-@usually("cpu-latent|sm_90a-latent")
+@exhaustive_except(backend=["cpu", "sm_90a"], kind="latent")
 def test_latent_attention(backend, launches, kind):
     changes = {"latent": "apart" not in kind, "cache": FLOAT8[0] if "float8" in kind else None}
     changes |= {"dims": (288, 256)} if kind == "narrower" else {}

@@ -9,7 +9,7 @@ import transformers
 
 from fused_softmax.reference import relative_error
 from tests.docs.pages import snippets
-from tests.support import ROOT, assert_accurate, usually
+from tests.support import ROOT, assert_accurate, exhaustive_except
 
 CLASSES = 1001
 SIZES = dict(
@@ -65,7 +65,7 @@ def assert_same(actual, expected):
 
 
 @pytest.mark.parametrize("family", sorted({*RECIPE["PLAIN_MODELS"], *OPTIONS}))
-@usually("Cohere|Granite|Mixtral")
+@exhaustive_except(family=["Cohere", "Granite", "Mixtral"])
 def test_every_model_that_it_accepts(family):
     own, fused = own_and_fused(family)
     widths, inputs = [], batch()
@@ -132,7 +132,7 @@ def test_a_trainer_that_accumulates(family, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@usually("torch.float16")
+@exhaustive_except(dtype=torch.float16)
 def test_a_16_bit_model_has_a_finite_float32_loss(dtype):
     own, fused = own_and_fused(dtype=dtype)
     tokens = torch.randint(3, CLASSES, (400, 25))  # their losses add up to more than float16 holds

@@ -14,7 +14,7 @@ from fused_softmax.tools.isolation import Failure, isolated
 from tests.foreign import collective_cases, cute_cases, scalar_cases, triton_cases
 from tests.foreign.machine import Machine
 from tests.foreign.own_kernels import own_forms
-from tests.support import exhaustive, usually
+from tests.support import exhaustive, exhaustive_except
 
 _CUTE_SECONDS = 900
 
@@ -24,6 +24,17 @@ CASES = {
     **{f"headers-{name}": case for name, case in collective_cases.CASES.items()},
     **cute_cases.CASES,
 }
+USUAL_CASES = [
+    *(
+        f"triton-{name}"
+        for name in triton_cases.CASES
+        if "split" not in name and not name.endswith("-float16")
+    ),
+    "scalars-integers",
+    "scalars-float32-ftz",
+    *(f"headers-{name}" for name in collective_cases.CASES),
+    "flash4-forward",
+]
 
 
 def run_here(name):
@@ -44,7 +55,7 @@ def run(name):
 
 
 @pytest.mark.parametrize("name", CASES)
-@usually(r"triton-(?!.*(split|-float16$))|scalars-(integers|float32-ftz)$|headers|flash4-forward$")
+@exhaustive_except(name=USUAL_CASES)
 def test_a_foreign_kernel_is_right(name):
     assert run(name)
 

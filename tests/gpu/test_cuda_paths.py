@@ -14,7 +14,7 @@ import fused_softmax as fs
 from fused_softmax.runtime.launching import pages
 from fused_softmax.tools import info
 from fused_softmax.tools.timing import median_seconds
-from tests.support import assert_accurate, exhaustive, no_host_sync, usually
+from tests.support import assert_accurate, exhaustive, exhaustive_except, no_host_sync
 from tests.transforms import functions
 from tests.transforms.functions import FUNCTIONS, assert_agree, with_gradients
 
@@ -36,7 +36,7 @@ def on_gpu(name):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-@usually("^(softmax|.*cross_entropy mean|varlen|kvcache)$")
+@exhaustive_except(name=["softmax", "cross_entropy mean", "linear_cross_entropy mean", "varlen", "kvcache"])
 def test_a_first_call_needs_no_sync_and_a_graph_replays_it_on_new_values(name):
     function, graph = FUNCTIONS[name], torch.cuda.CUDAGraph()
     first, second = function.arguments(), function.arguments()
@@ -126,7 +126,7 @@ UNDER_AUTOCAST = {  # ours, and PyTorch's
 
 
 @pytest.mark.parametrize("name", UNDER_AUTOCAST)
-@usually("^softmax|entropy|attention")
+@exhaustive_except(name=["softmax", "cross_entropy", "linear_cross_entropy", "attention"])
 def test_cudas_autocast_gives_pytorchs_dtype(name):
     ours, theirs = UNDER_AUTOCAST[name]
     x = (1 + torch.randn(8, 64, device="cuda") / 4).bfloat16()

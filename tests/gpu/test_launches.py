@@ -25,7 +25,7 @@ from fused_softmax.runtime.launching.cuda import driver, loader, params
 from fused_softmax.runtime.pytorch.dispatch import plans
 from fused_softmax.runtime.targets import target_of
 from tests.fused_softmax.emulator.test_clusters import add_one, pass_around
-from tests.support import assert_accurate, exhaustive, usually
+from tests.support import assert_accurate, exhaustive, exhaustive_except
 
 WIDE = 300_000  # a row of bfloat16 that takes a cluster of 16 blocks
 
@@ -108,7 +108,7 @@ def calls(arch, device):
 
 
 @pytest.mark.parametrize(("arch", "count"), [("sm_90a", 5), ("sm_90a", None), ("sm_80", None)])
-@usually("5")
+@exhaustive_except(count=5)
 def test_the_driver_is_asked_for_what_the_emulator_runs(arch, count, launched):
     with (
         fused_softmax.emulate(arch, schedule="random"),
@@ -191,7 +191,7 @@ def test_a_launch_stays_in_a_green_context(launched):
 
 
 @pytest.mark.parametrize(("sms", "width"), [(8, 200_000), (1, WIDE)])
-@usually("^8")
+@exhaustive_except(sms=8)
 def test_clusters_shrink_to_what_the_driver_says_fits(sms, width, launched):
     x = rows(gpu_of("sm_90a"), width, torch.bfloat16)
     check_softmax(x)

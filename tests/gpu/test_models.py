@@ -11,7 +11,7 @@ from transformers import AutoModel
 from attention import flash_attn_func, reference
 from attention.api.transformers.band_mask import Band, BandMask
 from tests.attention.test_transformers import CHUNKED, GROUPED, pair
-from tests.support import assert_accurate, assert_as_promised, exhaustive, no_host_sync, usually
+from tests.support import assert_accurate, assert_as_promised, exhaustive, exhaustive_except, no_host_sync
 
 DOCUMENTS = (9, 1, 14)
 TOKENS = sum(DOCUMENTS)
@@ -96,7 +96,7 @@ def test_a_plain_call_is_captured_with_the_plain_kernel(models, tokens, launches
 
 
 @pytest.mark.parametrize("use_cache", [True, False])
-@usually("True")
+@exhaustive_except(use_cache=True)
 def test_a_graph_follows_the_positions_that_it_is_replayed_with(models, tokens, use_cache):
     positions = torch.arange(TOKENS)[None].cuda()
     graph, result = captured(lambda: models.ours(tokens, position_ids=positions, use_cache=use_cache)[0])

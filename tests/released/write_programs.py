@@ -89,7 +89,8 @@ def exported(function, arguments, dynamic):
     for module in program.graph_module.modules():
         for node in module.graph.nodes:
             node.meta.pop("stack_trace", None)  # it has local paths
-    torch.export.save(program, file := io.BytesIO())
+    file = io.BytesIO()
+    torch.export.save(program, file)
     return file.getvalue()
 
 
@@ -107,7 +108,8 @@ def main(path):
             add(archive, f"{name}.pt2", exported(function, arguments, dynamic))
             torch.manual_seed(0)
             results[name] = function(*(x.clone() for x in arguments))
-        torch.save(results, file := io.BytesIO())
+        file = io.BytesIO()
+        torch.save(results, file)
         add(archive, "results.pt", file.getvalue())
         ops = [getattr(torch.ops.fused_softmax, name).default for name in (*Op.by_name, "refuse")]
         add(archive, "schemas.txt", "\n".join(str(op._schema) for op in ops).encode())

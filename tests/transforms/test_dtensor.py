@@ -8,7 +8,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 import attention
 import fused_softmax
-from tests.support import in_a_group, usually
+from tests.support import exhaustive_except, in_a_group
 from tests.transforms.functions import FUNCTIONS, Function, assert_agree, formula, with_gradients
 
 # These build plain tensors of their own, which PyTorch's operations do not mix with DTensors.
@@ -112,6 +112,6 @@ def by_both(rank, ranks):
     ],
     ids=["2", "4"],
 )
-@usually("2")
+@exhaustive_except(ranks=2)
 def test_ranks(ranks, jobs, tmp_path):
     in_a_group(ranks, jobs, tmp_path)

@@ -40,7 +40,8 @@ def test_a_trace_refuses_another_value_of_an_option(name):
     function, first, second = OPTIONS[name]
     x = torch.randn(1, 5, 2, 8)
     traced = torch.jit.trace(lambda x, n: function(x, n), (x, torch.tensor(first)))
-    torch.jit.save(traced, file := io.BytesIO())
+    file = io.BytesIO()
+    torch.jit.save(traced, file)
     for each in (traced, torch.jit.load(io.BytesIO(file.getvalue()))):
         for _ in range(3):  # TorchScript optimises after it has profiled
             assert torch.equal(each(-x, torch.tensor(first)), function(-x, first))

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import attention
-from tests.support import usually
+from tests.support import exhaustive_except
 from tests.transforms.functions import FUNCTIONS, assert_agree, flex, formula, not_every_third, with_gradients
 
 needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has dropped it")
@@ -48,7 +48,7 @@ def assert_agrees_at_other_sizes(name, traced):
 
 @every_name
 @pytest.mark.parametrize("how", ["plain", "strict", "decomposed"])
-@usually("plain|-(mods|sdpa)$")
+@exhaustive_except(dict(how="plain"), dict(name=["mods", "sdpa"]))
 def test_export_with_dynamic_shapes_and_no_gradient_in_sight(name, how):
     function, letters = FUNCTIONS[name], other_sizes(name)[1]
     dynamic = [
@@ -62,14 +62,18 @@ def test_export_with_dynamic_shapes_and_no_gradient_in_sight(name, how):
     program = program.run_decompositions() if how == "decomposed" else program
     assert "fused_softmax" in program.graph_module.print_readable(False)
     if how == "plain":
-        torch.export.save(program, file := io.BytesIO())
+        file = io.BytesIO()
+        torch.export.save(program, file)
         program = torch.export.load(io.BytesIO(file.getvalue()))
     assert_agrees_at_other_sizes(name, program.module())
 
 
 @every_name
 @pytest.mark.parametrize("backend_name", ["aot_eager", "eager", "inductor"])
-@usually("aot_eager-(mods|flex|.*layer|kvcache)|^eager-mods")
+@exhaustive_except(
+    dict(backend_name="aot_eager", name=["mods", "flex", "layer", "causal layer", "kvcache"]),
+    dict(backend_name="eager", name="mods"),
+)
 def test_one_compiled_graph_for_all_sizes(name, backend_name):
     compiled = torch.compile(FUNCTIONS[name].ours, fullgraph=True, dynamic=True, backend=backend_name)
     with (

@@ -7,7 +7,7 @@ from attention import reference
 from examples.hopper_attention import hopper_attention
 from examples.tiled_attention import tiled_attention
 from fused_softmax.emulator.machine import ORDERS
-from tests.support import assert_accurate, emulated, usually
+from tests.support import assert_accurate, emulated, exhaustive_except
 
 # Queries and keys: ragged ends, whole tiles, and if causal, rows and a whole tile that see no key.
 LENGTHS = [(150, 333), (128, 128), (270, 70), (1, 1)]
@@ -25,7 +25,10 @@ def formula(qkv, causal, dtype):
 @pytest.mark.parametrize("causal", [True, False], ids=["causal", "full"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("arch", "dim"), [("sm_80", 64), ("sm_90a", 96), ("sm_86", 128), ("sm_80", 32)])
-@usually("sm_80-64-torch.float16-causal|sm_90a-96-torch.bfloat16-full")
+@exhaustive_except(
+    dict(arch="sm_80", dim=64, dtype=torch.float16, causal=True),
+    dict(arch="sm_90a", dtype=torch.bfloat16, causal=False),
+)
 def test_tiled_attention_and_its_gradients(poisoned, arch, dim, dtype, causal):
     for queries, keys in LENGTHS[:-1]:
         qkv = problem(queries, keys, dim, dtype)
@@ -46,7 +49,7 @@ def test_tiled_attention_and_its_gradients(poisoned, arch, dim, dtype, causal):
 @pytest.mark.parametrize("schedule", ORDERS)
 @pytest.mark.parametrize("causal", [True, False], ids=["causal", "full"])
 @pytest.mark.parametrize(("dim", "dtype"), [(64, torch.float16), (96, torch.bfloat16), (128, torch.bfloat16)])
-@usually("64-dtype0-causal")
+@exhaustive_except(dim=64, causal=True)
 def test_hopper_attention(poisoned, dim, dtype, causal, schedule):
     for queries, keys in LENGTHS:
         qkv = problem(queries, keys, dim, dtype)
@@ -65,5 +68,5 @@ def test_tiled_attention_is_at_home_in_pytorch():
         torch.library.opcheck(tiled_attention, (*problem(9, 70, 64, torch.float16), True))
         for queries, keys in [(9, 70), (20, 33)]:
             qkv = problem(queries, keys, 64, torch.float16)
-            results = [(y := f(*qkv), *torch.autograd.grad(y, qkv)) for f in (compiled, loss)]
+            results = [(y, *torch.autograd.grad(y, qkv)) for y in (compiled(*qkv), loss(*qkv))]
             torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -6,7 +6,7 @@ import torch
 
 from fused_softmax import launch
 from fused_softmax.blocks import Fragment, FragmentLayout, OnlineSoftmax, Tile, kernel
-from tests.support import INF, ONE_GPU, on, usually
+from tests.support import INF, ONE_GPU, exhaustive, exhaustive_except, on
 
 LAYOUTS = {
     "shuffles": FragmentLayout.split_rows(8, 64),
@@ -47,7 +47,7 @@ def test_postponed_annotations_may_name_locals():
     ("dtype", "centre"),
     [("int32", 2**24), ("int32", -(2**30)), ("uint32", 2**31), ("int64", -(2**55)), ("float64", 2**40)],
 )
-@usually("int32-16777216-shuffles")
+@exhaustive_except(centre=2**24, layout="shuffles")
 def test_row_values_are_exact(backend, dtype, centre, layout):
     layout, wide = LAYOUTS[layout], "float64" if dtype == "float64" else "int64"
     Matrix = T.Tensor((layout.rows, layout.cols), dtype)
@@ -71,7 +71,7 @@ def test_row_values_are_exact(backend, dtype, centre, layout):
 
 
 @on(*ONE_GPU)
-@pytest.mark.exhaustive
+@exhaustive
 @pytest.mark.parametrize("fill", [-INF, 0.5])
 def test_integers_are_padded_with_a_float(backend, fill):
     @kernel
@@ -88,7 +88,7 @@ def test_integers_are_padded_with_a_float(backend, fill):
 
 
 @on(*ONE_GPU)
-@pytest.mark.exhaustive
+@exhaustive
 def test_a_softmax_in_float64(backend):
     Matrix = T.Tensor((8, 64), "float64")
 

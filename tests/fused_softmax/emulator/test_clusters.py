@@ -89,7 +89,8 @@ def swap(args):
 @pytest.mark.parametrize("schedule", ["forward", "reverse", "random"])
 def test_an_asynchronous_store_is_seen_through_its_mbarrier_alone(schedule):
     with emulate("sm_90a", schedule=schedule):
-        launch(swap, x := torch.arange(64.0), 128, -1)
+        x = torch.arange(64.0)
+        launch(swap, x, 128, -1)
         assert torch.equal(x, torch.arange(64.0).roll(32))
         for expected_bytes, bug, message in [
             (128, 0, "before a cluster barrier shows that it has started"),
@@ -116,7 +117,8 @@ def add_one(args):
 
 def test_every_thread_waits_for_the_previous_kernel_before_it_reads_or_writes():
     with emulate("sm_90a"):
-        launch(add_one, x := torch.zeros(64), -1)
+        x = torch.zeros(64)
+        launch(add_one, x, -1)
         assert (x == 1).all()
         for bug in range(3):
             with pytest.raises(EmulationError, match="race with the previous kernel"):
@@ -130,7 +132,8 @@ def test_a_cluster_that_never_waits_starts_after_the_previous_kernel():
             args.x[block * 32 + T.get_thread_binding()] = 1
 
     with emulate("sm_90a"):
-        launch(fill, x := torch.zeros(64))
+        x = torch.zeros(64)
+        launch(fill, x)
     assert (x == 1).all()
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from fused_softmax import cross_entropy, reference
 from tests.fused_softmax.rows.problems import assert_close_to_float64, for_every_dtype, on_both
-from tests.support import INF, NAN, ONE_GPU, assert_values, on, surrounded_by_nan, usually
+from tests.support import INF, NAN, ONE_GPU, assert_values, exhaustive_except, on, surrounded_by_nan
 
 
 def problem(shape, dtype=torch.float32, device="cpu", weighted=False):
@@ -35,7 +35,7 @@ def check(logits, target, weight=None, **options):
 
 
 @for_every_dtype
-@usually("float32|bfloat16")
+@exhaustive_except(dtype=[torch.float32, torch.bfloat16])
 def test_every_dtype(poisoned, dtype):
     check(*problem((9, 1001), dtype))
     check(*problem((9, 1001), dtype, weighted=True), label_smoothing=0.1)
@@ -61,7 +61,7 @@ def test_every_option(poisoned, reduction, smoothing, weighted):
         ((200, 4500), torch.bfloat16, 0.1),
     ],
 )
-@usually("shape0|shape1.*cpu|shape3")
+@exhaustive_except(dict(shape=[(9, 1000), (300, 3)]), dict(backend="cpu", shape=(3, 128_256)))
 def test_every_back_end(backend, shape, dtype, smoothing):
     check(*problem(shape, dtype, backend.device, weighted=bool(smoothing)), label_smoothing=smoothing)
 
@@ -82,7 +82,9 @@ GEMMA = dict(scale=1.5, softcap=4.0, z_loss=0.01)
         ((2, 200_001), torch.float32, GEMMA | dict(label_smoothing=0.1)),
     ],
 )
-@usually("shape0.*sm_80|shape1.*cpu")
+@exhaustive_except(
+    dict(backend="sm_80", dtype=torch.bfloat16), dict(backend="cpu", shape=(9, 1001), dtype=torch.float32)
+)
 def test_scale_softcap_and_z_loss(backend, shape, dtype, options):
     for reduction in ("mean", "sum", "none"):
         weighted = "label_smoothing" in options
@@ -93,7 +95,7 @@ def test_scale_softcap_and_z_loss(backend, shape, dtype, options):
     ("given", "dtype"),
     [(torch.bfloat16, torch.float32), (torch.bfloat16, torch.float64), (torch.float64, torch.float16)],
 )
-@usually("given0")
+@exhaustive_except(dtype=torch.float32)
 def test_dtype_is_that_of_the_loss(given, dtype):
     logits, target, _ = problem((9, 1001), given)
     loss, gradient = loss_and_gradient(cross_entropy, logits, target, None, torch.ones(()), dtype=dtype)

@@ -11,7 +11,17 @@ from fused_softmax import emulate, kl_divergence, reference, token_log_probs
 from fused_softmax.emulator.program import traffic
 from fused_softmax.runtime.targets import SIMD_LEVELS
 from tests.fused_softmax.rows.problems import check_with_gradients, on_both, results_of
-from tests.support import INF, NAN, ONE_GPU, assert_as_promised, assert_values, on, surrounded_by_nan, usually
+from tests.support import (
+    INF,
+    NAN,
+    ONE_GPU,
+    assert_as_promised,
+    assert_values,
+    exhaustive,
+    exhaustive_except,
+    on,
+    surrounded_by_nan,
+)
 
 every_tile = pytest.mark.parametrize(
     ("shape", "dtype", "scale"),
@@ -46,14 +56,14 @@ def check_log_probs(x, **options):
 
 @on_both
 @every_tile
-@usually("shape0.*sm_80|shape1.*cpu")
+@exhaustive_except(dict(backend="sm_80", shape=(2, 5, 1001)), dict(backend="cpu", shape=(9, 9000)))
 def test_log_probs_and_entropy(backend, shape, dtype, scale):
     check_log_probs(logits(shape, dtype, backend.device), scale=scale, softcap=5.0 * (scale != 1))
 
 
 @on_both
 @every_tile
-@usually("shape0.*sm_80|shape1.*cpu")
+@exhaustive_except(dict(backend="sm_80", shape=(2, 5, 1001)), dict(backend="cpu", shape=(9, 9000)))
 def test_divergence(backend, shape, dtype, scale):
     pair = [logits(shape, dtype, backend.device) for _ in range(2)]
     sides = (partial(f, scale=scale) for f in (kl_divergence, reference.kl_divergence))
@@ -62,7 +72,7 @@ def test_divergence(backend, shape, dtype, scale):
 
 
 @pytest.mark.parametrize("shape", [(10, 1001), (3, 128_256)])
-@usually("shape0")
+@exhaustive_except(shape=(10, 1001))
 def test_the_forward_passes_read_each_logit_once(shape):
     x = logits(shape, torch.bfloat16)
     with emulate("sm_80"):
@@ -76,7 +86,7 @@ def test_the_forward_passes_read_each_logit_once(shape):
         )  # the target's, and the sum over rows' totals
 
 
-@pytest.mark.exhaustive
+@exhaustive
 def test_random_shapes_strides_and_dtypes(poisoned):
     rng = random.Random(0)
     for _ in range(30):
@@ -98,7 +108,7 @@ def test_without_the_entropy():
 
 @on_both
 @pytest.mark.parametrize("width", [9000, 200_001])
-@usually("9000-cpu")
+@exhaustive_except(backend="cpu", width=9000)
 def test_masked_classes_add_nothing(backend, width):
     """Whole tiles and splits are masked too."""
     kept = torch.tensor([width // 2, width // 2 + 1, width - 1], device=backend.device)
@@ -140,7 +150,7 @@ def test_equal_logits_have_no_divergence_and_large_ones_lose_nothing():
 
 @on("cpu", *SIMD_LEVELS, *ONE_GPU)
 @pytest.mark.parametrize("classes", [1000, 7, 200_001])
-@usually("1000-cpu")
+@exhaustive_except(backend="cpu", classes=1000)
 def test_a_certain_target_has_log_probability_0(backend, classes):
     """Its score is computed twice, in vector code and in scalar code, which must round it alike."""
     target = torch.randint(classes, (4 if classes > 1000 else 300, 1), device=backend.device)

@@ -7,7 +7,7 @@ import torch
 
 from fused_softmax import cross_entropy, kl_divergence, linear_cross_entropy, token_log_probs
 from tests.fused_softmax.rows.problems import on_both
-from tests.support import INF, NAN, usually
+from tests.support import INF, NAN, exhaustive_except
 
 ROWS, CLASSES = 9, 1001
 
@@ -42,7 +42,14 @@ def gradients(total, tensors):
 @on_both
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", LOSSES)
-@usually("(kl_.*|entropy|linear)-torch.float32-cpu|linear-torch.bfloat16-sm_80")
+@exhaustive_except(
+    dict(
+        backend="cpu",
+        dtype=torch.float32,
+        name=["kl_divergence", "kl_reversed", "cross_entropy", "entropy", "linear", "linear_entropy"],
+    ),
+    dict(backend="sm_80", dtype=torch.bfloat16, name="linear"),
+)
 def test_a_row_that_is_not_kept(backend, name, dtype):
     rng = random.Random(0)
     for poison in (-INF, INF, NAN):
@@ -65,7 +72,7 @@ def test_a_row_that_is_not_kept(backend, name, dtype):
 @on_both
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
-@usually("mean-torch.float32-cpu")
+@exhaustive_except(backend="cpu", dtype=torch.float32, reduction="mean")
 def test_a_whole_loss_that_is_not_kept(backend, reduction, dtype):
     (x, _, weight), target = problem(backend, dtype)
     x[0, 0] = weight[1, 1] = NAN

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from fused_softmax import log_softmax, logsumexp, reduce, softmax
 from fused_softmax.reference import PYTORCH, masked_softmax
 from tests.fused_softmax.rows.problems import assert_close_to_float64, for_every_dtype, on_both, ours, sample
-from tests.support import INF, assert_values, exhaustive, usually
+from tests.support import INF, assert_values, exhaustive, exhaustive_except
 
 FUSED = ["softmax", "log_softmax", "logsumexp"]
 BY_FORMULA = ["sum", "mean", "max", "min", "norm2", "var", "std", "cumsum"]
@@ -35,7 +35,7 @@ def check(op, x, dim=-1):
 
 @for_every_dtype
 @pytest.mark.parametrize("op", FUSED)
-@usually("float32")
+@exhaustive_except(dtype=torch.float32)
 def test_fused_backward_in_every_dtype(poisoned, op, dtype):
     check(op, sample(op, (7, 1001), dtype))
     check(op, sample(op, (3, 300, 37), dtype), 1)
@@ -52,14 +52,14 @@ def test_fused_backward_in_every_dtype(poisoned, op, dtype):
         ("logsumexp", (9, 100), 1, torch.float32),
     ],
 )
-@usually("shape[024]")
+@exhaustive_except(shape=[(9, 100), (9, 1000)])
 def test_fused_backward_on_every_back_end(backend, op, shape, dim, dtype):
     check(op, sample(op, shape, dtype, backend.device), dim)
 
 
 @on_both
 @pytest.mark.parametrize("log", [False, True])
-@usually("cpu")
+@exhaustive_except(backend="cpu")
 def test_backward_through_every_option(backend, log):
     x, bias = backend.randn(3, 110, 100, dtype=torch.float32), backend.randn(110, 100, dtype=torch.float32)
     options = {"scale": 0.5, "mask": torch.rand(3, 1, 100, device=backend.device) > 0.3, "causal": True}
@@ -78,7 +78,7 @@ def test_the_gradient_has_the_dtype_of_the_input():
 
 @pytest.mark.parametrize("op", [*FUSED, *BY_FORMULA])
 @pytest.mark.parametrize(("shape", "dim"), [((3, 5), -1), ((3, 2, 4), 0)])
-@usually("shape0")
+@exhaustive_except(shape=(3, 5))
 def test_gradcheck(op, shape, dim):
     x = torch.randn(shape, dtype=torch.float64, requires_grad=True)
     assert gradcheck(partial(ours, op, dim=dim), x)

@@ -9,7 +9,7 @@ from fused_softmax import cross_entropy, emulate, log_softmax, logsumexp, plan, 
 from fused_softmax.reference import PYTORCH
 from fused_softmax.rows import ops
 from tests.fused_softmax.rows.problems import ours
-from tests.support import opcheck, usually
+from tests.support import exhaustive_except, opcheck
 
 X, TARGET = torch.ones(2, 3), torch.tensor([0, 2])
 
@@ -97,7 +97,7 @@ def everything(x, target):
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
-@usually("aot_eager")
+@exhaustive_except(compiler="aot_eager")
 def test_compiles_to_one_graph_for_all_sizes(compiler):
     torch.compiler.reset()
     compiled = torch.compile(everything, fullgraph=True, dynamic=True, backend=compiler)

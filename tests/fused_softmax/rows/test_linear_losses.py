@@ -13,7 +13,7 @@ from fused_softmax import linear_cross_entropy, reference, token_log_probs
 from fused_softmax.rows import ops
 from fused_softmax.rows.plan import linear
 from tests.fused_softmax.rows.problems import check_with_gradients, on_both, results_of
-from tests.support import INF, NAN, ONE_GPU, assert_accurate, on, opcheck, usually
+from tests.support import INF, NAN, ONE_GPU, assert_accurate, exhaustive, exhaustive_except, on, opcheck
 
 EVERY_OPTION = dict(scale=1.5, softcap=4.0, z_loss=0.01, label_smoothing=0.1)
 
@@ -49,7 +49,7 @@ def sides(target, weight=None, **options):
 @on_both
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64], ids=str)
 @pytest.mark.parametrize("options", [{}, EVERY_OPTION], ids=["plain", "options"])
-@usually("plain-torch.bfloat16|float32-cpu")
+@exhaustive_except(dict(options={}, dtype=torch.bfloat16), dict(backend="cpu", dtype=torch.float32))
 def test_every_dtype_and_reduction(backend, dtype, options):
     classes = 150 if dtype == torch.float16 else 1001  # with more, PyTorch's own smoothing overflows
     tensors, target = problem(classes=classes, dtype=dtype, device=backend.device)
@@ -61,7 +61,7 @@ def test_every_dtype_and_reduction(backend, dtype, options):
 
 @on_both
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@usually("float32-cpu")
+@exhaustive_except(backend="cpu", dtype=torch.float32)
 def test_log_probs_and_entropy(backend, dtype):
     tensors, target = problem(dtype=dtype, device=backend.device)
     target = target.abs()
@@ -137,7 +137,7 @@ def test_the_weights_gradient_is_summed_in_float32():
     assert_accurate(*gradients, 3)
 
 
-@pytest.mark.exhaustive
+@exhaustive
 def test_float16_keeps_the_small_terms_under_a_loss_scale():
     """Unscaled, a probability of 1e-8 is 0 in float16."""
     x, w = torch.ones(1, 1).half(), F.pad(torch.tensor([[18.0]]), (0, 0, 0, 199)).half().requires_grad_()
@@ -185,7 +185,7 @@ def test_memory_grows_with_the_rows_statistics_alone(dtype):
 
 @on_both
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float16], ids=str)
-@usually("bfloat16|float32-cpu")
+@exhaustive_except(dict(dtype=torch.bfloat16), dict(backend="cpu", dtype=torch.float32))
 def test_an_ignored_rows_hidden_state_has_no_effect(backend, dtype):
     rng = random.Random(0)
     for reduction in ("mean", "sum", "none") * 2:

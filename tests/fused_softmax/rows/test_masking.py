@@ -8,7 +8,7 @@ import torch
 from fused_softmax import log_softmax, softmax
 from fused_softmax.reference import masked_softmax
 from tests.fused_softmax.rows.problems import assert_close_to_float64, for_every_dtype, on_both
-from tests.support import INF, NAN, assert_values, usually
+from tests.support import INF, NAN, assert_values, exhaustive_except
 
 
 def check(x, dim=-1, log=False, **options):
@@ -27,7 +27,7 @@ def everything(backend, dtype, shape):
 @pytest.mark.parametrize(
     ("log", "dim", "keys"), [(False, -1, 104), (True, -1, 101), (False, 2, 24), (False, -1, 8)]
 )
-@usually("cpu|True")
+@exhaustive_except(dict(backend="cpu"), dict(log=True))
 def test_all_options_together(backend, log, dim, keys):
     shape = (2, 3, 30, keys)
     check(backend.randn(*shape, dtype=torch.bfloat16), dim, log, **everything(backend, torch.bfloat16, shape))
@@ -35,7 +35,7 @@ def test_all_options_together(backend, log, dim, keys):
 
 @pytest.mark.parametrize("backend", ["cpu", "avx2"], indirect=True)
 @for_every_dtype
-@usually("bfloat16-cpu")
+@exhaustive_except(backend="cpu", dtype=torch.bfloat16)
 def test_every_dtype(backend, dtype):
     for shape in [(2, 3, 20, 200), (2, 3, 50, 21)]:
         check(backend.randn(*shape, dtype=dtype), **everything(backend, dtype, shape))

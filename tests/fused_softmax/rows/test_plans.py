@@ -8,7 +8,7 @@ from fused_softmax import emulate, plan
 from fused_softmax.runtime import targets
 from fused_softmax.runtime.compiling import background
 from tests.fused_softmax.rows.problems import DTYPES, REDUCTIONS, SCANS, assert_matches, ours, sample
-from tests.support import ONE_GPU, assert_values, exhaustive, on, usually
+from tests.support import ONE_GPU, assert_values, exhaustive, exhaustive_except, on
 
 STRATEGIES = ["thread", "warp", "block", "split"]
 
@@ -44,7 +44,7 @@ GPU_CASES = [
 
 @on(*ONE_GPU)
 @pytest.mark.parametrize(("op", "shape", "dim", "strategy", "vectors", "bounds"), GPU_CASES, ids=str)
-@usually("^(softmax|cumsum)")
+@exhaustive_except(op=["softmax", "cumsum"])
 def test_each_gpu_strategy_direction_and_bounds_mode(backend, op, shape, dim, strategy, vectors, bounds):
     chosen = plan(op, shape, device=backend.device, dim=dim, strategy=strategy)
     assert (chosen.strategy, chosen.vectors, chosen.bounds) == (strategy, vectors, bounds)
@@ -77,7 +77,7 @@ def test_two_rows_to_a_lane(backend, op, dim):
     ],
     ids=str,
 )
-@usually("^softmax|^log_softmax-3")
+@exhaustive_except(dict(op="softmax"), dict(op="log_softmax", width=3))
 def test_the_layout_follows_the_bytes_in_a_row(backend, op, width, dtype, layout):
     for rows in (1, 129, 400):  # a lane's second row is 128 further on, and may be missing
         x = sample(op, (rows, width), dtype, backend.device)
@@ -89,7 +89,7 @@ def test_the_layout_follows_the_bytes_in_a_row(backend, op, width, dtype, layout
 @pytest.mark.parametrize(
     ("shape", "dim", "vectors"), [((2, 20001), 1, "along"), ((2, 1500, 300), 1, "across")]
 )
-@usually("-(softmax|cumsum)")
+@exhaustive_except(op=["softmax", "cumsum"])
 def test_each_cpu_strategy_and_direction(poisoned, op, shape, dim, vectors):
     x = sample(op, shape)
     for strategy in ("thread", "split"):
@@ -170,7 +170,7 @@ def test_planning_compiles_nothing(monkeypatch):
 
 @pytest.mark.parametrize("op", ["softmax", "var", "cumsum"])
 @pytest.mark.parametrize(("shape", "dim"), [((300, 1000), 1), ((2, 300_000), 1), ((3000, 200), 0)])
-@usually("softmax")
+@exhaustive_except(op="softmax")
 def test_the_number_of_threads_changes_no_bit(op, shape, dim):
     x, threads = torch.randn(shape), torch.get_num_threads()
     chosen, expected = plan(op, shape, dim=dim), ours(op, x, dim)

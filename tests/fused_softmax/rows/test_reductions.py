@@ -23,10 +23,10 @@ from tests.support import (
     ONE_GPU,
     assert_values,
     exhaustive,
+    exhaustive_except,
     on,
     spread_out,
     surrounded_by_nan,
-    usually,
 )
 
 OPS = [*REDUCTIONS, *SCANS]
@@ -35,7 +35,7 @@ SPECIAL = [0.0, 1.0, -2.0, INF, -INF, NAN]
 
 @for_every_dtype
 @pytest.mark.parametrize("op", OPS)
-@usually("float32")
+@exhaustive_except(dtype=torch.float32)
 def test_every_kind_and_dtype(poisoned, op, dtype):
     check(op, sample(op, (7, 1001), dtype))
     check(op, sample(op, (3, 300, 37), dtype), 1)
@@ -43,7 +43,7 @@ def test_every_kind_and_dtype(poisoned, op, dtype):
 
 @on(*ONE_GPU)
 @pytest.mark.parametrize("op", OPS)
-@usually("^(sum|max|var|argmax|logsumexp|cumsum)-")
+@exhaustive_except(op=["sum", "max", "var", "argmax", "logsumexp", "cumsum"])
 def test_every_kind_on_a_gpu(backend, op):
     check(op, sample(op, (9, 100), device=backend.device))
 
@@ -69,7 +69,7 @@ def test_other_simd_levels(backend, op, dtype):
 
 @on_both
 @pytest.mark.parametrize("op", OPS)
-@usually("cpu|^(max|argmax|var)-")
+@exhaustive_except(dict(backend="cpu"), dict(op=["max", "argmax", "var"]))
 def test_every_triple_of_special_values(backend, op):
     """They meet in one lane, in neighbouring lanes and in distant ones."""
     triples = backend.tensor(list(itertools.product(SPECIAL, repeat=3)), torch.float32)
@@ -83,7 +83,7 @@ def test_every_triple_of_special_values(backend, op):
 
 @on_both
 @pytest.mark.parametrize("op", ["max", "argmax", "logsumexp", "var"])
-@usually("^argmax")
+@exhaustive_except(op="argmax")
 def test_special_values_in_different_parts_of_a_split_row(backend, op):
     pairs = backend.tensor(list(itertools.product(SPECIAL, repeat=2)), torch.float32)
     x = torch.full((len(pairs), 9000), 1.0 if op == "var" else -INF, device=backend.device)

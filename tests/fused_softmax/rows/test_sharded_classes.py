@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from fused_softmax import cross_entropy, linear_cross_entropy, reference
 from tests.fused_softmax.rows.problems import results_of
-from tests.support import INF, Backend, assert_as_promised, in_a_group, usually
+from tests.support import INF, Backend, assert_as_promised, exhaustive, in_a_group
 
 EVERY_OPTION = dict(scale=1.5, softcap=4.0, z_loss=0.01, label_smoothing=0.1)
 
@@ -102,12 +102,12 @@ def in_half_precision_and_on_a_gpu(rank, ranks):
 @pytest.mark.parametrize(
     ("ranks", "jobs"),
     [
-        (2, [results, large_and_masked_logits, only_statistics_travel, refusals, compiled]),
-        (3, [results, from_hidden_states]),
-        (2, [in_half_precision_and_on_a_gpu]),
+        pytest.param(
+            2, [results, large_and_masked_logits, only_statistics_travel, refusals, compiled], id="2"
+        ),
+        pytest.param(3, [results, from_hidden_states], id="3", marks=exhaustive),
+        pytest.param(2, [in_half_precision_and_on_a_gpu], id="sm_80", marks=exhaustive),
     ],
-    ids=["2", "3", "sm_80"],
 )
-@usually("2")
 def test_ranks(ranks, jobs, tmp_path):
     in_a_group(ranks, jobs, tmp_path)

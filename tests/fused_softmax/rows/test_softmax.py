@@ -12,10 +12,10 @@ from tests.support import (
     NAN,
     ONE_GPU,
     assert_values,
+    exhaustive_except,
     on,
     spread_out,
     surrounded_by_nan,
-    usually,
 )
 
 OPS = ["softmax", "log_softmax"]
@@ -33,14 +33,16 @@ def check(op, x, dim=-1, actual=None):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("op", OPS)
-@usually("cpu|sm_80-softmax-dtype[01]")
+@exhaustive_except(
+    dict(backend="cpu"), dict(backend="sm_80", op="softmax", dtype=[torch.float32, torch.bfloat16])
+)
 def test_every_dtype(backend, op, dtype):
     check(op, 3 * backend.randn(9, 1000, dtype=dtype))
 
 
 @pytest.mark.parametrize("width", [1, 5, 24, 96, 100, 127, 256, 300, 2048, 4096, 5000, 16384, 32768, 50257])
 @on_both
-@usually("cpu|-(5|100|2048|50257)$")
+@exhaustive_except(dict(backend="cpu"), dict(width=[5, 100, 2048, 50257]))
 def test_every_width_class(backend, width):
     check("softmax", 3 * backend.randn(131 if width < 200 else 5, width, dtype=torch.float32))
 
@@ -58,7 +60,7 @@ def test_rows_of_millions_stream(backend, op):
 @on("avx512", "avx2", "portable")
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("op", OPS)
-@usually("^softmax-dtype[01]-(avx2|portable)")
+@exhaustive_except(backend=["avx2", "portable"], op="softmax", dtype=[torch.float32, torch.bfloat16])
 def test_other_simd_levels(backend, op, dtype):
     for width in [*range(1, 70), 1000, 140_001]:
         check(op, surrounded_by_nan(3 * backend.randn(3, width, dtype=dtype)))
@@ -68,7 +70,7 @@ def test_other_simd_levels(backend, op, dtype):
 
 @on("cpu", "avx2", "portable")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@usually("cpu")
+@exhaustive_except(backend="cpu")
 def test_every_16_bit_value_is_read_and_written_exactly(backend, dtype):
     values = torch.arange(2**15, 2**16).to(torch.uint16).view(dtype)
     values = values[values < -20]  # next to 0, such a value is its own log-probability
@@ -81,7 +83,7 @@ def test_every_16_bit_value_is_read_and_written_exactly(backend, dtype):
 @on(*ONE_GPU)
 @pytest.mark.parametrize("layout", ["contiguous", "split_rows", "coalesced"])
 @pytest.mark.parametrize(("op", "shape"), [("softmax", (37, 100)), ("log_softmax", (3, 3001))])
-@usually("^softmax|split_rows")
+@exhaustive_except(dict(op="softmax"), dict(layout="split_rows"))
 def test_a_plan_runs_the_layout_it_is_given(backend, layout, op, shape):
     x = backend.randn(*shape, dtype=torch.float32)
     plan = fused_softmax.plan(op, x.shape, x.dtype, x.device, layout=layout)
@@ -164,7 +166,7 @@ def test_more_than_65535_blocks(backend):
 
 
 @on_both
-@usually("cpu")
+@exhaustive_except(backend="cpu")
 def test_dtype_converts_first(backend):
     x = 3 * backend.randn(4, 1000, dtype=torch.bfloat16)
     check("softmax", x.float(), actual=softmax(x, dtype=torch.float32))
@@ -177,7 +179,7 @@ def test_dtype_converts_first(backend):
 
 @pytest.mark.parametrize("source", [torch.float32, torch.float64])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@usually("dtype0-source0")
+@exhaustive_except(source=torch.float32, dtype=torch.float16)
 def test_narrowing_rounds_as_pytorch_does(source, dtype):
     values = -torch.cat(
         [torch.logspace(1.4, 5, 20000), torch.arange(256, 9000.0), torch.tensor([65519, 65520, INF, NAN])]

@@ -10,7 +10,7 @@ from fused_softmax import emulate, plan, reference
 from fused_softmax.emulator.program import traffic
 from fused_softmax.reference import PYTORCH
 from tests.fused_softmax.rows.problems import check, sample
-from tests.support import INF, NAN, ONE_GPU, REAL_GPU, assert_accurate, on, usually
+from tests.support import INF, NAN, ONE_GPU, REAL_GPU, assert_accurate, exhaustive_except, on
 
 with_clusters = on("sm_90a", *REAL_GPU)
 
@@ -34,7 +34,7 @@ with_clusters = on("sm_90a", *REAL_GPU)
     ],
     ids=str,
 )
-@usually("1024|50257")
+@exhaustive_except(width=[1024, 50257])
 def test_forward_and_backward_move_each_byte_once(poisoned, op, width, dtype, schedule):
     x, grad = sample(op, (3, width), dtype).requires_grad_(), torch.randn(3, width).to(dtype)
     with emulate("sm_90a", schedule=schedule):
@@ -68,7 +68,7 @@ def test_blocks_of_a_cluster_that_hold_nothing_or_a_nan(backend):
 
 @on(*ONE_GPU)
 @pytest.mark.parametrize("op", ["softmax", "log_softmax"])
-@usually("(?<!_)softmax")
+@exhaustive_except(op="softmax")
 def test_warps_of_a_row_whose_maxima_differ_by_much(backend, op):
     """Each warp exponentiates before it knows the others' maxima. Three warps take turns of 128 columns."""
     x = backend.randn(6, 6000)
@@ -90,7 +90,7 @@ def test_a_cluster_with_a_mask_and_a_diagonal(backend):
 @pytest.mark.parametrize(
     ("op", "widths"), [("softmax", (257, 512)), ("argmax", (4097, 12300)), ("var", (257, 512))]
 )
-@usually("softmax")
+@exhaustive_except(op="softmax")
 def test_rows_that_begin_and_end_inside_a_vector(backend, op, widths):
     rng = random.Random(0)
     for width in [widths[0], *(rng.randrange(*widths) | 1 for _ in range(6))]:

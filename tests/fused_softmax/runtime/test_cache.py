@@ -117,7 +117,8 @@ def test_a_lesser_processor_does_not_take_this_ones_library(filled):
 
 
 def test_a_changed_header_flag_or_machine_is_built_again(cache, tmp_path, monkeypatch):
-    (include := tmp_path / "include").mkdir()
+    include = tmp_path / "include"
+    include.mkdir()
     for header, flag, machine in [
         (10, 1, "x86_64"),
         (20, 1, "x86_64"),

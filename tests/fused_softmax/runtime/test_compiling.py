@@ -88,7 +88,8 @@ def test_a_terminal_sees_what_is_being_compiled_and_a_fork_waits_for_it(tmp_path
 import os, torch, fused_softmax
 x = torch.ones(3, 8, requires_grad=True)
 y = fused_softmax.softmax(x)
-if not (child := os.fork()):
+child = os.fork()
+if not child:
     y.backward(y)
     os._exit(0)
 assert os.waitpid(child, 0)[1] == 0

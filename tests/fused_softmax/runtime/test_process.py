@@ -4,7 +4,7 @@ import pytest
 
 from fused_softmax.runtime.compiling import nvrtc
 from fused_softmax.runtime.compiling.cxx import build_library
-from tests.support import ROOT, python, usually
+from tests.support import ROOT, exhaustive_except, python
 
 WATCHED = """
 import ctypes, faulthandler, gc, logging, multiprocessing, os, signal, sys, threading, time, warnings
@@ -48,10 +48,11 @@ USES = {
 
 
 @pytest.mark.parametrize("use", USES)
-@usually("call")
+@exhaustive_except(use="call")
 def test_compiling_in_a_container_changes_nothing(tmp_path, use):
     (tmp_path / "primitives.h").write_text("#error the working folder was read")
-    (home := tmp_path / "home").touch()  # not even root can make a folder in a file
+    home = tmp_path / "home"
+    home.touch()  # not even root can make a folder in a file
     settings = dict(HOME=home, FUSED_SOFTMAX_CACHE=tmp_path / "cache", PYTHONPATH=ROOT)
     done = python("-c", WATCHED % USES[use], cwd=tmp_path, fails=True, **settings)
     assert done.stderr.endswith("the training step failed\n"), done.stderr
@@ -60,7 +61,8 @@ def test_compiling_in_a_container_changes_nothing(tmp_path, use):
 
 
 def test_no_compiler_reads_a_header_from_the_working_folder(tmp_path, monkeypatch):
-    (ours := tmp_path / "ours").mkdir()
+    ours = tmp_path / "ours"
+    ours.mkdir()
     (ours / "entry.h").write_text('extern "C" int answer() { return 7; }')
     for name in ("entry.h", "prelude.h", "stddef.h"):
         (tmp_path / name).write_text("#error the working folder was read")

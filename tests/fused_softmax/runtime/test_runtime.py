@@ -16,7 +16,7 @@ from fused_softmax.runtime.compiling.cxx import build_library
 from fused_softmax.runtime.language.tracing import program
 from fused_softmax.runtime.tuning.tables import table_path
 from fused_softmax.tools import info
-from tests.support import exhaustive, python, usually
+from tests.support import exhaustive, exhaustive_except, python
 
 SOFTMAX = "import torch, fused_softmax as f; f.softmax(torch.ones(3))"
 
@@ -55,7 +55,7 @@ def test_a_missing_nvrtc_names_the_remedy_as_info_does(cuda, remedy, monkeypatch
 
 
 @pytest.mark.parametrize("home", ["", "/no/such/cuda"])
-@usually("such")
+@exhaustive_except(home="/no/such/cuda")
 def test_a_gpu_kernel_needs_no_program_on_the_path_whatever_cuda_home_is(home, tmp_path):
     arguments = ("-m", "fused_softmax", "compile", "--device", "sm_90a", "--rows", "9", "64", "--head-dims")
     done = python(*arguments, PATH="", CUDA_HOME=home, CUDA_PATH=home, FUSED_SOFTMAX_CACHE=tmp_path)
@@ -82,8 +82,14 @@ def test_an_architecture_that_cannot_be_served_is_refused(arch, reason):
         pass
 
 
-@pytest.mark.parametrize("capability", [each for each in nvrtc.capabilities() if each >= 80])
-@usually("88|121")
+@pytest.mark.parametrize(
+    "capability",
+    [  # which ones there are depends on NVRTC's version
+        pytest.param(each, marks=() if each in (88, 121) else exhaustive)
+        for each in nvrtc.capabilities()
+        if each >= 80
+    ],
+)
 def test_every_gpu_that_nvrtc_knows_is_compiled_for_and_emulated(capability):
     x = torch.randn(2, 40000)  # in a cluster, where there are any
     with emulate(f"sm_{capability}"):

@@ -15,7 +15,7 @@ from fused_softmax.runtime.tuning.tables import TableError, read_table, store_wi
 from fused_softmax.tools.case import Case, require_accurate
 from fused_softmax.tools.isolation import Failure
 from fused_softmax.tools.tuner import Tuner, all_cases, winner
-from tests.support import usually
+from tests.support import exhaustive_except
 
 DEVICE = "emulated sm_90a"
 tuner = Tuner(torch.device("cpu"), "sm_90a", patience=8)
@@ -133,7 +133,7 @@ def test_cases_have_distinct_names_and_candidates():
         "softmax_backward, bfloat16, up to 1024 columns",
     ],
 )
-@usually("forward")
+@exhaustive_except(name="attention forward, bfloat16, dim 64, dense, full")
 def test_a_case_runs_the_candidate_that_is_on_trial(tables, launches, name):
     (case,) = (case for case in all_cases(torch.bfloat16) if case.name == name)
     candidate, spec = list(case.candidates(Gpu.named("sm_90a")).items())[-1]
