@@ -1,6 +1,6 @@
 """The pieces that every kernel here is made of, for use in TileLang kernels of your own.
 
-docs/blocks.md is a tutorial, and docs/blocks-reference.md lists the members that are public.
+docs/blocks.md is a tutorial. A class's docstring lists its public members, and the others are internal.
 """
 
 import fused_softmax.runtime.compiling.tilelang_setup  # noqa: F401 (it must be the first to import TileLang)

@@ -14,7 +14,8 @@ from fused_softmax.blocks.scalars import clamp
 from fused_softmax.runtime.language.inline_ptx import Registers, asm
 from fused_softmax.runtime.language.tracing import Expr, settled, when
 
-PER_LANE = 4  # floats of a group
+PER_LANE = 4  # the floats that a lane has in a group
+_FLOAT_BYTES = 4
 GROUP_FLOATS = WARP * PER_LANE
 
 
@@ -31,12 +32,13 @@ def groups_before(source: Fragment, columns: int) -> Expr:
 
 def add_slab(source: Fragment, slab: int, target: Expr, columns: int, vector: int) -> None:
     """Adds one of this warp's slabs, within the tile's first `columns`, from the global address `target`."""
-    layout, wanted = source.layout, groups_before(source, columns)
+    layout = source.layout
+    wanted = groups_before(source, columns)
     values = T.alloc_local((vector,), "float32")
-    own = settled(target + T.Cast("uint64", 4 * place_in_group(0, vector)))
+    own = settled(target + T.Cast("uint64", _FLOAT_BYTES * place_in_group(0, vector)))
     add = "red.global.add.f32 [$0], $1;" if vector == 1 else f"red.global.add.v{vector}.f32 [$0], {{$1}};"
     with T.unroll(layout.cols // GROUP) as group, when(group < wanted), T.unroll(PER_LANE // vector) as part:
         with T.unroll(vector) as i:
             T.buffer_store(values, source[layout.register(2 * slab, 2 * group) + part * vector + i], [i])
         offset = group * GROUP_FLOATS + part * WARP * vector
-        asm(add, own + T.Cast("uint64", 4 * offset), Registers(values, vector))
+        asm(add, own + T.Cast("uint64", _FLOAT_BYTES * offset), Registers(values, vector))

@@ -12,7 +12,8 @@ from fused_softmax.blocks.lanes import WARP, Lanes, Scope
 from fused_softmax.blocks.states import Combine, State, States, choose
 from fused_softmax.runtime.language.tracing import Expr, paths_by_thread, when
 
-_READ_BY_ALL = 4  # partial results; for so few, another level of the tree would cost more than it saves
+# Every lane reads up to so many partial results itself. Another level of the tree would cost more.
+_READ_BY_ALL = 4
 
 
 def all_reduce(states: States, combine: Combine, width: int, stride: int = 1) -> None:
@@ -23,7 +24,7 @@ def all_reduce(states: States, combine: Combine, width: int, stride: int = 1) ->
     rows = _partition(len(paths), width * stride)
     if max(row.scope for row in rows) > Scope.WARP:
         require_block_together(rows)
-        group = math.gcd(width, max(WARP // stride, 1))  # the most lanes that split no row and no warp
+        group = math.gcd(width, max(WARP // stride, 1))  # the largest group that splits no row and no warp
         _butterfly(states, combine, group, stride, _member_mask(paths, math.gcd(width * stride, WARP)))
         _shared_tree(states, combine, width // group, group, stride)
         return
@@ -37,7 +38,8 @@ def exclusive_scan(states: States, combine: Combine, identity: State, width: int
 
     The whole block must call it, and `width` must be a power of two or fill whole warps.
     """
-    thread, totals = T.get_thread_binding(), States.filled(identity, states.slots)
+    thread = T.get_thread_binding()
+    totals = States.filled(identity, states.slots)
     group = math.gcd(width, max(WARP // stride, 1))
     place = thread // stride % group
     with T.unroll(states.slots) as slot:
@@ -72,11 +74,13 @@ def _partition(threads: int, size: int) -> list[Lanes]:
 
 
 def _first_divided(paths: Sequence[object], groups: Iterable[Lanes]) -> Lanes | None:
+    """Returns the first of `groups` whose threads do not all take the same path, if any."""
     return next((group for group in groups if len({paths[thread] for thread in group}) > 1), None)
 
 
 def _require_together(paths: Sequence[object], groups: Iterable[Lanes], collective: str) -> None:
-    if group := _first_divided(paths, groups):
+    group = _first_divided(paths, groups)
+    if group is not None:
         raise ValueError(
             f"only some of threads {group.offset} to {group.last} would reach {collective} that needs all: "
             "move the call out of the branch or loop that depends on the thread, and mask the values"
@@ -96,7 +100,7 @@ def _from_lane(state: State, thread: Expr, members: Expr = 2**WARP - 1) -> State
 
 
 def _butterfly(states: States, combine: Combine, width: int, stride: int, members: Expr) -> None:
-    for distance in [stride * width >> level for level in range(1, width.bit_length())]:
+    for distance in [(stride * width) >> level for level in range(1, width.bit_length())]:
         with T.unroll(states.slots) as slot:
             other = tuple(T.bind(T.shfl_xor(value, distance, mask=members)) for value in states[slot])
             states[slot] = combine(states[slot], other)
@@ -136,9 +140,11 @@ class _Partials:
 
     def __init__(self, states: States, parts: int, group: int, stride: int) -> None:
         thread = T.get_thread_binding()
-        self.own, self.leads = thread // (stride * group) % parts, thread // stride % group == 0
+        self.own = thread // (stride * group) % parts  # the calling thread's part
+        self.leads = thread // stride % group == 0  # whether it writes for that part
         self._first = thread // (stride * group * parts) * (stride * parts) + thread % stride
-        self._stride, self._per_slot = stride, T.get_thread_extent() // group
+        self._stride = stride
+        self._per_slot = T.get_thread_extent() // group
         size = states.slots * self._per_slot
         self._shared = States(tuple(T.alloc_shared((size,), buffer.dtype) for buffer in states.buffers))
         T.evaluate(T.sync_threads())  # in a loop, others may still be reading the last round

@@ -11,7 +11,7 @@ from fused_softmax.blocks.scores import LOG2_E, MINUS_INFINITY, Scores
 from fused_softmax.runtime.language.tracing import Buffer, Expr, when
 
 _HEADROOM = 8.0  # in powers of two, by which P may exceed 1. float16 has room for 15
-_LARGEST_OFFSET = 256.0  # up to here, an offset's rounding changes P by at most 2^-16
+_MAX_OFFSET = 256.0  # up to here, an offset's rounding changes P by at most 2^-16
 
 
 def offset_exp(score: Expr, scale: Expr, offset: Expr) -> Expr:
@@ -21,7 +21,7 @@ def offset_exp(score: Expr, scale: Expr, offset: Expr) -> Expr:
 
 def is_huge(offset: Expr) -> Expr:
     """Whether `offset_exp` would be inaccurate, so that the maximum must be subtracted first."""
-    return T.abs(offset) > _LARGEST_OFFSET
+    return T.abs(offset) > _MAX_OFFSET
 
 
 class ConditionalSoftmax(OnlineSoftmax):
@@ -32,11 +32,14 @@ class ConditionalSoftmax(OnlineSoftmax):
     """
 
     def __init__(self, scores: Fragment, scale: Expr = 1.0, *, saves_registers: bool = False) -> None:
-        """`saves_registers` frees two for each row between steps, at five instructions in every step."""
+        """`saves_registers` frees two registers per row between steps, for five instructions per step."""
         super().__init__(scores, scale)
-        self._scores, self._saves_registers = scores, saves_registers
-        self._own_max, self._limit = scores.row_values(MINUS_INFINITY), scores.row_values(MINUS_INFINITY)
-        self._offset, self._rescales = scores.row_values(0.0), T.alloc_local((1,), "int32")
+        self._scores = scores
+        self._saves_registers = saves_registers
+        self._own_max = scores.row_values(MINUS_INFINITY)  # over this thread's elements alone
+        self._limit = scores.row_values(MINUS_INFINITY)  # a score above it moves the row's shift
+        self._offset = scores.row_values(0.0)  # for `offset_exp`
+        self._rescales = T.alloc_local((1,), "int32")  # whether the last step moved a shift in this warp
 
     @T.inline
     def update(self, scores: Fragment) -> None:
@@ -68,7 +71,8 @@ class ConditionalSoftmax(OnlineSoftmax):
 
     @T.inline
     def _move_shifts(self, scores: Fragment) -> None:
-        maxima, subtracted = self._row_max(), scores.row_values()
+        maxima = self._row_max()
+        subtracted = scores.row_values()
         for slot in scores.each_slot():
             maxima[slot] = T.Select(maxima[slot] > self._limit[slot], maxima[slot], MINUS_INFINITY)
         self._raise_max(maxima)

@@ -11,14 +11,16 @@ import tilelang.language as T
 from fused_softmax.blocks.fragment import Fragment
 from fused_softmax.blocks.lanes import WARP
 from fused_softmax.blocks.mma import MmaFragment, check_product
+from fused_softmax.blocks.scalars import swapped_if
 from fused_softmax.blocks.shared_tile import SharedTile
 from fused_softmax.runtime.language.inline_ptx import Registers, asm
 from fused_softmax.runtime.language.tracing import Buffer, Expr, rolled
 
-_DEPTH = _COLUMNS = 8  # of one instruction
+_DEPTH = 8  # one instruction's k
+_COLUMNS = 8  # one instruction's n
 _CHAINED = 4  # steps along the depth that the tensor cores sum. They truncate, so more would drift
 _MMA = "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {$0}, {$1}, {$2}, {$0};"
-_DROPPED_BITS = 13
+_DROPPED_BITS = 13  # TF32 keeps 10 of float32's 23 fraction bits
 
 
 @T.macro
@@ -33,12 +35,15 @@ def gemm(
     mirrored: bool = False,
 ) -> None:
     """Like `mma.gemm`. With `mirrored`, the result has the bits of the product of `b` by `a`, transposed."""
-    a_shape = T.meta_var((a.shape if isinstance(a, Fragment) else a.extent)[:: -1 if transpose_a else 1])
-    check_product(result.shape, a_shape, b.extent[:: -1 if transpose_b else 1])
-    layout, lane = T.meta_var((result.layout, T.get_thread_binding() % WARP))
+    a_shape = T.meta_var(swapped_if(transpose_a, a.shape if isinstance(a, Fragment) else a.extent))
+    check_product(result.shape, a_shape, swapped_if(transpose_b, b.extent))
+    layout = T.meta_var(result.layout)
+    lane = T.meta_var(T.get_thread_binding() % WARP)
     steps = T.meta_var(min(a_shape[1] // _DEPTH, _CHAINED))
-    a_parts, b_parts = T.meta_var(([_Split(4 * steps) for _ in range(result.slots // 2)], _Split(2 * steps)))
-    sums, chains = T.alloc_local((4,), "float32"), T.meta_var(a_shape[1] // _DEPTH // steps)
+    chains = T.meta_var(a_shape[1] // _DEPTH // steps)
+    a_parts = T.meta_var([_Split(4 * steps) for _ in range(result.slots // 2)])
+    b_parts = T.meta_var(_Split(2 * steps))
+    sums = T.alloc_local((4,), "float32")
     if clear:
         result.zero()
     for chain in T.unroll(chains) if isinstance(a, Fragment) else rolled(chains):
@@ -50,12 +55,12 @@ def gemm(
             if isinstance(a, Fragment):
                 value = T.meta_var(a[a.layout.register(slot, 2 * chain * steps + i)])
             else:
-                value = T.meta_var(a.buffer[a.index(*(result.row(slot), depth)[:: -1 if transpose_a else 1])])
+                value = T.meta_var(a.buffer[a.index(*swapped_if(transpose_a, (result.row(slot), depth)))])
             a_parts[slot // 2].set(2 * i + slot % 2, value)
         for strip in T.unroll(layout.cols // _COLUMNS):
             column = T.meta_var(result.origin[1] + strip * _COLUMNS + lane // 4)
             for i, depth in list(enumerate(depths)):
-                b_parts.set(i, b.buffer[b.index(*(depth, column)[:: -1 if transpose_b else 1])])
+                b_parts.set(i, b.buffer[b.index(*swapped_if(transpose_b, (depth, column)))])
             for block, parts in list(enumerate(a_parts)):
                 _multiply(sums, parts, b_parts, steps, mirrored)
                 for i in list(range(4)):
@@ -63,22 +68,27 @@ def gemm(
 
 
 class _Split:
+    """Registers for `count` elements of an operand, each as its head and its tail."""
+
     def __init__(self, count: int) -> None:
-        self.heads, self.tails = (T.alloc_local((count,), "uint32") for _ in range(2))
+        self.heads = T.alloc_local((count,), "uint32")
+        self.tails = T.alloc_local((count,), "uint32")
 
     @T.inline
     def set(self, register: int, value: Expr) -> None:
-        """Rounding the head may overflow a NaN's bits. The tail is then still NaN."""
-        bits = T.reinterpret(value, "uint32") + T.uint32(1 << _DROPPED_BITS - 1)
+        """Splits `value`. Rounding the head may overflow a NaN's bits, but the tail is then still NaN."""
+        bits = T.reinterpret(value, "uint32") + T.uint32(1 << (_DROPPED_BITS - 1))
         self.heads[register] = bits & T.uint32(2**32 - (1 << _DROPPED_BITS))
         self.tails[register] = T.reinterpret(value - T.reinterpret(self.heads[register], "float32"), "uint32")
 
 
 def _multiply(sums: Buffer, a: _Split, b: _Split, steps: int, mirrored: bool) -> None:
-    """The small terms come first, so that their sums lose nothing that counts."""
+    """Sets `sums` to the three products. The two small ones come first, or they would be rounded away."""
     for i in range(4):
         T.buffer_store(sums, T.float32(0), [i])
-    small = [(a.tails, b.heads), (a.heads, b.tails)][:: -1 if mirrored else 1]
+    small = [(a.tails, b.heads), (a.heads, b.tails)]
+    if mirrored:
+        small.reverse()
     for (left, right), step in product([*small, (a.heads, b.heads)], range(steps)):
         operands = Registers(left, 4, 4 * step), Registers(right, 2, 2 * step)
         asm(_MMA, Registers(sums, 4, access="+"), *operands, pure=True)

@@ -16,19 +16,36 @@ class _Format(NamedTuple):
 
 
 _FORMATS = {"float8_e4m3fn": _Format(3, 7, 0x43E00000), "float8_e5m2": _Format(2, 15, 0x47600000)}
-_INFINITY, _NAN = 0x7F800000, 0x7F
+_FLOAT32_FRACTION_BITS = 23
+_FLOAT32_BIAS = 127
+_FLOAT32_MAGNITUDE = 0x7FFFFFFF  # every bit but the sign
+_FLOAT32_INFINITY = 0x7F800000
+_FLOAT8_NAN = 0x7F
+_FLOAT8_SIGN = 0x80
+
+# prmt's selectors, with a hex digit for each byte of the result.
+_TO_HIGH_BYTES = (0x1404, 0x3424)  # bytes 0 and 1, or 2 and 3, each above a zero byte
+_HIGH_HALVES = 0x7632  # of two float32, which are their bfloat16
 
 
 def saturated(value: Expr, float8: str) -> Expr:
-    """A float32 rounded to the nearest finite value, ties to even. NaN stays NaN."""
-    fraction, bias, largest = _FORMATS[float8]
-    dropped, bits = 23 - fraction, settled(T.reinterpret(T.cast(value, "float32"), "int32"))
-    size = settled(T.Select(bits & 0x7FFFFFFF < largest, bits & 0x7FFFFFFF, largest))
-    normal = (size - (127 - bias << 23) + (1 << dropped - 1) - 1 + (size >> dropped & 1)) >> dropped
+    """Returns the bits of the finite 8-bit float that is nearest to `value`, ties to even. NaN stays NaN."""
+    fraction_bits, bias, largest = _FORMATS[float8]
+    dropped = _FLOAT32_FRACTION_BITS - fraction_bits
+    bits = settled(T.reinterpret(T.cast(value, "float32"), "int32"))
+    magnitude = bits & _FLOAT32_MAGNITUDE
+    size = settled(T.Select(magnitude < largest, magnitude, largest))
+
+    rebiased = size - ((_FLOAT32_BIAS - bias) << _FLOAT32_FRACTION_BITS)
+    is_odd = (size >> dropped) & 1
+    normal = (rebiased + (1 << (dropped - 1)) - 1 + is_odd) >> dropped
     # The addition rounds to units of the smallest denormal.
     denormal = T.reinterpret(T.reinterpret(size, "float32") + 2.0 ** (dropped + 1 - bias), "int32") & 0xF
-    finite = T.Select(size < 128 - bias << 23, denormal, normal)
-    return T.Cast("uint8", T.Select(bits & 0x7FFFFFFF > _INFINITY, _NAN, finite) | bits >> 24 & 0x80)
+    smallest_normal = (_FLOAT32_BIAS + 1 - bias) << _FLOAT32_FRACTION_BITS
+    finite = T.Select(size < smallest_normal, denormal, normal)
+
+    sign = (bits >> 24) & _FLOAT8_SIGN
+    return T.Cast("uint8", T.Select(magnitude > _FLOAT32_INFINITY, _FLOAT8_NAN, finite) | sign)
 
 
 def widen_vectors(moves: Sequence[tuple[Expr, Expr]], float8: str, dtype: str, has_cvt: bool = False) -> None:
@@ -36,8 +53,9 @@ def widen_vectors(moves: Sequence[tuple[Expr, Expr]], float8: str, dtype: str, h
 
     That is exact. `has_cvt` says that the GPU has an instruction for e4m3.
     """
-    count = 1 if dtype == "float32" else 2
-    stored, wide = T.alloc_local((count * len(moves),), "uint32"), T.alloc_local((4,), "uint32")
+    count = 1 if dtype == "float32" else 2  # the stored words per move
+    stored = T.alloc_local((count * len(moves),), "uint32")
+    wide = T.alloc_local((4,), "uint32")
     load = "ld.shared.b32 $0, [$1];" if count == 1 else "ld.shared.v2.b32 {$0}, [$1];"
     for number, (source, _) in enumerate(moves):  # first, since no compiler moves a load above a store
         asm(load, Registers(stored, count, count * number, "="), source)
@@ -49,28 +67,32 @@ def widen_vectors(moves: Sequence[tuple[Expr, Expr]], float8: str, dtype: str, h
 
 
 def _as_halves(word: Expr, float8: str, has_cvt: bool) -> list[Expr]:
-    """Four elements as two pairs of float16."""
+    """Converts the four 8-bit floats in `word` to two pairs of float16."""
     if float8 == "float8_e4m3fn" and has_cvt:
         convert = "{{ .reg .b16 low, high; mov.b32 {{low, high}}, $0; cvt.rn.f16x2.e4m3x2 $r, {}; }}"
         return [_word(convert.format(half), word) for half in ("low", "high")]
-    pairs = [_word(f"prmt.b32 $r, $0, 0, {bytes_};", word) for bytes_ in (0x1404, 0x3424)]
+    pairs = [_word(f"prmt.b32 $r, $0, 0, {selector};", word) for selector in _TO_HIGH_BYTES]
     return pairs if float8 == "float8_e5m2" else list(map(_e4m3_pair, pairs))
 
 
 def _e4m3_pair(high_bytes: Expr) -> Expr:
-    """Multiplying by 256 corrects the exponent, of denormals too. Only a NaN's bits carry when 1 is added."""
+    """Converts two e4m3, each in the high byte of a half word, to a pair of float16.
+
+    Multiplying by 256 corrects the exponent, of denormals too. Only a NaN's bits carry when 1 is added.
+    """
     size = settled((high_bytes & T.uint32(0x7F007F00)) >> 1)
-    is_nan = size + T.uint32(0x00800080) & T.uint32(0x40004000)
-    scaled = size | is_nan | high_bytes & T.uint32(0x80008000)
+    is_nan = (size + T.uint32(0x00800080)) & T.uint32(0x40004000)
+    scaled = size | is_nan | (high_bytes & T.uint32(0x80008000))
     return _word("mul.f16x2 $r, $0, $1;", scaled, T.uint32(0x5C005C00))
 
 
 def _from_halves(pair: Expr, dtype: str) -> list[Expr]:
+    """Converts a pair of float16 to the one or two words that hold it in `dtype`."""
     if dtype == "float16":
         return [pair]
     convert = "{{ .reg .b16 low, high; mov.b32 {{low, high}}, $0; cvt.f32.f16 $r, {}; }}"
     floats = [_word(convert.format(half), pair) for half in ("low", "high")]
-    return floats if dtype == "float32" else [_word(f"prmt.b32 $r, $0, $1, {0x7632};", *floats)]
+    return floats if dtype == "float32" else [_word(f"prmt.b32 $r, $0, $1, {_HIGH_HALVES};", *floats)]
 
 
 def _word(text: str, *operands: Expr) -> Expr:

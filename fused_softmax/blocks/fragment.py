@@ -1,213 +1,68 @@
-"""A tile held in the registers of a group of GPU threads."""
+"""A tile in the registers of GPU threads, and its loads and stores. register_tile.py has its arithmetic."""
 
-import itertools
 import math
-import operator
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
 
 import tilelang.language as T
 
-from fused_softmax.blocks.collectives import all_reduce, require_block_together
-from fused_softmax.blocks.lanes import Lanes, Scope
-from fused_softmax.blocks.layout import FragmentLayout
-from fused_softmax.blocks.masks import Mask, Span
-from fused_softmax.blocks.row_values import Distribution, exact_dtype, is_integer
-from fused_softmax.blocks.scalars import all_of, maximum
-from fused_softmax.blocks.scores import MINUS_INFINITY, Elementwise, Scores, scaled_exp
-from fused_softmax.blocks.states import States
+from fused_softmax.blocks.collectives import require_block_together
+from fused_softmax.blocks.lanes import Lanes
+from fused_softmax.blocks.register_tile import RegisterTile
+from fused_softmax.blocks.row_values import exact_dtype, is_integer
+from fused_softmax.blocks.scalars import all_of
 from fused_softmax.blocks.tile import Tile, require_index
-from fused_softmax.runtime.language.inline_ptx import asm, opaque
 from fused_softmax.runtime.language.kernel import Trace, require_whole_block
-from fused_softmax.runtime.language.tracing import Buffer, Expr, settled, threads_here, when
+from fused_softmax.runtime.language.tracing import Buffer, Expr, when
 from fused_softmax.runtime.targets import VECTOR_BYTES
 
-Combine = Callable[[Expr, Expr], Expr]
-_WORD = 32
 
+class Fragment(RegisterTile):
+    """A tile in registers, spread over threads as its layout says. Make it inside `T.Kernel`.
 
-def _bits_from(first: Expr) -> Expr:
-    """A word with the bits from `first` on set. Unlike C's shift, PTX's is defined past the word's width."""
-    return asm("shl.b32 $r, -1, $0;", maximum(first, 0), result="uint32", pure=True)
+    The rows of which a thread holds a part are its *slots*. *Row values* are a small buffer with one value
+    per slot. Reductions return them, and methods such as `scale_rows` take them. Index them by slot, never by
+    row. Fragments whose threads hold the same rows can share row values.
 
+    Row values are float32, or float64 for a float64 fragment. An integer fragment's `row_max`, `row_sum` and
+    `load_row_values` keep integers exact, in 64 bits, and it refuses the methods that need `-inf` or `exp`.
 
-class Fragment(Scores):
-    """A tile in registers. Make it inside `T.Kernel`. `fragment[register]` is the calling thread's element.
+    A reduction or a `copy_to` is refused when the kernel is built if, under a condition on the thread index,
+    only some of the threads that it needs would reach it. In a `@kernel`, one that crosses warps needs the
+    whole block. A condition on loaded values can only be judged by a run in the emulator.
 
-    A block with more threads than `layout.lanes` holds several independent tiles, one for each run
-    of that many threads.
+    Args:
+        layout: A `FragmentLayout`. A block with more threads than `layout.lanes` holds several independent
+            tiles, one per run of that many threads.
+        dtype: The elements' dtype, by name.
+
+    Raises:
+        ValueError: The kernel's threads are not a multiple of `layout.lanes`, or not all along x.
+
+    Members:
+        load, store, atomic_add, copy_to, zero, apply, add, multiply, combine, scale_and_mask, keep_spans,
+        row_max, row_sum, row_values, load_row_values, store_row_values, scale_rows, shift_rows, combine_rows,
+        exp_diff, each_slot, row, leads_its_rows
+
+    Example:
+        p, dp, total = Fragment(layout), Fragment(layout), Fragment(layout)
+        total.zero()
+        for step in T.serial(steps):
+            p.load(Tile(y, (top, step * layout.cols)))
+            dp.load(Tile(dy, (top, step * layout.cols)))
+            dp.multiply(p)
+            total.add(dp)
+        delta = total.row_sum()
+        for step in T.serial(steps):
+            ...
+            dp.shift_rows(delta)
+            dp.multiply(p)
+            dp.store(Tile(dx, (top, step * layout.cols)))
     """
-
-    # A subclass may instead give each run of lanes a part of one tile, and `layout` is then a part's.
-    parts = (1, 1)  # down and across
-    origin: tuple[Expr, Expr] = (0, 0)  # of the calling thread's part
-
-    def __init__(self, layout: FragmentLayout, dtype: str = "float32") -> None:
-        divides = T.get_thread_extent() % layout.lanes == 0 or threads_here() % layout.lanes == 0
-        if not divides or T.get_thread_extents()[1:] != [1, 1]:
-            raise ValueError(
-                f"the kernel's threads must be a multiple of the layout's {layout.lanes} lanes, along x"
-            )
-        self.layout, self.dtype, self.slots = layout, dtype, layout.rows_per_lane
-        self.accumulator = "float64" if dtype == "float64" else "float32"
-        self.lane = T.get_thread_binding() % layout.lanes
-        self.buffer = self._allocate()
-
-    def __getitem__(self, register: Expr) -> Expr:
-        return self.buffer[self._index(register)]
-
-    def __setitem__(self, register: Expr, value: Expr) -> None:
-        T.buffer_store(self.buffer, T.cast(value, self.dtype), list(self._index(register)))
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.layout.rows * self.parts[0], self.layout.cols * self.parts[1]
-
-    def row(self, slot: Expr) -> Expr:
-        return self.origin[0] + self.layout.row(self.lane, slot)
-
-    def position(self, register: Expr) -> tuple[Expr, Expr]:
-        row, column = self.layout.position(self.lane, register)
-        return self.origin[0] + row, self.origin[1] + column
-
-    @property
-    def leads_its_rows(self) -> Expr:
-        return all_of(self.lane % self.layout.lanes_per_row == 0, self.parts[1] == 1 or self.origin[1] == 0)
-
-    def each_slot(self) -> Any:
-        return T.unroll(self.slots)
-
-    def load_row_values(self, buffer: Buffer, origin: tuple[Expr, ...], fill: Expr = 0.0) -> Buffer:
-        """Row values from the last axis of `buffer`, from the index `origin` on. `fill` lies past its end."""
-        require_index("origin", origin, buffer)
-        dtype = exact_dtype(buffer.dtype) if is_integer(self.dtype) else self.accumulator
-        values = self._new_row_values(dtype, fill)
-        with self.each_slot() as slot:
-            index = [*origin[:-1], origin[-1] + self.row(slot)]
-            with when(index[-1] < buffer.shape[-1]):
-                T.buffer_store(values, T.cast(buffer[tuple(index)], dtype), [slot])
-        return values
-
-    def store_row_values(self, values: Buffer, buffer: Buffer, origin: tuple[Expr, ...]) -> None:
-        """Writes row values along the last axis of `buffer`, from the index `origin` to its end at most."""
-        self._distribution.require_own(values, "values")
-        require_index("origin", origin, buffer)
-        with self.each_slot() as slot:
-            index = [*origin[:-1], origin[-1] + self.row(slot)]
-            with when(all_of(self.leads_its_rows, index[-1] < buffer.shape[-1])):
-                T.buffer_store(buffer, T.cast(values[slot], buffer.dtype), index)
-
-    def apply(self, function: Elementwise) -> None:
-        with self.each_chunk() as (count, first_column), T.unroll(count) as register:
-            row, column = self.position(register)
-            self[register] = function(self[register], row, column + first_column)
-
-    @contextmanager
-    def each_chunk(self, *alike: "Fragment") -> Iterator[tuple[int, Expr]]:
-        """Gives how many registers to work on at once, and their first column. A subclass may loop."""
-        yield self.layout.registers, 0
-
-    def combine(self, other: "Fragment", function: Combine) -> None:
-        """Replaces each element by `function(own, other's)`."""
-        if not isinstance(other, Fragment):
-            raise TypeError(
-                "other must be a fragment: for row values use combine_rows, and for a number apply"
-            )
-        if (other.dtype, other._distribution) != (self.dtype, self._distribution):
-            raise ValueError(
-                f"other must be {self.dtype}, {self._distribution}, but is {other.dtype}, "
-                f"{other._distribution}: copy_to such a fragment first"
-            )
-        with T.unroll(self.layout.registers) as register:
-            self[register] = function(self[register], other[register])
-
-    def add(self, other: "Fragment") -> None:
-        self.combine(other, operator.add)
-
-    def multiply(self, other: "Fragment") -> None:
-        self.combine(other, operator.mul)
-
-    def combine_rows(self, values: Buffer, function: Combine) -> None:
-        """Replaces each element by `function(own, its row's value)`."""
-        self._map_rows(values, "values", function)
-
-    def scale_and_mask(
-        self, scale: Expr = 1.0, mask: Mask | None = None, origin: tuple[Expr, Expr] = (0, 0)
-    ) -> None:
-        self._require_floats("scale_and_mask")
-        super().scale_and_mask(scale, mask, origin)
-
-    def keep_spans(self, columns: Callable[[Expr], Span], first: Expr = 0) -> None:
-        self._require_floats("keep_spans")
-        self.keep_held(self.held_spans(columns), first)
-
-    def held_spans(self, columns: Callable[[Expr], Span]) -> list[Span]:
-        """The half of `keep_spans` that all tiles share: each slot's span, counted in its lane's elements."""
-        spans = (columns(self.row(slot)) for slot in range(self.slots))
-        edges = ([settled(x - self.origin[1]) for x in (span.start, span.stop)] for span in spans)
-        return [Span(*(opaque(self.layout.held_before(self.lane, x)) for x in pair)) for pair in edges]
-
-    def keep_held(self, spans: list[Span], first: Expr) -> None:
-        """Masks by `held_spans`, as words of bits, which ptxas moves into predicates seven at a time."""
-        layout, count = self.layout, self.layout.registers // self.slots
-        skipped = settled(first // layout.lanes_per_row)
-        for (slot, span), lowest in itertools.product(enumerate(spans), range(0, count, _WORD)):
-            start, stop = (_bits_from(x - skipped - lowest) for x in (span.start, span.stop))
-            bits = settled(start & ~stop)
-            with T.unroll(min(count - lowest, _WORD)) as bit:
-                register = layout.register(slot, lowest + bit)
-                keeps = bits & T.uint32(1) << T.Cast("uint32", bit) != 0
-                self[register] = T.Select(keeps, self[register], T.cast(MINUS_INFINITY, self.dtype))
-
-    def scale_rows(self, factors: Buffer) -> None:
-        self._map_rows(factors, "factors", operator.mul)
-
-    def shift_rows(self, amounts: Buffer) -> None:
-        """Subtracts each row's amount from it."""
-        self._map_rows(amounts, "amounts", operator.sub)
-
-    def exp_diff(self, shift: Buffer, scale: Expr = 1.0) -> Buffer:
-        self._require_floats("exp_diff")
-        self._map_rows(shift, "shift", lambda value, amount: scaled_exp(value - amount, scale))
-        return self._reduce_own(operator.add, 0.0)
-
-    def row_max(self) -> Buffer:
-        lowest = T.min_value(exact_dtype(self.dtype)) if is_integer(self.dtype) else MINUS_INFINITY
-        maxima = self._reduce_own(T.max, lowest)
-        self.across_lanes(maxima, T.max)
-        return maxima
-
-    def row_sum(self) -> Buffer:
-        sums = self._reduce_own(operator.add, 0.0)
-        self.sum_shares(sums)
-        return sums
-
-    def sum_shares(self, shares: Buffer) -> None:
-        self.across_lanes(shares, operator.add)
-
-    @T.inline
-    def fold_own(self, values: Buffer, combine: Combine) -> None:
-        """Combines this thread's elements into row values."""
-        for register in T.unroll(self.layout.registers):
-            slot = T.meta_var(self.layout.slot(register))
-            values[slot] = combine(values[slot], T.cast(self[register], values.dtype))
-
-    def across_lanes(self, values: Buffer, combine: Combine) -> None:
-        """Combines the row values of the threads that share a row."""
-        if self.parts[1] > 1:
-            raise ValueError(
-                f"no row reduction of {self._distribution}, since a strip has only part of a row: use "
-                f"{self.parts[1]} times the rows, or fewer threads"
-            )
-        if Trace.current() and self.layout.scope > Scope.WARP:
-            require_whole_block("a reduction across warps")
-        all_reduce(States((values,)), lambda a, b: (combine(a[0], b[0]),), self.layout.lanes_per_row)
 
     @T.inline
     def load(self, tile: Tile, fill: Expr = 0) -> None:
-        """Loads from `tile`. Elements beyond its edge become `fill`."""
-        width, dtype = self._vector_width(tile), tile.buffer.dtype
+        """Loads from a `Tile`, and converts the dtype. Elements beyond the edge of `tile` become `fill`."""
+        width = self._vector_width(tile)
+        dtype = tile.buffer.dtype
         fills_late = T.meta_var(is_integer(dtype) and not is_integer(self.dtype))  # no integer holds -inf
         padding = T.cast(0 if fills_late else fill, dtype)
         # Converting only after the last load keeps all of them in flight together.
@@ -227,7 +82,7 @@ class Fragment(Scores):
 
     @T.inline
     def store(self, tile: Tile) -> None:
-        """Stores to `tile`. Elements beyond its edge are dropped."""
+        """Stores to a `Tile`, and converts the dtype. Elements beyond the edge of `tile` are dropped."""
         width = self._vector_width(tile)
         raw = T.alloc_local((width,), tile.buffer.dtype)
         for vector in T.unroll(self.layout.registers // width):
@@ -241,8 +96,16 @@ class Fragment(Scores):
 
     @T.inline
     def atomic_add(self, tile: Tile) -> None:
-        """Adds the fragment to a float32 tile in global memory, within that tile's edges."""
-        width, layout = self._atomic_width(tile), self.layout
+        """Adds the fragment to `tile` by atomic additions, within that tile's edges.
+
+        Raises:
+            ValueError: `tile` is not float32, or not in global memory.
+
+        Example:
+            dq_part.atomic_add(Tile(dq, (b, h, top, 0), vector=2))
+        """
+        width = self._atomic_width(tile)
+        layout = self.layout
         run = T.alloc_local((width,), "float32")
         for slot in self.each_slot():  # row by row, so that each address is computed once
             if tile.has_row(self.row(slot)):
@@ -257,7 +120,18 @@ class Fragment(Scores):
 
     @T.inline
     def copy_to(self, target: "Fragment") -> None:
-        """Hands the values over, in registers if the layouts agree and through shared memory if not."""
+        """Copies the values to the fragment `target`, and converts the dtype.
+
+        If the layouts agree, the values stay in registers. Otherwise they pass through shared memory, and the
+        whole block must make the call.
+
+        Raises:
+            ValueError: `target` has another shape or number of lanes, or the layouts differ and one of the
+                fragments is in strips.
+
+        Example:
+            s.copy_to(p)
+        """
         if target._distribution == self._distribution:
             for register in T.unroll(self.layout.registers):
                 target[register] = self[register]
@@ -268,11 +142,43 @@ class Fragment(Scores):
             T.sync_threads()
             target.load(staging)
 
-    def _allocate(self) -> Buffer:
-        return T.alloc_local((self.layout.registers,), self.dtype)
+    def load_row_values(self, buffer: Buffer, origin: tuple[Expr, ...], fill: Expr = 0.0) -> Buffer:
+        """Returns row values that are read along the last axis of a tensor.
 
-    def _index(self, register: Expr) -> tuple[Expr, ...]:
-        return (register,)
+        Args:
+            buffer: The tensor.
+            origin: The index in `buffer` of row 0's value, with an entry per dimension.
+            fill: The value of the rows that lie past the end of the last axis.
+
+        Example:
+            ds.shift_rows(ds.load_row_values(delta, (b, h, top)))
+        """
+        require_index("origin", origin, buffer)
+        dtype = exact_dtype(buffer.dtype) if is_integer(self.dtype) else self.accumulator
+        values = self._new_row_values(dtype, fill)
+        with self.each_slot() as slot:
+            index = [*origin[:-1], origin[-1] + self.row(slot)]
+            with when(index[-1] < buffer.shape[-1]):
+                T.buffer_store(values, T.cast(buffer[tuple(index)], dtype), [slot])
+        return values
+
+    def store_row_values(self, values: Buffer, buffer: Buffer, origin: tuple[Expr, ...]) -> None:
+        """Writes row values along the last axis of a tensor. Rows past the end of that axis are dropped.
+
+        Args:
+            values: The row values.
+            buffer: The tensor.
+            origin: The index in `buffer` of row 0's value, with an entry per dimension.
+
+        Example:
+            scores.store_row_values(state.finish().lse, lse, (top,))
+        """
+        self._distribution.require_own(values, "values")
+        require_index("origin", origin, buffer)
+        with self.each_slot() as slot:
+            index = [*origin[:-1], origin[-1] + self.row(slot)]
+            with when(all_of(self.leads_its_rows, index[-1] < buffer.shape[-1])):
+                T.buffer_store(buffer, T.cast(values[slot], buffer.dtype), index)
 
     def _vector_width(self, tile: Tile) -> int:
         if not isinstance(tile, Tile):
@@ -287,38 +193,14 @@ class Fragment(Scores):
             raise ValueError("tile must be float32 and in global memory: sum in float32, and convert later")
         return width
 
-    @property
-    def _distribution(self) -> Distribution:
-        return Distribution(self.layout, self.parts)
-
-    def _new_row_values(self, dtype: str, fill: Expr) -> Buffer:
-        return self._distribution.claim(super()._new_row_values(dtype, fill))
-
-    def _require_floats(self, method: str) -> None:
-        if is_integer(self.dtype):
-            raise TypeError(
-                f"{method} needs floats, and the fragment is {self.dtype}: copy_to a float32 fragment, or "
-                "use apply"
-            )
-
-    def _map_rows(self, values: Buffer, name: str, function: Combine) -> None:
-        self._distribution.require_own(values, name)
-        with T.unroll(self.layout.registers) as register:
-            self[register] = function(self[register], values[self.layout.slot(register)])
-
-    @T.inline
-    def _reduce_own(self, combine: Combine, identity: Expr) -> Buffer:
-        values = self._new_row_values(exact_dtype(self.dtype), identity)
-        self.fold_own(values, combine)
-        return values
-
     def _staging_for(self, target: "Fragment") -> Tile:
         if {self.parts, target.parts} != {(1, 1)}:
             raise ValueError(f"target must also be {self._distribution}: otherwise, store and load a tile")
         if Trace.current():
             require_whole_block("copy_to between layouts")
-        rows, cols, lanes = shape = (self.layout.rows, self.layout.cols, self.layout.lanes)
-        if (target.layout.rows, target.layout.cols, target.layout.lanes) != shape:
+        rows, cols = self.shape
+        lanes = self.layout.lanes
+        if target.shape != self.shape or target.layout.lanes != lanes:
             raise ValueError(f"target must also be {rows}x{cols} on {lanes} lanes, not {target.layout!r}")
         tiles = T.get_thread_extent() // lanes
         require_block_together([Lanes(lanes, index * lanes) for index in range(tiles)])

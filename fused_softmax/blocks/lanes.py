@@ -13,7 +13,7 @@ from fused_softmax.runtime.language.tracing import Expr
 
 WARP = 32
 WARPGROUP = 128
-_MOST_THREADS = 1024  # in a block
+_MAX_THREADS = 1024  # per block
 
 
 def lane() -> Expr:
@@ -26,21 +26,53 @@ def opaque_thread() -> Expr:
 
     That takes a few instructions, where NVRTC would keep every derived address in a register of its own.
     """
-    return opaque(T.get_thread_binding()) & _MOST_THREADS - 1  # the mask says that it is small
+    return opaque(T.get_thread_binding()) & (_MAX_THREADS - 1)  # the mask tells NVRTC that it is small
 
 
 class Scope(IntEnum):
-    """The smallest unit of the hardware that holds a set of lanes, and so how they exchange values."""
+    """The smallest unit of the hardware that holds a set of lanes, and so how they exchange values.
 
-    THREAD = 0  # registers
-    WARP = 1  # shuffles
-    WARPGROUP = 2  # shared memory
-    BLOCK = 3  # shared memory
+    Scopes are ordered, from the smallest to the largest.
+
+    Attributes:
+        THREAD: One thread, which needs only its registers.
+        WARP: Lanes of one warp, which shuffle.
+        WARPGROUP: Lanes of one group of four warps, which go through shared memory.
+        BLOCK: Any lanes of the block, which go through shared memory.
+
+    Example:
+        >>> from fused_softmax.blocks import FragmentLayout, Scope
+        >>> FragmentLayout.contiguous(1, 256, lanes=64).scope > Scope.WARP
+        True
+    """
+
+    THREAD = 0
+    WARP = 1
+    WARPGROUP = 2
+    BLOCK = 3
 
 
 @dataclass(frozen=True)
 class Lanes:
-    """The `extent` threads `offset`, `offset + stride`, and so on."""
+    """A strided range of threads: `offset`, `offset + stride`, and so on. Iterating gives their indices.
+
+    Args:
+        extent: How many threads there are.
+        offset: The first thread.
+        stride: The distance between two of them.
+
+    Raises:
+        ValueError: `extent` or `offset` is negative, or `stride` is below 1.
+
+    Members:
+        within, congruent, contains
+
+    Example:
+        >>> from fused_softmax.blocks import Lanes
+        >>> lanes = Lanes(32).within(8, 16).congruent(1, 2)
+        >>> list(lanes), lanes.contains(11)
+        ([9, 11, 13, 15], True)
+    """
 
     extent: int
     offset: int = 0
@@ -58,16 +90,16 @@ class Lanes:
         return self.offset + (self.extent - 1) * self.stride
 
     def contains(self, thread: Expr) -> Expr:
-        """A condition on a thread index, which may be a TIR expression."""
+        """Returns the condition that `thread`, an integer or a TIR expression, is one of these lanes."""
         on_stride = self.stride == 1 or thread % self.stride == self.offset % self.stride
         return all_of(thread >= self.offset, thread <= self.last, on_stride)
 
     def within(self, start: int, stop: int) -> "Lanes":
-        """The lanes with `start <= thread < stop`."""
+        """Returns those of the lanes that are at least `start` and below `stop`."""
         return _spaced([thread for thread in self if start <= thread < stop], self.stride)
 
     def congruent(self, remainder: int, modulus: int) -> "Lanes":
-        """The lanes with `thread % modulus == remainder`."""
+        """Returns those of the lanes that leave `remainder` when divided by `modulus`."""
         if modulus < 1:
             raise ValueError(f"modulus must be at least 1, not {modulus}")
         return _spaced(

@@ -13,31 +13,66 @@ from fused_softmax.runtime.language.tracing import Expr
 
 @dataclass(frozen=True)
 class Span:
-    """The indices from `start` up to, but not including, `stop`."""
+    """A half-open range of rows, columns or tiles.
+
+    Args:
+        start: The first index.
+        stop: The index after the last. The span is empty unless it is above `start`.
+
+    Attributes:
+        start, stop: As given.
+
+    Members:
+        tiles
+
+    Example:
+        >>> from fused_softmax.blocks import Span
+        >>> Span(100, 200).tiles(64)
+        Span(start=1, stop=4)
+    """
 
     start: Expr
     stop: Expr
 
     def tiles(self, size: int) -> "Span":
-        """The tiles of `size` that hold any of these indices, which must not be negative."""
+        """Returns the `Span` of the tiles of `size` that hold any of these indices. None may be negative."""
         first = quotient(self.start, size)
         # An empty span gets no tile, even when it lies in the middle of one.
-        most = first + maximum(self.stop - self.start, 0)
-        return Span(first, minimum(quotient(maximum(self.stop, self.start) + size - 1, size), most))
+        max_stop = first + maximum(self.stop - self.start, 0)
+        return Span(first, minimum(quotient(maximum(self.stop, self.start) + size - 1, size), max_stop))
 
 
 class Mask(ABC):
-    """A set of elements. Masks combine with `&`. Only `keeps` is exact; the rest lets a kernel save work."""
+    """The base class of masks, which say what elements of a matrix of scores count.
+
+    `a & b` keeps what both keep. Indices may be Python integers or TIR expressions. Only `keeps` is exact:
+    the other two methods let a kernel skip tiles and tests, and a subclass need not override them.
+
+    Members:
+        keeps, keeps_all, narrow
+
+    Example:
+        >>> from fused_softmax.blocks import Band, Bounds, Span
+        >>> mask = Bounds(cols=1000) & Band(left=100, right=0)
+        >>> mask.keeps(300, 250), mask.keeps(300, 301)
+        (True, False)
+        >>> rows = Span(256, 320)
+        >>> mask.narrow(rows, Span(0, 1024)).tiles(32)  # the tiles to visit
+        Span(start=4, stop=10)
+        >>> mask.keeps_all(rows, Span(224, 256))  # this one needs no test
+        True
+    """
 
     @abstractmethod
-    def keeps(self, row: Expr, column: Expr) -> Expr: ...
+    def keeps(self, row: Expr, column: Expr) -> Expr:
+        """Returns the condition that the element at `row` and `column` counts."""
 
     def keeps_all(self, rows: Span, columns: Span) -> Expr:
-        """True only if no element of this tile needs the test."""
+        """Returns a condition that holds only if all of the tile of the spans `rows` and `columns` counts."""
         return False
 
     def narrow(self, rows: Span, columns: Span) -> Span:
-        """The part of `columns` outside which `rows` keep nothing."""
+        """Returns the part of the span `columns` outside which the span `rows` keeps nothing."""
         return columns
 
     def __and__(self, other: "Mask") -> "Mask":
@@ -46,7 +81,16 @@ class Mask(ABC):
 
 @dataclass(frozen=True)
 class Bounds(Mask):
-    """The first `rows` rows and `cols` columns. None is no limit."""
+    """A `Mask` that keeps the first rows and columns.
+
+    Args:
+        rows, cols: How many rows and columns count. None is no limit.
+
+    Example:
+        >>> from fused_softmax.blocks import Bounds
+        >>> [Bounds(cols=2).keeps(0, column) for column in range(3)]
+        [True, True, False]
+    """
 
     rows: Expr = None
     cols: Expr = None
@@ -63,9 +107,25 @@ class Bounds(Mask):
 
 @dataclass(frozen=True)
 class Band(Mask):
-    """Row `i` keeps columns `i + offset - left` to `i + offset + right`, inclusive. None is no limit.
+    """A `Mask` that keeps a band around the diagonal: a causal mask, or a sliding window.
 
-    Causal is `right=0`. An `offset` of 0 aligns top-left, and `cols - rows` bottom-right.
+    Row `i` keeps the columns from `i + offset - left` to `i + offset + right`, both inclusive.
+
+    Args:
+        left: How many columns before the diagonal count. None is no limit.
+        right: How many columns after the diagonal count. None is no limit, and 0 is causal.
+        offset: Row 0's column on the diagonal. 0 aligns top-left, and `cols - rows` aligns bottom-right.
+
+    Members:
+        transposed
+
+    Example:
+        >>> from fused_softmax.blocks import Band
+        >>> window = Band(left=2, right=0)
+        >>> [key for key in range(10) if window.keeps(5, key)]
+        [3, 4, 5]
+        >>> [query for query in range(10) if window.transposed().keeps(5, query)]
+        [5, 6, 7]
     """
 
     left: Expr = None
@@ -91,7 +151,7 @@ class Band(Mask):
         )
 
     def transposed(self) -> "Band":
-        """The same elements with rows and columns exchanged: which queries see a key."""
+        """Returns the band with rows and columns exchanged, which says what queries see a key."""
         return Band(self.right, self.left, -self.offset)
 
     def _first(self, row: Expr) -> Expr:
@@ -103,7 +163,14 @@ class Band(Mask):
 
 @dataclass(frozen=True)
 class BooleanTile(Mask):
-    """Keeps where `tile` holds True or non-zero, and nothing beyond its edge."""
+    """A `Mask` that is read from memory.
+
+    Args:
+        tile: A `Tile`. The mask keeps where it holds True or a non-zero value, and nothing beyond its edge.
+
+    Example:
+        scores.scale_and_mask(mask=BooleanTile(Tile(flags)))
+    """
 
     tile: Tile
 
@@ -114,7 +181,17 @@ class BooleanTile(Mask):
 
 @dataclass(frozen=True)
 class Predicate(Mask):
-    """Keeps where `function(row, column)` is true."""
+    """A `Mask` that is any function of the position. It skips no tile, so combine it with a `Band` that does.
+
+    Args:
+        function: A function `(row, column) -> True to keep`.
+
+    Example:
+        >>> from fused_softmax.blocks import Predicate
+        >>> same_chunk = Predicate(lambda row, column: row // 4 == column // 4)
+        >>> [column for column in range(12) if same_chunk.keeps(5, column)]
+        [4, 5, 6, 7]
+    """
 
     function: Callable[[Expr, Expr], Expr]
 

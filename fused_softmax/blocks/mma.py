@@ -9,6 +9,7 @@ from fused_softmax.blocks.fragment import Fragment
 from fused_softmax.blocks.lanes import WARP, lane
 from fused_softmax.blocks.layout import MMA_ROWS, FragmentLayout
 from fused_softmax.blocks.packed_fragment import GROUP, PTX_TYPES, PackedFragment
+from fused_softmax.blocks.scalars import swapped_if
 from fused_softmax.blocks.shared_tile import SharedTile
 from fused_softmax.runtime.language.inline_ptx import Registers, asm
 from fused_softmax.runtime.language.kernel import require_whole_block
@@ -20,13 +21,31 @@ _DEPTH = 16  # of one instruction
 
 
 class MmaFragment(Fragment):
-    """A fragment on all the threads that make it: `gemm`'s result, or in 16 bits its left operand.
+    """A `Fragment` in the tensor cores' layout: the result of `gemm`, or in 16 bits its left operand.
 
-    Warps take 16 rows or more each. In a float32 one they may also take `strips` of the columns: by default
-    as few as give each warp 16 rows.
+    It is spread over all the threads that make it, and each warp has a multiple of 16 rows. If a float32
+    fragment has too few rows for that, the warps also divide the columns into *strips*. No warp then holds a
+    whole row, so row reductions are refused, and so is `copy_to` another layout.
 
-    `buffer` also serves `T.gemm` under `GemmWarpPolicy.FullRow`. Give it to nothing else: under automatic
-    warp specialisation on sm_90a, TileLang silently drops its other operations on a pinned layout.
+    Args:
+        rows, cols: The shape.
+        dtype: "float32" for a result, or "float16" or "bfloat16" for a left operand.
+        strips: The number of strips. None takes the fewest that give each warp 16 rows.
+
+    Attributes:
+        buffer: With the default `strips`, an accumulator or a 16-bit left operand for TileLang's own
+            `T.gemm`, under `policy=T.GemmWarpPolicy.FullRow`, and on sm_90a with 64 rows per warpgroup. Give
+            it to nothing else: under automatic warp specialisation on sm_90a, TileLang silently drops
+            `T.copy`, `T.fill` and `T.Parallel` on it.
+
+    Raises:
+        ValueError: The shape does not divide among the warps.
+
+    Members:
+        squarest
+
+    Example:
+        s, p, o = MmaFragment(TILE, TILE), MmaFragment(TILE, TILE, "float16"), MmaFragment(TILE, DIM)
     """
 
     def __init__(self, rows: int, cols: int, dtype: str = "float32", *, strips: int | None = None) -> None:
@@ -46,7 +65,14 @@ class MmaFragment(Fragment):
 
     @classmethod
     def squarest(cls, rows: int, cols: int) -> "MmaFragment":
-        """Returns an accumulator whose warps have nearly square parts, so that `gemm` reads the least."""
+        """Returns a float32 `rows` x `cols` fragment in the strips that make `gemm` read the least.
+
+        That is when the warps' parts are nearly square.
+
+        Example:
+            result = MmaFragment.squarest(32, 32)
+            gemm(result, operands.stage(0), operands.stage(1), clear=True)
+        """
         threads = threads_here()
         warps = threads // WARP
         possible = [strips for strips in range(warps, 0, -1) if _divides(rows, cols, threads, strips)]
@@ -71,7 +97,8 @@ class MmaFragment(Fragment):
 
     def _as_left_operand(self) -> Any:
         """The same owners, but a warp's 16x16 blocks follow each other down the columns."""
-        layout, square = self.layout, FragmentLayout.tensor_core(MMA_ROWS, MMA_ROWS)
+        layout = self.layout
+        square = FragmentLayout.tensor_core(MMA_ROWS, MMA_ROWS)
         blocks = layout.rows_per_lane // 2
 
         def register(row: Expr, column: Expr) -> Expr:
@@ -104,7 +131,27 @@ def gemm(
     transpose_b: bool = False,
     clear: bool = False,
 ) -> None:
-    """Adds `a @ b` to `result`, or with `clear` replaces it. The whole block calls it."""
+    """Adds `a @ b` to `result`, on the tensor cores by `mma.sync`. The whole block must call it.
+
+    Args:
+        result: A float32 `MmaFragment`, m x n.
+        a: m x k, in float16 or bfloat16: a `SharedTile`, or an `MmaFragment` with the rows of `result`. k is
+            a multiple of 16.
+        b: A `SharedTile`, k x n, of the same dtype.
+        transpose_a: Says that `a` is stored as k x m. It must then be a `SharedTile`.
+        transpose_b: Says that `b` is stored as n x k, as the keys are in Q K^T.
+        clear: Replaces `result` by the product, in place of adding to it.
+
+    Raises:
+        TypeError: An operand or `result` is the wrong kind of tile.
+        ValueError: Shapes or dtypes do not fit, or only some threads would reach the call.
+
+    Example:
+        gemm(s, q_tile, k_tile, transpose_b=True, clear=True)
+        ...
+        s.copy_to(p)
+        gemm(o, p, v_tile)
+    """
     if not isinstance(result, MmaFragment) or result.dtype != "float32":
         raise TypeError("result must be a float32 MmaFragment")
     if not isinstance(a, SharedTile | MmaFragment | PackedFragment):
@@ -114,10 +161,12 @@ def gemm(
     if transpose_a and not isinstance(a, SharedTile):
         raise ValueError("transpose_a needs a in shared memory: store the fragment in a SharedTile")
     if isinstance(a, SharedTile):
-        a_shape, a_dtype = a.extent[:: -1 if transpose_a else 1], str(a.buffer.dtype)
+        a_shape = swapped_if(transpose_a, a.extent)
+        a_dtype = str(a.buffer.dtype)
     else:
-        a_shape, a_dtype = (a if isinstance(a, MmaFragment) else a.source).shape, a.dtype
-    check_product(result.shape, a_shape, b.extent[:: -1 if transpose_b else 1])
+        a_shape = a.shape
+        a_dtype = a.dtype
+    check_product(result.shape, a_shape, swapped_if(transpose_b, b.extent))
     check_operand_types(a_dtype, str(b.buffer.dtype))
     require_whole_block("gemm")
     if isinstance(a, MmaFragment):
@@ -144,8 +193,11 @@ class _Product:
         transpose_a: bool,
         transpose_b: bool,
     ) -> None:
-        self._result, self._a, self._b = result, a, b
-        self._transpose_a, self._transpose_b = transpose_a, transpose_b
+        self._result = result
+        self._a = a
+        self._b = b
+        self._transpose_a = transpose_a
+        self._transpose_b = transpose_b
         self._blocks = result.slots // 2  # of 16 rows
         self._a_words = T.alloc_local((4 * self._blocks,), "uint32")
         self._b_words = T.alloc_local((4,), "uint32")
@@ -162,7 +214,8 @@ class _Product:
                 self._multiply(step, 2 * pairs, groups=1)
 
     def _load_a(self, step: Expr) -> None:
-        a, result = self._a, self._result
+        a = self._a
+        result = self._result
         with T.unroll(self._blocks) as block:
             if isinstance(a, PackedFragment):
                 with T.unroll(4) as i:
@@ -174,7 +227,8 @@ class _Product:
             _load_matrices(Registers(self._a_words, 4, 4 * block, "="), a, outer, depth, self._transpose_a)
 
     def _multiply(self, step: Expr, first_group: Expr, groups: int) -> None:
-        result, layout = self._result, self._result.layout
+        result = self._result
+        layout = result.layout
         across = result.origin[1] + lane() // 16 * GROUP * (groups - 1)
         outer = _Axis(across, first_group * GROUP, layout.cols)
         depth = _Axis(lane() // 8 % 2 * 8, step * _DEPTH, self._b.line)
@@ -202,15 +256,15 @@ class _Axis(NamedTuple):
 
 
 def _load_matrices(words: Registers, tile: SharedTile, outer: _Axis, depth: _Axis, by_depth: bool) -> None:
-    """`by_depth` says that the tile's rows go along the depth, so that ldmatrix must transpose."""
-    down, across = (depth, outer) if by_depth else (outer, depth)
+    """Loads by ldmatrix. With `by_depth`, the tile's rows go along the depth, so it must transpose."""
+    down, across = swapped_if(by_depth, (outer, depth))
     cursor = tile.cursor(down.own + lane() % 8, across.own, across.strip)
     opcode = f"ldmatrix.sync.aligned.m8n8.x{words.count}{'.trans' if by_depth else ''}.shared.b16"
     asm(f"{opcode} {{$0}}, [$1];", words, cursor.address(down.common, across.common))
 
 
-def check_product(result: Shape, a: tuple[int, ...], b: tuple[int, ...]) -> None:
-    """The operands' shapes are those after any transposition."""
+def check_product(result: Shape, a: Shape, b: Shape) -> None:
+    """Checks that `a @ b` has the shape `result`. `a` and `b` are shapes after any transposition."""
     if a[1] != b[0] or result != (a[0], b[1]):
         raise ValueError(
             f"a of {a[0]}x{a[1]} times b of {b[0]}x{b[1]} is no result of {result[0]}x{result[1]}: "

@@ -13,7 +13,10 @@ from fused_softmax.runtime.language.tracing import Buffer, Expr
 
 @dataclass(frozen=True)
 class Totals:
-    """Row values. A probability is `exp_diff * normaliser`, and its log `scale * (x - shift) - log_sum`."""
+    """The row values that `OnlineSoftmax.finish` returns.
+
+    A probability is `exp(scale * (x - shift)) * normaliser`, and its log is `scale * (x - shift) - log_sum`.
+    """
 
     normaliser: Buffer
     log_sum: Buffer
@@ -21,16 +24,44 @@ class Totals:
 
 
 class OnlineSoftmax:
-    """The running maximum and sum of softmax(scale * x), over tiles shaped like `scores`.
+    """The running max and sum of `softmax(scale * x)`, over rows that arrive one tile at a time.
 
-    `scale` must be positive; apply any other with `scale_and_mask` first. Each thread keeps only its
-    share of the sum until `finish`, which saves a cross-lane reduction in every step.
+    A step takes a tile `s`, and is exact for wholly masked tiles and rows:
+
+        new_max = max(old_max, row_max(s));   shift = 0 if new_max is -inf else new_max
+        p = exp(scale * (s - shift));   factor = exp(scale * (old_max - shift))
+        sum = factor * sum + row_sum(p)
+
+    Each thread keeps only its share of the sum until `finish`, which saves a cross-lane reduction per step.
+
+    Args:
+        scores: A fragment whose threads hold the same rows as the tiles to come.
+        scale: A positive factor on the scores. Apply any other with `scale_and_mask` first.
+
+    Raises:
+        ValueError: `scale` is a number that is not positive.
+
+    Members:
+        update, update_max, exponentiate, rescale, include, merge, finish
+
+    Example:
+        state = OnlineSoftmax(s, scale=DIM**-0.5)
+        ...
+        for step in T.serial(steps.start, steps.stop):
+            ...
+            state.update(s)
+            state.rescale(o)  # the max may have grown
+            s.copy_to(p)
+            gemm(o, p, v_tile)
+            ...
+        o.scale_rows(state.finish().normaliser)
     """
 
     def __init__(self, scores: Scores, scale: Expr = 1.0) -> None:
         if isinstance(scale, int | float) and not scale > 0:
             raise ValueError(f"scale must be positive, not {scale}: apply it with scale_and_mask instead")
-        self._rows, self.scale = scores, scale
+        self._rows = scores
+        self.scale = scale
         self._highest = Extreme(scores.accumulator, heeds_nan=False)  # the weights carry a NaN to the sum
         self._zero = self._highest.constant(0)
         self.max = scores.row_values(MINUS_INFINITY)
@@ -39,31 +70,51 @@ class OnlineSoftmax:
         self._factor = scores.row_values(1.0)
 
     def update(self, scores: Scores, *, first: bool = False) -> Buffer:
-        """Takes in a tile and leaves its exponentials in it. Returns the factor for earlier results.
+        """Takes one step: adds a tile to the max and the sum, and replaces it by its exponentials, `p`.
 
-        `first` promises that there are none, and saves rescaling them.
+        Args:
+            scores: The tile.
+            first: Promises that this is the first step, which saves the rescaling. The factor is then 1.
+
+        Returns:
+            Row values: the factor that brings earlier results up to the new max, valid until the next step.
         """
         factor = self.update_max(scores, first=first)
         self.exponentiate(scores, first=first)
         return factor
 
     def update_max(self, scores: Scores, *, first: bool = False) -> Buffer:
-        """The first half of `update`. The factor it returns is valid until the next step."""
+        """Does the first half of `update`, with the same `scores` and `first`, and returns the same factor.
+
+        The two halves let a kernel put other work between them.
+
+        Example:
+            state.update_max(left)
+            state.exponentiate(left)
+        """
         self._raise_max(scores.row_max(), is_highest=first, rescales=not first)
         return self._factor
 
     @T.inline
     def exponentiate(self, scores: Scores, *, first: bool = False) -> None:
-        """The second half of `update`."""
+        """Does the second half of `update`, with the `scores` and `first` that `update_max` was given."""
         share = self._exp_diff(scores)
         for slot in self._rows.each_slot():
             self._sum[slot] = share[slot] if first else self._sum[slot] + share[slot]
 
     @T.inline
     def include(self, extras: Buffer) -> Buffer:
-        """A step that takes in one more element of each row, as row values: an attention sink, say.
+        """Takes a step over one more element per row, such as an attention sink.
 
-        Like `update`, it returns the factor for earlier results.
+        Args:
+            extras: Row values: each row's extra score.
+
+        Returns:
+            The factor for earlier results, as `update` does.
+
+        Example:
+            state.include(left.load_row_values(sinks, (0,)))
+            state.rescale(left)
         """
         self._raise_max(extras)
         if self._rows.leads_its_rows:
@@ -72,12 +123,21 @@ class OnlineSoftmax:
         return self._factor
 
     def rescale(self, accumulator: Scores) -> None:
-        """Brings a result of the earlier steps up to the current maximum."""
+        """Multiplies `accumulator`, a fragment with a result of earlier steps, by the last step's factor."""
         accumulator.scale_rows(self._factor)
 
     @T.inline
     def merge(self, other: "OnlineSoftmax") -> tuple[Buffer, Buffer]:
-        """Takes in a state with the same layout and scale. Returns the factors for (own, other's) results."""
+        """Includes the max and the sum of `other`, a state with the same rows and scale over other columns.
+
+        Returns:
+            Two row values: the factor for this state's results, and the factor for those of `other`.
+
+        Example:
+            own_factor, other_factor = state.merge(other)
+            left.scale_rows(own_factor)
+            right.scale_rows(other_factor)
+        """
         self._raise_max(other.max)
         theirs = self._rows.row_values()
         for slot in self._rows.each_slot():
@@ -103,7 +163,15 @@ class OnlineSoftmax:
 
     @T.inline
     def finish(self, empty_is_nan: bool = False) -> Totals:
-        """The rows' totals. An empty row's probabilities are 0, or with `empty_is_nan` PyTorch's NaN."""
+        """Completes the sum across lanes, and returns the rows' totals.
+
+        Args:
+            empty_is_nan: Makes the probabilities of a wholly masked row NaN, as PyTorch's are, and not 0.
+
+        Returns:
+            An object with three row values: `normaliser`, which is `1 / sum`; `log_sum`; and `lse`, the
+            log-sum-exp of the scaled scores. By default, an empty row has 0, 0 and `-inf`.
+        """
         total, normaliser, log_sum, lse = [self._rows.row_values() for _ in range(4)]
         for slot in self._rows.each_slot():
             total[slot] = self._sum[slot]
@@ -121,8 +189,10 @@ class OnlineSoftmax:
 
     @T.inline
     def _raise_max(self, candidates: Buffer, is_highest: bool = False, rescales: bool = True) -> None:
+        """Moves the max up to `candidates`. `is_highest` promises that none is below the current max."""
         for slot in self._rows.each_slot():
-            old, new = T.meta_var(((self.max[slot],), (candidates[slot],)))
+            old = T.meta_var((self.max[slot],))
+            new = T.meta_var((candidates[slot],))
             highest = (new if is_highest else self._highest.combine(old, new))[0]
             self.shift[slot] = self._shift_for(highest)
             if rescales:

@@ -11,8 +11,8 @@ from fused_softmax.runtime.language.inline_ptx import Registers, asm, opaque
 from fused_softmax.runtime.language.tracing import Buffer, Expr, settled
 
 PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
-GROUP = 8  # adjacent columns, of which each lane of a quad holds two
-STORED_COLUMNS = 4 * GROUP  # of a row, that a quad stores to global memory in one instruction
+GROUP = 8  # adjacent columns. Each of the four lanes that share a row, a quad, holds two of them
+STORED_COLUMNS = 4 * GROUP  # the columns that a quad stores to global memory in one instruction
 
 
 class PackedFragment:
@@ -23,13 +23,15 @@ class PackedFragment:
             raise TypeError("source must be an Accumulator")
         if dtype not in PTX_TYPES:
             raise ValueError(f"dtype must be float16 or bfloat16, not {dtype}")
-        self.source, self.dtype = source, dtype
+        self.source = source
+        self.dtype = dtype
+        self.shape = source.shape
         self.count = source.layout.registers // 2
         self.buffer = T.alloc_local((self.count,), "uint32")
         self.update()
 
     def update(self) -> None:
-        """Takes the source's current values."""
+        """Rounds the source's current values again, in place of the earlier ones."""
         with T.unroll(self.count) as word:
             T.buffer_store(
                 self.buffer, self._packed(self.source[2 * word], self.source[2 * word + 1]), [word]
@@ -49,7 +51,7 @@ class PackedFragment:
     def _packed(self, low: Expr, high: Expr) -> Expr:
         if self.source.dtype == self.dtype:
             low, high = (T.Cast("uint32", T.reinterpret(half, "uint16")) for half in (low, high))
-            return high << 16 | low
+            return (high << 16) | low
         convert = f"cvt.rn.{PTX_TYPES[self.dtype]}x2.f32 $r, $0, $1;"
         return asm(convert, T.cast(high, "float32"), T.cast(low, "float32"), result="uint32", pure=True)
 
@@ -63,7 +65,8 @@ class PackedFragment:
     def _store_global(self, tile: Tile) -> None:
         """Stores 16 bytes from each lane. Shuffles gather them, so no shared memory is held up."""
         require_global(tile, "target", self.dtype)
-        source, words = self.source, T.alloc_local((4,), "uint32")
+        source = self.source
+        words = T.alloc_local((4,), "uint32")
         if source.layout.cols % STORED_COLUMNS:
             raise ValueError(
                 f"a warpgroup has {source.layout.cols} columns, and this store needs a multiple of "
@@ -86,7 +89,7 @@ class PackedFragment:
 def _transpose_in_quad(words: Buffer) -> None:
     """Word `i` of lane `j` becomes word `j` of lane `i`, among four lanes."""
     for distance, pairs in ((1, ((0, 1), (2, 3))), (2, ((0, 2), (1, 3)))):
-        is_upper = lane() & distance != 0
+        is_upper = (lane() & distance) != 0
         for low, high in pairs:
             other = settled(T.shfl_xor(T.Select(is_upper, words[low], words[high]), distance))
             T.buffer_store(words, T.Select(is_upper, other, words[low]), [low])

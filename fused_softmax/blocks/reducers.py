@@ -64,10 +64,11 @@ class Reducer(ABC):
     def combine(self, a: State, b: State) -> State: ...
 
     def finish(self, state: State, count: Expr) -> Expr:
+        """Returns the result for a whole row of `count` elements, from its state."""
         return state[0]
 
     def summarise(self, tile: Foldable, value: Value) -> States:
-        """The state for a whole tile. Where `combine` is costly, two cheap passes replace it."""
+        """Returns the state of a whole tile. Where `combine` is costly, two cheap passes replace it."""
         return tile.fold(self, lambda element: (value(element),))
 
 
@@ -109,11 +110,12 @@ class Product(Reducer):
 
 
 class Extreme(Reducer):
-    """The largest value, or with `sign` -1 the smallest. A NaN wins, or is passed over."""
+    """The max, or with `sign` -1 the min. With `heeds_nan` a NaN wins, and otherwise it is passed over."""
 
     def __init__(self, dtype: str, sign: int = 1, heeds_nan: bool = True) -> None:
         super().__init__(dtype)
-        self.sign, self.heeds_nan = sign, heeds_nan
+        self.sign = sign
+        self.heeds_nan = heeds_nan
 
     @property
     def identity(self) -> State:
@@ -143,40 +145,49 @@ class Position(Reducer):
 
     def combine(self, a: State, b: State) -> State:
         (best,) = map(settled, self.extreme.combine(a[:1], b[:1]))
-        first, second = (settled(T.Select(_is(value, best), at, self.identity[1])) for value, at in (a, b))
+        first, second = (
+            settled(T.Select(_is_best(value, best), at, self.identity[1])) for value, at in (a, b)
+        )
         return best, T.Select(first < second, first, second)
 
     def summarise(self, tile: Foldable, value: Value) -> States:
-        best, earliest = self.extreme.summarise(tile, value), Extreme(self.dtype, -1, heeds_nan=False)
+        best = self.extreme.summarise(tile, value)
+        earliest = Extreme(self.dtype, -1, heeds_nan=False)
 
         def candidate(element: Element) -> State:
             column = T.cast(element.column, self.dtype)
-            return choose(_is(value(element), *best[element.slot]), (column,), earliest.identity)
+            return choose(_is_best(value(element), *best[element.slot]), (column,), earliest.identity)
 
-        columns, start = tile.fold(earliest, candidate), T.cast(tile.start, "float64")
+        columns = tile.fold(earliest, candidate)
+        start = T.cast(tile.start, "float64")
         return tile.map(lambda slot: (*best[slot], start + T.cast(*columns[slot], "float64")))
 
     def finish(self, state: State, count: Expr) -> Expr:
         return state[1]
 
 
-def _is(value: Expr, best: Expr) -> Expr:
+def _is_best(value: Expr, best: Expr) -> Expr:
     return T.bitwise_or(value == best, T.isnan(value))
 
 
 class Welford(Reducer):
-    """The count, the mean, and the sum of squared deviations from it."""
+    """The variance, or with `root` the standard deviation.
+
+    A state is the count, the mean, and the sum of squared deviations from that mean.
+    """
 
     def __init__(self, dtype: str, correction: Expr, root: bool) -> None:
         super().__init__(dtype)
-        self.correction, self.root = correction, root
+        self.correction = correction
+        self.root = root
 
     @property
     def identity(self) -> State:
         return Sum(self.dtype, 3).identity
 
     def combine(self, a: State, b: State) -> State:
-        count, gap = a[0] + b[0], T.bind(b[1] - a[1])
+        count = a[0] + b[0]
+        gap = T.bind(b[1] - a[1])  # between the two means
         step = T.bind(gap * self._per(b[0], count))
         return count, a[1] + step, a[2] + b[2] + gap * a[0] * step
 
@@ -192,7 +203,8 @@ class Welford(Reducer):
         moments = tile.fold(pairs, deviations)
 
         def corrected(slot: Expr) -> State:
-            count, (excess, squares) = totals[slot][1], moments[slot]
+            count = totals[slot][1]
+            excess, squares = moments[slot]
             error = T.bind(self._per(excess, count))  # of the guess, from rounding
             return count, guess[slot][0] + error, self._not_negative(squares - excess * error)
 

@@ -44,7 +44,8 @@ class Distribution:
     parts: tuple[int, int]
 
     def __str__(self) -> str:
-        layout, (down, across) = self.layout, self.parts
+        layout = self.layout
+        down, across = self.parts
         strips = f", in {across} strips of columns" if across > 1 else ""
         return (
             f"{layout.rows * down}x{layout.cols * across} on {layout.lanes * down * across} lanes "
@@ -52,6 +53,7 @@ class Distribution:
         )
 
     def claim(self, values: Buffer) -> Buffer:
+        """Marks a new buffer as row values of this distribution's rows, and returns it."""
         values.__class__ = _RowValues  # TileLang makes the buffer, so it cannot be constructed as one
         notes()[values] = self
         return values
@@ -62,7 +64,8 @@ class Distribution:
             raise TypeError(
                 f"{name} must be row values, as row_values and row_max give, not {type(values).__name__}"
             )
-        maker, threads = notes().get(values, self), T.get_thread_extent()
+        maker = notes().get(values, self)
+        threads = T.get_thread_extent()
         if _rows_by_thread(maker, threads) != _rows_by_thread(self, threads):
             raise ValueError(
                 f"{name} are row values of {maker}, whose threads hold other rows than those of {self}: "
@@ -75,7 +78,8 @@ class Distribution:
 @functools.cache
 def _rows_by_thread(distribution: Distribution, threads: int) -> list[int]:
     """The row of each slot of each thread."""
-    layout, down = distribution.layout, distribution.parts[0]
+    layout = distribution.layout
+    down = distribution.parts[0]
     return [
         thread // layout.lanes % down * layout.rows + layout.row(thread % layout.lanes, slot)
         for thread in range(threads)

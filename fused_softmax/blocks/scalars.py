@@ -18,6 +18,12 @@ def require_pair(name: str, value: tuple[Expr, Expr]) -> None:
         raise ValueError(f"{name} is {value}: give a tuple of 2, for the rows and for the columns")
 
 
+def swapped_if(is_transposed: bool, pair: tuple[Expr, Expr]) -> tuple[Expr, Expr]:
+    """Returns a shape or a position, with its row and column exchanged if `is_transposed`."""
+    row, column = pair
+    return (column, row) if is_transposed else (row, column)
+
+
 def minimum(*values: Expr) -> Expr:
     return min(values) if _all_python(*values) else functools.reduce(T.min, values)
 
@@ -26,8 +32,8 @@ def maximum(*values: Expr) -> Expr:
     return max(values) if _all_python(*values) else functools.reduce(T.max, values)
 
 
-def clamp(value: Expr, least: Expr, most: Expr) -> Expr:
-    return maximum(minimum(value, most), least)
+def clamp(value: Expr, low: Expr, high: Expr) -> Expr:
+    return maximum(minimum(value, high), low)
 
 
 def all_of(*conditions: Expr) -> Expr:

@@ -18,28 +18,32 @@ Elementwise = Callable[[Expr, Expr, Expr], Expr]  # (value, row, column) -> valu
 
 
 def scaled_exp(difference: Expr, scale: Expr) -> Expr:
-    # The caller subtracts first: x * scale - max * scale becomes an FMA that overflows on large scores.
+    """Returns exp(scale * difference).
+
+    The caller subtracts first: x * scale - max * scale would become an FMA that overflows on large scores.
+    """
     if difference.dtype == "float64":
         return T.exp(difference * scale)
     return T.exp2(difference * (scale * LOG2_E))
 
 
 class Scores(ABC):
-    """A tile, of which a thread sees `slots` rows. *Row values* are a buffer with one value for each."""
+    """A tile, of which a thread sees `slots` rows. *Row values* are a buffer with one value per slot."""
 
     slots: int
     accumulator = "float32"  # the dtype of row values
 
     @abstractmethod
     def row_max(self) -> Buffer:
-        """Row values: the maximum of the whole row."""
+        """Returns row values: the max of each whole row."""
 
     @abstractmethod
     def exp_diff(self, shift: Buffer, scale: Expr = 1.0) -> Buffer:
         """Replaces x by exp(scale * (x - shift)), and returns this thread's share of each row's sum."""
 
     @abstractmethod
-    def scale_rows(self, factors: Buffer) -> None: ...
+    def scale_rows(self, factors: Buffer) -> None:
+        """Multiplies each row by its entry of the row values `factors`."""
 
     @abstractmethod
     def apply(self, function: Elementwise) -> None:
@@ -51,11 +55,11 @@ class Scores(ABC):
 
     @abstractmethod
     def each_slot(self) -> Any:
-        """A loop over row values."""
+        """Returns a loop over the calling thread's slots."""
 
     @abstractmethod
     def row(self, slot: Expr) -> Expr:
-        """The tile row that one of this thread's row values belongs to."""
+        """Returns the row of the tile that the calling thread holds in `slot`."""
 
     @property
     @abstractmethod
@@ -63,6 +67,11 @@ class Scores(ABC):
         """True for one thread of each row: the one that should store row values."""
 
     def row_values(self, fill: Expr = None) -> Buffer:
+        """Returns new row values, which are all `fill`, or with None uninitialised.
+
+        Example:
+            p.exp_diff(p.row_values(0.0))
+        """
         return self._new_row_values(self.accumulator, fill)
 
     @T.inline
@@ -74,13 +83,15 @@ class Scores(ABC):
         return values
 
     def zero(self) -> None:
+        """Sets every element to 0."""
         self.apply(lambda *_: 0.0)
 
     def keep_spans(self, columns: Callable[[Expr], Span], first: Expr = 0) -> None:
         """Makes each row -inf outside `columns(row)`. The tile starts at `first`, a multiple of its width."""
 
         def masked(value: Expr, row: Expr, column: Expr) -> Expr:
-            span, column = columns(row), first + column
+            span = columns(row)
+            column = first + column
             return T.Select(all_of(span.start <= column, column < span.stop), value, MINUS_INFINITY)
 
         self.apply(masked)

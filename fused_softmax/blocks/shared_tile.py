@@ -27,24 +27,50 @@ from fused_softmax.runtime.language.kernel import Trace, require_whole_block
 from fused_softmax.runtime.language.tracing import Expr, settled, when
 from fused_softmax.runtime.targets import VECTOR_BYTES
 
-_BANK_VECTORS = 8  # that the 32 banks hold side by side
+_BANK_VECTORS = 8  # the 16-byte vectors that the 32 banks hold side by side
 
 
 class SharedTile(Tile):
-    """An operand of `gemm`, and a `Tile` that fragments load and store. The whole block calls its copies.
+    """A `Tile` in shared memory, swizzled or padded against bank conflicts: an operand of `gemm`.
 
-    With several `stages`, it is that many tiles, and `stage` gives one of them.
+    Fragments can load and store it like any tile. The whole block must call its copies. Barriers are yours
+    to place: put `T.sync_threads()` between a store to the tile and a read of it, and between the last read
+    and the next load.
+
+    Args:
+        rows, cols: The shape. A row must be a multiple of 32 bytes.
+        dtype: The elements' dtype, by name.
+        stages: How many such tiles to allocate, for a ring of buffers. With more than one, `rows` must be a
+            multiple of 8.
+
+    Raises:
+        ValueError: The shape is not one of those, no GPU has that much shared memory, or the function is not
+            decorated with `kernel`.
+
+    Members:
+        start_load, store, stage
+
+    Example:
+        operands = SharedTile(32, 32, "float16", stages=2)
+        operands.stage(0).start_load(Tile(a))
+        operands.stage(1).start_load(Tile(b))
+        wait_loads()
+        ...
+        result.store(staging)
+        T.sync_threads()
+        staging.store(Tile(out))
     """
 
     def __init__(self, rows: int, cols: int, dtype: str, *, stages: int = 1) -> None:
-        trace, element = Trace.required_by("SharedTile"), T.dtype(dtype).bytes
+        trace = Trace.required_by("SharedTile")
+        element = T.dtype(dtype).bytes
         vector = VECTOR_BYTES // element
         if rows < 1 or cols < 1 or cols % (2 * vector):
             raise ValueError(f"rows={rows}, cols={cols}: cols must be a positive multiple of {2 * vector}")
         if stages > 1 and rows % _BANK_VECTORS:
             raise ValueError(f"rows={rows}: with several stages, make it a multiple of {_BANK_VECTORS}")
         is_swizzled = element == 2
-        self.pitch = cols if is_swizzled else cols + vector
+        self.pitch = cols if is_swizzled else cols + vector  # the elements from one row to the next
         self.line = math.gcd(cols, _BANK_VECTORS * vector) if is_swizzled else vector  # in elements
         self.first_row: Expr = 0
         trace.take_shared(stages * rows * self.pitch * element, f"a SharedTile of {rows}x{cols}")
@@ -53,6 +79,7 @@ class SharedTile(Tile):
         T.annotate_layout({buffer: T.Layout(buffer.shape, self._layout)})
 
     def stage(self, number: Expr) -> "SharedTile":
+        """Returns the tile of stage `number`, which may be a run-time value."""
         view = copy.copy(self)
         view.first_row = number * self.extent[0]
         return view
@@ -77,15 +104,22 @@ class SharedTile(Tile):
     def offset(self, row: Expr, column: Expr) -> Expr:
         """The bytes from `start` to an element."""
         if self.line > self.vector:
-            column = column ^ self._pattern(row) * self.vector
+            column = column ^ (self._pattern(row) * self.vector)
         return (row * self.pitch + column) * self.buffer.dtype.bytes
 
     def cursor(self, row: Expr, column: Expr, strip: int) -> "Cursor":
-        """For a thread that starts at this element, in the first columns of a `strip` of that width."""
+        """Returns the addresses of a thread that starts at this element, early in a strip `strip` wide."""
         return Cursor(self, row, column, math.gcd(strip, self.line))
 
     def start_load(self, source: Tile) -> None:
-        """Starts a copy by cp.async, which `wait_loads` completes. Past the edge of `source` come zeros."""
+        """Starts a copy from `source` by `cp.async`, which `wait_loads` completes.
+
+        Beyond the edge of `source` come zeros.
+
+        Raises:
+            TypeError: `source` is no `Tile` in global memory.
+            ValueError: `source` has another dtype, or cannot move in 16-byte vectors.
+        """
         self._require_copyable(source, "source")
         element = self.buffer.dtype.bytes
 
@@ -101,7 +135,7 @@ class SharedTile(Tile):
         self._each_row(copy_row)
 
     def store(self, target: Tile) -> None:
-        """Copies to global memory, within the edges of `target`. Put a barrier between writes and this."""
+        """Copies to the global `Tile` `target`, within its edges. It must qualify as for `start_load`."""
         self._require_copyable(target, "target")
 
         def store_row(row: Expr, columns: list[Expr]) -> None:
@@ -130,7 +164,8 @@ class SharedTile(Tile):
 
     def _layout(self, row: Expr, column: Expr) -> Expr:
         """`offset` in elements, for TileLang, which can reason about sums but not about XOR."""
-        place, weight = column // self.line * self.line + column % self.vector, self.vector
+        place = column // self.line * self.line + column % self.vector
+        weight = self.vector
         pattern = row // (_BANK_VECTORS * self.vector // self.line) * self.vector
         while weight < self.line:
             place += (column // weight + pattern // weight) % 2 * weight
@@ -143,7 +178,8 @@ class SharedTile(Tile):
         A thread keeps its place in the line, which leaves few addresses to compute. `T.Parallel` would take
         minutes to lower with run-time strides.
         """
-        rows, vectors = self.extent[0], self.extent[1] // self.vector
+        rows = self.extent[0]
+        vectors = self.extent[1] // self.vector
         across = math.gcd(vectors, _BANK_VECTORS)
         thread = opaque_thread()
         down = T.get_thread_extent() // across
@@ -170,16 +206,31 @@ class Cursor:
     aligned: int  # a power of two. The thread's strip starts at a multiple of so many columns
 
     def address(self, down: Expr, right: Expr) -> Expr:
-        """Of the element so many rows and columns on. Both are multiples of 8, and known when compiling."""
-        tile, element = self.tile, self.tile.buffer.dtype.bytes
+        """Returns the address of the element `down` rows and `right` columns from the thread's first.
+
+        Both are multiples of 8, and known at compile time.
+        """
+        tile = self.tile
+        element = tile.buffer.dtype.bytes
         flipped = remainder(right, self.aligned)  # no bit of it is set in `column`, so XOR adds it
         in_line = remainder(right, tile.line)
         corner = tile.offset(self.row, self.column + in_line - flipped)
-        return tile.start + (corner ^ flipped * element) + (down * tile.pitch + right - in_line) * element
+        return tile.start + (corner ^ (flipped * element)) + (down * tile.pitch + right - in_line) * element
 
 
 def wait_loads() -> None:
-    """Completes every `start_load`. It ends in a block barrier, so earlier reads of tiles are done too."""
+    """Waits for every `SharedTile.start_load`, and ends in a barrier of the whole block.
+
+    So after it, all threads have also finished their earlier reads of shared tiles.
+
+    Raises:
+        ValueError: Only some of the block's threads would reach the call.
+
+    Example:
+        k_tile.start_load(Tile(k, (step * TILE, 0)))
+        v_tile.start_load(Tile(v, (step * TILE, 0)))
+        wait_loads()
+    """
     require_whole_block("wait_loads")
     T.evaluate(T.ptx_commit_group())
     T.evaluate(T.ptx_wait_group(0))
@@ -187,7 +238,7 @@ def wait_loads() -> None:
 
 
 def require_global(tile: Tile, name: str, dtype: str) -> None:
-    """For the global side of a copy that moves 16 bytes at a time, and converts nothing."""
+    """Checks the global side of a copy that moves 16 bytes at a time, and converts nothing."""
     if not isinstance(tile, Tile) or tile.buffer.scope() != "global":
         raise TypeError(f"{name} must be a Tile of one of the kernel's tensors: Tile(tensor, origin)")
     if tile.buffer.dtype != dtype:

@@ -12,6 +12,7 @@ from fused_softmax.runtime.language.kernel import Trace
 from fused_softmax.runtime.language.tracing import Buffer, Expr, constant
 
 RowIndex = Callable[[Expr], tuple[Expr, ...]]  # a tile's row -> its index in a buffer, less the last axis
+_MAX_INT32 = 2**31 - 1
 
 
 def require_index(name: str, index: tuple[Expr, ...], buffer: Buffer, *, less_last: bool = False) -> None:
@@ -26,11 +27,31 @@ def require_index(name: str, index: tuple[Expr, ...], buffer: Buffer, *, less_la
 
 @dataclass(frozen=True)
 class Tile:
-    """The elements of `buffer` from the index `origin` on, with rows and columns along `axes`.
+    """A two-dimensional window onto a buffer of any rank and strides.
 
-    The buffer may have any rank and strides. The tile ends where the buffer does, or after `shape`.
-    `vector` promises that addresses and the number of columns are multiples of that many elements,
-    which then move in one instruction.
+    Loads and stores stop at the window's lower and right edges.
+
+    Args:
+        buffer: A tensor parameter of the kernel, or a buffer in shared memory.
+        origin: The index of the window's corner, with an entry per dimension. None is the buffer's corner.
+        axes: The buffer's dimensions along which the rows and the columns are counted.
+        shape: The (rows, columns) that exist, which must lie inside the buffer. None ends the window where
+            the buffer does.
+        vector: How many elements a fragment may move in one instruction. The copies of shared tiles and
+            pipelines always move 16 bytes. Either way, the columns must be adjacent, and the tensor's
+            address, its other strides, the first column and the number of columns must be multiples of the
+            vector. That is checked, except for a first column or a `shape` that is computed at run time.
+
+    Raises:
+        ValueError: `origin`, `axes` or `shape` does not fit the buffer's rank.
+
+    Members:
+        gathered
+
+    Example:
+        k_tile.start_load(Tile(k, (step * TILE, 0)))
+        ...
+        o.store(Tile(out, (top, 0), vector=2))
     """
 
     buffer: Buffer
@@ -52,21 +73,31 @@ class Tile:
     def gathered(
         buffer: Buffer, row_index: RowIndex, rows: Expr, vector: int = 1, *, first_row: Expr = None
     ) -> "Tile":
-        """A tile whose row `i` is `buffer[*row_index(i), :]`, for `i` below `rows`: paged keys, say.
+        """Returns a tile whose rows lie anywhere in a buffer, as paged keys do.
 
-        Rows before `first_row` are treated like those past the end: neither read nor written.
+        Args:
+            buffer: A tensor, whose last axis holds the columns.
+            row_index: A function from row `i` to its index, so that the row is `buffer[*row_index(i), :]`. It
+                may also get an `i` outside the rows, so clamp any look-up in it.
+            rows: How many rows exist.
+            vector: As in `Tile`.
+            first_row: If given, earlier rows are treated like those past the end: neither read nor written.
+
+        Example:
+            scores.load(Tile.gathered(x, lambda row: (order[T.min(row, 7)],), rows=8))
         """
         shape = rows, buffer.shape[-1]
         return GatheredTile(buffer, shape=shape, vector=vector, row_index=row_index, first_row=first_row)
 
     def index(self, row: Expr, column: Expr) -> tuple[Expr, ...]:
+        """Returns the index in the buffer of the tile's element at `row` and `column`."""
         index = list(self.origin or [0] * len(self.buffer.shape))
         index[self.axes[0]] += row
         index[self.axes[1]] += column
         return tuple(index)
 
     def in_row(self, row: Expr) -> Callable[[Expr], tuple[Expr, ...]]:
-        """`index` for one row, which a gathered tile looks up only once."""
+        """Returns `index` for one row, as a function of the column. A gathered tile looks the row up once."""
         return partial(self.index, row)
 
     def row_address(self, row: Expr) -> Expr:
@@ -81,7 +112,7 @@ class Tile:
         corner = self.index(0, 0)
         # 32-bit comparisons are half the work, also where the buffer is longer than that.
         rows, cols = (
-            T.cast(minimum(self.buffer.shape[axis] - corner[axis], 2**31 - 1), "int32") for axis in self.axes
+            T.cast(minimum(self.buffer.shape[axis] - corner[axis], _MAX_INT32), "int32") for axis in self.axes
         )
         return rows, cols
 
@@ -93,18 +124,21 @@ class Tile:
 
     def require_vectors(self, width: int) -> None:
         """Declares that the tile moves in aligned vectors. What is not known yet, `launch` will check."""
-        buffer, trace = self.buffer, Trace.current()
+        buffer = self.buffer
+        trace = Trace.current()
         if trace is None or width == 1 or buffer.scope() != "global":
             return
-        axis, strides = self.axes[1] % len(buffer.shape), list(buffer.strides)
+        axis = self.axes[1] % len(buffer.shape)
+        strides = list(buffer.strides)
         if constant(strides.pop(axis)) != 1:
             raise ValueError(
                 f"the columns of a tile of {buffer.name} must be adjacent, to move {width} at a time: "
                 "make axes[1] an axis whose stride is declared as 1"
             )
         columns = self.shape[1] if self.shape else buffer.shape[axis]
-        sizes = {"first column": self.origin[axis] if self.origin else 0, "number of columns": columns}
-        for subject, size in [*sizes.items(), *(("stride", stride) for stride in strides)]:
+        sizes = [("first column", self.origin[axis] if self.origin else 0), ("number of columns", columns)]
+        sizes += [("stride", stride) for stride in strides]
+        for subject, size in sizes:
             if constant(size % width):
                 raise ValueError(
                     f"the {subject} of a tile of {buffer.name} must be a multiple of {width}, to move "
@@ -118,6 +152,8 @@ class Tile:
 
 @dataclass(frozen=True)
 class GatheredTile(Tile):
+    """What `Tile.gathered` returns."""
+
     row_index: RowIndex = field(kw_only=True)
     first_row: Expr = field(kw_only=True)
 

@@ -15,7 +15,8 @@ class Columns(CpuTile):
     def __init__(self, slots: int, capacity: int) -> None:
         super().__init__(slots, capacity)
         self.buffer = T.alloc_local((capacity, slots), "float32")
-        self.line, self.in_use = 0, slots
+        self.line = 0  # the buffer's line that holds column 0
+        self.in_use = slots  # rows
 
     def part(self, rows: Expr, count: Expr, number: Expr = 0) -> "Columns":
         """A view of that many rows and columns: the `number`th, if the buffer holds several."""

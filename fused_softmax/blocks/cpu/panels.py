@@ -22,7 +22,7 @@ class TensorRows:
     tensor: Buffer
     offsets: Buffer
     count: Expr
-    float8: str = ""  # what the tensor's bytes are, if not its declared type
+    float8: str | None = None  # what the tensor's bytes are, if not its declared type
     first: Expr = 0  # of the offsets
 
     def part(self, first: Expr, count: Expr) -> "TensorRows":
@@ -35,7 +35,8 @@ class TensorRows:
     @property
     def arguments(self) -> tuple[Expr, ...]:
         base = start_of(self.tensor)
-        base = T.call_extern("handle", f"(const {self.float8}*)", base) if self.float8 else base
+        if self.float8:
+            base = T.call_extern("handle", f"(const {self.float8}*)", base)
         return base, T.address_of(self.offsets[self.first]), self.count, self.dim
 
 
@@ -122,14 +123,15 @@ def _primitive(name: str, instructions: str) -> str:
     return name + {"fma": "<false>", "dot": "<true>", "amx": "_on_amx"}[instructions]
 
 
-Packed = Callable[[Expr, Expr], Panel]  # of the rows (first, count). `first` is a multiple of `PACKED_STEP`
+# Gives the panel of `count` packed rows from `first` on, which is a multiple of `PACKED_STEP`.
+Packed = Callable[[Expr, Expr], Panel]
 
 
 @dataclass(frozen=True)
 class Packer:
-    """Packs rows into panels of up to `words`, for the matmul's `instructions`.
+    """Packs rows into panels of up to `words` 32-bit words, in the form that the matmul's instructions take.
 
-    Those are "fma" on float32, or on pairs of bfloat16 "dot" for AVX-512's dot products, and "amx".
+    `instructions` is "fma" for float32. For pairs of bfloat16, it is "dot" (AVX-512) or "amx".
     """
 
     instructions: str
@@ -150,13 +152,16 @@ class Packer:
 
     def along_rows(self, rows: TensorRows) -> Packed:
         """Packs rows for a matmul that sums along each row, as K in K Q^T."""
-        panel = self._pack("pack_rows", rows, pitch := self._words_of(rows.dim))
+        pitch = self._words_of(rows.dim)
+        panel = self._pack("pack_rows", rows, pitch)
         return lambda first, count: panel(first * pitch, count, rows.dim)
 
     def across_rows(self, rows: TensorRows) -> Packed:
         """Packs rows for a matmul that sums across the rows, as dO in P^T dO."""
-        panel = self._pack("pack_across_rows", rows, pitch := whole_vectors(rows.dim))
-        return lambda first, count: panel((first >> int(self.paired)) * pitch, count, rows.dim)
+        pitch = whole_vectors(rows.dim)
+        panel = self._pack("pack_across_rows", rows, pitch)
+        shift = 1 if self.paired else 0  # two paired rows share a line
+        return lambda first, count: panel((first >> shift) * pitch, count, rows.dim)
 
     def transposed(self, rows: TensorRows) -> Packed:
         """Packs rows whose transpose is a matmul's left operand, as V^T in V^T P^T."""
@@ -195,7 +200,7 @@ class Packer:
         return Panel(words, tile.slots // 2, tile.count, slots, self.instructions)
 
     def _words_of(self, elements: Expr) -> Expr:
-        return whole_vectors((elements + 1) >> 1 if self.paired else elements)
+        return whole_vectors(((elements + 1) >> 1) if self.paired else elements)
 
     def _pack(self, primitive: str, rows: TensorRows, pitch: Expr) -> Callable[[Expr, Expr, Expr], Panel]:
         words = T.alloc_local((self.words,), "float32")

@@ -22,6 +22,7 @@ def start_of(buffer: Buffer) -> Expr:
 
 
 def whole_vectors(words: Expr) -> Expr:
+    """Rounds `words` up to a multiple of the widest SIMD vector."""
     return (words + WIDEST_VECTOR - 1) & -WIDEST_VECTOR
 
 
@@ -31,7 +32,9 @@ class CpuTile(Scores):
     buffer: Buffer
 
     def __init__(self, slots: int, capacity: int) -> None:
-        self.slots, self.capacity, self.count = slots, capacity, capacity
+        self.slots = slots
+        self.capacity = capacity
+        self.count = capacity
 
     def first(self: Self, count: Expr) -> Self:
         """A view of the first `count` columns."""

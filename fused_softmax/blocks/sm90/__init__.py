@@ -1,4 +1,7 @@
-"""Blocks for warp-specialised sm_90a kernels: warp roles, TMA pipelines and wgmma. See docs/blocks.md."""
+"""Blocks for warp-specialised kernels on sm_90a: warp roles, TMA pipelines and wgmma.
+
+docs/blocks.md is a tutorial. A class's docstring lists its public members, and the others are internal.
+"""
 
 from fused_softmax.blocks.sm90.fragments import Accumulator, HalfFragment
 from fused_softmax.blocks.sm90.pipelines import TilePipeline

@@ -30,7 +30,8 @@ def load_box(tile: SwizzledTile, first_row: Expr, rows: Expr, source: Tile, mbar
     rank = len(source.buffer.shape)
     sides = [1] * (rank - 1) + [tile.line]
     sides[source.axes[0]] = rows
-    box, place = tensor_map(source.buffer, tuple(sides)), ", ".join(f"${2 + axis}" for axis in range(rank))
+    box = tensor_map(source.buffer, tuple(sides))
+    place = ", ".join(f"${2 + axis}" for axis in range(rank))
     opcode = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.{_COMPLETES}"
     with one_lane():
         for column in range(0, tile.cols, tile.line):
@@ -40,6 +41,7 @@ def load_box(tile: SwizzledTile, first_row: Expr, rows: Expr, source: Tile, mbar
 
 
 def load_bytes(target: Expr, source: Expr, count: int, mbarrier: Expr) -> None:
+    """Starts a bulk copy of `count` bytes from a global address, which reports to `mbarrier`."""
     copy = f"cp.async.bulk.shared::cluster.global.{_COMPLETES} [$0], [$1], $2, [$3];"
     with one_lane():
         asm(copy, target, source, count, mbarrier)
@@ -49,7 +51,8 @@ def gather_rows(tile: SwizzledTile, source: Tile) -> None:
     """Loads by cp.async rows that no TMA box describes, and waits. The rest of the tile becomes zero."""
     last_row = settled(source.extent[0] - 1)
     across = tile.line // VECTOR
-    down, column = WARP // across, lane() % across * VECTOR
+    down = WARP // across
+    column = lane() % across * VECTOR
     with rolled(-(-tile.rows // WARP)) as group:  # of rows, whose addresses the lanes look up one each
         own = settled(source.row_address(settled(clamp(group * WARP + lane(), 0, last_row))))
         with rolled(minimum(tile.rows - group * WARP, WARP) // down) as step:

@@ -8,47 +8,69 @@ import tilelang.language as T
 from fused_softmax.blocks.fragment import Fragment
 from fused_softmax.blocks.lanes import WARP, WARPGROUP, lane
 from fused_softmax.blocks.layout import MMA_ROWS, FragmentLayout
-from fused_softmax.blocks.packed_fragment import PackedFragment
+from fused_softmax.blocks.packed_fragment import GROUP, PackedFragment
+from fused_softmax.blocks.register_tile import RegisterTile
 from fused_softmax.blocks.sm90.copies import VECTOR
-from fused_softmax.blocks.sm90.roles import WarpRoles
+from fused_softmax.blocks.sm90.roles import Role, WarpRoles
 from fused_softmax.blocks.sm90.swizzle import HALF, SwizzledTile
 from fused_softmax.blocks.tile import Tile
 from fused_softmax.runtime.language.inline_ptx import Registers, asm, opaque
 from fused_softmax.runtime.language.tracing import Expr, rolled
 
-ROWS, DEPTH, WIDEST = 64, 16, 256  # wgmma's m, k and largest n
+ROWS = 64  # wgmma's m
+DEPTH = 16  # its k
+_MAX_COLS = 256  # its largest n
 
 
 class Accumulator(Fragment):
-    """A float32 tile on all the consumers. Warpgroups take 64 rows each, or else strips of the columns.
+    """A float32 `Fragment` on all consumer warpgroups: the result of `start_gemm`. Make it in a consumer.
 
-    Without `unroll`, `apply` is a loop over chunks of columns: slower, but a costly function does not spill.
+    Args:
+        roles: The kernel's `WarpRoles`.
+        rows: 64 per consumer warpgroup. Or 64 in all: each warpgroup then has a strip of the columns, and row
+            reductions are refused.
+        cols: A multiple of 8 per warpgroup, up to 256.
+        unroll: If False, `apply` is a loop over chunks of columns, and a warpgroup's columns must be a
+            multiple of 16. That is slower, but a costly function does not spill.
+
+    Raises:
+        ValueError: `wgmma` has no such shape, or the caller is no consumer.
+
+    Example:
+        result = Accumulator(roles, 128, 128)  # 64 rows per warpgroup
+        result.zero()
+        ...
+        result.store(Tile(out, vector=2))
     """
 
     def __init__(self, roles: WarpRoles, rows: int, cols: int, *, unroll: bool = True) -> None:
-        roles.require("consumer", "an Accumulator")
+        roles.require(Role.CONSUMER, "an Accumulator")
         if rows not in (ROWS, ROWS * roles.consumers):
             raise ValueError(
                 f"rows={rows}: wgmma takes {ROWS} rows on a warpgroup, so make rows "
                 f"{ROWS * roles.consumers}, or change the number of consumers"
             )
-        strips, step = roles.consumers * ROWS // rows, 8 if unroll else DEPTH
-        if cols % (step * strips) or not 0 < cols <= WIDEST * strips:
+        strips = roles.consumers * ROWS // rows
+        step = GROUP if unroll else DEPTH
+        if cols % (step * strips) or not 0 < cols <= _MAX_COLS * strips:
             raise ValueError(
-                f"cols={cols}: wgmma needs a multiple of {step * strips} up to {WIDEST * strips} here, so "
+                f"cols={cols}: wgmma needs a multiple of {step * strips} up to {_MAX_COLS * strips} here, so "
                 "pad the tile, or split it between two accumulators"
             )
-        self.roles, self._unroll, self.parts = roles, unroll, (rows // ROWS, strips)
+        self.roles = roles
+        self._unroll = unroll
+        self.parts = (rows // ROWS, strips)
         super().__init__(FragmentLayout.tensor_core(ROWS, cols // strips, WARPGROUP))
         self.origin = (0, roles.warpgroup * self.layout.cols) if strips > 1 else (roles.warpgroup * ROWS, 0)
 
     @contextmanager
-    def each_chunk(self, *alike: Fragment) -> Iterator[tuple[int, Expr]]:
+    def each_chunk(self, *alike: RegisterTile) -> Iterator[tuple[int, Expr]]:
         """A loop that gives how many registers to work on, from register 0, and their chunk's first column.
 
         A loop cannot index registers, so each chunk is rotated to the front, here and in the `alike`.
         """
-        count, cols = self.layout.registers, self.layout.cols
+        count = self.layout.registers
+        cols = self.layout.cols
         if self._unroll:
             yield count, 0
             return
@@ -75,10 +97,35 @@ class ReplicatedAccumulator(Accumulator):
 
 
 class HalfFragment(PackedFragment):
-    """An accumulator's values rounded to 16 bits, two in a register: wgmma's left operand, or a result."""
+    """An accumulator's current values, rounded to 16 bits: the left operand of `start_gemm`, or an output.
+
+    Args:
+        source: An `Accumulator`.
+        dtype: "float16" or "bfloat16".
+
+    Raises:
+        TypeError: `source` does not have the tensor cores' layout.
+        ValueError: `dtype` is another.
+
+    Members:
+        update, store
+
+    Example:
+        half = HalfFragment(values, "float16")
+        half.store(a_tile)
+        values.load(Tile(b))
+        half.update()
+        half.store(b_tile)
+    """
 
     def store(self, target: Tile | SwizzledTile) -> None:
-        """Stores to global memory, within the tile's edges, or to a whole tile in shared memory."""
+        """Writes the values to shared or global memory.
+
+        Args:
+            target: A `SwizzledTile` of the same shape and dtype. Or a global `Tile` of the same dtype, which
+                is written within its edges in 16-byte vectors; a warpgroup's columns must then be a multiple
+                of 32.
+        """
         if isinstance(target, SwizzledTile):
             self._store_matrices(target)
         else:
@@ -86,7 +133,8 @@ class HalfFragment(PackedFragment):
 
     def _store_matrices(self, tile: SwizzledTile) -> None:
         """Stores by stmatrix, 16 columns at a time."""
-        source, cols = self.source, self.source.layout.cols
+        source = self.source
+        cols = source.layout.cols
         if (tile.rows, tile.cols, tile.dtype) != (*source.shape, self.dtype):
             raise ValueError(
                 f"target must be {source.shape[0]}x{source.shape[1]} of {self.dtype}, like the fragment, "
@@ -102,6 +150,6 @@ class HalfFragment(PackedFragment):
         corner = opaque(tile.swizzled_offset(row, left + lane() // MMA_ROWS * VECTOR))
         for first in range(0, cols, DEPTH):
             in_line = first % tile.line
-            address = tile.address + (corner ^ in_line * HALF) + tile.offset(0, first - in_line)
+            address = tile.address + (corner ^ (in_line * HALF)) + tile.offset(0, first - in_line)
             matrices = Registers(self.buffer, 4, first // 4)
             asm("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1};", address, matrices)

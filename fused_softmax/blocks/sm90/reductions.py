@@ -23,9 +23,8 @@ class ReduceAdd:
 
     def __init__(self, roles: WarpRoles, staged_bytes: int) -> None:
         self._is_staged = staged_bytes > 0
-        self._staging = roles.memory.allocate(staged_bytes) + roles.warp * (
-            staged_bytes // roles.consumer_warps
-        )
+        bytes_per_warp = staged_bytes // roles.consumer_warps
+        self._staging = roles.memory.allocate(staged_bytes) + roles.warp * bytes_per_warp
 
     def add(self, source: Accumulator, target: Expr, columns: int) -> None:
         """Adds the tile's first `columns`. `target` is the global address of this warp's run."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from enum import Enum
 from itertools import groupby
 
 import tilelang.language as T
@@ -12,9 +13,21 @@ from fused_softmax.runtime.language.inline_ptx import asm
 from fused_softmax.runtime.language.kernel import Trace, require_whole_block
 from fused_softmax.runtime.language.tracing import Expr, settled, when
 
-Role = Callable[[], object]
-_ALL_CONSUMERS, _FIRST_TURN = 1, 2  # named barriers; 0 is the whole block's
-_REGISTERS, _FEWEST_REGISTERS = 65536, 24  # of an SM; of a thread, after setmaxnreg
+Job = Callable[[], object]  # traces one role's code
+
+# Named barriers. Number 0 is the whole block's.
+_ALL_CONSUMERS = 1
+_FIRST_TURN = 2
+
+_REGISTERS_PER_SM = 65536
+_REGISTER_STEP = 8  # setmaxnreg takes multiples of it
+_MIN_REGISTERS = 24  # per thread, which is setmaxnreg's lower limit
+_MAX_REGISTERS = 248  # per thread: the last multiple of the step below the hardware's 255
+
+
+class Role(Enum):
+    CONSUMER = "consumer"
+    PRODUCER = "producer"
 
 
 def uniform(value: Expr) -> Expr:
@@ -22,16 +35,45 @@ def uniform(value: Expr) -> Expr:
     return settled(T.shfl_sync(value, 0))
 
 
-class WarpRoles:
-    """`consumers` warpgroups that multiply, and after them a warpgroup of producer warps that move data.
+def _registers_within(budget: int) -> int:
+    """Returns the largest register count per thread that setmaxnreg takes and that fits `budget`."""
+    return min(budget // _REGISTER_STEP * _REGISTER_STEP, _MAX_REGISTERS)
 
-    A producer keeps `producer_registers`, and the consumers share the rest.
+
+class WarpRoles:
+    """Divides a block into consumer warpgroups, which multiply, and a producer warpgroup, which loads.
+
+    The kernel must have `128 * (consumers + 1)` threads, and no shared memory but that of `SwizzledTile`s
+    and `TilePipeline`s.
+
+    Args:
+        consumers: The number of consumer warpgroups: 1, 2 or 3.
+        producer_registers: The registers that each producer thread keeps, a multiple of 8. The consumers get
+            the rest. None means 24, or 32 beside three consumers.
+
+    Raises:
+        ValueError: An argument or the kernel's thread count is not one of those, or the function is not
+            decorated with `kernel`.
+
+    Members:
+        run, sync_consumers
+
+    Example:
+        with T.Kernel(1, threads=3 * 128):
+            roles = WarpRoles(consumers=2)
+            a_tiles, b_tiles = [TilePipeline(roles, 128, 64, "float16", stages=3) for _ in range(2)]
+            roles.run(
+                lambda: consume(roles, a_tiles, b_tiles, out),
+                lambda: produce(a_tiles, a),
+                lambda: produce(b_tiles, b),
+            )
     """
 
     _producers = 1  # warpgroups
 
     def __init__(self, consumers: int, *, producer_registers: int | None = None) -> None:
-        Trace.required_by("WarpRoles").hopper, threads = True, (consumers + self._producers) * WARPGROUP
+        Trace.required_by("WarpRoles").hopper = True
+        threads = (consumers + self._producers) * WARPGROUP
         if consumers not in (1, 2, 3):
             raise ValueError(f"consumers counts warpgroups, and must be 1, 2 or 3, not {consumers}")
         if list(T.get_thread_extents()) != [threads, 1, 1]:
@@ -39,24 +81,32 @@ class WarpRoles:
                 f"consumers={consumers} and the producers are {threads} threads: give T.Kernel "
                 f"threads={threads}, not {T.get_thread_extent()}"
             )
-        at_launch = min(_REGISTERS // threads // 8 * 8, 248)
+        at_launch = _registers_within(_REGISTERS_PER_SM // threads)
         if producer_registers is None:
-            producer_registers = 32 if consumers == 3 else _FEWEST_REGISTERS
-        if producer_registers not in range(_FEWEST_REGISTERS, at_launch + 1, 8):
+            # Beside three consumers, the 8 more that a producer could give up make no whole step for them.
+            producer_registers = _MIN_REGISTERS + _REGISTER_STEP if consumers == 3 else _MIN_REGISTERS
+        if producer_registers not in range(_MIN_REGISTERS, at_launch + 1, _REGISTER_STEP):
             raise ValueError(
-                f"producer_registers must be a multiple of 8 from {_FEWEST_REGISTERS} to {at_launch}, "
-                f"not {producer_registers}"
+                f"producer_registers must be a multiple of {_REGISTER_STEP} from {_MIN_REGISTERS} to "
+                f"{at_launch}, not {producer_registers}"
             )
         self._producer_registers = producer_registers
         given_up = (at_launch - producer_registers) * self._producers
-        self._consumer_registers = min(at_launch + given_up // consumers // 8 * 8, 248)
-        self.consumers, self.consumer_warps = consumers, consumers * WARPGROUP // WARP
+        self._consumer_registers = _registers_within(at_launch + given_up // consumers)
+        self.consumers = consumers
+        self.consumer_warps = consumers * WARPGROUP // WARP
         self.warp = uniform(T.get_thread_binding() // WARP)
         self.warpgroup = self.warp >> 2
-        self.memory, self._tracing = SharedMemory(), ""
+        self.memory = SharedMemory()
+        self._tracing: Role | None = None
 
-    def run(self, consumer: Role, *producers: Role) -> None:
-        """Runs `consumer` on all consumer warps, and each of up to four `producers` on a warp of its own."""
+    def run(self, consumer: Job, *producers: Job) -> None:
+        """Runs each role on its warps. The whole block calls it once, after making every tile and pipeline.
+
+        Args:
+            consumer: A function without arguments, which all consumer warps run.
+            *producers: Up to four such functions. Each gets a producer warp of its own.
+        """
         if not all(map(callable, (consumer, *producers))):
             raise TypeError("consumer and producers must be functions: pass lambda: consume(...)")
         if len(producers) > self._producers * WARPGROUP // WARP:
@@ -64,9 +114,9 @@ class WarpRoles:
         require_whole_block("roles.run")
         self.memory.initialise()
         with T.If(self.warp < self.consumer_warps):
-            with T.Then(), self._role("consumer", "inc", self._consumer_registers):
+            with T.Then(), self._role(Role.CONSUMER, "inc", self._consumer_registers):
                 consumer()
-            with T.Else(), self._role("producer", "dec", self._producer_registers):
+            with T.Else(), self._role(Role.PRODUCER, "dec", self._producer_registers):
                 first = self.consumer_warps
                 for producer, warps in groupby(producers):  # neighbours with one job share its code
                     stop = first + len(list(warps))
@@ -77,34 +127,62 @@ class WarpRoles:
                     first = stop
 
     def sync_consumers(self) -> None:
-        """A barrier of the consumers. Afterwards, their products see what any of them has stored."""
-        self.require("consumer", "sync_consumers")
+        """Waits for all consumers. Afterwards, their products see what any of them has stored.
+
+        Example:
+            half.store(b_tile)
+            roles.sync_consumers()
+            start_gemm(values, a_tile, b_tile, clear=True)
+        """
+        self.require(Role.CONSUMER, "sync_consumers")
         fence_proxy_async()
         asm(f"bar.sync {_ALL_CONSUMERS}, {self.consumers * WARPGROUP};")
 
-    def require(self, role: str, subject: str) -> None:
-        if self._tracing != role:
-            raise ValueError(f"{subject} is a {role}'s work: move it into a {role} that roles.run is given")
+    def require(self, role: Role, subject: str) -> None:
+        """Refuses `subject` unless the code that is being traced is that of `role`."""
+        if self._tracing is not role:
+            raise ValueError(
+                f"{subject} is a {role.value}'s work: move it into a {role.value} that roles.run is given"
+            )
 
     @contextmanager
-    def _role(self, name: str, change: str, registers: int) -> Iterator[None]:
+    def _role(self, role: Role, change: str, registers: int) -> Iterator[None]:
         if self.consumers + self._producers > 2:  # otherwise every thread already has all that it can address
             asm(f"setmaxnreg.{change}.sync.aligned.u32 {registers};")
-        self._tracing = name
+        self._tracing = role
         yield
-        self._tracing = ""
+        self._tracing = None
 
 
 class PingPong:
-    """Consumers start their products in turn, so that one's softmax runs under the next one's products.
+    """Makes consumer warpgroups start their products in turn, so that one's softmax hides under another's.
 
-    Each has a named barrier, where it meets the one before it. Use `turn` inside `with PingPong(roles)`,
-    equally often in every warpgroup.
+    It is a context manager, inside which every warpgroup must take the same number of turns.
+
+    Args:
+        roles: The kernel's `WarpRoles`.
+
+    Raises:
+        ValueError: The caller is no consumer.
+
+    Members:
+        turn
+
+    Example:
+        with PingPong(roles) as ping_pong:
+            for step in rolled(steps):
+                ...
+                with ping_pong.turn():
+                    start_gemm(s, q[0], k.arrived(step), transpose_b=True, clear=True)
+                wait_gemm(s)
     """
 
     def __init__(self, roles: WarpRoles) -> None:
-        roles.require("consumer", "PingPong")
-        self._roles, self._last, self._is_open = roles, roles.consumers - 1, False
+        roles.require(Role.CONSUMER, "PingPong")
+        self._roles = roles
+        self._last = roles.consumers - 1  # warpgroup
+        self._is_open = False
+        # Each warpgroup has a named barrier, where it meets the one before it.
         self._own = settled(_FIRST_TURN + roles.warpgroup)
         self._next = settled(T.Select(roles.warpgroup == self._last, _FIRST_TURN, self._own + 1))
 
@@ -122,6 +200,7 @@ class PingPong:
 
     @contextmanager
     def turn(self) -> Iterator[None]:
+        """Returns a context that waits for this warpgroup's turn, and on exit passes the turn on."""
         if not self._is_open:
             raise ValueError("nobody would get the first turn: use turn() inside `with PingPong(roles)`")
         self._meet("sync", self._own)
@@ -129,5 +208,5 @@ class PingPong:
         self._meet("arrive", self._next)
 
     def _meet(self, how: str, barrier: Expr) -> None:
-        if self._last:
+        if self._roles.consumers > 1:
             asm(f"bar.{how} $0, {2 * WARPGROUP};", barrier)

@@ -21,15 +21,17 @@ class TileScheduler:
     """One warp calls `run`, and each of `readers` other warps goes through `each_task`."""
 
     def __init__(self, memory: SharedMemory, readers: int) -> None:
-        self._pipeline, self._slot = Pipeline(memory, 1, readers), memory.allocate(4 * _WORDS)
+        self._pipeline = Pipeline(memory, 1, readers)
+        self._slot = memory.allocate(4 * _WORDS)
 
     def run(self, count: Expr, tasks_of: Callable[[Expr], Tasks], counter: Expr) -> None:
-        """Assigns the numbers below `count` to the blocks, in order. A block takes all `tasks_of` one.
+        """Assigns the numbers below `count` to the blocks, in order. A block runs `tasks_of(number)`.
 
         `counter` is the global address of a zero. It is not read while there is a block for every number.
         """
         blocks = asm("mov.u32 $r, %%nctaid.x;", result="int32", pure=True)
-        number, step = variable(T.get_block_binding()), variable(0)
+        number = variable(T.get_block_binding())
+        step = variable(0)
         with T.While(number < count):
             with tasks_of(number) as task:
                 self._publish(step, (1, *task))
@@ -48,7 +50,8 @@ class TileScheduler:
 
         Claiming it sooner would take work from idle blocks.
         """
-        step, words = variable(0), T.alloc_local((_WORDS,), "int32")
+        step = variable(0)
+        words = T.alloc_local((_WORDS,), "int32")
         self._receive(step, words)
         with T.While(words[0] != 0):
             if not holds_task:

@@ -10,10 +10,25 @@ HALF = 2  # bytes in an element of a swizzled tile
 
 
 class SwizzledTile:
-    """16-bit elements as TMA writes and wgmma reads them: panels of `line` columns, one after the other.
+    """A 16-bit operand of `start_gemm` in shared memory, laid out as TMA writes and `wgmma` reads it.
 
-    A line is `swizzle` bytes. Its 16-byte chunks are permuted, so that a column of them covers all banks.
-    There are `stages` copies of the tile, and `tile[stage]` is one of them.
+    The columns are cut into panels, one after the other, whose lines have `swizzle` bytes. A line's 16-byte
+    chunks are permuted, so that a column of chunks covers all banks. Make the tile before `roles.run`.
+
+    Args:
+        roles: The kernel's `WarpRoles`.
+        rows: A multiple of 16.
+        cols: A multiple of 32.
+        dtype: "float16" or "bfloat16".
+        stages: How many copies of the tile to allocate. `tile[stage]` is one of them.
+        swizzle: 64 or 128 bytes. None takes the wider one that divides a row.
+
+    Raises:
+        ValueError: An argument is not one of those, no GPU has that much shared memory, or `roles.run` has
+            been called.
+
+    Example:
+        a_tile = SwizzledTile(roles, 64, 64, "float16")
     """
 
     def __init__(
@@ -26,7 +41,8 @@ class SwizzledTile:
         stages: int = 1,
         swizzle: int | None = None,
     ) -> None:
-        swizzle = (64 if cols % 64 else 128) if swizzle is None else swizzle
+        if swizzle is None:
+            swizzle = 64 if cols * HALF % 128 else 128
         if dtype not in HALF_TYPES:
             raise ValueError(f"dtype must be float16 or bfloat16, not {dtype}")
         if swizzle not in (64, 128):
@@ -36,16 +52,24 @@ class SwizzledTile:
                 f"rows={rows}, cols={cols}, stages={stages}: all must be positive, rows a multiple of 16 and "
                 f"cols of {swizzle // HALF}. Loads pad a narrower tensor with zeros"
             )
-        self.rows, self.cols, self.dtype, self.line = rows, cols, dtype, swizzle // HALF
-        self.bytes, self.stage = rows * cols * HALF, 0
+        self.rows = rows
+        self.cols = cols
+        self.dtype = dtype
+        self.line = swizzle // HALF  # the columns of a panel
+        self.bytes = rows * cols * HALF  # of one stage
+        self.stage: Expr = 0
         self.first_stage = roles.memory.allocate(stages * self.bytes, f"a tile of {stages}x{rows}x{cols}")
 
     def __getitem__(self, stage: Expr) -> "SwizzledTile":
-        return self._view(stage=stage)
+        view = copy.copy(self)
+        view.stage = stage
+        return view
 
     def narrowed(self, cols: int) -> "SwizzledTile":
         """The first `cols` columns, for a product with an operand that is padded less."""
-        return self._view(cols=min(cols, self.cols))
+        view = copy.copy(self)
+        view.cols = min(cols, self.cols)
+        return view
 
     @property
     def address(self) -> Expr:
@@ -56,10 +80,6 @@ class SwizzledTile:
         return ((column // self.line * self.rows + row) * self.line + column % self.line) * HALF
 
     def swizzled_offset(self, row: Expr, column: Expr) -> Expr:
+        """An element's true offset in bytes. Bits 7 and up of `offset` are XORed into its chunk's number."""
         offset = settled(self.offset(row, column))
-        return settled(offset ^ (offset >> 3 & self.line * HALF - 16))
-
-    def _view(self, **changes: Expr) -> "SwizzledTile":
-        view = copy.copy(self)
-        vars(view).update(changes)
-        return view
+        return settled(offset ^ ((offset >> 3) & (self.line * HALF - 16)))

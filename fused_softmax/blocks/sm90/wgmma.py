@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from fused_softmax.blocks.mma import check_operand_types, check_product
 from fused_softmax.blocks.packed_fragment import PTX_TYPES
+from fused_softmax.blocks.scalars import swapped_if
 from fused_softmax.blocks.sm90.fragments import DEPTH, ROWS, Accumulator, HalfFragment
 from fused_softmax.blocks.sm90.swizzle import HALF, SwizzledTile
 from fused_softmax.runtime.language.inline_ptx import Registers, asm
@@ -21,11 +22,32 @@ def start_gemm(
     transpose_b: bool = False,
     clear: bool = False,
 ) -> None:
-    """Starts adding `a @ b` to `result`, or with `clear` replacing it. `wait_gemm` completes that."""
+    """Starts adding `a @ b` to `result`, by `wgmma`. All consumers call it, and `wait_gemm` completes it.
+
+    Leave `result` and `a` alone until that wait.
+
+    Args:
+        result: An `Accumulator`, m x n.
+        a: m x k: a `SwizzledTile`, or a `HalfFragment` that is not in strips.
+        b: A `SwizzledTile`, k x n, of the same dtype.
+        transpose_a: Says that `a` is stored as k x m. It must then be a `SwizzledTile`.
+        transpose_b: Says that `b` is stored as n x k, as the keys are in Q K^T.
+        clear: Replaces `result` by the product, in place of adding to it.
+
+    Raises:
+        TypeError: An operand or `result` is the wrong kind of tile.
+        ValueError: Shapes or dtypes do not fit.
+
+    Example:
+        start_gemm(o, HalfFragment(s, dtype), v.arrived(step))
+        wait_gemm(o)
+    """
     depth = _checked_depth(result, a, b, transpose_a, transpose_b)
-    right, kind = _Descriptor(b, transpose_b, result.origin[1]), PTX_TYPES[b.dtype]
+    right = _Descriptor(b, transpose_b, result.origin[1])
+    kind = PTX_TYPES[b.dtype]
     opcode = f"wgmma.mma_async.sync.aligned.m{ROWS}n{result.layout.cols}k{DEPTH}.f32.{kind}.{kind}"
-    lines, operands = ["wgmma.fence.sync.aligned;"], [result.registers("=" if clear else "+"), right.start]
+    lines = ["wgmma.fence.sync.aligned;"]
+    operands = [result.registers("=" if clear else "+"), right.start]
     if isinstance(a, HalfFragment):
         left = None
         operands += [Registers(a.buffer, 4, first) for first in range(0, a.count, 4)]
@@ -37,12 +59,25 @@ def start_gemm(
         lines += [right.build("b", "$1", k), left.build("a", "$2", k) if left else ""]
         transposes = ", ".join(str(int(not side.k_major)) for side in (left, right) if side)
         first = "a" if left else f"{{${2 + k // DEPTH}}}"
-        lines.append(f"{opcode} {{$0}}, {first}, b, {int(k > 0 or not clear)}, 1, 1, {transposes};")
+        accumulates = k > 0 or not clear
+        lines.append(f"{opcode} {{$0}}, {first}, b, {accumulates:d}, 1, 1, {transposes};")
     asm(f"{{ .reg .b64 a, b; {' '.join(lines)} wgmma.commit_group.sync.aligned; }}", *operands)
 
 
 def wait_gemm(*results: Accumulator, pending: int = 0) -> None:
-    """Waits for all products but the last `pending` that were started. Name the `results` to be read."""
+    """Waits for products that `start_gemm` started. They complete in the order in which they started.
+
+    Args:
+        *results: The `Accumulator`s that are complete afterwards, and may then be read.
+        pending: How many of the latest products may still be running.
+
+    Raises:
+        TypeError: No accumulator is named.
+
+    Example:
+        wait_gemm(s)
+        k.release(step)
+    """
     if not results or not all(isinstance(result, Accumulator) for result in results):
         raise TypeError("results must be the Accumulators that are complete afterwards: name at least one")
     asm(f"wgmma.wait_group.sync.aligned {pending};", *(result.registers("+") for result in results))
@@ -59,8 +94,8 @@ def _checked_depth(
         raise TypeError("b must be pipeline[step] or a SwizzledTile: store a HalfFragment in one")
     if isinstance(a, HalfFragment) and (transpose_a or a.source.parts[1] > 1):
         raise ValueError("a in registers cannot be transposed or in strips: store it in a SwizzledTile")
-    a_shape = a.source.shape if isinstance(a, HalfFragment) else (a.rows, a.cols)[:: -1 if transpose_a else 1]
-    check_product(result.shape, a_shape, (b.rows, b.cols)[:: -1 if transpose_b else 1])
+    a_shape = a.shape if isinstance(a, HalfFragment) else swapped_if(transpose_a, (a.rows, a.cols))
+    check_product(result.shape, a_shape, swapped_if(transpose_b, (b.rows, b.cols)))
     check_operand_types(a.dtype, b.dtype)
     if result.parts[1] > 1 and not transpose_b and result.layout.cols % b.line:
         raise ValueError(
@@ -87,7 +122,7 @@ class _Descriptor:
         corner = self.first * (tile.line if self.k_major else tile.rows) * HALF  # whole rows, or whole panels
         address = tile.first_stage // 16 + tile.stage * (tile.bytes // 16) + corner // 16
         to_next_panel = 1 if self.k_major else tile.offset(0, tile.line) // 16
-        high = _SWIZZLES[tile.line] << 30 | tile.offset(8, 0) // 16
+        high = (_SWIZZLES[tile.line] << 30) | tile.offset(8, 0) // 16
         return asm(
             f"mov.b64 $r, {{$0, {high}}};", address + (to_next_panel << 16), result="uint64", pure=True
         )

@@ -17,6 +17,8 @@ WIDENING_WARPS = WARPGROUP // WARP
 
 
 class WideningRoles(WarpRoles):
+    """`WarpRoles` with a second producer warpgroup, which widens."""
+
     _producers = 2
 
 
@@ -28,15 +30,21 @@ class StoredPipeline(TilePipeline):
 
 
 class WidenedPipeline(TilePipeline):
+    """The tiles in 16 bits, which the widening warps fill from a `StoredPipeline`."""
+
     def fill(self, step: Expr, stored: TilePipeline, float8: str) -> None:
         """Widens a step's tile. A whole producer warpgroup calls it."""
-        source, target, thread = stored[step], self[step], T.get_thread_binding() % WARPGROUP
+        source = stored[step]
+        target = self[step]
+        thread = T.get_thread_binding() % WARPGROUP
         across = math.gcd(target.cols // VECTOR, 16)  # lanes
-        down, at_once = WARPGROUP // across, 8 if self._roles.consumers == 1 else 4
+        down = WARPGROUP // across
+        at_once = 8 if self._roles.consumers == 1 else 4  # loads in flight, each in registers of its own
         Pipeline.wait(stored, step)
         self.acquire(step)
         with T.unroll(target.cols // VECTOR // across) as strip:
-            row, column = thread // across, (strip * across + thread % across) * VECTOR
+            row = thread // across
+            column = (strip * across + thread % across) * VECTOR
             read = settled(source.address + source.swizzled_offset(row, column // HALF))
             written = settled(target.address + target.swizzled_offset(row, column))
             # The swizzle repeats after `down` rows.

@@ -8,11 +8,12 @@ from dataclasses import replace
 import tilelang.language as T
 
 from fused_softmax.blocks.collectives import all_reduce, exclusive_scan
-from fused_softmax.blocks.fragment import Combine, Fragment
+from fused_softmax.blocks.fragment import Fragment
 from fused_softmax.blocks.lanes import WARP
 from fused_softmax.blocks.layout import FragmentLayout
 from fused_softmax.blocks.masks import Bounds
 from fused_softmax.blocks.reducers import Element, Extreme, FoldParts, Reducer, Value
+from fused_softmax.blocks.register_tile import Combine
 from fused_softmax.blocks.scalars import all_of
 from fused_softmax.blocks.states import State, States, choose
 from fused_softmax.rows.kernels.common.operands import Operands
