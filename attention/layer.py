@@ -28,6 +28,9 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         *arguments, **options: Those of `torch.nn.MultiheadAttention`: `embed_dim`, `num_heads`, `dropout`,
             `batch_first` and the others.
 
+    Members:
+        forward
+
     Example:
         >>> import torch
         >>> import attention
@@ -77,6 +80,16 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         Raises:
             NotImplementedError: `need_weights` is True.
             TypeError, ValueError: An input or a mask has the wrong type, dtype or shape.
+
+        Example:
+            >>> import torch
+            >>> import attention
+            >>> layer = attention.MultiheadAttention(256, 4, batch_first=True)
+            >>> x = torch.randn(2, 100, 256)
+            >>> with torch.no_grad():
+            ...     out, weights = layer(x, x, x, is_causal=True)
+            >>> out.shape, weights
+            (torch.Size([2, 100, 256]), None)
         """
         if need_weights:
             raise NotImplementedError(

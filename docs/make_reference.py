@@ -35,6 +35,7 @@ class Entry:
     name: str  # a member's is "Class.member"
     value: Any
     owner: "Entry | None" = None  # a member's class
+    is_returned: bool = False  # a class that only the library constructs
 
     @property
     def prose(self) -> str:
@@ -49,7 +50,7 @@ class Entry:
     @property
     def parameters(self) -> list[inspect.Parameter] | None:
         """The parameters but `self`, or None for what a user does not call."""
-        if isinstance(self.value, property):
+        if self.is_returned or isinstance(self.value, property):
             return None
         if inspect.isclass(self.value):
             if issubclass(self.value, Enum | Exception) or inspect.isabstract(self.value):
@@ -70,15 +71,16 @@ def entries(module_name: str) -> Iterator[Entry]:
     """Yields a module's public names in the order of its page: each class is followed by its members."""
     module = importlib.import_module(module_name)
     for name in sorted(module.__all__, key=str.lower):
-        values = {name: getattr(module, name)}
+        value = getattr(module, name)
+        if inspect.ismodule(value):
+            continue
+        listed = [Entry(name, value)]
         if f"{module_name}.{name}" in _RETURNED:
             returned = pkgutil.resolve_name(_RETURNED[f"{module_name}.{name}"])
-            values[returned.__name__] = returned
-        for title, value in values.items():
-            if not inspect.ismodule(value):
-                entry = Entry(title, value)
-                yield entry
-                yield from entry.members()
+            listed.append(Entry(returned.__name__, returned, is_returned=True))
+        for entry in listed:
+            yield entry
+            yield from entry.members()
 
 
 def items(section: str) -> list[tuple[list[str], str]]:

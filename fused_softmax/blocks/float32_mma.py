@@ -38,7 +38,7 @@ def gemm(
     a_shape = T.meta_var(swapped_if(transpose_a, a.shape if isinstance(a, Fragment) else a.extent))
     check_product(result.shape, a_shape, swapped_if(transpose_b, b.extent))
     layout = T.meta_var(result.layout)
-    lane = T.meta_var(T.get_thread_binding() % WARP)
+    lane = T.get_thread_binding() % WARP
     steps = T.meta_var(min(a_shape[1] // _DEPTH, _CHAINED))
     chains = T.meta_var(a_shape[1] // _DEPTH // steps)
     a_parts = T.meta_var([_Split(4 * steps) for _ in range(result.slots // 2)])

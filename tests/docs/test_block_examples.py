@@ -18,7 +18,14 @@ from fused_softmax.blocks import (
     wait_loads,
     when,
 )
-from fused_softmax.blocks.sm90 import Accumulator, HalfFragment, SwizzledTile, WarpRoles, start_gemm, wait_gemm
+from fused_softmax.blocks.sm90 import (
+    Accumulator,
+    HalfFragment,
+    SwizzledTile,
+    WarpRoles,
+    start_gemm,
+    wait_gemm,
+)
 from tests.support import INF, NAN
 
 LAYOUT = FragmentLayout.split_rows(rows=8, cols=32)

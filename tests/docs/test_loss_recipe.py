@@ -34,7 +34,7 @@ OPTIONS = {
 }
 
 RECIPE = {}
-exec(snippets(ROOT / "docs/losses.md")[0], RECIPE)
+exec(next(code for code in snippets(ROOT / "docs/losses.md") if "def fuse_loss" in code), RECIPE)
 
 
 def own_and_fused(family="Llama", dtype=torch.float32):

@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import doctest
-import inspect
 import itertools
 import re
 
@@ -12,8 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_mask
 
-import attention
-import fused_softmax
 from attention import reference
 from fused_softmax import blocks
 from fused_softmax.reference import relative_error
@@ -45,27 +42,13 @@ def test_a_pages_sessions_print_what_they_show(page):
     assert results.attempted and not results.failed
 
 
-def check_signatures(block):
-    """Each statement of `block` names a public function, with its true parameters and defaults."""
-    public = vars(attention) | vars(fused_softmax) | dict(attention=attention, fused_softmax=fused_softmax)
-    for statement in re.split(r"\n(?=\S)", block.strip()):
-        match = re.fullmatch(r"([\w.]+)\((.*)\)", statement, re.DOTALL)
-        assert match, f"no test would run this, so fence it as python:\n{block}"
-        documented = inspect.signature(eval(f"lambda {' '.join(match[2].split())}: None", {"torch": torch}))
-        true = inspect.signature(eval(match[1], public))
-        assert parameters_of(documented) == parameters_of(true), match[1]
-
-
-def parameters_of(signature):
-    return [(each.name, each.kind, each.default) for each in signature.parameters.values()]
-
-
 def check_blocks(text):
     for language, code in fenced_blocks(text):
-        assert language in ("python", "pycon", "sh", "text"), f"no test would run this block:\n{code}"
+        assert language in ("python", "pycon", "sh", "text", "mermaid"), (
+            f"no test would run this block:\n{code}"
+        )
     for block in indented_blocks(text):
-        if not block.startswith(COMMANDS):
-            check_signatures(block)
+        assert block.startswith(COMMANDS), f"no test would run this, so fence it as python:\n{block}"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

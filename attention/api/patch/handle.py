@@ -50,6 +50,14 @@ class Patch:
     """The handle that `patch_pytorch` returns. It is also a context manager, which calls `remove` on exit.
 
     The patch lasts until every handle has been removed.
+
+    Members:
+        remove
+
+    Example:
+        >>> import attention
+        >>> patch = attention.patch_pytorch()
+        >>> patch.remove()
     """
 
     _lock = threading.Lock()

@@ -33,11 +33,17 @@ class Plan:
         dim: The dimension along which rows lie, counted from the front.
         workspace_bytes: The memory that the "split" strategy allocates for its partial results; otherwise 0.
 
+    Members:
+        strategy, layout, tile, vectors, bounds, accumulator, bit_stable, check, run
+
     Example:
         >>> import fused_softmax
         >>> plan = fused_softmax.plan("sum", (1000, 64), dim=0)
         >>> plan.vectors, plan.accumulator, plan.workspace_bytes
         ('across', torch.float64, 0)
+        >>> plan = fused_softmax.plan("softmax", (64, 1000))
+        >>> plan.strategy, plan.layout, plan.tile[0], plan.bounds, plan.bit_stable
+        ('thread', None, 1, 'branched', True)
     """
 
     op: str
