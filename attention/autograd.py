@@ -91,6 +91,6 @@ def _weights(scores: Tensor, lse: Tensor) -> Tensor:
     return (scores - lse.masked_fill(lse == -torch.inf, torch.inf)).exp()
 
 
-ops.attend.for_training = _training_call
+ops.attend.register_training_call(_training_call)
 ops.attention.register_autograd(_save_attention, _attention_gradients, _attention_backward_call)
 ops.merge.register_autograd(_save_merge, _merge_gradients)

@@ -1,6 +1,7 @@
 """The attention kernels as PyTorch custom ops: their arguments, their planners and their results' shapes."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,26 +15,30 @@ from attention.plan.numbers import plan_with_numbers
 from attention.problem import OPTIONS, learned_tensors, problem_of, recorded_shape
 from fused_softmax.runtime.pytorch.dispatch import Plan
 from fused_softmax.runtime.pytorch.op import Op
+from fused_softmax.runtime.pytorch.schema import Parameter, parameters_of
+from fused_softmax.runtime.pytorch.schema import SchemaType as Type
 from fused_softmax.runtime.spec import Tensors
 from fused_softmax.runtime.targets import Target
 from fused_softmax.torch_internals import teach_inductor_storage_offsets
 
 
-def _declaration(option: Descriptor) -> str:
+def _declaration(option: Descriptor) -> Parameter:
     kinds = {
-        type(None): "Tensor?",
-        tuple: "Tensor[]",
-        int: "SymInt",
-        float: "float",
-        str: "str",
-        bool: "bool",
+        type(None): Type.OPTIONAL_TENSOR,
+        tuple: Type.TENSOR_LIST,
+        int: Type.SYM_INT,
+        float: Type.FLOAT,
+        str: Type.STR,
+        bool: Type.BOOL,
     }
-    return f"{kinds[type(option.default)]} {option.name}"
+    return Parameter(option.name, kinds[type(option.default)])
 
 
-_OPTIONS = "".join(f"{_declaration(option)}, " for option in OPTIONS if option.schema_version == 1)
-_OPTIONS += "bool deterministic"
-_PROBLEM = f"Tensor q, Tensor k, Tensor v, {_OPTIONS}"
+_OPTIONS = (
+    *(_declaration(option) for option in OPTIONS if option.schema_version == 1),
+    Parameter("deterministic", Type.BOOL),
+)
+_PROBLEM = parameters_of(q=Type.TENSOR, k=Type.TENSOR, v=Type.TENSOR) + _OPTIONS
 _FOR_INFERENCE = (
     "a KV cache or a block_table has no backward, nor has a descale or an 8-bit k: "
     "train with flash_attn_func, or packed k and v"
@@ -42,10 +47,10 @@ _FOR_INFERENCE = (
 RESULTS = ("out", "lse", "shift", "normaliser")  # the backward pass takes the LSE as the last two
 
 
-def _with_added_fields(parameters: str) -> str:
+def _with_added_fields(parameters: tuple[Parameter, ...]) -> tuple[Parameter, ...]:
     """They follow an op's own parameters, with defaults, so that older exported programs still fit."""
-    added = [f"{_declaration(x)}={x.default!r}" for x in OPTIONS if x.schema_version > 1]
-    return ", ".join([parameters, *added])
+    added = [replace(_declaration(x), default=x.default) for x in OPTIONS if x.schema_version > 1]
+    return (*parameters, *added)
 
 
 def _planner(make: Callable[[Planner], Plan]) -> Callable[..., Plan]:
@@ -72,7 +77,7 @@ def _backward_results(lse: Tensor, record: str, learned: str, **arguments: Any) 
     return *grads, lse.new_empty(recorded_shape(problem, record)), delta, dcaptured
 
 
-def _inference(name: str, parameters: str) -> Op:
+def _inference(name: str, parameters: tuple[Parameter, ...]) -> Op:
     def results(**arguments: Any) -> tuple[Tensor, ...]:
         if "new_k" in arguments and any(
             isinstance(arguments[x].storage_offset(), torch.SymInt) for x in "kv"
@@ -80,7 +85,7 @@ def _inference(name: str, parameters: str) -> Op:
             teach_inductor_storage_offsets()  # here, because it imports Inductor, which takes seconds
         return _forward_results(**arguments)[:2]
 
-    parameters = _with_added_fields(f"{parameters}, int num_splits")
+    parameters = _with_added_fields(parameters + parameters_of(num_splits=Type.INT))
     return Op(name, parameters, _planner(forward.inference), results, 2, _FOR_INFERENCE)
 
 
@@ -91,8 +96,10 @@ attention = Op(
 attention_backward = Op(
     "attention_backward",
     _with_added_fields(
-        f"{_PROBLEM}, Tensor out, Tensor lse, Tensor shift, Tensor normaliser, Tensor dout, Tensor? dlse, "
-        "str record, str learned, bool has_all_keys"
+        _PROBLEM
+        + parameters_of(out=Type.TENSOR, lse=Type.TENSOR, shift=Type.TENSOR, normaliser=Type.TENSOR)
+        + parameters_of(dout=Type.TENSOR, dlse=Type.OPTIONAL_TENSOR)
+        + parameters_of(record=Type.STR, learned=Type.STR, has_all_keys=Type.BOOL)
     ),
     _planner(backward.backward),
     _backward_results,
@@ -103,12 +110,13 @@ attend = _inference("attend", _PROBLEM)  # `inference`, or where a gradient is n
 inference = _inference("inference", _PROBLEM)
 inference_with_append = _inference(
     "inference_with_append",
-    f"Tensor q, Tensor(a!) k, Tensor(b!) v, {_OPTIONS}, Tensor new_k, Tensor new_v, "
-    "Tensor? cos, Tensor? sin, bool interleaved",
+    tuple(replace(each, mutated=each.name in ("k", "v")) for each in _PROBLEM)
+    + parameters_of(new_k=Type.TENSOR, new_v=Type.TENSOR)
+    + parameters_of(cos=Type.OPTIONAL_TENSOR, sin=Type.OPTIONAL_TENSOR, interleaved=Type.BOOL),
 )
 merge = Op(
     "merge",
-    "Tensor outs, Tensor lses",
+    parameters_of(outs=Type.TENSOR, lses=Type.TENSOR),
     lambda target, tensors: merging.merge(planner_for(target, torch.float32), target, **tensors),
     lambda outs, lses: (outs.new_empty(outs.shape[1:]), lses.new_empty(lses.shape[1:])),
     2,

@@ -10,26 +10,33 @@ from torch.utils.flop_counter import register_flop_formula
 from attention import ops
 from attention.options import Descales
 from attention.problem import Problem, batch_size, problem_of
+from fused_softmax.axes import Axes, Axis, Label
 from fused_softmax.runtime.pytorch.batching import Batch, register_vmap
 from fused_softmax.runtime.pytorch.op import Op
 from fused_softmax.runtime.pytorch.sharding import on_shards
 from fused_softmax.torch_internals import has_values
 
 # Where each tensor has its batch and its heads.
-_TOKENS, _ROWS = "b.h.", "bh."
-_AXES = {
+_TOKENS: Axes = (Axis.BATCH, None, Axis.HEAD, None)
+_ROWS: Axes = (Axis.BATCH, Axis.HEAD, None)
+_SCORES: Axes = (Axis.BATCH, Axis.HEAD, None, None)
+_AXES: dict[str, Axes] = {
     **dict.fromkeys(("q", "k", "v", "new_k", "new_v", "out", "dout"), _TOKENS),
     **dict.fromkeys(("lse", "shift", "normaliser", "dlse"), _ROWS),
-    **dict.fromkeys(("attn_mask", "key_mask", "blocks"), "bh.."),
-    **dict.fromkeys(("cache_seqlens", "cache_leftpad", "cache_batch_idx", "seqused_q", "seqused_k"), "b"),
-    **dict.fromkeys(Descales._fields, "bh"),
-    **{"alibi_slopes": "bh", "sink": "h", "block_table": "b.", "outs": f".{_TOKENS}", "lses": f".{_ROWS}"},
+    **dict.fromkeys(("attn_mask", "key_mask", "blocks"), _SCORES),
+    **dict.fromkeys(("cache_seqlens", "cache_leftpad", "cache_batch_idx"), (Axis.BATCH,)),
+    **dict.fromkeys(("seqused_q", "seqused_k"), (Axis.BATCH,)),
+    **dict.fromkeys(("alibi_slopes", *Descales._fields), (Axis.BATCH, Axis.HEAD)),
+    "sink": (Axis.HEAD,),
+    "block_table": (Axis.BATCH, None),
+    "outs": (None, *_TOKENS),
+    "lses": (None, *_ROWS),
 }
 _BROADCASTING = ("attn_mask", "key_mask", "blocks", "alibi_slopes", *Descales._fields)
 
 
-def _axes(op: Op, arguments: dict[str, Any]) -> dict[str, str]:
-    """`_AXES` for one call, without "b" where a tensor is not divided by sequence."""
+def _axes(op: Op, arguments: dict[str, Any]) -> dict[str, Axes]:
+    """`_AXES` for one call, without the batch where a tensor is not divided by sequence."""
     if op is ops.merge:
         return _AXES
     q, table, slots = arguments["q"], arguments["block_table"], arguments["cache_batch_idx"]
@@ -38,18 +45,18 @@ def _axes(op: Op, arguments: dict[str, Any]) -> dict[str, str]:
     is_packed = arguments["cu_seqlens_q"] is not None or arguments["cu_seqlens_k_new"] is not None
     if is_packed or has_spare_slots or (pooled and op.mutated):
         pooled = list(_AXES)
-    return {name: axes.replace("b", ".") if name in pooled else axes for name, axes in _AXES.items()}
+    return _AXES | {name: tuple(None if x is Axis.BATCH else x for x in _AXES[name]) for name in pooled}
 
 
 def _sharded(op: Op, arguments: dict[str, Any]) -> Any:
     axes = _axes(op, arguments)
     if op is ops.merge:
         return on_shards(op, arguments, axes, [_TOKENS, _ROWS])
-    offsets = {
-        letter: name for letter, name in dict(b="first_batch", h="first_head").items() if letter in axes["q"]
-    }
+    offsets: dict[Label, str] = {Axis.HEAD: "first_head"}
+    if Axis.BATCH in axes["q"]:
+        offsets[Axis.BATCH] = "first_batch"
     if op is ops.attention_backward:  # only for the probabilities: autograd calls it on the shards
-        return on_shards(op, arguments, axes, [_TOKENS] * 3 + ["bh.."], offsets)
+        return on_shards(op, arguments, axes, [_TOKENS] * 3 + [_SCORES], offsets)
     return on_shards(op, arguments, axes, [_TOKENS, _ROWS, _ROWS, _ROWS], offsets)
 
 
@@ -62,7 +69,7 @@ def _mapped(batch: Batch) -> Any:
         return tuple(x.unflatten(0, tensors["outs"].shape[1:3]) for x in results)
     axes, sizes = _axes(batch.op, arguments), batch.stacked("q").shape[:2]
     numbered = arguments["seed"] is not None or arguments["score_mod"] or arguments["mask_mod"]
-    if numbered or batch.op.mutated or "b" not in axes["k"]:
+    if numbered or batch.op.mutated or Axis.BATCH not in axes["k"]:
         return batch.one_by_one()
     for name in batch.op.tensors_in(arguments):
         x, is_recorded = batch.stacked(name), name == "attn_mask" and arguments.get("record")
@@ -103,7 +110,7 @@ for _op in (
     ops.inference_with_append,
     ops.merge,
 ):
-    _op.on_dtensors = partial(_sharded, _op)
+    _op.register_dtensor_rule(_sharded)
     register_vmap(_op, _mapped)
     if _op is not ops.merge:
         register_flop_formula(getattr(torch.ops.fused_softmax, _op.name), get_raw=True)(partial(_flops, _op))

@@ -5,8 +5,8 @@ import ctypes
 import torch
 
 from benchmarks.workload import Setting
+from fused_softmax.runtime.compiling.cpu_code import INCLUDE
 from fused_softmax.runtime.compiling.cxx import build_library
-from fused_softmax.runtime.launching.cpu import INCLUDE
 from fused_softmax.runtime.targets import native_cpu
 from fused_softmax.tools.timing import median_seconds
 

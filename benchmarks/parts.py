@@ -22,8 +22,7 @@ from benchmarks import (
 from benchmarks.results import Results
 from benchmarks.workload import Entry, Setting
 from fused_softmax.runtime import targets
-from fused_softmax.runtime.compiling import background
-from fused_softmax.runtime.launching import binding
+from fused_softmax.runtime.launching import background, binding
 from fused_softmax.runtime.spec import Kernel, Spec, dtype_name
 from fused_softmax.tools.isolation import Failure, compile_all, isolated
 

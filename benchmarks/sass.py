@@ -64,7 +64,7 @@ class Assembly:
 
 def assemble(spec: Spec, arch: str) -> Assembly:
     translated = cuda_code.translation(spec, arch)
-    compiled = nvrtc.compile_cuda(translated["source"], arch, [*translated["flags"], "--ptxas-options=-v"])
+    compiled = nvrtc.compile_cuda(translated.source, arch, [*translated.flags, "--ptxas-options=-v"])
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(compiled.cubin)
         listing = Listing.of(Path(file.name))

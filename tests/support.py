@@ -93,10 +93,12 @@ def processors(count):
 
 def _fake_processors(count):
     """Likewise for the fake GPU."""
-    usual = targets._cuda_gpu
+    usual = targets.selection.cuda_gpu
     if not fake_gpu.IS_ACTIVE:
         return nullcontext()
-    return mock.patch.object(targets, "_cuda_gpu", lambda index: replace(usual(index), processors=count))
+    return mock.patch.object(
+        targets.selection, "cuda_gpu", lambda index: replace(usual(index), processors=count)
+    )
 
 
 @contextmanager

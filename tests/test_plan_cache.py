@@ -165,7 +165,7 @@ def test_no_tensor_is_kept_alive(backend):
 
 
 def test_the_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(dispatch, "_MOST_PLANS", 8)
+    monkeypatch.setattr(dispatch, "_MAX_PLANS", 8)
     for length in range(1, 30):
         assert reduce(torch.ones(length), "sum") == length and len(dispatch.plans) <= 8
 

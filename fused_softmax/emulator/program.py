@@ -11,7 +11,13 @@ from fused_softmax.emulator.errors import EmulationError
 from fused_softmax.emulator.machine import Executable, Schedule
 from fused_softmax.emulator.ptx import PtxKernel
 from fused_softmax.runtime.compiling import cuda_code
-from fused_softmax.runtime.launching.cuda.host import HostProgram, KernelCall, TensorMap, UnsupportedHostCode
+from fused_softmax.runtime.launching.cuda.host import (
+    WORD_BYTES,
+    HostProgram,
+    KernelCall,
+    TensorMap,
+    UnsupportedHostCode,
+)
 from fused_softmax.runtime.spec import Arguments, Launch, Spec, Tensors
 from fused_softmax.runtime.targets import Gpu
 
@@ -19,20 +25,24 @@ traffic: Counter[str] = Counter()  # the global bytes that all launches have mov
 
 
 class Program:
+    """A GPU program's host code, and its kernels ready to interpret."""
+
     def __init__(self, host: HostProgram, ptx: str) -> None:
-        if any(kernel["cooperative"] for kernel in host.kernels.values()):
+        if any(launch.cooperative for launch in host.launches):
             raise EmulationError("unsupported: a cooperative launch")
         self.host = host
-        self.executables = {name: Executable(PtxKernel(ptx, name)) for name in host.kernels}
+        names = {launch.kernel for launch in host.launches}
+        self.executables = {name: Executable(PtxKernel(ptx, name)) for name in names}
 
     def block_needs(self) -> tuple[int, int]:
-        """The threads and shared bytes of the last launch's blocks."""
+        """Returns the threads and shared bytes of the last launch's blocks."""
         name, geometry = self.host.last_block()
         kernel = self.executables[name].kernel
         return math.prod(geometry.block), kernel.shared_bytes(geometry.dynamic_shared_bytes)
 
     def bind(self, gpu: Gpu, schedule: Schedule, arguments: Arguments) -> Launch:
-        calls, names = self.host.bind(arguments), self.host.tensors
+        calls = self.host.bind(arguments)
+        names = self.host.tensors
         views = {name: arguments[name] for name in names if arguments[name].is_meta}
         for call in calls:
             check_launch(gpu, self.executables[call.name].kernel, call.geometry)
@@ -59,19 +69,24 @@ def program_of(spec: Spec, arch: str) -> Program:
 
 
 def _addresses(name: str, tensor: torch.Tensor, view: torch.Tensor | None) -> range:
+    """Returns the addresses that a kernel may touch in a tensor, which it may see through a meta `view`."""
     if not tensor.is_cpu or (view is not None and view.dtype != tensor.dtype):
         raise TypeError(f"{name} must be a CPU tensor, of the dtype that it was planned with")
     seen = tensor if view is None else tensor.as_strided(view.shape, view.stride())
+    start = seen.data_ptr()
+    if seen.numel() == 0:
+        return range(start, start)
     last = sum((size - 1) * stride for size, stride in zip(seen.shape, seen.stride(), strict=True))
-    return range(seen.data_ptr(), seen.data_ptr() + (seen.numel() and (last + 1) * seen.element_size()))
+    return range(start, start + (last + 1) * seen.element_size())
 
 
 def _pack(kernel: PtxKernel, call: KernelCall, tensors: Tensors) -> bytes:
+    """Returns a launch's parameter memory."""
     params = bytearray(kernel.params.end)
     for (address, size), value in zip(kernel.params.variables, call.params, strict=True):
         if isinstance(value, TensorMap):
             value = encode_tensor_map(value, tensors[value.tensor].data_ptr())
         elif isinstance(value, str):
-            value = tensors[value].data_ptr().to_bytes(8, "little")
+            value = tensors[value].data_ptr().to_bytes(WORD_BYTES, "little")
         params[address : address + size] = value[:size]
     return bytes(params)

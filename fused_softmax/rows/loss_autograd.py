@@ -8,7 +8,7 @@ from torch import Tensor
 from fused_softmax.rows import ops
 from fused_softmax.rows.plan.linear import LEARNED, block_rows
 from fused_softmax.rows.plan.losses import kernel_of
-from fused_softmax.runtime.pytorch.dispatch import is_plain
+from fused_softmax.runtime.pytorch.dispatch import is_kernel_readable
 from fused_softmax.runtime.pytorch.op import OpCall, refused
 from fused_softmax.runtime.spec import Tensors
 from fused_softmax.torch_internals import is_intercepted, is_last_backward
@@ -133,7 +133,7 @@ def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
 
     It is made in place, unless another backward pass or a tracer may want the original.
     """
-    if is_intercepted() or not (is_last_backward() and is_plain(gradient) and is_plain(factor)):
+    if is_intercepted() or not (is_last_backward() and all(map(is_kernel_readable, (gradient, factor)))):
         return (gradient.masked_fill(factor == 0, 0) * factor).to(gradient.dtype)
     gradient.masked_fill_(factor == 0, 0)
     if factor.dim() == 0:
@@ -146,5 +146,5 @@ def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
 
 ops.cross_entropy.register_autograd(_save_loss, _loss_gradients, _loss_backward_call)
 ops.kl_divergence.register_autograd(_save_divergence, _divergence_gradients)
-ops.linear_loss.for_training = _linear_for_training
+ops.linear_loss.register_training_call(_linear_for_training)
 ops.linear_loss_training.register_autograd(_save_linear, _linear_gradients)

@@ -11,6 +11,8 @@ from fused_softmax.rows.plan.planner import plan_rows, result_shape
 from fused_softmax.rows.specs import ROW_TOTALS
 from fused_softmax.runtime.pytorch.dispatch import Plan
 from fused_softmax.runtime.pytorch.op import Op
+from fused_softmax.runtime.pytorch.schema import Parameter, parameters_of
+from fused_softmax.runtime.pytorch.schema import SchemaType as Type
 
 
 def _result(x: Tensor, op: str, dim: int, dtype: torch.dtype, keepdim: bool = False, **_: Any) -> Tensor:
@@ -52,41 +54,59 @@ def _divergence(x: Tensor, dim: int, dtype: torch.dtype, **_: Any) -> tuple[Tens
     return totals.new_empty(totals.shape[1:]), totals
 
 
-def _row_op(name: str, parameters: str, no_gradient: str = "") -> Op:
+def _row_op(name: str, parameters: tuple[Parameter, ...], no_gradient: str = "") -> Op:
     """`op` names the kernel, and `dtype` is that of the result."""
-    parameters = f"Tensor x, str op, int dim, ScalarType dtype, {parameters}".removesuffix(", ")
-    return Op(name, parameters, plan_rows, _result, no_gradient=no_gradient)
+    first = parameters_of(x=Type.TENSOR, op=Type.STR, dim=Type.INT, dtype=Type.DTYPE)
+    return Op(name, first + parameters, plan_rows, _result, no_gradient=no_gradient)
 
 
-softmax = _row_op("softmax", "Tensor? mask, Tensor? bias, float scale, bool causal")
-softmax_backward = _row_op("softmax_backward", "Tensor grad, float scale")
-reduce = _row_op("reduce", "bool keepdim, float correction")
-logsumexp_backward = _row_op("logsumexp_backward", "Tensor factor")
-scan = _row_op("scan", "")
+softmax = _row_op(
+    "softmax",
+    parameters_of(mask=Type.OPTIONAL_TENSOR, bias=Type.OPTIONAL_TENSOR, scale=Type.FLOAT, causal=Type.BOOL),
+)
+softmax_backward = _row_op("softmax_backward", parameters_of(grad=Type.TENSOR, scale=Type.FLOAT))
+reduce = _row_op("reduce", parameters_of(keepdim=Type.BOOL, correction=Type.FLOAT))
+logsumexp_backward = _row_op("logsumexp_backward", parameters_of(factor=Type.TENSOR))
+scan = _row_op("scan", ())
 
 # With `group`, the name of a process group, `classes` is the result of `class_range`.
-_TARGET = "Tensor target, Tensor? weight, Tensor? classes, SymInt ignore_index"
-_SCORING = f"{_TARGET}, float smoothing, float scale, float softcap"
-_LOSS = f"ScalarType dtype, {_SCORING}, float z_loss, str reduction, str group"
-_LINEAR = "Tensor x, Tensor linear_weight, Tensor? linear_bias, ScalarType compute"
-_SAVED = "Tensor factor, Tensor totals"
+_SCORING = parameters_of(
+    target=Type.TENSOR,
+    weight=Type.OPTIONAL_TENSOR,
+    classes=Type.OPTIONAL_TENSOR,
+    ignore_index=Type.SYM_INT,
+    smoothing=Type.FLOAT,
+    scale=Type.FLOAT,
+    softcap=Type.FLOAT,
+)
+_LOSS = (
+    parameters_of(dtype=Type.DTYPE)
+    + _SCORING
+    + parameters_of(z_loss=Type.FLOAT, reduction=Type.STR, group=Type.STR)
+)
+_LINEAR = parameters_of(
+    x=Type.TENSOR, linear_weight=Type.TENSOR, linear_bias=Type.OPTIONAL_TENSOR, compute=Type.DTYPE
+)
+_SAVED = parameters_of(factor=Type.TENSOR, totals=Type.TENSOR)
 _ONCE = "the fused losses have no second derivative: build the loss from log_softmax where one is needed"
 
 class_range = Op(
     "class_range",
-    "Tensor target, SymInt count, str group",
+    parameters_of(target=Type.TENSOR, count=Type.SYM_INT, group=Type.STR),
     losses.plan_class_range,
     lambda target, **_: target.new_empty(2),
 )
-cross_entropy = Op("cross_entropy", f"Tensor x, int dim, {_LOSS}", losses.plan_cross_entropy, _loss, 3)
-cross_entropy_backward = _row_op("cross_entropy_backward", f"{_SCORING}, {_SAVED}", _ONCE)
-linear_loss = Op("linear_loss", f"{_LINEAR}, {_LOSS}", _plan_linear_inference, _loss, 3)
+cross_entropy = Op(
+    "cross_entropy", parameters_of(x=Type.TENSOR, dim=Type.INT) + _LOSS, losses.plan_cross_entropy, _loss, 3
+)
+cross_entropy_backward = _row_op("cross_entropy_backward", _SCORING + _SAVED, _ONCE)
+linear_loss = Op("linear_loss", _LINEAR + _LOSS, _plan_linear_inference, _loss, 3)
 linear_loss_training = Op(
-    "linear_loss_training", f"{_LINEAR}, {_LOSS}, str early", plan_linear_loss, _linear_loss, 6
+    "linear_loss_training", _LINEAR + _LOSS + parameters_of(early=Type.STR), plan_linear_loss, _linear_loss, 6
 )
 linear_loss_backward = Op(
     "linear_loss_backward",
-    f"{_LINEAR}, {_SCORING}, {_SAVED}, str reduction, str group, str wanted",
+    _LINEAR + _SCORING + _SAVED + parameters_of(reduction=Type.STR, group=Type.STR, wanted=Type.STR),
     plan_linear_gradients,
     _linear_gradients,
     3,
@@ -94,9 +114,11 @@ linear_loss_backward = Op(
 )
 kl_divergence = Op(
     "kl_divergence",
-    "Tensor x, Tensor teacher, int dim, ScalarType dtype, float scale",
+    parameters_of(x=Type.TENSOR, teacher=Type.TENSOR, dim=Type.INT, dtype=Type.DTYPE, scale=Type.FLOAT),
     losses.plan_divergence,
     _divergence,
     2,
 )
-kl_divergence_backward = _row_op("kl_divergence_backward", f"Tensor teacher, float scale, {_SAVED}", _ONCE)
+kl_divergence_backward = _row_op(
+    "kl_divergence_backward", parameters_of(teacher=Type.TENSOR, scale=Type.FLOAT) + _SAVED, _ONCE
+)

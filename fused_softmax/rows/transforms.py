@@ -1,18 +1,18 @@
 """The custom ops' rules for `torch.func.vmap`, `FlopCounterMode` and DTensors. Importing registers them."""
 
 from functools import partial
-from string import ascii_letters
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
+from fused_softmax.axes import Axes
 from fused_softmax.rows import ops
 from fused_softmax.rows.specs import BY_COLUMN, ELEMENTWISE
 from fused_softmax.runtime.pytorch.batching import Batch, register_vmap
 from fused_softmax.runtime.pytorch.op import Op
-from fused_softmax.runtime.pytorch.sharding import on_shards
+from fused_softmax.runtime.pytorch.sharding import Combined, on_shards
 
 
 def _more_rows(batch: Batch, **changes: Any) -> Any:
@@ -47,16 +47,17 @@ def _sharded(op: Op, arguments: dict[str, Any]) -> Any:
         )
     rank, dim = arguments["x"].dim(), arguments.get("dim", arguments["x"].dim() - 1)
     whole = (dim, rank - 2, rank - 1) if arguments.get("causal") else (dim,)
-    elements = "".join(["." if axis in whole else ascii_letters[axis] for axis in range(rank)])
+    elements = tuple(None if axis in whole else axis for axis in range(rank))
     rows = elements[:dim] + elements[dim + 1 :]
     given = [name for name in ("x", "teacher", "mask", "bias") if arguments.get(name) is not None]
     axes = {name: elements[rank - arguments[name].dim() :] for name in given}
     if op is ops.kl_divergence:
-        return on_shards(op, arguments, axes, [rows, f".{rows}"])
+        return on_shards(op, arguments, axes, [rows, (None, *rows)])
     if op not in (ops.cross_entropy, ops.linear_loss):
         return on_shards(op, arguments, axes, [elements if arguments.get("keepdim", True) else rows])
     axes["target"] = rows
-    results = [rows + "." * (arguments["reduction"] == "entropy"), f".{rows}", None]
+    loss_axes = (*rows, None) if arguments["reduction"] == "entropy" else rows
+    results: list[Axes | Combined] = [loss_axes, (None, *rows), Combined.SUM]
     losses, totals, sums = on_shards(op, arguments | _unreduced(arguments), axes, results)
     return _reduced(arguments, losses, losses.sum(), sums[1]), totals, sums
 
@@ -81,7 +82,7 @@ def _linear_flops(op: Op, *values: Any, out_val: Any = None) -> int:
 
 
 for _op in (ops.softmax, ops.reduce, ops.scan, ops.cross_entropy, ops.kl_divergence):
-    _op.on_dtensors = partial(_sharded, _op)
+    _op.register_dtensor_rule(_sharded)
     register_vmap(_op, _mapped)
 for _op in (
     ops.softmax_backward,
@@ -90,7 +91,7 @@ for _op in (
     ops.kl_divergence_backward,
 ):
     register_vmap(_op, _mapped)
-ops.linear_loss.on_dtensors = partial(_sharded, ops.linear_loss)
+ops.linear_loss.register_dtensor_rule(_sharded)
 for _op in (ops.linear_loss, ops.linear_loss_training, ops.linear_loss_backward):
     register_vmap(_op, Batch.one_by_one)
     register_flop_formula(getattr(torch.ops.fused_softmax, _op.name), get_raw=True)(

@@ -1,22 +1,20 @@
 """What the runtime needs to know about a kernel before it has been built."""
 
-import functools
 import gc
 import importlib
 import threading
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, ClassVar
+from types import ModuleType
+from typing import Any, ClassVar, Literal, Protocol
 
 import torch
 
-from fused_softmax.runtime.cache.disk import digest, digest_files
-
-Arguments = Mapping[str, Any]
+Arguments = Mapping[str, Any]  # a kernel's scalars and tensors, by parameter name
 Tensors = dict[str, torch.Tensor]
 Launch = Callable[[Tensors], None]
-Kernel = Callable[[Arguments], Launch]  # binds a call's arguments, but for its tensors' addresses
+Kernel = Callable[[Arguments], Launch]  # binds a call's arguments, except for its tensors' addresses
+OpenMpSchedule = Literal["static", "dynamic"]
 
 _tracing = threading.RLock()  # TileLang's tracer has global state, and its modules import each other
 
@@ -30,20 +28,27 @@ class Spec:
     """
 
     program: ClassVar[str]
-    schedule: ClassVar[str] = "dynamic"  # how OpenMP distributes a CPU program's tasks
+    schedule: ClassVar[OpenMpSchedule] = "dynamic"  # how threads share a CPU program's tasks
 
     @property
     def title(self) -> str:
+        """The kernel's name in the progress line."""
         return type(self).__name__
 
     def build(self) -> Any:
+        """Traces the TileLang program, and returns its `PrimFunc`."""
         module, function = self.program.split(":")
         with _tracing:
             return getattr(import_with_tilelang(module), function)(self)
 
-    def identity(self) -> str:
-        """Changes whenever the program that `build` returns could."""
-        return digest(self, _package_digest("fused_softmax"), _package_digest(self.program.split(".")[0]))
+    def serialized(self) -> str:
+        """Returns the choices as text, which is the same in every process. It is part of the cache's key."""
+        return repr(self)
+
+    def program_modules(self) -> list[str]:
+        """Returns the modules that `build` imports by name."""
+        module, _ = self.program.split(":")
+        return [module]
 
 
 @dataclass(frozen=True)
@@ -55,35 +60,42 @@ class Prebuilt(Spec):
     def build(self) -> Any:
         return self.func
 
-    def identity(self) -> str:
-        from fused_softmax.runtime.compiling.lowering import serialize
+    def serialized(self) -> str:
+        return import_with_tilelang("tilelang").tvm.ir.save_json(self.func)
 
-        return digest(serialize(self.func), _package_digest("fused_softmax"))
+    def program_modules(self) -> list[str]:
+        return []
 
 
-def import_with_tilelang(module: str) -> Any:
+class Loader(Protocol):
+    """All that launching needs of a target. Equal loaders share their loaded kernels."""
+
+    def __hash__(self) -> int: ...
+
+    def load(self, spec: Spec) -> Kernel: ...
+
+
+def import_with_tilelang(module: str) -> ModuleType:
     """Imports a module that imports TileLang, on any thread."""
     with _tracing:
-        collects = gc.isenabled()
+        was_collecting = gc.isenabled()
         gc.disable()  # or it would scan all of PyTorch's objects, several times
         try:
             importlib.import_module("fused_softmax.runtime.compiling.tilelang_setup")
             return importlib.import_module(module)
         finally:
-            if collects:
+            if was_collecting:
                 gc.enable()
 
 
 def check_declared(parameters: Set[str], arguments: Arguments) -> None:
+    """Raises TypeError unless the arguments' names are exactly the parameters."""
     if arguments.keys() != parameters:
-        undeclared, missing = sorted(arguments.keys() - parameters), sorted(parameters - arguments.keys())
+        undeclared = sorted(arguments.keys() - parameters)
+        missing = sorted(parameters - arguments.keys())
         raise TypeError(f"the arguments {undeclared} are not declared, and {missing} are missing")
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """Returns TileLang's name for a dtype: "float16" for `torch.float16`."""
     return str(dtype).removeprefix("torch.")
-
-
-@functools.cache
-def _package_digest(package: str) -> str:
-    return digest_files(Path(importlib.import_module(package).__path__[0]).rglob("*.py"))

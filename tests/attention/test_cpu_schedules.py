@@ -10,8 +10,7 @@ from attention import flash_attn_func, flash_attn_with_kvcache, reference
 from attention.plan import cpu
 from benchmarks import scaling
 from fused_softmax import softmax
-from fused_softmax.runtime.compiling import background
-from fused_softmax.runtime.launching import binding
+from fused_softmax.runtime.launching import background, binding
 from fused_softmax.runtime.pytorch.dispatch import plans
 from fused_softmax.runtime.targets import native_cpu
 from tests.attention.problems import check_with_gradients, inputs, planner

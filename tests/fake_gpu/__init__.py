@@ -49,7 +49,7 @@ def _build():
     import torch
 
     from benchmarks import fake_driver
-    from fused_softmax.runtime.cache.disk import digest_files
+    from fused_softmax.runtime.cache.digests import digest_files
     from fused_softmax.runtime.compiling.cxx import compile_library
 
     if torch.version.cuda:

@@ -18,9 +18,8 @@ from attention import reference
 from examples import hopper_attention, tiled_attention
 from fused_softmax import softmax
 from fused_softmax.emulator.machine import Executable
-from fused_softmax.runtime.compiling import background
 from fused_softmax.runtime.language.tracing import program
-from fused_softmax.runtime.launching import binding
+from fused_softmax.runtime.launching import background, binding
 from fused_softmax.runtime.launching.cuda import driver, loader, params
 from fused_softmax.runtime.pytorch.dispatch import plans
 from fused_softmax.runtime.targets import target_of

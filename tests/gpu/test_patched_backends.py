@@ -120,7 +120,9 @@ def test_a_gpu_that_is_too_old_keeps_pytorchs_kernel(launched, monkeypatch, requ
     request.addfinalizer(targets.has_kernels.cache_clear)
     targets.has_kernels.cache_clear()
     x = torch.randn(4, 40, device="cuda")
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=7, minor=5))
+    turing = SimpleNamespace(name="Tesla T4", major=7, minor=5)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: turing)
+    monkeypatch.setattr(targets.selection, "cuda_gpu", targets.Gpu.of_device)
     with patch_pytorch():
         out = x.softmax(1)
     assert not launched and torch.equal(out, x.softmax(1))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fused_softmax.runtime.pytorch.dispatch import is_plain
+from fused_softmax.runtime.pytorch.dispatch import is_kernel_readable
 from fused_softmax.runtime.targets import has_kernels
 
 Arguments = dict[str, Any]  # of one call, by their names in the op's schema, with the defaults filled in
@@ -21,7 +21,7 @@ class Replacement(NamedTuple):
 
 def why_unreadable(tensors: Sequence[Tensor]) -> str | None:
     """Returns why no kernel of ours can read these tensors, or None if one can."""
-    if not all(is_plain(x) and x.numel() > 0 for x in tensors):
+    if not all(is_kernel_readable(x) and x.numel() > 0 for x in tensors):
         return "a tensor is empty, or of a subclass"
     device = tensors[0].device
     if any(x.device != device for x in tensors):

@@ -1,4 +1,4 @@
-"""Turns a TileLang program into CUDA source, and its host code into JSON."""
+"""Translates a TileLang program for a GPU: its kernels into CUDA source, and its host code into records."""
 
 import re
 import shlex
@@ -7,117 +7,143 @@ from typing import Any
 import tilelang  # noqa: F401 (it puts tvm on the path)
 from tvm import tirx
 
+from fused_softmax.runtime.compiling import records
 from fused_softmax.runtime.compiling.lowering import cuda_options, lower_for_cuda
 from fused_softmax.runtime.spec import Prebuilt, Spec
 
+_ENCODE_TENSOR_MAP = "__tvm_tensormap_create_tiled"
+_SET_DEVICE = "__tvm_set_device"  # our launcher follows the tensors' device instead
+# The fields in which TIR's expression nodes keep their operands, in order.
+_OPERAND_FIELDS = ("condition", "true_value", "false_value", "value", "a", "b")
 
-def translate(spec: Spec, arch: str) -> dict[str, Any]:
+
+def translate(spec: Spec, arch: str) -> records.CudaTranslation:
     func = spec.build()
     options = cuda_options(func)
     is_ours = not isinstance(spec, Prebuilt)
     # Line directives make the emulator, compute-sanitizer and profilers point to the Python source.
     lowered = lower_for_cuda(func, arch, {**options, "tl.emit_line_directives": True}, lean=is_ours)
-    source = _with_plain_paths(lowered.kernel_source)
+
+    source = _with_safe_paths(lowered.kernel_source)
     if is_ours:
         source = '#include "prelude.h"\n' + re.sub(r"^#include .*\n", "", source, flags=re.MULTILINE)
     else:
         source = f"#include <tl_templates/cuda/nvrtc_std.h>\n{source}"
+
     flags = [flag for text in options["tl.device_compile_flags"] for flag in shlex.split(str(text))]
     if options.get("tl.enable_fast_math"):
         flags.append("--use_fast_math")
-    describe = _Describer()
+
+    reader = _HostCodeReader(lowered.device_mod)
+    parameters = [reader.parameter(func.buffer_map.get(each, each)) for each in func.params]
     (host,) = lowered.host_mod.functions.values()
-    return {
-        "source": source,
-        "flags": flags,
-        "parameters": [describe.parameter(func.buffer_map.get(p, p)) for p in func.params],
-        "calls": describe.calls(host.body),
-        "kernels": {
-            name.name_hint: _launch(each.attrs) for name, each in lowered.device_mod.functions.items()
-        },
-    }
+    return records.CudaTranslation(source, flags, parameters, reader.statements(host.body))
 
 
-def _launch(attributes: Any) -> dict[str, Any]:
-    """The tags name the last operands of the kernel's call."""
-    return {
-        "tags": [str(tag) for tag in attributes["tirx.kernel_launch_params"]],
-        "programmatic": bool(attributes.get("has_cuda_pdl_sync")),
-        "cooperative": bool(attributes.get("use_cooperative_groups")),
-    }
-
-
-def _with_plain_paths(source: str) -> str:
+def _with_safe_paths(source: str) -> str:
     """Sanitises #line paths. TileLang does not escape a line break, so what follows would be compiled."""
 
-    def plain(directive: re.Match[str]) -> str:
+    def sanitised(directive: re.Match[str]) -> str:
         return directive[1] + re.sub(r"[^\w ./-]", "_", directive[2], flags=re.ASCII)
 
-    return re.sub(r'^(#line \d+ ")((?:[^"\\]|\\.)*)', plain, source, flags=re.MULTILINE | re.DOTALL)
+    return re.sub(r'^(#line \d+ ")((?:[^"\\]|\\.)*)', sanitised, source, flags=re.MULTILINE | re.DOTALL)
 
 
-class _Describer:
-    """Writes TIR as JSON. An expression becomes [operator, dtype, *operands]."""
+class _HostCodeReader:
+    """Converts the host's TIR to records. It keeps launches and tensor maps, and the control flow to them."""
 
-    def __init__(self) -> None:
-        self._variables: dict[Any, str] = {}
+    def __init__(self, device_module: Any) -> None:
+        self._kernels = {name.name_hint: kernel for name, kernel in device_module.functions.items()}
+        self._variables: dict[Any, records.Variable] = {}
 
-    def parameter(self, parameter: Any) -> dict[str, Any]:
+    def parameter(self, parameter: Any) -> records.ScalarParameter | records.TensorParameter:
         if isinstance(parameter, tirx.Var):
-            return {"name": parameter.name, "value": self.expression(parameter)}
-        return {
-            "name": parameter.name,
-            "dtype": str(parameter.dtype),
-            "value": self.expression(parameter.data),
-            "shape": [self.expression(extent) for extent in parameter.shape],
-            "strides": [self.expression(stride) for stride in parameter.strides],
-        }
+            return records.ScalarParameter(parameter.name, self._variable(parameter))
+        return records.TensorParameter(
+            name=parameter.name,
+            dtype=str(parameter.dtype),
+            address=self._variable(parameter.data),
+            shape=self._expressions(parameter.shape),
+            strides=self._expressions(parameter.strides),
+        )
 
-    def calls(self, node: Any) -> list[list[Any]]:
-        """The statement's launches and tensor maps, in order, inside the loops and branches that hold them.
-
-        Each is [function, *operands], ["for", variable, start, extent, step, calls] or
-        ["if", condition, calls, other calls].
-        """
+    def statements(self, node: Any) -> list[records.Statement]:
+        if node is None:
+            return []
         if isinstance(node, tirx.SeqStmt):
-            return [call for statement in node.seq for call in self.calls(statement)]
+            return [each for statement in node.seq for each in self.statements(statement)]
         if isinstance(node, tirx.AttrStmt):
-            return self.calls(node.body)
+            return self.statements(node.body)
         if isinstance(node, tirx.For):
-            body = self.calls(node.body)
-            step = tirx.const(1) if node.step is None else node.step
-            header = map(self.expression, (node.loop_var, node.min, node.extent, step))
-            return [["for", *header, body]] if body else []
+            return self._loop(node)
         if isinstance(node, tirx.IfThenElse):
-            branches = [self.calls(node.then_case), self.calls(node.else_case)]
-            return [["if", self.expression(node.condition), *branches]] if any(branches) else []
+            return self._branch(node)
         if isinstance(node, tirx.While):
-            return [["a while loop"]] if self.calls(node.body) else []
-        return [] if node is None else self._packed_calls(node)
+            return [records.Unsupported("a while loop")] if self.statements(node.body) else []
+        return self._calls_in(node)
 
-    def _packed_calls(self, statement: Any) -> list[list[Any]]:
-        found: list[list[Any]] = []
+    def _loop(self, node: Any) -> list[records.Statement]:
+        body = self.statements(node.body)
+        if not body:
+            return []
+        step = tirx.const(1) if node.step is None else node.step
+        start, extent, step = self._expressions([node.min, node.extent, step])
+        return [records.Loop(self._variable(node.loop_var), start, extent, step, body)]
+
+    def _branch(self, node: Any) -> list[records.Statement]:
+        then = self.statements(node.then_case)
+        otherwise = self.statements(node.else_case)
+        if not then and not otherwise:
+            return []
+        return [records.Branch(self._expression(node.condition), then, otherwise)]
+
+    def _calls_in(self, statement: Any) -> list[records.Statement]:
+        found = []
 
         def visit(node: Any) -> None:
             if isinstance(node, tirx.Call) and node.op.name.endswith("tvm_call_packed"):
-                name, *arguments = node.args
-                if name.value != "__tvm_set_device":
-                    found.append([name.value, *map(self.expression, arguments)])
+                name, *operands = node.args
+                if name.value != _SET_DEVICE:
+                    found.append(self._call(name.value, operands))
 
         tirx.stmt_functor.post_order_visit(statement, visit)
         return found
 
-    def expression(self, expr: Any) -> list[Any]:
-        operator, dtype = type(expr).__name__, str(expr.dtype)
-        if isinstance(expr, tirx.IntImm | tirx.FloatImm):
-            return ["Constant", dtype, expr.value]
-        if isinstance(expr, tirx.Var):
-            return ["Var", dtype, self._variables.setdefault(expr, f"{expr.name}#{len(self._variables)}")]
-        if isinstance(expr, tirx.Call):
-            return [expr.op.name.rpartition(".")[2], dtype, *map(self.expression, expr.args)]
-        fields = ("condition", "true_value", "false_value", "value", "a", "b")
-        return [
-            operator,
-            dtype,
-            *(self.expression(getattr(expr, name)) for name in fields if hasattr(expr, name)),
-        ]
+    def _call(self, name: str, operands: list[Any]) -> records.Statement:
+        if name == _ENCODE_TENSOR_MAP:
+            variable, *arguments = operands
+            return records.EncodeTensorMap(self._variable(variable), self._expressions(arguments))
+        if name not in self._kernels:
+            return records.Unsupported(name)
+
+        # A launch's last operands are its attributes, which the kernel's tags name.
+        settings = self._kernels[name].attrs
+        tags = [str(tag) for tag in settings["tirx.kernel_launch_params"]]
+        values = self._expressions(operands)
+        count = len(values) - len(tags)
+        return records.LaunchKernel(
+            kernel=name,
+            arguments=values[:count],
+            attributes=[records.LaunchAttribute(*each) for each in zip(tags, values[count:], strict=True)],
+            programmatic=bool(settings.get("has_cuda_pdl_sync")),
+            cooperative=bool(settings.get("use_cooperative_groups")),
+        )
+
+    def _expressions(self, nodes: Any) -> list[records.Expression]:
+        return [self._expression(node) for node in nodes]
+
+    def _expression(self, node: Any) -> records.Expression:
+        dtype = str(node.dtype)
+        if isinstance(node, tirx.IntImm | tirx.FloatImm):
+            return records.Constant(dtype, node.value)
+        if isinstance(node, tirx.Var):
+            return self._variable(node)
+        if isinstance(node, tirx.Call):
+            return records.Operation(dtype, node.op.name.rpartition(".")[2], self._expressions(node.args))
+        operands = [getattr(node, field) for field in _OPERAND_FIELDS if hasattr(node, field)]
+        return records.Operation(dtype, type(node).__name__, self._expressions(operands))
+
+    def _variable(self, node: Any) -> records.Variable:
+        if node not in self._variables:  # TIR's variables may share a name
+            self._variables[node] = records.Variable(str(node.dtype), f"{node.name}#{len(self._variables)}")
+        return self._variables[node]

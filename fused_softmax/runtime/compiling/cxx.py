@@ -10,19 +10,22 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from fused_softmax.runtime.cache.disk import Entry, cached_entry, digest, digest_files
+from fused_softmax.runtime.cache.digests import digest, digest_files
+from fused_softmax.runtime.cache.disk import Entry, cached_entry
 
 
 def find_compiler() -> str:
-    if compiler := shutil.which(_compiler_name()):
-        return os.path.abspath(compiler)
-    raise RuntimeError(
-        f"the C++ compiler {_compiler_name()!r} was not found: install g++, or set CXX to its path"
-    )
+    """Returns the path of the C++ compiler: CXX, or else g++."""
+    compiler = shutil.which(_compiler_name())
+    if compiler is None:
+        raise RuntimeError(
+            f"the C++ compiler {_compiler_name()!r} was not found: install g++, or set CXX to its path"
+        )
+    return os.path.abspath(compiler)
 
 
 def compile_library(source: str, include: Path, flags: Sequence[str]) -> Entry:
-    """The library's entry in the cache. Nothing is loaded."""
+    """Returns the library's entry in the cache. Nothing is loaded."""
 
     def build() -> bytes:
         with tempfile.TemporaryDirectory() as folder:
@@ -37,10 +40,12 @@ def compile_library(source: str, include: Path, flags: Sequence[str]) -> Entry:
 
     # The compiler's version is no part of the name, so that a full cache serves a machine that has none.
     machine = _compiler_name(), platform.machine(), platform.libc_ver()
-    return cached_entry(f"{digest(source, digest_files(include.glob('*.h')), flags, machine)}.so", build)
+    key = digest(source, digest_files(include.glob("*.h")), flags, machine)
+    return cached_entry(f"{key}.so", build)
 
 
 def build_library(source: str, include: Path, flags: Sequence[str]) -> ctypes.CDLL:
+    """Compiles a library, or finds it in the cache, and loads it."""
     entry = compile_library(source, include, flags)
     if entry.path:
         with suppress(OSError):  # another process has just evicted it

@@ -1,10 +1,17 @@
-"""Lowers a TileLang program to C++ or CUDA source, the same way for real and for emulated devices."""
+"""Runs TileLang's lowering passes on a program, the same way for real and for emulated devices."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import tilelang
 from tilelang import tvm
+from tilelang.backend.module import create_backend_context
+from tilelang.engine.lower import lower_to_host_device_ir
+
+# A CPU loop whose counter has this name gets `omp simd`. An annotation would keep TileLang from removing a
+# loop of one step.
+SIMD_COUNTER = "lane"
+
 
 # Flushing denormals makes exp2 one instruction. Division and log stay exact, unlike under fast math.
 _CUDA_OPTIONS = {"tl.device_compile_flags": ["-ftz=true"], "tl.disable_vectorize_256": True}
@@ -13,16 +20,15 @@ _CPU_OPTIONS = {"tl.disable_safe_memory_legalize": True, "tirx.disable_vectorize
 # A pass that reasons about indices is slow even where it changes nothing. These, and seven of the
 # simplifier's nine runs, take over half of the lowering, and do nothing to our kernels that a compiler won't.
 _IDLE_PASSES = {
-    *("LegalizeNegativeIndex", "ReducerPlanAndMaterialize"),  # for features that no kernel of ours uses
-    *("RenormalizeSplitPattern", "RemoveNoOp", "HoistIfThenElse"),
+    "LegalizeNegativeIndex",  # this and the next are for features that no kernel of ours uses
+    "ReducerPlanAndMaterialize",
+    "RenormalizeSplitPattern",
+    "RemoveNoOp",
+    "HoistIfThenElse",
 }
 # It only reorders a GPU kernel's declarations, and takes seconds for attention's backward.
 _IDLE_ON_A_GPU = {*_IDLE_PASSES, "PlanAndUpdateBufferAllocationLocation"}
 _SIMPLIFIED_AFTER = {"InjectAssumes", "RenormalizeSplitPattern"}  # at the start, and after vectorising
-
-
-def serialize(func: Any) -> str:
-    return tvm.ir.save_json(func)
 
 
 def parameter_names(func: Any) -> list[str]:
@@ -40,14 +46,24 @@ def cuda_options(func: Any) -> dict[str, Any]:
 
 
 def lower_for_cuda(func: Any, arch: str, options: Mapping[str, Any], lean: bool = False) -> Any:
-    """`lean` is for the library's own kernels, which are known to need none of the `_IDLE_PASSES`."""
+    """Returns TileLang's artifact, with the CUDA source and the host's TIR.
+
+    `lean` is for the library's own kernels, which are known to need none of the `_IDLE_PASSES`.
+    """
     instruments = [_WithoutIdlePasses(_IDLE_ON_A_GPU)] if lean else []
-    return _lower(func, cuda_target(arch), options, instruments)
+    target = cuda_target(arch)
+    with _pass_context(options, instruments), target:
+        return tilelang.lower(func, target=target, target_host="c")
 
 
 def lower_for_cpu(func: Any) -> Any:
+    """Returns the program's kernel as a `PrimFunc` of loops, flat arrays and C's operations."""
     options = {**_CPU_OPTIONS, **_own_options(func)}
-    return _lower(func, tvm.target.Target("c"), options, [_WithoutIdlePasses(_IDLE_PASSES)])
+    target = tvm.target.Target("c")
+    with _pass_context(options, [_WithoutIdlePasses(_IDLE_PASSES)]), target:
+        _, kernels, *_ = lower_to_host_device_ir(func, create_backend_context(target, "c", "auto"))
+        (kernel,) = tilelang.transform.LowerIntrin()(kernels).functions.values()
+    return kernel
 
 
 def _own_options(func: Any) -> dict[str, Any]:
@@ -55,19 +71,22 @@ def _own_options(func: Any) -> dict[str, Any]:
     return {str(name): getattr(value, "value", value) for name, value in options.items()}
 
 
-def _lower(func: Any, target: Any, options: Mapping[str, Any], instruments: list[Any]) -> Any:
-    with tvm.transform.PassContext(opt_level=3, config=dict(options), instruments=instruments), target:
-        return tilelang.lower(func, target=target, target_host="c")
+def _pass_context(options: Mapping[str, Any], instruments: list[Any]) -> Any:
+    return tvm.transform.PassContext(opt_level=3, config=dict(options), instruments=instruments)
 
 
 @tvm.ir.instrument.pass_instrument
 class _WithoutIdlePasses:
+    """TVM asks it before each pass whether to run that."""
+
     def __init__(self, idle: set[str]) -> None:
         self.idle = idle
         self.previous = ""
 
     def should_run(self, module: Any, info: Any) -> bool:
-        previous, self.previous = self.previous, str(info.name).rpartition(".")[2]
-        if self.previous == "Simplify":
+        name = str(info.name).rpartition(".")[2]
+        previous = self.previous
+        self.previous = name
+        if name == "Simplify":
             return previous in _SIMPLIFIED_AFTER
-        return self.previous not in self.idle
+        return name not in self.idle

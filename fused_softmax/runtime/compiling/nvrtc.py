@@ -22,7 +22,10 @@ class Compiled(NamedTuple):
 
 
 def cuda_major() -> str:
-    """A driver for CUDA 12 cannot load what NVRTC 13 makes. The `nvrtc` extra is CUDA 13."""
+    """Returns the major version of CUDA that kernels are compiled for. The `nvrtc` extra is CUDA 13.
+
+    A driver for CUDA 12 cannot load what NVRTC 13 makes.
+    """
     return (torch.version.cuda or "13").partition(".")[0]
 
 
@@ -44,16 +47,17 @@ def version() -> tuple[int, int]:
 
 
 def capabilities() -> list[int]:
-    """The GPUs that it can compile for: 86 stands for sm_86."""
+    """Returns the compute capabilities that NVRTC can compile for: 86 stands for sm_86."""
     (known,) = _call(nvrtc.nvrtcGetSupportedArchs)
     return known
 
 
 def headers(component: str) -> str:
-    """The folder of "cudart"'s or "cccl"'s headers."""
-    if folder := pathfinder.find_nvidia_header_directory(component):
-        return folder
-    raise _missing(f"CUDA's {component} headers were", component)
+    """Returns the folder of "cudart"'s or "cccl"'s headers."""
+    folder = pathfinder.find_nvidia_header_directory(component)
+    if not folder:
+        raise _missing(f"CUDA's {component} headers were", component)
+    return folder
 
 
 def compile_cuda(source: str, arch: str, flags: Sequence[str]) -> Compiled:

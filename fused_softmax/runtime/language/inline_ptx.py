@@ -2,25 +2,41 @@
 
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import tilelang.language as T
 from tvm import tirx
 
-from fused_softmax.runtime.cache.disk import digest
+from fused_softmax.runtime.cache.digests import digest
 from fused_softmax.runtime.language.tracing import Buffer, Expr, settled
 
-# dtype -> (C type, constraint)
-_KINDS = {
-    **{"int32": ("int", "r"), "uint32": ("unsigned", "r"), "bool": ("int", "r"), "float32": ("float", "f")},
-    **{"int64": ("long long", "l"), "uint64": ("unsigned long long", "l")},
+
+class _OperandType(NamedTuple):
+    c_type: str
+    constraint: str  # the letter for its kind of register
+
+
+_OPERAND_TYPES = {
+    "int32": _OperandType("int", "r"),
+    "uint32": _OperandType("unsigned", "r"),
+    "bool": _OperandType("int", "r"),
+    "float32": _OperandType("float", "f"),
+    "int64": _OperandType("long long", "l"),
+    "uint64": _OperandType("unsigned long long", "l"),
 }
 _TENSOR_MAP_TYPES = {"float16": 6, "bfloat16": 9}  # CUtensorMapDataType
 _TENSOR_MAP_SWIZZLES = {64: 2, 128: 3}  # CUtensorMapSwizzle, by the bytes in a line
+_NO_INTERLEAVE = 0  # CUtensorMapInterleave
+_L2_PROMOTION_128 = 2  # CUtensorMapL2promotion
+_ZERO_FILL = 0  # CUtensorMapFloatOOBfill
 
 
 @dataclass(frozen=True)
 class Registers:
-    """`count` elements of a local buffer. `access` is "" to read them, "=" to write them, or "+" for both."""
+    """`count` elements of a local buffer, as one operand of `asm`.
+
+    `access` is inline assembly's own modifier: "" to read them, "=" to write them, or "+" for both.
+    """
 
     buffer: Buffer
     count: int
@@ -28,59 +44,99 @@ class Registers:
     access: str = ""
 
 
+class _Binding(NamedTuple):
+    """One entry in the operand lists of a C++ `asm` statement."""
+
+    placeholder: str  # what follows the `$` that stands for it
+    code: str  # such as `"r"(x0)`
+    is_output: bool
+
+
+class _Operand(NamedTuple):
+    """An operand of `asm`, as it passes through the device function that holds the statement."""
+
+    parameter: str
+    argument: Expr
+    bindings: list[_Binding]
+
+
 def asm(text: str, *operands: Expr | Registers, result: str = "", pure: bool = False) -> Expr:
-    """In `text`, `$0` is the first operand, and `$r` the result if it has a dtype. A bool arrives as 0 or 1.
+    """Emits PTX. Returns its result, if `result` gives that a dtype.
 
-    Unless it is `pure`, the compiler keeps it in order with other assembly and with memory accesses.
+    In `text`, `$0` is the first operand and `$r` the result. A bool arrives as 0 or 1. Unless the PTX is
+    `pure`, the compiler keeps it in order with other assembly and with memory accesses.
     """
-    parameters, arguments = [], []
-    outputs = [("r", f'"={_KINDS[result][1]}"(r)')] if result else []
-    inputs: list[tuple[str, str]] = []
-    for number, operand in enumerate(operands):
-        if isinstance(operand, Registers):
-            kind, constraint = _KINDS[str(operand.buffer.dtype)]
-            parameters.append(f"{kind}* x{number}")
-            arguments.append(T.access_ptr(operand.buffer[operand.first], "rw", operand.count))
-            bindings = [f'"{operand.access}{constraint}"(x{number}[{i}])' for i in range(operand.count)]
-            (outputs if operand.access else inputs).extend((str(number), each) for each in bindings)
-            continue
-        arguments.append(operand := tirx.const(operand) if isinstance(operand, int | float) else operand)
-        is_map = operand.dtype == "handle"
-        kind, constraint = ("const CUtensorMap&", "l") if is_map else _KINDS[str(operand.dtype)]
-        parameters.append(f"{kind} x{number}")
-        inputs.append((str(number), f'"{constraint}"({"&" * is_map}x{number})'))
-
-    def placeholders(name: re.Match[str]) -> str:
-        return ", ".join(f"%{at}" for at, (owner, _) in enumerate(outputs + inputs) if owner == name[1])
-
-    lists = [", ".join(binding for _, binding in side) for side in (outputs, inputs)] + ['"memory"'] * (
-        not pure
-    )
-    code = re.sub(r"\$(\d+|r)", placeholders, text)
-    body = f'asm{"" if pure else " volatile"}("{code}" : {" : ".join(lists)});'
-    kind = _KINDS[result][0] if result else "void"
-    body = f"{kind} r; {body} return r;" if result else body
-    name = f"ptx_{digest(parameters, body)[:12]}"
-    definition = f"TL_DEVICE {kind} {name}({', '.join(parameters)}) {{ {body} }}"
-    source = f"#ifndef {name}\n#define {name} {name}\n{definition}\n#endif\n"
-
+    passed = [_operand(number, operand) for number, operand in enumerate(operands)]
+    name, source = _device_function(text, passed, result, pure)
     value = T.alloc_var(result) if result else None
     with T.attr(0, "pragma_import_c", tirx.StringImm(source)):
-        call = T.call_extern(result or "handle", name, *arguments)
+        call = T.call_extern(result or "handle", name, *(operand.argument for operand in passed))
         if value is None:
             return T.evaluate(call)
         T.buffer_store(value, call, [0])
     return value[0]
 
 
+def _operand(number: int, operand: Expr | Registers) -> _Operand:
+    name = f"x{number}"
+    if isinstance(operand, Registers):
+        c_type, constraint = _OPERAND_TYPES[str(operand.buffer.dtype)]
+        pointer = T.access_ptr(operand.buffer[operand.first], "rw", operand.count)
+        codes = [f'"{operand.access}{constraint}"({name}[{at}])' for at in range(operand.count)]
+        bindings = [_Binding(str(number), code, is_output=operand.access != "") for code in codes]
+        return _Operand(f"{c_type}* {name}", pointer, bindings)
+
+    value = tirx.const(operand) if isinstance(operand, int | float) else operand
+    if value.dtype == "handle":
+        c_type = "const CUtensorMap&"
+        code = f'"l"(&{name})'
+    else:
+        c_type, constraint = _OPERAND_TYPES[str(value.dtype)]
+        code = f'"{constraint}"({name})'
+    return _Operand(f"{c_type} {name}", value, [_Binding(str(number), code, is_output=False)])
+
+
+def _device_function(text: str, operands: list[_Operand], result: str, pure: bool) -> tuple[str, str]:
+    """Returns the name and the source of a function that holds the `asm` statement."""
+    bindings = [binding for operand in operands for binding in operand.bindings]
+    if result:
+        c_type, constraint = _OPERAND_TYPES[result]
+        statement = _asm_statement(text, [_Binding("r", f'"={constraint}"(r)', True), *bindings], pure)
+        body = f"{c_type} r; {statement} return r;"
+    else:
+        c_type = "void"
+        body = _asm_statement(text, bindings, pure)
+    parameters = [operand.parameter for operand in operands]
+    name = f"ptx_{digest(parameters, body)[:12]}"  # equal functions get one name, and are defined once
+    definition = f"TL_DEVICE {c_type} {name}({', '.join(parameters)}) {{ {body} }}"
+    return name, f"#ifndef {name}\n#define {name} {name}\n{definition}\n#endif\n"
+
+
+def _asm_statement(text: str, bindings: list[_Binding], pure: bool) -> str:
+    outputs = [each for each in bindings if each.is_output]
+    inputs = [each for each in bindings if not each.is_output]
+
+    def numbered(placeholder: re.Match[str]) -> str:
+        """C++ numbers the bindings from %0, with the outputs first."""
+        positions = [at for at, each in enumerate(outputs + inputs) if each.placeholder == placeholder[1]]
+        return ", ".join(f"%{at}" for at in positions)
+
+    code = re.sub(r"\$(\d+|r)", numbered, text)
+    lists = " : ".join(", ".join(each.code for each in side) for side in (outputs, inputs))
+    if pure:
+        return f'asm("{code}" : {lists});'
+    return f'asm volatile("{code}" : {lists} : "memory");'
+
+
 def opaque(value: Expr) -> Expr:
-    """An integer that is computed here: not before a loop around this point, nor again in a later one."""
+    """Returns an integer that is computed here: not before a loop around it, nor again in a later one."""
     dtype = str(getattr(value, "dtype", "int32"))
-    return asm(f"mov.b{64 if dtype.endswith('64') else 32} $r, $0;", value, result=dtype)
+    bits = 64 if dtype.endswith("64") else 32
+    return asm(f"mov.b{bits} $r, $0;", value, result=dtype)
 
 
 def pinned(value: Expr) -> Expr:
-    """An `opaque` value that ptxas cannot see through either. All the lanes of a warp have the same one."""
+    """Like `opaque`, but ptxas cannot see through it either. All lanes of a warp must pass one value."""
     return settled(T.shfl_sync(value, 0))
 
 
@@ -89,7 +145,7 @@ def global_address(tensor: Buffer, *index: Expr) -> Expr:
 
 
 def shared_address(buffer: Buffer) -> Expr:
-    """The byte address at which a buffer in shared memory starts."""
+    """Returns the byte address at which a buffer in shared memory starts."""
     return T.call_extern("int32", "smem_ptr_to_uint", buffer.access_ptr("rw"))
 
 
@@ -102,16 +158,13 @@ def store_shared(address: Expr, source: Registers) -> None:
 
 
 def tensor_map(tensor: Buffer, box: tuple[Expr, ...]) -> Expr:
-    """An operand for TMA, which the host encodes. A row of the `box` is one swizzled line."""
-    size = tensor.dtype.bytes
-    axes = [
-        *tensor.shape[::-1],
-        *(T.cast(stride, "int64") * size for stride in tensor.strides[::-1]),
-        *box[::-1],
-        *[1] * len(box),
-    ]
-    no_interleave, l2_promotion_128, zero_fill = 0, 2, 0
-    options = (no_interleave, _TENSOR_MAP_SWIZZLES[box[-1] * size], l2_promotion_128, zero_fill)
-    return T.create_tma_descriptor(
-        _TENSOR_MAP_TYPES[str(tensor.dtype)], len(box), tensor.data, *axes, *options
-    )
+    """Returns an operand for TMA, which the host encodes. A row of the `box` is one swizzled line."""
+    element_bytes = tensor.dtype.bytes
+    rank = len(box)
+    # The driver counts axes from the innermost.
+    extents = tensor.shape[::-1]
+    strides = [T.cast(stride, "int64") * element_bytes for stride in tensor.strides[::-1]]
+    steps = [1] * rank
+    modes = (_NO_INTERLEAVE, _TENSOR_MAP_SWIZZLES[box[-1] * element_bytes], _L2_PROMOTION_128, _ZERO_FILL)
+    dtype = _TENSOR_MAP_TYPES[str(tensor.dtype)]
+    return T.create_tma_descriptor(dtype, rank, tensor.data, *extents, *strides, *box[::-1], *steps, *modes)

@@ -19,7 +19,7 @@ _OPTIONS = {
     "tl.disable_warp_specialized": True,
     "tl.disable_wgmma": True,  # T.gemm is mma.sync on every GPU
 }
-_MOST_SHARED_BYTES = 1024 * max(limits.shared_kib for limits in LIMITS.values())
+_MAX_SHARED_BYTES = 1024 * max(limits.shared_kib for limits in LIMITS.values())
 
 
 @dataclass
@@ -28,31 +28,40 @@ class Trace:
 
     hopper: bool = False
     shared_bytes: dict[Any, int] = field(default_factory=dict)  # by the thread index of each T.Kernel
+    # As `Vectors`, but with the buffer: a macro may have renamed it, until the trace ends.
     vectors: list[tuple[Buffer, int, int, bool]] = field(default_factory=list)
 
     @staticmethod
     def current() -> "Trace | None":
-        """None under a plain `T.prim_func`."""
+        """Returns the trace of the kernel that is being built, or None under a plain `T.prim_func`."""
         return notes().get(Trace)
 
     @staticmethod
     def required_by(block: str) -> "Trace":
-        if trace := Trace.current():
-            return trace
-        raise ValueError(f"{block} needs a function decorated with blocks.kernel, in place of T.prim_func")
+        """Like `current`, but raises an error that names `block` where there is none."""
+        trace = Trace.current()
+        if trace is None:
+            raise ValueError(
+                f"{block} needs a function decorated with blocks.kernel, in place of T.prim_func"
+            )
+        return trace
 
     def take_shared(self, size: int, subject: str) -> None:
+        """Counts `size` more bytes of shared memory, and refuses a total that no GPU has."""
         thread = T.get_thread_binding()
-        total = self.shared_bytes[thread] = self.shared_bytes.get(thread, 0) + size
-        if total > _MOST_SHARED_BYTES:
+        total = self.shared_bytes.get(thread, 0) + size
+        self.shared_bytes[thread] = total
+        if total > _MAX_SHARED_BYTES:
             raise ValueError(
                 f"{subject} brings the block's shared memory to {total} bytes, and no GPU has more than "
-                f"{_MOST_SHARED_BYTES}: use smaller tiles, or fewer tiles or stages"
+                f"{_MAX_SHARED_BYTES}: use smaller tiles, or fewer tiles or stages"
             )
 
     def requirements(self) -> Requirements:
-        vectors = sorted({Vectors(each[0].name, *each[1:]) for each in self.vectors})
-        return Requirements(self.hopper, max(self.shared_bytes.values(), default=0), vectors)
+        vectors = {
+            Vectors(buffer.name, axis, width, at_edge) for buffer, axis, width, at_edge in self.vectors
+        }
+        return Requirements(self.hopper, max(self.shared_bytes.values(), default=0), sorted(vectors))
 
 
 def gpu_program(
@@ -69,9 +78,32 @@ def gpu_program(
 
 
 def kernel(function: Callable[..., None]) -> PrimFunc:
-    """Use it in place of `T.prim_func`. TileLang then adds no barrier, bounds check or warp of its own.
+    """Decorates a GPU kernel that is made of blocks, in place of `T.prim_func`.
 
-    `launch` checks the GPU and the arguments against what the kernel's blocks need.
+    TileLang then adds no barrier, bounds check or warp of its own: the blocks place theirs. They also note
+    what they need of the GPU and of the arguments, which `fused_softmax.launch` checks.
+
+    Args:
+        function: The kernel, in TileLang. Annotate each parameter with `T.Tensor(shape, dtype)`,
+            `T.StridedTensor(shape, strides, dtype)` or a scalar type such as `T.int32`.
+
+    Returns:
+        A TileLang `PrimFunc`, to pass to `fused_softmax.launch`. It is compiled at its first launch.
+
+    Raises:
+        TypeError: A parameter has no such annotation, or is a bfloat16 scalar.
+        ValueError: The blocks need more shared memory than any GPU has, or are used in a way that no GPU
+            could run.
+
+    Example:
+        TileLang reads the function's source, so this must be in a file:
+
+            @blocks.kernel
+            def double(x: T.Tensor((128,), "float32")):
+                with T.Kernel(1, threads=128):
+                    x[T.get_thread_binding()] *= 2
+
+            fused_softmax.launch(double, torch.ones(128, device="cuda"))
     """
     kinds = _annotations(function, sys._getframe(1).f_locals)
     parameters = {name: _parameter(name, kinds.get(name)) for name in inspect.signature(function).parameters}
@@ -93,7 +125,7 @@ def kernel(function: Callable[..., None]) -> PrimFunc:
 
 
 def require_whole_block(subject: str) -> None:
-    """For what is spread over all threads, or ends in `__syncthreads`."""
+    """Raises unless all threads get here: for what is spread over them, or ends in `__syncthreads`."""
     if len(set(paths_by_thread())) > 1:
         raise ValueError(
             f"only some of the block's threads would reach {subject}, which needs all: move the call out of "
@@ -102,7 +134,7 @@ def require_whole_block(subject: str) -> None:
 
 
 def _annotations(function: Callable[..., None], local_names: Mapping[str, Any]) -> dict[str, Any]:
-    """The function's annotations. Postponed ones are evaluated, and may name the locals around it."""
+    """Returns a function's annotations. Postponed ones are evaluated, and may name the locals around it."""
     kinds = inspect.get_annotations(function)
     for name, kind in kinds.items():
         if type(kind) is str:  # not isinstance, as in `eval_str`: T.float32 is a string too
@@ -111,8 +143,9 @@ def _annotations(function: Callable[..., None], local_names: Mapping[str, Any]) 
 
 
 def _parameter(name: str, kind: Any) -> Any:
-    """A new parameter of this kind. `T.prim_func` makes one buffer of those that share an annotation."""
-    kind = kind() if callable(kind) and not isinstance(kind, type) else kind
+    """Returns a new parameter of this kind. `T.prim_func` would merge those that share an annotation."""
+    if callable(kind) and not isinstance(kind, type):  # such as T.int32
+        kind = kind()
     if isinstance(kind, tirx.Buffer):
         return T.StridedTensor(tuple(kind.shape), tuple(kind.strides), kind.dtype)
     if isinstance(kind, tirx.Var):
@@ -123,7 +156,7 @@ def _parameter(name: str, kind: Any) -> Any:
 
 
 def _shared_buffers(func: PrimFunc) -> list[int]:
-    """How many shared buffers each of the function's blocks allocates."""
+    """Returns how many shared buffers each of the function's blocks allocates."""
     counts = []
 
     def visit(node: Any) -> None:

@@ -3,11 +3,19 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
-
-from fused_softmax.runtime.targets import Gpu
+from typing import Any, NamedTuple, Protocol
 
 _ATTRIBUTE = "fused_softmax.requirements"
+
+
+class GpuLimits(Protocol):
+    """The part of a `Gpu` that is checked. Importing that would make every kernel depend on the launcher."""
+
+    @property
+    def arch(self) -> str: ...
+
+    @property
+    def shared_bytes(self) -> int: ...
 
 
 class Vectors(NamedTuple):
@@ -19,29 +27,35 @@ class Vectors(NamedTuple):
     reaches_edge: bool  # so that the size of `axis` must be whole runs too
 
 
-@dataclass
+@dataclass(frozen=True)
 class Requirements:
-    hopper: bool = False
+    """They travel with a kernel, as an attribute of its `PrimFunc`."""
+
+    hopper: bool = False  # it uses sm_90a's own instructions
     shared_bytes: int = 0
     vectors: list[Vectors] = field(default_factory=list)
 
     @classmethod
     def of(cls, func: Any) -> "Requirements":
-        fields = json.loads(str(func.attrs.get(_ATTRIBUTE) or "{}"))
-        return cls(**fields | {"vectors": [Vectors(*each) for each in fields.get("vectors", ())]})
+        """Returns a kernel's requirements. One that a plain `T.prim_func` made has none."""
+        stored = func.attrs.get(_ATTRIBUTE)
+        if stored is None:
+            return cls()
+        fields = json.loads(str(stored))
+        return cls(fields["hopper"], fields["shared_bytes"], [Vectors(*each) for each in fields["vectors"]])
 
     def attached_to(self, func: Any) -> Any:
         return func.with_attr(_ATTRIBUTE, json.dumps(asdict(self)))
 
-    def check_gpu(self, gpu: Gpu) -> None:
+    def check_gpu(self, gpu: GpuLimits) -> None:
         if self.hopper and gpu.arch != "sm_90a":
             raise ValueError(
-                f"kernel uses blocks.sm90, which {gpu} cannot run: launch it on an H100 or H200, or inside "
-                "emulate('sm_90a'), or build it from SharedTile and gemm"
+                f"kernel uses blocks.sm90, which {gpu.arch} cannot run: launch it on an H100 or H200, or "
+                "inside emulate('sm_90a'), or build it from SharedTile and gemm"
             )
         if self.shared_bytes > gpu.shared_bytes:
             raise ValueError(
-                f"kernel needs {self.shared_bytes} bytes of shared memory, and {gpu} gives a block "
+                f"kernel needs {self.shared_bytes} bytes of shared memory, and {gpu.arch} gives a block "
                 f"{gpu.shared_bytes}: use smaller or fewer tiles"
             )
 

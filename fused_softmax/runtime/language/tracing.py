@@ -12,6 +12,8 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script.builder import frame as frames
 
+from fused_softmax.runtime.compiling.lowering import SIMD_COUNTER
+
 Expr = Any  # a TIR expression, or a Python number in its place
 Buffer = Any
 PrimFunc = Any
@@ -24,7 +26,7 @@ def program(
 ) -> Callable[[Callable[[Any], None]], PrimFunc]:
     """Like `T.prim_func`, with the parameters given as data. The body gets them as one namespace.
 
-    `options` are TileLang's pass settings.
+    `options` are TileLang's pass settings, and `first_notes` are in `notes()` from the start.
     """
 
     def trace(body: Callable[[Any], None]) -> PrimFunc:
@@ -32,13 +34,9 @@ def program(
         with builder.prim_func(body.__name__):
             notes().update(first_notes or {})
             args = {name: builder.arg(name, kind) for name, kind in parameters.items()}
-            sizes = [
-                size
-                for arg in args.values()
-                for size in getattr(arg, "shape", ())
-                if isinstance(size, tirx.Var)
-            ]
-            names = [*args.items(), *((size.name, size) for size in sizes)]
+            sizes = [size for arg in args.values() for size in getattr(arg, "shape", ())]
+            names = list(args.items())
+            names += [(size.name, size) for size in sizes if isinstance(size, tirx.Var)]
             T.macro(body)(SimpleNamespace(**args))
             for name, value in names:  # a macro renames whatever it assigns to a Python variable
                 IRBuilder.name(name, value)
@@ -48,63 +46,111 @@ def program(
 
 
 def notes() -> dict[Any, Any]:
-    """Where blocks keep what they know about the program that is being traced."""
+    """Returns the dictionary in which blocks keep what they know about the program that is being traced."""
     return vars(Builder.current()).setdefault("_fused_softmax_notes", {})
 
 
 def constant(value: Expr) -> int | None:
-    """An integer expression's value, if it is known when the kernel is built."""
-    simplest = value if isinstance(value, int) else tvm.arith.Analyzer().simplify(_inline_bindings(value))
-    return int(simplest) if isinstance(simplest, int | tirx.IntImm) else None
+    """Returns an integer expression's value if it is known when the kernel is built, and otherwise None."""
+    if not isinstance(value, int):
+        value = tvm.arith.Analyzer().simplify(_inline_bindings(value))
+    return int(value) if isinstance(value, int | tirx.IntImm) else None
 
 
 def settled(value: Expr) -> Expr:
-    """A value, computed once. TileLang would copy its formula into every use, and slowly simplify each."""
+    """Computes a value once, at this point of the kernel.
+
+    TileLang would otherwise copy the value's formula into every use, and slowly simplify each copy.
+
+    Args:
+        value: A scalar expression, or a Python integer.
+
+    Returns:
+        An expression that reads the stored value. A Python integer is returned as it is.
+
+    Example:
+        Inside a kernel:
+
+            first_row = blocks.settled(block * rows_per_block)
+    """
     return value if isinstance(value, int) else variable(value)
 
 
 def variable(value: Expr) -> Expr:
-    """A run-time variable, which `assign` changes."""
+    """Returns a run-time variable that starts as `value`, and that `assign` changes."""
     return T.alloc_var(getattr(value, "dtype", "int32"), init=value)[0]
 
 
 def assign(target: Expr, value: Expr) -> None:
+    """Stores a value in a `variable`, or in an element of a buffer."""
     T.buffer_store(target.buffer, value, list(target.indices))
 
 
 def rolled(count: Expr) -> Any:
-    """A loop that the compiler does not unroll, where that would spill."""
+    """Makes a loop that the compiler does not unroll.
+
+    Use it where unrolling would keep several steps' values in registers at once, and spill.
+
+    Args:
+        count: The number of steps, as an integer or an integer expression.
+
+    Returns:
+        A TileLang loop over `range(count)`. Enter it by `for` in a kernel or macro, elsewhere by `with`.
+
+    Example:
+        Inside a kernel:
+
+            for step in blocks.rolled(steps):
+                total[0] += x[step]
+    """
     return T.unroll(count, unroll_factor=1)
 
 
 @contextmanager
 def when(condition: Expr) -> Iterator[None]:
-    """A run-time `if`, for code that is plain Python rather than a macro.
+    """Makes a run-time `if`, for code that is plain Python rather than a macro.
 
-    It tests once. Without the `else`, TileLang would test again before each statement.
+    In a function that TileLang does not rewrite, Python's own `if` would be decided when the kernel is
+    built. The kernel tests the condition once, however many statements it guards.
+
+    Args:
+        condition: A boolean expression. With Python's True, the kernel gets the statements and no test.
+
+    Returns:
+        A context manager. The statements that are traced inside it run only where the condition holds.
+
+    Example:
+        In a helper that a kernel calls:
+
+            with blocks.when(row < rows):
+                T.buffer_store(out, value, [row])
     """
     if condition is True:
         yield
         return
     branches = notes().setdefault(when, [])  # TileLang's tracer knows only those of its macros
-    with (branch := T.If(condition)):
+    branch = T.If(condition)
+    with branch:
         with T.Then():
             branches.append(branch.condition)
             yield
             branches.pop()
-        with T.Else():
+        with T.Else():  # without it, TileLang would test again before each statement
             T.evaluate(T.call_extern("handle", "(void)sizeof", 0))
 
 
 def each_lane(count: Expr) -> Any:
-    """A loop of a CPU program whose steps are independent. cpu_source.py has it vectorised, by its name."""
+    """Makes a loop of a CPU program whose steps are independent, so that g++ vectorises it.
+
+    Enter it by `with`. A macro's `for` renames the counter, and then it is an ordinary loop.
+    """
     loop = T.serial(count)
-    IRBuilder.name("lane", loop.vars[0])
+    IRBuilder.name(SIMD_COUNTER, loop.vars[0])
     return loop
 
 
 def paths_by_thread() -> list[tuple[str, ...] | None]:
-    """For each thread of the block, the thread-dependent conditions under which it reaches this point.
+    """Returns, per thread of the block, the thread-dependent conditions under which it gets here.
 
     Threads with equal entries arrive together, and one with None never arrives. Conditions on
     values held in memory or registers look equal for all threads; only a run can judge those.
@@ -129,9 +175,10 @@ def depends_on_thread(value: Expr) -> bool:
 
 
 def threads_here() -> int:
-    """All of the block's threads, or inside `if thread < count` that many."""
+    """Returns how many threads get here: all of the block's, or inside `if thread < count` that many."""
     arriving = [thread for thread, path in enumerate(paths_by_thread()) if path is not None]
-    return len(arriving) if arriving and arriving[-1] < len(arriving) else T.get_thread_extent()
+    are_the_first = bool(arriving) and arriving == list(range(len(arriving)))
+    return len(arriving) if are_the_first else T.get_thread_extent()
 
 
 def _enclosing_conditions() -> Iterator[Expr]:
@@ -147,11 +194,9 @@ def _enclosing_conditions() -> Iterator[Expr]:
 
 
 def _variables(expr: Expr) -> list[Any]:
-    found: list[Any] = []
-    tirx.stmt_functor.post_order_visit(
-        expr, lambda node: found.append(node) if isinstance(node, tirx.Var) else None
-    )
-    return found
+    nodes: list[Any] = []
+    tirx.stmt_functor.post_order_visit(expr, nodes.append)
+    return [node for node in nodes if isinstance(node, tirx.Var)]
 
 
 def _mentions(expr: Expr, variable: Any) -> bool:

@@ -16,11 +16,12 @@ _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def meta(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Returns a contiguous tensor without memory, which describes one that a plan will allocate."""
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def allocator(shape: Sequence[int], dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    """Makes empty tensors on the device of its argument."""
+    """Returns a function that makes an empty tensor on the device of its argument."""
     size = tuple(shape)  # by keyword, PyTorch parses it faster
     if math.prod(size) * dtype.itemsize < _LARGE_BYTES:
         return lambda like: like.new_empty(size=size, dtype=dtype)
@@ -28,7 +29,7 @@ def allocator(shape: Sequence[int], dtype: torch.dtype) -> Callable[[Tensor], Te
 
 
 def _on_huge_pages(fresh: Tensor) -> Tensor:
-    """It is only advice, which the operating system may refuse."""
+    """Asks for huge pages under a new CPU tensor, and returns it. The operating system may refuse."""
     if fresh.is_cpu:
         skipped = -fresh.data_ptr() % _HUGE_PAGE
         _madvise(

@@ -1,1 +1,7 @@
-"""Makes plans into PyTorch ops, with rules for autograd, `vmap` and DTensors."""
+"""Makes plans into PyTorch ops, with rules for autograd, `vmap` and DTensors.
+
+- `dispatch.py` takes a public function's call to its plan, through the cache of plans.
+- `op.py` has `Op`, a custom op with named arguments. `schema.py` declares its parameters, and `recording.py`
+  puts its calls in autograd's graph.
+- `batching.py` and `sharding.py` have what the ops' rules for `vmap` and for DTensors share.
+"""

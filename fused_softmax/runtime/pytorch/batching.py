@@ -13,7 +13,7 @@ from fused_softmax.runtime.spec import Tensors
 
 @dataclass(frozen=True)
 class Batch:
-    """`size` calls of an op. The tensors in `mapped` have one for each call, along their first dimension."""
+    """`size` calls of an op. The tensors in `mapped` have one entry per call, along their first dimension."""
 
     op: Op
     size: int
@@ -21,33 +21,46 @@ class Batch:
     mapped: Tensors
 
     def stacked(self, name: str) -> Tensor:
-        """A tensor with the mapped dimension first, whether it had one or not."""
+        """Returns a tensor argument with the mapped dimension first, whether it had one or not."""
+        if name in self.mapped:
+            return self.mapped[name]
         x = self.arguments[name]
-        return self.mapped[name] if name in self.mapped else x.expand(self.size, *x.shape)
+        return x.expand(self.size, *x.shape)
 
     def call(self, tensors: Tensors, **changes: Any) -> Any:
+        """Calls the op once, with these tensors and scalars in place of the batch's."""
         return self.op(**self.op.with_tensors(self.arguments, tensors) | changes)
 
     def one_by_one(self) -> Any:
+        """Makes each of the calls, and stacks their results. This rule fits any op."""
         if self.size == 0:
-            samples = {name: x.new_empty(x.shape[1:]) for name, x in self.mapped.items()}
-            like = self.op.fake(**self.op.with_tensors(self.arguments, samples))
-            return like[None][:0] if isinstance(like, Tensor) else tuple(x[None][:0] for x in like)
-        each = [self.call({name: x[i] for name, x in self.mapped.items()}) for i in range(self.size)]
-        if isinstance(each[0], Tensor):
-            return torch.stack(each)
-        return tuple(map(torch.stack, zip(*each, strict=True)))
+            return self._empty_results()
+        results = [self.call({name: x[i] for name, x in self.mapped.items()}) for i in range(self.size)]
+        if isinstance(results[0], Tensor):
+            return torch.stack(results)
+        return tuple(map(torch.stack, zip(*results, strict=True)))
+
+    def _empty_results(self) -> Any:
+        samples = {name: x.new_empty(x.shape[1:]) for name, x in self.mapped.items()}
+        results = self.op.fake(**self.op.with_tensors(self.arguments, samples))
+        if isinstance(results, Tensor):
+            return results.new_empty((0, *results.shape))
+        return tuple(x.new_empty((0, *x.shape)) for x in results)
 
 
 def register_vmap(op: Op, rule: Callable[[Batch], Any]) -> None:
-    """`rule` returns the results with the mapped dimension first."""
+    """Gives an op its rule for `vmap`, which returns the results with the mapped dimension first."""
 
-    def kernel(info: Any, dims: tuple[Any, ...], *values: Any) -> tuple[Any, Any]:
-        tensors, axes = op.tensors_in(arguments := op.named(values)), op.tensors_in(op.named(dims))
-        mapped = {name: tensors[name].movedim(axis, 0) for name, axis in axes.items() if axis is not None}  # type: ignore[call-overload]
-        if shared := [name for name in op.mutated if name not in mapped]:
-            raise NotImplementedError(f"under vmap, every call would write to one {shared[0]}: map it too")
+    def kernel(info: Any, in_dims: tuple[Any, ...], *values: Any) -> tuple[Any, Any]:
+        arguments = op.named(values)
+        tensors = op.tensors_in(arguments)
+        dims: dict[str, Any] = op.tensors_in(op.named(in_dims))  # they are laid out like the arguments
+        mapped = {name: tensors[name].movedim(dim, 0) for name, dim in dims.items() if dim is not None}
+        for name in op.mutated:
+            if name not in mapped:
+                raise NotImplementedError(f"under vmap, every call would write to one {name}: map it too")
         results = rule(Batch(op, info.batch_size, arguments, mapped))
-        return results, 0 if isinstance(results, Tensor) else (0,) * len(results)
+        out_dims = 0 if isinstance(results, Tensor) else (0,) * len(results)
+        return results, out_dims
 
     torch.library.register_vmap(op.overload, kernel)

@@ -1,11 +1,11 @@
 """From a public function to its plan, through the one cache of plans.
 
 A *plan* is a function from a dictionary of a call's tensors, to which it may add, to the results. A *planner*
-makes it from the target, the scalar arguments, and meta tensors with the same shapes, strides and alignment.
+makes it from the target, meta tensors with the same shapes, strides and alignment, and the scalars by name.
 """
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
@@ -15,93 +15,117 @@ from fused_softmax.runtime.spec import Tensors
 from fused_softmax.runtime.targets import VECTOR_BYTES, cpu_stand_in, target_of
 from fused_softmax.torch_internals import is_autocasting, is_forward_ad, is_observed
 
-Plan = Callable[..., Any]
+Plan = Callable[..., Any]  # returns a tensor, or a tuple of them
+Planner = Callable[..., Plan]  # (target, meta tensors, **scalars); each op has its own scalars
 
-_MOST_PLANS = 1024
+
+class Runnable(Protocol):
+    """What `call` needs of an `Op`."""
+
+    def __call__(self, **arguments: Any) -> Any: ...
+
+    def plan_for_repeats(self, given: Tensors, arguments: dict[str, Any]) -> Plan | None: ...
+
+
+_MAX_PLANS = 1024  # a program whose shapes never repeat must not grow without bound
 plans: dict[Hashable, Plan] = {}
 
 
-def call(validate: Callable[..., Any], tensors: dict[str, Any], *options: Any) -> Any:
+def call(
+    validate: Callable[..., tuple[Runnable, dict[str, Any]]], tensors: dict[str, Any], *options: Any
+) -> Any:
     """Runs the op and arguments that `validate(*options, **tensors)` returns, from nothing else.
 
     Validation costs more than a small kernel. So a call goes straight to its plan if it has the metadata of
     an earlier one, and nothing in PyTorch but autograd needs to see it. Only then does the plan get a tensor
     named "out", which it may use for its first result.
     """
-    key, plan, given = None, None, {}
+    key = None
+    given = {}
     if not (is_observed() or is_autocasting() or is_forward_ad()):
-        # With the options' types, because True == 1 == 1.0.
-        parts: list[Any] = [validate, options, cpu_stand_in.get(), get_num_threads(), *map(type, options)]
+        choices: list[Any] = [validate, options, *map(type, options)]  # the types, because True == 1 == 1.0
         try:
             for name, x in tensors.items():
                 if x is not None:
-                    if type(x) not in PLAIN_TYPES or not x.untyped_storage().data_ptr():
+                    if type(x) not in PLAIN_TYPES or x.is_neg() or not x.untyped_storage().data_ptr():
                         break
                     given[name] = x
-                    parts += name, x.dtype, x.shape, x.stride(), x.device, x.is_neg()
-                    parts += x.data_ptr() % VECTOR_BYTES, x.requires_grad and is_grad_enabled()
+                    choices.append(x.requires_grad and is_grad_enabled())
             else:
-                plan = plans.get(key := tuple(parts))
+                key = _plan_key(choices, given)
+            plan = plans.get(key)
         except (RuntimeError, TypeError):  # a tensor has no memory of its own, or an option is a list
-            key = None
+            key = plan = None
         if plan is not None:
             return plan(given)
 
     op, arguments = validate(*options, **tensors)
-    if key is not None and _is_constant(options) and all(map(is_plain, given.values())):
-        if op.for_training and needs_gradient(given.values()):
-            op, arguments = op.for_training(arguments)
-        converted = op.tensors_in(arguments)
-        inputs = given.keys() if needs_gradient(given.values()) else given.keys() - {"out"}
-        if converted.keys() == inputs and all(converted[name] is given[name] for name in inputs):
-            return remember(key, op.undispatched(converted, arguments))(given)
+    if key is not None and _is_constant(options) and all(map(is_kernel_readable, given.values())):
+        plan = op.plan_for_repeats(given, arguments)
+        if plan is not None:
+            return remember(key, plan)(given)
     return op(**arguments)
 
 
-def plan_for(planner: Callable[..., Plan], tensors: Tensors, **scalars: Any) -> Plan:
-    parts: Any = [
-        planner,
-        cpu_stand_in.get(),
-        get_num_threads(),
-        torch.are_deterministic_algorithms_enabled(),
-    ]
+def plan_for(planner: Planner, tensors: Tensors, **scalars: Any) -> Plan:
+    """Returns the planner's plan for validated arguments, and makes it only if the cache has none."""
     for name, x in tensors.items():
         if not x.untyped_storage().nbytes():  # it may have been freed since the forward pass
             check_allocated(name, x)
-        parts += name, x.dtype, x.shape, x.stride(), x.data_ptr() % VECTOR_BYTES, x.device
-    key = (*parts, *scalars.items())
-    if (plan := plans.get(key)) is None:
+    # Only a backward planner reads the deterministic mode, and `call` holds no backward plan.
+    key = _plan_key([planner, torch.are_deterministic_algorithms_enabled(), *scalars.items()], tensors)
+    plan = plans.get(key)
+    if plan is None:
         target = target_of(next(iter(tensors.values())).device)
-        plan = remember(key, planner(target, {name: as_meta(x) for name, x in tensors.items()}, **scalars))
+        metas = {name: as_meta(x) for name, x in tensors.items()}
+        plan = remember(key, planner(target, metas, **scalars))
+    return plan
+
+
+def _plan_key(choices: list[Any], tensors: Tensors) -> Hashable:
+    """Returns a plan's key: the caller's `choices`, extended by all else that a planner can see."""
+    choices += cpu_stand_in.get(), get_num_threads()
+    for name, x in tensors.items():
+        choices += name, x.dtype, x.shape, x.stride(), x.device, x.data_ptr() % VECTOR_BYTES
+    return tuple(choices)
+
+
+def as_meta(x: Tensor) -> Tensor:
+    """Returns what a planner sees of a tensor. Its `data_ptr` is that of `x` within a vector.
+
+    So a plan can neither depend on a tensor's values nor keep its memory alive.
+    """
+    offset = x.data_ptr() % VECTOR_BYTES // x.element_size()
+    return torch.empty(0, dtype=x.dtype, device="meta").as_strided(x.shape, x.stride(), offset)
+
+
+def remember(key: Hashable, plan: Plan) -> Plan:
+    """Puts a plan in the cache, and returns it."""
+    if len(plans) >= _MAX_PLANS:
+        plans.clear()
+    plans[key] = plan
     return plan
 
 
 def needs_gradient(tensors: Iterable[Tensor]) -> bool:
-    return is_grad_enabled() and True in [x.requires_grad for x in tensors]
+    """Whether autograd must record an op on these tensors."""
+    if is_grad_enabled():
+        for x in tensors:  # quicker than `any`
+            if x.requires_grad:
+                return True
+    return False
 
 
-def is_plain(x: Any) -> bool:
-    """Whether it is a tensor whose memory holds its values as they are, so that a kernel can read them."""
+def is_kernel_readable(x: Any) -> bool:
+    """Whether `x` is a tensor whose memory holds its values as they are, so that a kernel can read them."""
     try:
         return type(x) in PLAIN_TYPES and not (x.is_neg() or x.is_meta or x.is_nested) and x.data_ptr() != 0
     except RuntimeError:  # it is sparse, or a transform's wrapper
         return False
 
 
-def remember(key: Hashable, plan: Plan) -> Plan:
-    if len(plans) >= _MOST_PLANS:
-        plans.clear()
-    plans[key] = plan
-    return plan
-
-
-def as_meta(x: Tensor) -> Tensor:
-    """A plan cannot read its values, or keep memory alive. Its `data_ptr` is that of `x` within a vector."""
-    offset = x.data_ptr() % VECTOR_BYTES // x.element_size()
-    return torch.empty(0, dtype=x.dtype, device="meta").as_strided(x.shape, x.stride(), offset)
-
-
 def _is_constant(option: object) -> bool:
+    """Whether an option means the same in every call that has an equal one, as a function may not."""
     if isinstance(option, tuple):
         return all(map(_is_constant, option))
     return option is None or isinstance(option, int | float | str | torch.dtype)

@@ -9,7 +9,7 @@ import json
 import os
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 from urllib.parse import quote_plus
 
 from filelock import FileLock
@@ -19,8 +19,19 @@ VERSION = 1
 Winners = frozenset[tuple[str, str]]  # (case, candidate)
 
 
+class Winner(TypedDict):
+    candidate: str
+    ms: float
+
+
+class Table(TypedDict):
+    version: int
+    device: str
+    winners: dict[str, Winner]  # by case
+
+
 class TableError(ValueError):
-    pass
+    """A tuning table cannot be read."""
 
 
 def tables_directory() -> Path:
@@ -31,7 +42,8 @@ def table_path(device: str) -> Path:
     return tables_directory() / f"{quote_plus(device)}.json"
 
 
-def read_table(device: str) -> dict[str, Any]:
+def read_table(device: str) -> Table:
+    """Returns a device's table, which is empty if it has never been tuned."""
     path = table_path(device)
     try:
         table = json.loads(path.read_bytes())
@@ -50,7 +62,7 @@ def read_table(device: str) -> dict[str, Any]:
 
 
 def winners_for(device: str) -> Winners:
-    """A table only adds speed, so a damaged one stops no call."""
+    """Returns what a device's table says. It only adds speed, so a damaged one stops no call."""
     try:
         return frozenset((case, entry["candidate"]) for case, entry in read_table(device)["winners"].items())
     except TableError as error:
@@ -59,13 +71,15 @@ def winners_for(device: str) -> Winners:
 
 
 def store_winner(device: str, case: str, winner: tuple[str, float] | None) -> None:
-    """Takes the candidate and its milliseconds, or None to forget the case. Other cases stay as they are."""
+    """Stores a case's candidate and milliseconds, or with None forgets the case. Other cases stay."""
     path = table_path(device)
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{path}.lock"):
-        table, partial = read_table(device), path.with_suffix(".partial")
+        table = read_table(device)
         table["winners"].pop(case, None)
-        if winner:
-            table["winners"][case] = {"candidate": winner[0], "ms": winner[1]}
+        if winner is not None:
+            candidate, milliseconds = winner
+            table["winners"][case] = Winner(candidate=candidate, ms=milliseconds)
+        partial = path.with_suffix(".partial")
         partial.write_text(json.dumps(table, indent=1, sort_keys=True))
         partial.replace(path)

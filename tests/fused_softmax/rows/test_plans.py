@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from fused_softmax import emulate, plan
 from fused_softmax.runtime import targets
-from fused_softmax.runtime.compiling import background
+from fused_softmax.runtime.launching import background
 from tests.fused_softmax.rows.problems import DTYPES, REDUCTIONS, SCANS, assert_matches, ours, sample
 from tests.support import ONE_GPU, assert_values, exhaustive, exhaustive_except, on
 

@@ -6,7 +6,8 @@ import time
 
 import pytest
 
-from fused_softmax.runtime.cache.disk import cached_bytes, digest, entry_sizes
+from fused_softmax.runtime.cache.digests import digest
+from fused_softmax.runtime.cache.disk import cached_bytes, entry_sizes
 from fused_softmax.runtime.compiling.cxx import build_library, find_compiler
 from fused_softmax.runtime.targets import supported_simd_levels
 from tests.support import python
@@ -157,7 +158,8 @@ def test_a_bad_bound_names_the_remedy(cache, monkeypatch):
 def test_readers_get_whole_entries_while_others_evict_them(cache):
     churn = """
 import multiprocessing, random
-from fused_softmax.runtime.cache.disk import cached_bytes, digest
+from fused_softmax.runtime.cache.digests import digest
+from fused_softmax.runtime.cache.disk import cached_bytes
 def read(seed):
     for number in random.Random(seed).choices(range(8), k=150):
         content = bytes([number]) * 300_000
@@ -178,7 +180,8 @@ def test_a_library_that_is_evicted_at_once_still_loads(cache, tmp_path, monkeypa
 def test_a_full_disk_costs_one_warning_and_leaves_no_litter(cache, room):
     full = f"""
 import resource, signal
-from fused_softmax.runtime.cache.disk import cached_bytes, digest
+from fused_softmax.runtime.cache.digests import digest
+from fused_softmax.runtime.cache.disk import cached_bytes
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))
 for number in range(3):
@@ -189,5 +192,5 @@ for number in range(3):
 
 def test_clearing_removes_our_entries_alone(filled):
     (filled / "notes.json").touch()
-    assert python("-m", "fused_softmax", "clear").stdout.startswith("Removed 2 entries")
+    assert python("-m", "fused_softmax", "clear").stdout.startswith("Removed 3 entries")
     assert [path.name for path in filled.iterdir()] == ["notes.json"]

@@ -13,7 +13,7 @@ import torch
 from attention import flash_attn_func
 from fused_softmax import cross_entropy, log_softmax, softmax
 from fused_softmax.runtime.cache import disk
-from fused_softmax.runtime.compiling import background
+from fused_softmax.runtime.launching import background
 from fused_softmax.runtime.targets import Gpu, cpu_stand_in
 from tests.support import ROOT, python
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
-from fused_softmax.runtime import targets
 from fused_softmax.runtime.targets import Gpu, device_arch, native_cpu
 from fused_softmax.tools.precompile import kernels_of, usual_kernels
 from tests.support import python
@@ -33,7 +32,7 @@ def real_device(arch):
     properties = SimpleNamespace(name=arch, **dict(zip(names, DEVICES[arch], strict=True)))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
-        return targets._cuda_gpu.__wrapped__(0)
+        return Gpu.of_device(0)
 
 
 def model_calls(dtype, paged, **options):

@@ -3,17 +3,14 @@ from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
-import tilelang.language as T
 import torch
 from cuda import pathfinder
-from tilelang.cpu.language import Kernel
 
 from fused_softmax import emulate, softmax
 from fused_softmax.runtime import targets
 from fused_softmax.runtime.compiling import cuda_code, nvrtc
-from fused_softmax.runtime.compiling.cpu_source import generate
 from fused_softmax.runtime.compiling.cxx import build_library
-from fused_softmax.runtime.language.tracing import program
+from fused_softmax.runtime.compiling.records import CudaTranslation
 from fused_softmax.runtime.tuning.tables import table_path
 from fused_softmax.tools import info
 from tests.support import exhaustive, exhaustive_except, python
@@ -31,7 +28,7 @@ def gpus(monkeypatch, tables):
     ]
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(devices))
     monkeypatch.setattr(torch.cuda, "get_device_properties", devices.__getitem__)
-    monkeypatch.setattr(targets, "_cuda_gpu", targets._cuda_gpu.__wrapped__)
+    monkeypatch.setattr(targets.selection, "cuda_gpu", targets.Gpu.of_device)
 
 
 def test_a_missing_compiler_names_the_remedy(monkeypatch, tmp_path):
@@ -135,24 +132,9 @@ def test_info_shows_each_gpu_and_its_table(gpus):
     assert "unusable" not in lines["C++"] + lines["NVRTC"] + lines["Headers"]
 
 
-def test_a_maximum_that_tilelang_would_miscompile_is_refused():
-    n = T.dynamic("n")
-
-    @program({"x": T.Tensor((n,), "float32")})
-    def kernel(args):
-        with Kernel(n) as i:
-            best = T.alloc_local((1,), "float32")
-            best[0] = args.x[0]
-            best[0] = T.max(best[0], args.x[1])
-            args.x[i] = T.max(best[0], args.x[2])
-
-    with pytest.raises(RuntimeError, match=r"use T\.Select"):
-        generate(kernel)
-
-
 def test_cuda_12_does_not_get_what_was_compiled_for_cuda_13(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSED_SOFTMAX_CACHE", str(tmp_path))
     for version, entries in [("13.0", 1), ("13.2", 1), ("12.8", 2)]:
         monkeypatch.setattr(torch.version, "cuda", version)
-        cuda_code.cubin({"source": "__global__ void nothing() {}", "flags": []}, "sm_80")
+        cuda_code.cubin(CudaTranslation("__global__ void nothing() {}", [], [], []), "sm_80")
         assert len(list(tmp_path.glob("*.cubin"))) == entries

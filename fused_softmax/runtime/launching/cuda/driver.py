@@ -19,6 +19,7 @@ def call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
 
 
 def failure(subject: str, status: Any) -> RuntimeError:
+    """Returns the error for a status of the driver, with the driver's own explanation."""
     is_unknown, text = cuda.cuGetErrorString(status)
     reason = "the driver does not know this error" if is_unknown else text.decode()
     return RuntimeError(f"{subject} failed with {status.name}: {reason}")
@@ -26,7 +27,7 @@ def failure(subject: str, status: Any) -> RuntimeError:
 
 @functools.cache
 def version() -> int:
-    """The latest CUDA that the driver supports: 12030 is 12.3."""
+    """Returns the latest CUDA that the driver supports: 12030 is 12.3."""
     return call(cuda.cuDriverGetVersion)
 
 
@@ -56,7 +57,7 @@ def is_capturing(stream: int) -> bool:
 
 
 def launch_config(geometry: Geometry) -> Any:
-    """The `CUlaunchConfig` of a launch on the default stream."""
+    """Returns the `CUlaunchConfig` of a launch on the default stream."""
     if not all(0 <= extent < 2**32 for extent in geometry.grid):
         raise ValueError(f"a grid of {geometry.grid} blocks cannot be launched: split the call")
     config = cuda.CUlaunchConfig()

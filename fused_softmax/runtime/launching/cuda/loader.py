@@ -35,7 +35,7 @@ class ClusterTooLarge(RuntimeError):
 
 
 def load(spec: Spec, arch: str) -> Kernel:
-    """It leaves the driver alone until the first launch, so it needs no GPU."""
+    """Compiles a spec's kernel. It leaves the driver alone until the first launch, so it needs no GPU."""
     translation = cuda_code.translation(spec, arch)
     return CudaKernel(HostProgram(translation), Library(cuda_code.cubin(translation, arch)))
 
@@ -50,21 +50,23 @@ class Library:
         self._loading = threading.Lock()
 
     def kernel(self, call: KernelCall, device: int, stream: int) -> Any:
-        """The call's `CUkernel`, made ready for launches on `device`, which must be the current one."""
+        """Returns the call's `CUkernel`, ready for launches on `device`, which must be the current one."""
         with self._loading:
-            allowed = self._shared_bytes.get((call.name, device), -1)
-            if allowed < 0:
+            allowed = self._shared_bytes.get((call.name, device))
+            if allowed is None:
                 _check_can_load(call.name, stream)
             if self._handle is None:
                 self._handle = driver.call(cuda.cuLibraryLoadData, self._cubin, [], [], 0, [], [], 0)
             kernel = driver.call(cuda.cuLibraryGetKernel, self._handle, call.name.encode())
-            if allowed < call.geometry.dynamic_shared_bytes:
+            if allowed is None or allowed < call.geometry.dynamic_shared_bytes:
                 _opt_in(kernel, call.geometry, device)
                 self._shared_bytes[call.name, device] = call.geometry.dynamic_shared_bytes
         return kernel
 
 
 class CudaKernel:
+    """A compiled GPU program. Calling it binds a call's arguments, and returns their launch."""
+
     def __init__(self, host: HostProgram, library: Library) -> None:
         self._host = host
         self._library = library
@@ -121,7 +123,7 @@ class _Launcher:
             raise driver.failure(f"the launch of {self._call.name} with {self._call.geometry}", status)
 
     def _check_clusters_fit(self) -> None:
-        """Asked at every launch, because each context has its own SMs, and its handle may be reused."""
+        """Asks at every launch, because each context has its own SMs, and its handle may be reused."""
         function = self._as_function
         if driver.version() < _QUERIES_KERNELS:  # PyTorch has no green contexts there
             function = driver.call(cuda.cuKernelGetFunction, self._kernel)

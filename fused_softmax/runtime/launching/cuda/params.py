@@ -6,10 +6,9 @@ import struct
 from cuda.bindings import driver as cuda
 
 from fused_softmax.runtime.launching.cuda import driver
-from fused_softmax.runtime.launching.cuda.host import Param, TensorMap
+from fused_softmax.runtime.launching.cuda.host import WORD_BYTES, Param, TensorMap
 from fused_softmax.runtime.spec import Tensors
 
-_WORD_BYTES = 8
 _MAP_BYTES = 128
 _BLACKWELL_MAJORS = (10, 11, 12)  # of the compute capability
 _SMALL_TENSOR_BYTES = 128 * 1024
@@ -17,7 +16,7 @@ _READ_AHEAD_BIT = 1 << 21  # of a tensor map's second word
 
 
 class Params:
-    """`address` is that of the array of pointers that `cuLaunchKernelEx` takes, one for each parameter."""
+    """One launch's parameters. `address` is that of the array of pointers that `cuLaunchKernelEx` takes."""
 
     def __init__(self, params: list[Param], device: int) -> None:
         self._tensors = list(dict.fromkeys(each for each in params if isinstance(each, str)))
@@ -32,12 +31,13 @@ class Params:
         self._pack = struct.Struct("Q" * len(self._tensors)).pack_into
 
         first_word = ctypes.addressof(self._words)
-        places: dict[Param, int] = {each: first_word + _WORD_BYTES * at for at, each in enumerate(in_words)}
+        places: dict[Param, int] = {each: first_word + WORD_BYTES * at for at, each in enumerate(in_words)}
         places.update((described, encoded.place) for described, encoded in maps.items())
         self._pointers = (ctypes.c_void_p * len(params))(*(places[each] for each in params))
         self.address = ctypes.addressof(self._pointers)
 
     def point_at(self, tensors: Tensors) -> None:
+        """Writes this call's addresses into the parameters and the tensor maps."""
         addresses = []
         for name in self._tensors:  # quicker than a comprehension
             addresses.append(tensors[name].data_ptr())
@@ -73,7 +73,7 @@ class _EncodedMap:
         if self._must_not_read_ahead:
             # On Blackwell, drivers can set this bit for a small strided tensor, and TMA then faults past its
             # end. Clearing it is the workaround in NVIDIA's release notes for driver 595.71.05.
-            ctypes.c_uint64.from_address(self.place + _WORD_BYTES).value &= ~_READ_AHEAD_BIT
+            ctypes.c_uint64.from_address(self.place + WORD_BYTES).value &= ~_READ_AHEAD_BIT
         self.tensor_address = address
 
     def _encode(self, address: int) -> int:
@@ -98,7 +98,7 @@ class _EncodedMap:
 
 
 def _span_bytes(described: TensorMap) -> int:
-    """From the tensor's first byte to its last."""
+    """Returns the bytes from a tensor's first to its last."""
     axes = zip(described.extents, described.strides, strict=True)
     return described.strides[0] + sum((extent - 1) * stride for extent, stride in axes)
 

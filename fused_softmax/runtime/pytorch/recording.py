@@ -1,0 +1,82 @@
+"""Records an op's call in autograd's graph, with its inputs and their gradients by name."""
+
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from fused_softmax.runtime.pytorch.dispatch import Plan
+from fused_softmax.runtime.pytorch.schema import SchemaType, define_op, parameters_of
+from fused_softmax.runtime.spec import Tensors
+from fused_softmax.torch_internals import direct_apply
+
+Save = Callable[[Any, dict[str, Any], Any], None]  # (ctx, the inputs by name, the results)
+Gradients = Callable[..., Tensors]  # from (ctx, one gradient per result) to the inputs' gradients by name
+
+_NO_GRADIENTS = (None, None, None)  # for the arguments of `forward` that come before the tensors
+
+
+class Recorder:
+    """One op's autograd function."""
+
+    def __init__(self, op_name: str, save: Save, gradients: Gradients) -> None:
+        def forward(
+            ctx: Any, plan: Plan, scalars: dict[str, Any], names: tuple[str, ...], *values: Tensor
+        ) -> Any:
+            ctx.names = names
+            tensors = dict(zip(names, values, strict=True))
+            inputs = scalars | tensors  # before the plan adds to `tensors`
+            results = plan(tensors)
+            save(ctx, inputs, results)
+            return results
+
+        def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+            ctx.needed = list(compress(ctx.names, ctx.needs_input_grad[len(_NO_GRADIENTS) :]))
+            return *_NO_GRADIENTS, *map(gradients(ctx, *grads).get, ctx.names)
+
+        self._apply = direct_apply(f"fused_softmax_{op_name}", forward, backward)
+
+    @classmethod
+    def refusing(cls, op_name: str, message: str) -> "Recorder":
+        """For an op that has no gradient. `message` is the error for whoever computes one."""
+
+        def save_shapes(ctx: Any, inputs: dict[str, Any], results: Any) -> None:
+            ctx.shapes = {name: inputs[name].shape for name in ctx.names}
+
+        def refusals(ctx: Any, grad: Tensor, *_: Tensor) -> Tensors:
+            return {name: refused(grad, ctx.shapes[name], message) for name in ctx.needed}
+
+        return cls(op_name, save_shapes, refusals)
+
+    def around(self, plan: Plan, tensors: Tensors, arguments: dict[str, Any]) -> Plan:
+        """Returns a plan that runs `plan` and records the call. It keeps none of `tensors` alive."""
+        scalars = {name: value for name, value in arguments.items() if name not in tensors}
+        apply = self._apply
+        return lambda given: apply(plan, scalars, tuple(given), *given.values())
+
+
+def refused(grad: Tensor, shape: Sequence[int], message: str) -> Tensor:
+    """Stands for a gradient that does not exist. It raises when it is computed, not when it is traced."""
+    if is_dtensor(grad):
+        grad = grad.to_local()  # type: ignore[attr-defined]
+    return _refuse(grad, message).expand(shape)
+
+
+def is_dtensor(x: Tensor) -> bool:
+    return type(x).__name__ == "DTensor"  # importing the class would take a second
+
+
+def _raise(grad: Tensor, message: str) -> NoReturn:
+    raise NotImplementedError(message)
+
+
+_refuse = define_op(
+    "refuse",
+    parameters_of(grad=SchemaType.TENSOR, message=SchemaType.STR),
+    results=1,
+    real=_raise,
+    fake=lambda grad, message: grad.new_empty((), dtype=torch.float32),
+)
+torch.library.register_vmap(_refuse, lambda info, dims, *arguments: (_refuse(*arguments), None))
