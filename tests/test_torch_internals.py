@@ -1,5 +1,6 @@
 """What fused_softmax/torch_internals.py assumes of PyTorch's private API, which any release may change."""
 
+import ast
 import re
 from unittest import mock
 
@@ -11,11 +12,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fused_softmax import reduce, torch_internals
 from fused_softmax.rows.api import functional
-from fused_softmax.runtime.pytorch.dispatch import is_plain, plans
+from fused_softmax.runtime.pytorch.dispatch import is_kernel_readable, plans
 from fused_softmax.torch_internals import direct_apply, is_observed
+from tests.private_names import PRIVATE_NAMES
 from tests.support import ROOT
 
 X = torch.randn(3, 4)
+PRIVATE_MEMBERS = {"_schema", "_destroy", *dir(torch.Tensor)}
 
 
 class Functions(TorchFunctionMode):
@@ -62,7 +65,7 @@ def test_every_observer_shows(observer):
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
 def test_the_usual_contexts_are_no_observers(context):
     with context():
-        assert not is_observed() and is_plain(X.clone())
+        assert not is_observed() and is_kernel_readable(X.clone())
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -78,8 +81,12 @@ def test_the_usual_contexts_are_no_observers(context):
         torch.Tensor.tolist,
     ],
 )
-def test_only_a_plain_tensor_takes_a_plain_ones_plan(convert):
-    assert is_plain(X) and is_plain(torch.nn.Parameter(X)) and not is_plain(convert(X))
+def test_only_a_readable_tensor_takes_a_readable_ones_plan(convert):
+    assert (
+        is_kernel_readable(X)
+        and is_kernel_readable(torch.nn.Parameter(X))
+        and not is_kernel_readable(convert(X))
+    )
     reduce(X, "max")
     plans.update(dict.fromkeys(plans, lambda _: pytest.fail("it ran the plain tensor's plan")))
     with mock.patch.object(functional, "check_floats", side_effect=LookupError), pytest.raises(LookupError):
@@ -126,17 +133,95 @@ def test_a_subclass_can_switch_its_torch_function_off():
         assert loud.sum() == X.as_subclass(Quiet).sum() == X.sum()
 
 
-def test_no_other_module_uses_torch_c():
+def private_uses(path):
+    """Private names that a module imports from PyTorch, or that it reads and PyTorch's objects have."""
+    tree = ast.parse(path.read_text())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            dotted = [
+                f"{getattr(node, 'module', None) or ''}.{alias.name}".strip(".") for alias in node.names
+            ]
+            yield from (name for name in dotted if re.match(r"torch\b.*\._[^_]", name))
+        elif isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr):
+            owner = ast.unparse(node.value)
+            is_an_op = owner in ("aten", "torch.ops.aten")  # their names are stored in exported programs
+            is_pytorchs = (
+                re.match(r"(torch|dist|Tensor|F|forward_ad)\b", owner) or node.attr in PRIVATE_MEMBERS
+            )
+            if is_pytorchs and not is_an_op and owner != "self":
+                yield ast.unparse(node)
+
+
+def test_no_other_module_uses_a_private_name():
     sources = [path for package in ("fused_softmax", "attention") for path in (ROOT / package).rglob("*.py")]
-    users = [path.name for path in sources if re.search(r"torch\._C|import .*\b_C\b", path.read_text())]
-    assert users == ["torch_internals.py"]
+    users = {path.name: list(private_uses(path)) for path in sources}
+    assert users.pop("torch_internals.py")  # so the search can find one
+    assert {name: uses for name, uses in users.items() if uses} == {}
+
+
+@pytest.mark.parametrize("name", PRIVATE_NAMES)
+def test_this_pytorch_has_the_name(name):
+    """Without it the library would still work, but more slowly, and nothing else would say so."""
+    assert torch_internals._find(name) is not None
+
+
+def test_a_wrapper_subclass_sees_which_ops_mutate():
+    seen = []
+
+    class Wrapper(torch.Tensor):
+        __torch_function__ = torch_internals.no_torch_function
+
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            seen.append(torch_internals.mutates_arguments(func))
+            return func(*torch_internals.tree_map_only(cls, lambda _: X.clone(), args))
+
+    wrapper = torch_internals.make_wrapper_subclass(Wrapper, X.shape, dtype=X.dtype, device=X.device)
+    assert torch.equal(torch.cat([wrapper, X]), torch.cat([X, X]))
+    wrapper.neg_()
+    assert seen == [False, True]
+
+
+def test_the_last_backward_shows():
+    seen, x = [], X.clone().requires_grad_()
+    x.register_hook(lambda _: seen.append(torch_internals.is_last_backward()))
+    total = x.sum()
+    total.backward(retain_graph=True)
+    total.backward()
+    assert seen == [False, True]
+
+
+def test_a_library_is_unregistered_at_once():
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("sinc", lambda x: x, "HIP")
+    assert torch.ops.aten.sinc.default.has_kernel_for_dispatch_key(torch.DispatchKey.HIP)
+    torch_internals.unregister(library)
+    assert not torch.ops.aten.sinc.default.has_kernel_for_dispatch_key(torch.DispatchKey.HIP)
+
+
+def test_dynamo_compiles_no_frame_that_is_hidden_from_it():
+    def graphs_under(function):
+        graphs = []
+        outer = torch.compiler.disable(lambda x: function(x), recursive=False)
+        torch.compile(lambda x: outer(x), backend=lambda graph, _: graphs.append(graph) or graph)(X)
+        return len(graphs)
+
+    assert graphs_under(lambda x: x.sin()) == 1
+    torch.compiler.reset()
+    assert graphs_under(torch_internals.hidden_from_dynamo(lambda x: x.cos())) == 0
 
 
 def test_only_a_real_tensor_has_values():
     seen = []
     torch.func.vmap(lambda x: seen.append(torch_internals.has_values(x)) or x)(X)
     fake = torch._subclasses.FakeTensorMode().from_tensor(X)
-    assert [*seen, *map(torch_internals.has_values, (fake, X.to("meta"), X))] == [False] * 3 + [True]
+    torch.func.grad(lambda x: seen.append(torch_internals.has_values(x)) or x.sum())(X)
+    torch.func.functionalize(lambda x: seen.append(torch_internals.has_values(x)) or x)(X)
+    others = (fake, X.to("meta"), X.to_sparse(), torch._efficientzerotensor(X.shape))
+    assert [*seen, *map(torch_internals.has_values, others)] == [False] * 7
+    freed = X.clone()
+    freed.untyped_storage().resize_(0)
+    assert torch_internals.has_values(X) and torch_internals.has_values(freed)
 
 
 def test_an_ops_kernels_and_defaults_show():

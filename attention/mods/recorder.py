@@ -15,7 +15,11 @@ from attention.mods.program import ARITHMETIC, BITWISE, COMPARISONS, MOST_STEPS,
 from attention.mods.rewrites import REWRITES
 from fused_softmax.checks import FLOATS, check_dtype, check_tensor
 from fused_softmax.runtime.spec import dtype_name
-from fused_softmax.torch_internals import without_subclass_torch_function
+from fused_softmax.torch_internals import (
+    make_wrapper_subclass,
+    mutates_arguments,
+    without_subclass_torch_function,
+)
 
 Run = Callable[[Callable[[], Any]], Any]
 
@@ -38,7 +42,7 @@ class Symbol(Tensor):
 
     @staticmethod
     def of(recorder: "Recorder", shape: tuple[int, ...], dtype: torch.dtype) -> "Symbol":
-        symbol: Any = Tensor._make_wrapper_subclass(Symbol, shape, dtype=dtype, device=recorder.device)
+        symbol: Any = make_wrapper_subclass(Symbol, shape, dtype=dtype, device=recorder.device)
         symbol.recorder = recorder
         return symbol
 
@@ -128,7 +132,7 @@ class Recorder:
 
     def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = func.overloadpacket.__name__.strip("_")
-        op, in_place = _SYNONYMS.get(name, name), func._schema.is_mutable
+        op, in_place = _SYNONYMS.get(name, name), mutates_arguments(func)
         if in_place and ("out" in kwargs or getattr(args[0], "is_captured", True)):
             self._refuse(f"{name} into a tensor", "assign the result to a variable")
         if op == "embedding":

@@ -4,12 +4,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from attention.api.transformers.packing import Packing, sequences_of
 from attention.options import UNBOUNDED
 from attention.reference import ahead_of_diagonal, in_band
-from fused_softmax.torch_internals import no_torch_function
+from fused_softmax.torch_internals import (
+    make_wrapper_subclass,
+    mutates_arguments,
+    no_torch_function,
+    tree_map_only,
+)
 
 
 class Band(NamedTuple):
@@ -36,7 +40,7 @@ class BandMask(Tensor):
 
     @staticmethod
     def __new__(cls: Any, shape: Any, dtype: torch.dtype, empty: Tensor, *_: Any, **__: Any) -> Any:
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=empty.device)
+        return make_wrapper_subclass(cls, shape, dtype=dtype, device=empty.device)
 
     def __init__(
         self,
@@ -101,7 +105,7 @@ class BandMask(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"BandMask({tuple(self.shape)}, {self.band})"
 
-    __torch_function__ = no_torch_function  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -110,7 +114,7 @@ class BandMask(Tensor):
         band = args[0]._after(func, *args[1:], **kwargs or {}) if isinstance(args[0], cls) else None
         if band is not None:
             return band
-        if func._schema.is_mutable and isinstance(args[0], cls):
+        if mutates_arguments(func) and isinstance(args[0], cls):
             raise NotImplementedError(f"this model changes its mask in place, with {func}: use 'sdpa' for it")
         args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs or {}))
         return func(*args, **kwargs)
