@@ -9,7 +9,10 @@ _TRANSFER = re.compile(r"\b(ld|st)\.param(\.[busf](?:32|64))\s+(?:(\S+),\s*)?\[(
 
 
 def inline_calls(body: str, module: str) -> str:
-    """Parameters become registers. Guarded and recursive calls, and arrays, stay for the parser to refuse."""
+    """Returns a kernel's body with each call replaced by the callee, whose parameters become registers.
+
+    Guarded and recursive calls, and those with arrays, stay for the parser to refuse.
+    """
     functions = {header[2]: header for header in _FUNCTION.finditer(module)}
 
     def expand(code: str, own: list[str], callers: frozenset[str]) -> str:
@@ -20,7 +23,8 @@ def inline_calls(body: str, module: str) -> str:
                 return call[0]
             result, _, params = header.groups("")
             callee = _to_closing_brace(module[header.end() :])
-            results, names = _SCALAR.findall(result), _SCALAR.findall(params)
+            results = _SCALAR.findall(result)
+            names = _SCALAR.findall(params)
             values = re.findall(r"[\w$]+", arguments)
             enter = [f".reg .b64 {each};" for each in results + names]
             enter += [f"mov.b64 {each}, {value};" for each, value in zip(names, values, strict=True)]
@@ -43,6 +47,7 @@ def _to_closing_brace(code: str) -> str:
 
 
 def _with_registers(code: str, own: list[str]) -> str:
+    """Turns scalar `.param` variables into registers: those that the code declares, and its `own`."""
     scalars = {*own, *_SCALAR.findall(code)}
 
     def move(transfer: re.Match[str]) -> str:

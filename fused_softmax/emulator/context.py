@@ -14,6 +14,8 @@ from fused_softmax.runtime.tuning.tables import winners_for
 
 @dataclass(frozen=True)
 class EmulatedGpu(Gpu):
+    """A target whose kernels run in the emulator, on CPU tensors."""
+
     schedule: Schedule = Schedule()  # noqa: RUF009 (it is frozen)
 
     def load(self, spec: Spec) -> Kernel:
@@ -22,10 +24,32 @@ class EmulatedGpu(Gpu):
 
 @contextmanager
 def emulate(arch: str, *, schedule: str = "forward", seed: int = 0) -> Iterator[None]:
-    """Inside this context, calls on CPU tensors are planned for the GPU `arch` and execute its PTX.
+    """Runs the library's GPU kernels on CPU tensors, by executing their PTX.
 
-    It is for checking, and thousands of times slower than a GPU. A fault raises `EmulationError`.
-    `schedule` orders the threads: "forward", "reverse", or "random" from `seed`.
+    Inside this context, a call on CPU tensors is planned and compiled as for the GPU `arch`, and an
+    interpreter runs the very PTX that the GPU would get. It is for checking kernels, and is thousands of
+    times slower than a GPU. It needs NVRTC and a C++ compiler, and no GPU. It holds for this thread alone.
+
+    Args:
+        arch: The GPU's architecture, such as "sm_80" or "sm_90a": any that NVRTC knows, from sm_80.
+        schedule: The order in which blocks, warps and lanes run: "forward", "reverse" or "random". A race
+            that one order hides may show in another.
+        seed: The seed of the "random" order.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        ValueError: `arch` or `schedule` is none of those.
+        EmulationError: A kernel that is launched inside the context has a fault.
+
+    Example:
+        >>> import torch, fused_softmax
+        >>> x = torch.randn(4, 64)
+        >>> with fused_softmax.emulate("sm_80"):
+        ...     y = fused_softmax.softmax(x)
+        >>> torch.allclose(y, x.softmax(-1))
+        True
     """
     gpu = EmulatedGpu.named(arch)
     if schedule not in ORDERS:

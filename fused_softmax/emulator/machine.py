@@ -18,6 +18,7 @@ from fused_softmax.runtime.compiling.cxx import build_library
 from fused_softmax.runtime.launching.cuda.host import Geometry
 
 ORDERS = ("forward", "reverse", "random")  # enum Order in native/scheduler.h
+_NO_ACCESS = -1  # in place of a source line's bank conflicts, until it touches shared memory
 
 _machine_in_use = threading.Lock()  # the interpreter's state is global
 
@@ -32,21 +33,37 @@ class Schedule:
     def blocks(self, count: int) -> Sequence[int]:
         if self.order == "random":
             return random.Random(self.seed).sample(range(count), count)
-        return range(count)[:: -1 if self.order == "reverse" else 1]
+        if self.order == "reverse":
+            return range(count)[::-1]
+        return range(count)
 
 
 class _Instruction(ctypes.Structure):
+    """`Instruction` in native/machine.h."""
+
     _fields_ = (
-        *((name, c_void_p) for name in ("run", "operands")),
-        *((name, c_int) for name in ("operand_count", "guard", "guard_negated", "line")),
-        *((name, c_int * 3) for name in ("type", "source")),
-        *((name, c_int) for name in ("space", "count", "rounding", "flags")),
+        ("run", c_void_p),
+        ("operands", POINTER(c_int)),
+        ("operand_count", c_int),
+        ("guard", c_int),
+        ("guard_negated", c_int),
+        ("line", c_int),
+        ("type", c_int * 3),
+        ("source", c_int * 3),
+        ("space", c_int),
+        ("count", c_int),
+        ("rounding", c_int),
+        ("flags", c_int),
         ("fragments", POINTER(c_int)),
-        *((name, c_int) for name in ("fragment_count", "fragments_written", "executed")),
+        ("fragment_count", c_int),
+        ("fragments_written", c_int),
+        ("executed", c_int),
     )
 
 
 class _Launch(ctypes.Structure):
+    """`Launch` in native/machine.h."""
+
     _fields_ = (
         ("code", POINTER(_Instruction)),
         ("registers", POINTER(c_uint64)),
@@ -73,32 +90,49 @@ class _Launch(ctypes.Structure):
 def _interpreter() -> ctypes.CDLL:
     flags = ["-O3", "-ffp-contract=off", "-fwrapv"]
     library = build_library('#include "entry.h"', Path(__file__).parent / "native", flags)
-    library.find_handler.argtypes, library.find_handler.restype = [c_char_p], c_void_p
+    library.find_handler.argtypes = [c_char_p]
+    library.find_handler.restype = c_void_p
     library.run_cluster.argtypes = [POINTER(_Launch), c_int64, c_int, c_uint64, POINTER(c_int)]
     library.run_cluster.restype = c_char_p
     return library
 
 
+def _encode(instruction: Instruction, fragment_numbers: dict[int, int]) -> _Instruction:
+    """The structure keeps its arrays alive, as does an array that it is copied into."""
+    opcode = instruction.opcode
+    checked, written = fragments_of(instruction, fragment_numbers)
+    return _Instruction(
+        run=_interpreter().find_handler(opcode.handler.encode()),
+        operands=(c_int * len(instruction.operands))(*instruction.operands),
+        operand_count=len(instruction.operands),
+        guard=instruction.guard,
+        guard_negated=instruction.guard_negated,
+        line=instruction.line,
+        type=opcode.type,
+        source=opcode.source,
+        space=opcode.space,
+        count=opcode.count,
+        rounding=opcode.rounding,
+        flags=opcode.flags,
+        fragments=(c_int * len(checked))(*checked) if checked else None,
+        fragment_count=len(checked),
+        fragments_written=written,
+    )
+
+
 class Executable:
+    """A parsed kernel in the form that the interpreter runs."""
+
     def __init__(self, kernel: PtxKernel) -> None:
         self.kernel = kernel
-        self._operands = [(c_int * len(each.operands))(*each.operands) for each in kernel.instructions]
         self._registers = (c_uint64 * len(kernel.registers))(*kernel.registers)
-        self._code = (_Instruction * len(kernel.instructions))()
-        self._fragments, self._launch_registers = fragments(kernel), registers_at_launch(kernel)
-        for index, (each, operands) in enumerate(zip(kernel.instructions, self._operands, strict=True)):
-            op = each.opcode
-            run = _interpreter().find_handler(op.handler.encode())
-            where = (each.guard, each.guard_negated, each.line)
-            modifiers = (op.type, op.source, op.space, op.count, op.rounding, op.flags)
-            numbers, written = fragments_of(each, self._fragments)
-            watched = ((c_int * len(numbers))(*numbers) if numbers else None, len(numbers), written)
-            self._code[index] = _Instruction(
-                run, ctypes.addressof(operands), len(operands), *where, *modifiers, *watched
-            )
+        self._fragments = fragments(kernel)
+        self._launch_registers = registers_at_launch(kernel)
+        code = [_encode(instruction, self._fragments) for instruction in kernel.instructions]
+        self._code = (_Instruction * len(code))(*code)
 
     def executed(self) -> list[Instruction]:
-        """The instructions that some thread has run so far."""
+        """Returns the instructions that some thread has run so far."""
         pairs = zip(self.kernel.instructions, self._code, strict=True)
         return [instruction for instruction, code in pairs if code.executed]
 
@@ -117,8 +151,9 @@ class Executable:
         """
         traffic = (c_uint64 * len(regions))()
         bounds = [bound for region in regions for bound in (region.start, region.stop)]
-        conflicts, lines = counted_conflicts.get(), self.kernel.lines
-        by_line = None if conflicts is None else (c_int64 * len(lines))(*[-1] * len(lines))
+        conflicts = counted_conflicts.get()
+        lines = self.kernel.lines
+        by_line = None if conflicts is None else (c_int64 * len(lines))(*[_NO_ACCESS] * len(lines))
         launch = _Launch(
             code=self._code,
             registers=self._registers,
@@ -139,20 +174,25 @@ class Executable:
             bank_conflicts=by_line,
             programmatic=geometry.programmatic,
         )
-        order, where = ORDERS.index(schedule.order), (c_int * 3)()
         for index in schedule.blocks(math.prod(geometry.grid) // geometry.cluster):
-            with _machine_in_use:
-                fault = _interpreter().run_cluster(launch, index, order, hash((schedule.seed, index)), where)
-            if fault:
-                (x, y, _), (rank, thread, line) = geometry.grid, where
-                number = index * geometry.cluster + rank
-                raise EmulationError(
-                    f"{fault.decode()}\n  in {self.kernel.name}, "
-                    f"block {number % x, number // x % y, number // (x * y)}, "
-                    f"thread {thread}, at {self.kernel.lines[line]}"
-                )
+            self._run_cluster(launch, index, geometry, schedule)
         if conflicts is not None:
             for source, count in zip(lines, by_line or (), strict=True):
-                if count >= 0:
+                if count != _NO_ACCESS:
                     conflicts[source] += count
         return list(traffic)
+
+    def _run_cluster(self, launch: _Launch, index: int, geometry: Geometry, schedule: Schedule) -> None:
+        order = ORDERS.index(schedule.order)
+        where = (c_int * 3)()
+        with _machine_in_use:
+            fault = _interpreter().run_cluster(launch, index, order, hash((schedule.seed, index)), where)
+        if fault:
+            rank, thread, line = where
+            number = index * geometry.cluster + rank
+            width, height, _ = geometry.grid
+            block = (number % width, number // width % height, number // (width * height))
+            raise EmulationError(
+                f"{fault.decode()}\n  in {self.kernel.name}, block {block}, thread {thread}, "
+                f"at {self.kernel.lines[line]}"
+            )

@@ -6,6 +6,7 @@ An opcode must match one rule in full, so an unknown modifier is an error rather
 import functools
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fused_softmax.emulator.errors import EmulationError
 
@@ -14,6 +15,7 @@ _KINDS = {"b": 0, "u": 0, "s": 1, "f": 2, "bf": 3}
 _SPACES = {None: 0, "global": 1, "shared": 2, "local": 3, "param": 4}
 _ROUNDINGS = {None: 0, "rn": 0, "rz": 1, "rm": 2, "rp": 3}
 _FLAGS = {"ftz": 1, "sat": 2, "integral": 4, "trans": 8, "nan": 16, "release": 32}
+# A comparison has a bit for each outcome that makes it true: less, equal, greater and unordered.
 _OUTCOMES = {"lt": 1, "eq": 2, "le": 3, "gt": 4, "ne": 5, "ge": 6, "lo": 1, "ls": 3, "hi": 4, "hs": 6}
 _OUTCOMES |= {f"{name}u": outcomes | 8 for name, outcomes in _OUTCOMES.items()} | {"num": 7, "nan": 8}
 
@@ -131,14 +133,24 @@ _RULES = {
 }
 
 
+class OperandType(NamedTuple):
+    """`Type` in native/machine.h."""
+
+    kind: int
+    bits: int  # of one element
+    packed: int  # the elements in a register
+
+
 @dataclass(frozen=True)
 class Opcode:
+    """An opcode with its modifiers, as the interpreter takes them."""
+
     name: str  # as the PTX spells it
     handler: str
-    type: tuple[int, int, int]
-    source: tuple[int, int, int]
+    type: OperandType
+    source: OperandType  # what a conversion starts from
     space: int
-    count: int
+    count: int  # of a vector's elements, matrices, dimensions or columns; for a comparison, its outcomes
     rounding: int
     flags: int
 
@@ -146,20 +158,28 @@ class Opcode:
 @functools.cache
 def decode(opcode: str) -> Opcode:
     for pattern, handler in _compiled_rules():
-        if match := pattern.fullmatch(opcode):
-            found = match.groupdict()
-            found["release"] = "".join(re.findall(r"\.(?:release|acq_rel)", opcode))
-            return Opcode(
-                name=opcode,
-                handler=handler.format(**found),
-                type=_type(found.get("type") or "b32"),
-                source=_type(found.get("source") or "b32"),
-                space=_SPACES[found.get("space")],
-                count=_OUTCOMES[found["compare"]] if "compare" in found else int(found.get("count") or 1),
-                rounding=_ROUNDINGS[found.get("round")],
-                flags=sum(bit for flag, bit in _FLAGS.items() if found.get(flag)),
-            )
+        match = pattern.fullmatch(opcode)
+        if match is not None:
+            return _opcode(match, handler)
     raise EmulationError(f"unsupported: the emulator does not know the opcode or a modifier of {opcode!r}")
+
+
+def _opcode(match: re.Match[str], handler: str) -> Opcode:
+    found = match.groupdict()
+    flags = sum(bit for flag, bit in _FLAGS.items() if found.get(flag))
+    if ".release" in match.string or ".acq_rel" in match.string:
+        flags |= _FLAGS["release"]
+    comparison = found.get("compare")
+    return Opcode(
+        name=match.string,
+        handler=handler.format(**found),
+        type=_type(found.get("type") or "b32"),
+        source=_type(found.get("source") or "b32"),
+        space=_SPACES[found.get("space")],
+        count=int(found.get("count") or 1) if comparison is None else _OUTCOMES[comparison],
+        rounding=_ROUNDINGS[found.get("round")],
+        flags=flags,
+    )
 
 
 @functools.cache
@@ -171,7 +191,7 @@ def _compiled_rules() -> list[tuple[re.Pattern[str], str]]:
     ]
 
 
-def _type(name: str) -> tuple[int, int, int]:
-    """(kind, bits of one element, elements in a register)."""
+def _type(name: str) -> OperandType:
+    """Parses a type such as "u32" or "bf16x2"."""
     kind, bits, packed = re.split("([0-9]+)", "b1" if name == "pred" else name, maxsplit=1)
-    return _KINDS[kind], int(bits), 2 if packed else 1
+    return OperandType(_KINDS[kind], int(bits), 2 if packed else 1)

@@ -9,6 +9,7 @@ from fused_softmax.emulator.errors import EmulationError
 from fused_softmax.emulator.opcodes import Opcode, decode
 
 SHARED_START = 1024  # kSharedStart in native/machine.h
+MAX_THREADS = 1024  # per block, on every GPU
 _SPECIALS = [f"%{name}.{axis}" for name in ("tid", "ntid", "ctaid", "nctaid") for axis in "xyz"]
 _SPECIALS += ["%laneid", "%warpid", "%cluster_ctarank", "%cluster_nctarank"]
 _UNWRITTEN = 0x7FF87FF8_7FF87FF8  # NaN in every float format
@@ -23,6 +24,8 @@ _INSTRUCTION = re.compile(r"(?:@(!?)(\S+)\s+)?([\w.:]+(?:\s+\.[\w.:]+)*)\s*(.*)"
 
 @dataclass(frozen=True)
 class Instruction:
+    """One PTX instruction. Its operands and its guard are slots: indices of `PtxKernel.registers`."""
+
     opcode: Opcode
     operands: list[int]
     guard: int
@@ -39,18 +42,22 @@ class Segment:
     variables: list[tuple[int, int]] = field(default_factory=list)  # (address, bytes)
 
     def place(self, declaration: str) -> tuple[str, int]:
+        """Lays out one more variable. Returns its name and its address."""
         match = _VARIABLE.search(declaration)
         if match is None:
             raise EmulationError(f"unsupported: the declaration {declaration.strip()!r}")
         alignment, bits, name, count = match.groups()
         size = int(bits) // 8
         address = self.end + -self.end % int(alignment or size)
-        self.end = address + size * (1 if count is None else int(count or 0))
+        elements = 1 if count is None else int(count or 0)  # dynamic shared memory is `name[]`
+        self.end = address + size * elements
         self.variables.append((address, self.end - address))
         return name, address
 
 
 class PtxKernel:
+    """One kernel of a PTX module. `registers` has each slot's starting value; constants have slots too."""
+
     def __init__(self, module: str, name: str) -> None:
         module = re.sub(r"//.*", "", module)
         header = re.search(rf"\.entry {re.escape(name)}\((.*?)\)(.*?)\{{", module, re.DOTALL)
@@ -59,9 +66,11 @@ class PtxKernel:
         bound = re.search(r"\.(?:max|req)ntid ([\d, ]+)", header[2])
 
         self.name = name
-        self.max_threads = math.prod(map(int, bound[1].split(","))) if bound else 1024
+        self.max_threads = math.prod(map(int, bound[1].split(","))) if bound else MAX_THREADS
         self.directives = header[2]
-        self.params, self.shared, self.local = Segment(), Segment(SHARED_START), Segment()
+        self.params = Segment()
+        self.shared = Segment(SHARED_START)
+        self.local = Segment()
         self.registers = [0] * len(_SPECIALS)
         self.instructions: list[Instruction] = []
         self.lines = ["an unknown line"]
@@ -69,7 +78,7 @@ class PtxKernel:
         self._files = dict(re.findall(r'\.file\s+(\d+)\s+"(.*?)"', module))
         self._inlined_at: dict[tuple[str, ...], int] = {}
         self._line = 0
-        self._used_bytes: list[str] = []  # of the next load, if NVRTC has widened it past what is needed
+        self._used_bytes: str | None = None  # the next load's mask, if NVRTC has widened it needlessly
         self._constants: dict[int, int] = {}
         # Inline assembly reuses names inside braces, so each brace opens a scope.
         self._scopes = [_Scope({special: slot for slot, special in enumerate(_SPECIALS)}, {"_"})]
@@ -109,9 +118,11 @@ class PtxKernel:
                 self._scopes[-1].declared.update(re.findall(r"[%\w$]+<?", re.sub(r"\.\w+|\d+>", "", text)))
             elif text.startswith((".shared", ".local")):
                 self._declare(self.shared if text.startswith(".shared") else self.local, text)
-            elif used := re.match(r'\.pragma "used_bytes_mask (\w+)"', text):
-                self._used_bytes = [used[1]]
-            elif not text.startswith(".pragma"):
+            elif text.startswith(".pragma"):
+                used_bytes = re.match(r'\.pragma "used_bytes_mask (\w+)"', text)
+                if used_bytes is not None:
+                    self._used_bytes = used_bytes[1]
+            else:
                 self._add_instruction(text)
 
     def _close_scope(self) -> None:
@@ -146,15 +157,18 @@ class PtxKernel:
             raise EmulationError(f"{error} at {self.lines[self._line]}") from None
 
         if opcode.handler == "branch":
-            operands, results = [self._new_slot(0)], 0
+            operands = [self._new_slot(0)]
+            results = 0
             self._scopes[-1].jumps.append((rest.strip(), operands[0]))
         else:
             groups = [
                 _split_operand(group) for group in re.findall(r"\[.*?\]|\{.*?\}|[^,\s]+", rest, re.DOTALL)
             ]
             opcode, groups = _fit_to_operands(opcode, groups, text)
-            if opcode.handler == "load" and self._used_bytes:
-                opcode, groups = replace(opcode, handler="load_in_part"), [*groups, [self._used_bytes.pop()]]
+            if opcode.handler == "load" and self._used_bytes is not None:
+                opcode = replace(opcode, handler="load_in_part")
+                groups.append([self._used_bytes])
+                self._used_bytes = None
             operands = [self._slot(operand) for group in groups for operand in group]
             results = len(groups[0]) if groups and not rest.startswith("[") else 0
         self.instructions.append(
@@ -163,7 +177,8 @@ class PtxKernel:
 
     def _declare(self, segment: Segment, declaration: str) -> int:
         name, address = segment.place(declaration)
-        slot = self._scopes[-1].slots[name] = self._new_slot(address)
+        slot = self._new_slot(address)
+        self._scopes[-1].slots[name] = slot
         return slot
 
     def _new_slot(self, value: int) -> int:
@@ -171,6 +186,7 @@ class PtxKernel:
         return len(self.registers) - 1
 
     def _slot(self, operand: str) -> int:
+        """Returns an operand's slot. A negated predicate gets a new one, and an instruction to set it."""
         if operand[0] == "!":
             negation = [self._new_slot(0), self._slot(operand[1:])]
             self.instructions.append(
@@ -193,6 +209,8 @@ class PtxKernel:
 
 @dataclass
 class _Scope:
+    """The names between one pair of braces."""
+
     slots: dict[str, int] = field(default_factory=dict)
     declared: set[str] = field(default_factory=set)  # "%r<" stands for %r0, %r1 and so on
     labels: dict[str, int] = field(default_factory=dict)

@@ -1,8 +1,11 @@
 // Counts bank conflicts: the wavefronts of a shared-memory access beyond the fewest that its width allows.
 #pragma once
 #include <algorithm>
+#include <array>
+#include <map>
 #include <set>
 #include <tuple>
+#include <utility>
 
 #include "machine.h"
 

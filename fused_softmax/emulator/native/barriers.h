@@ -1,5 +1,12 @@
 // Control flow and everything that makes a thread wait for others.
 #pragma once
+#include <algorithm>
+#include <cstdlib>
+#include <string>
+#include <vector>
+
+#include "banks.h"
+#include "machine.h"
 #include "memory.h"
 
 inline u32 lane_bit(const Thread& t) { return 1u << t.lane(); }
@@ -108,12 +115,12 @@ inline MBarrier& mbarrier_at(Thread& t, u32 address) {
   return found->second;
 }
 
-constexpr i64 kMostCounted = (1 << 20) - 1;  // by an mbarrier, in arrivals or in bytes
+constexpr i64 kMaxCount = (1 << 20) - 1;  // by an mbarrier, in arrivals or in bytes
 
 inline void update(Thread& t, MBarrier& barrier, int arrivals, int bytes) {
   if (arrivals && barrier.phase_seen != barrier.phase)
     fail(t, "an arrival at an mbarrier comes before any wait has seen its previous phase complete");
-  if (std::abs(i64(barrier.bytes_pending) + bytes) > kMostCounted) fail(t, "an mbarrier's transaction count exceeds 2^20 - 1");
+  if (std::abs(i64(barrier.bytes_pending) + bytes) > kMaxCount) fail(t, "an mbarrier's transaction count exceeds 2^20 - 1");
   barrier.pending -= arrivals;
   barrier.bytes_pending += bytes;
   if (barrier.pending < 0) fail(t, "more threads arrive at an mbarrier than it expects");
@@ -131,7 +138,7 @@ inline void arrive(Thread& t, u32 address, int arrivals, int bytes) {
 }
 
 HANDLER(mbarrier_init) {
-  if (!u32(t[2]) || u32(t[2]) > kMostCounted) fail(t, "an mbarrier expects 1 to 2^20 - 1 arrivals");
+  if (!u32(t[2]) || u32(t[2]) > kMaxCount) fail(t, "an mbarrier expects 1 to 2^20 - 1 arrivals");
   write_shared(t, t.address(0), 8, 8);
   MBarrier& barrier = block.mbarriers[t.address(0)];
   int agent = barrier.agent ? barrier.agent : kWarp + block.mbarriers.size() - 1;

@@ -1,25 +1,13 @@
-// Thread block clusters: the cluster barrier, and distributed shared memory.
-// An access to a peer is in flight until a barrier that its thread releases has completed.
+// Thread block clusters: the cluster barrier, a block's exit, and the instructions that name a peer.
 #pragma once
+#include <cstring>
+#include <string>
+#include <utility>
+
+#include "banks.h"
 #include "barriers.h"
-
-struct Cluster {
-  std::vector<Block> blocks;  // the running one is swapped out, into `block`
-  int running = 0;
-  int missing;  // the live threads that have not arrived
-  std::vector<Clock> arriving;                // by rank
-  std::vector<std::vector<Clock>> completed;  // by phase, then rank
-  Backlog released;
-};
-
-static Cluster cluster;
-
-inline int switch_to(int rank) {
-  if (rank == cluster.running) return rank;
-  std::swap(block, cluster.blocks[cluster.running]);
-  std::swap(block, cluster.blocks[rank]);
-  return std::exchange(cluster.running, rank);
-}
+#include "machine.h"
+#include "memory.h"
 
 inline void pass_cluster_barrier() {
   if (--cluster.missing) return;
@@ -89,31 +77,4 @@ HANDLER(store_async) {
 HANDLER(map_to_peer) {
   if (u32(t[2]) >= cluster.blocks.size()) fail(t, "out-of-bounds access: the cluster has no block " + std::to_string(u32(t[2])));
   t[0] = (t[1] & ~(u64(0xff) << kRankShift)) | u64(u32(t[2]) + 1) << kRankShift;
-}
-
-inline u8* peer_bytes(Thread& t, int rank, u32 address, u32 size, bool write) {
-  if (!t.cluster_waits) fail(t, "a peer's shared memory is used before a cluster barrier shows that it has started");
-  const Clock& seen = cluster.completed[t.cluster_waits - 1][rank];
-  switch_to(rank);
-  if (!block.alive) fail(t, "a block exits while a peer uses its shared memory");
-  check_shared(t, address, size, size);
-  each_history(address, size, [&](History& bytes) {
-    if (!write && !bytes.written) fail(t, "read of uninitialised shared memory");
-    bool ordered = !bytes.in_flight && bytes.write_time <= seen[bytes.writer];
-    if (write) ordered &= !bytes.async_readers && bytes.last_read_time <= seen[bytes.last_reader];
-    if (!ordered) fail(t, "race: two blocks use the same shared memory, with no cluster barrier between");
-    write ? void(bytes.in_flight = true) : void(bytes.async_readers++);
-  });
-  block.peer_accesses++;
-  t.peer_accesses.push_back([=] {
-    switch_to(rank);
-    block.peer_accesses--;
-    if (write) return mark_written(address, size, kPeers);
-    each_history(address, size, [](History& bytes) {
-      bytes.async_readers--, bytes.last_reader = kPeers, bytes.last_read_time = block.time;
-    });
-  });
-  u8* data = &block.shared[address];
-  switch_to(t.rank);
-  return data;
 }

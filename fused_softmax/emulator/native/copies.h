@@ -1,6 +1,14 @@
 // Asynchronous copies: cp.async, bulk copies and TMA.
 #pragma once
+#include <algorithm>
+#include <cstring>
+#include <functional>
+#include <utility>
+#include <vector>
+
 #include "barriers.h"
+#include "machine.h"
+#include "memory.h"
 
 // Operands: destination, source, size, and optionally how much of it to read rather than zero.
 HANDLER(copy_async) {

@@ -1,6 +1,23 @@
 // The entry points that machine.py calls.
 #pragma once
+#include <algorithm>
+#include <vector>
+
+// Every header is here, because including one is what registers its handlers.
+#include "accesses.h"
+#include "banks.h"
+#include "barriers.h"
+#include "cluster.h"
+#include "copies.h"
+#include "floats.h"
+#include "fragments.h"
+#include "integers.h"
+#include "machine.h"
+#include "memory.h"
+#include "register_pool.h"
 #include "scheduler.h"
+#include "tensor_cores.h"
+#include "warp.h"
 
 inline void start_block(const Launch& launch, i64 index, int rank, u64* registers) {
   const int count = launch.block[0] * launch.block[1] * launch.block[2];

@@ -1,10 +1,11 @@
 // Floating-point instructions. Each computes in a wider type and rounds once; the ".approx" ones
 // therefore come out more exact than on hardware, except for tanh.
 #pragma once
+#include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "integers.h"
+#include "machine.h"
 
 constexpr Type kF32{kFloat, 32, 1};
 

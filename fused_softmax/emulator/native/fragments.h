@@ -1,6 +1,9 @@
 // The rules for the registers that wgmma holds: its accumulators, and A where that is not in shared memory.
 #pragma once
+#include <string>
+
 #include "integers.h"
+#include "machine.h"
 
 // Checks and records a wgmma's use of its accumulators, which it writes, and of its registers of A.
 inline void hand_over_fragments(Thread& t, const Warp& warp) {

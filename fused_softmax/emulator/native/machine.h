@@ -1,6 +1,8 @@
 // The emulated machine: one cluster at a time, each thread a register file and a program counter.
 #pragma once
+#include <algorithm>
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <deque>
@@ -206,6 +208,25 @@ struct Block {
 
 // The block being run. One launch runs at a time.
 static Block block;
+
+struct Cluster {
+  std::vector<Block> blocks;  // the running one is swapped out, into `block`
+  int running = 0;
+  int missing;  // the live threads that have not arrived
+  std::vector<Clock> arriving;                // by rank
+  std::vector<std::vector<Clock>> completed;  // by phase, then rank
+  Backlog released;
+};
+
+static Cluster cluster;
+
+// Makes the block of that rank the running one. Returns the rank of the one that was.
+inline int switch_to(int rank) {
+  if (rank == cluster.running) return rank;
+  std::swap(block, cluster.blocks[cluster.running]);
+  std::swap(block, cluster.blocks[rank]);
+  return std::exchange(cluster.running, rank);
+}
 
 // Shared addresses start here, so that a null one faults.
 constexpr u32 kSharedStart = 1024;

@@ -1,5 +1,10 @@
 // setmaxnreg: warpgroups give registers to the block's pool, and take them from it.
 #pragma once
+#include <string>
+
+#include "barriers.h"
+#include "machine.h"
+#include "memory.h"
 #include "warp.h"
 
 inline void set_register_count(Thread& t, bool raises) {

@@ -1,11 +1,18 @@
 // Runs one cluster to its end. A thread keeps running until it has to wait, so that the order of
 // threads is as uneven as the program allows, which exposes races.
 #pragma once
+#include <algorithm>
+#include <map>
 #include <numeric>
 #include <random>
+#include <string>
+#include <utility>
+#include <vector>
 
-#include "cluster.h"
-#include "register_pool.h"
+#include "barriers.h"
+#include "copies.h"
+#include "fragments.h"
+#include "machine.h"
 #include "tensor_cores.h"
 
 enum Order { kForward, kReverse, kRandom };  // mirrored

@@ -1,7 +1,15 @@
 // mma.sync and wgmma. Products of 16-bit inputs are summed in ordinary float32.
 #pragma once
+#include <algorithm>
+#include <cmath>
+#include <utility>
+#include <vector>
+
 #include "copies.h"
+#include "floats.h"
 #include "fragments.h"
+#include "machine.h"
+#include "memory.h"
 #include "warp.h"
 
 constexpr int kRows = 16, kDepth = 16, kMaxColumns = 256;

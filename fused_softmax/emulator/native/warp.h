@@ -1,6 +1,13 @@
 // Instructions that the lanes of a warp execute together.
 #pragma once
+#include <algorithm>
+#include <functional>
+#include <string>
+
+#include "banks.h"
 #include "barriers.h"
+#include "machine.h"
+#include "memory.h"
 
 constexpr u32 kAllLanes = ~0u;
 
