@@ -10,11 +10,16 @@ class EmulationError(RuntimeError):
     starts with "unsupported" is about a limit of the emulator, and the kernel may well be right.
 
     Example:
-        Around the launch of a kernel of your own:
-
-            with fused_softmax.emulate("sm_80"):
-                try:
-                    fused_softmax.launch(kernel, x, out)
-                except fused_softmax.EmulationError as error:
-                    print(error)
+        >>> import tilelang.language as T
+        >>> import torch
+        >>> from fused_softmax import emulate, launch
+        >>> from fused_softmax.blocks import kernel
+        >>> @kernel
+        ... def overrun(x: T.Tensor((4,), "float32")):
+        ...     with T.Kernel(1, threads=8):
+        ...         x[T.get_thread_binding()] = 1
+        >>> with emulate("sm_80"):
+        ...     launch(overrun, torch.empty(4))  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        fused_softmax.emulator.errors.EmulationError: ...out-of-bounds access...
     """

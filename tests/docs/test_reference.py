@@ -60,6 +60,10 @@ def use_of(member):
     return rf"\.{member.name.partition('.')[2]}\b"
 
 
+def test_every_docstring_names_the_arguments_and_has_an_example():
+    assert {entry.name: faults_of(entry) for entry in ENTRIES if faults_of(entry)} == {}
+
+
 def test_a_faulty_docstring_is_found():
     def scaled(x, gain):
         """Scales `x`.

@@ -81,7 +81,8 @@ def kernel(function: Callable[..., None]) -> PrimFunc:
     """Decorates a GPU kernel that is made of blocks, in place of `T.prim_func`.
 
     TileLang then adds no barrier, bounds check or warp of its own: the blocks place theirs. They also note
-    what they need of the GPU and of the arguments, which `fused_softmax.launch` checks.
+    what they need of the GPU and of the arguments, which `fused_softmax.launch` checks. TileLang reads the
+    function's source, so define it in a file.
 
     Args:
         function: The kernel, in TileLang. Annotate each parameter with `T.Tensor(shape, dtype)`,
@@ -96,14 +97,12 @@ def kernel(function: Callable[..., None]) -> PrimFunc:
             could run.
 
     Example:
-        TileLang reads the function's source, so this must be in a file:
+        @kernel
+        def softmax_kernel(x: Matrix, y: Matrix):
+            with T.Kernel(T.ceildiv(rows, layout.rows), threads=layout.lanes) as block:
+                ...
 
-            @blocks.kernel
-            def double(x: T.Tensor((128,), "float32")):
-                with T.Kernel(1, threads=128):
-                    x[T.get_thread_binding()] *= 2
-
-            fused_softmax.launch(double, torch.ones(128, device="cuda"))
+        fused_softmax.launch(softmax_kernel, x, y)
     """
     kinds = _annotations(function, sys._getframe(1).f_locals)
     parameters = {name: _parameter(name, kinds.get(name)) for name in inspect.signature(function).parameters}

@@ -69,9 +69,7 @@ def settled(value: Expr) -> Expr:
         An expression that reads the stored value. A Python integer is returned as it is.
 
     Example:
-        Inside a kernel:
-
-            first_row = blocks.settled(block * rows_per_block)
+        steps = settled(mask.narrow(Span(top, top + TILE), Span(0, keys)).tiles(TILE).stop)
     """
     return value if isinstance(value, int) else variable(value)
 
@@ -98,10 +96,8 @@ def rolled(count: Expr) -> Any:
         A TileLang loop over `range(count)`. Enter it by `for` in a kernel or macro, elsewhere by `with`.
 
     Example:
-        Inside a kernel:
-
-            for step in blocks.rolled(steps):
-                total[0] += x[step]
+        for step in rolled(T.ceildiv(depth, 64)):
+            pipeline.load(step, Tile(tensor, (0, step * 64)))
     """
     return T.unroll(count, unroll_factor=1)
 
@@ -120,10 +116,8 @@ def when(condition: Expr) -> Iterator[None]:
         A context manager. The statements that are traced inside it run only where the condition holds.
 
     Example:
-        In a helper that a kernel calls:
-
-            with blocks.when(row < rows):
-                T.buffer_store(out, value, [row])
+        with when(scores.leads_its_rows):
+            maxima[scores.row(slot)] = row_max[slot]
     """
     if condition is True:
         yield
