@@ -142,12 +142,18 @@ _SINGLE_LEVEL_FUNCTION = "torch.autograd.function:_SingleLevelFunction"
 _single_level_function = _find(_SINGLE_LEVEL_FUNCTION)
 _enable_single_level = _find("torch._functorch.utils:enable_single_level_autograd_function")
 _compiled_autograd_key = _find("torch.autograd.function:Function._compiled_autograd_key")
-_has_single_level = all((_single_level_function, _enable_single_level, _compiled_autograd_key))
+_is_forward_grad_enabled = _find("torch._C:_is_fwd_grad_enabled")
+_set_forward_grad_enabled = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
+_has_single_level = None not in (
+    _single_level_function,
+    _enable_single_level,
+    _compiled_autograd_key,
+    _is_forward_grad_enabled,
+    _set_forward_grad_enabled,
+)
 
 _skipping_autograd = _find("torch._C:_AutoDispatchBelowAutograd") or nullcontext
 _after_autograd_keys = _find("torch._C:_after_autograd_keyset")
-_is_forward_grad_enabled = _required("torch._C:_is_fwd_grad_enabled", "torch.func")
-_set_forward_grad_enabled = _required("torch.autograd.forward_ad:_set_fwd_grad_enabled", "torch.func")
 _keeps_graph = _find("torch._C:_autograd._get_current_graph_task_keep_graph") or _assume_yes
 
 
@@ -168,7 +174,7 @@ def within_one_transform() -> AbstractContextManager[Any]:
         return _enable_single_level()
     if _is_under_torch_func():
         raise _unavailable("a gradient under torch.func", f"{_SINGLE_LEVEL_FUNCTION} and its helpers")
-    return nullcontext()
+    return nullcontext()  # under a transform that cannot be seen, PyTorch refuses the public function
 
 
 def below_autograd(op: Any, keyset: Any, arguments: tuple[Any, ...]) -> Callable[[], Any]:
@@ -180,7 +186,7 @@ def below_autograd(op: Any, keyset: Any, arguments: tuple[Any, ...]) -> Callable
         keyset = keyset.remove(keyset.highestPriorityTypeId())
     else:
         keyset = keyset & _after_autograd_keys
-    has_outer_levels = _may_be_transformed() or is_forward_ad()
+    has_outer_levels = _has_single_level and (_may_be_transformed() or is_forward_ad())
     grad_enabled = torch.is_grad_enabled()
     forward_grad_enabled = _is_forward_grad_enabled() if has_outer_levels else None
 

@@ -56,7 +56,7 @@ for call in (training, dispatched, autocast, vmap, grad, patch, mod):
     try:
         call()
     except RuntimeError as error:
-        assert "lacks: update fused-softmax" in str(error), error
+        assert "lacks: update fused-softmax" in str(error) or "with functorch transforms" in str(error), error
         print(call.__name__)
 """
 # The names that have no public counterpart, and the calls above that need each.
@@ -82,7 +82,7 @@ def test_without_all_the_names_that_have_a_public_counterpart_every_call_is_righ
 
 
 def test_without_any_private_name_training_is_right():
-    assert refused_without(*PRIVATE_NAMES) == ["vmap", "grad", "patch", "mod"]
+    assert refused_without(*PRIVATE_NAMES) == ["grad", "patch", "mod"]
 
 
 @exhaustive
