@@ -5,7 +5,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from attention.kernels.specs import CudaSpec
+from attention.kernels.gpu.specs import CudaSpec
 from attention.kernels.variant import Variant
 from attention.plan import tiles
 from benchmarks import flash4

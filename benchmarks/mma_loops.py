@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from tabulate import tabulate
 
-from attention.kernels.specs import CudaSpec
+from attention.kernels.gpu.specs import CudaSpec
 from attention.tools.tuning import AttentionCase
 from benchmarks import flash2
 from benchmarks.iterations import iteration

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from attention import flash_attn_varlen_func, flash_attn_with_kvcache
-from attention.kernels.specs import CudaSpec
+from attention.kernels.gpu.specs import CudaSpec
 from attention.kernels.variant import Variant
 from attention.plan import tiles
 from benchmarks import codegen, main_loops, sass

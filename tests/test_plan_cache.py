@@ -11,7 +11,8 @@ import torch
 
 from attention import flash_attn_func, flash_attn_with_kvcache, ops, scaled_dot_product_attention
 from attention.api import checks
-from attention.kernels.specs import CpuMerge, CudaMerge
+from attention.kernels.cpu.specs import CpuMerge
+from attention.kernels.gpu.specs import CudaMerge
 from fused_softmax import cross_entropy, emulate, reduce, softmax
 from fused_softmax.runtime.launching import binding
 from fused_softmax.runtime.pytorch import dispatch

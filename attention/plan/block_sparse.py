@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attention.kernels.specs import BackwardSpec, CpuSpec, CudaSpec
+from attention.kernels.cpu.specs import CpuSpec
+from attention.kernels.gpu.specs import BackwardSpec, CudaSpec
 from attention.problem import EMPTY, FULL, LARGEST_TILE, Problem
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attention.kernels import specs
+from attention.kernels.cpu import specs
+from attention.kernels.specs import Scheduled
 from attention.plan.common import KEYS_PER_SPLIT, Allocate, Differentiate, Planner, pick, summed
 from attention.plan.indices import INDICES, index_checker, packed_lengths
 from attention.problem import LARGEST_TILE
@@ -36,9 +37,9 @@ class CpuPlanner(Planner):
     def spec(self, program: str, record: str = "") -> specs.CpuSpec:
         variant, instructions = self.variant(record), self.target.matmul_instructions(self.q.dtype)
         if program == "decode":
-            return specs.CpuDecode(variant, instructions, 32, 256)
+            return specs.CpuDecode(variant, 32, 256, instructions)
         kind = specs.CpuForward if program == "forward" else specs.CpuBackward
-        return kind(variant, instructions, 64, LARGEST_TILE if "blocks" in self.tensors else 256)
+        return kind(variant, 64, LARGEST_TILE if "blocks" in self.tensors else 256, instructions)
 
     def keys_per_step(self, spec: Any) -> int:
         """A step's scores should stay in the L1 cache. The last bits depend on this, so no batch may."""
@@ -62,7 +63,7 @@ class CpuPlanner(Planner):
             held = min(held, tiles * heads // (_TURNS * torch.get_num_threads()))
         elif splits > 1:
             held = min(held, tiles // (_TURNS * self.batch * splits))
-        return max(min(held, spec.most_tiles), 1)
+        return max(min(held, spec.max_tiles), 1)
 
     @property
     def _width(self) -> int:
@@ -154,11 +155,9 @@ class CpuPlanner(Planner):
                 steps, count, heads = works[number]
                 splits = min(max(steps // max(share, rule["keys_per_split"]), 1), rule["most_splits"])
                 splits = splits if queries[number] <= rule["splittable"] else 1
-                rows.append(
-                    specs.Scheduled(number, before, splits, parts, heads, starts[number], queries[number])
-                )
+                rows.append(Scheduled(number, before, splits, parts, heads, starts[number], queries[number]))
                 before, parts = before + count * splits, parts + queries[number] * splits * (splits > 1)
-            return torch.tensor([*rows, specs.Scheduled(0, before)], dtype=torch.int32, device="cpu")
+            return torch.tensor([*rows, Scheduled(0, before)], dtype=torch.int32, device="cpu")
 
         return schedule
 

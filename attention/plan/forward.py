@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from attention.kernels.specs import WIDEST_STRIP
+from attention.kernels.gpu.specs import WIDEST_STRIP
 from attention.options import UNBOUNDED
 from attention.plan.append import append
 from attention.plan.common import Allocate, Planner, pick, trimmed

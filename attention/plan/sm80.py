@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attention.kernels import specs
+from attention.kernels.gpu import specs
+from attention.kernels.specs import Scheduled
+from attention.kernels.split_kv import DecodeRule
 from attention.kernels.variant import Variant
 from attention.options import Lengths
 from attention.plan import tiles
@@ -35,7 +37,7 @@ _SLAB_QUERIES = 16  # the rows in a piece of `dq_sums`
 
 
 class Sm80Planner(Planner):
-    vector, most_decoded, outer_loop = specs.GPU_VECTOR, 32, "k"
+    vector, most_decoded, outer_loop = 8, 32, "k"
     needs_delta = False
     append_kernel, merge_kernel = specs.CudaAppend, specs.CudaMerge
     finisher_zeroes_padding = True
@@ -83,13 +85,14 @@ class Sm80Planner(Planner):
 
     def scheduler(self, spec: Any, tasks: int, **rule: int) -> Allocate:
         is_backward = "most_tiles" in rule
-        program = "backward" if is_backward else "decode" if "most_splits" in rule else "forward"
+        kind: Any = specs.BackwardRule if is_backward else specs.ForwardRule
+        kind = DecodeRule if "most_splits" in rule else kind
         lengths, mask = pick(self.tensors, " ".join(Lengths._fields)), self.problem.mask
         fixed = {f"{name}{axis}": self.tensors[name].shape[axis] for name in "qk" for axis in range(3)}
         fixed |= dict(batch=self.batch, appended=self.appended, left=mask.left, right=mask.right, tasks=tasks)
-        kernel = specs.CudaSchedule(Variant("", dtypes_of(lengths)), program)
+        kernel = specs.CudaSchedule(Variant("", dtypes_of(lengths)), kind)
         sort = bind(self.target, kernel, **fixed, **rule, size=spec.keys if is_backward else spec.queries)
-        new = allocator((self.batch + 1, len(specs.Scheduled._fields)), torch.int32)
+        new = allocator((self.batch + 1, len(Scheduled._fields)), torch.int32)
 
         def run(tensors: Tensors) -> Tensor:
             own = {name: tensors[name] for name in lengths}

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from attention.kernels import specs
+from attention.kernels.sm90 import specs
+from attention.kernels.specs import Scheduled
 from attention.plan.common import Allocate
 from attention.plan.sm80 import Sm80Planner, l2_swizzle
 from attention.problem import is_banded
@@ -58,5 +59,5 @@ class Sm90Planner(Sm80Planner):
 
 def _counter(is_read: bool) -> Allocate:
     """A schedule that has only the counter. With a block for every task, nothing reads it."""
-    new = allocator((1, len(specs.Scheduled._fields)), torch.int32)
+    new = allocator((1, len(Scheduled._fields)), torch.int32)
     return (lambda tensors: new(tensors["q"]).zero_()) if is_read else lambda tensors: new(tensors["q"])

@@ -3,15 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from attention.kernels import specs
-from attention.kernels.specs import (
-    WIDEST_STRIP,
-    CudaBackward,
-    CudaSpec,
-    HopperSpec,
-    StreamingSpec,
-    tile_width,
-)
+from attention.kernels.gpu.specs import WIDEST_STRIP, CudaSpec, tile_width
+from attention.kernels.sm80.specs import MmaBackward, MmaDecode, MmaForward, StreamingSpec
+from attention.kernels.sm90.specs import HopperBackward, HopperDecode, HopperForward, HopperSpec
 from attention.kernels.variant import Variant
 from attention.problem import LARGEST_TILE
 from fused_softmax.runtime.targets import Gpu
@@ -116,7 +110,7 @@ def _gpu_forward(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
     if uses_wgmma(gpu, variant.dtype, "forward", dims, bool(variant.float8)):
         table = _HOPPER_FORWARD_PLAIN if variant.has_bare_scores else _HOPPER_FORWARD
         table = _HOPPER_FORWARD_COSTLY if variant.is_register_heavy else table
-        return _hopper(specs.HopperForward, table, _STAGES, variant, dims, gpu)
+        return _hopper(HopperForward, table, _STAGES, variant, dims, gpu)
     if variant.dtype == "float32":
         table = _FORWARD_FLOAT32
     elif not variant.has_bare_scores or variant.has("block_table") or variant.float8:
@@ -125,14 +119,14 @@ def _gpu_forward(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
         table = _FORWARD_MMA_PLAIN_SMALL
     else:
         table = _FORWARD_MMA_PLAIN
-    return _streaming(specs.CudaForward, table, variant, dims, gpu)
+    return _streaming(MmaForward, table, variant, dims, gpu)
 
 
 def _gpu_backward(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
     if uses_wgmma(gpu, variant.dtype, "backward", dims):
         table = _HOPPER_BACKWARD_PLAIN if variant.has_bare_scores else _HOPPER_BACKWARD
         table = _HOPPER_BACKWARD_COSTLY if variant.is_register_heavy and variant.grad_needs_scores else table
-        return _hopper(specs.HopperBackward, table, _STAGES, variant, dims, gpu)
+        return _hopper(HopperBackward, table, _STAGES, variant, dims, gpu)
     if variant.dtype == "float32":
         table = _BACKWARD_FLOAT32
     else:
@@ -142,9 +136,9 @@ def _gpu_backward(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
 
 def _gpu_decode(variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
     if uses_wgmma(gpu, variant.dtype, "decode", dims, bool(variant.float8)):
-        return _hopper(specs.HopperDecode, _HOPPER_DECODE, _DECODE_STAGES, variant, dims, gpu)
+        return _hopper(HopperDecode, _HOPPER_DECODE, _DECODE_STAGES, variant, dims, gpu)
     table = _FORWARD_FLOAT32 if variant.dtype == "float32" else _DECODE
-    return _streaming(specs.CudaDecode, table, variant, dims, gpu)
+    return _streaming(MmaDecode, table, variant, dims, gpu)
 
 
 def _hopper(
@@ -158,7 +152,7 @@ def _hopper(
     stages = _WIDE_STAGES if max(dims) > WIDEST_STRIP else _FLOAT8_STAGES if variant.float8 else stages
     for tiles in _of_class(table, dims) or _WIDE_HOPPER:
         if LARGEST_TILE % tiles[1] == 0 or not variant.has("block_lists"):
-            kernels = (kind(variant, dims[0], dims[1], *tiles, *counts) for counts in stages)
+            kernels = (kind(variant, *tiles, dims[0], dims[1], *counts) for counts in stages)
             yield from [spec for spec in kernels if spec.shared_bytes <= gpu.shared_bytes][:1]
 
 
@@ -170,15 +164,16 @@ def _of_class(table: Tiles, dims: Dims) -> list[tuple[int, int, int]]:
 def _streaming(
     kind: type[StreamingSpec], table: Tiles, variant: Variant, dims: Dims, gpu: Gpu
 ) -> Iterator[CudaSpec]:
-    kernels = (kind(variant, dims[0], dims[1], *tiles) for tiles in _of_class(table, dims) or _WIDE_FORWARD)
+    kernels = (kind(variant, *tiles, dims[0], dims[1]) for tiles in _of_class(table, dims) or _WIDE_FORWARD)
     return (spec for spec in kernels if spec.shared_bytes <= gpu.shared_bytes)
 
 
 def _mma_backward(table: Tiles, variant: Variant, dims: Dims, gpu: Gpu) -> Iterator[CudaSpec]:
-    dq_vector = 4 if gpu.capability >= 90 else 1  # earlier GPUs have no atomic addition of a vector
     for queries, keys, threads in _of_class(table, dims) or _WIDE_BACKWARD:
         holds_v = _has_registers_for_v(variant, dims, queries, keys, threads)
-        single = CudaBackward(variant, dims[0], dims[1], queries, keys, threads, holds_v, 1, dq_vector)
+        single = MmaBackward(
+            variant, queries, keys, threads, dims[0], dims[1], holds_v, 1, gpu.capability >= 90
+        )
         double = replace(single, stages=2)
         resident = min(gpu.shared_bytes // single.shared_bytes, _RESIDENT_THREADS // threads)
         # A second stage must not cost an SM a block, and the widest heads have no registers to address it.

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, reference
-from attention.kernels.specs import HopperSpec
+from attention.kernels.sm90.specs import HopperSpec
 from benchmarks.peers import attention_ref
 from fused_softmax.emulator.banks import bank_conflicts
 from fused_softmax.runtime.targets import Gpu

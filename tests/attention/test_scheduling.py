@@ -9,7 +9,9 @@ import pytest
 import torch
 
 from attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
-from attention.kernels import specs
+from attention.kernels.gpu import specs
+from attention.kernels.sm90.specs import HopperDecode
+from attention.kernels.specs import Scheduled
 from attention.plan import sm80, sm90
 from fused_softmax.emulator import program
 from fused_softmax.runtime.launching import binding
@@ -99,7 +101,7 @@ def test_decode_loads_each_key_and_value_once(traffic):
     q, k, v = inputs(HOPPER, 1, 777, heads=8, batch=2)
     with HOPPER.active():
         flash_attn_with_kvcache(q, k, v, cache_seqlens=int32(HOPPER, [700, 130]), num_splits=3)
-    assert traffic[specs.HopperDecode]["k"] == traffic[specs.HopperDecode]["v"] == 830 * 2 * 64 * 2
+    assert traffic[HopperDecode]["k"] == traffic[HopperDecode]["v"] == 830 * 2 * 64 * 2
 
 
 @pytest.mark.parametrize("function", ["varlen", "kvcache"])
@@ -126,7 +128,7 @@ def cache_bytes(traffic):
 @pytest.mark.parametrize("num_splits", [0, 8])
 def test_only_the_long_sequences_of_a_step_are_split(backend, launches, num_splits):
     Step(backend, [(1, 300), (2, 4200), (100, 4200), (1, 600)], heads=(2, 1)).varlen(num_splits=num_splits)
-    rows = [specs.Scheduled(*row) for row in last_passed("schedule", launches)[:-1].tolist()]
+    rows = [Scheduled(*row) for row in last_passed("schedule", launches)[:-1].tolist()]
     splits = {row.sequence: row.splits for row in rows}
     assert splits[0] == splits[2] == splits[3] == 1 and 2 < splits[1] <= 8
 

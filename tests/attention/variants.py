@@ -4,7 +4,7 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 from attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, flex_attention
-from attention.kernels.specs import CudaSpec
+from attention.kernels.gpu.specs import CudaSpec
 from fused_softmax.tools.precompile import kernels_of
 
 TOKENS, HEADS = 256, 2

@@ -1,7 +1,7 @@
 """One task of a decode kernel, with packed GQA and split-KV.
 
-Its rows are the queries of all the heads that share a KV head, query by query. On the CPU, a task takes
-several KV heads if all their rows fit one tile.
+Its rows are the queries of all the heads that share a KV head, query by query. In a kernel that allows it, a
+task takes several KV heads if all their rows fit one tile. ../split_kv.py decides how many splits there are.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from attention.kernels.common.ordering import binary_search, scheduled
 from attention.kernels.common.query_tiles import QueryTile
 from attention.kernels.common.scoring import Scoring, settled_span
 from attention.kernels.common.sequences import RowSet
-from attention.kernels.specs import CpuSpec, CudaSpec, Scheduled
+from attention.kernels.specs import AttentionSpec, Scheduled
 from fused_softmax.blocks import OnlineSoftmax, Span
 from fused_softmax.blocks.online_softmax import Totals
 from fused_softmax.blocks.scalars import maximum, minimum, quotient, remainder, tiles_in
@@ -45,7 +45,7 @@ class DecodeTask:
 
 
 def decode_tasks(args: Any) -> Expr:
-    """How many there are. For a packed batch, `args.tasks` is only a bound."""
+    """Returns the number of tasks. For a packed batch, `args.tasks` is only a bound."""
     return scheduled(args, args.batch).tasks_before if hasattr(args, "cu_seqlens_q") else args.tasks
 
 
@@ -58,42 +58,44 @@ def locate(args: Any, task: Expr) -> tuple[Expr, Expr]:
     return row, settled(task - scheduled(args, row).tasks_before)
 
 
-def decode_task(args: Any, spec: CpuSpec | CudaSpec, entry: Expr, number: Expr) -> DecodeTask:
-    """`entry` and `number` are as `locate` gives them."""
+def decode_task(
+    args: Any, spec: AttentionSpec, entry: Expr, number: Expr, *, several_kv_heads: bool = False
+) -> DecodeTask:
+    """Returns the task that `locate` has found. Only with `several_kv_heads` may it have more than one."""
     if spec.variant.has("cu_seqlens_q"):
         own = Scheduled(*map(settled, scheduled(args, entry)))
     else:
         own = Scheduled(entry, 0, args.splits, entry * args.splits * args.q.shape[1], args.heads_per_task)
-    scoring, on_cpu = Scoring.of(args, spec.variant, own.sequence), isinstance(spec, CpuSpec)
-    queries, kv_heads = scoring.queries.length, own.heads if on_cpu else 1
+    scoring = Scoring.of(args, spec.variant, own.sequence)
+    queries = scoring.queries.length
+    kv_heads = own.heads if several_kv_heads else 1
     group = settled(quotient(args.q.shape[2], args.k.shape[2]))
     per_head = settled(queries * group)
-    tiles, head_sets = (
-        settled(tiles_in(per_head * kv_heads, spec.queries)),
-        quotient(args.k.shape[2], kv_heads),
-    )
+    tiles = settled(tiles_in(per_head * kv_heads, spec.queries))
+    head_sets = quotient(args.k.shape[2], kv_heads)
 
     rest = settled(quotient(number, tiles))
-    kv_head, split = settled(remainder(rest, head_sets) * kv_heads), settled(quotient(rest, head_sets))
+    kv_head = settled(remainder(rest, head_sets) * kv_heads)
+    split = settled(quotient(rest, head_sets))
     first = settled((tiles - 1 - remainder(number, tiles)) * spec.queries)  # if causal, the longest first
     count = settled(minimum(per_head * kv_heads - first, spec.queries))
     positions = settled_span(Span(quotient(first, group), minimum(tiles_in(first + count, group), queries)))
 
     def position(i: Expr) -> Expr:  # settled, or TileLang spends minutes on these divisions
-        row = remainder(first + i, per_head) if on_cpu else first + i
+        row = remainder(first + i, per_head) if several_kv_heads else first + i
         return settled(quotient(row, group))
 
     def head(i: Expr) -> Expr:
-        own_kv_head = kv_head + quotient(first + i, per_head) if on_cpu else kv_head
+        own_kv_head = kv_head + quotient(first + i, per_head) if several_kv_heads else kv_head
         return settled(own_kv_head * group + remainder(first + i, group))
 
     def part(i: Expr) -> tuple[Expr, ...]:  # only overlapping sequences would exceed the bound
-        return settled(minimum(own.first_part + split * queries + position(i), args.outs.shape[0] - 1)), head(
-            i
-        )
+        row = settled(minimum(own.first_part + split * queries + position(i), args.outs.shape[0] - 1))
+        return row, head(i)
 
     keys = _keys_of_split(scoring, positions, split, own.splits, spec.keys)
-    scoring = scoring if on_cpu else scoring.for_kv_head(kv_head)
+    if not several_kv_heads:
+        scoring = scoring.for_kv_head(kv_head)
     tile = QueryTile(scoring, kv_head, count, position, head, positions, keys, split=split, splits=own.splits)
     return DecodeTask(tile, kv_heads, own.splits > 1, RowSet(part, count))
 

@@ -1,4 +1,9 @@
-"""Attention backward on the CPU. As in the forward pass, several tiles of queries share each tile of keys."""
+"""Attention backward on the CPU.
+
+A task is a `Worker`: it has one KV head of a sequence, and every `splits`th run of its queries. It owns their
+rows of dQ, and adds to its split's copy of dK and dV. As in the forward, a run is several tiles of queries,
+which share each packed tile of keys.
+"""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,10 +17,10 @@ from attention.kernels.common.gradients import QueryTotals, Worker, backpropagat
 from attention.kernels.common.learning import LaneGradients
 from attention.kernels.common.scoring import ScoreIndex, Scoring
 from attention.kernels.common.sequences import RowSet
-from attention.kernels.common.signature import backward_parameters
 from attention.kernels.cpu.mask_tiles import with_mask_tile
+from attention.kernels.cpu.signature import backward_parameters
+from attention.kernels.cpu.specs import CpuBackward
 from attention.kernels.cpu.steps import KeySteps, gather, share_of
-from attention.kernels.specs import CpuBackward
 from fused_softmax.blocks import Span
 from fused_softmax.blocks.cpu.columns import Columns
 from fused_softmax.blocks.cpu.panels import Packer, Panel, multiply, panel_of, unpack_columns
@@ -87,16 +92,21 @@ def _query_tiles(
     split: Expr,
     task: Expr,
 ) -> None:
-    args, most, (head, kv_head) = T.meta_var((scoring.args, spec.most_tiles * spec.queries, heads))
-    rows, dim = T.meta_var((scoring.queries.rows(all_queries, head), args.q.shape[3]))
-    q_rows, dout_rows = gather(args.q, rows, most), gather(args.dout, rows, most)
+    args = T.meta_var(scoring.args)
+    head, kv_head = T.meta_var(heads)
+    rows = T.meta_var(scoring.queries.rows(all_queries, head))
+    dim = T.meta_var(args.q.shape[3])
+    q_rows = gather(args.q, rows, spec.max_queries)
+    dout_rows = gather(args.dout, rows, spec.max_queries)
     q, q_t = pack.across_rows(q_rows), pack.as_columns(q_rows, spec.queries)
     dout, dout_t = pack.across_rows(dout_rows), pack.as_columns(dout_rows, spec.queries)
     scratch = [Columns(spec.queries, spec.keys) for _ in range(2)]
-    dqs, tiles = Columns(spec.queries, spec.panel_words // spec.queries), tiles_in(rows.count, spec.queries)
+    dqs = Columns(spec.queries, spec.panel_words // spec.queries)
+    tiles = tiles_in(rows.count, spec.queries)
     for number in T.serial(tiles):
         dqs.part(minimum(rows.count, spec.queries), dim, number).zero()
-    all_totals, captured = _preprocess(args, rows, most), LaneGradients(args, spec.variant, spec.queries)
+    all_totals = _preprocess(args, rows, spec.max_queries)
+    captured = LaneGradients(args, spec.variant, spec.queries)
 
     block_list = BlockList.of(
         args, scoring.batch, head, quotient(all_queries.start, args.tiles_per_task * spec.queries)
@@ -104,7 +114,8 @@ def _query_tiles(
     anchor = settled(maximum(scoring.seen_keys().start, args.first_key))
     steps = KeySteps(_visible(scoring, all_queries), anchor, args.keys_per_step, block_list)
     for step in steps.each():
-        packed, ahead = steps[step], scoring.keys.rows(steps.after(step), kv_head)
+        packed = steps[step]
+        ahead = scoring.keys.rows(steps.after(step), kv_head)
         k_rows, v_rows = [gather(x, scoring.keys.rows(packed, kv_head), spec.keys) for x in (args.k, args.v)]
         k, k_t, v = pack.along_rows(k_rows), pack.transposed(k_rows), pack.along_rows(v_rows)
         next_k, next_v = [gather(tensor, ahead, spec.keys) for tensor in (args.k, args.v)]
@@ -123,7 +134,8 @@ def _query_tiles(
                 multiply(
                     v(*own), dout_t(first, count), panel_of(grads), prefetch=share_of(next_v, number, tiles)
                 )
-                origin, totals = ScoreIndex(head, queries.start, keys.start), replace(all_totals, first=first)
+                origin = ScoreIndex(head, queries.start, keys.start)
+                totals = replace(all_totals, first=first)
                 if scoring.needs_mask_mod(block_list, step):
                     weights.apply(partial(_apply_mask_mod, scoring, origin))
                 if not scoring.mask.keeps_all(queries, keys):
@@ -143,14 +155,16 @@ def _query_tiles(
                 dq_t = panel_of(dqs.part(count, dim, number))
                 multiply(k_t(*own), pack.across_lines(grads, count), dq_t, accumulate=True)
 
-    dq_rows = gather(args.dq, rows, most)
+    dq_rows = gather(args.dq, rows, spec.max_queries)
     for number in T.serial(tiles):
         count = minimum(rows.count - number * spec.queries, spec.queries)
         unpack_columns(dqs.part(count, dim, number), into=dq_rows.part(number * spec.queries, count))
 
 
 def _visible(scoring: Scoring, queries: Span) -> Span:
-    seen, args = scoring.keys_seen_by(queries), scoring.args
+    """Returns the keys of this launch's chunk that the queries see."""
+    args = scoring.args
+    seen = scoring.keys_seen_by(queries)
     return Span(settled(maximum(seen.start, args.first_key)), settled(minimum(seen.stop, args.stop_key)))
 
 

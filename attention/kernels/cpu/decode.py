@@ -1,4 +1,8 @@
-"""Split-KV decode on the CPU. A few queries cannot fill a vector, so vectors run along dims and keys."""
+"""Split-KV decode on the CPU.
+
+A task has one split of a sequence's keys, and one tile of rows: the queries of all the heads that share a KV
+head, or several KV heads. A few queries cannot fill a vector, so vectors run along dims and keys.
+"""
 
 from functools import partial
 from typing import Any
@@ -8,9 +12,9 @@ from tilelang.cpu.language import Kernel
 
 from attention.kernels.common.decode_tiles import DecodeTask, decode_task, decode_tasks, locate
 from attention.kernels.common.sequences import RowSet
-from attention.kernels.common.signature import decode_parameters
+from attention.kernels.cpu.signature import decode_parameters
+from attention.kernels.cpu.specs import CpuDecode
 from attention.kernels.cpu.steps import KeySteps, gather
-from attention.kernels.specs import CpuDecode
 from attention.problem import MAX_HEAD_DIM, MAX_VALUE_DIM
 from fused_softmax.blocks import OnlineSoftmax, Span
 from fused_softmax.blocks.cpu.panels import PREFETCH_ROWS, Packer, add_weighted_rows, dot_rows
@@ -29,14 +33,16 @@ def decode(spec: CpuDecode) -> PrimFunc:
         with Kernel(args.tasks) as task:
             if task < decode_tasks(args):
                 with pack.in_use():
-                    _attend(spec, args, decode_task(args, spec, *locate(args, task)), pack)
+                    own = decode_task(args, spec, *locate(args, task), several_kv_heads=True)
+                    _attend(spec, args, own, pack)
 
     return decode
 
 
 @T.macro
 def _attend(spec: CpuDecode, args: Any, task: DecodeTask, pack: Packer) -> None:
-    tile, heads = T.meta_var((task.tile, task.kv_heads))
+    tile = T.meta_var(task.tile)
+    heads = T.meta_var(task.kv_heads)
     scratch = Rows(spec.queries, spec.keys, tile.count)
     out = Rows(spec.queries, MAX_VALUE_DIM + _SKEW, tile.count).first(args.v.shape[3])
 

@@ -1,6 +1,7 @@
-"""Attention forward on the CPU. Scores are computed transposed, so that each query has a SIMD lane.
+"""Attention forward on the CPU.
 
-A task has several tiles of queries, which take turns at each tile of K and V, so that it is packed once.
+A task has several tiles of one head's queries. They take turns at each tile of K and V, so that it is packed
+once. S is computed transposed, keys by queries, so that each query has a SIMD lane.
 """
 
 from dataclasses import replace
@@ -11,10 +12,10 @@ from tilelang.cpu.language import Kernel
 
 from attention.kernels.common.query_tiles import QueryTile, forward_tasks, forward_tile
 from attention.kernels.common.scoring import settled_span
-from attention.kernels.common.signature import forward_parameters
 from attention.kernels.cpu.mask_tiles import with_mask_tile
+from attention.kernels.cpu.signature import forward_parameters
+from attention.kernels.cpu.specs import CpuForward
 from attention.kernels.cpu.steps import KeySteps, gather, share_of
-from attention.kernels.specs import CpuForward
 from fused_softmax.blocks import OnlineSoftmax, Span
 from fused_softmax.blocks.cpu.columns import Columns
 from fused_softmax.blocks.cpu.panels import Packer, multiply, panel_of, unpack_columns
@@ -39,18 +40,22 @@ def forward(spec: CpuForward) -> PrimFunc:
 
 @T.macro
 def _attend(spec: CpuForward, args: Any, task: QueryTile, pack: Packer) -> None:
-    float8, dim, most = T.meta_var((spec.variant.float8, args.v.shape[3], spec.most_tiles * spec.queries))
-    scratch, outs = Columns(spec.queries, spec.keys), Columns(spec.queries, spec.panel_words // spec.queries)
-    tiles, states = tiles_in(task.count, spec.queries), _States(spec, task.scoring.softmax_scale)
+    float8 = T.meta_var(spec.variant.float8)
+    dim = T.meta_var(args.v.shape[3])
+    scratch = Columns(spec.queries, spec.keys)
+    outs = Columns(spec.queries, spec.panel_words // spec.queries)
+    states = _States(spec, task.scoring.softmax_scale)
+    tiles = tiles_in(task.count, spec.queries)
     steps = KeySteps(task.keys, task.scoring.seen_keys().start, args.keys_per_step, task.block_list)
 
-    q = pack.as_columns(gather(args.q, task.rows, most), spec.queries)
+    q = pack.as_columns(gather(args.q, task.rows, spec.max_queries), spec.queries)
     for number in T.serial(tiles):
         out = outs.part(_tile_of(task, number, spec.queries).count, dim, number)
         out.zero()
         states.save(number, OnlineSoftmax(out), out)
     for step in steps.each():
-        packed, ahead = steps[step], task.key_rows(steps.after(step))
+        packed = steps[step]
+        ahead = task.key_rows(steps.after(step))
         k = pack.along_rows(gather(args.k, task.key_rows(packed), spec.keys, float8))
         v_t = pack.transposed(gather(args.v, task.key_rows(packed), spec.keys, float8))
         next_k, next_v = [gather(tensor, ahead, spec.keys, float8) for tensor in (args.k, args.v)]
@@ -59,7 +64,8 @@ def _attend(spec: CpuForward, args: Any, task: QueryTile, pack: Packer) -> None:
             keys = steps.within(packed, tile.keys)
             if keys.start < keys.stop:
                 own = T.meta_var((keys.start - packed.start, keys.stop - keys.start))
-                scores, out = scratch.part(tile.count, own[1]), outs.part(tile.count, dim, number)
+                scores = scratch.part(tile.count, own[1])
+                out = outs.part(tile.count, dim, number)
                 q_t = q(number * spec.queries, tile.count)
                 multiply(k(*own), q_t, into=panel_of(scores), prefetch=share_of(next_k, number, tiles))
                 scoring = with_mask_tile(spec, tile.scoring, tile.head(0), tile.positions, keys)
@@ -87,7 +93,8 @@ def _attend(spec: CpuForward, args: Any, task: QueryTile, pack: Packer) -> None:
 def _tile_of(task: QueryTile, number: Expr, size: int) -> QueryTile:
     start = settled(task.positions.start + number * size)
     positions = Span(start, settled(minimum(start + size, task.positions.stop)))
-    keys, count = settled_span(task.scoring.keys_seen_by(positions)), settled(positions.stop - start)
+    keys = settled_span(task.scoring.keys_seen_by(positions))
+    count = settled(positions.stop - start)
     return replace(task, count=count, position=lambda i: start + i, positions=positions, keys=keys)
 
 
@@ -95,7 +102,8 @@ class _States:
     """The online softmax of each of a task's tiles, between its turns."""
 
     def __init__(self, spec: CpuForward, scale: Expr) -> None:
-        self._scale, self._saved = scale, T.alloc_local((spec.most_tiles, 3, spec.queries), "float32")
+        self._scale = scale
+        self._saved = T.alloc_local((spec.max_tiles, 3, spec.queries), "float32")  # max, sum and shift
 
     def save(self, number: Expr, state: OnlineSoftmax, tile: Columns) -> None:
         with tile.each_slot() as slot:

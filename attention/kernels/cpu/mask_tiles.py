@@ -5,7 +5,7 @@ from dataclasses import replace
 import tilelang.language as T
 
 from attention.kernels.common.scoring import ScoreIndex, Scoring
-from attention.kernels.specs import CpuSpec
+from attention.kernels.cpu.specs import CpuSpec
 from fused_softmax.blocks import Span
 from fused_softmax.blocks.cpu.tiles import call, start_of
 from fused_softmax.rows.kernels.cpu.staging import VECTOR
@@ -16,7 +16,8 @@ def with_mask_tile(spec: CpuSpec, scoring: Scoring, head: Expr, queries: Span, k
     """A `Scoring` that reads the transposed copy, and so is valid only for these queries and keys."""
     if not spec.variant.has("attn_mask"):
         return scoring
-    mask, staged = scoring.args.attn_mask, T.alloc_local((spec.queries * spec.keys,), "float32")
+    mask = scoring.args.attn_mask
+    staged = T.alloc_local((spec.queries * spec.keys,), "float32")
     origin = T.address_of(scoring.mask_entry("attn_mask", ScoreIndex(head, queries.start, keys.start)))
     strides = [T.Select(mask.shape[axis] > 1, mask.strides[axis], T.int64(0)) for axis in (2, 3)]
     rows, cols = queries.stop - queries.start, settled(keys.stop - keys.start)

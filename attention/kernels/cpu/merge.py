@@ -1,4 +1,4 @@
-"""Merges split-KV results on the CPU."""
+"""Split-KV's combine on the CPU. A task takes all the heads of a query, and of each the parts in turn."""
 
 from typing import Any
 
@@ -7,7 +7,8 @@ from tilelang.cpu.language import Kernel
 
 from attention.kernels.common.merging import Merger, each_merged_query, load_split
 from attention.kernels.common.signature import merge_parameters
-from attention.kernels.specs import CpuMerge
+from attention.kernels.cpu.signature import ON_CPU
+from attention.kernels.cpu.specs import CpuMerge
 from attention.problem import MAX_VALUE_DIM
 from fused_softmax.blocks.cpu.rows import Addresses, Rows
 from fused_softmax.runtime.language.tracing import Buffer, Expr, PrimFunc, program
@@ -18,7 +19,7 @@ def _row(tensor: Buffer, *index: Expr) -> Addresses:
 
 
 def merge(spec: CpuMerge) -> PrimFunc:
-    @program(merge_parameters(spec, on_cpu=True))
+    @program(merge_parameters(ON_CPU, spec))
     def merge(args: Any) -> None:
         heads, dim = T.meta_var(args.outs.shape[3:])
         with Kernel(args.batch * args.query_workers) as task, each_merged_query(args, spec, task) as query:

@@ -1,5 +1,7 @@
 """Finishes a packed result, after the kernels that compute it.
 
+Every block scans the boundaries, and the blocks then take the tokens in turn.
+
 The tokens before the first sequence and after the last are in no kernel's tile, and become 0. If the
 boundaries fall somewhere, sequences overlap and no token has a certain owner, so all of them become NaN.
 """
@@ -13,8 +15,9 @@ import tilelang.language as T
 
 from attention.kernels.common.bad_indices import boundaries_fall
 from attention.kernels.common.sequences import clamp_index
-from attention.kernels.common.signature import Declarer, integers
-from attention.kernels.specs import CudaFinishPacked
+from attention.kernels.common.signature import integers
+from attention.kernels.gpu.signature import ON_GPU
+from attention.kernels.gpu.specs import CudaFinishPacked
 from fused_softmax.blocks import Span
 from fused_softmax.blocks.lanes import WARP, lane
 from fused_softmax.blocks.scalars import any_of, maximum, tiles_in
@@ -28,11 +31,10 @@ _NAN_WORD = -1  # with every bit set, a float of any width is NaN
 
 def finish_packed(spec: CudaFinishPacked) -> PrimFunc:
     """`words` is the result, as (tokens, 64-bit words), and `boundaries` are those of its tokens."""
-    declare = Declarer(on_cpu=False)
     scanned = ["boundaries", "other_boundaries"] if spec.is_gradient else ["boundaries"]
-    parameters = declare.rows("words", 2, "int64") | declare.strided(" ".join(scanned), 1, "int32")
+    parameters = ON_GPU.rows("words", rank=2, dtype="int64") | ON_GPU.strided(*scanned, rank=1, dtype="int32")
     if not spec.is_gradient:
-        parameters |= declare.rows("lse", 3, "float32")
+        parameters |= ON_GPU.rows("lse", rank=3, dtype="float32")
 
     @gpu_program(parameters | integers("blocks"))
     def finish_packed(args: Any) -> None:

@@ -11,7 +11,7 @@ from attention.kernels.common.gradients import Worker
 from attention.kernels.common.ordering import first_tile
 from attention.kernels.common.scoring import ScoreIndex, Scoring
 from attention.kernels.common.sequences import RowSet
-from attention.kernels.specs import CudaSpec
+from attention.kernels.gpu.specs import BackwardSpec
 from fused_softmax.blocks import Bounds, Fragment, Span
 from fused_softmax.blocks.layout import MMA_ROWS
 from fused_softmax.blocks.scalars import quotient, remainder
@@ -33,12 +33,16 @@ class Step:
 
 
 class KeyTile:
-    """A tile of keys and its `steps`: one for each tile of queries, of each query head that shares it."""
+    """A tile of keys and its `steps`: one per tile of queries, of each query head that shares it."""
 
-    def __init__(self, spec: CudaSpec, scoring: Scoring, kv_head: Expr, keys: Span) -> None:
-        self.spec, self.scoring, self.kv_head, self.keys = spec, scoring, kv_head, keys
+    def __init__(self, spec: BackwardSpec, scoring: Scoring, kv_head: Expr, keys: Span) -> None:
+        self.spec = spec
+        self.scoring = scoring
+        self.kv_head = kv_head
+        self.keys = keys
         self.rows = scoring.keys.rows(keys, kv_head)
-        args, number = scoring.args, quotient(keys.start, spec.keys)
+        args = scoring.args
+        number = quotient(keys.start, spec.keys)
         self._dq_copy = remainder(number, args.dq_sums.shape[0])
         group = quotient(args.q.shape[2], args.k.shape[2])
         tiles = scoring.queries_that_see(keys).tiles(spec.queries)
@@ -97,7 +101,8 @@ class KeyTile:
 
     def mask(self, s: Fragment, step: Step) -> None:
         """Masks S. Only a tile on the band's boundary pays for the band."""
-        scoring, keys = self.scoring, Span(self.keys.start, self.keys.start + self.spec.keys)
+        scoring = self.scoring
+        keys = Span(self.keys.start, self.keys.start + self.spec.keys)
         if scoring.variant.mask_mod:
             with when(scoring.needs_mask_mod(self._block_list, step.number)):
                 s.apply(lambda value, *at: scoring.apply_mask_mod(value, step.place(keys, at)))
@@ -110,8 +115,10 @@ class KeyTile:
         self, tensor: Buffer, copy: tuple[Expr, ...], size: int, floats: int, offset: Expr
     ) -> Callable[[Step], Expr]:
         """A step's address in `tensor`, whose pieces are `size` queries of `floats` each."""
-        args, scoring, is_packed = self.scoring.args, self.scoring, self.spec.variant.has("cu_seqlens_q")
-        earlier = first_tile(args.cu_seqlens_q, args.q.shape[1], scoring.batch, size) if is_packed else 0
+        scoring = self.scoring
+        earlier = 0  # the pieces of the packed sequences before this one
+        if self.spec.variant.has("cu_seqlens_q"):
+            earlier = first_tile(scoring.args.cu_seqlens_q, scoring.args.q.shape[1], scoring.batch, size)
         first = opaque(global_address(tensor, *copy, scoring.queries.slot, 0, earlier, offset))
 
         def address(step: Step) -> Expr:
@@ -127,7 +134,7 @@ class KeyTile:
 
 
 @contextmanager
-def each_key_tile(spec: CudaSpec, find_worker: Callable[[], Worker]) -> Iterator[KeyTile]:
+def each_key_tile(spec: BackwardSpec, find_worker: Callable[[], Worker]) -> Iterator[KeyTile]:
     """A loop over a worker's tiles. It finds the worker anew for each, so that no register need hold it."""
     worker = find_worker()
     with T.serial(worker.units) as unit:

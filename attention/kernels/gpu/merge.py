@@ -6,7 +6,8 @@ import tilelang.language as T
 
 from attention.kernels.common.merging import MergedQuery, Merger, each_merged_query, load_split
 from attention.kernels.common.signature import merge_parameters
-from attention.kernels.specs import CudaMerge
+from attention.kernels.gpu.signature import ON_GPU
+from attention.kernels.gpu.specs import CudaMerge
 from fused_softmax.blocks import Fragment, FragmentLayout, Tile
 from fused_softmax.blocks.lanes import WARP
 from fused_softmax.blocks.scalars import quotient, remainder, tiles_in
@@ -18,9 +19,10 @@ STRIP = FragmentLayout(1, 128, WARP, rows_per_lane=1, row_jump=1, run=1)
 
 
 def merge(spec: CudaMerge) -> PrimFunc:
-    @program(merge_parameters(spec, on_cpu=False), {"tl.disable_safe_memory_legalize": True})
+    @program(merge_parameters(ON_GPU, spec), {"tl.disable_safe_memory_legalize": True})
     def merge(args: Any) -> None:
-        heads, strips = T.meta_var((args.outs.shape[3], tiles_in(args.outs.shape[4], STRIP.cols)))
+        heads = T.meta_var(args.outs.shape[3])
+        strips = T.meta_var(tiles_in(args.outs.shape[4], STRIP.cols))
         warps = T.meta_var(args.batch * args.query_workers * heads * strips)
         with T.Kernel(tiles_in(warps, WARPS), threads=WARPS * WARP) as block:
             warp = settled(block * WARPS + T.get_thread_binding() // WARP)
@@ -34,7 +36,8 @@ def merge(spec: CudaMerge) -> PrimFunc:
 
 @T.macro
 def _merge_strip(args: Any, query: MergedQuery, head: Expr, column: Expr) -> None:
-    scalar, out = Fragment(FragmentLayout.contiguous(1, 1, lanes=1)), Fragment(STRIP)
+    scalar = Fragment(FragmentLayout.contiguous(1, 1, lanes=1))
+    out = Fragment(STRIP)
     partials = T.meta_var([Fragment(STRIP) for _ in list(range(AT_ONCE))])
     out.zero()
     state = Merger(scalar)

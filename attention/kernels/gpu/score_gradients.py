@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import tilelang.language as T
 
@@ -11,6 +10,7 @@ from attention.kernels.common.learning import AtomicGradients, add_atomically
 from attention.kernels.common.scoring import ScoreIndex
 from attention.kernels.gpu.key_tiles import KeyTile, Step
 from attention.kernels.gpu.mask_entries import QUERY_AXIS, reading_along
+from attention.kernels.gpu.specs import Total
 from attention.kernels.gpu.workspace import is_marked
 from fused_softmax.blocks import Fragment
 from fused_softmax.blocks.conditional_softmax import offset_exp
@@ -28,8 +28,12 @@ class ScoreGradients:
     """
 
     def __init__(self, tile: KeyTile, step: Step, totals: Expr, s: Fragment, dp: Fragment) -> None:
-        self._tile, self._step, self._totals = tile, step, totals
-        self._s, self._dp, self._scoring = s, dp, reading_along(QUERY_AXIS, tile.scoring)
+        self._tile = tile
+        self._step = step
+        self._totals = totals  # their address in shared memory
+        self._s = s
+        self._dp = dp
+        self._scoring = reading_along(QUERY_AXIS, tile.scoring)
 
     def recompute(self) -> None:
         s, scoring = self._s, self._scoring
@@ -37,20 +41,21 @@ class ScoreGradients:
             s.apply(lambda product, *at: scoring.score(product, self._place(at)))
         self._tile.mask(s, self._step)
         self._shift_huge_scores()
-        with self._each_register("offset") as (register, offset):
+        with self._each_register(Total.OFFSET) as (register, offset):
             s[register] = offset_exp(s[register], scoring.softmax_scale, offset)
 
     def differentiate(self) -> None:
-        with self._each_register("delta") as (register, delta):
+        with self._each_register(Total.DELTA) as (register, delta):
             self._dp[register] = self._s[register] * (self._dp[register] - delta)
 
     def backpropagate(self) -> None:
-        """S must be masked already."""
+        """Finds P and dS in one pass, for scores with any options. S must be masked already."""
         s, dp = self._s, self._dp
         captured = AtomicGradients(self._scoring.args, self._scoring.variant)
+        planes = Total.SHIFT, Total.NORMALISER, Total.DELTA
         with (
             s.each_chunk(dp) as (count, first_column),
-            self._each_register("shift", "normaliser", "delta", chunk=(count, first_column)) as (r, *totals),
+            self._each_register(*planes, chunk=(count, first_column)) as (r, *totals),
         ):
             at = self._place(s.position(r)).moved(first_column, 0)
             results = backpropagate(
@@ -61,12 +66,14 @@ class ScoreGradients:
 
     def _shift_huge_scores(self) -> None:
         """Subtracts the shift from the scores of marked queries. They are rare, so this may be slow."""
-        s, queries, size = self._s, self._scoring.queries, self._tile.spec.queries
+        s = self._s
+        queries = self._scoring.queries
+        size = self._tile.spec.queries
         count = max(size // WARP, 2)  # of the offsets that a lane looks at
         offsets = T.alloc_local((count,), "uint32")
         load_shared(self._totals + 4 * (lane() * count % size), Registers(offsets, count, access="="))
         any_marked = T.any_sync(is_marked(any_of(*(offsets[i] for i in range(count))))) != 0
-        with when(any_marked), self._each_register("offset") as (register, offset):
+        with when(any_marked), self._each_register(Total.OFFSET) as (register, offset):
             at = self._place(s.position(register))
             slot, row = queries.locate(minimum(at.query, queries.length - 1))
             difference = settled(s[register] - self._scoring.args.shift[slot, at.head, row])
@@ -76,12 +83,13 @@ class ScoreGradients:
 
     @contextmanager
     def _each_register(
-        self, *planes: str, chunk: tuple[int, Expr] | None = None
+        self, *planes: Total, chunk: tuple[int, Expr] | None = None
     ) -> Iterator[tuple[Expr, ...]]:
         """A loop that gives each register's number, and its query's value in each of `planes`."""
-        spec: Any = self._tile.spec
+        spec = self._tile.spec
         count, first_column = chunk or (self._s.layout.registers, 0)
-        pairs, first = T.alloc_local((2 * len(planes),), "float32"), self._s.position(0)[1] + first_column
+        pairs = T.alloc_local((2 * len(planes),), "float32")
+        first = self._s.position(0)[1] + first_column
         layout = self._s.layout
         with T.unroll(count // layout.rows_per_lane // 2) as group:
             for number, plane in enumerate(planes):

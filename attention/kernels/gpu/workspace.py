@@ -1,5 +1,7 @@
 """The backward's preprocess, which prepares its workspace, and postprocess, which turns the sums into dQ.
 
+In both, a block takes one tile of one head's queries.
+
 `totals` has whole tiles of queries for each sequence and head, and in a tile a plane of floats for each of
 `BackwardSpec.totals`. `dq_sums` has whole slabs of 16 queries, in the order of blocks/atomics.py.
 """
@@ -10,9 +12,17 @@ import tilelang.language as T
 
 from attention.kernels.common.ordering import first_tile, sequence_with_tile
 from attention.kernels.common.sequences import RowSet, Sequence, query_sequence
-from attention.kernels.common.signature import Declarer, integers, workspace_parameters
-from attention.kernels.sm80.operands import store_rows
-from attention.kernels.specs import WIDEST_STRIP, Postprocess, Preprocess, WorkspaceSpec, tile_width
+from attention.kernels.common.signature import Parameters, integers
+from attention.kernels.gpu.signature import ON_GPU, workspace_parameters
+from attention.kernels.gpu.specs import (
+    WIDEST_STRIP,
+    Postprocess,
+    Preprocess,
+    Total,
+    WorkspaceSpec,
+    tile_width,
+)
+from attention.kernels.gpu.stores import store_rows
 from fused_softmax.blocks import Fragment, FragmentLayout, MmaFragment, Span, Tile
 from fused_softmax.blocks.atomics import GROUP_FLOATS, PER_LANE, groups_before, place_in_group
 from fused_softmax.blocks.conditional_softmax import is_huge
@@ -25,6 +35,9 @@ from fused_softmax.runtime.language.kernel import gpu_program
 from fused_softmax.runtime.language.tracing import Buffer, Expr, PrimFunc, settled
 from fused_softmax.runtime.targets import VECTOR_BYTES
 
+_LANES_PER_QUERY = 4  # in the preprocess
+_LANES_PER_SLAB = _LANES_PER_QUERY * MMA_ROWS
+
 
 def is_marked(offset: Expr) -> Expr:
     """An offset's last bit says that the query's scores are huge, so its shift must be subtracted first."""
@@ -32,11 +45,12 @@ def is_marked(offset: Expr) -> Expr:
 
 
 def preprocess(spec: Preprocess) -> PrimFunc:
-    declare, threads = Declarer(on_cpu=False), 4 * spec.queries
+    """Writes the totals, and zeroes dQ's sums."""
+    threads = _LANES_PER_QUERY * spec.queries
     parameters = {
         **_parameters(spec),
-        **declare.rows("out dout", 4, spec.dtype, spec.value_dim),
-        **declare.rows("lse shift normaliser delta", 3, "float32"),
+        **ON_GPU.rows("out", "dout", rank=4, dtype=spec.dtype, width=spec.value_dim),
+        **ON_GPU.rows("lse", "shift", "normaliser", "delta", rank=3, dtype="float32"),
         **integers("has_delta"),
     }
 
@@ -50,14 +64,16 @@ def preprocess(spec: Preprocess) -> PrimFunc:
                     spec.queries, tile_width(spec.value_dim), threads, dtype=spec.dtype
                 )
                 terms = _out_times_dout(args, layout, T.meta_var(rows.index(0)))
-                dots, row = terms.row_sum(), terms.row(0)
+                dots = terms.row_sum()
+                row = terms.row(0)
                 if terms.leads_its_rows:
                     _write_totals(spec, args, tile, rows, row, dots[0])
                 for copy in T.serial(args.dq_sums.shape[0]):
-                    slab = T.get_thread_binding() // (4 * MMA_ROWS)
+                    slab = T.get_thread_binding() // _LANES_PER_SLAB
                     if slab * MMA_ROWS < rows.count:
-                        for step in T.unroll(T.ceildiv(spec.dim, 4 * PER_LANE)):
-                            first = (step * 4 * MMA_ROWS + T.get_thread_binding() % (4 * MMA_ROWS)) * PER_LANE
+                        for step in T.unroll(T.ceildiv(spec.dim, _LANES_PER_QUERY * PER_LANE)):
+                            lane = T.meta_var(T.get_thread_binding() % _LANES_PER_SLAB)
+                            first = (step * _LANES_PER_SLAB + lane) * PER_LANE
                             if first < MMA_ROWS * spec.dim:
                                 for i in T.vectorized(PER_LANE):
                                     args.dq_sums[(copy, *tile[:2], first_slab + slab, first + i)] = 0.0
@@ -77,18 +93,20 @@ def _out_times_dout(args: Any, layout: FragmentLayout, corner: tuple[Expr, ...])
 @T.macro
 def _write_totals(spec: Preprocess, args: Any, tile: Any, rows: RowSet, row: Expr, dot: Expr) -> None:
     """Writes one query's totals. Rows past the last query, like empty ones, get probabilities of 0."""
-    values, has_offset = T.alloc_local((len(spec.totals),), "float32"), T.meta_var("offset" in spec.totals)
+    values = T.alloc_local((len(spec.totals),), "float32")
+    has_offset = T.meta_var(Total.OFFSET in spec.totals)
     for plane in T.unroll(len(spec.totals)):
         values[plane] = T.Select(T.And(has_offset, plane == 0), MINUS_INFINITY, 0.0)
     if row < rows.count:
         slot, query, head = T.meta_var(rows.index(row))
-        at, delta = T.meta_var((slot, head, query)), T.alloc_var("float32", init=dot)
+        at = T.meta_var((slot, head, query))
+        delta = T.alloc_var("float32", init=dot)
         if args.has_delta != 0:
-            if "given_delta" in spec.totals:
-                values[spec.totals.index("given_delta")] = args.delta[at]
+            if Total.GIVEN_DELTA in spec.totals:
+                values[spec.totals.index(Total.GIVEN_DELTA)] = args.delta[at]
             delta += args.delta[at]
             args.delta[at] = delta
-        values[spec.totals.index("delta")] = delta
+        values[spec.totals.index(Total.DELTA)] = delta
         if has_offset:
             offset = settled(args.lse[at] * -LOG2_E)
             if offset != -MINUS_INFINITY:
@@ -102,9 +120,11 @@ def _write_totals(spec: Preprocess, args: Any, tile: Any, rows: RowSet, row: Exp
 
 
 def postprocess(spec: Postprocess) -> PrimFunc:
-    dq = Declarer(on_cpu=False).rows("dq", 4, spec.dtype, spec.dim)
+    """Adds up the copies of dQ's sums, and scales them."""
+    dq = ON_GPU.rows("dq", rank=4, dtype=spec.dtype, width=spec.dim)
     strips = tiles_in(spec.dim, WIDEST_STRIP)
-    width, threads = tile_width(tiles_in(spec.dim, strips)), spec.queries // MMA_ROWS * WARP * strips
+    width = tile_width(tiles_in(spec.dim, strips))
+    threads = spec.queries // MMA_ROWS * WARP * strips  # a warp per slab and strip
 
     @gpu_program(_parameters(spec) | dq | {"scale": T.float32()})
     def postprocess(args: Any) -> None:
@@ -136,8 +156,8 @@ def _add_copy(spec: Postprocess, total: Fragment, sums: Buffer, slab: tuple[Expr
                     total[group * PER_LANE + part * spec.vector + i] += loaded[i]
 
 
-def _parameters(spec: WorkspaceSpec) -> dict[str, Any]:
-    return workspace_parameters() | Declarer(on_cpu=False).strided(" ".join(spec.lengths), 1, "int32")
+def _parameters(spec: WorkspaceSpec) -> Parameters:
+    return workspace_parameters() | ON_GPU.strided(*spec.lengths, rank=1, dtype="int32")
 
 
 def _tiles(args: Any) -> Expr:
@@ -150,15 +170,16 @@ def _locate(
 ) -> tuple[tuple[Expr, ...], Expr, RowSet]:
     """A tile's index in `totals`, its first slab in `dq_sums`, and its queries."""
     _, heads, tiles, _ = args.totals.shape
-    head, rest = settled(remainder(block, heads)), quotient(block, heads)
+    head = settled(remainder(block, heads))
+    rest = quotient(block, heads)
     slot, number = settled(quotient(rest, tiles)), settled(remainder(rest, tiles))
-    sequence, first, first_slab = Sequence(slot, 0, length), 0, 0
+    sequence = Sequence(slot, 0, length)
+    first = first_slab = 0
     if spec.lengths:
         batch = sequence_with_tile(args.cu_seqlens_q, length, number, spec.queries)
         sequence = query_sequence(args, batch, length)
-        first, first_slab = (
-            first_tile(args.cu_seqlens_q, length, batch, n) for n in (spec.queries, MMA_ROWS)
-        )
+        first = first_tile(args.cu_seqlens_q, length, batch, spec.queries)
+        first_slab = first_tile(args.cu_seqlens_q, length, batch, MMA_ROWS)
     own = settled(number - first)
     start = settled(T.Select(own >= 0, own * spec.queries, sequence.length))
     slab = settled(first_slab + start // MMA_ROWS)

@@ -11,19 +11,21 @@ from typing import Any
 import tilelang.language as T
 
 from attention.kernels.common.gradients import QueryTotals, Worker, recompute
-from attention.kernels.common.signature import backward_parameters
+from attention.kernels.common.signature import integers
 from attention.kernels.gpu.key_tiles import KeyTile, Step, each_key_tile
 from attention.kernels.gpu.score_gradients import ScoreGradients
+from attention.kernels.gpu.signature import backward_parameters
+from attention.kernels.gpu.specs import Total, tile_width
+from attention.kernels.gpu.stores import store_rows
 from attention.kernels.sm80.operands import (
     OWN_MEMORY,
+    allocate,
     gemm_for,
-    head_tile,
     held_in_registers,
     share,
-    store_rows,
 )
 from attention.kernels.sm80.row_pointer import RowPointer
-from attention.kernels.specs import CudaBackward, tile_width
+from attention.kernels.sm80.specs import MmaBackward, MmaBackwardScalars
 from fused_softmax.blocks import MmaFragment, SharedTile, wait_loads
 from fused_softmax.blocks.atomics import add_slab
 from fused_softmax.blocks.lanes import WARP
@@ -36,8 +38,8 @@ from fused_softmax.runtime.language.tracing import Expr, PrimFunc, assign, settl
 from fused_softmax.runtime.targets import VECTOR_BYTES
 
 
-def backward(spec: CudaBackward) -> PrimFunc:
-    @gpu_program(backward_parameters(spec), OWN_MEMORY)
+def backward(spec: MmaBackward) -> PrimFunc:
+    @gpu_program(backward_parameters(spec, integers(*MmaBackwardScalars._fields)), OWN_MEMORY)
     def backward(args: Any) -> None:
         with T.Kernel(Worker.count(args), threads=spec.threads) as block:
             with each_key_tile(spec, partial(_find_worker, spec, args, block)) as tile:
@@ -46,7 +48,7 @@ def backward(spec: CudaBackward) -> PrimFunc:
     return backward
 
 
-def _find_worker(spec: CudaBackward, args: Any, block: Expr) -> Worker:
+def _find_worker(spec: MmaBackward, args: Any, block: Expr) -> Worker:
     """Without `pinned`, every tensor's address would be computed before the loop over tiles, and spill."""
     return Worker.numbered(pinned(block), args, spec.variant)
 
@@ -54,13 +56,15 @@ def _find_worker(spec: CudaBackward, args: Any, block: Expr) -> Worker:
 class _QueryStream:
     """Q, dO and the totals of one step after another. With two stages, they load a whole step ahead."""
 
-    def __init__(self, spec: CudaBackward, tile: KeyTile) -> None:
-        self._spec, self._tile = spec, tile
-        self.q = head_tile(spec, spec.queries, spec.dim, spec.stages)
-        self.dout = head_tile(spec, spec.queries, spec.value_dim, spec.stages)
+    def __init__(self, spec: MmaBackward, tile: KeyTile) -> None:
+        self._spec = spec
+        self._tile = tile
+        self.q = allocate(spec.tiles.q)
+        self.dout = allocate(spec.tiles.dout)
         self.totals = T.alloc_shared((spec.stages, len(spec.totals), spec.queries), "float32")
-        args, slot = tile.scoring.args, tile.scoring.queries.slot
-        self._q_rows, self._dout_rows = (RowPointer(x, slot=slot) for x in (args.q, args.dout))
+        slot = tile.scoring.queries.slot
+        self._q_rows = RowPointer(tile.scoring.args.q, slot=slot)
+        self._dout_rows = RowPointer(tile.scoring.args.dout, slot=slot)
         self._totals_source = tile.totals_address(len(spec.totals))
 
     def stage(self, number: Expr) -> Expr:
@@ -70,7 +74,8 @@ class _QueryStream:
         return shared_address(self.totals) + stage * self._spec.totals_bytes
 
     def fetch(self, step: Step) -> None:
-        rows, stage = self._tile.query_rows(step), self.stage(step.number)
+        rows = self._tile.query_rows(step)
+        stage = self.stage(step.number)
         self.q.stage(stage).start_load(self._q_rows.tile(rows))
         self.dout.stage(stage).start_load(self._dout_rows.tile(rows))
         own = T.get_thread_binding() * VECTOR_BYTES
@@ -88,15 +93,17 @@ class _QueryStream:
 
 
 class _Backward:
-    def __init__(self, spec: CudaBackward, tile: KeyTile) -> None:
-        self.spec, self.tile, self.args = spec, tile, tile.scoring.args
+    def __init__(self, spec: MmaBackward, tile: KeyTile) -> None:
+        self.spec = spec
+        self.tile = tile
+        self.args = tile.scoring.args
         self.gemm = gemm_for(spec, mirrored=True)
         self.stream = _QueryStream(spec, tile)
-        self.k = head_tile(spec, spec.keys, spec.dim)
-        self.shared_p, self.shared_ds = (
-            SharedTile(spec.keys, spec.queries, spec.variant.dtype) for _ in range(2)
-        )
-        self.s, self.dp = (self._accumulator(spec.keys, spec.queries) for _ in range(2))
+        self.k = allocate(spec.tiles.k)
+        self.shared_p = allocate(spec.tiles.p)
+        self.shared_ds = allocate(spec.tiles.ds)
+        self.s = self._accumulator(spec.keys, spec.queries)
+        self.dp = self._accumulator(spec.keys, spec.queries)
         self.dq = self._accumulator(spec.queries, tile_width(spec.dim))
         self.dk = self._accumulator(spec.keys, tile_width(spec.dim))
         self.dv = self._accumulator(spec.keys, tile_width(spec.value_dim))
@@ -128,14 +135,15 @@ class _Backward:
         spec, scoring = self.spec, self.tile.scoring
         rows = scoring.keys.rows(self.tile.keys, self.tile.kv_head, scoring.seen_keys())
         self.k.start_load(rows.of(self.args.k))
-        if spec.holds_v:
+        if spec.tiles.v is None:
             return held_in_registers(rows.of(self.args.v, vector=2), tile_width(spec.value_dim), self.dp)
-        v = head_tile(spec, spec.keys, spec.value_dim)
+        v = allocate(spec.tiles.v)
         v.start_load(rows.of(self.args.v))
         return v
 
     def _step(self, step: Step, v: SharedTile | PackedFragment) -> None:
-        stream, stage = self.stream, self.stream.stage(step.number)
+        stream = self.stream
+        stage = stream.stage(step.number)
         q, dout = stream.q.stage(stage), stream.dout.stage(stage)
         wait_loads()
         if self.spec.stages == 2:
@@ -154,10 +162,11 @@ class _Backward:
         self, step: Step, q: SharedTile, dout: SharedTile, v: SharedTile | PackedFragment
     ) -> None:
         """Computes a step's P and dS, and stores them to shared memory."""
-        s, dp, stage = self.s, self.dp, self.stream.stage(step.number)
+        s, dp = self.s, self.dp
+        stage = self.stream.stage(step.number)
         gradients = ScoreGradients(self.tile, step, self.stream.totals_address(stage), s, dp)
         self.gemm(s, self.k, q, transpose_b=True, clear=True)
-        if "offset" in self.spec.totals:
+        if Total.OFFSET in self.spec.totals:
             gradients.recompute()
             share(s, self.shared_p)
             self.gemm(dp, v, dout, transpose_b=True, clear=True)
@@ -165,7 +174,7 @@ class _Backward:
         else:
             self.gemm(dp, v, dout, transpose_b=True, clear=True)
             self.tile.mask(s, step)
-            if "given_delta" in self.spec.totals:
+            if Total.GIVEN_DELTA in self.spec.totals:
                 has_one_tile = self.tile.scoring.keys.length <= self.spec.keys
                 with when(all_of(self.args.has_all_keys != 0, has_one_tile)):
                     self._refine_delta(step, stage)
@@ -175,12 +184,16 @@ class _Backward:
 
     def _refine_delta(self, step: Step, stage: Expr) -> None:
         """Recomputes delta as rowsum(P * dP). With few keys dP - delta cancels, so both must round alike."""
-        tile, totals, terms = self.tile, self.stream.totals, self.shared_p.buffer
+        tile = self.tile
+        totals = self.stream.totals
+        terms = self.shared_p.buffer  # free until P is stored
         plane = self.spec.totals.index
         with T.unroll(self.s.layout.registers) as register:
             key, query = self.s.position(register)
             own = QueryTotals(
-                *(totals[stage, plane(name), query] for name in ("shift", "normaliser", "delta"))
+                shift=totals[stage, plane(Total.SHIFT), query],
+                normaliser=totals[stage, plane(Total.NORMALISER), query],
+                delta=totals[stage, plane(Total.DELTA), query],
             )
             at = step.place(tile.keys, (key, query))
             probability, dropout = recompute(tile.scoring, at, self.s[register], own)
@@ -191,13 +204,14 @@ class _Backward:
             total = variable(T.float32(0))
             with T.serial(tile.rows.count) as key:
                 assign(total, total + terms[key, query])
-            delta = total + totals[stage, plane("given_delta"), query]
-            T.buffer_store(totals, delta, [stage, plane("delta"), query])
+            delta = total + totals[stage, plane(Total.GIVEN_DELTA), query]
+            T.buffer_store(totals, delta, [stage, plane(Total.DELTA), query])
         T.evaluate(T.sync_threads())
 
     def _dq_reduction(self) -> Callable[[Step], None]:
         """A function that adds a step's dQ to its sums. A slab may lie past the sequence."""
-        spec, dq, slabs = self.spec, self.dq, self.dq.slots // 2
+        spec, dq = self.spec, self.dq
+        slabs = dq.slots // 2  # a lane has two rows of each
         row = dq.lane // WARP * slabs * MMA_ROWS
         sums = self.tile.dq_address(row, dq.origin[1])
 

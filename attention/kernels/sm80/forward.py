@@ -12,17 +12,19 @@ import tilelang.language as T
 
 from attention.kernels.common.bad_indices import poison_if_bad
 from attention.kernels.common.query_tiles import QueryTile, forward_tasks, forward_tile
-from attention.kernels.common.signature import forward_parameters
 from attention.kernels.gpu.mask_entries import KEY_AXIS, reading_along
+from attention.kernels.gpu.signature import signature
+from attention.kernels.gpu.specs import tile_width
+from attention.kernels.gpu.stores import store_rows
 from attention.kernels.sm80.operands import (
     OWN_MEMORY,
+    allocate,
     as_operand,
     gemm_for,
     held_in_registers,
-    store_rows,
 )
-from attention.kernels.sm80.streams import key_stream
-from attention.kernels.specs import CudaForward, StreamingSpec, tile_width
+from attention.kernels.sm80.specs import MmaForward, StreamingSpec, TileShape
+from attention.kernels.sm80.streams import KeyStream
 from fused_softmax.blocks import Fragment, FragmentLayout, MmaFragment, OnlineSoftmax, SharedTile, wait_loads
 from fused_softmax.blocks.conditional_softmax import ConditionalSoftmax
 from fused_softmax.blocks.online_softmax import Totals
@@ -34,8 +36,8 @@ from fused_softmax.runtime.language.tracing import Expr, PrimFunc, when
 Multiply = Callable[[SharedTile | PackedFragment, SharedTile], None]  # of Q and K
 
 
-def forward(spec: CudaForward) -> PrimFunc:
-    @gpu_program(forward_parameters(spec), OWN_MEMORY)
+def forward(spec: MmaForward) -> PrimFunc:
+    @gpu_program(signature(spec).forward(), OWN_MEMORY)
     def forward(args: Any) -> None:
         with T.Kernel(forward_tasks(args, spec.variant, spec.queries), threads=spec.threads) as block:
             tile = forward_tile(block, args, spec.variant, spec.queries)
@@ -49,8 +51,8 @@ def forward(spec: CudaForward) -> PrimFunc:
 def attend(spec: StreamingSpec, tile: QueryTile) -> tuple[MmaFragment, OnlineSoftmax, Totals]:
     """The main loop, and the softmax's epilogue. Returns the normalised O."""
     tile = replace(tile, scoring=reading_along(KEY_AXIS, tile.scoring))
-    stream = key_stream(spec, tile)
-    s, multiply = _wide_scores(spec) if spec.is_wide else _scores(spec)
+    stream = KeyStream(spec, tile)
+    s, multiply = _scores(spec) if spec.tiles.s is None else _wide_scores(spec, spec.tiles.s)
     out = MmaFragment(spec.queries, tile_width(spec.value_dim))
     state = _softmax(spec, s, tile.scoring.softmax_scale)
     out.zero()
@@ -79,7 +81,7 @@ def attend(spec: StreamingSpec, tile: QueryTile) -> tuple[MmaFragment, OnlineSof
 
 
 def _without_hoisted_masks(tile: QueryTile) -> QueryTile:
-    """NVRTC would keep the mask's bounds in two registers for each row, though few steps need them."""
+    """NVRTC would keep the mask's bounds in two registers per row, though few steps need them."""
     return replace(tile, position=lambda row: opaque(tile.position(row)))
 
 
@@ -90,9 +92,10 @@ def _softmax(spec: StreamingSpec, s: Fragment, scale: Expr) -> OnlineSoftmax:
     return ConditionalSoftmax(s, scale, saves_registers=spec.has_tall_warps)
 
 
-def _wide_scores(spec: StreamingSpec) -> tuple[Fragment, Multiply]:
+def _wide_scores(spec: StreamingSpec, exchanged: TileShape) -> tuple[Fragment, Multiply]:
     """Warps that share rows of O each compute a strip of S. They exchange it, and all repeat the softmax."""
-    strips, shared = MmaFragment(spec.queries, spec.keys), SharedTile(spec.queries, spec.keys, "float32")
+    strips = MmaFragment(spec.queries, spec.keys)
+    shared = allocate(exchanged)
     s = Fragment(FragmentLayout.tensor_core(spec.queries, spec.keys, strips.layout.lanes))
 
     def multiply(q: SharedTile | PackedFragment, k: SharedTile) -> None:

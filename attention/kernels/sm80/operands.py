@@ -1,24 +1,24 @@
-"""What the mma.sync kernels do one way in 16 bits and another in float32: products, operands and stores."""
+"""What the mma.sync kernels do one way in 16 bits and another in float32: products and their operands."""
 
 from collections.abc import Callable
 from functools import partial
 
-from attention.kernels.common.sequences import RowSet
-from attention.kernels.specs import CudaSpec, tile_width
+from attention.kernels.gpu.specs import CudaSpec
+from attention.kernels.sm80.specs import TileShape
 from fused_softmax.blocks import Fragment, FragmentLayout, SharedTile, Tile, float32_mma, gemm
-from fused_softmax.blocks.packed_fragment import STORED_COLUMNS, PackedFragment
-from fused_softmax.runtime.language.tracing import Buffer
+from fused_softmax.blocks.packed_fragment import PackedFragment
 
 # Some tiles are live for only part of a step, and TileLang would reuse their memory with no barrier.
 OWN_MEMORY = {"tl.disable_shared_memory_reuse": True}
 
 
-def head_tile(spec: CudaSpec, rows: int, dim: int, stages: int = 1) -> SharedTile:
-    return SharedTile(rows, tile_width(dim), spec.variant.dtype, stages=stages)
+def allocate(shape: TileShape) -> SharedTile:
+    """Returns a new tile in shared memory, as the spec describes it."""
+    return SharedTile(shape.rows, shape.cols, shape.dtype, stages=shape.stages)
 
 
 def gemm_for(spec: CudaSpec, mirrored: bool = False) -> Callable[..., None]:
-    """`mirrored` gives K Q^T the bits of Q K^T. In 16 bits it has them anyway."""
+    """Returns the matrix product. `mirrored` gives K Q^T the bits of Q K^T, which 16 bits have anyway."""
     return partial(float32_mma.gemm, mirrored=mirrored) if spec.variant.dtype == "float32" else gemm
 
 
@@ -42,12 +42,3 @@ def share(fragment: Fragment, tile: SharedTile) -> None:
         fragment.store(tile)
     else:
         PackedFragment(fragment, dtype).store(tile)
-
-
-def store_rows(fragment: Fragment, tensor: Buffer, rows: RowSet) -> None:
-    """Stores to global memory, in whole 32-byte sectors where the warp's columns allow it."""
-    dtype = str(tensor.dtype)
-    if dtype == "float32" or fragment.layout.cols % STORED_COLUMNS:
-        fragment.store(rows.of(tensor, vector=2))
-    else:
-        PackedFragment(fragment, dtype).store(rows.of(tensor))

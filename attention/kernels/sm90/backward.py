@@ -1,4 +1,11 @@
-"""Attention backward. A block keeps K, V, dK and dV of one tile, and loops over the queries.
+"""Attention backward on Hopper.
+
+A task is a tile of keys. A persistent block keeps its K, V, dK and dV, and loops over the queries that see
+it. Each of the block's warps has one role:
+
+    scheduler warp       takes the next task, and hands it to the others
+    three producers      load Q with its totals, dO, and K with V, by TMA
+    consumer warpgroups  compute the five products, and add dQ to its sums in the workspace
 
 S, P, dP and dS are transposed: keys by queries.
 """
@@ -12,12 +19,14 @@ import tilelang.language as T
 
 from attention.kernels.common.gradients import Worker
 from attention.kernels.common.scoring import Scoring
-from attention.kernels.common.signature import backward_parameters
+from attention.kernels.common.signature import integers
 from attention.kernels.gpu.key_tiles import KeyTile, Step, each_key_tile
 from attention.kernels.gpu.score_gradients import ScoreGradients
-from attention.kernels.sm90.block import Block, Loader
+from attention.kernels.gpu.signature import backward_parameters
+from attention.kernels.gpu.specs import Total
+from attention.kernels.sm90.block import Block, Loader, persistent_parameters
 from attention.kernels.sm90.schedule import schedule_tiles
-from attention.kernels.specs import HopperBackward
+from attention.kernels.sm90.specs import WGMMA_ROWS, HopperBackward, HopperBackwardScalars
 from fused_softmax.blocks import Span
 from fused_softmax.blocks.layout import MMA_ROWS
 from fused_softmax.blocks.scalars import minimum
@@ -30,7 +39,9 @@ from fused_softmax.runtime.language.tracing import Expr, PrimFunc, assign, settl
 
 
 def backward(spec: HopperBackward) -> PrimFunc:
-    @gpu_program(backward_parameters(spec))
+    scalars = integers(*HopperBackwardScalars._fields)
+
+    @gpu_program(persistent_parameters() | backward_parameters(spec, scalars))
     def backward(args: Any) -> None:
         with T.Kernel(args.blocks, threads=spec.block_threads):
             _Backward(spec, args).start()
@@ -44,11 +55,10 @@ class _Backward(Block):
     def __init__(self, spec: HopperBackward, args: Any) -> None:
         super().__init__(spec, args)
         self.q, self.k, self.v, self.dout = (self.pipelines[name] for name in ("q", "k", "v", "dout"))
-        self._shared_ds, *self._shared_p = (  # P is shared only between strips
-            SwizzledTile(self.roles, rows, cols, self.dtype, stages=stages, swizzle=2 * line)
-            for name, (stages, (rows, cols, line)) in spec.tiles.items()
-            if name not in self.pipelines
-        )
+        self._shared = {
+            name: SwizzledTile(self.roles, rows, cols, self.dtype, stages=stages, swizzle=swizzle)
+            for name, (stages, rows, cols, swizzle) in spec.computed_tiles.items()
+        }
         self._totals = self.roles.memory.allocate(spec.stages * self.spec.totals_bytes)
         self._reduce_add = ReduceAdd(self.roles, spec.staged_dq_bytes)
 
@@ -74,7 +84,7 @@ class _Backward(Block):
             yield KeyTile(self.spec, scoring, kv_head, keys)
 
     def _load_keys(self) -> None:
-        loaders = [Loader(self, name, self.spec.variant.is_ragged) for name in "kv"]
+        loaders = [Loader(self, name, self.spec.variant.is_ragged) for name in ("k", "v")]
         with self._each_tile() as tile, when(tile.steps > 0):
             seen = tile.scoring.seen_keys()
             for loader in loaders:
@@ -83,21 +93,19 @@ class _Backward(Block):
     def _load_queries(self, name: str) -> None:
         """Loads Q or dO. The queries' totals arrive in Q's stages."""
         loader = Loader(self, name, self.spec.variant.has("cu_seqlens_q"))
-        with self._each_tile(holds_task=name == "q") as tile:
+        brings_totals = name == "q"
+        extra_bytes = self.spec.totals_bytes if brings_totals else 0
+        with self._each_tile(holds_task=brings_totals) as tile:
             totals = tile.totals_address(len(self.spec.totals))
             with tile.each_step() as step:
                 n = settled(loader.step)
-                loader.load(
-                    tile.scoring.queries,
-                    step.queries.start,
-                    step.head,
-                    self.spec.totals_bytes * (name == "q"),
-                )
-                if name == "q":
+                loader.load(tile.scoring.queries, step.queries.start, step.head, extra_bytes)
+                if brings_totals:
                     load_bytes(self._totals_of(n), totals(step), self.spec.totals_bytes, self.q.full(n))
 
     def _consume(self) -> None:
-        args, kv_step, n = self.args, variable(0), variable(0)
+        args = self.args
+        kv_step, n = variable(0), variable(0)  # the steps of K's and V's pipelines, and of Q's and dO's
         with self._each_tile() as tile:
             dk, dv = (Accumulator(self.roles, self.spec.keys, x.tile.cols) for x in (self.q, self.dout))
             dk.zero()
@@ -129,7 +137,10 @@ class _Backward(Block):
         add_dq: Callable[[], None],
     ) -> None:
         """One iteration of the main loop. Its arithmetic runs under products that were started before."""
-        spec, q, dout, (k, v), (dq, dk, dv) = self.spec, self.q, self.dout, resident, results
+        spec = self.spec
+        q, dout = self.q, self.dout
+        k, v = resident
+        dq, dk, dv = results
         s, dp = (
             Accumulator(self.roles, spec.keys, spec.queries, unroll=spec.variant.unrolls_scores)
             for _ in range(2)
@@ -141,31 +152,32 @@ class _Backward(Block):
                 result, a.narrowed(b.tile.cols), b.arrived(n).narrowed(a.cols), transpose_b=True, clear=True
             )
         # dV can start early only if there are registers for P in both precisions.
-        is_early = spec.variant.has_bare_scores and spec.queries == 64 and not spec.splits_columns
-        if "offset" in spec.totals:
+        is_early = spec.variant.has_bare_scores and spec.queries == WGMMA_ROWS and not spec.splits_columns
+        if Total.OFFSET in spec.totals:
             wait_gemm(s, pending=1)
             gradients.recompute()
             if is_early:
                 start_gemm(dv, HalfFragment(s, self.dtype), dout[n])
-            wait_gemm(dp, pending=int(is_early))
+            wait_gemm(dp, pending=1 if is_early else 0)
             gradients.differentiate()
         else:
             wait_gemm(s, dp)
             tile.mask(s, step)
             gradients.backpropagate()
-        ds, shared_ds = HalfFragment(dp, self.dtype), self._shared_ds[n & 1]
+        ds = HalfFragment(dp, self.dtype)
+        shared_ds = self._shared["ds"][n & 1]
         if spec.splits_columns:
-            HalfFragment(s, self.dtype).store(self._shared_p[0][n & 1])
+            HalfFragment(s, self.dtype).store(self._shared["p"][n & 1])
         elif not is_early:
             start_gemm(dv, HalfFragment(s, self.dtype), dout[n])
         ds.store(shared_ds)
-        self.roles.sync_consumers()  # one for each step is enough, since the tiles are double-buffered
+        self.roles.sync_consumers()  # one per step is enough, since the tiles are double-buffered
 
         start_gemm(dq, shared_ds, k, transpose_a=True, clear=True)
         if spec.splits_columns:
-            start_gemm(dv, self._shared_p[0][n & 1], dout[n])
+            start_gemm(dv, self._shared["p"][n & 1], dout[n])
         start_gemm(dk, shared_ds if spec.splits_columns else ds, q[n])
-        wait_gemm(dq, pending=1 + spec.splits_columns)
+        wait_gemm(dq, pending=2 if spec.splits_columns else 1)
         if not spec.splits_columns:
             dout.release(n)
         add_dq()
@@ -179,11 +191,11 @@ class _Backward(Block):
 
     def _dq_reduction(self, tile: KeyTile, dq: Accumulator) -> Callable[[Step], None]:
         """A function that adds a step's dQ to its sums. A warp's 16 rows may lie past the sequence."""
-        dim, row = self.spec.dim, dq.origin[0] + (self.roles.warp & 3) * MMA_ROWS
+        row = dq.origin[0] + (self.roles.warp & 3) * MMA_ROWS  # of this warp, one of its warpgroup's four
         sums = tile.dq_address(row, dq.origin[1])
 
         def add(step: Step) -> None:
             with when(step.queries.start + row < tile.scoring.queries.length):
-                self._reduce_add.add(dq, sums(step), dim)
+                self._reduce_add.add(dq, sums(step), self.spec.dim)
 
         return add

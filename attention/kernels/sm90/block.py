@@ -5,7 +5,9 @@ from typing import Any, TypeVar
 import tilelang.language as T
 
 from attention.kernels.common.sequences import RowSet, Sequence
-from attention.kernels.specs import SWIZZLE_ROWS, HopperSpec
+from attention.kernels.common.signature import Parameters, integers
+from attention.kernels.gpu.signature import ON_GPU
+from attention.kernels.sm90.specs import SWIZZLE_ROWS, HopperSpec, PersistentGrid, SwizzledShape
 from fused_softmax.blocks import Span, Tile
 from fused_softmax.blocks.lanes import WARPGROUP, lane
 from fused_softmax.blocks.scalars import all_of, minimum
@@ -19,23 +21,34 @@ AnyPipeline = TypeVar("AnyPipeline", bound=TilePipeline)
 _LOADERS = 3  # producer warps. The fourth runs the scheduler
 
 
+def persistent_parameters() -> Parameters:
+    """The parameters that all of Hopper's kernels begin with."""
+    return ON_GPU.schedule() | integers(*PersistentGrid._fields)
+
+
 class Block:
+    """What all of Hopper's kernels have: warp roles, a tile scheduler, and a pipeline per loaded tile."""
+
     def __init__(self, spec: HopperSpec, args: Any, producer_registers: int | None = None) -> None:
-        self.spec, self.args, self.dtype = spec, args, spec.variant.dtype
+        self.spec = spec
+        self.args = args
+        self.dtype = spec.variant.dtype
         widens = bool(spec.variant.float8)
         kind = WideningRoles if widens else WarpRoles
         self.roles = kind(spec.threads // WARPGROUP, producer_registers=producer_registers)
-        loaded = [name for name in spec.tiles if hasattr(args, name)]
-        readers = self.roles.consumer_warps + min(len(loaded), _LOADERS) + WIDENING_WARPS * widens
+        readers = self.roles.consumer_warps + min(len(spec.loaded_tiles), _LOADERS)  # warps, of each task
+        if widens:
+            readers += WIDENING_WARPS
         self.scheduler = TileScheduler(self.roles.memory, readers)
         self.pipelines = {
-            name: self._pipeline(name, StoredPipeline if widens and name != "q" else TilePipeline)
-            for name in loaded
+            name: self._pipeline(shape, StoredPipeline if widens and name != "q" else TilePipeline)
+            for name, shape in spec.loaded_tiles.items()
         }
 
-    def _pipeline(self, name: str, kind: type[AnyPipeline]) -> AnyPipeline:
-        stages, (rows, cols, line) = self.spec.tiles[name]
-        return kind(self.roles, rows, cols, self.dtype, stages=stages, swizzle=2 * line)
+    def _pipeline(self, shape: SwizzledShape, kind: type[AnyPipeline]) -> AnyPipeline:
+        return kind(
+            self.roles, shape.rows, shape.cols, self.dtype, stages=shape.stages, swizzle=shape.swizzle
+        )
 
 
 class Loader:
@@ -46,8 +59,10 @@ class Loader:
     """
 
     def __init__(self, block: Block, name: str, is_ragged: bool) -> None:
-        self._args, self._tensor = block.args, getattr(block.args, name)
-        self._pipeline, self._is_ragged = block.pipelines[name], is_ragged
+        self._args = block.args
+        self._tensor = getattr(block.args, name)
+        self._pipeline = block.pipelines[name]
+        self._is_ragged = is_ragged
         self.step = variable(0)
 
     @T.inline
@@ -84,7 +99,8 @@ class Loader:
 
     def _load_pages(self, rows: RowSet, head: Expr, extra_bytes: int) -> None:
         """Each lane looks up one box's page, before the wait for the stage."""
-        tile, box = self._pipeline[self.step], self._args.box_rows
+        tile = self._pipeline[self.step]
+        box = self._args.box_rows
         own = [settled(index) for index in rows.index(settled(minimum(lane() * box, tile.rows - 1)))[:2]]
         self._pipeline.expect(self.step, extra_bytes)
         with rolled(T.truncdiv(tile.rows, box)) as number:

@@ -1,4 +1,15 @@
-"""Attention forward and decode, with ping-pong: one consumer's softmax runs under another's products."""
+"""Attention forward and decode on Hopper.
+
+A task is a tile of queries, or in decode a tile of packed GQA rows and one split of the keys. A persistent
+block takes one task after another, and each of its warps has one role:
+
+    scheduler warp       takes the next task, and hands it to the others
+    three producers      load Q, K and V into pipelines, by TMA
+    widening warpgroup   converts K and V to q's dtype, if the cache has 8 bits
+    consumer warpgroups  have 64 rows of S and O each, or in a wide head half of O's columns
+
+The consumers ping-pong: one's softmax runs under another's products.
+"""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -11,14 +22,15 @@ import tilelang.language as T
 from attention.kernels.common.bad_indices import poison_if_bad
 from attention.kernels.common.decode_tiles import decode_task, decode_tasks, locate
 from attention.kernels.common.query_tiles import QueryTile, query_tile
-from attention.kernels.common.signature import decode_parameters, forward_parameters
+from attention.kernels.gpu.key_steps import KeySteps
 from attention.kernels.gpu.mask_entries import KEY_AXIS, reading_along
-from attention.kernels.sm80.operands import store_rows
-from attention.kernels.sm80.streams import KeyTiles
-from attention.kernels.sm90.block import Block, Loader
+from attention.kernels.gpu.signature import signature
+from attention.kernels.gpu.stores import store_rows
+from attention.kernels.sm90.block import Block, Loader, persistent_parameters
 from attention.kernels.sm90.schedule import counter, schedule_tiles
-from attention.kernels.specs import HopperDecode, HopperForward, HopperSpec
+from attention.kernels.sm90.specs import HopperDecode, HopperForward, HopperSpec
 from fused_softmax.blocks.conditional_softmax import ConditionalSoftmax
+from fused_softmax.blocks.lanes import WARPGROUP
 from fused_softmax.blocks.online_softmax import Totals
 from fused_softmax.blocks.scalars import tiles_in
 from fused_softmax.blocks.sm90 import Accumulator, HalfFragment, PingPong, start_gemm, wait_gemm
@@ -32,7 +44,7 @@ Epilogue = Callable[[Accumulator, ConditionalSoftmax, Totals], None]
 
 
 def forward(spec: HopperForward) -> PrimFunc:
-    @gpu_program(forward_parameters(spec))
+    @gpu_program(persistent_parameters() | signature(spec).forward())
     def forward(args: Any) -> None:
         with T.Kernel(args.blocks, threads=spec.block_threads):
             _Forward(spec, args).start()
@@ -41,7 +53,7 @@ def forward(spec: HopperForward) -> PrimFunc:
 
 
 def decode(spec: HopperDecode) -> PrimFunc:
-    @gpu_program(decode_parameters(spec))
+    @gpu_program(persistent_parameters() | signature(spec).decode())
     def decode(args: Any) -> None:
         with T.Kernel(args.blocks, threads=spec.block_threads):
             _Decode(spec, args).start()
@@ -49,22 +61,30 @@ def decode(spec: HopperDecode) -> PrimFunc:
     return decode
 
 
+def _producer_registers(spec: HopperSpec) -> int | None:
+    """Returns the registers per producer thread, or None for the default. The consumers get the rest."""
+    consumers_have_spare = spec.value_dim <= 64 and spec.keys <= 128 and spec.threads == 2 * WARPGROUP
+    if consumers_have_spare or spec.is_wide:
+        return 40  # the max that leaves two consumers 232 each
+    if spec.variant.float8:
+        return 120  # they convert 8-bit tiles as well as load them
+    return None
+
+
 class _Forward(Block):
     def __init__(self, spec: HopperSpec, args: Any) -> None:
-        has_spare_registers = spec.value_dim <= 64 and spec.keys <= 128 and spec.threads == 256
-        registers = 40 if has_spare_registers or spec.is_wide else 120 if spec.variant.float8 else None
-        super().__init__(spec, args, producer_registers=registers)
-        self._cached = "k" if spec.variant.latent else "kv"
+        super().__init__(spec, args, _producer_registers(spec))
         self._widened = {
-            name: self._pipeline(f"widened_{name}", WidenedPipeline)
-            for name in self._cached * bool(spec.variant.float8)
+            name: self._pipeline(shape, WidenedPipeline) for name, shape in spec.computed_tiles.items()
         }
         operands = self.pipelines | self._widened
-        self.q, self.k, self.v = operands["q"], operands["k"], operands[self._cached[-1]]
+        self.q = operands["q"]
+        self.k = operands["k"]
+        self.v = self.k if spec.variant.latent else operands["v"]
 
     def start(self) -> None:
-        loaders = [partial(self._load_keys, name) for name in self._cached]
-        wideners = [self._widen_keys] * WIDENING_WARPS * bool(self._widened)
+        loaders = [partial(self._load_keys, name) for name in self.spec.cached_dims]
+        wideners = [self._widen_keys] * WIDENING_WARPS if self._widened else []
         self.roles.run(self._consume, *wideners, self._load_queries, *loaders, self.schedule)
 
     def schedule(self) -> None:
@@ -85,7 +105,7 @@ class _Forward(Block):
         loader = Loader(self, "q", is_ragged=False)  # a row past the end affects no other
         with self.scheduler.each_task() as task:
             tile, _ = self.tile(task)
-            with when(KeyTiles(tile, self.spec.keys).count > 0):
+            with when(KeySteps(tile, self.spec.keys).count > 0):
                 if isinstance(self.spec, HopperDecode):
                     loader.gather(tile.rows)
                 else:
@@ -95,27 +115,27 @@ class _Forward(Block):
         loader = Loader(self, name, self.spec.variant.is_ragged)
         with self.scheduler.each_task(holds_task=name == "k") as task:
             tile, _ = self.tile(task)
-            keys = KeyTiles(tile, self.spec.keys)
+            keys = KeySteps(tile, self.spec.keys)
             seen = tile.scoring.seen_keys()  # wider than the tile's own, so that few loads need cp.async
             with rolled(keys.count) as step:
                 loader.load(tile.scoring.keys, keys.span(step).start, tile.kv_head, seen=seen)
 
     def _widen_keys(self) -> None:
         n = variable(0)
-        with self.scheduler.each_task() as task, rolled(KeyTiles(self.tile(task)[0], self.spec.keys).count):
+        with self.scheduler.each_task() as task, rolled(KeySteps(self.tile(task)[0], self.spec.keys).count):
             for name, widened in self._widened.items():
                 widened.fill(n, self.pipelines[name], self.spec.variant.float8)
             assign(n, n + 1)
 
     def _consume(self) -> None:
-        spec, q_step, kv_step = self.spec, variable(0), variable(0)
+        spec = self.spec
+        q_step, kv_step = variable(0), variable(0)
         with PingPong(self.roles) as ping_pong, self.scheduler.each_task() as task:
             tile, epilogue = self.tile(task)
             tile = replace(tile, scoring=reading_along(KEY_AXIS, tile.scoring))
-            keys = KeyTiles(tile, self.spec.keys)
-            kind, attend = (
-                (ReplicatedAccumulator, self._attend_wide) if spec.is_wide else (Accumulator, self._attend)
-            )
+            keys = KeySteps(tile, self.spec.keys)
+            kind = ReplicatedAccumulator if spec.is_wide else Accumulator
+            attend = self._attend_wide if spec.is_wide else self._attend
             s = kind(self.roles, spec.queries, spec.keys, unroll=spec.variant.unrolls_scores)
             out = Accumulator(
                 self.roles, spec.queries, spec.value_dim if spec.variant.latent else self.v.tile.cols
@@ -131,7 +151,7 @@ class _Forward(Block):
     def _attend(
         self,
         ping_pong: PingPong,
-        keys: KeyTiles,
+        keys: KeySteps,
         q_step: Expr,
         n: Expr,
         s: Accumulator,
@@ -172,7 +192,7 @@ class _Forward(Block):
     def _attend_wide(
         self,
         ping_pong: PingPong,
-        keys: KeyTiles,
+        keys: KeySteps,
         q_step: Expr,
         n: Expr,
         s: Accumulator,
@@ -206,7 +226,7 @@ class _Decode(_Forward):
         return own.tile, lambda out, *results: own.store(out, *results, partial(store_rows, out))
 
 
-def _softmax(keys: KeyTiles, step: Expr, s: Accumulator, state: ConditionalSoftmax) -> None:
+def _softmax(keys: KeySteps, step: Expr, s: Accumulator, state: ConditionalSoftmax) -> None:
     """Turns Q K^T into P, in place."""
     span = keys.span(step)
     keys.tile.score(s, span, step)

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from attention.kernels.common.ordering import binary_search, l2_swizzled, scheduled
-from attention.kernels.specs import HopperSpec
+from attention.kernels.sm90.specs import HopperSpec
 from fused_softmax.blocks.scalars import quotient, remainder
 from fused_softmax.blocks.sm90.scheduler import Task, Tasks, TileScheduler
 from fused_softmax.runtime.language.inline_ptx import global_address
@@ -16,6 +16,7 @@ from fused_softmax.runtime.language.tracing import Expr, settled
 
 
 def counter(args: Any) -> Expr:
+    """Returns the address of the tile scheduler's counter."""
     return global_address(args.schedule, args.schedule.shape[0] - 1, 0)
 
 
@@ -42,7 +43,8 @@ def schedule_tiles(
         own = settled(before(row + 1) - first)
         return scheduled(args, row).sequence, *l2_swizzled(task - first * heads, heads, own, args.l2_swizzle)
 
-    count, locate = (before(batch), packed) if spec.sorts_sequences else (batch * tiles, dense)
+    locate = packed if spec.sorts_sequences else dense
+    per_head = before(batch) if spec.sorts_sequences else batch * tiles
     scheduler.run(
-        settled(count * heads), lambda number: tasks_of(tuple(map(settled, locate(number)))), counter(args)
+        settled(per_head * heads), lambda number: tasks_of(tuple(map(settled, locate(number)))), counter(args)
     )

@@ -9,7 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from attention.kernels import specs
+from attention.kernels.cpu import specs as cpu_specs
+from attention.kernels.gpu import specs as gpu_specs
+from attention.kernels.sm80 import specs as sm80_specs
+from attention.kernels.sm90 import specs as sm90_specs
 from fused_softmax import __main__ as commands
 from fused_softmax import softmax
 from fused_softmax.runtime.launching import binding
@@ -105,7 +108,8 @@ def test_the_families_reach_every_attention_program():
         for family in all_families()
         for spec in kernels_of(family.launch, target)
     }
-    programs = {kind for kind in vars(specs).values() if isinstance(kind, type) and hasattr(kind, "program")}
+    defined = [x for specs in (cpu_specs, gpu_specs, sm80_specs, sm90_specs) for x in vars(specs).values()]
+    programs = {kind for kind in defined if isinstance(kind, type) and hasattr(kind, "program")}
     assert programs and programs <= reached
 
 

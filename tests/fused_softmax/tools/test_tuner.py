@@ -74,7 +74,7 @@ def test_the_default_wins_a_draw():
 
 
 def test_the_planners_read_a_stored_table_for_its_device_alone(tables):
-    from attention.kernels.specs import Variant
+    from attention.kernels.variant import Variant
     from attention.plan import tiles
 
     def choices(arch):

@@ -1,0 +1,108 @@
+"""What an op asks of a planner beyond its `Problem`: the calls for inference and for the backward pass.
+
+The ops' schemas spell some of this as strings, which exported programs store. They are parsed here.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from torch import Tensor
+
+from attention import options
+from attention.descriptors import Descriptor
+from attention.problem import Problem, batch_size, problem_of
+
+
+class Record(Enum):
+    """What the backward kernel writes for each score. A value is the descriptor of the kernel's parameter."""
+
+    DMASK = options.DMASK  # the gradient of `attn_mask`
+    PROBABILITIES = options.PROBABILITIES  # P, negative where dropout has dropped it
+
+
+@dataclass(frozen=True)
+class Append:
+    """New tokens for the KV cache. With `cos` and `sin`, they and the queries get the rotary embedding."""
+
+    new_k: Tensor
+    new_v: Tensor
+    cos: Tensor | None
+    sin: Tensor | None
+    interleaved: bool
+
+
+@dataclass(frozen=True)
+class Inference:
+    """A forward pass that no backward pass follows."""
+
+    problem: Problem
+    num_splits: int  # of split-KV; 0 leaves it to the planner
+    append: Append | None
+
+
+@dataclass(frozen=True)
+class Backward:
+    """A backward pass: the forward's problem and results, and the gradients of its out and LSE."""
+
+    problem: Problem
+    out: Tensor
+    lse: Tensor
+    shift: Tensor
+    normaliser: Tensor
+    dout: Tensor
+    dlse: Tensor | None
+    record: Record | None
+    learned: tuple[int, ...]  # the numbers of the captured tensors that get a gradient
+    has_all_keys: bool  # False if the LSE is over more keys than the problem has, as in ring attention
+
+    @property
+    def recorded_shape(self) -> tuple[int, ...]:
+        """The shape of the result that `record` asks for. With no record, that result is empty."""
+        q, lengths, attn_mask = self.problem.q, self.problem.lengths, self.problem.mask.attn_mask
+        if self.record is Record.PROBABILITIES:
+            return batch_size(q, lengths), q.shape[2], lengths.max_seqlen_q, lengths.max_seqlen_k
+        if self.record is Record.DMASK and attn_mask is not None:
+            return tuple(attn_mask.shape)
+        return (0,)
+
+    @property
+    def learned_size(self) -> int:
+        """The number of elements in all the learned tensors, whose gradients are one flat result."""
+        return sum(self.problem.score.captured[number].numel() for number in self.learned)
+
+
+def inference_of(arguments: Mapping[str, Any]) -> Inference:
+    """Groups the arguments of an inference op. An optional tensor may be left out."""
+    append = None
+    if "new_k" in arguments:
+        append = Append(
+            new_k=arguments["new_k"],
+            new_v=arguments["new_v"],
+            cos=arguments.get("cos"),
+            sin=arguments.get("sin"),
+            interleaved=arguments["interleaved"],
+        )
+    return Inference(problem_of(arguments), arguments["num_splits"], append)
+
+
+def backward_of(arguments: Mapping[str, Any]) -> Backward:
+    """Groups the arguments of the backward op. An optional tensor may be left out.
+
+    In the schema, `record` is the name of a `Record`'s tensor, or "". `learned` has a "1" for each captured
+    tensor that gets a gradient, and a "0" for each other.
+    """
+    record, learned = arguments["record"], arguments["learned"]
+    return Backward(
+        problem=problem_of(arguments),
+        out=arguments["out"],
+        lse=arguments["lse"],
+        shift=arguments["shift"],
+        normaliser=arguments["normaliser"],
+        dout=arguments["dout"],
+        dlse=arguments.get("dlse"),
+        record=Record(Descriptor.by_name[record]) if record else None,
+        learned=tuple(number for number, flag in enumerate(learned) if flag == "1"),
+        has_all_keys=arguments["has_all_keys"],
+    )

@@ -1,0 +1,31 @@
+"""The parameters of the CPU's kernels. Their order is that of the C++ entry's arguments."""
+
+from attention.kernels.common.signature import Declarer, Parameters, Signature, integers
+from attention.kernels.cpu.specs import Blocking, CpuSpec, KeyChunk
+from fused_softmax.runtime.language.storage import stored_as
+
+ON_CPU = Declarer(stored_as)
+
+
+def forward_parameters(spec: CpuSpec) -> Parameters:
+    return _signature(spec).forward() | integers(*Blocking._fields)
+
+
+def decode_parameters(spec: CpuSpec) -> Parameters:
+    return _signature(spec).decode()
+
+
+def backward_parameters(spec: CpuSpec) -> Parameters:
+    """A task owns its rows of dQ. dK and dV are summed in float32, with a copy per split."""
+    own = {
+        **ON_CPU.rows("out", "dq", rank=4, dtype=spec.variant.dtype),
+        **ON_CPU.rows("dk_sums", "dv_sums", rank=5, dtype="float32"),
+        **ON_CPU.rows("shift", "normaliser", "delta", rank=3, dtype="float32"),
+        **integers(*KeyChunk._fields, *Blocking._fields),
+    }
+    return _signature(spec).backward(own)
+
+
+def _signature(spec: CpuSpec) -> Signature:
+    cache = ON_CPU.rows("k", "v", rank=4, dtype=spec.variant.float8 or spec.variant.dtype)
+    return Signature(ON_CPU, spec.variant, cache)

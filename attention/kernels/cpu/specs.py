@@ -1,0 +1,57 @@
+"""What the CPU's kernels are compiled for, and their own run-time scalars."""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from attention.kernels.specs import AppendSpec, AttentionSpec, MergeSpec
+from attention.problem import LARGEST_TILE, MAX_HEAD_DIM
+
+
+@dataclass(frozen=True)
+class CpuSpec(AttentionSpec):
+    """A CPU's forward, decode or backward kernel. `keys` is the max per step."""
+
+    instructions: str  # of the matmuls: see `Packer`
+
+    max_tiles: ClassVar[int] = 16  # of queries, per task
+    panel_words: ClassVar[int] = LARGEST_TILE * MAX_HEAD_DIM  # a block mask's tile of the widest keys
+
+    @property
+    def max_queries(self) -> int:
+        """The queries that a forward or backward task has room for."""
+        return self.max_tiles * self.queries
+
+
+class CpuForward(CpuSpec):
+    program = "attention.kernels.cpu.forward:forward"
+
+
+class CpuBackward(CpuSpec):
+    program = "attention.kernels.cpu.backward:backward"
+
+
+class CpuDecode(CpuSpec):
+    program = "attention.kernels.cpu.decode:decode"
+
+
+class CpuMerge(MergeSpec):
+    program = "attention.kernels.cpu.merge:merge"
+
+
+class CpuAppend(AppendSpec):
+    program = "attention.kernels.cpu.append:append"
+
+
+class Blocking(NamedTuple):
+    """How the forward and the backward fit their work to the caches."""
+
+    tiles_per_task: int  # of queries, which share each packed tile of keys
+    keys_per_step: int
+
+
+class KeyChunk(NamedTuple):
+    """The keys that one launch of the backward takes."""
+
+    has_all_keys: bool  # they are all that the LSE is over
+    first_key: int
+    stop_key: int

@@ -1,0 +1,131 @@
+"""What the mma.sync kernels are compiled for, and the shared memory that they allocate from these specs."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from attention.kernels.gpu.specs import BackwardSpec, CudaSpec, element_bytes, tile_width
+from fused_softmax.runtime.targets import VECTOR_BYTES
+
+_MAX_Q_REGISTERS = 32  # that a thread can spare for Q
+
+
+class TileShape(NamedTuple):
+    """The arguments of a `SharedTile`."""
+
+    rows: int
+    cols: int
+    dtype: str
+    stages: int = 1
+
+    @property
+    def nbytes(self) -> int:
+        """The tile's size. Against bank conflicts, float32 pads each row where 16 bits swizzle."""
+        padding = VECTOR_BYTES if self.dtype == "float32" else 0
+        return self.stages * self.rows * (self.cols * element_bytes(self.dtype) + padding)
+
+
+class StreamingTiles(NamedTuple):
+    """The shared memory of the forward and decode kernels."""
+
+    q: TileShape
+    k: TileShape  # as the cache stores it
+    v: TileShape | None  # latent heads have none: their V is part of K
+    next_k: TileShape | None  # a latent head's, which loads while `k` is used as V
+    widened_k: TileShape | None  # an 8-bit cache's, in q's dtype
+    widened_v: TileShape | None
+    s: TileShape | None  # through which the warps of a wide head exchange their strips
+
+
+class BackwardTiles(NamedTuple):
+    """The backward kernel's shared memory, but for its totals."""
+
+    q: TileShape
+    dout: TileShape
+    k: TileShape
+    v: TileShape | None  # None if it stays in registers
+    p: TileShape
+    ds: TileShape
+
+
+class StreamingSpec(CudaSpec):
+    """The forward or the decode kernel, whose K and V stream past a tile of queries."""
+
+    @property
+    def has_tall_warps(self) -> bool:
+        """Whether a warp has 32 rows and not 16. It then has hardly a register to spare."""
+        return self.queries == self.threads
+
+    @property
+    def holds_q(self) -> bool:
+        """Whether Q is read into registers once, and not from shared memory in every step."""
+        registers = self.queries * tile_width(self.dim) // 2 // self.threads
+        return (
+            self.variant.has_bare_scores and self.variant.dtype != "float32" and registers <= _MAX_Q_REGISTERS
+        )
+
+    @property
+    def tiles(self) -> StreamingTiles:
+        is_latent = self.variant.latent
+        widens = bool(self.variant.float8)
+        k = _heads(self, self.keys, self.stored_width(self.dim))
+        return StreamingTiles(
+            q=_heads(self, self.queries, self.dim),
+            k=k,
+            v=None if is_latent else _heads(self, self.keys, self.stored_width(self.value_dim)),
+            next_k=k if is_latent and not widens else None,
+            widened_k=_heads(self, self.keys, self.dim) if widens else None,
+            widened_v=_heads(self, self.keys, self.value_dim) if widens and not is_latent else None,
+            s=TileShape(self.queries, self.keys, "float32") if self.is_wide else None,
+        )
+
+    @property
+    def shared_bytes(self) -> int:
+        return sum(tile.nbytes for tile in self.tiles if tile)
+
+
+class MmaForward(StreamingSpec):
+    program = "attention.kernels.sm80.forward:forward"
+
+
+class MmaDecode(StreamingSpec):
+    program = "attention.kernels.sm80.decode:decode"
+
+
+@dataclass(frozen=True)
+class MmaBackward(BackwardSpec):
+    program = "attention.kernels.sm80.backward:backward"
+
+    holds_v: bool  # V stays in registers, and takes no shared memory
+    stages: int  # of Q and dO
+    has_vector_atomics: bool
+
+    @property
+    def dq_vector(self) -> int:
+        return 4 if self.has_vector_atomics else 1
+
+    @property
+    def tiles(self) -> BackwardTiles:
+        scores = TileShape(self.keys, self.queries, self.variant.dtype)
+        return BackwardTiles(
+            q=_heads(self, self.queries, self.dim, self.stages),
+            dout=_heads(self, self.queries, self.value_dim, self.stages),
+            k=_heads(self, self.keys, self.dim),
+            v=None if self.holds_v else _heads(self, self.keys, self.value_dim),
+            p=scores,
+            ds=scores,
+        )
+
+    @property
+    def shared_bytes(self) -> int:
+        return sum(tile.nbytes for tile in self.tiles if tile) + self.stages * self.totals_bytes
+
+
+class MmaBackwardScalars(NamedTuple):
+    """The run-time scalars that only this back end's backward has."""
+
+    has_all_keys: bool  # the LSE is over these keys alone, so float32 may recompute delta from them
+
+
+def _heads(spec: CudaSpec, rows: int, dim: int, stages: int = 1) -> TileShape:
+    """Returns the tile for so many rows of one head."""
+    return TileShape(rows, tile_width(dim), spec.variant.dtype, stages)
