@@ -68,6 +68,11 @@ class Backward:
         return (0,)
 
     @property
+    def has_delta(self) -> bool:
+        """Whether the queries' delta needs a tensor: to bring in `dlse`, or for the sink's gradient."""
+        return self.dlse is not None or self.problem.score.sink is not None
+
+    @property
     def learned_size(self) -> int:
         """The number of elements in all the learned tensors, whose gradients are one flat result."""
         return sum(self.problem.score.captured[number].numel() for number in self.learned)

@@ -7,12 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attention.calls import backward_of, inference_of
 from attention.descriptors import Descriptor
-from attention.plan import backward, forward, planner_for
-from attention.plan import merge as merging
-from attention.plan.common import Planner
-from attention.plan.numbers import plan_with_numbers
-from attention.problem import OPTIONS, learned_tensors, problem_of, recorded_shape
+from attention.plan import plan_backward, plan_forward, plan_inference, plan_merge
+from attention.problem import OPTIONS, problem_of
 from fused_softmax.runtime.pytorch.dispatch import Plan
 from fused_softmax.runtime.pytorch.op import Op
 from fused_softmax.runtime.pytorch.schema import Parameter, parameters_of
@@ -53,14 +51,16 @@ def _with_added_fields(parameters: tuple[Parameter, ...]) -> tuple[Parameter, ..
     return (*parameters, *added)
 
 
-def _planner(make: Callable[[Planner], Plan]) -> Callable[..., Plan]:
-    def plan(target: Target, tensors: Tensors, **scalars: Any) -> Plan:
-        dims = tensors["k"].shape[3], tensors["v"].shape[3]
-        float8 = tensors["k"].dtype.itemsize == 1
-        planner = planner_for(target, tensors["q"].dtype, make.__name__, dims, float8)
-        return plan_with_numbers(lambda *call: make(planner(target, *call)), tensors, scalars)
+def _planner(
+    plan: Callable[[Target, Any], Plan], call_of: Callable[[dict[str, Any]], Any]
+) -> Callable[..., Plan]:
+    """Returns an op's planner, which groups the op's arguments into the call that `plan` takes."""
 
-    return plan
+    def planner(target: Target, tensors: Tensors, **scalars: Any) -> Plan:
+        captured = [x for name, x in tensors.items() if name.startswith("captured")]
+        return plan(target, call_of({**tensors, **scalars, "captured": captured}))
+
+    return planner
 
 
 def _forward_results(q: Tensor, v: Tensor, **_: Any) -> tuple[Tensor, ...]:
@@ -69,12 +69,13 @@ def _forward_results(q: Tensor, v: Tensor, **_: Any) -> tuple[Tensor, ...]:
     return q.new_empty((slots, queries, heads, v.shape[3])), *rows
 
 
-def _backward_results(lse: Tensor, record: str, learned: str, **arguments: Any) -> tuple[Tensor, ...]:
-    problem = problem_of(arguments)
+def _backward_results(**arguments: Any) -> tuple[Tensor, ...]:
+    call = backward_of(arguments)
+    problem, lse = call.problem, call.lse
     grads = (x.new_empty(x.shape) for x in (problem.q, problem.k, problem.v))
     delta = lse.new_empty(0 if problem.score.sink is None else lse.shape)
-    dcaptured = lse.new_empty(sum(x.numel() for x in learned_tensors(problem, learned)), dtype=torch.float64)
-    return *grads, lse.new_empty(recorded_shape(problem, record)), delta, dcaptured
+    dcaptured = lse.new_empty(call.learned_size, dtype=torch.float64)
+    return *grads, lse.new_empty(call.recorded_shape), delta, dcaptured
 
 
 def _inference(name: str, parameters: tuple[Parameter, ...]) -> Op:
@@ -86,11 +87,15 @@ def _inference(name: str, parameters: tuple[Parameter, ...]) -> Op:
         return _forward_results(**arguments)[:2]
 
     parameters = _with_added_fields(parameters + parameters_of(num_splits=Type.INT))
-    return Op(name, parameters, _planner(forward.inference), results, 2, _FOR_INFERENCE)
+    return Op(name, parameters, _planner(plan_inference, inference_of), results, 2, _FOR_INFERENCE)
 
 
 attention = Op(
-    "attention", _with_added_fields(_PROBLEM), _planner(forward.forward), _forward_results, len(RESULTS)
+    "attention",
+    _with_added_fields(_PROBLEM),
+    _planner(plan_forward, problem_of),
+    _forward_results,
+    len(RESULTS),
 )
 # Without `has_all_keys`, the LSE is that of more keys than these, as in ring attention.
 attention_backward = Op(
@@ -101,7 +106,7 @@ attention_backward = Op(
         + parameters_of(dout=Type.TENSOR, dlse=Type.OPTIONAL_TENSOR)
         + parameters_of(record=Type.STR, learned=Type.STR, has_all_keys=Type.BOOL)
     ),
-    _planner(backward.backward),
+    _planner(plan_backward, backward_of),
     _backward_results,
     6,
     "attention has no second derivative: use PyTorch's math back end where one is needed",
@@ -117,7 +122,7 @@ inference_with_append = _inference(
 merge = Op(
     "merge",
     parameters_of(outs=Type.TENSOR, lses=Type.TENSOR),
-    lambda target, tensors: merging.merge(planner_for(target, torch.float32), target, **tensors),
+    lambda target, tensors: plan_merge(target, **tensors),
     lambda outs, lses: (outs.new_empty(outs.shape[1:]), lses.new_empty(lses.shape[1:])),
     2,
 )

@@ -158,16 +158,3 @@ def with_bias(mask: Tensor, bias: Tensor) -> Tensor:
 def is_banded(mask: Mask) -> bool:
     """Whether attention is causal, or has a window."""
     return mask.left != UNBOUNDED or mask.right != UNBOUNDED
-
-
-def recorded_shape(problem: Problem, record: str) -> tuple[int, ...]:
-    """Of what the backward pass records for each score: "dmask", the signed "probabilities", or nothing."""
-    q, lengths, mask = problem.q, problem.lengths, problem.mask.attn_mask
-    if record == "probabilities":
-        return batch_size(q, lengths), q.shape[2], lengths.max_seqlen_q, lengths.max_seqlen_k
-    return tuple(mask.shape) if record and mask is not None else (0,)
-
-
-def learned_tensors(problem: Problem, learned: str) -> list[Tensor]:
-    """The captured tensors that get a gradient. `learned` has "1" for those, and "0" for the others."""
-    return [x for x, flag in zip(problem.score.captured, learned, strict=False) if flag == "1"]

@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 from tabulate import tabulate
 
+from attention.plan.gpu.tiles import Storage
+from attention.plan.protocols import Program
 from attention.tools.tuning import AttentionCase
 from benchmarks import flash2, main_loops, mma_loops
 from benchmarks.sass import Assembly, assemble, resident_blocks
@@ -26,13 +28,19 @@ def kernels(arch: str) -> Iterator[tuple[str, Spec]]:
     gpu, dtype, is_hopper = Gpu.named(arch), torch.bfloat16, arch == "sm_90a"
     for program, storage in (("forward", "dense"), ("backward", "dense"), ("decode", "cached")):
         for dim in (64, 128, 256):
-            candidates = list(AttentionCase(program, dtype, dim, storage, False).candidates(gpu).items())
+            candidates = list(
+                AttentionCase(Program(program), dtype, dim, Storage(storage), False).candidates(gpu).items()
+            )
             for number, (name, spec) in enumerate(candidates):
                 if number == 0 or (is_hopper and name.startswith("hand")):
                     yield f"{program} {dim}, {name}", spec
         for dim in (64, 128) if is_hopper else ():
             name, spec = next(
-                iter(AttentionCase(program, torch.float32, dim, storage, False).candidates(gpu).items())
+                iter(
+                    AttentionCase(Program(program), torch.float32, dim, Storage(storage), False)
+                    .candidates(gpu)
+                    .items()
+                )
             )
             yield f"float32 {program} {dim}, {name}", spec
     ops = ("softmax", "log_softmax", "softmax_backward", "log_softmax_backward")

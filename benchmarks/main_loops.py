@@ -5,9 +5,10 @@ from typing import Any
 
 from tabulate import tabulate
 
-from attention.kernels.gpu.specs import CudaSpec
 from attention.kernels.variant import Variant
-from attention.plan import tiles
+from attention.plan.backends import chosen_kernel
+from attention.plan.gpu.tiles import KernelCase
+from attention.plan.protocols import Program
 from benchmarks import flash4
 from benchmarks.flash4 import TiledKernel
 from benchmarks.iterations import count_iterations
@@ -36,8 +37,8 @@ A tile is queries x keys on consumer threads, and the registers are theirs."""
 
 
 def our_kernel(program: str, dim: int, option: str = "") -> TiledKernel:
-    spec = tiles.choose(program, VARIANTS[option], (dim, dim), Gpu.named(ARCH), banded=True)
-    assert isinstance(spec, CudaSpec)
+    case = KernelCase(Program(program), VARIANTS[option], (dim, dim), is_banded=True)
+    spec = chosen_kernel(Gpu.named(ARCH), case)
     return TiledKernel(assemble(spec, ARCH).listing, spec.queries, spec.keys, spec.threads)
 
 

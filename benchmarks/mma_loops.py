@@ -8,6 +8,8 @@ import torch
 from tabulate import tabulate
 
 from attention.kernels.gpu.specs import CudaSpec
+from attention.plan.gpu.tiles import Storage
+from attention.plan.protocols import Program
 from attention.tools.tuning import AttentionCase
 from benchmarks import flash2
 from benchmarks.iterations import iteration
@@ -126,7 +128,8 @@ def _measure(program: str, dim: int, arch: str) -> tuple[LoopCost, int]:
 
 
 def _case(program: str, dim: int) -> AttentionCase:
-    return AttentionCase(program, torch.bfloat16, dim, "cached" if program == "decode" else "dense", False)
+    storage = Storage.CACHED if program == "decode" else Storage.DENSE
+    return AttentionCase(Program(program), torch.bfloat16, dim, storage, causal=False)
 
 
 def _shared_bytes(instruction: Instruction) -> int:

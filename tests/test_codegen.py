@@ -9,7 +9,9 @@ import torch
 from attention import flash_attn_varlen_func, flash_attn_with_kvcache
 from attention.kernels.gpu.specs import CudaSpec
 from attention.kernels.variant import Variant
-from attention.plan import tiles
+from attention.plan.backends import chosen_kernel
+from attention.plan.gpu.tiles import KernelCase
+from attention.plan.protocols import Program
 from benchmarks import codegen, main_loops, sass
 from benchmarks.iterations import count_iterations
 from fused_softmax import emulate, plan
@@ -18,7 +20,9 @@ from fused_softmax.tools.precompile import kernels_of
 from tests.attention.variants import CALLS, DIMS, attention_kernels
 from tests.support import exhaustive, exhaustive_except
 
-PLAIN = Variant("bfloat16")
+
+def default_kernel(program, dim, arch):
+    return chosen_kernel(Gpu.named(arch), KernelCase(Program(program), Variant("bfloat16"), (dim, dim)))
 
 
 def assemble(spec, arch):
@@ -38,7 +42,7 @@ def row_spec(op, shape, dtype=torch.float32, arch="sm_90a", **options):
 )
 @exhaustive_except(arch="sm_80", dim=64)
 def test_portable_attention_uses_mma_and_16_byte_copies(arch, dim):
-    assembly = assemble(tiles.choose("forward", PLAIN, (dim, dim), Gpu.named(arch)), arch)
+    assembly = assemble(default_kernel("forward", dim, arch), arch)
     assert assembly.mix["HMMA"] and set(assembly.loads) == {"16"}
     assert "ld.global" not in assembly.ptx
 
@@ -107,7 +111,7 @@ def test_the_main_loops_are_as_lean_as_flash_attention_4s(name, unmasked, masked
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_the_hopper_forward_exponentiates_under_a_product(dim):
-    spec = tiles.choose("forward", PLAIN, (dim, dim), Gpu.named("sm_90a"))
+    spec = default_kernel("forward", dim, "sm_90a")
     loop = " ".join(assemble(spec, "sm_90a").main_loop)
     _, between_the_waits, _ = loop.split("WARPGROUP.DEPBAR")
     assert between_the_waits.count("MUFU.EX2") == loop.count("MUFU.EX2") >= spec.keys // 2
@@ -116,7 +120,7 @@ def test_the_hopper_forward_exponentiates_under_a_product(dim):
 @pytest.mark.parametrize("program", ["backward", "decode"])
 @exhaustive
 def test_portable_backward_and_decode_use_tensor_cores(program):
-    assert assemble(tiles.choose(program, PLAIN, (128, 128), Gpu.named("sm_80")), "sm_80").mix["HMMA"]
+    assert assemble(default_kernel(program, 128, "sm_80"), "sm_80").mix["HMMA"]
 
 
 @pytest.mark.parametrize("width", [96, 4096, 32768])

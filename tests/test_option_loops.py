@@ -5,7 +5,9 @@ from functools import partial
 import pytest
 
 from attention.kernels.variant import Variant
-from attention.plan import tiles
+from attention.plan.backends import chosen_kernel
+from attention.plan.gpu.tiles import KernelCase
+from attention.plan.protocols import Program
 from benchmarks import flash4, main_loops, sass
 from benchmarks.iterations import count_iterations
 from fused_softmax.runtime.targets import Gpu
@@ -71,5 +73,5 @@ def test_flash_attention_4s_counts_are_as_recorded(name):
 @pytest.mark.parametrize("mask", ["attn_mask", "key_mask"])
 def test_a_masked_static_cache_does_not_spill(mask, program, dim):
     variant = Variant("float16", ((mask, "bool"), ("cache_seqlens", "int32")))
-    spec = tiles.choose(program, variant, (dim, dim), Gpu.named(main_loops.ARCH))
+    spec = chosen_kernel(Gpu.named(main_loops.ARCH), KernelCase(Program(program), variant, (dim, dim)))
     assert sass.assemble(spec, main_loops.ARCH).spilled_bytes == 0

@@ -78,7 +78,7 @@ def test_a_repeat_neither_validates_nor_plans(backend, monkeypatch):
     for call in calls:
         call()
     monkeypatch.setattr(checks, "check_heads", None)
-    monkeypatch.setattr(ops, "planner_for", None)
+    monkeypatch.setattr("attention.plan.backend_for", None)
     for call in calls:
         call()
     with pytest.raises(TypeError, match="not callable"):
@@ -90,7 +90,7 @@ def test_training_validates_and_plans_once_too(backend, monkeypatch):
     q = backend.randn(1, 9, 2, 64).requires_grad_()
     first = torch.autograd.grad(flash_attn_func(q, q, q), q, q)
     monkeypatch.setattr(checks, "check_heads", None)
-    monkeypatch.setattr(ops, "planner_for", None)
+    monkeypatch.setattr("attention.plan.backend_for", None)
     assert torch.equal(*first, *torch.autograd.grad(flash_attn_func(q, q, q), q, q))
 
 

@@ -1,20 +1,58 @@
-"""Makes plans: picks kernels and their grids from a call's metadata, and binds all but the tensors."""
+"""Makes plans: picks kernels and their grids from a call's metadata, and binds all but the tensors.
 
-import torch
+The calls that these functions get hold meta tensors. A plan gets the real ones in a dictionary, under the
+names of the op's parameters.
 
-from attention.plan.common import Planner
-from attention.plan.cpu import CpuPlanner
-from attention.plan.sm80 import Sm80Planner
-from attention.plan.sm90 import Sm90Planner
-from attention.plan.tiles import Dims, uses_wgmma
-from fused_softmax.runtime.spec import dtype_name
-from fused_softmax.runtime.targets import Cpu, Target
+    backends.py                         gives a target its back end
+    protocols.py                        what the shared plans ask of a back end
+    forward.py, decode.py, backward.py  the shared plans, with append.py and merge.py
+    cpu/, sm80/, sm90/                  the back ends; gpu/ has what the last two share
+"""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from attention.calls import Backward, Inference
+from attention.plan.backends import backend_for
+from attention.plan.backward import backward_plan
+from attention.plan.forward import inference_plan, training_plan
+from attention.plan.merge import merge_plan
+from attention.plan.numbers import changing_numbers, loading_numbers
+from attention.plan.protocols import Program
+from attention.plan.workload import Workload
+from attention.problem import Problem, resolved
+from fused_softmax.runtime.pytorch.dispatch import Plan
+from fused_softmax.runtime.targets import Target
 
 
-def planner_for(
-    target: Target, dtype: torch.dtype, program: str = "forward", dims: Dims = (1,), float8: bool = False
-) -> type[Planner]:
-    """This is where the CPU and CUDA part ways. `float8` says whether the keys have 8 bits."""
-    if isinstance(target, Cpu):
-        return CpuPlanner
-    return Sm90Planner if uses_wgmma(target, dtype_name(dtype), program, dims, float8) else Sm80Planner
+def plan_forward(target: Target, problem: Problem) -> Plan:
+    """Plans a forward pass for training. The plan returns out, the LSE, the shift and the normaliser."""
+    problem, numbers = changing_numbers(resolved(problem))
+    work = Workload(problem)
+    backend = backend_for(target).serving(Program.FORWARD, work.variant, work.dims)
+    return loading_numbers(numbers, training_plan(backend, work))
+
+
+def plan_inference(target: Target, call: Inference) -> Plan:
+    """Plans a forward pass for inference. The plan appends any new tokens, and returns out and the LSE."""
+    problem, numbers = changing_numbers(resolved(call.problem))
+    work = Workload(problem, appended=call.append.new_k.shape[1] if call.append else 0)
+    backend = backend_for(target).serving(Program.FORWARD, work.variant, work.dims)
+    return loading_numbers(numbers, inference_plan(backend, work, call.num_splits, call.append))
+
+
+def plan_backward(target: Target, call: Backward) -> Plan:
+    """Plans a backward pass. `BackwardPlan` says what the plan returns."""
+    problem, numbers = changing_numbers(resolved(call.problem))
+    work = Workload(problem, record=call.record, learned=call.learned)
+    backend = backend_for(target).serving(Program.BACKWARD, work.variant, work.dims)
+    return loading_numbers(numbers, backward_plan(backend, work, replace(call, problem=problem)))
+
+
+def plan_merge(target: Target, outs: Tensor, lses: Tensor) -> Plan:
+    """Plans `merge_attention_states`. The plan returns out and the LSE.
+
+    `outs` is (parts, batch, queries, heads, dim), and `lses` is (parts, batch, heads, queries).
+    """
+    return merge_plan(backend_for(target).platform, outs, lses)

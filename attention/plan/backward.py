@@ -1,63 +1,137 @@
 """The plan of the backward pass: how its tiles are divided among workers, and what they sum into."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from attention.plan.common import Differentiate, Planner, summed
-from attention.problem import recorded_shape
-from fused_softmax.runtime.pytorch.dispatch import Plan
+from attention.calls import Backward
+from attention.kernels.specs import AttentionSpec, Workers
+from attention.plan.protocols import Backend, Differentiate, Division
+from attention.plan.results import summed
+from attention.plan.workload import Side, Workload
 from fused_softmax.runtime.spec import Tensors
 
+_MAX_SKEW = 16  # no more workers than a sequence of so many times the average length needs
+_SMALL_SUMS = 2**20  # elements of `dcaptured` that any call may have, however small its q
+_QUERY_AXIS, _KEY_AXIS = 2, 3  # of a record
 
-def backward(planner: Planner) -> Plan:
-    """The plan returns dq, dk, dv, what is recorded, with a sink each query's delta, and `dcaptured`."""
-    record, has_sink = planner.scalars["record"], "sink" in planner.tensors
-    shape = recorded_shape(planner.problem, record)
-    empty = shape, 1, _zero_gradients
-    sizes, copies, differentiate = empty if planner.is_empty else _kernels(planner, record, shape)
 
-    def run(tensors: Tensors) -> tuple[Tensor, ...]:
-        lse, recorded = tensors["lse"], tensors["lse"].new_zeros(sizes)
-        tensors |= {record: recorded} if record else {}
-        if planner.needs_delta or has_sink or "dlse" in tensors:  # the kernels add O . dO to it
+@dataclass(frozen=True)
+class BackwardPlan:
+    """Returns dq, dk, dv, the record, each query's delta if there is a sink, and the learned gradients."""
+
+    differentiate: Differentiate
+    record: str | None  # the name of the kernel's parameter
+    written_shape: tuple[int, ...]  # of the record, as the kernel writes it
+    recorded_shape: tuple[int, ...]  # and as it is returned
+    dcaptured_shape: tuple[int, int]  # copies, and elements
+    has_delta: bool
+    has_sink: bool
+    has_dlse: bool
+
+    def __call__(self, tensors: Tensors) -> tuple[Tensor, ...]:
+        lse = tensors["lse"]
+        recorded = lse.new_zeros(self.written_shape)
+        if self.record is not None:
+            tensors[self.record] = recorded
+        if self.has_delta:
             tensors["delta"] = torch.zeros_like(tensors["shift"])
-        if "dlse" in tensors:
+        if self.has_dlse:
             tensors["delta"].sub_(tensors["dlse"].masked_fill(lse == -math.inf, 0))
-        sums = tensors["dcaptured"] = lse.new_zeros((copies, planner.learned_size), dtype=torch.float64)
-        grads, delta = differentiate(tensors), tensors["delta"] if has_sink else lse.new_empty(0)
-        return *grads, recorded.sum_to_size(shape), delta, summed(sums)
+        dcaptured = tensors["dcaptured"] = lse.new_zeros(self.dcaptured_shape, dtype=torch.float64)
+        gradients = self.differentiate(tensors)
+        delta = tensors["delta"] if self.has_sink else lse.new_empty(0)
+        return *gradients, recorded.sum_to_size(self.recorded_shape), delta, summed(dcaptured)
 
-    return run
+
+def backward_plan(backend: Backend, work: Workload, call: Backward) -> BackwardPlan:
+    differentiate: Differentiate = _zero_gradients
+    written_shape = call.recorded_shape
+    learned_copies = 1
+    if not work.is_empty:
+        division, differentiate = backend.backward(work, call)
+        written_shape = division.recorded_shape
+        learned_copies = division.learned_copies
+    return BackwardPlan(
+        differentiate=differentiate,
+        record=call.record.value.name if call.record else None,
+        written_shape=written_shape,
+        recorded_shape=call.recorded_shape,
+        dcaptured_shape=(learned_copies, call.learned_size),
+        has_delta=call.has_delta,
+        has_sink=work.problem.score.sink is not None,
+        has_dlse=call.dlse is not None,
+    )
 
 
-def _kernels(
-    planner: Planner, record: str, shape: tuple[int, ...]
-) -> tuple[Sequence[int], int, Differentiate]:
-    """Also the shape in which the kernel records, and the copies of `dcaptured`. See its `Worker`."""
-    spec, lengths, is_q = planner.spec("backward", record), planner.lengths, planner.outer_loop == "q"
-    tile, longest = (spec.queries, lengths.max_seqlen_q) if is_q else (spec.keys, lengths.max_seqlen_k)
-    # Workers loop until their sequence ends, so max_seqlen is only a hint, and a loose one costs little.
-    average = math.prod(planner.tensors[planner.outer_loop].shape[:2]) / planner.batch
-    batch, heads = planner.batch, planner.k.shape[2]
-    splits, copies, sizes = max(math.ceil(min(longest, 16 * average) / tile), 1), 1, list(shape)
-    most = planner.most_learned_copies() if planner.learned else 1
-    if planner.is_deterministic():  # each split gets its own copy of the sums, so few are wanted
-        if record:  # one worker takes all the sequences, or heads, that share the mask
-            batch, heads = min(batch, shape[0]), min(heads, shape[1])
-        if planner.learned:  # each worker has a copy
-            heads = heads if heads <= most else 1
-            batch = min(batch, most // heads)
-            splits = min(splits, most // heads // batch)
-        splits = copies = min(planner.deterministic_splits(batch * heads), splits, planner.most_copies)
-        for axis, name, size in [(2, "q", spec.queries), (3, "k", spec.keys)] * bool(record):
-            if shape[axis] == 1:  # broadcast within a tile: each place in it gets a sum of its own
-                sizes[axis] = size * (splits if name == planner.outer_loop else 1)
-    workers = dict(batch_workers=batch, head_workers=heads, splits=splits)
-    return sizes, min(most, batch * heads * splits), planner.gradients(spec, workers, copies)
+def divide_backward(
+    work: Workload,
+    call: Backward,
+    spec: AttentionSpec,
+    *,
+    outer: Side,
+    max_learned_copies: int,
+    deterministic_splits: Callable[[int], int] | None,
+) -> Division:
+    """Divides the tiles of a backward kernel's `outer` loop among workers.
+
+    For a deterministic pass, in which each split costs a copy of the sums, `deterministic_splits` says how
+    many splits of so many workers would keep the machine busy.
+    """
+    batch_workers = work.batch
+    head_workers = work.kv_heads
+    splits = _tiles_per_sequence(work, spec, outer)
+    learned_copies = min(_learned_copies_that_fit(work, call), max_learned_copies) if call.learned else 1
+    recorded_shape = call.recorded_shape
+    copies = 1
+    if deterministic_splits is not None:
+        if call.record:  # one worker takes all the sequences, or heads, that share the mask
+            batch_workers = min(batch_workers, recorded_shape[0])
+            head_workers = min(head_workers, recorded_shape[1])
+        if call.learned:  # each worker needs a copy of `dcaptured`
+            if head_workers > learned_copies:
+                head_workers = 1
+            batch_workers = min(batch_workers, learned_copies // head_workers)
+            splits = min(splits, learned_copies // head_workers // batch_workers)
+        splits = copies = min(splits, deterministic_splits(batch_workers * head_workers))
+        if call.record:
+            recorded_shape = _with_own_sums(recorded_shape, spec, outer, splits)
+    workers = Workers(batch_workers=batch_workers, head_workers=head_workers, splits=splits)
+    return Division(workers, copies, recorded_shape, min(learned_copies, workers.total))
+
+
+def _tiles_per_sequence(work: Workload, spec: AttentionSpec, outer: Side) -> int:
+    """Workers loop until their sequence ends, so max_seqlen is only a hint, and a loose one costs little."""
+    if outer is Side.QUERIES:
+        tokens, longest, tile = work.q, work.lengths.max_seqlen_q, spec.queries
+    else:
+        tokens, longest, tile = work.k, work.lengths.max_seqlen_k, spec.keys
+    average = math.prod(tokens.shape[:2]) / work.batch
+    return max(math.ceil(min(longest, _MAX_SKEW * average) / tile), 1)
+
+
+def _learned_copies_that_fit(work: Workload, call: Backward) -> int:
+    """Returns how many copies of `dcaptured` take about the memory of q's gradient."""
+    if call.learned_size >= 2**31:
+        raise ValueError("score_mod learns over 2^31 elements: pass the bias as attn_mask")
+    return max(max(work.q.numel() // 2, _SMALL_SUMS) // call.learned_size, 1)
+
+
+def _with_own_sums(shape: tuple[int, ...], spec: AttentionSpec, outer: Side, splits: int) -> tuple[int, ...]:
+    """Widens a record that broadcasts over queries or keys, so that no two threads add to one element.
+
+    Each place in a tile gets a sum of its own, and along the outer loop so does each split.
+    """
+    sizes = list(shape)
+    if shape[_QUERY_AXIS] == 1:
+        sizes[_QUERY_AXIS] = spec.queries * splits if outer is Side.QUERIES else spec.queries
+    if shape[_KEY_AXIS] == 1:
+        sizes[_KEY_AXIS] = spec.keys * splits if outer is Side.KEYS else spec.keys
+    return tuple(sizes)
 
 
 def _zero_gradients(tensors: Tensors) -> list[Tensor]:
-    return [tensors[name].new_zeros(tensors[name].shape) for name in "qkv"]
+    return [tensors[name].new_zeros(tensors[name].shape) for name in ("q", "k", "v")]

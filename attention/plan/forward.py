@@ -3,123 +3,184 @@
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attention.kernels.gpu.specs import WIDEST_STRIP
+from attention.calls import Append
+from attention.effects import DECODE_EFFECTS
+from attention.kernels.specs import AttentionSpec
 from attention.options import UNBOUNDED
-from attention.plan.append import append
-from attention.plan.common import Allocate, Planner, pick, trimmed
-from attention.plan.decode import decode
+from attention.plan.append import AppendStep, append_step
+from attention.plan.indices import checking_indices
+from attention.plan.protocols import Backend, DecodeRequest, Finish
+from attention.plan.results import Allocate, must_start_as_zeros, result_allocator, trimmed
+from attention.plan.workload import Side, Workload
 from fused_softmax.runtime.launching.pages import allocator
 from fused_softmax.runtime.pytorch.dispatch import Plan
 from fused_softmax.runtime.spec import Launch, Tensors
 from fused_softmax.runtime.targets import VECTOR_BYTES
 
-_LATENT_STEP = 128  # two strips of whole swizzled lines
+_NO_DECODE = DecodeRequest(decoded=0, num_splits=0)
 
 
-def forward(planner: Planner) -> Plan:
-    """The plan returns out, the LSE, the shift and the normaliser."""
-    rows = {"lse": -math.inf, "shift": 0, "normaliser": 0}
-    return planner.checking_indices(_finding_latent(planner, lambda own: _attend(own, rows, 0, 0)))
+@dataclass(frozen=True)
+class ForwardPlan:
+    """Allocates the results and runs the kernels.
 
-
-def inference(planner: Planner) -> Plan:
-    """The plan appends any new keys and values, and returns out and the LSE."""
-    splits, decoded = planner.scalars["num_splits"], _most_decoded(planner)
-    attend = _finding_latent(planner, lambda own: _attend(own, {"lse": -math.inf}, decoded, splits))
-    if "new_k" not in planner.tensors:
-        return planner.checking_indices(attend)
-    write = append(planner)
-    return planner.checking_indices(lambda tensors: attend(write(tensors)))
-
-
-def _most_decoded(planner: Planner) -> int:
-    """A sequence with up to so many queries goes to the decode kernel, and a longer one to the forward.
-
-    Where no sequence should be longer, the decode kernel takes all, so `max_seqlen_q` stays only a hint.
+    It returns out and the LSE, and for training also the shift and the normaliser. If the call has a tensor
+    named "out" that the kernels can write, that is the first result.
     """
-    if pick(planner.tensors, "blocks seed"):
-        return 0
-    is_split = planner.scalars["num_splits"] > 1 and not planner.is_packed
-    if is_split or planner.always_decodes() or planner.lengths.max_seqlen_q <= planner.most_decoded:
-        return UNBOUNDED
-    return planner.most_decoded if planner.is_packed else 0
 
+    is_training: bool
+    value_dim: int
+    is_padded: bool  # the kernels write a wider head than `value_dim`
+    zeroes_out: bool
+    new_out: Allocate
+    new_lse: Allocate
+    new_statistic: Allocate | None  # for the shift and the normaliser, which the forward kernel always writes
+    kernels: tuple[Launch, ...]
+    finish: Finish | None
 
-def _finding_latent(planner: Planner, plan: Callable[[Planner], Plan]) -> Plan:
-    """Only the addresses tell whether v is the first columns of k."""
-    k, v = planner.k, planner.v
-    is_wide = k.shape[3] > WIDEST_STRIP and k.shape[3] >= v.shape[3] and v.shape[3] % _LATENT_STEP == 0
-    if not (is_wide and k.stride() == v.stride() and planner.has_latent_kernels):
-        return plan(planner)
-    planned = functools.cache(lambda is_latent: plan(planner.as_latent() if is_latent else planner))
-    return lambda tensors: planned(tensors["k"].data_ptr() == tensors["v"].data_ptr())(tensors)
+    def __call__(self, tensors: Tensors) -> tuple[Tensor, ...]:
+        q = tensors["q"]
+        out = tensors.get("out")
+        if out is None or self.is_padded or not _can_write(out, tensors):
+            out = tensors["out"] = self.new_out(q)
+        else:
+            torch.autograd.graph.increment_version(out)
+        if self.zeroes_out:
+            out.zero_()
+        lse = tensors["lse"] = self.new_lse(q)
+        if self.new_statistic is not None:
+            tensors["shift"] = self.new_statistic(q)
+            tensors["normaliser"] = self.new_statistic(q)
 
-
-def _attend(planner: Planner, rows: dict[str, float], decoded: int, splits: int) -> Plan:
-    """The plan returns out, and the results in `rows`, which has their values for a query with no keys."""
-    (slots, queries, heads, _), value_dim = planner.q.shape, planner.v.shape[3]
-    new_rows = {
-        name: planner.new_result((slots, heads, queries), torch.float32, x) for name, x in rows.items()
-    }
-    new_out = planner.new_tokens((slots, queries, heads, planner.dims[1]), "q", _given_out(planner))
-    finish = planner.finisher("q", is_gradient=False)
-    if planner.is_empty:
-        kernels: list[Launch] = [_sinks_alone] * ("sink" in planner.tensors)
-    else:
-        kernels = [_forward_kernel(planner, decoded)] if decoded != UNBOUNDED else []
-        kernels += [decode(planner, decoded, splits)] if decoded else []
-
-    def run(tensors: Tensors) -> tuple[Tensor, ...]:
-        out = tensors["out"] = new_out(tensors)
-        results = []
-        for name, new in new_rows.items():
-            tensors[name] = new(tensors)
-            results.append(tensors[name])
-        for kernel in kernels:
+        for kernel in self.kernels:
             kernel(tensors)
-        finish(out, tensors)
-        return trimmed(out, value_dim), *results
+        if self.finish is not None:
+            self.finish(out, tensors)
 
-    return run
+        if self.is_padded:
+            out = trimmed(out, self.value_dim)
+        if self.is_training:
+            return out, lse, tensors["shift"], tensors["normaliser"]
+        return out, lse
 
 
-def _forward_kernel(planner: Planner, decoded: int) -> Launch:
-    spec, (slots, queries, heads, _) = planner.spec("forward"), planner.q.shape
-    tiles = slots * math.ceil(queries / spec.queries) + planner.batch * planner.is_packed  # at most
-    launch = planner.launcher(spec, heads * tiles, l2_swizzle=planner.forward_swizzle(), decoded=decoded)
-    read, new_row = planner.reader(spec), allocator((slots, heads, queries), torch.float32)
+@dataclass(frozen=True)
+class _LatentOrNot:
+    """Runs one plan if v is the first columns of k, and another if not. Only the addresses tell."""
 
-    def run(tensors: Tensors) -> None:
-        inputs = read(tensors)
-        inputs["out"], inputs["lse"] = tensors["out"], tensors["lse"]
-        for name in ("shift", "normaliser"):
-            inputs[name] = tensors[name] if name in tensors else new_row(inputs["lse"])
-        launch(inputs)
+    plan_for: Callable[[bool], Plan]
 
-    return run
+    def __call__(self, tensors: Tensors) -> Any:
+        is_latent = tensors["k"].data_ptr() == tensors["v"].data_ptr()
+        return self.plan_for(is_latent)(tensors)
+
+
+@dataclass(frozen=True)
+class _AfterAppend:
+    append: AppendStep
+    attend: Plan
+
+    def __call__(self, tensors: Tensors) -> Any:
+        return self.attend(self.append(tensors))
+
+
+def training_plan(backend: Backend, work: Workload) -> Plan:
+    plan = _attention_plan(backend, work, _NO_DECODE, is_training=True)
+    return checking_indices(backend.platform.target, work, plan)
+
+
+def inference_plan(backend: Backend, work: Workload, num_splits: int, append: Append | None) -> Plan:
+    request = DecodeRequest(_decoded(backend, work, num_splits), num_splits)
+    plan = _attention_plan(backend, work, request, is_training=False)
+    step = append_step(backend.platform, work, append) if append else None
+    if step is not None:
+        plan = _AfterAppend(step, plan)
+    return checking_indices(backend.platform.target, work, plan)
+
+
+def max_forward_tasks(work: Workload, spec: AttentionSpec) -> int:
+    """Returns a bound on the forward kernel's tiles. Each packed sequence may end in a partial one."""
+    slots, queries, heads, _ = work.q.shape
+    tiles = slots * math.ceil(queries / spec.queries)
+    if work.is_packed:
+        tiles += work.batch
+    return heads * tiles
+
+
+def _decoded(backend: Backend, work: Workload, num_splits: int) -> int:
+    """Returns up to how many queries a sequence goes to the decode kernel. A longer one goes to the forward.
+
+    Where no sequence should be longer, the decode kernel takes all, so that `max_seqlen_q` stays only a hint.
+    """
+    if not work.variant.has_only(DECODE_EFFECTS):
+        return 0
+    max_decoded = backend.max_decoded(work)
+    if work.lengths.max_seqlen_q <= max_decoded:
+        return UNBOUNDED
+    if work.is_packed:
+        return max_decoded
+    return UNBOUNDED if num_splits > 1 else 0  # only the decode kernel splits
+
+
+def _attention_plan(backend: Backend, work: Workload, request: DecodeRequest, *, is_training: bool) -> Plan:
+    if not backend.platform.may_be_latent(work):
+        return _forward_plan(backend, work, request, is_training)
+
+    @functools.cache  # each is made when a call first needs it, because making it starts a compilation
+    def plan_for(is_latent: bool) -> Plan:
+        return _forward_plan(backend, replace(work, is_latent=is_latent), request, is_training)
+
+    return _LatentOrNot(plan_for)
+
+
+def _forward_plan(backend: Backend, work: Workload, request: DecodeRequest, is_training: bool) -> ForwardPlan:
+    slots, queries, heads, _ = work.q.shape
+    per_query = slots, heads, queries
+    _, value_dim = work.dims
+    _, padded_dim = backend.platform.padded_dims(work)
+
+    kernels: list[Launch] = []
+    new_statistic = None
+    if work.is_empty:
+        if work.problem.score.sink is not None:
+            kernels.append(_sinks_alone)
+    else:
+        if request.decoded != UNBOUNDED:
+            kernels.append(backend.forward(work, request.decoded))
+            new_statistic = allocator(per_query, torch.float32)
+        if request.decoded:
+            kernels.append(backend.decode(work, request))
+    if is_training:
+        new_statistic = result_allocator(work, per_query, torch.float32)
+
+    finish = backend.platform.output_finisher(work)
+    return ForwardPlan(
+        is_training=is_training,
+        value_dim=value_dim,
+        is_padded=padded_dim != value_dim,
+        zeroes_out=must_start_as_zeros(work, Side.QUERIES, finish),
+        new_out=allocator((slots, queries, heads, padded_dim), work.q.dtype),
+        new_lse=result_allocator(work, per_query, torch.float32, unwritten=-math.inf),
+        new_statistic=new_statistic,
+        kernels=tuple(kernels),
+        finish=finish,
+    )
 
 
 def _sinks_alone(tensors: Tensors) -> None:
+    """With no keys, a query's LSE is its head's sink."""
     tensors["lse"].copy_(tensors["sink"][:, None])
 
 
-def _given_out(planner: Planner) -> Allocate:
-    """The caller's `out` if the kernels can write it, and otherwise a new tensor."""
-    new = allocator((*planner.q.shape[:3], planner.dims[1]), planner.q.dtype)
-    is_padded = planner.dims[1] != planner.v.shape[3]
-
-    def choose(tensors: Tensors) -> Tensor:
-        out = tensors.get("out")
-        if out is None or is_padded or not out.is_contiguous() or out.data_ptr() % VECTOR_BYTES:
-            return new(tensors["q"])
-        memory = out.untyped_storage().data_ptr()
-        if sum(x.untyped_storage().data_ptr() == memory for x in tensors.values()) > 1:
-            return new(tensors["q"])
-        torch.autograd.graph.increment_version(out)
-        return out
-
-    return choose
+def _can_write(out: Tensor, tensors: Tensors) -> bool:
+    """Whether kernels can write the caller's `out`: it is dense, aligned, and in no input's memory."""
+    if not out.is_contiguous() or out.data_ptr() % VECTOR_BYTES:
+        return False
+    memory = out.untyped_storage().data_ptr()
+    return [x.untyped_storage().data_ptr() for x in tensors.values()].count(memory) == 1

@@ -1,12 +1,15 @@
-"""Checks where a call will read and write, before it does. Only the CPU looks at index tensors' values."""
+"""Checks where a call will read and write, before it does, on a target that `checks_values`.
+
+On a GPU that would cost a sync, so its kernels stay in bounds and give NaN instead.
+"""
 
 import operator
-from itertools import pairwise
+from dataclasses import dataclass
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from attention.options import Lengths
+from attention.plan.lengths import LengthReader, Sequences, out_of_range
 from attention.plan.overlap import (
     Extent,
     check_pages_apart,
@@ -14,135 +17,107 @@ from attention.plan.overlap import (
     check_values_apart,
     pages_between,
 )
-from attention.problem import Problem, batch_size, is_banded, key_capacity
-from fused_softmax.runtime.spec import Launch, Tensors
+from attention.plan.workload import Workload
+from attention.problem import is_banded
+from fused_softmax.runtime.pytorch.dispatch import Plan
+from fused_softmax.runtime.spec import Tensors
+from fused_softmax.runtime.targets import Target
 
-INDICES = set(Lengths._fields)
+
+def checking_indices(target: Target, work: Workload, plan: Plan) -> Plan:
+    """Returns a plan that first raises for a bad value in an index tensor, if the target may look."""
+    if not (target.checks_values and work.length_tensors):
+        return plan
+    table = work.lengths.block_table
+    pages, page_size, _, _ = work.k.shape
+    return _CheckedPlan(
+        plan=plan,
+        read_lengths=LengthReader.of(work),
+        slots=pages if table is None else table.shape[0],
+        has_pages=table is not None and work.capacity > 0,
+        pages=pages,
+        page_size=page_size,
+        appends=work.appended > 0,
+        left=work.problem.mask.left,
+        rotates_each_query=is_banded(work.problem.mask),
+    )
 
 
-def index_checker(problem: Problem, appended: int) -> Launch:
-    """`appended` counts the new tokens of one sequence, or with `cu_seqlens_k_new` of all."""
-    lengths, (_, queries, _, _), (pages, page_size, _, _) = problem.lengths, problem.q.shape, problem.k.shape
-    is_paged, batch = lengths.block_table is not None, batch_size(problem.q, lengths)
-    capacity = key_capacity(problem.k, lengths.block_table)
-    last_slot = len(problem.k if lengths.block_table is None else lengths.block_table) - 1
+@dataclass(frozen=True)
+class _CheckedPlan:
+    plan: Plan
+    read_lengths: LengthReader
+    slots: int  # that `cache_batch_idx` chooses among
+    has_pages: bool
+    pages: int
+    page_size: int
+    appends: bool
+    left: int
+    rotates_each_query: bool  # to its own position. Otherwise all have the first new key's
 
-    def check(tensors: Tensors) -> None:
-        counts, new, stops, slots, starts = (
-            [queries] * batch,
-            [appended] * batch,
-            [capacity] * batch,
-            None,
-            None,
-        )
-        if "cu_seqlens_q" in tensors:
-            counts = _used("q", tensors, _lengths("q", tensors, queries), lengths.max_seqlen_q)
-        if "cu_seqlens_k" in tensors:
-            stops = _lengths("k", tensors, None if is_paged else capacity)
-            if (most := max(stops, default=0)) > capacity:
-                raise ValueError(f"cu_seqlens_k has a sequence of {most}: block_table only holds {capacity}")
-        if "cu_seqlens_k" in tensors or "seqused_k" in tensors:
-            stops = _used("k", tensors, stops, lengths.max_seqlen_k)
-        if "cu_seqlens_k_new" in tensors:
-            new = _lengths("k_new", tensors, appended)
-        if "cache_seqlens" in tensors:
-            stops = tensors["cache_seqlens"].tolist()
-            for stop, count in zip(stops, new, strict=True):
-                if not 0 <= stop <= capacity - count:
-                    why = f" (the cache holds {capacity} and {count} are appended)"
-                    _within("cache_seqlens", [stop], capacity - count, why)
+    def __call__(self, tensors: Tensors) -> Any:
+        sequences = self.read_lengths(tensors)
         if "cos" in tensors:
-            rotated = counts if is_banded(problem.mask) else [min(count, 1) for count in counts]
-            needed = max(map(operator.add, stops, map(max, new, rotated)), default=0)
-            if needed > len(tensors["cos"]):
-                raise ValueError(f"rotary_cos has {len(tensors['cos'])} positions: extend it to {needed}")
+            self._check_rotary(sequences, len(tensors["cos"]))
+        slots = None
         if "cache_batch_idx" in tensors:
-            slots = _within("cache_batch_idx", tensors["cache_batch_idx"].tolist(), last_slot)
-        if "cache_leftpad" in tensors:
-            starts = tensors["cache_leftpad"].tolist()
-            if not all(0 <= start <= stop for start, stop in zip(starts, stops, strict=True)):
-                raise ValueError("cache_leftpad must hold values from 0 to each sequence's cache_seqlens")
-        if not (is_paged and capacity) and not (appended and slots):
-            return
+            slots = _below("cache_batch_idx", tensors["cache_batch_idx"].tolist(), self.slots)
+        may_share_slots = self.appends and slots is not None
+        if may_share_slots or self.has_pages:
+            extents = self._extents(sequences, slots)
+            if may_share_slots:
+                check_slots_apart(extents)
+            if self.has_pages:
+                self._check_pages(tensors, extents)
+        return self.plan(tensors)
+
+    def _check_rotary(self, sequences: Sequences, positions: int) -> None:
+        rotated = sequences.queries
+        if not self.rotates_each_query:
+            rotated = [min(count, 1) for count in rotated]
+        new_positions = map(max, sequences.appended, rotated)
+        needed = max(map(operator.add, sequences.cached, new_positions), default=0)
+        if needed > positions:
+            raise ValueError(f"rotary_cos has {positions} positions: extend it to {needed}")
+
+    def _extents(self, sequences: Sequences, slots: list[int] | None) -> list[Extent]:
         extents = []
-        for number, (cached, added) in enumerate(zip(stops, new, strict=True)):
-            slot = slots[number] if slots else number
-            start = starts[number] if starts else 0
-            first_seen = cached + added - counts[number] - problem.mask.left
-            extents.append(Extent(slot, start, max(start, min(first_seen, cached)), cached, cached + added))
-        if appended and slots:
-            check_slots_apart(extents)
-        if is_paged and capacity:
-            used = [_used_pages(tensors["block_table"], extent, pages, page_size) for extent in extents]
-            if appended:
-                check_pages_apart(extents, used, page_size)
-                _check_shifted_pool(tensors, extents, used, page_size)
+        for number, (queries, start, cached, appended) in enumerate(zip(*sequences, strict=True)):
+            slot = number if slots is None else slots[number]
+            stop = cached + appended
+            first_seen = stop - queries - self.left
+            extents.append(Extent(slot, start, max(start, min(first_seen, cached)), cached, stop))
+        return extents
 
-    return check
+    def _check_pages(self, tensors: Tensors, extents: list[Extent]) -> None:
+        used = [self._used_pages(tensors["block_table"], extent) for extent in extents]
+        if not self.appends:
+            return
+        check_pages_apart(extents, used, self.page_size)
+        shift = pages_between(tensors["k"], tensors["v"])
+        if not shift:
+            return
+        appended: set[int] = set()
+        for extent, pages in zip(extents, used, strict=True):
+            if extent.cached < extent.stop:
+                first_column = extent.cached // self.page_size
+                appended.update(page for column, page in pages.items() if column >= first_column)
+        check_values_apart({page for pages in used for page in pages.values()}, appended, shift)
 
-
-def packed_lengths(tensors: Tensors, capacity: int, appended: int) -> tuple[list[int], list[int], list[int]]:
-    """Each sequence's first query, and its numbers of queries and of keys, once they are checked."""
-    starts = tensors["cu_seqlens_q"].tolist()[:-1]
-    queries = tensors["seqused_q"] if "seqused_q" in tensors else tensors["cu_seqlens_q"].diff()
-    if "seqused_k" in tensors or "cu_seqlens_k" in tensors:
-        keys = tensors["seqused_k"] if "seqused_k" in tensors else tensors["cu_seqlens_k"].diff()
-    else:
-        keys = tensors["cache_seqlens"] if "cache_seqlens" in tensors else torch.full_like(queries, capacity)
-        keys = keys + (tensors["cu_seqlens_k_new"].diff() if "cu_seqlens_k_new" in tensors else appended)
-        keys = keys - tensors.get("cache_leftpad", 0)
-    return starts, queries.tolist(), keys.tolist()
-
-
-def _check_shifted_pool(
-    tensors: Tensors, extents: list[Extent], used: list[dict[int, int]], page_size: int
-) -> None:
-    shift = pages_between(tensors["k"], tensors["v"])
-    if not shift:
-        return
-    appended: set[int] = set()
-    for extent, pages in zip(extents, used, strict=True):
-        if extent.cached < extent.stop:
-            appended.update(page for column, page in pages.items() if column >= extent.cached // page_size)
-    check_values_apart({page for pages in used for page in pages.values()}, appended, shift)
+    def _used_pages(self, table: Tensor, extent: Extent) -> dict[int, int]:
+        """Returns the pages that a sequence sees or appends to, by column. The others may be anything."""
+        if extent.first_used >= extent.stop:
+            return {}
+        first = extent.first_used // self.page_size
+        last = (extent.stop - 1) // self.page_size
+        used = table[extent.slot, first : last + 1].tolist()
+        return dict(enumerate(_below("block_table", used, self.pages), first))
 
 
-def _used_pages(table: Tensor, extent: Extent, pages: int, page_size: int) -> dict[int, int]:
-    """Returns the pages that a sequence sees or appends to, by column. Other entries may hold anything."""
-    if extent.first_used >= extent.stop:
-        return {}
-    first = extent.first_used // page_size
-    used = table[extent.slot, first : -(-extent.stop // page_size)].tolist()
-    return dict(enumerate(_within("block_table", used, pages - 1), first))
-
-
-def _lengths(side: str, tensors: Tensors, total: int | None) -> list[int]:
-    values = tensors[f"cu_seqlens_{side}"].tolist()
-    lengths = [stop - start for start, stop in pairwise(values)]
-    if min(values[0], min(lengths, default=0)) < 0:
-        raise ValueError(f"cu_seqlens_{side} must hold running totals, which start at 0 and never fall")
-    if total is not None and values[-1] > total:
-        raise ValueError(
-            f"cu_seqlens_{side} must end at or before {side[0]}'s {total} tokens, not at {values[-1]}"
-        )
-    return lengths
-
-
-def _used(side: str, tensors: Tensors, room: list[int], longest: int) -> list[int]:
-    """The lengths that count: any `seqused`, or else all of each sequence's `room`."""
-    lengths = tensors[f"seqused_{side}"].tolist() if f"seqused_{side}" in tensors else room
-    for length, most in zip(lengths, room, strict=True):
-        if not 0 <= length <= most:
-            _within(f"seqused_{side}", [length], most, " (that sequence's room)")
-    if max(lengths, default=0) > longest:
-        raise ValueError(
-            f"max_seqlen_{side} must be at least the longest sequence, {max(lengths)}, not {longest}"
-        )
-    return lengths
-
-
-def _within(name: str, values: list[int], most: int, why: str = "") -> list[int]:
-    for value in (min(values), max(values)) if values else ():
-        if not 0 <= value <= most:
-            raise ValueError(f"{name} must hold values from 0 to {most}{why}, not {value}")
-    return values
+def _below(name: str, indices: list[int], count: int) -> list[int]:
+    """Returns `indices`, once it has checked that each is one of `count`."""
+    if indices:
+        for index in (min(indices), max(indices)):
+            if not 0 <= index < count:
+                raise out_of_range(name, index, count - 1)
+    return indices

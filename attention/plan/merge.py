@@ -1,30 +1,48 @@
 """The plan of `merge_attention_states`."""
 
-import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from attention.plan.common import ELEMENTS_PER_TASK, Planner
+from attention.kernels.specs import MergeGrid
+from attention.plan.protocols import Parts, Platform
+from attention.plan.results import Allocate
 from fused_softmax.runtime.launching.pages import allocator, meta
-from fused_softmax.runtime.pytorch.dispatch import Plan
-from fused_softmax.runtime.spec import Tensors, dtype_name
-from fused_softmax.runtime.targets import Target
+from fused_softmax.runtime.spec import Launch, Tensors, dtype_name
 
 
-def merge(kind: type[Planner], target: Target, outs: Tensor, lses: Tensor) -> Plan:
-    """`outs` is (parts, batch, queries, heads, dim), and `lses` (parts, batch, heads, queries)."""
-    new_out, new_lse = allocator(outs.shape[1:], outs.dtype), allocator(lses.shape[1:], torch.float32)
-    copies, spec = outs.stride(-1) != 1, kind.merge_kernel(dtype_name(outs.dtype), dtype_name(outs.dtype))
-    views = {"outs": meta(outs.shape, outs.dtype) if copies else outs, "lses": lses[None]}
-    tasks, (_, batch, queries, _, _) = math.ceil(outs.numel() / ELEMENTS_PER_TASK), outs.shape
-    launch = kind.bind(target, spec, tasks, **views, batch=batch, query_workers=queries) if tasks else None
+@dataclass(frozen=True)
+class MergePlan:
+    """Combines partial results by their LSEs, and returns out and the LSE."""
 
-    def run(tensors: Tensors) -> tuple[Tensor, Tensor]:
-        outs, lses = tensors["outs"].contiguous() if copies else tensors["outs"], tensors["lses"]
-        out, lse = new_out(lses), new_lse(lses)
-        if launch:
-            launch({"outs": outs, "lses": lses, "out": out, "lse": lse})
+    copies_outs: bool  # the kernel needs their last dimension contiguous
+    new_out: Allocate
+    new_lse: Allocate
+    launch: Launch | None  # None if there is nothing to merge
+
+    def __call__(self, tensors: Tensors) -> tuple[Tensor, Tensor]:
+        outs = tensors["outs"].contiguous() if self.copies_outs else tensors["outs"]
+        lses = tensors["lses"]
+        out = self.new_out(lses)
+        lse = self.new_lse(lses)
+        if self.launch is not None:
+            self.launch({"outs": outs, "lses": lses, "out": out, "lse": lse})
         return out, lse
 
-    return run
+
+def merge_plan(platform: Platform, outs: Tensor, lses: Tensor) -> MergePlan:
+    _, batch, queries, _, _ = outs.shape
+    copies_outs = outs.stride(-1) != 1
+    launch = None
+    if outs.numel():
+        # Split-KV's parts have two planes of statistics, the max and the sum. These have one, the LSE.
+        parts = Parts(outs=meta(outs.shape, outs.dtype) if copies_outs else outs, lses=lses[None])
+        grid = MergeGrid(batch=batch, query_workers=queries)
+        launch = platform.merge(parts, grid, out_dtype=dtype_name(outs.dtype), packed=False)
+    return MergePlan(
+        copies_outs=copies_outs,
+        new_out=allocator(outs.shape[1:], outs.dtype),
+        new_lse=allocator(lses.shape[1:], torch.float32),
+        launch=launch,
+    )

@@ -30,15 +30,18 @@ class _Run(NamedTuple):
 
 
 def check_distinct_elements(name: str, x: Tensor) -> None:
-    reach = 0
-    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)) if x.numel() else ():
+    """Raises unless each of a tensor's elements has memory of its own."""
+    if not x.numel():
+        return
+    reach = 0  # the greatest offset along the axes with smaller strides
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
         if size > 1 and stride <= reach:
             raise ValueError(f"{name} is expanded or overlaps itself, so it takes no append: clone it")
         reach += (size - 1) * stride
 
 
 def share_an_element(a: Tensor, b: Tensor, distance: int) -> bool:
-    """Whether tensors of these shapes and strides do, if `b` starts `distance` elements after `a`."""
+    """Whether tensors of these shapes and strides overlap, if `b` starts `distance` elements after `a`."""
     # An element of both has sum(stride * multiple) == distance, where a multiple is a's index less b's.
     lowest: dict[int, int] = defaultdict(int)
     highest: dict[int, int] = defaultdict(int)
@@ -51,10 +54,10 @@ def share_an_element(a: Tensor, b: Tensor, distance: int) -> bool:
         if not strides:
             return rest == 0
         stride, *smaller = strides
-        least = sum(each * lowest[each] for each in smaller)
-        most = sum(each * highest[each] for each in smaller)
-        first = max(lowest[stride], -((most - rest) // stride))
-        last = min(highest[stride], (rest - least) // stride)
+        min_rest = sum(each * lowest[each] for each in smaller)
+        max_rest = sum(each * highest[each] for each in smaller)
+        first = max(lowest[stride], -((max_rest - rest) // stride))
+        last = min(highest[stride], (rest - min_rest) // stride)
         return any(is_reached(rest - multiple * stride, smaller) for multiple in range(first, last + 1))
 
     return is_reached(distance, sorted({*lowest, *highest} - {0}, reverse=True))
@@ -73,7 +76,7 @@ def pages_between(k: Tensor, v: Tensor) -> int:
 
 
 def check_values_apart(used: set[int], appended: set[int], shift: int) -> None:
-    """No page that is appended to may hold both keys and values. `shift` is from `pages_between`."""
+    """Raises if a page that is appended to holds both keys and values. `shift` is from `pages_between`."""
     for page in used:
         if page + shift in used and appended & {page, page + shift}:
             raise ValueError(
@@ -83,7 +86,7 @@ def check_values_apart(used: set[int], appended: set[int], shift: int) -> None:
 
 
 def check_slots_apart(extents: Sequence[Extent]) -> None:
-    """Sequences may share a slot, if none appends among another's tokens."""
+    """Raises if a sequence appends among the tokens of another with the same slot."""
     by_slot: dict[int, list[Extent]] = defaultdict(list)
     for extent in extents:
         for other in by_slot[extent.slot]:
@@ -96,8 +99,9 @@ def check_slots_apart(extents: Sequence[Extent]) -> None:
 
 
 def check_pages_apart(extents: Sequence[Extent], pages: Sequence[dict[int, int]], page_size: int) -> None:
-    """`pages` has, for each sequence, the page of each column that it uses.
+    """Raises if an append to a page would write over a token that is in use.
 
+    `pages` has, per sequence, the page of each column that it uses.
     Sequences may share pages that they only read. One may also read a prefix that another is appending.
     """
     appends: dict[int, list[_Run]] = defaultdict(list)  # by page

@@ -6,59 +6,81 @@ keys or values as its table says. Any other sharing is an error.
 """
 
 import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from attention.plan.common import Planner, Step
 from attention.plan.overlap import pages_between, share_an_element
+from attention.plan.workload import Workload
 from fused_softmax.runtime.spec import Tensors
+from fused_softmax.runtime.targets import Target
 
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
-_OTHER_VALUES = (
-    "v_cache is the first columns of k_cache, so v must be k[..., :dim], with the same descale: "
-    "or pass separate caches"
-)
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # by an element's bytes
 
 
-def guard_shared_caches(planner: Planner) -> Step:
-    """The step raises an error before anything is written, or on a GPU may make `cache_seqlens` bad."""
-    k, v = planner.k, planner.v
-    element_bytes = k.element_size()
-    overlap = functools.lru_cache(functools.partial(share_an_element, k, v))
-    is_like_first_columns = v.shape[3] <= k.shape[3] and _strides(v) == _strides(k[..., : v.shape[3]])
-    quantises = planner.tensors["new_k"].dtype != k.dtype
+@dataclass(frozen=True)
+class SharedCacheGuard:
+    """Raises before an append writes values over keys.
 
-    def guard(tensors: Tensors) -> Tensors:
-        distance = (tensors["v"].data_ptr() - tensors["k"].data_ptr()) // element_bytes
-        if not overlap(distance):
+    Where that would take a sync, it makes `cache_seqlens` bad instead, in the tensors that it returns.
+    """
+
+    overlaps: Callable[[int], bool]  # if v starts so many elements after k
+    element_bytes: int
+    has_strides_of_keys: bool  # v has the shape and strides of k's first columns
+    quantises: bool
+    checks_values: bool
+
+    @classmethod
+    def of(cls, target: Target, work: Workload, quantises: bool) -> "SharedCacheGuard":
+        k, v = work.k, work.v
+        dim, value_dim = work.dims
+        return cls(
+            overlaps=functools.lru_cache(functools.partial(share_an_element, k, v)),
+            element_bytes=k.element_size(),
+            has_strides_of_keys=value_dim <= dim and _strides(v) == _strides(k[..., :value_dim]),
+            quantises=quantises,
+            checks_values=target.checks_values,
+        )
+
+    def __call__(self, tensors: Tensors) -> Tensors:
+        k, v = tensors["k"], tensors["v"]
+        distance = (v.data_ptr() - k.data_ptr()) // self.element_bytes
+        if not self.overlaps(distance):
             return tensors
-        if "block_table" in tensors and pages_between(tensors["k"], tensors["v"]):
-            return tensors  # the table decides whether they clash, which plan/indices.py checks
-        if distance or not is_like_first_columns:
+        if "block_table" in tensors and pages_between(k, v):
+            return tensors  # the table decides whether they clash, which indices.py checks
+        if distance or not self.has_strides_of_keys:
             raise ValueError("k_cache and v_cache overlap, so v would overwrite k: pass separate caches")
         if "cos" in tensors:
             raise ValueError(
                 "v_cache is the first columns of k_cache, so v would overwrite what rotary_cos rotates: "
                 "rotate q and k before the call, or pass separate caches"
             )
-        pairs = [(tensors["new_k"][..., : v.shape[3]], tensors["new_v"])]
-        if quantises and ("k_descale" in tensors or "v_descale" in tensors):
-            one = tensors["q"].new_ones((), dtype=torch.float32)
-            pairs.append((tensors.get("k_descale", one), tensors.get("v_descale", one)))
-        unknown = [(a, b) for a, b in pairs if not _is_same_view(a, b)]
-        if not unknown:
-            return tensors
-        are_equal = functools.reduce(torch.logical_and, [(_bits(a) == _bits(b)).all() for a, b in unknown])
-        if planner.reads_values and are_equal:
+
+        are_equal = self._are_both_writes_equal(tensors)
+        if are_equal is None or (self.checks_values and are_equal):
             return tensors
         if v.shape == k.shape:
             raise ValueError("k_cache is v_cache, so v would overwrite k: pass separate caches")
-        if planner.reads_values:
-            raise ValueError(_OTHER_VALUES)
+        if self.checks_values:
+            raise ValueError(
+                "v_cache is the first columns of k_cache, so v must be k[..., :dim], with the same descale: "
+                "or pass separate caches"
+            )
         return tensors | {"cache_seqlens": _negative_unless(are_equal, tensors["cache_seqlens"])}
 
-    return guard
+    def _are_both_writes_equal(self, tensors: Tensors) -> Tensor | None:
+        """Compares the new values with the new keys' first columns. None if they are the same memory."""
+        new_v = tensors["new_v"]
+        pairs = [(tensors["new_k"][..., : new_v.shape[3]], new_v)]
+        if self.quantises and ("k_descale" in tensors or "v_descale" in tensors):
+            one = tensors["q"].new_ones((), dtype=torch.float32)
+            pairs.append((tensors.get("k_descale", one), tensors.get("v_descale", one)))
+        comparisons = [(_bits(a) == _bits(b)).all() for a, b in pairs if not _is_same_view(a, b)]
+        return functools.reduce(torch.logical_and, comparisons) if comparisons else None
 
 
 def _strides(x: Tensor) -> list[int]:

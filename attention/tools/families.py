@@ -1,4 +1,4 @@
-"""Attention's families for `python -m fused_softmax check`, plainest first.
+"""Attention's families for `python -m fused_softmax check`, simplest first.
 
 Every length ends inside a tile, and takes several tiles.
 """
@@ -15,7 +15,8 @@ from attention.api.kvcache import flash_attn_with_kvcache
 from fused_softmax.tools.family import Call, Family
 
 _QKV = ("q", "k", "v")
-_HEADS, _KV_HEADS = 2, 1
+_HEADS = 2
+_KV_HEADS = 1
 _PAGE = 64
 
 
@@ -26,7 +27,7 @@ def _formula(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
 def _inputs(
     dtype: torch.dtype, dim: int, queries: tuple[int, ...], keys: tuple[int, ...]
 ) -> dict[str, Tensor]:
-    """`queries` and `keys` are the dimensions before the heads."""
+    """Returns random q, k and v. `queries` and `keys` are their dimensions before the heads."""
     k, v = torch.randn(2, *keys, _KV_HEADS, dim, dtype=dtype)
     return {"q": torch.randn(*queries, _HEADS, dim, dtype=dtype), "k": k, "v": v}
 
@@ -53,7 +54,8 @@ def _packed() -> Call:
 
 
 def _paged_decode() -> Call:
-    cached, pages_per_sequence = [300, 5], 5
+    cached = [300, 5]
+    pages_per_sequence = 5
     pages = len(cached) * pages_per_sequence
     inputs = _inputs(torch.bfloat16, 128, (len(cached), 1), (len(cached), 1))
     inputs["k_cache"], inputs["v_cache"] = torch.randn(2, pages, _PAGE, _KV_HEADS, 128, dtype=torch.bfloat16)
@@ -72,7 +74,7 @@ def _paged_decode() -> Call:
 
 def _float8_decode() -> Call:
     inputs = _inputs(torch.bfloat16, 128, (2, 1), (2, 333))
-    inputs |= {name: inputs[name].to(torch.float8_e4m3fn) for name in "kv"}
+    inputs |= {name: inputs[name].to(torch.float8_e4m3fn) for name in ("k", "v")}
     return Call(lambda q, k, v: flash_attn_with_kvcache(q, k, v, num_splits=1), _formula, inputs)
 
 

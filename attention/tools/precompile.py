@@ -21,7 +21,10 @@ def usual_calls(
     sinks: bool = False,
     paged: bool = False,
 ) -> None:
-    """Without `causal`, both kinds of call are made: a tuning table may give each its own kernel."""
+    """Makes the calls of a model with these options, in training and in inference.
+
+    Without `causal`, both kinds of call are made, because a tuning table may give each its own kernel.
+    """
     x = torch.zeros(1, _TOKENS, 1, dim, dtype=dtype, requires_grad=True)
     for is_causal, window_size in product({causal, True}, {tuple(window), (-1, -1)}):
         options: dict[str, Any] = dict(causal=is_causal, window_size=window_size, softcap=softcap)
@@ -37,7 +40,8 @@ def _training(x: torch.Tensor, options: dict[str, Any]) -> None:
 
 
 def _inference(x: torch.Tensor, options: dict[str, Any], paged: bool) -> None:
-    cache, lengths = torch.zeros_like(x), torch.zeros(1, dtype=torch.int32)
+    cache = torch.zeros_like(x)
+    lengths = torch.zeros(1, dtype=torch.int32)
     tables = [None, lengths[None]] if paged else [None]
     for queries in (*_DECODED, _TOKENS):
         new = x[:, :queries]
@@ -45,17 +49,19 @@ def _inference(x: torch.Tensor, options: dict[str, Any], paged: bool) -> None:
         for table, splits in product(tables, (1, 2)):
             serving: dict[str, Any] = dict(cache_seqlens=lengths, block_table=table, num_splits=splits)
             flash_attn_with_kvcache(new, cache, cache, new, new, **serving, **options)
-    for edges in _edges() if paged else ():
+    if not paged:
+        return
+    for edges in _edges():
         table = edges.new_zeros(len(edges) - 1, 1)
         flash_attn_varlen_func(
             x[0], cache, cache, edges, edges, _TOKENS, _TOKENS, block_table=table, **options
         )
-    for edges, splits in product(_edges() if paged else (), (1, 2)):
+    for edges, splits in product(_edges(), (1, 2)):
         _step(x[0], torch.zeros_like(x).repeat(2, 8, 1, 1), edges, options | {"num_splits": splits})
 
 
 def _step(x: torch.Tensor, pages: torch.Tensor, edges: torch.Tensor, options: dict[str, Any]) -> None:
-    """A mixed batch, as vLLM and as SGLang call it, with and without an append."""
+    """Attends to a mixed batch as vLLM and as SGLang do, with and without an append."""
     lengths = edges.new_zeros(len(edges) - 1)
     options = options | {"block_table": torch.arange(len(lengths), dtype=torch.int32)[:, None]}
     flash_attn_varlen_func(x, pages, pages, edges, seqused_k=lengths, **options)
@@ -64,5 +70,5 @@ def _step(x: torch.Tensor, pages: torch.Tensor, edges: torch.Tensor, options: di
 
 
 def _edges() -> list[torch.Tensor]:
-    """Of one sequence, and of several, which a GPU may sort."""
+    """Returns the `cu_seqlens` of one sequence, and of several, which a GPU may sort."""
     return [torch.arange(0, _TOKENS + 1, step, dtype=torch.int32) for step in (_TOKENS, _TOKENS // 2)]

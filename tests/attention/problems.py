@@ -1,23 +1,35 @@
 """Inputs for attention, and their comparison with float64."""
 
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
 
 from attention import flash_attn_func, flash_attn_varlen_func, reference
-from attention.options import Lengths
-from attention.plan import planner_for
-from attention.problem import Problem, arguments_of
+from attention.options import UNBOUNDED, Lengths
+from attention.plan import launches
+from attention.plan.backends import backend_for
+from attention.plan.protocols import DecodeRequest
+from attention.plan.workload import Workload
+from attention.problem import Problem
 from fused_softmax.runtime.launching.pages import meta
 from tests.support import INF, assert_accurate
 
 LEARNED = ("attn_mask", "learnable_sink")
 
 
-def planner(target, q_shape, k_shape, dtype, **indices):
-    """For a plain call with these shapes."""
+def workload(q_shape, k_shape, dtype, **indices):
+    """A call with these shapes and no options."""
     q, k = meta(q_shape, dtype), meta(k_shape, dtype)
-    scalars = arguments_of(Problem(q, k, k, Lengths(q_shape[1], k_shape[1], **indices)))
-    return planner_for(target, dtype)(target, {"q": q, "k": k, "v": k, **indices}, scalars)
+    return Workload(Problem(q, k, k, Lengths(q_shape[1], k_shape[1], **indices)))
+
+
+def planned_decode(target, q_shape, k_shape, dtype):
+    """The decode kernel's spec and scalars for such a call. Nothing is compiled."""
+    with mock.patch.object(launches, "bind") as bind:
+        backend_for(target).decode(workload(q_shape, k_shape, dtype), DecodeRequest(UNBOUNDED, num_splits=0))
+    (_, spec), scalars = bind.call_args_list[0]
+    return spec, scalars
 
 
 def inputs(backend, queries, keys, dim=64, heads=2, kv_heads=2, batch=1, dtype=None):

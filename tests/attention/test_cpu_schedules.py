@@ -7,13 +7,14 @@ import pytest
 import torch
 
 from attention import flash_attn_func, flash_attn_with_kvcache, reference
-from attention.plan import cpu
+from attention.kernels.cpu.specs import Blocking, CpuForward
+from attention.plan.cpu import blocking, gradients
 from benchmarks import scaling
 from fused_softmax import softmax
 from fused_softmax.runtime.launching import background, binding
 from fused_softmax.runtime.pytorch.dispatch import plans
 from fused_softmax.runtime.targets import native_cpu
-from tests.attention.problems import check_with_gradients, inputs, planner
+from tests.attention.problems import check_with_gradients, inputs, planned_decode, workload
 from tests.support import SIMD_LEVELS, assert_accurate, assert_as_promised, exhaustive_except, on
 
 
@@ -36,8 +37,8 @@ def test_a_decode_task_that_takes_several_key_heads(backend, dtype):
             reference.attention(q, k, v, causal=True, dtype=to)[0] for to in (torch.float64, dtype)
         )
         assert_accurate(flash_attn_with_kvcache(q, k, v, causal=True), exact, plain)
-        planned = planner(native_cpu(), q.shape, k.shape, dtype)
-        heads_per_task.add(planned.decode_grid(planned.spec("decode"), 0)[0])
+        _, scalars = planned_decode(native_cpu(), q.shape, k.shape, dtype)
+        heads_per_task.add(scalars["heads_per_task"])
     assert len(heads_per_task) > 3
 
 
@@ -48,9 +49,9 @@ def test_a_decode_task_that_takes_several_key_heads(backend, dtype):
 )
 @exhaustive_except(dict(options={}), dict(options={"causal": True}, dtype=torch.float32))
 def test_a_backward_that_takes_the_keys_in_chunks(backend, monkeypatch, dtype, options):
-    monkeypatch.setattr(cpu, "_splits_to_balance", lambda tasks, threads: 3)
-    monkeypatch.setattr(cpu, "_FEWEST_AT_ONCE", 56)
-    assert cpu.keys_at_once(333, 3) == 56
+    monkeypatch.setattr(gradients, "splits_to_balance", lambda tasks, threads: 3)
+    monkeypatch.setattr(gradients, "_MIN_CHUNK_KEYS", 56)
+    assert gradients.keys_per_chunk(333, 3) == 56
     mask = {"attn_mask": backend.randn(1, 1, 1, 333, dtype=dtype)} if not options else {}
     check_with_gradients(*inputs(backend, 300, 333, 40, kv_heads=1, dtype=dtype), **options, **mask)
 
@@ -67,9 +68,9 @@ def test_any_blocking_gives_right_gradients_and_the_same_forward_bits(backend, m
         window = rng.choice([(-1, -1), (-1, 0), (rng.randrange(200), rng.randrange(50))])
         q, k, v = inputs(backend, queries, keys, dim, dtype=dtype)
         step, outs = rng.choice([96, 128, 256]), []
-        monkeypatch.setattr(cpu.CpuPlanner, "keys_per_step", lambda *_, step=step: step)
+        monkeypatch.setattr(blocking, "_keys_per_step", lambda *_, step=step: step)
         for tiles in (1, rng.randint(2, 7)):
-            monkeypatch.setattr(cpu.CpuPlanner, "tiles_per_task", lambda *_, tiles=tiles: tiles)
+            monkeypatch.setattr(blocking, "_tiles_per_task", lambda *_, tiles=tiles: tiles)
             plans.clear()
             outs.append(flash_attn_func(q, k, v, window_size=window))
         assert torch.equal(*outs)
@@ -81,10 +82,10 @@ def test_any_blocking_gives_right_gradients_and_the_same_forward_bits(backend, m
     [((2**15, 2**18), 96, 2), ((48 * 2**10, 2**20), 128, 8), ((2**17, 2**22), 256, 9)],
 )
 def test_the_blocking_follows_the_caches(monkeypatch, caches, keys, tiles):
-    monkeypatch.setattr(cpu, "cache_bytes", lambda: caches)
-    planned = planner(native_cpu(), *[(8, 8192, 16, 128)] * 2, torch.float32)
-    spec = planned.spec("forward")
-    assert (planned.keys_per_step(spec), planned.tiles_per_task(spec, 1)) == (keys, tiles)
+    monkeypatch.setattr(blocking, "cache_bytes", lambda: caches)
+    work = workload(*[(8, 8192, 16, 128)] * 2, torch.float32)
+    spec = CpuForward(work.variant, queries=64, keys=256, instructions="fma")
+    assert blocking.forward_blocking(work, spec) == Blocking(tiles_per_task=tiles, keys_per_step=keys)
 
 
 LONG, WIDE = torch.empty(1, 16384, 1, 64), torch.empty(2**22)

@@ -8,7 +8,9 @@ import torch
 
 from attention import flash_attn_func
 from attention.kernels.variant import Variant
-from attention.plan import tiles
+from attention.plan.backends import candidates
+from attention.plan.gpu.tiles import KernelCase
+from attention.plan.protocols import Program
 from fused_softmax.runtime.targets import LIMITS, Gpu
 from tests.attention.problems import check_with_gradients, inputs, scalars
 from tests.attention.test_kvcache import Decoder
@@ -62,5 +64,8 @@ def test_every_small_problem_is_within_the_promise(backend):
 
 @pytest.mark.parametrize("arch", [f"sm_{capability}" for capability in LIMITS])
 def test_every_head_dimension_fits_every_gpu(arch):
-    for program, *dims in product(("forward", "backward", "decode"), *[range(32, 257, 32)] * 2):
-        assert tiles.candidates(program, Variant("float32"), tuple(dims), Gpu.named(arch)), (program, dims)
+    for program, *dims in product(Program, *[range(32, 257, 32)] * 2):
+        assert candidates(Gpu.named(arch), KernelCase(program, Variant("float32"), tuple(dims))), (
+            program,
+            dims,
+        )

@@ -12,13 +12,13 @@ from attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_k
 from attention.kernels.gpu import specs
 from attention.kernels.sm90.specs import HopperDecode
 from attention.kernels.specs import Scheduled
-from attention.plan import sm80, sm90
+from attention.plan.gpu import ordering
 from fused_softmax.emulator import program
 from fused_softmax.runtime.launching import binding
 from fused_softmax.runtime.launching.pages import meta
 from fused_softmax.runtime.targets import Gpu, target_of
 from tests.attention.engine import Step, last_passed
-from tests.attention.problems import boundaries, check_with_gradients, inputs, int32, planner
+from tests.attention.problems import boundaries, check_with_gradients, inputs, int32, planned_decode, workload
 from tests.support import Backend, exhaustive_except, on
 
 HOPPER = Backend("sm_90a")
@@ -28,9 +28,15 @@ def schedule_of(outer, inner, total, most=2**20):
     """That of a backward pass, whose outer loop is over keys."""
     x, edges = meta((1, total, 1, 64), torch.bfloat16), {"cu_seqlens_q": inner, "cu_seqlens_k": outer}
     with HOPPER.active():
-        planned = planner(target_of(outer.device), (1, 2**31 - 1, 1, 64), x.shape, x.dtype, **edges)
-        table = planned.scheduler(planned.spec("backward"), total // 128 + len(outer) - 1, most_tiles=most)
-        table = table(edges | {"q": outer})
+        work = workload((1, 2**31 - 1, 1, 64), x.shape, x.dtype, **edges)
+        new_schedule = ordering.DeviceSchedule.of(
+            target_of(outer.device),
+            work,
+            specs.BackwardRule(most),
+            tile=128,
+            max_tasks=total // 128 + work.batch,
+        )
+        table = new_schedule(edges | {"q": outer})
     return table[:-1, 0].tolist(), table[:, 1].diff().tolist(), table[-1, :2].tolist()
 
 
@@ -53,16 +59,15 @@ def test_overlapping_sequences_cannot_overflow_the_schedule():
 @pytest.mark.parametrize("packed", [False, True])
 @exhaustive_except(dict(gpu="sm_80", packed=False), dict(gpu="sm_90a"))
 def test_heads_in_unequal_swizzle_groups(gpu, monkeypatch, packed):
-    for module in (sm80, sm90):
-        monkeypatch.setattr(module, "l2_swizzle", lambda heads, _: 2)
+    monkeypatch.setattr(ordering, "heads_in_l2", lambda heads, _: 2)
     lengths = [(200, 200)] if packed else None
     check_with_gradients(*inputs(gpu, 200, 200, heads=3, kv_heads=3), lengths=lengths, causal=True)
 
 
 def test_swizzle_groups_are_equal_and_fit_the_l2():
-    assert sm80.l2_swizzle(32, 2**22) == 8
-    assert sm80.l2_swizzle(9, 2**22) == 5
-    assert (sm80.l2_swizzle(3, 1), sm80.l2_swizzle(3, 2**30)) == (3, 1)
+    assert ordering.heads_in_l2(32, 2**22) == 8
+    assert ordering.heads_in_l2(9, 2**22) == 5
+    assert (ordering.heads_in_l2(3, 1), ordering.heads_in_l2(3, 2**30)) == (3, 1)
 
 
 @pytest.mark.parametrize("sms", [78, 114, 132])
@@ -72,9 +77,10 @@ def test_swizzle_groups_are_equal_and_fit_the_l2():
 )
 def test_decode_keeps_every_sm_loading(batch, kv_heads, keys, dim, sms):
     gpu = Gpu("sm_90a", 227 * 1024, 16, processors=sms)
-    planned = planner(gpu, (batch, 1, 4 * kv_heads, dim), (batch, keys, kv_heads, dim), torch.bfloat16)
-    spec = planned.spec("decode")
-    splits = planned.decode_grid(spec, 0)[1]
+    spec, scalars = planned_decode(
+        gpu, (batch, 1, 4 * kv_heads, dim), (batch, keys, kv_heads, dim), torch.bfloat16
+    )
+    splits = scalars["splits"]
     tasks = batch * kv_heads * splits
     assert tasks / (sms * math.ceil(tasks / sms)) >= 0.85 and (splits == 1 or batch < 256)
     assert (spec.stages - 1) * spec.keys * 2 * dim * 2 >= 96 * 1024  # in flight while one stage is in use

@@ -41,8 +41,8 @@ def decode(spec: CpuDecode) -> PrimFunc:
 
 @T.macro
 def _attend(spec: CpuDecode, args: Any, task: DecodeTask, pack: Packer) -> None:
-    tile = T.meta_var(task.tile)
-    heads = T.meta_var(task.kv_heads)
+    tile = task.tile
+    heads = task.kv_heads
     scratch = Rows(spec.queries, spec.keys, tile.count)
     out = Rows(spec.queries, MAX_VALUE_DIM + _SKEW, tile.count).first(args.v.shape[3])
 

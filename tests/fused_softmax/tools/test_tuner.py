@@ -75,13 +75,14 @@ def test_the_default_wins_a_draw():
 
 def test_the_planners_read_a_stored_table_for_its_device_alone(tables):
     from attention.kernels.variant import Variant
-    from attention.plan import tiles
+    from attention.plan.backends import chosen_kernel
+    from attention.plan.gpu.tiles import KernelCase
+    from attention.plan.protocols import Program
 
     def choices(arch):
         with emulate(arch):
-            forward = tiles.choose(
-                "forward", Variant("bfloat16"), (128, 128), target_of(torch.device("cpu")), True
-            )
+            case = KernelCase(Program.FORWARD, Variant("bfloat16"), (128, 128), is_banded=True)
+            forward = chosen_kernel(target_of(torch.device("cpu")), case)
             return forward.keys, plan("softmax", (99, 32768), torch.bfloat16)._spec.cluster
 
     assert choices("sm_90a") == (128, 2)

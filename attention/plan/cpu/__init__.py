@@ -1,0 +1,1 @@
+"""Attention's plans on the CPU."""

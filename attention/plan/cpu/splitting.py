@@ -1,0 +1,111 @@
+"""Divides decode among the CPU's threads. A task takes as many KV heads as it has room for."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attention.kernels.cpu.specs import CpuDecode
+from attention.kernels.specs import Scheduled
+from attention.kernels.split_kv import ON_HOST, DecodeRule, decode_tiles, part_rows
+from attention.plan.cpu.platform import TURNS, CpuPlatform, splits_to_balance
+from attention.plan.decode import Splitting, max_dense_splits, split_dense, split_packed
+from attention.plan.lengths import LengthReader
+from attention.plan.protocols import DecodeRequest
+from attention.plan.workload import Workload
+from fused_softmax.runtime.spec import Tensors
+from fused_softmax.runtime.targets import threads_for
+
+MAX_DECODED = 16  # up to so many queries, the decode kernel beats the forward one
+_MAX_SPLITS = 64
+# The multiplications that are worth waking a thread for, worth a split, and worth launching a merge.
+_PRODUCTS_PER_THREAD = 2**15
+_PRODUCTS_PER_SPLIT = 2**18
+_PRODUCTS_PER_MERGE = 2**22
+
+
+def split_keys(
+    platform: CpuPlatform, work: Workload, spec: CpuDecode, request: DecodeRequest
+) -> tuple[Splitting, int]:
+    """Returns a batch's splitting, and how many threads it has work for."""
+    if work.is_packed:
+        threads = torch.get_num_threads()
+        tasks = TURNS * threads if threads > 1 else 1
+        splitting = split_packed(platform, work, spec, request, splittable=MAX_DECODED, tasks_to_fill=tasks)
+        return splitting, splitting.grid.tasks
+
+    products = math.prod(work.q.shape[:3]) * work.capacity * sum(work.dims)
+    threads = threads_for(max(products // _PRODUCTS_PER_THREAD, 1))
+    max_splits = 1
+    if products >= _PRODUCTS_PER_MERGE:
+        max_splits = min(products // _PRODUCTS_PER_SPLIT, _MAX_SPLITS, max_dense_splits(work))
+
+    def splits_to_fill(tasks: int) -> int:
+        return min(splits_to_balance(tasks, threads), max_splits)
+
+    heads = _heads_per_task(work, spec, work.q.shape[1], request.num_splits or max_splits, threads)
+    splitting = split_dense(platform, work, spec, request.num_splits, splits_to_fill, heads)
+    return splitting, min(threads, splitting.grid.tasks)
+
+
+@dataclass(frozen=True)
+class HostSchedule:
+    """Makes a packed batch's table of `Scheduled` rows, as kernels/gpu/schedule.py does on a GPU."""
+
+    rule: DecodeRule
+    read_lengths: LengthReader
+    left: int
+    tiling: Callable[[int], tuple[int, int]]  # from a sequence's queries to its tasks, and their KV heads
+
+    @classmethod
+    def of(cls, work: Workload, spec: CpuDecode, rule: DecodeRule) -> "HostSchedule":
+        tiling = functools.partial(_tiling, work, spec, rule, torch.get_num_threads())
+        return cls(rule, LengthReader.of(work), work.problem.mask.left, functools.lru_cache(tiling))
+
+    def __call__(self, tensors: Tensors) -> Tensor:
+        rule = self.rule
+        sequences = self.read_lengths(tensors)
+        first_queries = tensors["cu_seqlens_q"].tolist()
+        works = []  # per sequence: the keys that it sees, its tasks before any split, and their KV heads
+        total_keys = 0
+        for queries, keys in zip(sequences.queries, sequences.keys(), strict=True):
+            tasks, heads = self.tiling(queries)
+            seen = min(keys, self.left + queries) if tasks else 0
+            works.append((seen, tasks, heads))
+            total_keys += seen * tasks
+        split_length = rule.split_length(ON_HOST, total_keys)
+
+        rows = []
+        tasks_before = first_part = 0
+        for number in sorted(range(len(works)), key=works.__getitem__, reverse=True):
+            seen, tasks, heads = works[number]
+            queries = sequences.queries[number]
+            splits = rule.splits(ON_HOST, queries, seen, tasks, split_length)
+            rows.append(
+                Scheduled(number, tasks_before, splits, first_part, heads, first_queries[number], queries)
+            )
+            tasks_before += tasks * splits
+            first_part += part_rows(ON_HOST, splits, queries)
+        rows.append(Scheduled(0, tasks_before))
+        return torch.tensor(rows, dtype=torch.int32, device="cpu")
+
+
+def _tiling(work: Workload, spec: CpuDecode, rule: DecodeRule, threads: int, queries: int) -> tuple[int, int]:
+    """Returns a packed sequence's tasks before any split, and the KV heads of each."""
+    heads = _heads_per_task(work, spec, queries, rule.most_splits, threads) if queries else 1
+    tiles = decode_tiles(ON_HOST, queries * work.group * heads, work.kv_heads // heads, spec.queries)
+    tasks = rule.tasks(ON_HOST, queries, tiles)
+    return tasks, heads if tasks else 1
+
+
+def _heads_per_task(work: Workload, spec: CpuDecode, queries: int, splits: int, threads: int) -> int:
+    """Returns as many KV heads as have room for their rows in one tile, while every thread gets a task."""
+    with_room = spec.queries // (queries * work.group)
+    per_thread = work.batch * work.kv_heads * splits // threads
+    for heads in range(min(with_room, per_thread, work.kv_heads), 1, -1):
+        if work.kv_heads % heads == 0:
+            return heads
+    return 1

@@ -1,0 +1,1 @@
+"""What the plans of all GPU back ends share."""

@@ -1,0 +1,121 @@
+"""Binds a kernel's scalars, and picks its tensors from a call's."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from attention.kernels.specs import AttentionSpec
+from attention.kernels.variant import kernel_scalars
+from attention.options import BLOCK_LISTS
+from attention.plan.block_sparse import BlockLists
+from attention.plan.workload import Side, Workload, captured_name
+from fused_softmax.runtime.launching.binding import bind
+from fused_softmax.runtime.spec import Launch, Spec, Tensors
+from fused_softmax.runtime.targets import Target
+
+FORWARD_RESULTS = ("out", "lse", "shift", "normaliser")
+
+
+class Group(Protocol):
+    """A NamedTuple whose fields are a kernel's parameters: scalars, or meta tensors as `bind` takes."""
+
+    def _asdict(self) -> dict[str, Any]: ...
+
+
+def bind_groups(target: Target, spec: Spec, *groups: Group, **scalars: float) -> Launch:
+    """Like `bind`, with arguments in groups."""
+    fixed: dict[str, Any] = scalars
+    for group in groups:
+        fixed.update(group._asdict())
+    return bind(target, spec, **fixed)
+
+
+def bind_attention(
+    target: Target, spec: AttentionSpec, work: Workload, *groups: Group, out_of_bounds_score: float = math.nan
+) -> Launch:
+    """Binds a forward, decode or backward kernel to the call's own scalars and to `groups`.
+
+    `out_of_bounds_score` is the score wherever a mod indexes outside a captured tensor.
+    """
+    return bind_groups(
+        target,
+        spec,
+        *groups,
+        **kernel_scalars(work.problem, spec.variant),
+        batch=work.batch,
+        appended=work.appended,
+        out_of_bounds_score=out_of_bounds_score,
+        minus_zero=-0.0,
+    )
+
+
+class HeadAccess(NamedTuple):
+    """How a platform's kernels read q, k, v and the other (slots, rows, heads, dim) tensors."""
+
+    reads_in_place: Callable[[Tensor], bool]
+    readable: Callable[[Tensor], Tensor]  # makes the copy that they read otherwise
+    cache_view: torch.dtype | None = None  # the dtype as which they see k and v, if not their own
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Picks a kernel's tensors from a call's, and copies those that it cannot read in place."""
+
+    names: tuple[str, ...]
+    copied: tuple[str, ...]
+    access: HeadAccess
+    block_lists: BlockLists | None
+
+    @classmethod
+    def of(
+        cls,
+        work: Workload,
+        access: HeadAccess,
+        tile: tuple[int, int],
+        *,
+        outer: Side = Side.QUERIES,
+        more: Sequence[str] = (),
+        more_heads: Tensors | None = None,
+    ) -> "Inputs":
+        """Returns the inputs of a kernel that takes the problem's tensors, `more`, and `more_heads`.
+
+        `tile` is the queries and keys that a block mask is listed by, and `outer` the kernel's outer loop.
+        """
+        heads = {"q": work.q, "k": work.k, "v": work.v, **(more_heads or {})}
+        optional = [tensor.name for tensor in work.variant.tensors if tensor is not BLOCK_LISTS]
+        captured = map(captured_name, range(len(work.problem.score.captured)))
+        return cls(
+            names=(*heads, *optional, *captured, *more),
+            copied=tuple(name for name, x in heads.items() if not access.reads_in_place(x)),
+            access=access,
+            block_lists=BlockLists(work, *tile, outer) if work.has_blocks else None,
+        )
+
+    def __call__(self, tensors: Tensors) -> Tensors:
+        inputs = {}
+        for name in self.names:  # quicker than a comprehension
+            inputs[name] = tensors[name]
+        for name in self.copied:
+            inputs[name] = self.access.readable(inputs[name])
+        cache_view = self.access.cache_view
+        if cache_view is not None:
+            inputs["k"] = inputs["k"].view(cache_view)
+            inputs["v"] = inputs["v"].view(cache_view)
+        if self.block_lists is not None:
+            inputs["block_lists"] = self.block_lists(tensors["blocks"])
+        return inputs
+
+
+@dataclass(frozen=True)
+class LaunchOnInputs:
+    """Launches a kernel on its share of a call's tensors."""
+
+    inputs: Inputs
+    launch: Launch
+
+    def __call__(self, tensors: Tensors) -> None:
+        self.launch(self.inputs(tensors))

@@ -1,0 +1,1 @@
+"""Attention's plans on any GPU, with the mma.sync kernels."""

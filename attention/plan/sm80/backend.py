@@ -1,0 +1,67 @@
+"""The mma.sync `Backend`, which any GPU can run. Each task is a block of its own."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from attention.calls import Backward
+from attention.kernels.gpu.specs import CudaSpec
+from attention.kernels.sm80.specs import MmaBackwardScalars
+from attention.kernels.variant import Variant
+from attention.plan.decode import DecodePlan
+from attention.plan.gpu import attending, gradients
+from attention.plan.gpu.ordering import forward_scalars
+from attention.plan.gpu.platform import GpuPlatform
+from attention.plan.gpu.tiles import KernelCase
+from attention.plan.launches import bind_attention
+from attention.plan.protocols import DecodeRequest, Differentiate, Division, Program
+from attention.plan.sm80.tiles import backward_candidates, decode_candidates, forward_candidates
+from attention.plan.workload import Dims, Workload
+from fused_softmax.runtime.spec import Launch
+
+
+@dataclass(frozen=True)
+class MmaBackend:
+    platform: GpuPlatform
+
+    def serving(self, program: Program, variant: Variant, dims: Dims) -> "MmaBackend":
+        return self
+
+    def candidates(self, case: KernelCase) -> Mapping[str, CudaSpec]:
+        gpu = self.platform.target
+        if case.program is Program.FORWARD:
+            return forward_candidates(gpu, case)
+        if case.program is Program.DECODE:
+            return decode_candidates(gpu, case)
+        return backward_candidates(gpu, case)
+
+    def max_decoded(self, work: Workload) -> int:
+        return attending.MAX_DECODED
+
+    def forward(self, work: Workload, decoded: int) -> Launch:
+        gpu = self.platform.target
+        case = KernelCase.of(self.platform, Program.FORWARD, work)
+        spec = case.choose(gpu, forward_candidates(gpu, case))
+        launch = bind_attention(gpu, spec, work, forward_scalars(work, spec, decoded))
+        return attending.forward(work, spec, launch)
+
+    def decode(self, work: Workload, request: DecodeRequest) -> DecodePlan:
+        gpu = self.platform.target
+        case = KernelCase.of(self.platform, Program.DECODE, work)
+        spec = case.choose(gpu, decode_candidates(gpu, case))
+        splitting = attending.split_keys(self.platform, work, spec, request, self._splits_to_fill)
+        launch = bind_attention(gpu, spec, work, splitting.grid, splitting.parts)
+        return attending.decode(self.platform, work, spec, splitting, launch)
+
+    def backward(self, work: Workload, call: Backward) -> tuple[Division, Differentiate]:
+        gpu = self.platform.target
+        case = KernelCase.of(self.platform, Program.BACKWARD, work)
+        spec = case.choose(gpu, backward_candidates(gpu, case))
+        division = gradients.divide(gpu, work, call, spec)
+        launch = bind_attention(gpu, spec, work, division.workers, MmaBackwardScalars(call.has_all_keys))
+        return division, gradients.gradients(self.platform, work, call, spec, division.copies, launch)
+
+    def _splits_to_fill(self, tasks: int) -> int:
+        """Returns the splits that give each SM a few blocks, and at most one split per SM."""
+        sms = self.platform.target.processors
+        return min(math.ceil(attending.DECODE_TASKS_PER_SM * sms / tasks), sms)

@@ -1,0 +1,1 @@
+"""Attention's plans on Hopper, whose kernels are persistent."""

@@ -1,0 +1,153 @@
+"""Hopper's `Backend`. A kernel has at most one block per SM, and a tile scheduler hands out its tasks."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from attention.calls import Backward
+from attention.kernels.gpu.specs import WIDEST_STRIP, BackwardRule, CudaSpec, ForwardRule
+from attention.kernels.sm90.specs import HopperBackward, HopperBackwardScalars, HopperSpec, PersistentGrid
+from attention.kernels.specs import Workers
+from attention.kernels.variant import Variant
+from attention.options import UNBOUNDED
+from attention.plan.decode import DecodePlan
+from attention.plan.forward import max_forward_tasks
+from attention.plan.gpu import attending, gradients
+from attention.plan.gpu.ordering import DeviceSchedule, forward_scalars, l2_swizzle, schedule_allocator
+from attention.plan.gpu.platform import GpuPlatform
+from attention.plan.gpu.tiles import GpuBackend, KernelCase
+from attention.plan.launches import Group, bind_attention
+from attention.plan.protocols import DecodeRequest, Differentiate, Division, NewSchedule, Program
+from attention.plan.results import Allocate, Filled
+from attention.plan.sm90.tiles import backward_candidates, decode_candidates, forward_candidates
+from attention.plan.workload import Dims, Workload
+from fused_softmax.runtime.spec import Launch, Tensors
+
+_MIN_BUSY = 0.85  # the share of the SMs' time that decode should use
+
+
+@dataclass(frozen=True)
+class HopperBackend:
+    platform: GpuPlatform
+    fallback: GpuBackend
+
+    def serving(self, program: Program, variant: Variant, dims: Dims) -> GpuBackend:
+        """Hands on float32, and the wide heads that lack registers.
+
+        A wide head's dK and dV would not fit them, with wgmma's 64 keys. Nor would its O, beside the
+        warpgroup that widens an 8-bit cache.
+        """
+        lacks_registers = max(dims) > WIDEST_STRIP and (program is Program.BACKWARD or bool(variant.float8))
+        if variant.dtype == "float32" or lacks_registers:
+            return self.fallback.serving(program, variant, dims)
+        return self
+
+    def candidates(self, case: KernelCase) -> Mapping[str, CudaSpec]:
+        gpu = self.platform.target
+        if case.program is Program.FORWARD:
+            return forward_candidates(gpu, case)
+        if case.program is Program.DECODE:
+            return decode_candidates(gpu, case)
+        return backward_candidates(gpu, case)
+
+    def max_decoded(self, work: Workload) -> int:
+        """The forward's two consumers leave no registers for the warps that widen 8-bit keys."""
+        return UNBOUNDED if work.variant.float8 else attending.MAX_DECODED
+
+    def forward(self, work: Workload, decoded: int) -> Launch:
+        gpu = self.platform.target
+        case = KernelCase.of(self.platform, Program.FORWARD, work)
+        spec = case.choose(gpu, forward_candidates(gpu, case))
+        tasks = max_forward_tasks(work, spec)
+        launch = self._bind(spec, work, tasks, forward_scalars(work, spec, decoded))
+        new_schedule = self._counter(tasks)
+        if spec.sorts_sequences:
+            tiles = work.q.shape[1] // spec.queries + work.batch
+            new_schedule = DeviceSchedule.of(
+                gpu, work, ForwardRule(decoded), tile=spec.queries, max_tasks=tiles
+            )
+        return attending.forward(work, spec, _WithSchedule(new_schedule, launch))
+
+    def decode(self, work: Workload, request: DecodeRequest) -> DecodePlan:
+        gpu = self.platform.target
+        case = KernelCase.of(self.platform, Program.DECODE, work)
+        spec = case.choose(gpu, decode_candidates(gpu, case))
+        splitting = attending.split_keys(self.platform, work, spec, request, self._splits_to_fill)
+        tasks = splitting.grid.tasks
+        launch = self._bind(spec, work, tasks, splitting.grid, splitting.parts)
+        if not spec.sorts_sequences:  # otherwise the decode plan brings a schedule, which its merge needs too
+            launch = _WithSchedule(self._counter(tasks), launch)
+        return attending.decode(self.platform, work, spec, splitting, launch)
+
+    def backward(self, work: Workload, call: Backward) -> tuple[Division, Differentiate]:
+        gpu = self.platform.target
+        case = KernelCase.of(self.platform, Program.BACKWARD, work)
+        spec = case.choose(gpu, backward_candidates(gpu, case))
+        division = gradients.divide(gpu, work, call, spec)
+        workers = division.workers
+        if spec.sorts_sequences:
+            keys = work.k.shape[1]
+            if not gradients.is_deterministic(work):  # the sort leaves no task empty, so each tile can be one
+                workers = workers._replace(splits=math.ceil(keys / spec.keys))
+            rule = BackwardRule(most_tiles=workers.splits)
+            new_schedule: NewSchedule = DeviceSchedule.of(
+                gpu, work, rule, tile=spec.keys, max_tasks=keys // spec.keys + work.batch
+            )
+        else:
+            new_schedule = self._counter(workers.total)
+        launch = self._bind(spec, work, workers.total, workers, _backward_scalars(work, spec, workers))
+        launch = _WithSchedule(new_schedule, launch)
+        return division, gradients.gradients(self.platform, work, call, spec, division.copies, launch)
+
+    def _bind(self, spec: HopperSpec, work: Workload, tasks: int, *groups: Group) -> Launch:
+        gpu = self.platform.target
+        # The max rows that a page and a tile of keys always share. Left padding shifts a tile by any number.
+        box_rows = math.gcd(work.k.shape[1], spec.keys) if work.lengths.cache_leftpad is None else 1
+        grid = PersistentGrid(blocks=min(tasks, gpu.processors), box_rows=box_rows)
+        return bind_attention(gpu, spec, work, grid, *groups)
+
+    def _counter(self, tasks: int) -> NewSchedule:
+        """Returns a schedule that has only the counter. With a block for every task, nothing reads it."""
+        allocate = schedule_allocator(0)
+        return _Counter(Filled(allocate) if tasks > self.platform.target.processors else allocate)
+
+    def _splits_to_fill(self, tasks: int) -> int:
+        """Returns the fewest splits whose waves are nearly full. One block keeps an SM's loads in flight."""
+        sms = self.platform.target.processors
+        for splits in range(1, sms):
+            waves = math.ceil(tasks * splits / sms)
+            if tasks * splits >= _MIN_BUSY * sms * waves:
+                return splits
+        return sms
+
+
+@dataclass(frozen=True)
+class _WithSchedule:
+    """Gives each launch a tile scheduler's table of its own, because other launches may overlap it."""
+
+    new_schedule: NewSchedule
+    launch: Launch
+
+    def __call__(self, tensors: Tensors) -> None:
+        tensors["schedule"] = self.new_schedule(tensors)
+        self.launch(tensors)
+
+
+@dataclass(frozen=True)
+class _Counter:
+    allocate: Allocate
+
+    def __call__(self, tensors: Tensors) -> Tensor:
+        return self.allocate(tensors["q"])
+
+
+def _backward_scalars(work: Workload, spec: HopperBackward, workers: Workers) -> HopperBackwardScalars:
+    """The backward's inner loop is over the Q, dO and sums of dQ of all the heads in a group."""
+    bytes_per_query = 2 * spec.dim + 2 * spec.value_dim + 4 * spec.dim
+    bytes_per_head = max(work.lengths.max_seqlen_q, 1) * work.group * bytes_per_query
+    heads = workers.head_workers
+    if not spec.sorts_sequences:  # sorted sequences are swizzled one by one
+        heads *= workers.batch_workers
+    return HopperBackwardScalars(l2_swizzle=l2_swizzle(work, heads, bytes_per_head))

@@ -1,0 +1,108 @@
+"""The description of a call that a back end is given."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+
+from torch import Tensor
+
+from attention.calls import Record
+from attention.kernels.variant import Variant
+from attention.options import Lengths
+from attention.problem import Problem, batch_size, key_capacity
+from fused_softmax.runtime.spec import Tensors
+
+Dims = tuple[int, int]  # the head dimensions of keys and of values
+
+
+class Side(Enum):
+    """One of the two axes of the scores."""
+
+    QUERIES = auto()
+    KEYS = auto()
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One call's metadata, and what follows from it on any machine."""
+
+    problem: Problem  # `resolved`, and of meta tensors
+    appended: int = 0  # the new tokens of one sequence, or with `cu_seqlens_k_new` of all
+    record: Record | None = None
+    learned: tuple[int, ...] = ()
+    is_latent: bool = False  # v is the first columns of k
+
+    @cached_property
+    def variant(self) -> Variant:
+        """What the forward, decode or backward kernel is specialised for."""
+        recorded = self.record.value if self.record else None
+        return Variant.of(self.problem, recorded=recorded, learned=self.learned, latent=self.is_latent)
+
+    @property
+    def q(self) -> Tensor:
+        return self.problem.q
+
+    @property
+    def k(self) -> Tensor:
+        return self.problem.k
+
+    @property
+    def v(self) -> Tensor:
+        return self.problem.v
+
+    @property
+    def lengths(self) -> Lengths:
+        return self.problem.lengths
+
+    @cached_property
+    def length_tensors(self) -> Tensors:
+        """The tensors that say where each sequence's rows are, by name."""
+        return {name: x for name, x in self.lengths._asdict().items() if isinstance(x, Tensor)}
+
+    @cached_property
+    def batch(self) -> int:
+        return batch_size(self.q, self.lengths)
+
+    @cached_property
+    def heads(self) -> int:
+        return self.q.shape[2]
+
+    @cached_property
+    def kv_heads(self) -> int:
+        return self.k.shape[2]
+
+    @property
+    def group(self) -> int:
+        """The GQA group size: how many query heads share a KV head."""
+        return self.heads // self.kv_heads
+
+    @cached_property
+    def dims(self) -> Dims:
+        return self.k.shape[3], self.v.shape[3]
+
+    @property
+    def capacity(self) -> int:
+        """The max number of keys that one sequence can have."""
+        return key_capacity(self.k, self.lengths.block_table)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether q has all the sequences in one slot."""
+        return self.lengths.cu_seqlens_q is not None
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether a block mask says which tiles to visit."""
+        return self.problem.mask.blocks is not None
+
+    @cached_property
+    def is_empty(self) -> bool:
+        """Whether there is no score to compute, so that no kernel runs."""
+        table = self.lengths.block_table
+        has_no_pages = table is not None and table.numel() == 0
+        return has_no_pages or 0 in (self.batch, self.q.numel(), self.k.numel())
+
+
+def captured_name(number: int) -> str:
+    """Returns the name under which a plan, and a kernel, get one of the tensors that the mods capture."""
+    return f"captured{number}"
