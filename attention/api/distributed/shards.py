@@ -26,18 +26,22 @@ Sharding = list[list[Piece]]  # by rank
 
 
 def contiguous(lengths: Sequence[int]) -> Sharding:
-    return [
-        [Piece(start, 0, length)] for start, length in zip(accumulate([0, *lengths]), lengths, strict=False)
-    ]
+    """The sharding in which the ranks hold consecutive pieces of these lengths."""
+    starts = accumulate([0, *lengths[:-1]])
+    return [[Piece(start, 0, length)] for start, length in zip(starts, lengths, strict=True)]
 
 
 def zigzag(total: int, ranks: int) -> Sharding:
-    """The zigzag sharding: an early and a late piece for each rank, which balances causal work."""
+    """The sharding with an early and a late piece for each rank, which balances causal work."""
     spans = list(pairwise(total * cut // (2 * ranks) for cut in range(2 * ranks + 1)))
-    return [
-        [Piece(a, 0, b - a), Piece(c, b - a, d - c)]
-        for (a, b), (c, d) in zip(spans[:ranks], spans[::-1], strict=False)
-    ]
+    sharding = []
+    for rank in range(ranks):
+        early_start, early_stop = spans[rank]
+        late_start, late_stop = spans[-1 - rank]
+        early = Piece(early_start, offset=0, length=early_stop - early_start)
+        late = Piece(late_start, offset=early.length, length=late_stop - late_start)
+        sharding.append([early, late])
+    return sharding
 
 
 def length_of(pieces: Sequence[Piece]) -> int:
@@ -70,7 +74,8 @@ class Reshard(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, source: Sharding, target: Sharding, group: Any) -> Tensor:
-        ctx.back, rank = (target, source, group), dist.get_rank(group)
+        ctx.back = target, source, group
+        rank = dist.get_rank(group)
         moved = x.new_empty(len(x), length_of(target[rank]), *x.shape[2:])
         peers = [peer for peer in range(len(source)) if peer != rank]
         sends = [
@@ -80,9 +85,9 @@ class Reshard(torch.autograd.Function):
         ]
         places = [(peer, piece.of(moved)) for peer in peers for piece in _shared(target[rank], source[peer])]
         exchange = Exchange(group, sends, [(peer, x.new_empty(place.shape)) for peer, place in places])
-        for old, new in zip(
-            _shared(source[rank], target[rank]), _shared(target[rank], source[rank]), strict=True
-        ):
+        kept_from = _shared(source[rank], target[rank])
+        kept_to = _shared(target[rank], source[rank])
+        for old, new in zip(kept_from, kept_to, strict=True):
             new.of(moved).copy_(old.of(x))
         for (_, place), part in zip(places, exchange.wait(), strict=True):
             place.copy_(part)
@@ -95,9 +100,11 @@ class Reshard(torch.autograd.Function):
 
 def _shared(own: Sequence[Piece], other: Sequence[Piece]) -> list[Piece]:
     """The parts of `own` that `other` also has, in the sequence's order."""
-    spans = [
-        (a, max(a.start, b.start), min(a.start + a.length, b.start + b.length)) for a in own for b in other
-    ]
-    return [
-        Piece(start, a.offset + start - a.start, stop - start) for a, start, stop in spans if start < stop
-    ]
+    shared = []
+    for ours in own:
+        for theirs in other:
+            start = max(ours.start, theirs.start)
+            stop = min(ours.start + ours.length, theirs.start + theirs.length)
+            if start < stop:
+                shared.append(Piece(start, ours.offset + start - ours.start, stop - start))
+    return shared

@@ -44,6 +44,8 @@ class Token:
 
 @dataclass(frozen=True)
 class Appender:
+    """One thread's part of an append: it takes these `heads` of a token, and these `elements` of each."""
+
     args: Any
     spec: AppendSpec
     heads: StridedLoop
@@ -52,7 +54,8 @@ class Appender:
     @T.inline
     def run(self, task: Expr) -> None:
         """Appends one token, and rotates one query."""
-        args, variant = self.args, self.spec.variant
+        args = self.args
+        variant = self.spec.variant
         key = self._token(task, args.new_k, "cu_seqlens_k_new")
         if key.exists:
             self._append(key)
@@ -67,7 +70,9 @@ class Appender:
     @T.inline
     def _append(self, token: Token) -> None:
         """A token that has no valid position in the cache is dropped, and its sequence gets NaN."""
-        args, variant, cache = self.args, self.spec.variant, Cache.of(self.args, self.spec.variant)
+        args = self.args
+        variant = self.spec.variant
+        cache = Cache.of(args, variant)
         slot = args.cache_batch_idx[token.batch] if variant.has("cache_batch_idx") else token.batch
         length = args.cache_seqlens[token.batch]
         position = clamp_index(length, cache.capacity) + token.number
@@ -81,9 +86,11 @@ class Appender:
                 self._copy("v", token, args.new_v, args.v, (page, row), None)
 
     def _token(self, task: Expr, tensor: Buffer, boundaries: str) -> Token:
+        """A task's token in `tensor`, which is packed if the optional tensor `boundaries` is given."""
         slots, rows = tensor.shape[:2]
         if not self.spec.variant.has(boundaries):
-            batch, number = (settled(part(task, maximum(rows, 1))) for part in (quotient, remainder))
+            batch = settled(quotient(task, maximum(rows, 1)))
+            number = settled(remainder(task, maximum(rows, 1)))
             return Token(task < slots * rows, batch, number, (batch, number))
         cu_seqlens = getattr(self.args, boundaries)
         batch = binary_search(task, lambda batch: cu_seqlens[batch], cu_seqlens.shape[0] - 1)

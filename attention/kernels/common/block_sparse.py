@@ -16,6 +16,7 @@ class BlockList:
 
     @classmethod
     def of(cls, args: Any, batch: Expr, head: Expr, tile: Expr) -> "BlockList | None":
+        """The list of one head's `tile`, or None if the kernel has no block mask."""
         if not hasattr(args, "block_lists"):
             return None
         index = zip((batch, head, tile), args.block_lists.shape, strict=False)

@@ -94,10 +94,11 @@ class Worker:
 
     @classmethod
     def numbered(cls, task: Expr, args: Any, variant: Variant) -> "Worker":
-        split, rest = settled(remainder(task, args.splits)), quotient(task, args.splits)
-        return cls(
-            args, variant, split, quotient(rest, args.head_workers), remainder(rest, args.head_workers)
-        )
+        split = settled(remainder(task, args.splits))
+        pair = quotient(task, args.splits)
+        first_batch = quotient(pair, args.head_workers)
+        first_head = remainder(pair, args.head_workers)
+        return cls(args, variant, split, first_batch, first_head)
 
     @property
     def group(self) -> Expr:
@@ -106,19 +107,22 @@ class Worker:
 
     @property
     def units(self) -> Expr:
+        """How many (sequence, KV head) pairs this worker has."""
         if not self._shares_sums:
             return 1
         return tiles_in(self.args.batch - self.first_batch, self.args.batch_workers) * self._heads
 
     def unit(self, number: Expr) -> tuple[Scoring, Expr]:
         """The sequence and the KV head of this worker's `number`th pair."""
-        batch, head = self.first_batch, self.first_head
+        batch = self.first_batch
+        head = self.first_head
         if self._shares_sums:
             batch += quotient(number, self._heads) * self.args.batch_workers
             head += remainder(number, self._heads)
         return Scoring.of(self.args, self.variant, settled(batch)), settled(head)
 
     def tile_count(self, length: Expr, size: int) -> Expr:
+        """How many of the tiles that cover `length` are this worker's."""
         return quotient(tiles_in(length, size) + self.args.splits - 1 - self.split, self.args.splits)
 
     def tile(self, iteration: Expr, length: Expr, size: int) -> Span:

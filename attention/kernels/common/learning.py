@@ -21,6 +21,8 @@ def add_atomically(tensor: Buffer, index: tuple[Expr, ...], value: Expr) -> None
 
 
 class CapturedGradients(ABC):
+    """Takes the terms of a task's scores. `loads` are the numbers of the mod's steps that get them."""
+
     def __init__(self, args: Any, variant: Variant) -> None:
         steps = decode(variant.score_mod) if variant.learned else []
         self.args = args
@@ -41,7 +43,8 @@ class AtomicGradients(CapturedGradients):
         self._runs = {load: (variable(0), variable(T.float32(0))) for load in self.loads}
 
     def add(self, load: int, element: Expr, term: Expr) -> None:
-        (current, total), element = self._runs[load], settled(element)
+        current, total = self._runs[load]
+        element = settled(element)
         with when(element != current):
             self._flush(current, total)
             assign(current, element)
@@ -64,7 +67,7 @@ class LaneGradients(CapturedGradients):
     def __init__(self, args: Any, variant: Variant, lanes: int) -> None:
         super().__init__(args, variant)
         self.lane: Expr = None
-        self._lanes, self._staged = lanes, {}
+        self._staged = {}  # for each load, every lane's element and term
         for load in self.loads:
             self._staged[load] = T.alloc_local((lanes,), "int32"), T.alloc_local((lanes,), "float32")
 

@@ -3,7 +3,7 @@
 A sequence's parts are a run of rows in `outs`: split by split, and in a split query by query.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -33,22 +33,26 @@ def store_statistics(lses: Buffer, parts: RowSet, out: Scores, state: OnlineSoft
 
 @dataclass(frozen=True)
 class MergedQuery:
+    """One query of a merge: where its `parts` are, and where its result goes."""
+
     parts: Expr
-    source: Any  # from a part's number to its (part, batch, query) in `outs`
+    source: Callable[[Expr], Index]  # from a part's number to its (part, batch, query) in `outs`
     target: Index  # the (slot, row) in `out`
 
 
 @contextmanager
 def each_merged_query(args: Any, spec: MergeSpec, task: Expr) -> Iterator[MergedQuery]:
     """A loop over the queries of one of `batch * query_workers` tasks."""
-    entry, worker = settled(quotient(task, args.query_workers)), settled(remainder(task, args.query_workers))
+    entry = settled(quotient(task, args.query_workers))
+    worker = settled(remainder(task, args.query_workers))
     if not spec.packed:
         yield MergedQuery(args.outs.shape[0], lambda part: (part, entry, worker), (entry, worker))
         return
     own = Scheduled(*map(settled, scheduled(args, entry)))
     count = settled(T.Select(own.splits > 1, tiles_in(own.queries - worker, args.query_workers), 0))
     with T.serial(count) as step:
-        query, last = settled(worker + step * args.query_workers), args.outs.shape[2] - 1
+        query = settled(worker + step * args.query_workers)
+        last = args.outs.shape[2] - 1
 
         def source(part: Expr) -> Index:
             return 0, 0, settled(minimum(own.first_part + part * own.queries + query, last))
@@ -57,8 +61,9 @@ def each_merged_query(args: Any, spec: MergeSpec, task: Expr) -> Iterator[Merged
 
 
 def load_split(lses: Buffer, source: Index, head: Expr) -> tuple[Expr, Expr]:
-    """The maximum and the sum. A part that has only an LSE counts as one key with that score."""
-    last, index = lses.shape[0] - 1, (*source[:2], head, source[2])
+    """Returns a part's max and sum. A part that has only an LSE counts as one key with that score."""
+    last = lses.shape[0] - 1
+    index = (*source[:2], head, source[2])
     return settled(lses[(0, *index)]), settled(T.Select(last > 0, lses[(last, *index)], 1.0))
 
 
@@ -67,7 +72,7 @@ class Merger(OnlineSoftmax):
 
     @T.inline
     def take(self, highest: Expr, total: Expr) -> Buffer:
-        """A step. Returns the weight of the part's normalised result, as row values."""
+        """Takes in a part with that max and sum. Returns the weight of its result, as row values."""
         weight = self._rows.row_values(highest)
         self._raise_max(weight)
         weight[0] = self._weight(highest, 0) * total

@@ -6,6 +6,7 @@ from typing import Any
 
 import tilelang.language as T
 
+from attention.effects import Effect
 from attention.kernels.common.block_sparse import BlockList
 from attention.kernels.common.ordering import first_tile, l2_swizzled, sequence_with_tile
 from attention.kernels.common.scoring import ScoreIndex, Scoring, descale, settled_span
@@ -55,13 +56,14 @@ class QueryTile:
             products.keep_spans(self._visible_keys, keys.start)
 
     def apply_dropout(self, weights: Scores, keys: Span) -> None:
-        if self.scoring.variant.has("seed"):
-            dropout_keeps = self.scoring.dropout_keeps
-            weights.apply(
-                lambda weight, i, j: T.Select(
-                    dropout_keeps(self._score_index(i, keys.start + j)), weight, 0.0
-                )
-            )
+        """Zeroes the dropped elements of P. `finish` scales up the others."""
+
+        def dropped(weight: Expr, row: Expr, column: Expr) -> Expr:
+            keeps = self.scoring.dropout_keeps(self._score_index(row, keys.start + column))
+            return T.Select(keeps, weight, 0.0)
+
+        if self.scoring.variant.has_effect(Effect.DROPOUT):
+            weights.apply(dropped)
 
     @T.inline
     def finish(self, state: OnlineSoftmax, out: Scores, pending: Buffer = None) -> Totals:
@@ -107,6 +109,7 @@ class QueryTile:
 
 
 def forward_tasks(args: Any, variant: Variant, size: int) -> Expr:
+    """The number of tiles of `size` queries. A packed batch counts one more for each sequence, as a bound."""
     queries, heads = args.q.shape[1:3]
     if variant.has("cu_seqlens_q"):
         return heads * (quotient(queries, size) + args.batch)
@@ -114,6 +117,7 @@ def forward_tasks(args: Any, variant: Variant, size: int) -> Expr:
 
 
 def forward_tile(task: Expr, args: Any, variant: Variant, size: int) -> QueryTile:
+    """The tile of one of the `forward_tasks`. It is empty if the task is one too many for its sequence."""
     queries, heads = args.q.shape[1:3]
     if variant.has("cu_seqlens_q"):
         head, number = l2_swizzled(task, heads, quotient(queries, size) + args.batch, args.l2_swizzle)
@@ -121,21 +125,29 @@ def forward_tile(task: Expr, args: Any, variant: Variant, size: int) -> QueryTil
         from_end = number - first_tile(args.cu_seqlens_q, queries, batch, size)
     else:
         entry, from_end = l2_swizzled(task, args.batch * heads, tiles_in(queries, size), args.l2_swizzle)
-        batch, head = settled(quotient(entry, heads)), settled(remainder(entry, heads))
+        batch = settled(quotient(entry, heads))
+        head = settled(remainder(entry, heads))
     return query_tile(args, variant, size, batch, head, from_end)
 
 
 def query_tile(args: Any, variant: Variant, size: int, batch: Expr, head: Expr, from_end: Expr) -> QueryTile:
     """The query tile `from_end` before a sequence's last. If causal, that puts the longest tasks first."""
     scoring = Scoring.of(args, variant, batch)
-    length, kv_head = scoring.queries.length, settled(scoring.kv_head(head))
+    length = scoring.queries.length
+    kv_head = settled(scoring.kv_head(head))
     tile = tiles_in(length, size) - 1 - from_end
     is_left_to_decode = variant.has("cu_seqlens_q") and length <= args.decoded
     start = settled(T.Select(all_of(from_end >= 0, tile >= 0, T.Not(is_left_to_decode)), tile * size, length))
     positions = Span(start, settled(minimum(start + size, length)))
     keys = settled_span(scoring.keys_seen_by(positions))
-    count, block_list = positions.stop - start, BlockList.of(args, batch, head, tile)
-    scoring = scoring.for_kv_head(kv_head)
+    block_list = BlockList.of(args, batch, head, tile)
     return QueryTile(
-        scoring, kv_head, count, lambda i: start + i, lambda _: head, positions, keys, block_list
+        scoring=scoring.for_kv_head(kv_head),
+        kv_head=kv_head,
+        count=positions.stop - start,
+        position=lambda row: start + row,
+        head=lambda _: head,
+        positions=positions,
+        keys=keys,
+        block_list=block_list,
     )

@@ -6,11 +6,13 @@ from typing import Any
 
 import tilelang.language as T
 
+from attention.effects import Effect
 from attention.kernels.common.block_sparse import BlockList
 from attention.kernels.common.dropout import dropout_keeps
 from attention.kernels.common.sequences import Index, Sequence, key_sequence, query_sequence
 from attention.kernels.variant import Variant
 from attention.mods.codegen import Evaluation, unfused
+from attention.options import ATTN_MASK, KEY_MASK
 from fused_softmax.blocks import Band, Bounds, Mask, Span
 from fused_softmax.blocks.scalars import minimum, quotient
 from fused_softmax.blocks.scores import MINUS_INFINITY
@@ -40,16 +42,17 @@ class Scoring:
     queries: Sequence
     keys: Sequence
     read_mask: Callable[[ScoreIndex], Expr] | None = None  # a back end's faster way to read attn_mask
-    head_scale: Expr = None
+    head_scale: Expr = None  # the scale with one KV head's descales, once `for_kv_head` has read them
 
     @classmethod
     def of(cls, args: Any, variant: Variant, batch: Expr) -> "Scoring":
-        queries, keys = query_sequence(args, batch, args.q.shape[1]), key_sequence(args, variant, batch)
+        queries = query_sequence(args, batch, args.q.shape[1])
+        keys = key_sequence(args, variant, batch)
         return cls(args, variant, batch, queries, keys)
 
     def for_kv_head(self, kv_head: Expr) -> "Scoring":
         """For the scores of one KV head, whose descales are then read once."""
-        if not (self.variant.has("q_descale") or self.variant.has("k_descale")):
+        if not self.variant.has_effect(Effect.SCORE_DESCALE):
             return self
         return replace(self, head_scale=settled(self._descaled(kv_head)))
 
@@ -80,14 +83,15 @@ class Scoring:
 
     @property
     def modifies_scores(self) -> bool:
-        return self.variant.scales_first or self.variant.has("attn_mask") or self.variant.has("key_mask")
+        return self.variant.scales_first or self.variant.has_effect(Effect.MASK_TENSOR)
 
     def score(self, product: Expr, at: ScoreIndex) -> Expr:
         """The score of q . k: scaled, capped, passed through `score_mod`, biased, and masked by tensors.
 
         The backward pass must find the same bits: beside a large score, one rounding is a large factor in P.
         """
-        args, variant = self.args, self.variant
+        args = self.args
+        variant = self.variant
         score = self._capped(product, at)
         if variant.score_mod:
             mod = self._evaluate(variant.score_mod, score, at)
@@ -96,13 +100,11 @@ class Scoring:
             behind = at.query + self.band.offset - at.key
             distance = T.call_pure_extern("float32", "fabsf", T.cast(behind, "float32"))
             score -= unfused(_broadcast(args.alibi_slopes, self.batch, at.head) * distance, args)
-        for name, read in (("attn_mask", self.read_mask), ("key_mask", None)):
-            if variant.has(name):
-                entry = read(at) if read else self.mask_entry(name, at)
-                if dict(variant.optional)[name] == "bool":
-                    score = T.Select(T.cast(entry, "bool"), score, MINUS_INFINITY)
-                else:
-                    score = T.Select(widened(entry) == MINUS_INFINITY, MINUS_INFINITY, score + widened(entry))
+        if variant.has("attn_mask"):
+            entry = self.read_mask(at) if self.read_mask else self.mask_entry("attn_mask", at)
+            score = _masked(score, entry, variant.dtype_of(ATTN_MASK))
+        if variant.has("key_mask"):
+            score = _masked(score, self.mask_entry("key_mask", at), variant.dtype_of(KEY_MASK))
         return score
 
     def mask_entry(self, name: str, at: ScoreIndex) -> Expr:
@@ -123,38 +125,39 @@ class Scoring:
 
     def slopes(self, product: Expr, at: ScoreIndex) -> tuple[Expr, dict[int, tuple[Expr, Expr]]]:
         """The score's derivative with respect to scale * q . k, and an `Evaluation`'s `load_slopes`."""
-        slope: Expr = (
-            1 - self._tanh(product, at) * self._tanh(product, at) if self.variant.has("softcap") else 1.0
-        )
+        slope: Expr = 1.0
+        if self.variant.has("softcap"):
+            slope = 1 - self._tanh(product, at) * self._tanh(product, at)
         if not self.variant.score_mod:
             return slope, {}
         mod = self._evaluate(self.variant.score_mod, self._capped(product, at), at, self.variant.learned)
         return slope * mod.slope, mod.load_slopes
 
     def dropout_keeps(self, at: ScoreIndex) -> Expr:
-        return dropout_keeps(self.args, *self._in_whole(at).values()) if self.variant.has("seed") else True
+        if not self.variant.has_effect(Effect.DROPOUT):
+            return True
+        return dropout_keeps(self.args, **self._in_whole(at))
 
     @property
     def dropout_scale(self) -> Expr:
-        return self.args.dropout_scale if self.variant.has("seed") else 1.0
+        return self.args.dropout_scale if self.variant.has_effect(Effect.DROPOUT) else 1.0
 
     def kv_head(self, head: Expr) -> Expr:
         return quotient(head, quotient(self.args.q.shape[2], self.args.k.shape[2]))
 
     def _in_whole(self, at: ScoreIndex) -> dict[str, Expr]:
         """A score's indices in the whole tensors, of which the kernel may have a shard."""
-        batch, head = self.batch + self.args.first_batch, at.head + self.args.first_head
+        batch = self.batch + self.args.first_batch
+        head = at.head + self.args.first_head
         return {"batch": batch, "head": head, "query": at.query, "key": at.key}
 
     def _evaluate(self, program: str, score: Expr, at: ScoreIndex, learned: Any = None) -> Evaluation:
         return Evaluation(program, self.args, {"score": score, **self._in_whole(at)}, learned)
 
     def _unless_out_of_bounds(self, mod: Evaluation, value: Expr) -> Expr:
-        return (
-            value
-            if isinstance(mod.out_of_bounds, int)
-            else T.Select(mod.out_of_bounds == 0, value, self.args.out_of_bounds_score)
-        )
+        if isinstance(mod.out_of_bounds, int):  # the mod has no load and no division
+            return value
+        return T.Select(mod.out_of_bounds == 0, value, self.args.out_of_bounds_score)
 
     def _capped(self, product: Expr, at: ScoreIndex) -> Expr:
         if self.variant.has("softcap"):
@@ -168,7 +171,8 @@ class Scoring:
         return self._descaled(self.kv_head(at.head)) if self.head_scale is None else self.head_scale
 
     def _descaled(self, kv_head: Expr) -> Expr:
-        q, k = (descale(self.args, name, self.batch, kv_head) for name in "qk")
+        q = descale(self.args, "q", self.batch, kv_head)
+        k = descale(self.args, "k", self.batch, kv_head)
         return self.args.scale * (q * k)
 
 
@@ -180,6 +184,13 @@ def descale(args: Any, name: str, batch: Expr, kv_head: Expr) -> Expr:
     """What "q", "k" or "v" is multiplied by when it is read."""
     tensor = getattr(args, f"{name}_descale", None)
     return 1.0 if tensor is None else _broadcast(tensor, batch, kv_head)
+
+
+def _masked(score: Expr, entry: Expr, dtype: str) -> Expr:
+    """Applies a mask tensor's entry. A masked score is -inf even if it was NaN."""
+    if dtype == "bool":
+        return T.Select(T.cast(entry, "bool"), score, MINUS_INFINITY)
+    return T.Select(widened(entry) == MINUS_INFINITY, MINUS_INFINITY, score + widened(entry))
 
 
 def _broadcast(tensor: Buffer, *index: Expr) -> Expr:
