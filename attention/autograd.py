@@ -6,21 +6,26 @@ import torch
 from torch import Tensor
 
 from attention import ops
-from attention.options import ALIBI_SLOPES, CAPTURED
-from attention.problem import OPTIONAL_TENSORS, OPTIONS, problem_of, shift_scale, with_bias
-from fused_softmax.runtime.pytorch.op import OpCall, refused
+from attention.calls import Record
+from attention.options import ATTN_MASK, CAPTURED, SINK
+from attention.problem import OPTIONAL_TENSORS, OPTIONS, captured_name, problem_of, shift_scale, with_bias
+from fused_softmax.runtime.pytorch.op import OpCall
+from fused_softmax.runtime.pytorch.recording import refused
 from fused_softmax.runtime.spec import Tensors
 
-_TENSORS = ["q", "k", "v", *(option.name for option in OPTIONAL_TENSORS)]
-_SAVED = (*ops.RESULTS, *_TENSORS)
+_TENSORS = ["q", "k", "v", *(tensor.name for tensor in OPTIONAL_TENSORS)]
 _SCALARS = ["deterministic", *(x.name for x in OPTIONS if x not in OPTIONAL_TENSORS and x is not CAPTURED)]
+_DESCRIPTORS = {tensor.name: tensor for tensor in OPTIONAL_TENSORS}
 
 
 def _training_call(arguments: dict[str, Any]) -> OpCall:
+    """Returns the call that replaces one of `ops.attend` where a gradient is needed."""
     arguments = {name: value for name, value in arguments.items() if name != "num_splits"}
-    mask, padding = arguments["attn_mask"], arguments["key_mask"]
-    if padding is not None and padding.requires_grad:  # only attn_mask gets a gradient
-        arguments |= {"attn_mask": padding if mask is None else with_bias(mask, padding), "key_mask": None}
+    attn_mask = arguments["attn_mask"]
+    key_mask = arguments["key_mask"]
+    if key_mask is not None and key_mask.requires_grad:  # the kernels record only attn_mask's gradient
+        arguments["attn_mask"] = key_mask if attn_mask is None else with_bias(attn_mask, key_mask)
+        arguments["key_mask"] = None
     return ops.attention, arguments
 
 
@@ -31,47 +36,62 @@ def _save_attention(ctx: Any, inputs: dict[str, Any], output: tuple[Tensor, ...]
     ctx.set_materialize_grads(False)
 
 
+def _saved_call(ctx: Any) -> tuple[dict[str, Any], ops.Results]:
+    """Returns the forward op's arguments and its results."""
+    out, lse, shift, normaliser, *tensors = ctx.saved_tensors
+    arguments = dict(zip(_TENSORS, tensors, strict=False), captured=tensors[len(_TENSORS) :], **ctx.scalars)
+    return arguments, ops.Results(out, lse, shift, normaliser)
+
+
 def _attention_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: Any) -> Tensors:
-    tensors = ctx.saved_tensors
-    saved = dict(zip(_SAVED, tensors, strict=False), captured=tensors[len(_SAVED) :])
-    dout, record = (
-        torch.zeros_like(saved["out"]) if dout is None else dout,
-        "dmask" * ("attn_mask" in ctx.needed),
+    arguments, results = _saved_call(ctx)
+    if dout is None:
+        dout = torch.zeros_like(results.out)
+    captured = arguments["captured"]
+    learned = [index for index in range(len(captured)) if captured_name(index) in ctx.needed]
+    record = Record.DMASK if ATTN_MASK.name in ctx.needed else None
+    backward_arguments = ops.backward_arguments(
+        arguments, results, dout, dlse, record=record, learned=learned
     )
-    captured = {f"captured{number}": x for number, x in enumerate(saved["captured"])}
-    learned = "".join(str(int(name in ctx.needed)) for name in captured)
-    dq, dk, dv, dmask, delta, dcaptured = ops.attention_backward(
-        **saved, **ctx.scalars, dout=dout, dlse=dlse, record=record, learned=learned, has_all_keys=True
-    )
-    grads, first = {"q": dq, "k": dk, "v": dv}, 0
-    for name, x in captured.items():
-        if name in ctx.needed:
-            grads[name] = dcaptured[first : first + x.numel()].view(x.shape).to(x.dtype)
-            first = first + x.numel()
-    if "alibi_slopes" in ctx.needed:
-        grads["alibi_slopes"] = refused(dout, saved["alibi_slopes"].shape, ALIBI_SLOPES.gradient_error)
-    if record:
-        grads["attn_mask"] = dmask.to(saved["attn_mask"].dtype)
-    if "sink" in ctx.needed:  # it is a key whose value is 0
-        weights = _sink_weights(saved, shift_scale(problem_of(saved | ctx.scalars)))
-        grads["sink"] = -(weights * delta).sum((0, 2)).float()
+    computed = ops.Gradients(*ops.attention_backward(**backward_arguments))
+
+    grads = {"q": computed.dq, "k": computed.dk, "v": computed.dv}
+    start = 0
+    for index in learned:
+        x = captured[index]
+        grads[captured_name(index)] = computed.dcaptured[start : start + x.numel()].view(x.shape).to(x.dtype)
+        start = start + x.numel()
+    if record is not None:
+        grads[ATTN_MASK.name] = computed.recorded.to(arguments[ATTN_MASK.name].dtype)
+    if SINK.name in ctx.needed:  # it is a key whose value is 0
+        weights = _sink_weights(arguments[SINK.name], results, shift_scale(problem_of(arguments)))
+        grads[SINK.name] = -(weights * computed.delta).sum((0, 2)).float()
+    for name in ctx.needed:
+        if name not in grads:  # autograd would take a missing gradient for zero
+            grads[name] = refused(dout, arguments[name].shape, _DESCRIPTORS[name].gradient_error)
     return grads
 
 
-def _sink_weights(saved: Tensors, scale: float) -> Tensor:
-    """As the kernel found them. Where none ran, there are no keys, and the LSE is exact."""
-    sink, normaliser = saved["sink"][:, None], saved["normaliser"]
-    difference = sink / sink.new_full((), scale) - saved["shift"]  # by a number, CUDA takes the reciprocal
-    weights = (difference.double() * scale).clamp_max(0).exp() * normaliser
-    return torch.where(normaliser == 0, _weights(sink, saved["lse"]), weights)
+def _sink_weights(sink: Tensor, results: ops.Results, scale: float) -> Tensor:
+    """Returns each sink's softmax weight, (batch, heads, queries), from the saved max and sum.
+
+    Where no kernel ran, the normaliser is 0. There are no keys then, so the LSE gives the weight exactly.
+    """
+    sink = sink[:, None]
+    # The divisor is a tensor, because CUDA would multiply by a number's reciprocal, which the kernel did not.
+    difference = sink / sink.new_full((), scale) - results.shift
+    weights = (difference.double() * scale).clamp_max(0).exp() * results.normaliser
+    return torch.where(results.normaliser == 0, _weights(sink, results.lse), weights)
 
 
-def _attention_backward_call(inputs: dict[str, Any], output: tuple[Tensor, ...]) -> OpCall:
-    mask = inputs["attn_mask"]
-    record = "dmask" * (mask is not None and mask.requires_grad)
-    learned = "".join(str(int(x.requires_grad)) for x in inputs["captured"])
-    more = dict(dout=output[0], dlse=None, record=record, learned=learned, has_all_keys=True)
-    return ops.attention_backward, inputs | dict(zip(ops.RESULTS, output, strict=True)) | more
+def _expected_backward_call(inputs: dict[str, Any], output: tuple[Tensor, ...]) -> OpCall:
+    """Returns the call that `_attention_gradients` will make, if only `out` gets a gradient."""
+    results = ops.Results(*output)
+    attn_mask = inputs[ATTN_MASK.name]
+    record = Record.DMASK if attn_mask is not None and attn_mask.requires_grad else None
+    learned = [index for index, x in enumerate(inputs["captured"]) if x.requires_grad]
+    arguments = ops.backward_arguments(inputs, results, results.out, record=record, learned=learned)
+    return ops.attention_backward, arguments
 
 
 def _save_merge(ctx: Any, inputs: Tensors, output: tuple[Tensor, Tensor]) -> None:
@@ -88,9 +108,10 @@ def _merge_gradients(ctx: Any, dout: Tensor, dlse: Tensor) -> Tensors:
 
 
 def _weights(scores: Tensor, lse: Tensor) -> Tensor:
+    """Returns the softmax weights of `scores`, which are 0 in a row that is empty."""
     return (scores - lse.masked_fill(lse == -torch.inf, torch.inf)).exp()
 
 
 ops.attend.register_training_call(_training_call)
-ops.attention.register_autograd(_save_attention, _attention_gradients, _attention_backward_call)
+ops.attention.register_autograd(_save_attention, _attention_gradients, _expected_backward_call)
 ops.merge.register_autograd(_save_merge, _merge_gradients)

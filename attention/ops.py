@@ -1,128 +1,201 @@
-"""The attention kernels as PyTorch custom ops: their arguments, their planners and their results' shapes."""
+"""The attention kernels as PyTorch custom ops: their parameters, their planners and their results' shapes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from attention.calls import backward_of, inference_of
+from attention.calls import Record, backward_of, inference_of
 from attention.descriptors import Descriptor
 from attention.plan import plan_backward, plan_forward, plan_inference, plan_merge
-from attention.problem import OPTIONS, problem_of
-from fused_softmax.runtime.pytorch.dispatch import Plan
+from attention.problem import OPTIONS, captured_name, problem_of
+from fused_softmax.runtime.pytorch.dispatch import Plan, Planner
 from fused_softmax.runtime.pytorch.op import Op
-from fused_softmax.runtime.pytorch.schema import Parameter, parameters_of
-from fused_softmax.runtime.pytorch.schema import SchemaType as Type
+from fused_softmax.runtime.pytorch.schema import Parameter, SchemaType, parameters_of
 from fused_softmax.runtime.spec import Tensors
 from fused_softmax.runtime.targets import Target
 from fused_softmax.torch_internals import teach_inductor_storage_offsets
 
+Call = TypeVar("Call")
 
-def _declaration(option: Descriptor) -> Parameter:
-    kinds = {
-        type(None): Type.OPTIONAL_TENSOR,
-        tuple: Type.TENSOR_LIST,
-        int: Type.SYM_INT,
-        float: Type.FLOAT,
-        str: Type.STR,
-        bool: Type.BOOL,
-    }
-    return Parameter(option.name, kinds[type(option.default)])
-
-
-_OPTIONS = (
-    *(_declaration(option) for option in OPTIONS if option.schema_version == 1),
-    Parameter("deterministic", Type.BOOL),
-)
-_PROBLEM = parameters_of(q=Type.TENSOR, k=Type.TENSOR, v=Type.TENSOR) + _OPTIONS
-_FOR_INFERENCE = (
+_TYPE_BY_DEFAULT = {
+    type(None): SchemaType.OPTIONAL_TENSOR,
+    tuple: SchemaType.TENSOR_LIST,
+    int: SchemaType.SYM_INT,
+    float: SchemaType.FLOAT,
+    str: SchemaType.STR,
+    bool: SchemaType.BOOL,
+}
+_NO_BACKWARD = (
     "a KV cache or a block_table has no backward, nor has a descale or an 8-bit k: "
     "train with flash_attn_func, or packed k and v"
 )
 
-RESULTS = ("out", "lse", "shift", "normaliser")  # the backward pass takes the LSE as the last two
+
+class Results(NamedTuple):
+    """The results of `attention`. The inference ops return only the first two."""
+
+    out: Tensor
+    lse: Tensor
+    # The LSE in two parts, for the backward pass: beside a large max, one number would lose the sum.
+    shift: Tensor  # each row's max score, divided by `shift_scale`
+    normaliser: Tensor  # 1 / the sum of its exponentials
 
 
-def _with_added_fields(parameters: tuple[Parameter, ...]) -> tuple[Parameter, ...]:
-    """They follow an op's own parameters, with defaults, so that older exported programs still fit."""
-    added = [replace(_declaration(x), default=x.default) for x in OPTIONS if x.schema_version > 1]
-    return (*parameters, *added)
+class Gradients(NamedTuple):
+    """The results of `attention_backward`. Those that a call does not ask for are empty."""
+
+    dq: Tensor
+    dk: Tensor
+    dv: Tensor
+    recorded: Tensor  # see `Record`
+    delta: Tensor  # rowsum(O * dO) - dLSE, for a sink's gradient
+    dcaptured: Tensor  # the gradients of the learned tensors, flat and end to end
 
 
-def _planner(
-    plan: Callable[[Target, Any], Plan], call_of: Callable[[dict[str, Any]], Any]
-) -> Callable[..., Plan]:
+def backward_arguments(
+    forward_arguments: Mapping[str, Any],
+    results: Results,
+    dout: Tensor,
+    dlse: Tensor | None = None,
+    *,
+    record: Record | None = None,
+    learned: Collection[int] = (),
+    has_all_keys: bool = True,
+) -> dict[str, Any]:
+    """Returns the arguments of `attention_backward`, which `backward_of` reads back into a `Backward`."""
+    flags = ["1" if index in learned else "0" for index in range(len(forward_arguments["captured"]))]
+    return {
+        **forward_arguments,
+        **results._asdict(),
+        "dout": dout,
+        "dlse": dlse,
+        "record": "" if record is None else record.value.name,
+        "learned": "".join(flags),
+        "has_all_keys": has_all_keys,
+    }
+
+
+def _parameters(own: Sequence[Parameter] = (), *, writes_cache: bool = False) -> list[Parameter]:
+    """Returns an op's schema: q, k and v, the options, its `own` parameters, and the later options.
+
+    Options that came after the first release go last and have defaults, so that its exported programs fit.
+    """
+    later = sorted((x for x in OPTIONS if x.schema_version > 1), key=lambda option: option.schema_version)
+    return [
+        Parameter("q", SchemaType.TENSOR),
+        Parameter("k", SchemaType.TENSOR, mutated=writes_cache),
+        Parameter("v", SchemaType.TENSOR, mutated=writes_cache),
+        *(_parameter(option) for option in OPTIONS if option.schema_version == 1),
+        Parameter("deterministic", SchemaType.BOOL),
+        *own,
+        *(replace(_parameter(option), default=option.default) for option in later),
+    ]
+
+
+def _parameter(option: Descriptor) -> Parameter:
+    return Parameter(option.name, _TYPE_BY_DEFAULT[type(option.default)])
+
+
+def _planner(plan: Callable[[Target, Call], Plan], call_of: Callable[[Mapping[str, Any]], Call]) -> Planner:
     """Returns an op's planner, which groups the op's arguments into the call that `plan` takes."""
 
     def planner(target: Target, tensors: Tensors, **scalars: Any) -> Plan:
-        captured = [x for name, x in tensors.items() if name.startswith("captured")]
+        captured: list[Tensor] = []
+        while captured_name(len(captured)) in tensors:
+            captured.append(tensors[captured_name(len(captured))])
         return plan(target, call_of({**tensors, **scalars, "captured": captured}))
 
     return planner
 
 
-def _forward_results(q: Tensor, v: Tensor, **_: Any) -> tuple[Tensor, ...]:
+def _fake_inference(q: Tensor, v: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
     slots, queries, heads, _dim = q.shape
-    rows = (q.new_empty((slots, heads, queries), dtype=torch.float32) for _ in RESULTS[1:])
-    return q.new_empty((slots, queries, heads, v.shape[3])), *rows
+    out = q.new_empty((slots, queries, heads, v.shape[3]))
+    return out, q.new_empty((slots, heads, queries), dtype=torch.float32)
 
 
-def _backward_results(**arguments: Any) -> tuple[Tensor, ...]:
+def _fake_append(q: Tensor, k: Tensor, v: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
+    if isinstance(k.storage_offset(), torch.SymInt) or isinstance(v.storage_offset(), torch.SymInt):
+        teach_inductor_storage_offsets()  # only now, because it imports Inductor, which takes seconds
+    return _fake_inference(q, v)
+
+
+def _fake_forward(q: Tensor, v: Tensor, **_: Any) -> tuple[Tensor, ...]:
+    out, lse = _fake_inference(q, v)
+    return out, lse, lse.new_empty(lse.shape), lse.new_empty(lse.shape)
+
+
+def _fake_backward(**arguments: Any) -> tuple[Tensor, ...]:
     call = backward_of(arguments)
-    problem, lse = call.problem, call.lse
-    grads = (x.new_empty(x.shape) for x in (problem.q, problem.k, problem.v))
-    delta = lse.new_empty(0 if problem.score.sink is None else lse.shape)
-    dcaptured = lse.new_empty(call.learned_size, dtype=torch.float64)
-    return *grads, lse.new_empty(call.recorded_shape), delta, dcaptured
+    problem = call.problem
+    gradients = Gradients(
+        dq=problem.q.new_empty(problem.q.shape),
+        dk=problem.k.new_empty(problem.k.shape),
+        dv=problem.v.new_empty(problem.v.shape),
+        recorded=call.lse.new_empty(call.recorded_shape),
+        delta=call.lse.new_empty(0 if problem.score.sink is None else call.lse.shape),
+        dcaptured=call.lse.new_empty(call.learned_size, dtype=torch.float64),
+    )
+    return tuple(gradients)
 
 
-def _inference(name: str, parameters: tuple[Parameter, ...]) -> Op:
-    def results(**arguments: Any) -> tuple[Tensor, ...]:
-        if "new_k" in arguments and any(
-            isinstance(arguments[x].storage_offset(), torch.SymInt) for x in "kv"
-        ):
-            teach_inductor_storage_offsets()  # here, because it imports Inductor, which takes seconds
-        return _forward_results(**arguments)[:2]
-
-    parameters = _with_added_fields(parameters + parameters_of(num_splits=Type.INT))
-    return Op(name, parameters, _planner(plan_inference, inference_of), results, 2, _FOR_INFERENCE)
+def _fake_merge(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    return outs.new_empty(outs.shape[1:]), lses.new_empty(lses.shape[1:])
 
 
+def _inference_op(name: str, parameters: Sequence[Parameter], fake: Callable[..., Any]) -> Op:
+    planner = _planner(plan_inference, inference_of)
+    return Op(name, parameters, planner, fake, results=2, no_gradient=_NO_BACKWARD)
+
+
+_BACKWARD = parameters_of(
+    **dict.fromkeys(Results._fields, SchemaType.TENSOR),
+    dout=SchemaType.TENSOR,
+    dlse=SchemaType.OPTIONAL_TENSOR,
+    record=SchemaType.STR,
+    learned=SchemaType.STR,
+    has_all_keys=SchemaType.BOOL,
+)
+_APPEND = parameters_of(
+    new_k=SchemaType.TENSOR,
+    new_v=SchemaType.TENSOR,
+    cos=SchemaType.OPTIONAL_TENSOR,
+    sin=SchemaType.OPTIONAL_TENSOR,
+    interleaved=SchemaType.BOOL,
+)
+_SPLITS = parameters_of(num_splits=SchemaType.INT)
+
+# The forward and the backward pass of training.
 attention = Op(
     "attention",
-    _with_added_fields(_PROBLEM),
+    _parameters(),
     _planner(plan_forward, problem_of),
-    _forward_results,
-    len(RESULTS),
+    _fake_forward,
+    results=len(Results._fields),
 )
-# Without `has_all_keys`, the LSE is that of more keys than these, as in ring attention.
 attention_backward = Op(
     "attention_backward",
-    _with_added_fields(
-        _PROBLEM
-        + parameters_of(out=Type.TENSOR, lse=Type.TENSOR, shift=Type.TENSOR, normaliser=Type.TENSOR)
-        + parameters_of(dout=Type.TENSOR, dlse=Type.OPTIONAL_TENSOR)
-        + parameters_of(record=Type.STR, learned=Type.STR, has_all_keys=Type.BOOL)
-    ),
+    _parameters(_BACKWARD),
     _planner(plan_backward, backward_of),
-    _backward_results,
-    6,
-    "attention has no second derivative: use PyTorch's math back end where one is needed",
+    _fake_backward,
+    results=len(Gradients._fields),
+    no_gradient="attention has no second derivative: use PyTorch's math back end where one is needed",
 )
-attend = _inference("attend", _PROBLEM)  # `inference`, or where a gradient is needed `attention`
-inference = _inference("inference", _PROBLEM)
-inference_with_append = _inference(
-    "inference_with_append",
-    tuple(replace(each, mutated=each.name in ("k", "v")) for each in _PROBLEM)
-    + parameters_of(new_k=Type.TENSOR, new_v=Type.TENSOR)
-    + parameters_of(cos=Type.OPTIONAL_TENSOR, sin=Type.OPTIONAL_TENSOR, interleaved=Type.BOOL),
+# These may run the decode kernel. Where a gradient is needed, `attend` gives way to `attention`.
+attend = _inference_op("attend", _parameters(_SPLITS), _fake_inference)
+inference = _inference_op("inference", _parameters(_SPLITS), _fake_inference)
+inference_with_append = _inference_op(
+    "inference_with_append", _parameters(_APPEND + _SPLITS, writes_cache=True), _fake_append
 )
+ATTENTION_OPS = (attention, attention_backward, attend, inference, inference_with_append)
+
 merge = Op(
     "merge",
-    parameters_of(outs=Type.TENSOR, lses=Type.TENSOR),
+    parameters_of(outs=SchemaType.TENSOR, lses=SchemaType.TENSOR),
     lambda target, tensors: plan_merge(target, **tensors),
-    lambda outs, lses: (outs.new_empty(outs.shape[1:]), lses.new_empty(lses.shape[1:])),
-    2,
+    _fake_merge,
+    results=2,
 )

@@ -158,3 +158,8 @@ def with_bias(mask: Tensor, bias: Tensor) -> Tensor:
 def is_banded(mask: Mask) -> bool:
     """Whether attention is causal, or has a window."""
     return mask.left != UNBOUNDED or mask.right != UNBOUNDED
+
+
+def captured_name(index: int) -> str:
+    """Returns the name under which an op, a plan and a kernel know one of the mods' captured tensors."""
+    return f"captured{index}"

@@ -1,100 +1,124 @@
-"""The custom ops' rules for `torch.func.vmap`, `FlopCounterMode` and DTensors. Importing registers them."""
+"""The custom ops' rules for `torch.func.vmap` and DTensors. Importing this registers them.
 
-from functools import partial
+Both divide a call by sequence or by head. An optional tensor's descriptor says which axes those are.
+"""
+
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
 from attention import ops
-from attention.options import Descales
-from attention.problem import Problem, batch_size, problem_of
+from attention.descriptors import Dimension
+from attention.effects import ADDRESSING, DESCALES, Effect
+from attention.options import ATTN_MASK, BLOCK_TABLE, FIRST_BATCH, FIRST_HEAD
+from attention.problem import OPTIONAL_TENSORS, Problem, has_only, problem_of
 from fused_softmax.axes import Axes, Axis, Label
 from fused_softmax.runtime.pytorch.batching import Batch, register_vmap
 from fused_softmax.runtime.pytorch.op import Op
 from fused_softmax.runtime.pytorch.sharding import on_shards
-from fused_softmax.torch_internals import has_values
 
-# Where each tensor has its batch and its heads.
-_TOKENS: Axes = (Axis.BATCH, None, Axis.HEAD, None)
-_ROWS: Axes = (Axis.BATCH, Axis.HEAD, None)
+_DIVIDED_BY = {
+    Dimension.BATCH: Axis.BATCH,
+    Dimension.SEQUENCES: Axis.BATCH,
+    Dimension.HEADS: Axis.HEAD,
+    Dimension.KV_HEADS: Axis.HEAD,
+}
+_TOKENS: Axes = (Axis.BATCH, None, Axis.HEAD, None)  # like q
+_ROWS: Axes = (Axis.BATCH, Axis.HEAD, None)  # like the LSE
 _SCORES: Axes = (Axis.BATCH, Axis.HEAD, None, None)
 _AXES: dict[str, Axes] = {
     **dict.fromkeys(("q", "k", "v", "new_k", "new_v", "out", "dout"), _TOKENS),
     **dict.fromkeys(("lse", "shift", "normaliser", "dlse"), _ROWS),
-    **dict.fromkeys(("attn_mask", "key_mask", "blocks"), _SCORES),
-    **dict.fromkeys(("cache_seqlens", "cache_leftpad", "cache_batch_idx"), (Axis.BATCH,)),
-    **dict.fromkeys(("seqused_q", "seqused_k"), (Axis.BATCH,)),
-    **dict.fromkeys(("alibi_slopes", *Descales._fields), (Axis.BATCH, Axis.HEAD)),
-    "sink": (Axis.HEAD,),
-    "block_table": (Axis.BATCH, None),
-    "outs": (None, *_TOKENS),
-    "lses": (None, *_ROWS),
+    **{tensor.name: tuple(map(_DIVIDED_BY.get, tensor.axes)) for tensor in OPTIONAL_TENSORS},
 }
-_BROADCASTING = ("attn_mask", "key_mask", "blocks", "alibi_slopes", *Descales._fields)
+_BROADCASTING = {tensor.name for tensor in OPTIONAL_TENSORS if tensor.broadcasts}
+
+# With only these, a sequence's result does not depend on its index in the batch.
+_INDEPENDENT_OF_INDEX = (
+    ADDRESSING
+    | DESCALES
+    | {Effect.BAND, Effect.BLOCK_SPARSITY, Effect.SOFTCAP, Effect.BIAS, Effect.MASK_TENSOR, Effect.SINK}
+)
 
 
-def _axes(op: Op, arguments: dict[str, Any]) -> dict[str, Axes]:
-    """`_AXES` for one call, without the batch where a tensor is not divided by sequence."""
-    if op is ops.merge:
-        return _AXES
-    q, table, slots = arguments["q"], arguments["block_table"], arguments["cache_batch_idx"]
-    pooled = [] if table is None and slots is None else ["k", "v"] + ["block_table"] * (slots is not None)
-    has_spare_slots = slots is None and (arguments["k"] if table is None else table).shape[0] != q.shape[0]
-    is_packed = arguments["cu_seqlens_q"] is not None or arguments["cu_seqlens_k_new"] is not None
-    if is_packed or has_spare_slots or (pooled and op.mutated):
-        pooled = list(_AXES)
-    return _AXES | {name: tuple(None if x is Axis.BATCH else x for x in _AXES[name]) for name in pooled}
+def _axes(op: Op, problem: Problem) -> dict[str, Axes]:
+    """Returns `_AXES` for one call: a tensor that cannot be divided by sequence has no batch axis."""
+    axes = dict(_AXES)
+    for name in _needed_by_all_sequences(op, problem):
+        axes[name] = tuple(None if axis is Axis.BATCH else axis for axis in axes[name])
+    return axes
 
 
-def _sharded(op: Op, arguments: dict[str, Any]) -> Any:
-    axes = _axes(op, arguments)
-    if op is ops.merge:
-        return on_shards(op, arguments, axes, [_TOKENS, _ROWS])
-    offsets: dict[Label, str] = {Axis.HEAD: "first_head"}
+def _needed_by_all_sequences(op: Op, problem: Problem) -> list[str]:
+    lengths = problem.lengths
+    if lengths.cu_seqlens_q is not None or lengths.cu_seqlens_k_new is not None:
+        return list(_AXES)  # packed
+    if lengths.cache_batch_idx is not None:
+        pooled = ["k", "v", BLOCK_TABLE.name]
+    else:
+        slots = problem.k if lengths.block_table is None else lengths.block_table
+        if slots.shape[0] != problem.q.shape[0]:
+            return list(_AXES)  # the cache has spare slots, so its shards would not match q's
+        pooled = [] if lengths.block_table is None else ["k", "v"]
+    if pooled and op.mutated:
+        return list(_AXES)  # each copy of the pool must get every sequence's append
+    return pooled
+
+
+def _attention_on_dtensors(op: Op, arguments: dict[str, Any]) -> Any:
+    axes = _axes(op, problem_of(arguments))
+    offsets: dict[Label, str] = {Axis.HEAD: FIRST_HEAD.name}
     if Axis.BATCH in axes["q"]:
-        offsets[Axis.BATCH] = "first_batch"
+        offsets[Axis.BATCH] = FIRST_BATCH.name
     if op is ops.attention_backward:  # only for the probabilities: autograd calls it on the shards
-        return on_shards(op, arguments, axes, [_TOKENS] * 3 + [_SCORES], offsets)
+        return on_shards(op, arguments, axes, [_TOKENS, _TOKENS, _TOKENS, _SCORES], offsets)
     return on_shards(op, arguments, axes, [_TOKENS, _ROWS, _ROWS, _ROWS], offsets)
 
 
-def _mapped(batch: Batch) -> Any:
-    """The mapped dimension joins the batch, unless something depends on a sequence's number."""
-    arguments, tensors = batch.arguments, {}
-    if batch.op is ops.merge:
-        tensors = {name: batch.stacked(name).movedim(0, 1) for name in arguments}
-        results = batch.call({name: x.flatten(1, 2) for name, x in tensors.items()})
-        return tuple(x.unflatten(0, tensors["outs"].shape[1:3]) for x in results)
-    axes, sizes = _axes(batch.op, arguments), batch.stacked("q").shape[:2]
-    numbered = arguments["seed"] is not None or arguments["score_mod"] or arguments["mask_mod"]
-    if numbered or batch.op.mutated or Axis.BATCH not in axes["k"]:
+def _merge_on_dtensors(op: Op, arguments: dict[str, Any]) -> Any:
+    axes = {"outs": (None, *_TOKENS), "lses": (None, *_ROWS)}
+    return on_shards(op, arguments, axes, [_TOKENS, _ROWS])
+
+
+def _mapped_attention(batch: Batch) -> Any:
+    """Makes one call in which the mapped dimension has joined the batch, or else a call for each entry."""
+    tensors = _joined_with_batch(batch)
+    if tensors is None:
         return batch.one_by_one()
-    for name in batch.op.tensors_in(arguments):
-        x, is_recorded = batch.stacked(name), name == "attn_mask" and arguments.get("record")
-        is_shared = name == "sink" or (name in _BROADCASTING and x.shape[1] == 1 and not is_recorded)
-        if name in batch.mapped or not is_shared:
-            if name == "sink" or x.shape[1] != sizes[1]:
-                return batch.one_by_one()
-            tensors[name] = x.flatten(0, 1)
+    sizes = batch.stacked("q").shape[:2]
     # What the backward was not asked for is an empty vector.
     return tuple(x.unflatten(0, sizes) if x.dim() > 1 else x.expand(sizes[0], 0) for x in batch.call(tensors))
 
 
-def _scores(problem: Problem) -> int:
-    """As PyTorch counts them: masked ones too, and without values the longest packed sequences."""
-    lengths, heads = problem.lengths, problem.q.shape[2]
-    edges: list[Any] = [lengths.cu_seqlens_q, lengths.cu_seqlens_k]
-    if edges[0] is not None and edges[1] is not None and has_values(edges[0]):
-        return heads * int((edges[0].diff().long() * edges[1].diff()).sum())
-    return heads * batch_size(problem.q, lengths) * lengths.max_seqlen_q * lengths.max_seqlen_k
+def _joined_with_batch(batch: Batch) -> dict[str, Tensor] | None:
+    """Returns the tensors that change when the mapped dimension joins the batch, or None if it cannot."""
+    problem = problem_of(batch.arguments)
+    axes = _axes(batch.op, problem)
+    if batch.op.mutated or Axis.BATCH not in axes["k"] or not has_only(problem, _INDEPENDENT_OF_INDEX):
+        return None
+
+    sequences = batch.stacked("q").shape[1]
+    joined = {}
+    for name in batch.op.tensors_in(batch.arguments):
+        x = batch.stacked(name)
+        has_batch = Axis.BATCH in axes[name]
+        # Each call needs its own gradient of the mask, even if they share the mask.
+        is_recorded = name == ATTN_MASK.name and bool(batch.arguments.get("record"))
+        is_broadcast = name in _BROADCASTING and x.shape[1] == 1 and not is_recorded
+        if name not in batch.mapped and (is_broadcast or not has_batch):
+            continue
+        if not has_batch or x.shape[1] != sequences:
+            return None
+        joined[name] = x.flatten(0, 1)
+    return joined
 
 
-def _flops(op: Op, *values: Any, out_val: Tensor | None = None) -> int:
-    problem = problem_of(op.named(values))
-    along_keys, along_values = (3, 2) if op is ops.attention_backward else (1, 1)  # the matrix products
-    return 2 * _scores(problem) * (along_keys * problem.k.shape[3] + along_values * problem.v.shape[3])
+def _mapped_merge(batch: Batch) -> Any:
+    outs = batch.stacked("outs").movedim(0, 1)  # (parts, mapped, batch, ...)
+    lses = batch.stacked("lses").movedim(0, 1)
+    results = batch.call({"outs": outs.flatten(1, 2), "lses": lses.flatten(1, 2)})
+    return tuple(x.unflatten(0, outs.shape[1:3]) for x in results)
 
 
 def _refuse_batched_gradients(*_: Any) -> None:
@@ -102,15 +126,8 @@ def _refuse_batched_gradients(*_: Any) -> None:
 
 
 torch.library.impl("fused_softmax::attention_backward", "Batched", _refuse_batched_gradients)
-for _op in (
-    ops.attention,
-    ops.attend,
-    ops.attention_backward,
-    ops.inference,
-    ops.inference_with_append,
-    ops.merge,
-):
-    _op.register_dtensor_rule(_sharded)
-    register_vmap(_op, _mapped)
-    if _op is not ops.merge:
-        register_flop_formula(getattr(torch.ops.fused_softmax, _op.name), get_raw=True)(partial(_flops, _op))
+for _op in ops.ATTENTION_OPS:
+    _op.register_dtensor_rule(_attention_on_dtensors)
+    register_vmap(_op, _mapped_attention)
+ops.merge.register_dtensor_rule(_merge_on_dtensors)
+register_vmap(ops.merge, _mapped_merge)

@@ -18,6 +18,7 @@ from attention.api.arguments import (
     op_for,
     taking_mods,
 )
+from attention.calls import Record
 from attention.mods.tracing import Mod
 from attention.problem import Problem, arguments_of, batch_size, has_backward, key_capacity, longest_possible
 from fused_softmax.checks import check_tensor
@@ -316,11 +317,13 @@ def _with_probabilities(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
     As in flash-attn, they are empty without dropout: its users ask for them to get the LSE.
     """
     q = problem.q
-    results = attend(problem, num_splits=None)
+    results = ops.Results(*attend(problem, num_splits=None))
     if problem.dropout.seed is None:
-        return results[0], results[1], q.new_empty(0)
-    saved = dict(zip(ops.RESULTS, results, strict=True), dout=results[0], dlse=None, has_all_keys=True)
+        return results.out, results.lse, q.new_empty(0)
+    # The backward kernel recomputes each probability anyway, so it records them. Its dout does not matter.
+    arguments = ops.backward_arguments(
+        arguments_of(problem), results, results.out, record=Record.PROBABILITIES
+    )
     with torch.no_grad():
-        backward = taking_mods(ops.attention_backward, problem)
-        recorded = backward(**arguments_of(problem), **saved, record="probabilities", learned="")[3]
-    return results[0], results[1], recorded.to(q.dtype)
+        gradients = ops.Gradients(*taking_mods(ops.attention_backward, problem)(**arguments))
+    return results.out, results.lse, gradients.recorded.to(q.dtype)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attention import autograd, ops, transforms  # noqa: F401 (they register the ops' rules)
+from attention import autograd, flops, ops, transforms  # noqa: F401 (they register the ops' rules)
 from attention.options import DTYPES
 from attention.problem import MAX_VALUE_DIM
 from fused_softmax.checks import check_device, check_dtype, check_tensor

@@ -7,8 +7,9 @@ A group of scalars is a NamedTuple: a kernel declares its fields as parameters, 
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
+from attention.effects import APPEND_EFFECTS, Effects
 from attention.kernels.variant import Variant
 from fused_softmax.runtime.spec import Spec
 
@@ -19,9 +20,14 @@ Integer = Any  # a Python integer in a planner, and a TIR expression in a kernel
 class AttentionSpec(Spec):
     """A forward, decode or backward kernel, whose tile of scores is `queries` by `keys`."""
 
+    effects: ClassVar[Effects]  # that the kernel implements
+
     variant: Variant
     queries: int
     keys: int
+
+    def __post_init__(self) -> None:
+        self.variant.check_implemented(self.title, self.effects)
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,9 @@ class AppendSpec(Spec):
     variant: Variant
     interleaved: bool
     quantises: bool = False  # the cache has 8 bits, and the new tokens more
+
+    def __post_init__(self) -> None:
+        self.variant.check_implemented(self.title, APPEND_EFFECTS)
 
 
 class ForwardScalars(NamedTuple):

@@ -96,8 +96,8 @@ class Variant:
     def tensors(self) -> list[OptionalTensor]:
         return [option for option in self.options if isinstance(option, OptionalTensor)]
 
-    def has(self, name: str) -> bool:
-        return Descriptor.by_name[name] in self.options
+    def has(self, option: Descriptor) -> bool:
+        return option in self.options
 
     def has_effect(self, effect: Effect) -> bool:
         return any(option.effect == effect for option in self.options)

@@ -15,6 +15,7 @@ from tvm import tirx
 
 from attention.mods.program import COMPARISONS, Step, decode
 from attention.options import MAX_LENGTH
+from attention.problem import captured_name
 from fused_softmax.blocks.scores import LOG2_E
 from fused_softmax.runtime.language.storage import widened
 from fused_softmax.runtime.language.tracing import Buffer, Expr, settled
@@ -187,7 +188,7 @@ class Evaluation:
         self.load_slopes = {number: (at, slopes.get(number, _real(0))) for number, at in elements.items()}
 
     def _captured(self, number: float) -> Buffer:
-        return getattr(self._args, f"captured{number:d}")
+        return getattr(self._args, captured_name(number))
 
     def _evaluate(self, step: Step, operands: list[_Value]) -> _Value:
         dtype, bound = getattr(torch, step.dtype), _bound(step, operands)

@@ -12,7 +12,8 @@ from attention.kernels.specs import AttentionSpec
 from attention.kernels.variant import kernel_scalars
 from attention.options import BLOCK_LISTS
 from attention.plan.block_sparse import BlockLists
-from attention.plan.workload import Side, Workload, captured_name
+from attention.plan.workload import Side, Workload
+from attention.problem import captured_name
 from fused_softmax.runtime.launching.binding import bind
 from fused_softmax.runtime.spec import Launch, Spec, Tensors
 from fused_softmax.runtime.targets import Target

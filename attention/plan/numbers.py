@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from attention.mods.numbers import Number, with_changed_numbers_loaded
-from attention.plan.workload import captured_name
-from attention.problem import Problem
+from attention.problem import Problem, captured_name
 from fused_softmax.runtime.launching.pages import meta
 from fused_softmax.runtime.pytorch.dispatch import Plan
 from fused_softmax.runtime.spec import Tensors

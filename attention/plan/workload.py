@@ -101,8 +101,3 @@ class Workload:
         table = self.lengths.block_table
         has_no_pages = table is not None and table.numel() == 0
         return has_no_pages or 0 in (self.batch, self.q.numel(), self.k.numel())
-
-
-def captured_name(number: int) -> str:
-    """Returns the name under which a plan, and a kernel, get one of the tensors that the mods capture."""
-    return f"captured{number}"

@@ -36,7 +36,7 @@ def problem(requires_grad=False):
 def test_opcheck_of_training():
     opcheck(ops.attention, **problem(requires_grad=True))
     opcheck(ops.attend, **problem(requires_grad=True), num_splits=0)
-    saved = dict(zip(ops.RESULTS, ops.attention(**problem()), strict=True))
+    saved = dict(zip(ops.Results._fields, ops.attention(**problem()), strict=True))
     upstream = {"dout": saved["out"], "dlse": saved["lse"]}
     opcheck(
         ops.attention_backward,

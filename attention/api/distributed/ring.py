@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,7 @@ from attention.api.distributed.shards import Exchange, Piece, Reshard, Sharding,
 from attention.options import UNBOUNDED, Lengths
 from attention.problem import Problem, arguments_of, shift_scale
 from fused_softmax.checks import check_choice
+from fused_softmax.runtime.pytorch.recording import is_dtensor
 from fused_softmax.torch_internals import is_transformed
 
 
@@ -67,29 +68,36 @@ def ring_attention(
     if not dist.is_initialized() or dist.get_rank(group) < 0:
         raise RuntimeError("this process is not in group: call torch.distributed.init_process_group first")
     check_choice("layout", layout, ("contiguous", "zigzag"))
-    if is_transformed() or any(type(x).__name__ == "DTensor" for x in (q, k, v)):
+    if is_transformed() or any(is_dtensor(x) for x in (q, k, v)):
         raise NotImplementedError(
             "ring_attention takes no DTensor, and runs under none of torch.func, torch.export and "
             "torch.jit.trace: call it outside them, on each rank's plain tensors"
         )
-    options = Options(softmax_scale, causal, window_size, softcap, deterministic=deterministic)
+    options = Options(
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        deterministic=deterministic,
+    )
     problem = dense_problem(options, q, k, v)
     given = balanced = _sharding_of(problem, layout, group)
     tensors: tuple[Tensor, ...] = problem.q, problem.k, problem.v
     is_one_sided = (problem.mask.left == UNBOUNDED) != (problem.mask.right == UNBOUNDED)
-    if layout == "contiguous" and is_one_sided and len(given) > 1:
+    if layout == "contiguous" and is_one_sided and len(given) > 1:  # the last rank would do most of the work
         balanced = zigzag(sum(map(length_of, given)), len(given))
         tensors = tuple(Reshard.apply(x, given, balanced, group) for x in tensors)
     ring = _Ring(problem._replace(q=q.new_empty(0), k=k.new_empty(0), v=v.new_empty(0)), balanced, group)
     out, lse = _RingAttention.apply(*tensors, ring)
     if balanced is not given:
         out = Reshard.apply(out, balanced, given, group)
-        lse = Reshard.apply(lse.mT, balanced, given, group).mT if return_lse else lse
+        if return_lse:
+            lse = Reshard.apply(lse.mT, balanced, given, group).mT
     return (out, lse) if return_lse else out
 
 
 def _sharding_of(problem: Problem, layout: str, group: Any) -> Sharding:
-    """Every rank sees the same sizes, so all refuse together and none is left waiting."""
+    """Gathers the ranks' lengths. All see the same sizes, so all refuse together and none is left waiting."""
     q, k, v, mask = problem.q, problem.k, problem.v, problem.mask
     shared = [len(q), *q.shape[2:], *v.shape[2:], torch.finfo(q.dtype).eps, mask.left, mask.right]
     own = q.new_tensor([q.shape[1], k.shape[1], *shared, layout == "zigzag"], dtype=torch.float64)
@@ -113,69 +121,97 @@ def _sharding_of(problem: Problem, layout: str, group: Any) -> Sharding:
 
 @dataclass(frozen=True)
 class _Ring:
+    """This rank's view of the ring. `options` is the call's problem, without its tensors."""
+
     options: Problem
     sharding: Sharding
     group: Any
 
     def steps(self, k: Tensor, v: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """Each rank's keys and values in turn, from our own on."""
-        rank, ranks = dist.get_rank(self.group), len(self.sharding)
+        """Yields each rank with its keys and values, from our own on. The next ones travel meanwhile."""
+        rank = dist.get_rank(self.group)
+        ranks = len(self.sharding)
         for step in range(ranks):
             owner = (rank - step) % ranks
             exchange = self.pass_on(owner, k, v) if step + 1 < ranks else None
             yield owner, k, v
-            k, v = exchange.wait() if exchange else (k, v)
+            if exchange is not None:
+                k, v = exchange.wait()
 
     def pass_on(self, owner: int, *tensors: Tensor) -> Exchange:
         """Sends what belongs to `owner` to the next rank, and receives what belongs to the one before."""
-        rank, ranks, length = (
-            dist.get_rank(self.group),
-            len(self.sharding),
-            length_of(self.sharding[owner - 1]),
-        )
+        rank = dist.get_rank(self.group)
+        ranks = len(self.sharding)
+        length = length_of(self.sharding[owner - 1])
         sends = [((rank + 1) % ranks, x.contiguous()) for x in tensors]
         receives = [((rank - 1) % ranks, x.new_empty(len(x), length, *x.shape[2:])) for x in tensors]
         return Exchange(self.group, sends, receives)
 
-    def problems(self, owner: int, q: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[Piece, Piece, Any]]:
-        """An op's arguments for each of our pieces and each of `owner`'s that it sees."""
+    def problems(self, owner: int, q: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[Piece, Piece, Problem]]:
+        """Yields each of our pieces of queries, each of `owner`'s keys that it sees, and their problem."""
         mask = self.options.mask
         for queries in self.sharding[dist.get_rank(self.group)]:
             for keys in self.sharding[owner]:
+                # A kernel aligns the ends of the two pieces, so the band moves by the distance between them.
                 lead = queries.start + queries.length - keys.start - keys.length
-                left, right = min(mask.left - lead, UNBOUNDED), min(mask.right + lead, UNBOUNDED)
+                left = min(mask.left - lead, UNBOUNDED)
+                right = min(mask.right + lead, UNBOUNDED)
                 if queries.length and keys.length and left > -queries.length and right > -keys.length:
-                    problem = self.options._replace(lengths=Lengths(queries.length, keys.length))
-                    own = dict(q=queries.of(q), k=keys.of(k), v=keys.of(v), left=left, right=right)
-                    yield queries, keys, arguments_of(problem) | own
+                    problem = self.options._replace(
+                        q=queries.of(q),
+                        k=keys.of(k),
+                        v=keys.of(v),
+                        lengths=Lengths(queries.length, keys.length),
+                        mask=mask._replace(left=left, right=right),
+                    )
+                    yield queries, keys, problem
 
 
-def _merged(out: Tensor, log_sum: Tensor, shift: Tensor, piece: Any, scale: float) -> tuple[Tensor, ...]:
-    """The first three, with the results of attention to one more piece."""
-    piece_out, _, piece_shift, normaliser = piece
-    is_empty = normaliser == 0
-    shifts = torch.stack([shift, piece_shift.masked_fill(is_empty, -torch.inf)])
-    log_sums, highest = torch.stack([log_sum, -normaliser.log().masked_fill(is_empty, 0)]), shifts.amax(0)
-    lses = (shifts - highest.masked_fill(highest == -torch.inf, 0)) * scale + log_sums
-    return *ops.merge(outs=torch.stack([out, piece_out]), lses=lses), highest
+class _Totals(NamedTuple):
+    """The results over the keys so far. The LSE is `shift * scale + log_sum`.
+
+    As one number, it would lose the sum beside a large score.
+    """
+
+    out: Tensor
+    shift: Tensor
+    log_sum: Tensor
+
+    def of(self, queries: Piece) -> "_Totals":
+        return _Totals(queries.of(self.out), queries.of(self.shift, 2), queries.of(self.log_sum, 2))
+
+    def merge(self, piece: ops.Results, scale: float) -> None:
+        """Takes in, in place, the results of attention to one more piece of keys."""
+        is_empty = piece.normaliser == 0
+        shifts = torch.stack([self.shift, piece.shift.masked_fill(is_empty, -torch.inf)])
+        log_sums = torch.stack([self.log_sum, -piece.normaliser.log().masked_fill(is_empty, 0)])
+        max_shift = shifts.amax(0)
+        lses = (shifts - max_shift.masked_fill(max_shift == -torch.inf, 0)) * scale + log_sums
+        out, log_sum = ops.merge(outs=torch.stack([self.out, piece.out]), lses=lses)
+        self.out.copy_(out)
+        self.shift.copy_(max_shift)
+        self.log_sum.copy_(log_sum)
 
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: _Ring) -> tuple[Tensor, Tensor]:
-        out = q.new_zeros((*q.shape[:3], v.shape[3]), dtype=torch.float32)
-        # The LSE is `shift * scale + log_sum`. As one number, it would lose the sum beside a large score.
-        shift, log_sum = (out.new_full((len(q), q.shape[2], q.shape[1]), -torch.inf) for _ in range(2))
+        batch, tokens, heads, _ = q.shape
+        totals = _Totals(
+            out=q.new_zeros((batch, tokens, heads, v.shape[3]), dtype=torch.float32),
+            shift=q.new_full((batch, heads, tokens), -torch.inf, dtype=torch.float32),
+            log_sum=q.new_full((batch, heads, tokens), -torch.inf, dtype=torch.float32),
+        )
         scale = shift_scale(ring.options)
-        for owner, *kv in ring.steps(k, v):
-            for queries, _, problem in ring.problems(owner, q, *kv):
-                so_far = queries.of(out), queries.of(log_sum, 2), queries.of(shift, 2)
-                for total, merged in zip(
-                    so_far, _merged(*so_far, ops.attention(**problem), scale), strict=True
-                ):
-                    total.copy_(merged)
-        out, shift, ctx.ring = out.to(q.dtype), shift.masked_fill(shift == -torch.inf, 0), ring
-        lse, normaliser = shift * scale + log_sum, (-log_sum).exp().masked_fill(log_sum == -torch.inf, 0)
+        for owner, owner_k, owner_v in ring.steps(k, v):
+            for queries, _, problem in ring.problems(owner, q, owner_k, owner_v):
+                totals.of(queries).merge(ops.Results(*ops.attention(**arguments_of(problem))), scale)
+
+        out = totals.out.to(q.dtype)
+        shift = totals.shift.masked_fill(totals.shift == -torch.inf, 0)
+        lse = shift * scale + totals.log_sum
+        normaliser = (-totals.log_sum).exp().masked_fill(totals.log_sum == -torch.inf, 0)
+        ctx.ring = ring
         ctx.save_for_backward(q, k, v, out, lse, shift, normaliser)
         return out, lse
 
@@ -183,19 +219,41 @@ class _RingAttention(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
         """A shard's gradients follow it round the ring, a step behind, and so arrive back at its owner."""
-        (q, k, v, out, lse, shift, normaliser), ring = ctx.saved_tensors, ctx.ring
-        per_query = dict(dlse=dlse, lse=lse, shift=shift, normaliser=normaliser)
+        q, k, v, *saved = ctx.saved_tensors
+        ring = ctx.ring
         dq = torch.zeros_like(q, dtype=torch.float32)
         exchange: Exchange | None = None
-        for owner, *kv in ring.steps(k, v):
-            sums = [x.new_zeros(x.shape, dtype=torch.float32) for x in kv]
-            for queries, keys, problem in ring.problems(owner, q, *kv):
-                own = {name: queries.of(x, 2).contiguous() for name, x in per_query.items()}
-                own |= dict(out=queries.of(out), dout=queries.of(dout))
-                grads = ops.attention_backward(**problem, **own, record="", learned="", has_all_keys=False)
-                for total, grad in zip((queries.of(dq), *map(keys.of, sums)), grads, strict=False):
-                    total += grad
-            if exchange:
-                sums = [earlier.add_(own) for earlier, own in zip(exchange.wait(), sums, strict=True)]
-            exchange = ring.pass_on(owner, *sums) if len(ring.sharding) > 1 else None
-        return *(grad.to(q.dtype) for grad in (dq, *(exchange.wait() if exchange else sums))), None
+        for owner, owner_k, owner_v in ring.steps(k, v):
+            dk = owner_k.new_zeros(owner_k.shape, dtype=torch.float32)
+            dv = owner_v.new_zeros(owner_v.shape, dtype=torch.float32)
+            for queries, keys, problem in ring.problems(owner, q, owner_k, owner_v):
+                grads = _piece_gradients(problem, queries, ops.Results(*saved), dout, dlse)
+                queries.of(dq).add_(grads.dq)
+                keys.of(dk).add_(grads.dk)
+                keys.of(dv).add_(grads.dv)
+            if exchange is not None:
+                earlier_dk, earlier_dv = exchange.wait()
+                dk = earlier_dk.add_(dk)
+                dv = earlier_dv.add_(dv)
+            if len(ring.sharding) > 1:
+                exchange = ring.pass_on(owner, dk, dv)
+        if exchange is not None:
+            dk, dv = exchange.wait()
+        return dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype), None
+
+
+def _piece_gradients(
+    problem: Problem, queries: Piece, results: ops.Results, dout: Tensor, dlse: Tensor
+) -> ops.Gradients:
+    """Differentiates one piece's problem. The other tensors are for all of this rank's queries."""
+
+    def rows(x: Tensor) -> Tensor:
+        return queries.of(x, 2).contiguous()
+
+    own = ops.Results(
+        queries.of(results.out), rows(results.lse), rows(results.shift), rows(results.normaliser)
+    )
+    arguments = ops.backward_arguments(
+        arguments_of(problem), own, queries.of(dout), rows(dlse), has_all_keys=False
+    )
+    return ops.Gradients(*ops.attention_backward(**arguments))

@@ -80,19 +80,17 @@ class FusedCall(NamedTuple):
         """Returns the gradients of query, key and value, each laid out as (batch, seq, heads, dim)."""
         problem = _problem(self.is_causal, self.top_left, self.scale, **self._tensors())
         lse = saved.lse.flatten(2)[:, :, : self.query.shape[2]].contiguous()
-        grads = ops.attention_backward(
-            **arguments_of(problem),
+        results = ops.Results(
             out=saved.out.transpose(1, 2),
-            dout=saved.dout.transpose(1, 2),
-            # PyTorch saves only the LSE. With it as the shift, the exponentials sum to 1.
             lse=lse,
+            # PyTorch saves only the LSE. With it as the shift, the exponentials sum to 1.
             shift=lse.nan_to_num(torch.nan, posinf=0, neginf=0) / shift_scale(problem),
             normaliser=torch.ones_like(lse),
-            dlse=None,
-            record="",
-            learned="",
-            has_all_keys=False,  # PyTorch's context parallelism passes the LSE of every rank's keys
         )
+        dout = saved.dout.transpose(1, 2)
+        # PyTorch's context parallelism passes the LSE of every rank's keys.
+        arguments = ops.backward_arguments(arguments_of(problem), results, dout, has_all_keys=False)
+        grads = ops.attention_backward(**arguments)
         return [grad.transpose(1, 2) for grad in grads[:3]]
 
     def _shapes_agree(self) -> bool:

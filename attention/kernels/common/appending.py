@@ -7,11 +7,12 @@ from typing import Any
 
 import tilelang.language as T
 
+from attention.descriptors import OptionalTensor
 from attention.kernels.common.ordering import binary_search
 from attention.kernels.common.scoring import descale
 from attention.kernels.common.sequences import Cache, Index, clamp_index, packed_sequence
 from attention.kernels.specs import AppendSpec
-from attention.options import MAX_LENGTH
+from attention.options import CACHE_BATCH_IDX, COS, CU_SEQLENS_K_NEW, CU_SEQLENS_Q, MAX_LENGTH
 from fused_softmax.blocks import float8
 from fused_softmax.blocks.scalars import all_of, maximum, minimum, quotient, remainder, tiles_in
 from fused_softmax.runtime.language.storage import narrowed, widened
@@ -56,11 +57,11 @@ class Appender:
         """Appends one token, and rotates one query."""
         args = self.args
         variant = self.spec.variant
-        key = self._token(task, args.new_k, "cu_seqlens_k_new")
+        key = self._token(task, args.new_k, CU_SEQLENS_K_NEW)
         if key.exists:
             self._append(key)
-        if variant.has("cos"):
-            query = self._token(task, args.q, "cu_seqlens_q")
+        if variant.has(COS):
+            query = self._token(task, args.q, CU_SEQLENS_Q)
             if query.exists:
                 position = (
                     clamp_index(args.cache_seqlens[query.batch], MAX_LENGTH) + query.number * args.query_step
@@ -73,7 +74,7 @@ class Appender:
         args = self.args
         variant = self.spec.variant
         cache = Cache.of(args, variant)
-        slot = args.cache_batch_idx[token.batch] if variant.has("cache_batch_idx") else token.batch
+        slot = args.cache_batch_idx[token.batch] if variant.has(CACHE_BATCH_IDX) else token.batch
         length = args.cache_seqlens[token.batch]
         position = clamp_index(length, cache.capacity) + token.number
         if all_of(slot >= 0, slot < cache.slots, length >= 0, position < cache.capacity):
@@ -81,18 +82,18 @@ class Appender:
             row = remainder(position, args.k.shape[1])
             if all_of(page >= 0, page < args.k.shape[0]):
                 self._copy(
-                    "k", token, args.new_k, args.k, (page, row), position if variant.has("cos") else None
+                    "k", token, args.new_k, args.k, (page, row), position if variant.has(COS) else None
                 )
                 self._copy("v", token, args.new_v, args.v, (page, row), None)
 
-    def _token(self, task: Expr, tensor: Buffer, boundaries: str) -> Token:
-        """A task's token in `tensor`, which is packed if the optional tensor `boundaries` is given."""
+    def _token(self, task: Expr, tensor: Buffer, boundaries: OptionalTensor) -> Token:
+        """A task's token in `tensor`, which is packed if the call has `boundaries`."""
         slots, rows = tensor.shape[:2]
         if not self.spec.variant.has(boundaries):
             batch = settled(quotient(task, maximum(rows, 1)))
             number = settled(remainder(task, maximum(rows, 1)))
             return Token(task < slots * rows, batch, number, (batch, number))
-        cu_seqlens = getattr(self.args, boundaries)
+        cu_seqlens = getattr(self.args, boundaries.name)
         batch = binary_search(task, lambda batch: cu_seqlens[batch], cu_seqlens.shape[0] - 1)
         sequence = packed_sequence(cu_seqlens, batch, rows)
         number = settled(task - sequence.start)

@@ -12,6 +12,7 @@ import tilelang.language as T
 from attention.kernels.common.query_tiles import QueryTile
 from attention.kernels.common.scoring import Scoring
 from attention.kernels.common.sequences import Pages
+from attention.options import ATTN_MASK, CU_SEQLENS_K_NEW, CU_SEQLENS_Q
 from fused_softmax.blocks import OnlineSoftmax, Span
 from fused_softmax.blocks.lanes import WARP, lane
 from fused_softmax.blocks.scalars import all_of, maximum, minimum, quotient, tiles_in
@@ -28,7 +29,7 @@ def poison_if_bad(tile: QueryTile, state: OnlineSoftmax, out: Scores) -> None:
     conditions = [scoring.queries.is_valid, scoring.keys.is_valid, _fits_attn_mask(scoring)]
     if scoring.keys.pages is not None:
         conditions.append(T.Not(_has_bad_page(tile, scoring.keys.pages)))
-    if scoring.variant.has("cu_seqlens_k_new"):  # the append's search may then have missed any token
+    if scoring.variant.has(CU_SEQLENS_K_NEW):  # the append's search may then have missed any token
         conditions.append(T.Not(boundaries_fall(scoring.args.cu_seqlens_k_new)))
     is_valid = all_of(*conditions)
     if is_valid is not True:
@@ -44,7 +45,7 @@ def boundaries_fall(cu_seqlens: Buffer, share: Expr = 0, shares: Expr = 1) -> Ex
 
 def _fits_attn_mask(scoring: Scoring) -> Expr:
     """A packed batch's mask is sized by max_seqlen, which a sequence may exceed."""
-    if not (scoring.variant.has("attn_mask") and scoring.variant.has("cu_seqlens_q")):
+    if not (scoring.variant.has(ATTN_MASK) and scoring.variant.has(CU_SEQLENS_Q)):
         return True
     _, _, rows, cols = scoring.args.attn_mask.shape
     return all_of(

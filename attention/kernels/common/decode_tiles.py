@@ -16,6 +16,7 @@ from attention.kernels.common.query_tiles import QueryTile
 from attention.kernels.common.scoring import Scoring, settled_span
 from attention.kernels.common.sequences import RowSet
 from attention.kernels.specs import AttentionSpec, Scheduled
+from attention.options import CU_SEQLENS_Q
 from fused_softmax.blocks import OnlineSoftmax, Span
 from fused_softmax.blocks.online_softmax import Totals
 from fused_softmax.blocks.scalars import maximum, minimum, quotient, remainder, tiles_in
@@ -62,7 +63,7 @@ def decode_task(
     args: Any, spec: AttentionSpec, entry: Expr, number: Expr, *, several_kv_heads: bool = False
 ) -> DecodeTask:
     """Returns the task that `locate` has found. Only with `several_kv_heads` may it have more than one."""
-    if spec.variant.has("cu_seqlens_q"):
+    if spec.variant.has(CU_SEQLENS_Q):
         own = Scheduled(*map(settled, scheduled(args, entry)))
     else:
         own = Scheduled(entry, 0, args.splits, entry * args.splits * args.q.shape[1], args.heads_per_task)

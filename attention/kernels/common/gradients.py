@@ -9,6 +9,7 @@ import tilelang.language as T
 from attention.kernels.common.learning import CapturedGradients
 from attention.kernels.common.scoring import ScoreIndex, Scoring
 from attention.kernels.variant import Variant
+from attention.options import DMASK, PROBABILITIES
 from fused_softmax.blocks import Span
 from fused_softmax.blocks.scalars import all_of, minimum, quotient, remainder, tiles_in
 from fused_softmax.blocks.scores import MINUS_INFINITY, scaled_exp
@@ -52,9 +53,9 @@ def backpropagate(
     """From q . k and dP = dO . v, returns P after dropout, and dS, the gradient of scale * q . k."""
     probability, dropout = recompute(scoring, at, product, totals)
     dscore = probability * (dp * dropout - totals.delta)
-    if scoring.variant.has("dmask"):
+    if scoring.variant.has(DMASK):
         _record(scoring, at, scoring.args.dmask, dscore, add)
-    if scoring.variant.has("probabilities"):
+    if scoring.variant.has(PROBABILITIES):
         signed = T.Select(dropout > 0, probability, -probability)
         _record(scoring, at, scoring.args.probabilities, signed, add)
     slope, load_slopes = T.meta_var(scoring.slopes(product, at))
@@ -132,7 +133,7 @@ class Worker:
     @property
     def _shares_sums(self) -> bool:
         """Whether several sequences or KV heads may add to one element. Only these gradients can."""
-        return self.variant.has("dmask") or bool(self.variant.learned)
+        return self.variant.has(DMASK) or bool(self.variant.learned)
 
     @property
     def _heads(self) -> Expr:

@@ -12,6 +12,7 @@ from attention.kernels.common.ordering import first_tile, l2_swizzled, sequence_
 from attention.kernels.common.scoring import ScoreIndex, Scoring, descale, settled_span
 from attention.kernels.common.sequences import RowSet
 from attention.kernels.variant import Variant
+from attention.options import CU_SEQLENS_Q, SINK, V_DESCALE
 from fused_softmax.blocks import OnlineSoftmax, Span
 from fused_softmax.blocks.online_softmax import Totals
 from fused_softmax.blocks.scalars import all_of, maximum, minimum, quotient, remainder, tiles_in
@@ -71,10 +72,10 @@ class QueryTile:
         factors = out.row_values()
         for slot in out.each_slot():
             factors[slot] = self.scoring.dropout_scale * (1.0 if pending is None else pending[slot])
-            if self.scoring.variant.has("v_descale"):
+            if self.scoring.variant.has(V_DESCALE):
                 kv_head = self.scoring.kv_head(self.head(out.row(slot)))
                 factors[slot] *= descale(self.scoring.args, "v", self.scoring.batch, kv_head)
-        if self.scoring.variant.has("sink"):
+        if self.scoring.variant.has(SINK):
             sinks = out.row_values()
             for slot in out.each_slot():
                 sink = self.scoring.args.sink[self.head(minimum(out.row(slot), maximum(self.count - 1, 0)))]
@@ -111,7 +112,7 @@ class QueryTile:
 def forward_tasks(args: Any, variant: Variant, size: int) -> Expr:
     """The number of tiles of `size` queries. A packed batch counts one more for each sequence, as a bound."""
     queries, heads = args.q.shape[1:3]
-    if variant.has("cu_seqlens_q"):
+    if variant.has(CU_SEQLENS_Q):
         return heads * (quotient(queries, size) + args.batch)
     return heads * args.batch * tiles_in(queries, size)
 
@@ -119,7 +120,7 @@ def forward_tasks(args: Any, variant: Variant, size: int) -> Expr:
 def forward_tile(task: Expr, args: Any, variant: Variant, size: int) -> QueryTile:
     """The tile of one of the `forward_tasks`. It is empty if the task is one too many for its sequence."""
     queries, heads = args.q.shape[1:3]
-    if variant.has("cu_seqlens_q"):
+    if variant.has(CU_SEQLENS_Q):
         head, number = l2_swizzled(task, heads, quotient(queries, size) + args.batch, args.l2_swizzle)
         batch = sequence_with_tile(args.cu_seqlens_q, queries, number, size)
         from_end = number - first_tile(args.cu_seqlens_q, queries, batch, size)
@@ -136,7 +137,7 @@ def query_tile(args: Any, variant: Variant, size: int, batch: Expr, head: Expr, 
     length = scoring.queries.length
     kv_head = settled(scoring.kv_head(head))
     tile = tiles_in(length, size) - 1 - from_end
-    is_left_to_decode = variant.has("cu_seqlens_q") and length <= args.decoded
+    is_left_to_decode = variant.has(CU_SEQLENS_Q) and length <= args.decoded
     start = settled(T.Select(all_of(from_end >= 0, tile >= 0, T.Not(is_left_to_decode)), tile * size, length))
     positions = Span(start, settled(minimum(start + size, length)))
     keys = settled_span(scoring.keys_seen_by(positions))

@@ -12,7 +12,7 @@ from attention.kernels.common.dropout import dropout_keeps
 from attention.kernels.common.sequences import Index, Sequence, key_sequence, query_sequence
 from attention.kernels.variant import Variant
 from attention.mods.codegen import Evaluation, unfused
-from attention.options import ATTN_MASK, KEY_MASK
+from attention.options import ALIBI_SLOPES, ATTN_MASK, CACHE_LEFTPAD, KEY_MASK, SOFTCAP
 from fused_softmax.blocks import Band, Bounds, Mask, Span
 from fused_softmax.blocks.scalars import minimum, quotient
 from fused_softmax.blocks.scores import MINUS_INFINITY
@@ -96,14 +96,14 @@ class Scoring:
         if variant.score_mod:
             mod = self._evaluate(variant.score_mod, score, at)
             score = self._unless_out_of_bounds(mod, mod.result)
-        if variant.has("alibi_slopes"):
+        if variant.has(ALIBI_SLOPES):
             behind = at.query + self.band.offset - at.key
             distance = T.call_pure_extern("float32", "fabsf", T.cast(behind, "float32"))
             score -= unfused(_broadcast(args.alibi_slopes, self.batch, at.head) * distance, args)
-        if variant.has("attn_mask"):
+        if variant.has(ATTN_MASK):
             entry = self.read_mask(at) if self.read_mask else self.mask_entry("attn_mask", at)
             score = _masked(score, entry, variant.dtype_of(ATTN_MASK))
-        if variant.has("key_mask"):
+        if variant.has(KEY_MASK):
             score = _masked(score, self.mask_entry("key_mask", at), variant.dtype_of(KEY_MASK))
         return score
 
@@ -113,7 +113,7 @@ class Scoring:
     def mask_index(self, name: str, at: ScoreIndex) -> Index:
         """Where a score's entry is in "attn_mask" or "key_mask"."""
         row = at.query if name == "attn_mask" else 0
-        column = at.key + self.keys.start if self.variant.has("cache_leftpad") else at.key
+        column = at.key + self.keys.start if self.variant.has(CACHE_LEFTPAD) else at.key
         return _clamped(getattr(self.args, name), self.batch, at.head, row, column)
 
     def needs_mask_mod(self, block_list: BlockList | None, step: Expr) -> Expr:
@@ -126,7 +126,7 @@ class Scoring:
     def slopes(self, product: Expr, at: ScoreIndex) -> tuple[Expr, dict[int, tuple[Expr, Expr]]]:
         """The score's derivative with respect to scale * q . k, and an `Evaluation`'s `load_slopes`."""
         slope: Expr = 1.0
-        if self.variant.has("softcap"):
+        if self.variant.has(SOFTCAP):
             slope = 1 - self._tanh(product, at) * self._tanh(product, at)
         if not self.variant.score_mod:
             return slope, {}
@@ -160,7 +160,7 @@ class Scoring:
         return T.Select(mod.out_of_bounds == 0, value, self.args.out_of_bounds_score)
 
     def _capped(self, product: Expr, at: ScoreIndex) -> Expr:
-        if self.variant.has("softcap"):
+        if self.variant.has(SOFTCAP):
             return unfused(self.args.softcap * self._tanh(product, at), self.args)
         return unfused(product * self._scale(at), self.args) if self.variant.scales_first else product
 

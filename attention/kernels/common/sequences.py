@@ -11,6 +11,14 @@ from typing import Any
 import tilelang.language as T
 
 from attention.kernels.variant import Variant
+from attention.options import (
+    BLOCK_TABLE,
+    CACHE_BATCH_IDX,
+    CACHE_LEFTPAD,
+    CACHE_SEQLENS,
+    CU_SEQLENS_K,
+    CU_SEQLENS_K_NEW,
+)
 from fused_softmax.blocks import Span, Tile
 from fused_softmax.blocks.scalars import all_of, clamp, maximum, minimum, quotient, remainder
 from fused_softmax.runtime.language.tracing import Buffer, Expr, settled
@@ -84,7 +92,7 @@ class Cache:
     @classmethod
     def of(cls, args: Any, variant: Variant) -> "Cache":
         slots, rows = args.k.shape[:2]
-        if not variant.has("block_table"):
+        if not variant.has(BLOCK_TABLE):
             return cls(slots, rows, None)
         table = args.block_table
         return cls(table.shape[0], table.shape[1] * rows, Pages(table, slots, rows))
@@ -104,7 +112,7 @@ def query_sequence(args: Any, batch: Expr, rows: Expr) -> Sequence:
 
 def key_sequence(args: Any, variant: Variant, batch: Expr) -> Sequence:
     cache = Cache.of(args, variant)
-    if not variant.has("cu_seqlens_k"):
+    if not variant.has(CU_SEQLENS_K):
         whole = _cached_sequence(args, variant, cache, batch)
     elif cache.pages is None:
         whole = packed_sequence(args.cu_seqlens_k, batch, cache.capacity)
@@ -126,18 +134,18 @@ def _cached_sequence(args: Any, variant: Variant, cache: Cache, batch: Expr) -> 
     """A sequence that has a slot of its own, with the tokens that this call appends."""
     slot, start, stop, appended = batch, 0, cache.capacity, 0
     conditions = []
-    if variant.has("cache_batch_idx"):
+    if variant.has(CACHE_BATCH_IDX):
         slot = clamp_index(args.cache_batch_idx[batch], cache.slots - 1)
         conditions.append(slot == args.cache_batch_idx[batch])
-    if variant.has("cache_seqlens"):
+    if variant.has(CACHE_SEQLENS):
         cached, appended = args.cache_seqlens[batch], args.appended
-        if variant.has("cu_seqlens_k_new"):
+        if variant.has(CU_SEQLENS_K_NEW):
             new = packed_sequence(args.cu_seqlens_k_new, batch, args.appended)
             appended = new.length
             conditions.append(new.is_valid)
         stop = settled(minimum(clamp_index(cached, cache.capacity) + appended, cache.capacity))
         conditions += [cached >= 0, cached == stop - appended]
-    if variant.has("cache_leftpad"):
+    if variant.has(CACHE_LEFTPAD):
         start = clamp_index(args.cache_leftpad[batch], stop)
         conditions += [start == args.cache_leftpad[batch], start <= stop - appended]
     return Sequence(slot, start, stop - start, cache.pages, all_of(*conditions), appended)

@@ -20,6 +20,8 @@ from attention.kernels.specs import (
     Workers,
 )
 from attention.kernels.variant import Variant
+from attention.options import COS, CU_SEQLENS_Q
+from attention.problem import captured_name
 from fused_softmax.runtime.language.tracing import Expr
 
 Parameters = dict[str, Any]  # TileLang's declarations by name, in the kernel's order
@@ -40,9 +42,13 @@ class Declarer:
         return {name: self._tensor(name, rank, dtype, width, 1) for name in names}
 
     def optional(self, variant: Variant) -> Parameters:
-        tensors = [(each.name, variant.dtype_of(each), len(each.axes)) for each in variant.tensors]
-        tensors += [(f"captured{number}", *kind) for number, kind in enumerate(variant.captured)]
-        return {name: self._tensor(name, rank, dtype, None, None) for name, dtype, rank in tensors}
+        """The variant's optional tensors, as their descriptors have them, and the mods' captured ones."""
+        parameters: Parameters = {}
+        for tensor in variant.tensors:
+            parameters |= self.strided(tensor.name, rank=len(tensor.axes), dtype=variant.dtype_of(tensor))
+        for index, (dtype, rank) in enumerate(variant.captured):
+            parameters |= self.strided(captured_name(index), rank=rank, dtype=dtype)
+        return parameters
 
     def schedule(self) -> Parameters:
         """A table of `Scheduled` rows."""
@@ -88,7 +94,7 @@ class Signature:
         """A sequence with one split goes to `out` and `lse`, others to `outs` and `lses`: see merging.py."""
         return {
             **self._problem(),
-            **(self.declare.schedule() if self.variant.has("cu_seqlens_q") else {}),
+            **(self.declare.schedule() if self.variant.has(CU_SEQLENS_Q) else {}),
             **self.declare.rows("out", rank=4, dtype=self.variant.dtype, width=self.value_dim),
             **self.declare.rows("outs", rank=3, dtype="float32", width=self.value_dim),
             **self.declare.rows("lse", "lses", rank=3, dtype="float32"),
@@ -123,7 +129,7 @@ def append_parameters(declare: Declarer, spec: AppendSpec) -> Parameters:
     return {
         **declare.strided("k", "v", rank=4, dtype=cached),
         **declare.strided("new_k", "new_v", rank=4, dtype=variant.dtype if spec.quantises else cached),
-        **(declare.strided("q", "rotated_q", rank=4, dtype=variant.dtype) if variant.has("cos") else {}),
+        **(declare.strided("q", "rotated_q", rank=4, dtype=variant.dtype) if variant.has(COS) else {}),
         **declare.optional(variant),
         **integers(*AppendScalars._fields),
     }

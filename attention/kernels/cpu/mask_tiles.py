@@ -6,6 +6,7 @@ import tilelang.language as T
 
 from attention.kernels.common.scoring import ScoreIndex, Scoring
 from attention.kernels.cpu.specs import CpuSpec
+from attention.options import ATTN_MASK
 from fused_softmax.blocks import Span
 from fused_softmax.blocks.cpu.tiles import call, start_of
 from fused_softmax.rows.kernels.cpu.staging import VECTOR
@@ -14,7 +15,7 @@ from fused_softmax.runtime.language.tracing import Expr, each_lane, settled
 
 def with_mask_tile(spec: CpuSpec, scoring: Scoring, head: Expr, queries: Span, keys: Span) -> Scoring:
     """A `Scoring` that reads the transposed copy, and so is valid only for these queries and keys."""
-    if not spec.variant.has("attn_mask"):
+    if not spec.variant.has(ATTN_MASK):
         return scoring
     mask = scoring.args.attn_mask
     staged = T.alloc_local((spec.queries * spec.keys,), "float32")

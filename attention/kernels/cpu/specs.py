@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+from attention.effects import BACKWARD_EFFECTS, DECODE_EFFECTS, FORWARD_EFFECTS
 from attention.kernels.specs import AppendSpec, AttentionSpec, MergeSpec
 from attention.problem import LARGEST_TILE, MAX_HEAD_DIM
 
@@ -24,14 +25,17 @@ class CpuSpec(AttentionSpec):
 
 class CpuForward(CpuSpec):
     program = "attention.kernels.cpu.forward:forward"
+    effects = FORWARD_EFFECTS
 
 
 class CpuBackward(CpuSpec):
     program = "attention.kernels.cpu.backward:backward"
+    effects = BACKWARD_EFFECTS
 
 
 class CpuDecode(CpuSpec):
     program = "attention.kernels.cpu.decode:decode"
+    effects = DECODE_EFFECTS
 
 
 class CpuMerge(MergeSpec):

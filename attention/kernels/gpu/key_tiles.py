@@ -12,6 +12,7 @@ from attention.kernels.common.ordering import first_tile
 from attention.kernels.common.scoring import ScoreIndex, Scoring
 from attention.kernels.common.sequences import RowSet
 from attention.kernels.gpu.specs import BackwardSpec
+from attention.options import CU_SEQLENS_Q
 from fused_softmax.blocks import Bounds, Fragment, Span
 from fused_softmax.blocks.layout import MMA_ROWS
 from fused_softmax.blocks.scalars import quotient, remainder
@@ -117,7 +118,7 @@ class KeyTile:
         """A step's address in `tensor`, whose pieces are `size` queries of `floats` each."""
         scoring = self.scoring
         earlier = 0  # the pieces of the packed sequences before this one
-        if self.spec.variant.has("cu_seqlens_q"):
+        if self.spec.variant.has(CU_SEQLENS_Q):
             earlier = first_tile(scoring.args.cu_seqlens_q, scoring.args.q.shape[1], scoring.batch, size)
         first = opaque(global_address(tensor, *copy, scoring.queries.slot, 0, earlier, offset))
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from attention.effects import BACKWARD_EFFECTS, DECODE_EFFECTS, FORWARD_EFFECTS
 from attention.kernels.gpu.specs import BackwardSpec, CudaSpec, element_bytes, tile_width
 from fused_softmax.runtime.targets import VECTOR_BYTES
 
@@ -85,15 +86,18 @@ class StreamingSpec(CudaSpec):
 
 class MmaForward(StreamingSpec):
     program = "attention.kernels.sm80.forward:forward"
+    effects = FORWARD_EFFECTS
 
 
 class MmaDecode(StreamingSpec):
     program = "attention.kernels.sm80.decode:decode"
+    effects = DECODE_EFFECTS
 
 
 @dataclass(frozen=True)
 class MmaBackward(BackwardSpec):
     program = "attention.kernels.sm80.backward:backward"
+    effects = BACKWARD_EFFECTS
 
     holds_v: bool  # V stays in registers, and takes no shared memory
     stages: int  # of Q and dO

@@ -27,6 +27,7 @@ from attention.kernels.gpu.specs import Total
 from attention.kernels.sm90.block import Block, Loader, persistent_parameters
 from attention.kernels.sm90.schedule import schedule_tiles
 from attention.kernels.sm90.specs import WGMMA_ROWS, HopperBackward, HopperBackwardScalars
+from attention.options import CU_SEQLENS_Q
 from fused_softmax.blocks import Span
 from fused_softmax.blocks.layout import MMA_ROWS
 from fused_softmax.blocks.scalars import minimum
@@ -92,7 +93,7 @@ class _Backward(Block):
 
     def _load_queries(self, name: str) -> None:
         """Loads Q or dO. The queries' totals arrive in Q's stages."""
-        loader = Loader(self, name, self.spec.variant.has("cu_seqlens_q"))
+        loader = Loader(self, name, self.spec.variant.has(CU_SEQLENS_Q))
         brings_totals = name == "q"
         extra_bytes = self.spec.totals_bytes if brings_totals else 0
         with self._each_tile(holds_task=brings_totals) as tile:

@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from attention.effects import BACKWARD_EFFECTS, DECODE_EFFECTS, FORWARD_EFFECTS
 from attention.kernels.gpu.specs import BackwardSpec, CudaSpec, element_bytes, tile_width
+from attention.options import CU_SEQLENS_Q, DMASK
 
 WGMMA_ROWS = 64
 SWIZZLE_ROWS = 8  # in shared memory, a TMA box starts on a multiple of them
@@ -66,7 +68,7 @@ class HopperSpec(CudaSpec):
     @property
     def sorts_sequences(self) -> bool:
         """Whether its tasks come from the table that `CudaSchedule` writes."""
-        return self.variant.has("cu_seqlens_q") and not self.variant.has("dmask")
+        return self.variant.has(CU_SEQLENS_Q) and not self.variant.has(DMASK)
 
     @property
     def cached_dims(self) -> dict[str, int]:
@@ -81,16 +83,19 @@ class HopperSpec(CudaSpec):
 
 class HopperForward(HopperSpec):
     program = "attention.kernels.sm90.forward:forward"
+    effects = FORWARD_EFFECTS
 
 
 class HopperDecode(HopperSpec):
     program = "attention.kernels.sm90.forward:decode"
+    effects = DECODE_EFFECTS
 
 
 class HopperBackward(HopperSpec, BackwardSpec):
     """With 128 keys, each warpgroup has 64 of them. With 64, each has a strip of every product's columns."""
 
     program = "attention.kernels.sm90.backward:backward"
+    effects = BACKWARD_EFFECTS
 
     @property
     def dq_vector(self) -> int:

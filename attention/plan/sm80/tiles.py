@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from attention.kernels.gpu.specs import WIDEST_STRIP, tile_width
 from attention.kernels.sm80.specs import MmaBackward, MmaDecode, MmaForward, StreamingSpec
+from attention.options import BLOCK_TABLE
 from attention.plan.gpu.tiles import KernelCase, TileTable, by_name, tiles_for
 from fused_softmax.runtime.targets import Gpu
 
@@ -53,7 +54,7 @@ def forward_candidates(gpu: Gpu, case: KernelCase) -> dict[str, MmaForward]:
     variant = case.variant
     if variant.dtype == "float32":
         table = _FORWARD_FLOAT32
-    elif not variant.has_bare_scores or variant.has("block_table") or variant.float8:
+    elif not variant.has_bare_scores or variant.has(BLOCK_TABLE) or variant.float8:
         table = _FORWARD
     elif gpu.shared_bytes < _TWO_BLOCKS_BYTES or gpu.capability >= 100:  # for Blackwell, 64 keys spill
         table = _FORWARD_TALL_SMALL

@@ -4,6 +4,7 @@ from typing import TypeVar
 
 from attention.kernels.gpu.specs import WIDEST_STRIP
 from attention.kernels.sm90.specs import HopperBackward, HopperDecode, HopperForward, HopperSpec
+from attention.options import BLOCK_LISTS
 from attention.plan.gpu.tiles import KernelCase, TileTable, by_name, tiles_for
 from attention.problem import LARGEST_TILE
 from fused_softmax.runtime.targets import Gpu
@@ -65,7 +66,7 @@ def _fitting(
         stages = _WIDE_STAGES
     elif case.variant.float8:
         stages = _FLOAT8_STAGES
-    has_block_mask = case.variant.has("block_lists")
+    has_block_mask = case.variant.has(BLOCK_LISTS)
     specs = []
     for queries, keys, threads in tiles_for(case.dims, table, _WIDE):
         if has_block_mask and LARGEST_TILE % keys:

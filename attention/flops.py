@@ -1,0 +1,38 @@
+"""The custom ops' formulas for PyTorch's `FlopCounterMode`. Importing this registers them."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from attention import ops
+from attention.problem import Problem, batch_size, problem_of
+from fused_softmax.runtime.pytorch.op import Op
+from fused_softmax.torch_internals import has_values
+
+
+def _count_scores(problem: Problem) -> int:
+    """Counts as PyTorch does: masked scores too, and without values every packed sequence as the longest."""
+    lengths = problem.lengths
+    heads = problem.q.shape[2]
+    cu_seqlens_q, cu_seqlens_k = lengths.cu_seqlens_q, lengths.cu_seqlens_k
+    if cu_seqlens_q is not None and cu_seqlens_k is not None and has_values(cu_seqlens_q):
+        return heads * int((cu_seqlens_q.diff().long() * cu_seqlens_k.diff()).sum())
+    return heads * batch_size(problem.q, lengths) * lengths.max_seqlen_q * lengths.max_seqlen_k
+
+
+def _flops(op: Op, *values: Any, out_val: Tensor | None = None) -> int:
+    problem = problem_of(op.named(values))
+    dim = problem.k.shape[3]
+    value_dim = problem.v.shape[3]
+    if op is ops.attention_backward:
+        products_per_score = 3 * dim + 2 * value_dim  # for S, dQ and dK, and for dP and dV
+    else:
+        products_per_score = dim + value_dim  # for S and for O
+    return 2 * products_per_score * _count_scores(problem)
+
+
+for _op in ops.ATTENTION_OPS:
+    register_flop_formula(getattr(torch.ops.fused_softmax, _op.name), get_raw=True)(partial(_flops, _op))
