@@ -188,7 +188,7 @@ class Evaluation:
         self.load_slopes = {number: (at, slopes.get(number, _real(0))) for number, at in elements.items()}
 
     def _captured(self, number: float) -> Buffer:
-        return getattr(self._args, captured_name(number))
+        return getattr(self._args, captured_name(int(number)))
 
     def _evaluate(self, step: Step, operands: list[_Value]) -> _Value:
         dtype, bound = getattr(torch, step.dtype), _bound(step, operands)

@@ -12,7 +12,16 @@ from attention.kernels.common.ordering import binary_search
 from attention.kernels.common.scoring import descale
 from attention.kernels.common.sequences import Cache, Index, clamp_index, packed_sequence
 from attention.kernels.specs import AppendSpec
-from attention.options import CACHE_BATCH_IDX, COS, CU_SEQLENS_K_NEW, CU_SEQLENS_Q, MAX_LENGTH
+from attention.options import (
+    CACHE_BATCH_IDX,
+    COS,
+    CU_SEQLENS_K_NEW,
+    CU_SEQLENS_Q,
+    K_DESCALE,
+    MAX_LENGTH,
+    Q_DESCALE,
+    V_DESCALE,
+)
 from fused_softmax.blocks import float8
 from fused_softmax.blocks.scalars import all_of, maximum, minimum, quotient, remainder, tiles_in
 from fused_softmax.runtime.language.storage import narrowed, widened
@@ -66,7 +75,7 @@ class Appender:
                 position = (
                     clamp_index(args.cache_seqlens[query.batch], MAX_LENGTH) + query.number * args.query_step
                 )
-                self._copy("q", query, args.q, args.rotated_q, query.index, position)
+                self._copy(Q_DESCALE, query, args.q, args.rotated_q, query.index, position)
 
     @T.inline
     def _append(self, token: Token) -> None:
@@ -82,9 +91,9 @@ class Appender:
             row = remainder(position, args.k.shape[1])
             if all_of(page >= 0, page < args.k.shape[0]):
                 self._copy(
-                    "k", token, args.new_k, args.k, (page, row), position if variant.has(COS) else None
+                    K_DESCALE, token, args.new_k, args.k, (page, row), position if variant.has(COS) else None
                 )
-                self._copy("v", token, args.new_v, args.v, (page, row), None)
+                self._copy(V_DESCALE, token, args.new_v, args.v, (page, row), None)
 
     def _token(self, task: Expr, tensor: Buffer, boundaries: OptionalTensor) -> Token:
         """A task's token in `tensor`, which is packed if the call has `boundaries`."""
@@ -101,13 +110,16 @@ class Appender:
 
     @T.inline
     def _copy(
-        self, name: str, token: Token, source: Buffer, target: Buffer, to: Index, position: Expr
+        self, factor: OptionalTensor, token: Token, source: Buffer, target: Buffer, to: Index, position: Expr
     ) -> None:
-        """Copies all the heads of a token, with the rotary embedding of `position` unless that is None."""
+        """Copies all the heads of a token, with the rotary embedding of `position` unless that is None.
+
+        `factor` is the source's descale, which divides what goes into an 8-bit cache.
+        """
         pairs = 0 if position is None else self.args.cos.shape[1]
         for head_iteration in self.heads.loop(source.shape[2]):
             head = self.heads.index(head_iteration)
-            stored = T.meta_var(partial(self._stored, name, token.batch, head, target.dtype))
+            stored = T.meta_var(partial(self._stored, factor, token.batch, head, target.dtype))
             if position is not None:
                 angles = minimum(position, self.args.cos.shape[0] - 1)
                 if_in_table = T.Select(angles == position, 1.0, math.nan)  # a GPU cannot raise an error
@@ -126,7 +138,7 @@ class Appender:
                     element if source.dtype == target.dtype else stored(widened(element))
                 )
 
-    def _stored(self, name: str, batch: Expr, head: Expr, declared: str, value: Expr) -> Expr:
-        if name == "q" or not self.spec.quantises:
+    def _stored(self, factor: OptionalTensor, batch: Expr, head: Expr, declared: str, value: Expr) -> Expr:
+        if factor is Q_DESCALE or not self.spec.quantises:
             return narrowed(value, declared)
-        return float8.saturated(value / descale(self.args, name, batch, head), self.spec.variant.float8)
+        return float8.saturated(value / descale(self.args, factor, batch, head), self.spec.variant.float8)

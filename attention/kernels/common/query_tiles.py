@@ -74,7 +74,7 @@ class QueryTile:
             factors[slot] = self.scoring.dropout_scale * (1.0 if pending is None else pending[slot])
             if self.scoring.variant.has(V_DESCALE):
                 kv_head = self.scoring.kv_head(self.head(out.row(slot)))
-                factors[slot] *= descale(self.scoring.args, "v", self.scoring.batch, kv_head)
+                factors[slot] *= descale(self.scoring.args, V_DESCALE, self.scoring.batch, kv_head)
         if self.scoring.variant.has(SINK):
             sinks = out.row_values()
             for slot in out.each_slot():

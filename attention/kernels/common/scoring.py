@@ -6,13 +6,14 @@ from typing import Any
 
 import tilelang.language as T
 
+from attention.descriptors import Dimension, OptionalTensor
 from attention.effects import Effect
 from attention.kernels.common.block_sparse import BlockList
 from attention.kernels.common.dropout import dropout_keeps
 from attention.kernels.common.sequences import Index, Sequence, key_sequence, query_sequence
 from attention.kernels.variant import Variant
 from attention.mods.codegen import Evaluation, unfused
-from attention.options import ALIBI_SLOPES, ATTN_MASK, CACHE_LEFTPAD, KEY_MASK, SOFTCAP
+from attention.options import ALIBI_SLOPES, ATTN_MASK, CACHE_LEFTPAD, K_DESCALE, KEY_MASK, Q_DESCALE, SOFTCAP
 from fused_softmax.blocks import Band, Bounds, Mask, Span
 from fused_softmax.blocks.scalars import minimum, quotient
 from fused_softmax.blocks.scores import MINUS_INFINITY
@@ -101,20 +102,20 @@ class Scoring:
             distance = T.call_pure_extern("float32", "fabsf", T.cast(behind, "float32"))
             score -= unfused(_broadcast(args.alibi_slopes, self.batch, at.head) * distance, args)
         if variant.has(ATTN_MASK):
-            entry = self.read_mask(at) if self.read_mask else self.mask_entry("attn_mask", at)
+            entry = self.read_mask(at) if self.read_mask else self.mask_entry(ATTN_MASK, at)
             score = _masked(score, entry, variant.dtype_of(ATTN_MASK))
         if variant.has(KEY_MASK):
-            score = _masked(score, self.mask_entry("key_mask", at), variant.dtype_of(KEY_MASK))
+            score = _masked(score, self.mask_entry(KEY_MASK, at), variant.dtype_of(KEY_MASK))
         return score
 
-    def mask_entry(self, name: str, at: ScoreIndex) -> Expr:
-        return getattr(self.args, name)[self.mask_index(name, at)]
+    def mask_entry(self, mask: OptionalTensor, at: ScoreIndex) -> Expr:
+        return getattr(self.args, mask.name)[self.mask_index(mask, at)]
 
-    def mask_index(self, name: str, at: ScoreIndex) -> Index:
-        """Where a score's entry is in "attn_mask" or "key_mask"."""
-        row = at.query if name == "attn_mask" else 0
+    def mask_index(self, mask: OptionalTensor, at: ScoreIndex) -> Index:
+        """Where a score's entry is in `ATTN_MASK` or `KEY_MASK`."""
+        row = at.query if Dimension.QUERIES in mask.axes else 0
         column = at.key + self.keys.start if self.variant.has(CACHE_LEFTPAD) else at.key
-        return _clamped(getattr(self.args, name), self.batch, at.head, row, column)
+        return _clamped(getattr(self.args, mask.name), self.batch, at.head, row, column)
 
     def needs_mask_mod(self, block_list: BlockList | None, step: Expr) -> Expr:
         return bool(self.variant.mask_mod) and (block_list is None or block_list.is_partial(step))
@@ -171,8 +172,8 @@ class Scoring:
         return self._descaled(self.kv_head(at.head)) if self.head_scale is None else self.head_scale
 
     def _descaled(self, kv_head: Expr) -> Expr:
-        q = descale(self.args, "q", self.batch, kv_head)
-        k = descale(self.args, "k", self.batch, kv_head)
+        q = descale(self.args, Q_DESCALE, self.batch, kv_head)
+        k = descale(self.args, K_DESCALE, self.batch, kv_head)
         return self.args.scale * (q * k)
 
 
@@ -180,9 +181,9 @@ def settled_span(span: Span) -> Span:
     return Span(settled(span.start), settled(span.stop))
 
 
-def descale(args: Any, name: str, batch: Expr, kv_head: Expr) -> Expr:
-    """What "q", "k" or "v" is multiplied by when it is read."""
-    tensor = getattr(args, f"{name}_descale", None)
+def descale(args: Any, option: OptionalTensor, batch: Expr, kv_head: Expr) -> Expr:
+    """One KV head's factor in one of the three descales, which is 1 if the call has no such tensor."""
+    tensor = getattr(args, option.name, None)
     return 1.0 if tensor is None else _broadcast(tensor, batch, kv_head)
 
 

@@ -19,7 +19,7 @@ def with_mask_tile(spec: CpuSpec, scoring: Scoring, head: Expr, queries: Span, k
         return scoring
     mask = scoring.args.attn_mask
     staged = T.alloc_local((spec.queries * spec.keys,), "float32")
-    origin = T.address_of(scoring.mask_entry("attn_mask", ScoreIndex(head, queries.start, keys.start)))
+    origin = T.address_of(scoring.mask_entry(ATTN_MASK, ScoreIndex(head, queries.start, keys.start)))
     strides = [T.Select(mask.shape[axis] > 1, mask.strides[axis], T.int64(0)) for axis in (2, 3)]
     rows, cols = queries.stop - queries.start, settled(keys.stop - keys.start)
     call("stage_tile", start_of(staged), origin, *strides, rows, cols)

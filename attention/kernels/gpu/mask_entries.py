@@ -6,6 +6,7 @@ from functools import partial
 import tilelang.language as T
 
 from attention.kernels.common.scoring import ScoreIndex, Scoring
+from attention.options import ATTN_MASK
 from fused_softmax.runtime.language.inline_ptx import asm, global_address
 from fused_softmax.runtime.language.tracing import Expr
 
@@ -23,7 +24,7 @@ def reading_along(axis: int, scoring: Scoring) -> Scoring:
 
 def _read(scoring: Scoring, axis: int, at: ScoreIndex) -> Expr:
     mask = scoring.args.attn_mask
-    index = list(scoring.mask_index("attn_mask", at))
+    index = list(scoring.mask_index(ATTN_MASK, at))
     column = index[axis]
     index[axis] = 0
     stride = mask.strides[axis] * mask.dtype.bytes
