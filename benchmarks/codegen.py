@@ -14,6 +14,7 @@ from attention.tools.tuning import AttentionCase
 from benchmarks import flash2, main_loops, mma_loops
 from benchmarks.sass import Assembly, assemble, resident_blocks
 from fused_softmax import emulate, plan
+from fused_softmax.rows.operations.softmax import LOG_SOFTMAX, SOFTMAX
 from fused_softmax.rows.specs import CudaRows
 from fused_softmax.runtime.spec import Spec
 from fused_softmax.runtime.targets import Gpu
@@ -43,10 +44,11 @@ def kernels(arch: str) -> Iterator[tuple[str, Spec]]:
                 )
             )
             yield f"float32 {program} {dim}, {name}", spec
-    ops = ("softmax", "log_softmax", "softmax_backward", "log_softmax_backward")
-    for op in ops if is_hopper else ops[:1]:
+    passes = [(SOFTMAX, False), (LOG_SOFTMAX, False), (SOFTMAX, True), (LOG_SOFTMAX, True)]
+    for softmax, is_backward in passes if is_hopper else passes[:1]:
         for cols in (2**power for power in range(10, 19, 2 if is_hopper else 4)):
-            yield f"{op} {cols}", RowCase(op, dtype, cols).candidates(gpu)["usual"]
+            case = RowCase(softmax, is_backward, dtype, cols)
+            yield f"{case.operation.name} {cols}", case.candidates(gpu)["usual"]
     with emulate(arch):
         yield "softmax 50257", plan("softmax", (4096, 50257), dtype)._spec
 

@@ -12,7 +12,7 @@ import fused_softmax
 from benchmarks import peers
 from benchmarks.workload import PYTORCH, Entry, Setting, Workload, compiled, gradient
 from fused_softmax import reference
-from fused_softmax.rows.specs import REDUCTIONS
+from fused_softmax.rows.operations.reductions import REDUCTIONS
 
 _BACKWARD = " and backward"
 _GPU_ELEMENTS = 2**27  # several times the largest L2

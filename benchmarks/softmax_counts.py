@@ -15,11 +15,12 @@ from tqdm import tqdm
 
 from benchmarks.listing import Listing
 from benchmarks.sass import access_bytes, assemble
-from fused_softmax.rows.plan.common import LAYOUTS, Forced
-from fused_softmax.rows.plan.planner import RowCall
-from fused_softmax.rows.specs import CudaRows
+from fused_softmax.rows.operations.softmax import SOFTMAX_BACKWARDS, SOFTMAXES
+from fused_softmax.rows.plan.tiling import Forced
+from fused_softmax.rows.specs import Layout
 from fused_softmax.runtime.launching.pages import meta
 from fused_softmax.runtime.targets import Gpu
+from fused_softmax.tools.row_cases import gpu_kernel
 
 _ARCH = "sm_90a"
 _ROWS = 2**16  # enough that no row is split
@@ -91,11 +92,8 @@ class Counts:
 def ours(op: str, dtype: str, cols: int, layout: str | None = None) -> Counts | None:
     """Our kernel's counts, or None if it loops over the row. `layout` overrides the planner's."""
     x = meta([_ROWS, cols], getattr(torch, dtype))
-    tensors = {"x": x, "grad": x} if op.endswith("backward") else {"x": x}
-    call = RowCall(Gpu.named(_ARCH), tensors, op, 1, x.dtype, forced=Forced(layout=layout))
-    assert call.geometry
-    spec = call.tiling(call.geometry)[0].kernel
-    assert isinstance(spec, CudaRows)
+    forced = Forced(layout=None if layout is None else Layout(layout))
+    spec = gpu_kernel(Gpu.named(_ARCH), (SOFTMAXES | SOFTMAX_BACKWARDS)[op], x, forced)
     if spec.streams:
         return None
     assembly = assemble(spec, _ARCH)
@@ -162,7 +160,9 @@ def main() -> None:
     parser.add_argument("--dtype", choices=_QUACK_DTYPES, default="bfloat16")
     parser.add_argument("--op", choices=_OPS, nargs="+", default=_OPS[:2], help="by default the first two")
     parser.add_argument("--cols", type=int, nargs="+", default=_WIDTHS, help="by default 64 to 262144")
-    parser.add_argument("--layout", choices=LAYOUTS, help="for our kernel; by default the planner's")
+    parser.add_argument(
+        "--layout", choices=[each.value for each in Layout], help="for our kernel; by default the planner's"
+    )
     options, spills = parser.parse_args(), []
     if min(options.cols) < 1:
         parser.error("--cols must be positive")

@@ -18,8 +18,8 @@ from fused_softmax.tools.precompile import usual_kernels
 from fused_softmax.tools.tuner import Tuner, all_cases, winner
 
 _DTYPES = ("bfloat16", "float16", "float32")
-_SHAPES = [(4096, 1024), (4096, 50257)]
-_LONGEST_TIMEOUT = 86400  # seconds
+_SHAPES = [(4096, 1024), (4096, 50257)]  # attention's scores, and GPT-2's logits
+_MAX_TIMEOUT = 86400  # seconds
 
 
 def _architecture(arch: str) -> str:
@@ -39,10 +39,10 @@ def check(options: argparse.Namespace) -> None:
     families = [family for family in all_families() if options.only in family.name]
     if not families:
         raise SystemExit(f"--only {options.only!r} matches no family: try softmax, attention or decode")
-    if not 0 < options.timeout <= _LONGEST_TIMEOUT:
-        raise SystemExit(f"--timeout must be over 0 and at most {_LONGEST_TIMEOUT} seconds")
-    has_gpu = torch.cuda.is_available()
-    device = options.device or torch.device("cuda" if has_gpu and not options.emulate else "cpu")
+    if not 0 < options.timeout <= _MAX_TIMEOUT:
+        raise SystemExit(f"--timeout must be over 0 and at most {_MAX_TIMEOUT} seconds")
+    uses_gpu = torch.cuda.is_available() and not options.emulate
+    device = options.device or torch.device("cuda" if uses_gpu else "cpu")
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise SystemExit(f"PyTorch finds no GPU {device}: pass --device cpu, or --emulate sm_90a")
     try:
@@ -67,13 +67,14 @@ def precompile(options: argparse.Namespace) -> None:
         is_present = device in ("cpu", "cuda")
         target = target_of(torch.device(device)) if is_present else Gpu.named(device_arch(device))
         model = {name: getattr(options, name) for name in ("causal", "window", "softcap", "sinks", "paged")}
-        shapes, dtype = options.rows or _SHAPES, getattr(torch, options.dtype)
-        specs = usual_kernels(target, dtype, shapes, options.head_dims, **model)
+        dtype = getattr(torch, options.dtype)
+        specs = usual_kernels(target, dtype, options.rows or _SHAPES, options.head_dims, **model)
     except OSError as error:
         raise SystemExit(f"{error}: set FUSED_SOFTMAX_CACHE to a folder that can be written") from None
     except (RuntimeError, ValueError) as error:
         raise SystemExit(str(error)) from None
-    if failures := compile_all(target, specs):
+    failures = compile_all(target, specs)
+    if failures:
         raise SystemExit("\n".join({failure.reason for failure in failures.values()}))
     print(f"{len(specs)} {options.dtype} kernels for {target} are in {cache_directory()}")
 
@@ -106,13 +107,13 @@ def tune(options: argparse.Namespace) -> None:
             results = tuner.tune(cases)
         except TableError as error:
             raise SystemExit(str(error)) from None
-    if failed := [case for case, outcomes in results.items() if not winner(outcomes)]:
+    failed = [case for case, outcomes in results.items() if winner(outcomes) is None]
+    if failed:
         raise SystemExit(f"No candidate passed for: {'; '.join(failed)}")
-    print(
-        "This was a rehearsal: nothing is stored"
-        if options.emulate
-        else f"Stored in {table_path(tuner.gpu.name)}"
-    )
+    if options.emulate:
+        print("This was a rehearsal: nothing is stored")
+    else:
+        print(f"Stored in {table_path(tuner.gpu.name)}")
 
 
 def main() -> None:
@@ -137,7 +138,7 @@ def main() -> None:
     )
     command.add_argument("--only", default="", metavar="TEXT", help="the families whose name has this text")
     command.add_argument(
-        "--timeout", type=float, default=Checker.patience, metavar="SECONDS", help="for each family"
+        "--timeout", type=float, default=Checker.timeout, metavar="SECONDS", help="for each family"
     )
 
     command = add("compile", precompile)

@@ -1,5 +1,6 @@
 """Argument checks that both packages share."""
 
+import math
 from collections.abc import Collection
 from numbers import Real
 from typing import Any
@@ -32,7 +33,7 @@ def check_no_tangent(name: str, value: torch.Tensor) -> None:
 
 
 def check_allocated(name: str, value: torch.Tensor) -> None:
-    """Sharded training frees a tensor's storage and keeps its shape."""
+    """Refuses a tensor without memory. Sharded training frees a tensor's storage and keeps its shape."""
     if has_values(value) and value.numel() and not value.untyped_storage().nbytes():
         raise RuntimeError(f"{name} has elements, but its storage was freed: gather or reallocate it first")
 
@@ -52,13 +53,14 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
 
-def check_flag(name: str, value: object) -> None:
+def check_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value
 
 
 def as_python(name: str, value: Any) -> Any:
-    """As in PyTorch, a number may be NumPy's, or a scalar tensor."""
+    """Returns a number as Python's. As in PyTorch, it may be given as NumPy's, or as a scalar tensor."""
     if isinstance(value, _NUMBERS):
         return value
     if isinstance(value, torch.Tensor) and value.dim() == 0:
@@ -69,17 +71,38 @@ def as_python(name: str, value: Any) -> Any:
 
 
 def as_flag(name: str, value: Any) -> bool:
-    """The truth of an option that, as in flash-attn, may be of any type."""
+    """Returns the truth of an option that, as in flash-attn, may be of any type."""
     return bool(read_scalar(name, value) if isinstance(value, torch.Tensor) else value)
 
 
 def check_number(name: str, value: Any) -> Any:
-    """Returns it as a Python number."""
+    """Returns `value` as a Python number, or under a tracer as a symbolic one."""
     if isinstance(value, torch.Tensor) and value.requires_grad:
         raise TypeError(f"{name} gets no gradient: detach it, or multiply the input by it")
     value = as_python(name, value)
     if isinstance(value, bool) or not isinstance(value, _NUMBERS):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    return value
+
+
+def check_finite(name: str, value: Any) -> Any:
+    value = check_number(name, value)
+    if not -math.inf < value < math.inf:
+        raise ValueError(f"{name} must be finite, not {value}")
+    return value
+
+
+def check_not_negative(name: str, value: Any) -> Any:
+    value = check_number(name, value)
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{name} must be finite and positive, or 0 for none, not {value}")
+    return value
+
+
+def check_fraction(name: str, value: Any) -> Any:
+    value = check_number(name, value)
+    if not 0 <= value <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, not {value}")
     return value
 
 
@@ -97,7 +120,8 @@ def check_dtype(name: str, dtype: object, dtypes: Collection[torch.dtype]) -> No
 
 def check_dim(dim: int, rank: int) -> int:
     """Returns `dim` counted from the front. As in PyTorch, a scalar counts as one-dimensional."""
-    dim, rank = check_integer("dim", dim), max(rank, 1)
+    dim = check_integer("dim", dim)
+    rank = max(rank, 1)
     if not -rank <= dim < rank:
         raise IndexError(f"dim must be from {-rank} to {rank - 1}, not {dim}")
     return dim % rank

@@ -66,9 +66,11 @@ def launch(kernel: Any, *arguments: Any) -> None:
             check_allocated(name, value)
     requirements.check_gpu(target)
     # Binding takes longer than a small kernel. The repr tells 0.0 from -0.0.
-    seen = [(x.dtype, x.shape, x.stride()) if isinstance(x, torch.Tensor) else repr(x) for x in arguments]
-    key = kernel, target, *seen
-    plan = plans.get(key) or remember(key, load(target, Prebuilt(kernel))(named))
+    metadata = [(x.dtype, x.shape, x.stride()) if isinstance(x, torch.Tensor) else repr(x) for x in arguments]
+    key = kernel, target, *metadata
+    plan = plans.get(key)
+    if plan is None:
+        plan = remember(key, load(target, Prebuilt(kernel))(named))
     requirements.check_arguments(named)  # after binding, so that a wrong shape is not blamed on alignment
     plan(named)
 
@@ -120,22 +122,27 @@ def custom_op(
         tensor([2., 2., 2., 2.])
     """
     operation = _register(name, forward)
-    if backward is None:
-        return operation
-    inputs = inspect.signature(forward).parameters
-    if keywords := [each.name for each in inputs.values() if each.kind == each.KEYWORD_ONLY]:
-        raise TypeError(f"forward's parameter {keywords[0]} is keyword-only: make it positional")
-    backward_op, expected = (
-        _register(f"{name}_backward", backward),
-        len(inspect.signature(backward).parameters),
-    )
+    if backward is not None:
+        _register_backward(name, operation, forward, backward)
+    return operation
+
+
+def _register_backward(
+    name: str, operation: Any, forward: Callable[..., Any], backward: Callable[..., Any]
+) -> None:
+    forward_parameters = inspect.signature(forward).parameters
+    for parameter in forward_parameters.values():
+        if parameter.kind == parameter.KEYWORD_ONLY:
+            raise TypeError(f"forward's parameter {parameter.name} is keyword-only: make it positional")
+    backward_operation = _register(f"{name}_backward", backward)
+    backward_count = len(inspect.signature(backward).parameters)
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         outputs = _as_tuple(output)
-        if expected != len(inputs) + 2 * len(outputs):
+        if backward_count != len(inputs) + 2 * len(outputs):
             raise TypeError(
-                f"backward of {name} has {expected} parameters: give it {len(outputs)} for the outputs' "
-                f"gradients, {len(inputs)} for the inputs and {len(outputs)} for the outputs"
+                f"backward of {name} has {backward_count} parameters: give it {len(outputs)} for the "
+                f"outputs' gradients, {len(inputs)} for the inputs and {len(outputs)} for the outputs"
             )
         values = (*inputs, *outputs)
         ctx.save_for_backward(*(value if isinstance(value, torch.Tensor) else None for value in values))
@@ -143,17 +150,20 @@ def custom_op(
 
     def differentiate(ctx: Any, *output_grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         saved = zip(ctx.saved_tensors, ctx.scalars, strict=True)
-        grads = _as_tuple(backward_op(*output_grads, *(scalar if x is None else x for x, scalar in saved)))
-        for parameter, is_needed in list(zip(inputs, ctx.needs_input_grad, strict=False))[len(grads) :]:
+        values = [scalar if x is None else x for x, scalar in saved]
+        grads = _as_tuple(backward_operation(*output_grads, *values))
+        without_gradient = list(forward_parameters)[len(grads) :]
+        for parameter, is_needed in zip(without_gradient, ctx.needs_input_grad[len(grads) :], strict=False):
             if is_needed:
                 raise RuntimeError(f"backward of {name} returns no gradient for {parameter}: detach it")
-        return *grads, *[None] * (len(inputs) - len(grads))
+        return *grads, *(None for _ in without_gradient)
 
     operation.register_autograd(differentiate, setup_context=save)
-    return operation
 
 
 def _register(name: str, function: Callable[..., Any]) -> Any:
+    """Registers an operation whose fake implementation is `function` without its launches."""
+
     def fake(*arguments: Any, **keywords: Any) -> Any:
         token = _shapes_only.set(True)
         try:
@@ -178,10 +188,12 @@ def _as_tuple(results: Any) -> tuple[Any, ...]:
 
 @functools.cache
 def _signature(kernel: Any) -> tuple[list[str], Requirements]:
+    """Returns a kernel's parameter names, and what its blocks need of the GPU and the arguments."""
     from fused_softmax.runtime.compiling.lowering import parameter_names
 
     names = parameter_names(kernel)
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    if repeated:
         raise ValueError(
             f"kernel has several parameters named {repeated[0]}: T.prim_func confuses those that share an "
             "annotation object or are assigned to one variable, so decorate it with blocks.kernel"

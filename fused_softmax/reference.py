@@ -7,8 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-FLOAT32_MARGIN = 2**-20  # 16 units of rounding
-ROUNDING_UNITS = 4
+# The promised error, as a multiple of plain PyTorch's.
+RESULT_FACTOR = 2
+GRADIENT_FACTOR = 3
+ROUNDING_UNITS = 4  # the floor under that bound
+FLOAT32_MARGIN = 2**-20  # 16 units of rounding, which float32 adds to the bound in place of a floor
 
 
 def _norm2(x: Tensor, dim: int, **options: Any) -> Tensor:
@@ -17,17 +20,31 @@ def _norm2(x: Tensor, dim: int, **options: Any) -> Tensor:
 
 # PyTorch's function of (x, dim) for each operation that `plan` knows, but for cross-entropy.
 PYTORCH: dict[str, Callable[..., Tensor]] = {
-    **{name: getattr(torch, name) for name in ("softmax", "log_softmax", "logsumexp", "cumsum", "cumprod")},
-    **{name: getattr(torch, name) for name in ("sum", "mean", "prod", "var", "std", "argmax", "argmin")},
-    **{"max": torch.amax, "min": torch.amin, "norm2": _norm2},
+    "softmax": torch.softmax,
+    "log_softmax": torch.log_softmax,
+    "logsumexp": torch.logsumexp,
+    "cumsum": torch.cumsum,
+    "cumprod": torch.cumprod,
+    "sum": torch.sum,
+    "mean": torch.mean,
+    "prod": torch.prod,
+    "var": torch.var,
+    "std": torch.std,
+    "argmax": torch.argmax,
+    "argmin": torch.argmin,
+    "max": torch.amax,
+    "min": torch.amin,
+    "norm2": _norm2,
 }
 
 
 def softmax(x: Tensor, dim: int = -1, **options: Any) -> Tensor:
+    """Returns `fused_softmax.softmax` in float64."""
     return masked_softmax(x.double(), dim, log=False, **options)
 
 
 def log_softmax(x: Tensor, dim: int = -1, **options: Any) -> Tensor:
+    """Returns `fused_softmax.log_softmax` in float64."""
     return masked_softmax(x.double(), dim, log=True, **options)
 
 
@@ -40,8 +57,9 @@ def masked_softmax(
     bias: Tensor | None = None,
     causal: bool = False,
 ) -> Tensor:
-    """In the dtype of `x`."""
-    function, scores = torch.log_softmax if log else torch.softmax, x * scale
+    """Returns the softmax or log_softmax with the library's options, computed in the dtype of `x`."""
+    function = torch.log_softmax if log else torch.softmax
+    scores = x * scale
     if mask is None and bias is None and not causal:
         return function(scores, dim)
     if bias is not None:
@@ -56,6 +74,7 @@ def masked_softmax(
 
 
 def capped(logits: Tensor, scale: float = 1.0, softcap: float = 0.0) -> Tensor:
+    """Returns the logits scaled, and then capped if `softcap` is set."""
     scores = logits if scale == 1 else logits * scale
     return softcap * torch.tanh(scores / softcap) if softcap else scores
 
@@ -69,32 +88,39 @@ def cross_entropy(
     z_loss: float = 0.0,
     **options: Any,
 ) -> Tensor:
-    """In the dtype of `logits`, like the losses below."""
-    scores, reduction = capped(logits, scale, softcap), options.get("reduction", "mean")
+    """Returns the loss, computed in the dtype of `logits`. `options` are those of PyTorch's function."""
+    scores = capped(logits, scale, softcap)
     loss = F.cross_entropy(scores, target, weight, **options)
     if not z_loss:
         return loss
     counts = target != options.get("ignore_index", -100)
     squares = torch.where(counts, z_loss * scores.logsumexp(min(scores.dim() - 1, 1)) ** 2, 0)
-    total = counts.sum() if weight is None else weight[target[counts]].sum()
-    return loss + (squares if reduction == "none" else squares.sum() / (total if reduction == "mean" else 1))
+    reduction = options.get("reduction", "mean")
+    if reduction == "none":
+        return loss + squares
+    if reduction == "sum":
+        return loss + squares.sum()
+    total_weight = counts.sum() if weight is None else weight[target[counts]].sum()
+    return loss + squares.sum() / total_weight
 
 
 def token_log_probs(logits: Tensor, target: Tensor, **options: float) -> tuple[Tensor, Tensor]:
-    """With the entropy. Logits must be finite."""
+    """Returns the targets' log-probabilities and the rows' entropies. The logits must be finite."""
     log_probs = capped(logits, **options).log_softmax(-1)
     return log_probs.gather(-1, target[..., None])[..., 0], -(log_probs.exp() * log_probs).sum(-1)
 
 
 def kl_divergence(logits: Tensor, teacher_logits: Tensor, scale: float = 1.0) -> Tensor:
-    """Logits must be finite."""
-    model, teacher = (capped(x, scale).log_softmax(-1) for x in (logits, teacher_logits))
+    """Returns each row's KL(teacher || model). The logits must be finite."""
+    model = capped(logits, scale).log_softmax(-1)
+    teacher = capped(teacher_logits, scale).log_softmax(-1)
     return F.kl_div(model, teacher, reduction="none", log_target=True).sum(-1)
 
 
 def relative_error(actual: Tensor, exact: Tensor) -> float:
-    """The largest difference over the largest exact value; infinite if a NaN or an infinity is misplaced."""
-    actual, exact = actual.detach().cpu().double(), exact.detach().cpu().double()
+    """Returns the max difference over the max exact value, or inf if a NaN or an infinity is misplaced."""
+    actual = actual.detach().cpu().double()
+    exact = exact.detach().cpu().double()
     if actual.shape != exact.shape:
         raise ValueError(f"actual is {tuple(actual.shape)}, but exact is {tuple(exact.shape)}")
     same = (actual == exact) | (actual.isnan() & exact.isnan())
@@ -104,16 +130,16 @@ def relative_error(actual: Tensor, exact: Tensor) -> float:
     return float(difference / exact.nan_to_num(0, 0, 0).abs().max())
 
 
-def allowed_error(plain: Tensor, exact: Tensor, factor: float = 2) -> float:
-    """`factor` times the error of `plain`, PyTorch's result at the same dtype, or a few units of rounding."""
+def allowed_error(plain: Tensor, exact: Tensor, factor: float = RESULT_FACTOR) -> float:
+    """Returns `factor` times the error of `plain`, PyTorch's result at the same dtype, with a floor."""
     error = relative_error(plain, exact)
     if error == torch.inf:
         raise ValueError("plain has misplaced NaNs or infinities, so it sets no bound")
     return max(factor * error, ROUNDING_UNITS * torch.finfo(plain.dtype).eps / 2)
 
 
-def promised_error(plain: Tensor, exact: Tensor, factor: float = 2) -> float:
-    """The bound that holds for every problem. In float32, PyTorch's own error can be near 0 by luck."""
+def promised_error(plain: Tensor, exact: Tensor, factor: float = RESULT_FACTOR) -> float:
+    """Returns the bound that holds for every problem. In float32, PyTorch's error can be near 0 by luck."""
     allowed = allowed_error(plain, exact, factor)
     if plain.dtype != torch.float32:
         return allowed

@@ -1,114 +1,168 @@
-"""The gradients of the softmaxes, reductions and scans. Importing this registers them.
+"""The gradients of the softmaxes, reductions and scans, from their descriptors. Importing registers them."""
 
-Under `create_graph`, formulas of differentiable steps stand in for the fused backward kernels.
-"""
-
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fused_softmax.rows import ops
-from fused_softmax.runtime.pytorch.op import OpCall, refused
+from fused_softmax.rows.operations.descriptors import (
+    Gradient,
+    Number,
+    Option,
+    RowOperation,
+    Span,
+    X,
+    at_least_float32,
+)
+from fused_softmax.rows.operations.reductions import KEEPDIM, SUM
+from fused_softmax.rows.operations.softmax import BIAS, GRAD, SCALE, SoftmaxBackward
+from fused_softmax.rows.row_op import RowOp, row_ops
+from fused_softmax.runtime.pytorch.op import OpCall
+from fused_softmax.runtime.pytorch.recording import refused
 from fused_softmax.runtime.spec import Tensors
 
 
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+def _run(operation: RowOperation, x: Tensor, dim: int, dtype: torch.dtype, given: dict[str, Any]) -> Tensor:
+    """Runs a step of a formula through its op, so that autograd sees it. A reduction keeps `dim`."""
+    if KEEPDIM.name in operation.declared:
+        given = given | {KEEPDIM.name: True}
+    op = RowOp.by_operation[operation]
+    return op(**op.arguments(operation, x, dim, dtype, given))
 
 
-def _per_row(x: Tensor, op: str, dim: int, correction: float = 1) -> Tensor:
-    return ops.reduce(x=x, op=op, dim=dim, dtype=x.dtype, keepdim=True, correction=correction)
+# The operations that have a `Gradient`.
 
 
-def _softmax_kind(inputs: dict[str, Any]) -> str:
-    masked = inputs["causal"] or inputs["mask"] is not None or inputs["bias"] is not None
-    return "masked_log_softmax" if masked and inputs["op"] == "log_softmax" else inputs["op"]
+class _SavedCall(NamedTuple):
+    """The `SavedCall` of a `RowOp`."""
+
+    operation: RowOperation
+    dim: int
+    shape: torch.Size
+    dtype: torch.dtype
+    options: dict[str, Number]
+    tensors: tuple[Tensor, ...] = ()  # autograd holds them until the backward pass
+
+    @property
+    def x(self) -> Tensor:
+        return self.tensors[0]
+
+    @property
+    def length(self) -> int:
+        return self.shape[self.dim] if self.shape else 1
+
+    def option(self, option: Option) -> Number:
+        return self.options[option.name]
+
+    def run(
+        self, operation: RowOperation, x: Tensor, dtype: torch.dtype | None = None, **operands: Tensor
+    ) -> Tensor:
+        return _run(operation, x, self.dim, dtype or x.dtype, operands)
+
+    def rerun(self, x: Tensor) -> Tensor:
+        return _run(self.operation, x, self.dim, x.dtype, self.options)
 
 
-def _softmax_backward_call(inputs: dict[str, Any], output: Tensor) -> OpCall:
-    op, dtype = f"{_softmax_kind(inputs)}_backward", inputs["x"].dtype
-    return ops.softmax_backward, inputs | dict(x=output, grad=output, op=op, dtype=dtype)
+def register_formulas(op: RowOp[Any]) -> None:
+    """Gives `x` the gradient that each of the op's operations describes. Any other is refused."""
+    op.register_autograd(partial(_save_for_formula, op), _gradients_by_formula)
 
 
-def _save_softmax(ctx: Any, inputs: dict[str, Any], output: Tensor) -> None:
-    ctx.op, bias = _softmax_kind(inputs), inputs["bias"]
-    ctx.dim, ctx.scale, ctx.dtype = inputs["dim"], inputs["scale"], inputs["x"].dtype
-    ctx.bias = None if bias is None else (bias.shape, bias.dtype)
-    ctx.save_for_backward(output)
-
-
-def _softmax_gradients(ctx: Any, grad: Tensor) -> Tensors:
-    (result,), op, dim = ctx.saved_tensors, ctx.op, ctx.dim
-
-    def of_scores(dtype: torch.dtype, scale: float) -> Tensor:
-        if not torch.is_grad_enabled():
-            return ops.softmax_backward(
-                x=result, op=f"{op}_backward", dim=dim, dtype=dtype, grad=grad, scale=scale
-            )
-        y, dy = _wide(result), _wide(grad)
-        if op == "softmax":
-            return (y * (dy - _per_row(dy * y, "sum", dim)) * scale).to(dtype)
-        scores = dy - y.exp() * _per_row(dy, "sum", dim)
-        if op == "masked_log_softmax":
-            scores = scores.masked_fill(y == -torch.inf, 0)
-        return (scores * scale).to(dtype)
-
-    grads = {"x": of_scores(ctx.dtype, ctx.scale)} if "x" in ctx.needed else {}
-    if "bias" in ctx.needed:
-        shape, dtype = ctx.bias
-        reusable = "x" in grads and ctx.scale == 1 and dtype == ctx.dtype
-        grads["bias"] = (grads["x"] if reusable else of_scores(dtype, 1.0)).sum_to_size(shape)
-    return grads
-
-
-def _save_reduction(ctx: Any, inputs: dict[str, Any], output: Tensor) -> None:
-    x, ctx.op, ctx.dim, ctx.correction = (inputs[name] for name in ("x", "op", "dim", "correction"))
-    ctx.shape, ctx.dtype, ctx.squeezed = x.shape, x.dtype, not inputs["keepdim"] and x.dim() > 0
-    if ctx.op not in ("sum", "mean", "prod"):
+def _save_for_formula(op: RowOp[RowOperation], ctx: Any, inputs: dict[str, Any], result: Tensor) -> None:
+    operation = op.operations[inputs["op"]]
+    x = inputs[X.name]
+    options = {option.name: inputs[option.name] for option in operation.options}
+    ctx.call = _SavedCall(operation, inputs["dim"], x.shape, x.dtype, options)
+    ctx.shapes = {name: inputs[name].shape for name in ctx.names}
+    if operation.gradient is not None and operation.gradient.needs_input:
         ctx.save_for_backward(x)
 
 
-def _reduction_gradients(ctx: Any, grad: Tensor) -> Tensors:
-    grad = grad.unsqueeze(ctx.dim) if ctx.squeezed else grad
-    return {"x": _reduction_gradient(ctx, grad).to(ctx.dtype).expand(ctx.shape)}
+def _gradients_by_formula(ctx: Any, grad: Tensor) -> Tensors:
+    call: _SavedCall = ctx.call
+    gradient = call.operation.gradient
+    grads = {}
+    for name in ctx.needed:
+        if name == X.name and gradient is not None:
+            saved = call._replace(tensors=ctx.saved_tensors) if gradient.needs_input else call
+            grads[name] = _gradient_of_x(saved, gradient, grad)
+        else:
+            message = f"{call.operation.name} has no gradient for {name}: detach it"
+            grads[name] = refused(grad, ctx.shapes[name], message)
+    return grads
 
 
-def _reduction_gradient(ctx: Any, grad: Tensor) -> Tensor:
-    op, dim, count = ctx.op, ctx.dim, ctx.shape[ctx.dim] if ctx.shape else 1
-    if op == "prod":
-        return refused(grad, (), "reduce(x, 'prod') has no gradient: use torch.prod where x needs one")
-    if op in ("sum", "mean"):
-        return grad if op == "sum" else grad / count
-    (x,) = ctx.saved_tensors
-    if op == "logsumexp":
-        softmax = dict(x=x, op="softmax", dim=dim)
-        if torch.is_grad_enabled():
-            return grad * ops.softmax(
-                **softmax, dtype=grad.dtype, mask=None, bias=None, scale=1.0, causal=False
-            )
-        return ops.logsumexp_backward(**softmax, dtype=x.dtype, factor=grad)
-    if op in ("max", "min"):  # ties share it evenly, as in torch.amax
-        tied = _wide(x == _per_row(x.detach(), op, dim))
-        return grad / _per_row(tied, "sum", dim) * tied
-    x, grad = _wide(x), _wide(grad)
-    direction = x if op == "norm2" else (x - _per_row(x, "mean", dim)) / max(count - ctx.correction, 0)
-    if op == "var":
-        return 2 * grad * direction
-    length = _per_row(x, op, dim, ctx.correction)
-    return torch.where(length == 0, 0, grad / length.masked_fill(length == 0, 1)) * direction
+def _gradient_of_x(call: _SavedCall, gradient: Gradient, grad: Tensor) -> Tensor:
+    if call.operation.result.span is Span.ELEMENT:
+        return gradient.formula(call, grad)
+    if len(call.shape) > 0 and not call.options.get(KEEPDIM.name):
+        grad = grad.unsqueeze(call.dim)
+    return gradient.formula(call, grad).to(call.dtype).expand(call.shape)
 
 
-def _save_scan(ctx: Any, inputs: dict[str, Any], output: Tensor) -> None:
-    ctx.op, ctx.dim, ctx.dtype = inputs["op"], inputs["dim"], inputs["x"].dtype
+# The softmaxes, whose gradient is a kernel.
+
+# With the value that each has in a call that leaves it out.
+_MASKING = {name: ops.softmax.left_out[name] for name, each in ops.softmax.descriptors.items() if each.masks}
 
 
-def _scan_gradients(ctx: Any, grad: Tensor) -> Tensors:
-    if ctx.op == "cumsum":
-        return {"x": ops.scan(x=grad.flip(ctx.dim), op="cumsum", dim=ctx.dim, dtype=ctx.dtype).flip(ctx.dim)}
-    return {"x": refused(grad, grad.shape, "scan(x, 'prod') has no gradient: use torch.cumprod for one")}
+def _backward_of(inputs: dict[str, Any]) -> SoftmaxBackward:
+    operation = ops.softmax.operations[inputs["op"]]
+    for name, left_out in _MASKING.items():
+        if inputs[name] is not left_out:
+            return operation.masked_backward
+    return operation.backward
+
+
+def _softmax_backward_call(inputs: dict[str, Any], result: Tensor) -> OpCall:
+    given = {GRAD.name: result, SCALE.name: inputs[SCALE.name]}
+    op = ops.softmax_backward
+    return op, op.arguments(_backward_of(inputs), result, inputs["dim"], inputs[X.name].dtype, given)
+
+
+def _save_softmax(ctx: Any, inputs: dict[str, Any], result: Tensor) -> None:
+    bias = inputs[BIAS.name]
+    ctx.backward_operation = _backward_of(inputs)
+    ctx.dim = inputs["dim"]
+    ctx.scale = inputs[SCALE.name]
+    ctx.dtype = inputs[X.name].dtype
+    if bias is not None:
+        ctx.bias_shape = bias.shape
+        ctx.bias_dtype = bias.dtype
+    ctx.save_for_backward(result)
+
+
+def _softmax_gradients(ctx: Any, grad: Tensor) -> Tensors:
+    (result,) = ctx.saved_tensors  # read once, as activation checkpointing requires
+    grads = {}
+    if X.name in ctx.needed:
+        grads[X.name] = _scaled_gradient(ctx.backward_operation, result, grad, ctx.dim, ctx.dtype, ctx.scale)
+    if BIAS.name in ctx.needed:
+        if X.name in grads and ctx.scale == 1 and ctx.bias_dtype == ctx.dtype:
+            of_scores = grads[X.name]
+        else:
+            of_scores = _scaled_gradient(ctx.backward_operation, result, grad, ctx.dim, ctx.bias_dtype, 1.0)
+        grads[BIAS.name] = of_scores.sum_to_size(ctx.bias_shape)
+    return grads
+
+
+def _scaled_gradient(
+    backward: SoftmaxBackward, result: Tensor, grad: Tensor, dim: int, dtype: torch.dtype, scale: float
+) -> Tensor:
+    """Returns the gradient of a softmax's scores, times `scale`."""
+    if not torch.is_grad_enabled():
+        return ops.softmax_backward(x=result, op=backward.name, dim=dim, dtype=dtype, grad=grad, scale=scale)
+
+    # Under `create_graph`. The kernel has no derivative, and the formula's steps have.
+    def row_sum(x: Tensor) -> Tensor:
+        return _run(SUM, x, dim, x.dtype, {})
+
+    return (backward.formula(at_least_float32(result), at_least_float32(grad), row_sum) * scale).to(dtype)
 
 
 ops.softmax.register_autograd(_save_softmax, _softmax_gradients, _softmax_backward_call)
-ops.reduce.register_autograd(_save_reduction, _reduction_gradients)
-ops.scan.register_autograd(_save_scan, _scan_gradients)
+for _op in row_ops():
+    if any(operation.gradient is not None for operation in _op.operations.values()):
+        register_formulas(_op)

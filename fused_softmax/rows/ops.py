@@ -1,124 +1,222 @@
-"""The row operations as PyTorch custom ops. Their tensors have the names that specs.py explains."""
+"""The row operations as PyTorch custom ops.
+
+Exported programs store these schemas, and the strings that their arguments hold. The planners here parse
+those strings, and nothing below them sees one.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fused_softmax.rows.plan import losses
-from fused_softmax.rows.plan.linear import LEARNED, plan_linear_gradients, plan_linear_loss
-from fused_softmax.rows.plan.planner import plan_rows, result_shape
-from fused_softmax.rows.specs import ROW_TOTALS
+from fused_softmax.rows.operations.descriptors import Number, Settings, X
+from fused_softmax.rows.operations.losses import (
+    CLASSES,
+    CROSS_ENTROPY_BACKWARDS,
+    DIVERGENCE_BACKWARDS,
+    IGNORE_INDEX,
+    KL_DIVERGENCE,
+    LOGIT_SCALE,
+    SMOOTHING,
+    SOFTCAP,
+    TARGET,
+    TEACHER,
+    TOTALS,
+    WEIGHT,
+    Z_LOSS,
+    Learned,
+    LossReduction,
+    totals_dtype,
+)
+from fused_softmax.rows.operations.reductions import CORRECTION, KEEPDIM, REDUCTIONS, SCANS
+from fused_softmax.rows.operations.softmax import (
+    BIAS,
+    CAUSAL,
+    FACTOR,
+    GRAD,
+    LOGSUMEXP_BACKWARD,
+    MASK,
+    SCALE,
+    SOFTMAX_BACKWARDS,
+    SOFTMAXES,
+)
+from fused_softmax.rows.plan.linear import LinearLossPlan, plan_linear_gradients, plan_linear_loss
+from fused_softmax.rows.plan.logit_blocks import LinearCall
+from fused_softmax.rows.plan.losses import LossCall, LossResults, plan_cross_entropy, plan_divergence
+from fused_softmax.rows.plan.sharded import plan_class_range
+from fused_softmax.rows.row_op import RowOp, required_parameters
 from fused_softmax.runtime.pytorch.dispatch import Plan
 from fused_softmax.runtime.pytorch.op import Op
-from fused_softmax.runtime.pytorch.schema import Parameter, parameters_of
-from fused_softmax.runtime.pytorch.schema import SchemaType as Type
+from fused_softmax.runtime.pytorch.schema import SchemaType, parameters_of
+from fused_softmax.runtime.spec import Tensors
+from fused_softmax.runtime.targets import Target
+
+_NO_SECOND_DERIVATIVE = (
+    "the fused losses have no second derivative: build the loss from log_softmax where one is needed"
+)
+_SCORING = (TARGET, WEIGHT, CLASSES, IGNORE_INDEX, SMOOTHING, LOGIT_SCALE, SOFTCAP)
+_SAVED = (FACTOR, TOTALS)
+
+# The ops that run one kernel.
+
+softmax = RowOp("softmax", SOFTMAXES, released=(MASK, BIAS, SCALE, CAUSAL))
+softmax_backward = RowOp("softmax_backward", SOFTMAX_BACKWARDS, released=(GRAD, SCALE))
+reduce = RowOp("reduce", REDUCTIONS, released=(KEEPDIM, CORRECTION))
+logsumexp_backward = RowOp("logsumexp_backward", {"softmax": LOGSUMEXP_BACKWARD}, released=(FACTOR,))
+scan = RowOp("scan", SCANS)
+cross_entropy_backward = RowOp(
+    "cross_entropy_backward",
+    CROSS_ENTROPY_BACKWARDS,
+    released=(*_SCORING, *_SAVED),
+    no_gradient=_NO_SECOND_DERIVATIVE,
+)
+kl_divergence_backward = RowOp(
+    "kl_divergence_backward",
+    DIVERGENCE_BACKWARDS,
+    released=(TEACHER, LOGIT_SCALE, *_SAVED),
+    no_gradient=_NO_SECOND_DERIVATIVE,
+)
+
+# The losses. `group` names a process group, or is empty. With one, `classes` is the result of `class_range`.
 
 
-def _result(x: Tensor, op: str, dim: int, dtype: torch.dtype, keepdim: bool = False, **_: Any) -> Tensor:
-    return x.new_empty(result_shape(op, x.shape, dim, keepdim), dtype=dtype)
+def _plan_cross_entropy(
+    target: Target,
+    tensors: Tensors,
+    dim: int,
+    dtype: torch.dtype,
+    reduction: str,
+    group: str,
+    **options: Number,
+) -> Plan:
+    return plan_cross_entropy(target, tensors, LossCall.parse(reduction, group, options), dim, dtype)
 
 
-def _loss(
+def _plan_linear_loss(
+    target: Target,
+    tensors: Tensors,
+    compute: torch.dtype,
+    dtype: torch.dtype,
+    reduction: str,
+    group: str,
+    early: str | None = None,
+    **options: Number,
+) -> Plan:
+    """Only the training op has `early`: the gradients that its forward pass makes."""
+    loss = LossCall.parse(reduction, group, options)
+    if early is None:
+        return LinearLossPlan(plan_linear_loss(target, tensors, LinearCall(loss, compute), dtype))
+    return plan_linear_loss(target, tensors, LinearCall(loss, compute, Learned.parse(early)), dtype)
+
+
+def _plan_linear_gradients(
+    target: Target,
+    _: Tensors,
+    compute: torch.dtype,
+    reduction: str,
+    group: str,
+    wanted: str,
+    **options: Number,
+) -> Plan:
+    loss = LossCall.parse(reduction, group, options)
+    return plan_linear_gradients(target, LinearCall(loss, compute, Learned.parse(wanted)))
+
+
+def _plan_divergence(
+    target: Target, tensors: Tensors, dim: int, dtype: torch.dtype, **options: Number
+) -> Plan:
+    return plan_divergence(target, tensors, dim, dtype, Settings.parse(KL_DIVERGENCE.options, options))
+
+
+def _empty_loss(
     x: Tensor,
     target: Tensor,
     dtype: torch.dtype,
     reduction: str,
     compute: torch.dtype | None = None,
     **_: Any,
-) -> tuple[Tensor, ...]:
-    count = len(ROW_TOTALS[losses.kernel_of(reduction)])
-    totals = x.new_empty((count, *target.shape), dtype=losses.totals_dtype(dtype, compute or x.dtype))
-    shape = {"none": target.shape, "entropy": (*target.shape, 2)}.get(reduction, ())
-    return x.new_empty(shape, dtype=dtype), totals, totals.new_empty(count)
+) -> LossResults:
+    """Only a linear loss has `compute`, the dtype of its logits."""
+    parsed = LossReduction(reduction)
+    count = parsed.operation.result.count
+    totals = x.new_empty((count, *target.shape), dtype=totals_dtype(dtype, compute or x.dtype))
+    return x.new_empty(parsed.result_shape(target.shape), dtype=dtype), totals, totals.new_empty(count)
 
 
-def _linear_gradients(wanted: str, **tensors: Any) -> tuple[Tensor, ...]:
-    like = {name: tensors[name] for name in wanted.split()}
-    return tuple(
-        like[n].new_empty(like[n].shape) if n in like else tensors["x"].new_empty(0) for n in LEARNED
-    )
+def _empty_gradients(wanted: str, **arguments: Any) -> tuple[Tensor, ...]:
+    gradients = []
+    for learned in Learned:
+        if learned in Learned.parse(wanted):
+            like = arguments[learned.value]
+            gradients.append(like.new_empty(like.shape))
+        else:
+            gradients.append(arguments[X.name].new_empty(0))
+    return tuple(gradients)
 
 
-def _linear_loss(early: str, **arguments: Any) -> tuple[Tensor, ...]:
-    return *_loss(**arguments), *_linear_gradients(early, **arguments)
+def _empty_loss_and_gradients(early: str, **arguments: Any) -> tuple[Tensor, ...]:
+    return *_empty_loss(**arguments), *_empty_gradients(early, **arguments)
 
 
-def _plan_linear_inference(*call: Any, **options: Any) -> Plan:
-    plan = plan_linear_loss(*call, **options)
-    return lambda tensors: plan(tensors)[:3]
-
-
-def _divergence(x: Tensor, dim: int, dtype: torch.dtype, **_: Any) -> tuple[Tensor, Tensor]:
-    totals = _result(x, "kl_divergence", dim, dtype)
+def _empty_divergence(x: Tensor, dim: int, dtype: torch.dtype, **_: Any) -> tuple[Tensor, Tensor]:
+    totals = x.new_empty(KL_DIVERGENCE.result_shape(x.shape, dim), dtype=dtype)
     return totals.new_empty(totals.shape[1:]), totals
 
 
-def _row_op(name: str, parameters: tuple[Parameter, ...], no_gradient: str = "") -> Op:
-    """`op` names the kernel, and `dtype` is that of the result."""
-    first = parameters_of(x=Type.TENSOR, op=Type.STR, dim=Type.INT, dtype=Type.DTYPE)
-    return Op(name, first + parameters, plan_rows, _result, no_gradient=no_gradient)
-
-
-softmax = _row_op(
-    "softmax",
-    parameters_of(mask=Type.OPTIONAL_TENSOR, bias=Type.OPTIONAL_TENSOR, scale=Type.FLOAT, causal=Type.BOOL),
-)
-softmax_backward = _row_op("softmax_backward", parameters_of(grad=Type.TENSOR, scale=Type.FLOAT))
-reduce = _row_op("reduce", parameters_of(keepdim=Type.BOOL, correction=Type.FLOAT))
-logsumexp_backward = _row_op("logsumexp_backward", parameters_of(factor=Type.TENSOR))
-scan = _row_op("scan", ())
-
-# With `group`, the name of a process group, `classes` is the result of `class_range`.
-_SCORING = parameters_of(
-    target=Type.TENSOR,
-    weight=Type.OPTIONAL_TENSOR,
-    classes=Type.OPTIONAL_TENSOR,
-    ignore_index=Type.SYM_INT,
-    smoothing=Type.FLOAT,
-    scale=Type.FLOAT,
-    softcap=Type.FLOAT,
-)
+_REDUCTION_AND_GROUP = parameters_of(reduction=SchemaType.STR, group=SchemaType.STR)
 _LOSS = (
-    parameters_of(dtype=Type.DTYPE)
-    + _SCORING
-    + parameters_of(z_loss=Type.FLOAT, reduction=Type.STR, group=Type.STR)
+    parameters_of(dtype=SchemaType.DTYPE) + required_parameters((*_SCORING, Z_LOSS)) + _REDUCTION_AND_GROUP
 )
 _LINEAR = parameters_of(
-    x=Type.TENSOR, linear_weight=Type.TENSOR, linear_bias=Type.OPTIONAL_TENSOR, compute=Type.DTYPE
+    x=SchemaType.TENSOR,
+    linear_weight=SchemaType.TENSOR,
+    linear_bias=SchemaType.OPTIONAL_TENSOR,
+    compute=SchemaType.DTYPE,
 )
-_SAVED = parameters_of(factor=Type.TENSOR, totals=Type.TENSOR)
-_ONCE = "the fused losses have no second derivative: build the loss from log_softmax where one is needed"
+_LOSS_RESULTS = 3  # the `LossResults`
 
 class_range = Op(
     "class_range",
-    parameters_of(target=Type.TENSOR, count=Type.SYM_INT, group=Type.STR),
-    losses.plan_class_range,
+    parameters_of(target=SchemaType.TENSOR, count=SchemaType.SYM_INT, group=SchemaType.STR),
+    plan_class_range,
     lambda target, **_: target.new_empty(2),
 )
 cross_entropy = Op(
-    "cross_entropy", parameters_of(x=Type.TENSOR, dim=Type.INT) + _LOSS, losses.plan_cross_entropy, _loss, 3
+    "cross_entropy",
+    parameters_of(x=SchemaType.TENSOR, dim=SchemaType.INT) + _LOSS,
+    _plan_cross_entropy,
+    _empty_loss,
+    results=_LOSS_RESULTS,
 )
-cross_entropy_backward = _row_op("cross_entropy_backward", _SCORING + _SAVED, _ONCE)
-linear_loss = Op("linear_loss", _LINEAR + _LOSS, _plan_linear_inference, _loss, 3)
+linear_loss = Op("linear_loss", _LINEAR + _LOSS, _plan_linear_loss, _empty_loss, results=_LOSS_RESULTS)
 linear_loss_training = Op(
-    "linear_loss_training", _LINEAR + _LOSS + parameters_of(early=Type.STR), plan_linear_loss, _linear_loss, 6
+    "linear_loss_training",
+    _LINEAR + _LOSS + parameters_of(early=SchemaType.STR),
+    _plan_linear_loss,
+    _empty_loss_and_gradients,
+    results=_LOSS_RESULTS + len(Learned),
 )
 linear_loss_backward = Op(
     "linear_loss_backward",
-    _LINEAR + _SCORING + _SAVED + parameters_of(reduction=Type.STR, group=Type.STR, wanted=Type.STR),
-    plan_linear_gradients,
-    _linear_gradients,
-    3,
-    _ONCE,
+    (
+        *_LINEAR,
+        *required_parameters((*_SCORING, *_SAVED)),
+        *_REDUCTION_AND_GROUP,
+        *parameters_of(wanted=SchemaType.STR),
+    ),
+    _plan_linear_gradients,
+    _empty_gradients,
+    results=len(Learned),
+    no_gradient=_NO_SECOND_DERIVATIVE,
 )
 kl_divergence = Op(
     "kl_divergence",
-    parameters_of(x=Type.TENSOR, teacher=Type.TENSOR, dim=Type.INT, dtype=Type.DTYPE, scale=Type.FLOAT),
-    losses.plan_divergence,
-    _divergence,
-    2,
-)
-kl_divergence_backward = _row_op(
-    "kl_divergence_backward", parameters_of(teacher=Type.TENSOR, scale=Type.FLOAT) + _SAVED, _ONCE
+    (
+        *required_parameters((X, TEACHER)),
+        *parameters_of(dim=SchemaType.INT, dtype=SchemaType.DTYPE),
+        *required_parameters((LOGIT_SCALE,)),
+    ),
+    _plan_divergence,
+    _empty_divergence,
+    results=2,
 )

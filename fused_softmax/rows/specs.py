@@ -1,96 +1,183 @@
-"""The compile-time choices of the row kernels."""
+"""The compile-time choices of the row kernels, and the names of their parameters."""
 
 import functools
-import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from enum import Enum
+from typing import Any, ClassVar, NamedTuple
 
+from fused_softmax.rows.operations.descriptors import (
+    Holds,
+    Operand,
+    Option,
+    Passing,
+    RowOperation,
+    Settings,
+    Span,
+)
 from fused_softmax.runtime.spec import Spec
 
-# Operands with these names have a value for each element. Any other has one for each row.
-INPUTS = ("x", "grad", "teacher", "mask", "bias", "weight")
-ELEMENTWISE = (*INPUTS, "out")
-BY_COLUMN = ("weight", "classes")  # these have one dimension, which all rows share
+WORKSPACE = "workspace"  # the parameter that holds a split's partial results
+DIAGONAL = "diagonal"  # the parameter that holds a causal call's keys minus its queries
 
-# An element is found by two outer indices, a row and a column. Columns are what is reduced.
-AXES = ("outer", "inner", "row", "column")
 
-# Each reduction, and its value for a row of no elements, if it has one.
-REDUCTIONS = {
-    **{"sum": 0.0, "mean": math.nan, "max": None, "min": None, "prod": 1.0, "norm2": 0.0},
-    **{"logsumexp": -math.inf, "var": math.nan, "std": math.nan, "argmax": None, "argmin": None},
-}
-# The first dimension of each loss's operand "totals". cross_entropy.py and divergence.py explain them.
-ROW_TOTALS = {
-    "cross_entropy": ("loss", "target_weight", "shift", "grad_scale"),
-    "entropy": ("loss", "target_weight", "shift", "grad_scale", "entropy"),
-    "shard_statistics": ("shift", "sum", "has_target", "score", "target_weight", "weights", "distances"),
-    "kl_divergence": ("loss", "shift", "normaliser", "teacher_shift", "teacher_normaliser", "mean_excess"),
-}
+class PerAxis(NamedTuple):
+    """A size, an index or a stride for each of the four axes by which a kernel finds an element."""
 
-# In float32, these would lose digits or overflow where PyTorch's CPU kernels do not.
-_WIDENING = ("sum", "mean", "prod", "norm2", "var", "std", "cumsum", "cumprod")
-_STATE_SIZES = {"var": 3, "std": 3, "argmax": 2, "argmin": 2, "entropy": 3, "kl_divergence": 5}
-_STATE_SIZES |= dict.fromkeys(("softmax", "log_softmax", "logsumexp", "cross_entropy", "shard_statistics"), 2)
-_STATE_SIZES |= {f"{op}_backward": 0 for op in ("cross_entropy", "entropy", "kl_divergence", "kl_teacher")}
+    outer: Any
+    inner: Any
+    row: Any
+    column: Any  # what is reduced
+
+
+class Sizes(NamedTuple):
+    """The run-time sizes that every row kernel takes."""
+
+    outers: int
+    inners: int
+    rows: int
+    cols: int
+    tile_rows: int
+    tile_cols: int
+    parts: int  # into which a split cuts a row
+    part_cols: int  # in such a part, or in one block's share of a cluster's row
+    copies: int  # the blocks that are launched for one tile of rows
+
+
+@functools.cache
+def stride_parameters(name: str) -> PerAxis:
+    """Returns the names of the parameters that hold an operand's strides."""
+    return PerAxis._make(f"{name}_{axis}" for axis in PerAxis._fields)
 
 
 @dataclass(frozen=True)
 class Task:
-    """What is computed. An option is on if its operand or its scalar is there."""
+    """What a kernel computes: an operation, with the operands and options that are on. `of` makes it."""
 
-    op: str
-    operands: tuple[tuple[str, str], ...]  # (name, dtype)
-    scalars: tuple[str, ...] = ()
-    causal: bool = False
+    operation: RowOperation
+    operands: tuple[Operand, ...]  # the result is last
+    operand_dtypes: tuple[str, ...]
+    options: tuple[Option, ...]
+
+    @staticmethod
+    def of(operation: RowOperation, dtypes: Mapping[str, str], settings: Settings) -> "Task":
+        """Takes the dtypes of a call's tensors and its result, by name. Refuses what is not declared."""
+        tensors = (*operation.operands, operation.result)
+        for name in (*dtypes, *(option.name for option, _ in settings.changed)):
+            if name not in operation.declared:
+                raise TypeError(f"{operation.name} does not declare {name}: leave it out")
+        for operand in tensors:
+            if not operand.optional and operand.name not in dtypes:
+                raise TypeError(f"{operation.name} needs the tensor {operand.name}: pass it")
+
+        operands = tuple(operand for operand in tensors if operand.name in dtypes)
+        options = tuple(option for option in operation.options if _reaches_kernel(option, settings))
+        return Task(operation, operands, tuple(dtypes[operand.name] for operand in operands), options)
 
     @functools.cached_property
     def dtypes(self) -> dict[str, str]:
-        return dict(self.operands)
+        """The operands' dtypes, by name."""
+        return {each.name: dtype for each, dtype in zip(self.operands, self.operand_dtypes, strict=True)}
+
+    def has(self, parameter: Operand | Option) -> bool:
+        if isinstance(parameter, Operand):
+            return parameter.name in self.dtypes
+        return parameter in self.options
 
     @property
+    def scalars(self) -> list[Option]:
+        """The options that are run-time parameters."""
+        return [option for option in self.options if option.passing is not Passing.FLAG]
+
+    @functools.cached_property
     def inputs(self) -> list[str]:
-        """The operands that are read whole. Without smoothing, only the target's weight is."""
-        unread = () if "smoothing" in self.scalars else ("weight",)
-        return [name for name in INPUTS if name in self.dtypes and name not in unread]
+        """The names of the operands that are loaded a tile at a time."""
+        return [
+            operand.name
+            for operand in self.operands[:-1]
+            if operand.span is Span.ELEMENT or operand.loaded_with in self.options
+        ]
+
+    @property
+    def has_optional_operands(self) -> bool:
+        return any(operand.optional for operand in self.operands)
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether a row can be left with no element."""
+        return any(operand.masks for operand in self.operands) or any(option.masks for option in self.options)
 
     @property
     def writes_elements(self) -> bool:
-        return "out" in self.dtypes
-
-    @property
-    def scans(self) -> bool:
-        return self.op in ("cumsum", "cumprod")
+        return self.operation.result.span is Span.ELEMENT
 
     @property
     def rereads(self) -> bool:
         """Whether the task reads a row again after reducing it, and so gains by holding all of it."""
-        return self.writes_elements and self.state_size > 0 and not self.scans
+        return self.operation.holds is not Holds.NOTHING
 
-    @property
+    @functools.cached_property
     def accumulator(self) -> str:
-        if "totals" in self.dtypes:
-            return self.dtypes["totals"]
-        dtype = self.dtypes["out" if self.op in ("softmax", "log_softmax") else "x"]
-        return "float64" if dtype == "float64" or (dtype == "float32" and self.op in _WIDENING) else "float32"
+        """The dtype of the arithmetic."""
+        dtype = self.dtypes[self.operation.precision_of.name]
+        if dtype == "float64" or (dtype == "float32" and self.operation.widens):
+            return "float64"
+        return "float32"
 
-    @property
+    @functools.cached_property
     def state_size(self) -> int:
         """How many values sum up a part of a row."""
-        smooths = self.op in ROW_TOTALS and "smoothing" in self.scalars
-        return _STATE_SIZES.get(self.op, 1) + 2 * smooths
+        if self.operation.state_size == 0:  # it reduces nothing, whatever its options
+            return 0
+        return self.operation.state_size + sum(option.state_size for option in self.options)
+
+
+def _reaches_kernel(option: Option, settings: Settings) -> bool:
+    if option.passing is Passing.NEVER:
+        return False
+    return option.passing is Passing.SCALAR or settings.if_set(option) is not None
+
+
+class Phase(Enum):
+    """Which of a call's launches a kernel is. Split rows take two."""
+
+    WHOLE = "whole"
+    FOLD = "fold"  # each block reduces its part of a row into the workspace
+    MERGE = "merge"  # the parts are combined, and the results written
+
+
+class Layout(Enum):
+    """Which GPU thread holds which element of a tile. docs/plans.md explains the choice."""
+
+    COALESCED = "coalesced"
+    CONTIGUOUS = "contiguous"
+    SPLIT_ROWS = "split_rows"
+
+
+class EndTest(Enum):
+    """Which tiles test for the end of the row."""
+
+    NONE = "none"
+    EVERY_TILE = "masked"
+    LAST_TILE = "branched"
 
 
 @dataclass(frozen=True)
 class RowKernel(Spec):
+    """What the row kernels of every back end are specialised by."""
+
     task: Task
     across: bool  # vectors hold neighbouring rows, rather than neighbouring columns
     streams: bool  # a row may be wider than a tile
-    phase: Literal["whole", "fold", "merge"]  # split rows take two launches: fold, then merge
+    phase: Phase
 
     @property
     def title(self) -> str:
-        return self.task.op
+        return self.task.operation.name
+
+    def program_modules(self) -> list[str]:
+        module, _ = self.task.operation.kernel.split(":")
+        return [*super().program_modules(), module]
 
 
 @dataclass(frozen=True)
@@ -99,9 +186,9 @@ class CpuRows(RowKernel):
     schedule = "static"  # tasks are equal, and a thread finds its rows in its own cache
 
     vector: ClassVar[int] = 16  # kStagedLanes in blocks/cpu/include/staging.h
-    most_rows: ClassVar[int] = 256  # in a tile whose vectors lie across them
+    max_rows: ClassVar[int] = 256  # in a tile whose vectors lie across them
 
-    capacity: int  # the most elements in a tile
+    capacity: int  # the max elements in a tile
     in_place: bool = False  # a tile across adjacent rows is read once, where it lies
 
 
@@ -112,17 +199,21 @@ class TileShape:
     threads: int
     lanes: int  # the threads that share a row
 
+    @property
+    def elements_per_thread(self) -> int:
+        return self.rows * self.cols // self.threads
+
 
 @dataclass(frozen=True)
 class CudaRows(RowKernel):
     program = "fused_softmax.rows.kernels.cuda.row_kernel:row_kernel"
 
     tile: TileShape
-    layout: str
+    layout: Layout
     vector: int
     aligned: tuple[str, ...]  # the operands that move in vectors
-    bounds: str  # which tiles test for the end of the row: "none", all ("masked") or the last ("branched")
-    unaligned_ends: bool = False  # rows begin or end inside a vector; those elements move one to a lane
+    bounds: EndTest
+    unaligned_ends: bool = False  # rows begin or end inside a vector; those elements move one per lane
     cluster: int = 1  # the blocks that share a row, with one tile each
     flat: bool = False  # the outer and inner axes have size 1, so a block finds its rows without dividing
-    resident: int = 1  # ptxas leaves registers for this many blocks on a processor
+    resident: int = 1  # ptxas leaves registers for this many blocks per SM

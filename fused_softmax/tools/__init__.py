@@ -1,1 +1,1 @@
-"""The commands `info`, `compile` and `tune`. A user's call imports none of this."""
+"""The commands `info`, `check`, `compile` and `tune`. A user's call imports none of this."""

@@ -12,6 +12,8 @@ from fused_softmax.runtime.targets import Gpu
 
 
 class Case(ABC):
+    """A kind of call for which the planner has several kernels, and a tuning table may name the fastest."""
+
     @property
     @abstractmethod
     def name(self) -> str:
@@ -28,6 +30,7 @@ class Case(ABC):
 
 def require_accurate(name: str, ours: Tensor, exact: Tensor, plain: Tensor, factor: int) -> None:
     """Raises unless the error against float64's `exact` is within `factor` times PyTorch's, in `plain`."""
-    error, allowed = relative_error(ours, exact), promised_error(plain, exact, factor)
-    if not error <= allowed:
+    error = relative_error(ours, exact)
+    allowed = promised_error(plain, exact, factor)
+    if not error <= allowed:  # so a NaN fails
         raise ArithmeticError(f"{name} is wrong: its error is {error:.3g}, over {allowed:.3g}")

@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields
+from enum import Enum
 from functools import partial
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from fused_softmax.tools.precompile import kernels_of
 
 # By name, because this package does not import `attention`.
 _FAMILIES = ("fused_softmax.tools.row_families:FAMILIES", "attention.tools.families:FAMILIES")
-_INDENT = " " * 8
+_STATUS_WIDTH = 8  # "FAILED", and a gap
 
 
 def all_families() -> list[Family]:
@@ -41,7 +42,7 @@ class Checker:
 
     device: torch.device
     emulated: str | None = None
-    patience: float = 60  # the timeout for one family, in seconds, once its kernels are compiled
+    timeout: float = 60  # for one family, in seconds, once its kernels are compiled
 
     def check(self, families: Sequence[Family]) -> bool:
         """Prints the machine, each family's outcome, a verdict and a report. Returns whether all passed."""
@@ -53,7 +54,8 @@ class Checker:
         outcomes = [_planned(family, target) for family in families]
         uncompiled = compile_all(target, (spec for outcome in outcomes for spec in outcome.kernels))
         for outcome in outcomes:
-            outcome.failure = outcome.failure or self._run(outcome, uncompiled)
+            if outcome.failure is None:
+                outcome.failure = self._run(outcome, uncompiled)
             print(_summary(outcome), flush=True)
 
         failed = [outcome for outcome in outcomes if outcome.failure]
@@ -70,7 +72,7 @@ class Checker:
         for spec in outcome.kernels:
             if spec in uncompiled:
                 return Failure(f"{spec.title} did not compile: {uncompiled[spec].reason}")
-        return isolated(partial(self._check_here, outcome.family), self.patience)
+        return isolated(partial(self._check_here, outcome.family), self.timeout)
 
     def _check_here(self, family: Family) -> None:
         with self._emulating():
@@ -83,7 +85,7 @@ class Checker:
 def _machine() -> list[str]:
     """What `info` prints, and our settings. The home folder's name is left out, since this gets published."""
     settings = [f"{name}={value}" for name, value in os.environ.items() if name.startswith("FUSED_SOFTMAX_")]
-    lines = [*info.report(), f"{'Settings':10}{' '.join(sorted(settings)) or 'none'}"]
+    lines = [*info.report(), info.line("Settings", " ".join(sorted(settings)) or "none")]
     return [line.replace(f"{Path.home()}/", "~/") for line in lines]
 
 
@@ -100,15 +102,17 @@ def _summary(outcome: Outcome) -> str:
     details = [_described(spec) for spec in outcome.kernels]
     if outcome.failure:
         details.append(outcome.failure.reason)
-    return f"{status:{len(_INDENT)}}{outcome.family.name}\n" + textwrap.indent(
-        "\n".join(details), _INDENT + "  "
-    )
+    heading = f"{status:{_STATUS_WIDTH}}{outcome.family.name}\n"
+    return heading + textwrap.indent("\n".join(details), " " * (_STATUS_WIDTH + 2))
 
 
 def _described(spec: Spec) -> str:
-    """A kernel and how it was tiled. What it computes is in its family's name."""
-    values = {field.name: getattr(spec, field.name) for field in fields(spec)}
-    choices = [
-        f"{name}={value}" for name, value in values.items() if type(value) in (int, str) or name == "tile"
-    ]
+    """Returns a kernel's name and how it was tiled. What it computes is in its family's name."""
+    choices = []
+    for field in fields(spec):
+        value = getattr(spec, field.name)
+        if isinstance(value, Enum):
+            value = value.value
+        if type(value) in (int, str) or field.name == "tile":
+            choices.append(f"{field.name}={value}")
     return f"{spec.title}({', '.join(choices)})"

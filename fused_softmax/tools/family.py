@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fused_softmax.reference import GRADIENT_FACTOR, RESULT_FACTOR
 from fused_softmax.tools.case import require_accurate
 
 
@@ -39,21 +40,20 @@ class Family:
         widened = {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
         exact = _results(formula, widened, differentiated)
         plain = _results(formula, inputs, differentiated)
-        # Copies, because a call may append to its cache.
-        ours = _results(
-            function, {name: x.to(device, copy=True) for name, x in inputs.items()}, differentiated
-        )
+        copies = {name: x.to(device, copy=True) for name, x in inputs.items()}  # a call may append to a cache
+        ours = _results(function, copies, differentiated)
 
-        names = ["the result", *(f"the gradient of {name}" for name in differentiated)]
-        factors = [2, *[3] * len(differentiated)]
-        for sides in zip(names, ours, exact, plain, factors, strict=True):
-            require_accurate(*sides)
+        require_accurate("the result", ours[0], exact[0], plain[0], RESULT_FACTOR)
+        for index, name in enumerate(differentiated, start=1):
+            require_accurate(
+                f"the gradient of {name}", ours[index], exact[index], plain[index], GRADIENT_FACTOR
+            )
 
 
 def _results(
     function: Callable[..., Tensor], inputs: dict[str, Tensor], differentiated: tuple[str, ...]
 ) -> list[Tensor]:
-    """The function's result, and then the gradients."""
+    """Returns the function's result, and then the gradients."""
     leaves = {name: inputs[name].detach().requires_grad_() for name in differentiated}
     result = function(**inputs | leaves)
     if not leaves:

@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from importlib import metadata
 
@@ -14,7 +15,7 @@ from fused_softmax.runtime.cache.disk import cache_directory, entry_sizes, size_
 from fused_softmax.runtime.compiling import nvrtc
 from fused_softmax.runtime.compiling.cxx import find_compiler
 from fused_softmax.runtime.launching.cuda import driver
-from fused_softmax.runtime.targets import native_cpu, supported_simd_levels, target_of
+from fused_softmax.runtime.targets import Gpu, native_cpu, supported_simd_levels, target_of
 from fused_softmax.runtime.tuning.tables import read_table, table_path, tables_directory
 
 
@@ -26,25 +27,33 @@ def report() -> Iterator[str]:
         "C++": _compiler,
         "NVRTC": _nvrtc,
         "Headers": _headers,
+        "Cache": _cache,
     }
-    topics |= (
-        {"Cache": _cache, "Driver": _driver}
-        if gpus
-        else {"Cache": _cache, "GPU": _no_gpu, "Tuning": _no_table}
-    )
+    if gpus:
+        topics["Driver"] = _driver
+    else:
+        topics["GPU"] = _no_gpu
+        topics["Tuning"] = _no_table
     for index in gpus:
-        topics |= {f"GPU {index}": partial(_gpu, index), f"Tuning {index}": partial(_table, index)}
+        topics[f"GPU {index}"] = partial(_gpu, index)
+        topics[f"Tuning {index}"] = partial(_table, index)
     for topic, describe in topics.items():
         try:
             text = describe()
         except (RuntimeError, ValueError, OSError, subprocess.CalledProcessError) as error:
             text = f"unusable: {error}"
-        yield f"{topic:10}{text}"
+        yield line(topic, text)
+
+
+def line(topic: str, text: str) -> str:
+    return f"{topic:10}{text}"
 
 
 def _versions() -> str:
-    wanted = {name: metadata.distributions(name=name) for name in ("fused-softmax", "tilelang")}
-    installed = [f"{name} {each.version}" for name, found in wanted.items() for each in list(found)[:1]]
+    installed = []
+    for name in ("fused-softmax", "tilelang"):
+        with suppress(metadata.PackageNotFoundError):  # it runs from a source tree
+            installed.append(f"{name} {metadata.version(name)}")
     return ", ".join([*installed, f"PyTorch {torch.__version__}", f"Python {platform.python_version()}"])
 
 
@@ -55,12 +64,13 @@ def _cpu() -> str:
 
 def _gpu(index: int) -> str:
     gpu = target_of(torch.device("cuda", index))
-    family = ", held to the portable kernels" if getattr(gpu, "portable", False) else ""
+    family = ", held to the portable kernels" if isinstance(gpu, Gpu) and gpu.portable else ""
     return f"{torch.cuda.get_device_name(index)}, {gpu}{family}"
 
 
 def _driver() -> str:
-    major, minor = divmod(driver.call(cuda.cuDriverGetVersion) // 10, 100)
+    version = driver.call(cuda.cuDriverGetVersion)  # 1000 * major + 10 * minor
+    major, minor = divmod(version // 10, 100)
     return f"for CUDA {major}.{minor}"
 
 
@@ -82,15 +92,19 @@ def _headers() -> str:
 
 
 def _cache() -> str:
-    folder, sizes = cache_directory(), entry_sizes()
+    folder = cache_directory()
+    sizes = entry_sizes()
     size = f"{len(sizes)} entries, {sum(sizes.values()) / 1e6:.0f} of {size_limit() / 1e6:.0f} MB"
-    return f"{folder}, {size}" + ", read-only" * (folder.exists() and not os.access(folder, os.W_OK))
+    if folder.exists() and not os.access(folder, os.W_OK):
+        return f"{folder}, {size}, read-only"
+    return f"{folder}, {size}"
 
 
 def _table(index: int) -> str:
     name = torch.cuda.get_device_name(index)
     cases = len(read_table(name)["winners"])
-    return f"{table_path(name)}, {f'{cases} cases' if cases else 'none yet: python -m fused_softmax tune'}"
+    contents = f"{cases} cases" if cases else "none yet: python -m fused_softmax tune"
+    return f"{table_path(name)}, {contents}"
 
 
 def _no_table() -> str:

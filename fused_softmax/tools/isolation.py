@@ -17,7 +17,7 @@ from fused_softmax.runtime.spec import Spec
 from fused_softmax.runtime.targets import Target
 
 Result = TypeVar("Result")
-_COMPILE_SECONDS = 600
+_COMPILE_SECONDS = 600  # a timeout, far over what any kernel takes
 
 _processes = multiprocessing.get_context("forkserver")
 # Imported once, not in every process. But importing TileLang starts CUDA, which a fork then cannot use.
@@ -34,6 +34,7 @@ class Failure:
 
 
 def isolated(work: Callable[[], Result], seconds: float) -> Result | Failure:
+    """Returns what `work` returns in a new process, or how it raised, crashed or ran past `seconds`."""
     receiver, sender = _processes.Pipe(duplex=False)
     process = _processes.Process(target=_report, args=(work, sender), daemon=True)
     process.start()
@@ -43,13 +44,15 @@ def isolated(work: Callable[[], Result], seconds: float) -> Result | Failure:
     except EOFError:
         process.join()
         code = process.exitcode or 0
-        return Failure(f"it crashed: {signal.strsignal(-code) if code < 0 else f'exit status {code}'}")
+        cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+        return Failure(f"it crashed: {cause}")
     finally:
         process.kill()
         process.join()
 
 
 def on_all_cores(works: Iterable[Callable[[], Result]], title: str) -> list[Result | Failure]:
+    """Runs each of `works` isolated, a process per core at a time, under a progress bar called `title`."""
     works = list(works)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         results = pool.map(partial(isolated, seconds=_COMPILE_SECONDS), works)

@@ -21,7 +21,7 @@ def usual_kernels(
     head_dims: Sequence[int],
     **options: object,
 ) -> list[Spec]:
-    """`options` are those of attention's `usual_calls`."""
+    """Returns the kernels of the usual calls and their gradients. `options` are those of `usual_calls`."""
 
     def calls() -> None:
         for shape in shapes:
@@ -39,7 +39,8 @@ def kernels_of(calls: Callable[[], object], target: Target) -> list[Spec]:
     def note(_: Target, spec: Spec) -> Kernel:
         return lambda arguments: lambda tensors: specs.append(spec)
 
-    token = cpu_stand_in.set(type("Noting", (type(target),), {"load": note})(**vars(target)))
+    noting_class = type("Noting", (type(target),), {"load": note})  # a subclass gets the same back end
+    token = cpu_stand_in.set(noting_class(**vars(target)))
     try:
         calls()
     finally:
@@ -48,5 +49,6 @@ def kernels_of(calls: Callable[[], object], target: Target) -> list[Spec]:
 
 
 def _row_calls(x: torch.Tensor) -> None:
-    for result in (softmax(x), log_softmax(x), cross_entropy(x, torch.zeros(len(x), dtype=torch.int64))):
+    target = torch.zeros(len(x), dtype=torch.int64)
+    for result in (softmax(x), log_softmax(x), cross_entropy(x, target)):
         torch.autograd.grad(result, x, torch.empty_like(result))

@@ -35,7 +35,8 @@ def _cumulative_sums() -> Call:
 
 def _cross_entropy() -> Call:
     inputs = {"logits": torch.randn(33, 5003, dtype=torch.bfloat16), "target": torch.randint(5003, (33,))}
-    ours, formula = (partial(loss, reduction="none") for loss in (cross_entropy, reference.cross_entropy))
+    ours = partial(cross_entropy, reduction="none")
+    formula = partial(reference.cross_entropy, reduction="none")
     return Call(ours, formula, inputs, ("logits",))
 
 

@@ -8,17 +8,19 @@ import torch
 
 Call = Callable[[], object]
 
+ROUNDS = 11  # odd, so that the median is a sample
 _BURST_SECONDS = 0.02  # long enough to make the timer's overhead negligible
+_GPU_CALLS_PER_ROUND = 3  # there a sample is one call, not a burst
 _FLUSH_BYTES = 2**30  # reading them flushes the L2, and lasts until Python has launched the next call
 
 
-def median_seconds(calls: Sequence[Call], device: torch.device, rounds: int = 11) -> list[float]:
-    """The median time of each call. On a GPU it is taken with CUDA events, from a cold L2."""
+def median_seconds(calls: Sequence[Call], device: torch.device, rounds: int = ROUNDS) -> list[float]:
+    """Returns the median time of each call. On a GPU it is taken with CUDA events, from a cold L2."""
     for call in calls:
         call()  # compiles
     if device.type == "cuda":
         with torch.cuda.device(device):
-            return _on_gpu(calls, 3 * rounds)
+            return _on_gpu(calls, _GPU_CALLS_PER_ROUND * rounds)
     counts = [max(round(_BURST_SECONDS / _burst(call, 1)), 1) for call in calls]
     samples = [list(map(_burst, calls, counts)) for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*samples, strict=True)]
@@ -32,10 +34,11 @@ def _burst(call: Call, count: int) -> float:
 
 
 def _on_gpu(calls: Sequence[Call], rounds: int) -> list[float]:
-    flush = torch.zeros(_FLUSH_BYTES // 4, device="cuda")
+    flush = torch.zeros(_FLUSH_BYTES // torch.float32.itemsize, device="cuda")
 
     def between_events(call: Call) -> tuple[torch.cuda.Event, torch.cuda.Event]:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start = torch.cuda.Event(enable_timing=True)
+        end = torch.cuda.Event(enable_timing=True)
         flush.sum()  # writing instead would leave dirty lines for the call to pay for
         start.record()
         call()

@@ -16,7 +16,7 @@ from fused_softmax.runtime.targets import Gpu, target_of
 from fused_softmax.runtime.tuning.tables import read_table, store_winner
 from fused_softmax.tools.case import Case
 from fused_softmax.tools.isolation import Failure, compile_all, isolated
-from fused_softmax.tools.timing import median_seconds
+from fused_softmax.tools.timing import ROUNDS, median_seconds
 
 # By name, because this package does not import `attention`.
 _FAMILIES = ("attention.tools.tuning:cases", "fused_softmax.tools.row_cases:cases")
@@ -35,7 +35,7 @@ class Tuner:
 
     device: torch.device
     emulated: str | None = None
-    patience: float = 120  # the timeout for one candidate, in seconds
+    timeout: float = 120  # for one candidate, in seconds
 
     @property
     def gpu(self) -> Gpu:
@@ -46,21 +46,23 @@ class Tuner:
 
     def tune(self, cases: Sequence[Case]) -> dict[str, Outcomes]:
         """Tunes each case and stores its winner at once, so that an interruption loses only one case."""
-        gpu, results = self.gpu, dict[str, Outcomes]()
+        gpu = self.gpu
+        results: dict[str, Outcomes] = {}
         read_table(gpu.name)  # refuses a damaged table before any work is done
         uncompiled = compile_all(gpu, (spec for case in cases for spec in case.candidates(gpu).values()))
         for case in tqdm(cases, "Timing", leave=False):
-            outcomes = results[case.name] = {
+            outcomes = {
                 name: uncompiled.get(spec) or self._try_alone(case, name)
                 for name, spec in case.candidates(gpu).items()
             }
+            results[case.name] = outcomes
             store_winner(gpu.name, case.name, winner(outcomes))
             tqdm.write(_summary(case.name, outcomes))
         return results
 
     def _try_alone(self, case: Case, candidate: str) -> float | Failure:
         with tempfile.TemporaryDirectory() as folder:
-            return isolated(partial(self._try, case, candidate, self.gpu.name, folder), self.patience)
+            return isolated(partial(self._try, case, candidate, self.gpu.name, folder), self.timeout)
 
     def _try(self, case: Case, candidate: str, device_name: str, folder: str) -> float:
         """Checks and times one candidate. A temporary tuning table selects it, as a user's table would."""
@@ -69,18 +71,26 @@ class Tuner:
         torch.manual_seed(0)
         with emulate(self.emulated) if self.emulated else nullcontext():
             call = case.checked_call(self.device, tiny=bool(self.emulated))
-            return 1e3 * median_seconds([call], self.device, rounds=1 if self.emulated else 11)[0]
+            return 1e3 * median_seconds([call], self.device, rounds=1 if self.emulated else ROUNDS)[0]
 
 
 def winner(outcomes: Outcomes) -> tuple[str, float] | None:
+    """Returns the fastest candidate that passed and its time, or None. The first is the default."""
     default = next(iter(outcomes))
+
+    def handicapped(candidate: tuple[str, float]) -> float:
+        name, ms = candidate
+        return ms * (1 - _NOISE) if name == default else ms
+
     passed = [(name, ms) for name, ms in outcomes.items() if not isinstance(ms, Failure)]
-    return min(passed, key=lambda each: each[1] * (1 - _NOISE * (each[0] == default)), default=None)
+    return min(passed, key=handicapped, default=None)
 
 
 def _summary(case: str, outcomes: Outcomes) -> str:
-    best, lines = winner(outcomes), [case]
+    best = winner(outcomes)
+    lines = [case]
     for name, outcome in outcomes.items():
         result = f"dropped: {outcome.reason}" if isinstance(outcome, Failure) else f"{outcome:.3f} ms"
-        lines.append(f"  {'*' if best and best[0] == name else ' '} {name}: {result}")
+        mark = "*" if best is not None and best[0] == name else " "
+        lines.append(f"  {mark} {name}: {result}")
     return "\n".join(lines)

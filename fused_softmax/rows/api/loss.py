@@ -3,17 +3,25 @@
 import torch
 from torch import Tensor
 
-from fused_softmax.checks import check_device, check_flag, check_floats
+from fused_softmax.checks import check_flag, check_floats
 from fused_softmax.rows import loss_autograd, ops, transforms  # noqa: F401 (they register the ops' rules)
+from fused_softmax.rows.api.checks import check_operand
 from fused_softmax.rows.api.loss_checks import (
     Group,
     LossOptions,
     check_linear,
     check_target,
-    checked_scale,
+    check_token_target,
     class_dim,
 )
-from fused_softmax.rows.plan.losses import NEVER_IGNORED, totals_dtype
+from fused_softmax.rows.operations.losses import (
+    IGNORE_INDEX,
+    LOGIT_SCALE,
+    NEVER_IGNORED,
+    TEACHER,
+    LossReduction,
+    totals_dtype,
+)
 from fused_softmax.runtime.pytorch.dispatch import call
 from fused_softmax.runtime.pytorch.op import OpCall
 
@@ -70,6 +78,7 @@ def cross_entropy(
         >>> cross_entropy(logits, torch.tensor([2, -100]), reduction="none")
         tensor([0.4076, 0.0000])
     """
+    # In the order of `LossOptions`, which takes too long to make for every call.
     options = ignore_index, reduction, label_smoothing, scale, softcap, z_loss, dtype, group
     return call(_cross_entropy, {"x": logits, "target": target, "weight": weight}, *options)[0]
 
@@ -130,7 +139,8 @@ def linear_cross_entropy(
         >>> linear_cross_entropy(hidden, head, torch.tensor([2]))  # the logits are 1, 2 and 3
         tensor(0.4076)
     """
-    ignore_index = -100 if ignore_index is None else ignore_index
+    if ignore_index is None:
+        ignore_index = int(IGNORE_INDEX.default)
     options = LossOptions(ignore_index, reduction, label_smoothing, scale, softcap, z_loss, dtype, group)
     op, arguments = _linear_loss(options, input, linear_weight, linear_bias, target, weight)
     return op(**arguments)[0]
@@ -177,15 +187,25 @@ def token_log_probs(
     """
     check_flag("return_entropy", return_entropy)
     check_floats("input", input)
-    options = LossOptions(NEVER_IGNORED, "none", 0.0, scale, softcap, 0.0, totals_dtype(input.dtype), None)
+    options = LossOptions(
+        ignore_index=NEVER_IGNORED,
+        reduction=LossReduction.NONE.value,
+        smoothing=0.0,
+        scale=scale,
+        softcap=softcap,
+        z_loss=0.0,
+        dtype=totals_dtype(input.dtype),
+        group=None,
+    )
     if linear_weight is None:
-        check_target(target, input, -1, "input")
+        check_token_target(target, input)
         op, arguments = _loss_of_logits(options, input, input.dim() - 1, target, None)
     else:
         op, arguments = _linear_loss(options, input, linear_weight, None, target, None)
     if not return_entropy:
         return -op(**arguments)[0]
-    losses, entropy = op(**arguments | {"reduction": "entropy"})[0].unbind(-1)
+    arguments["reduction"] = LossReduction.WITH_ENTROPY.value
+    losses, entropy = op(**arguments)[0].unbind(-1)
     return -losses, entropy.clone(memory_format=torch.contiguous_format)
 
 
@@ -239,20 +259,16 @@ def _linear_loss(
     weight: Tensor | None,
 ) -> OpCall:
     compute = check_linear(x, linear_weight, linear_bias)
-    check_target(target, x, -1, "input")
+    check_token_target(target, x)
     linear = dict(x=x, linear_weight=linear_weight, linear_bias=linear_bias, compute=compute)
     return ops.linear_loss, linear | options.arguments(compute, linear_weight.shape[0], target, weight)
 
 
 def _kl_divergence(scale: float, x: Tensor, teacher: Tensor) -> OpCall:
     check_floats("logits", x)
-    check_floats("teacher_logits", teacher)
-    check_device("teacher_logits", teacher, x.device)
     if x.dim() == 0:
         raise ValueError("logits is a scalar: give it a dimension of classes")
-    if teacher.shape != x.shape:
-        raise ValueError(
-            f"teacher_logits is {tuple(teacher.shape)}: expand or slice it to logits' {tuple(x.shape)}"
-        )
-    options = dict(dim=x.dim() - 1, dtype=totals_dtype(x.dtype, teacher.dtype), scale=checked_scale(scale))
-    return ops.kl_divergence, dict(x=x, teacher=teacher, **options)
+    check_operand(TEACHER, teacher, x.shape, x.device, x_name="logits")
+    dtype = totals_dtype(x.dtype, teacher.dtype)
+    scale = LOGIT_SCALE.checked(scale)
+    return ops.kl_divergence, dict(x=x, teacher=teacher, dim=x.dim() - 1, dtype=dtype, scale=scale)

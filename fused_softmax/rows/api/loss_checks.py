@@ -1,35 +1,27 @@
 """Validates the losses' arguments."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fused_softmax.checks import (
-    FLOATS,
-    check_choice,
-    check_device,
-    check_dtype,
-    check_floats,
-    check_integer,
-    check_number,
-    check_tensor,
-)
+from fused_softmax.checks import FLOATS, check_choice, check_device, check_dtype, check_floats, check_tensor
 from fused_softmax.rows import ops
-from fused_softmax.rows.loss_autograd import WEIGHT_HAS_NO_GRADIENT
-from fused_softmax.rows.plan.losses import totals_dtype
+from fused_softmax.rows.api.checks import autocast_device, check_operand
+from fused_softmax.rows.operations.losses import LOSS_OPTIONS, TARGET, WEIGHT, LossReduction, totals_dtype
 
 Group = Any  # a torch.distributed.ProcessGroup, or None
 
-_INDICES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_PUBLIC_REDUCTIONS = (LossReduction.MEAN.value, LossReduction.SUM.value, LossReduction.NONE.value)
 
 
 class LossOptions(NamedTuple):
+    """A loss's options, as the user gave them. Each of `LOSS_OPTIONS` has the field of its name."""
+
     ignore_index: int
     reduction: str
-    label_smoothing: float
+    smoothing: float
     scale: float
     softcap: float
     z_loss: float
@@ -37,72 +29,70 @@ class LossOptions(NamedTuple):
     group: Group
 
     def arguments(
-        self, dtype: torch.dtype, classes: int, target: Tensor, weight: Tensor | None
+        self, logits_dtype: torch.dtype, classes: int, target: Tensor, weight: Tensor | None
     ) -> dict[str, Any]:
-        """Those that the ops share, for logits of that dtype and with that many classes on this process."""
-        check_choice("reduction", self.reduction, ("mean", "sum", "none"))
-        smoothing = check_number("label_smoothing", self.label_smoothing)
-        if not 0 <= smoothing <= 1:
-            raise ValueError(f"label_smoothing must be from 0 to 1, not {smoothing}")
+        """Returns the validated arguments that the losses' ops share, for `classes` on this process."""
+        check_choice("reduction", self.reduction, _PUBLIC_REDUCTIONS)
+        numbers = {option.name: option.checked(getattr(self, option.name)) for option in LOSS_OPTIONS}
         if weight is not None:
-            _check_weight(weight, target.device, classes)
-        if self.dtype is not None:
-            check_dtype("dtype", dtype := self.dtype, FLOATS)
-        elif torch.is_autocast_enabled("cuda" if target.is_cuda else "cpu"):
-            dtype = totals_dtype(dtype)
-        arguments = dict(
-            target=target.long(),
+            check_operand(WEIGHT, weight, (classes,), target.device)
+        dtype = self._loss_dtype(logits_dtype, target)
+        group = _name_of(self.group)
+        target = target.long()
+        class_range = None
+        if self.group is not None:  # last, because the other processes wait for it
+            class_range = ops.class_range(target=target, count=classes, group=group)
+        return dict(
+            numbers,
+            target=target,
             weight=weight,
-            ignore_index=check_integer("ignore_index", self.ignore_index),
-            smoothing=smoothing,
-            scale=checked_scale(self.scale),
-            softcap=_not_negative("softcap", self.softcap),
-            z_loss=_not_negative("z_loss", self.z_loss),
+            classes=class_range,
             reduction=self.reduction,
             dtype=dtype,
-            group=_name_of(self.group),
-            classes=None,
+            group=group,
         )
-        if self.group is not None:  # last, because the other processes wait for it
-            shard = dict(target=arguments["target"], count=classes, group=arguments["group"])
-            arguments["classes"] = ops.class_range(**shard)
-        return arguments
+
+    def _loss_dtype(self, logits_dtype: torch.dtype, target: Tensor) -> torch.dtype:
+        if self.dtype is not None:
+            check_dtype("dtype", self.dtype, FLOATS)
+            return self.dtype
+        if torch.is_autocast_enabled(autocast_device(target)):
+            return totals_dtype(logits_dtype)
+        return logits_dtype
 
 
 def class_dim(rank: int) -> int:
+    """Returns the dimension of `cross_entropy`'s classes, as in PyTorch: 1, unless there is only one."""
     return min(rank - 1, 1)
 
 
-def checked_scale(scale: Any) -> float:
-    scale = check_number("scale", scale)
-    if not -math.inf < scale < math.inf:
-        raise ValueError(f"scale must be finite, not {scale}")
-    return scale
-
-
-def check_target(target: Tensor, logits: Tensor, dim: int = 1, name: str = "logits") -> None:
-    """`dim` is the dimension that the target lacks: 1 or -1."""
-    if logits.dim() == 0:
-        raise ValueError(f"{name} is a scalar: give it a dimension of classes")
-    check_tensor("target", target)
-    check_device("target", target, logits.device)
-    if target.dtype not in _INDICES:
-        raise TypeError(
-            f"target is {target.dtype}: pass class indices as integers, or for probabilities use "
-            f"-(target * log_softmax(logits, {dim})).sum({dim})"
-        )
+def check_target(target: Tensor, logits: Tensor) -> None:
+    """Checks the target of logits whose classes are dimension 1."""
+    _check_indices(target, logits, "logits", 1)
     expected = list(logits.shape)
-    del expected[min(dim, logits.dim() - 1)]
+    del expected[class_dim(logits.dim())]
     if list(target.shape) != expected:
         raise ValueError(
-            f"target is {tuple(target.shape)}, but {name} of {tuple(logits.shape)} need{'s' * (dim < 0)} "
-            f"{tuple(expected)}: {'classes are dimension 1' if dim > 0 else 'one target for each row'}"
+            f"target is {tuple(target.shape)}, but logits of {tuple(logits.shape)} need "
+            f"{tuple(expected)}: classes are dimension 1"
+        )
+
+
+def check_token_target(target: Tensor, input: Tensor) -> None:
+    """Checks the target of logits or hidden states whose last dimension is the classes or features."""
+    _check_indices(target, input, "input", -1)
+    if target.shape != input.shape[:-1]:
+        raise ValueError(
+            f"target is {tuple(target.shape)}, but input of {tuple(input.shape)} needs "
+            f"{tuple(input.shape[:-1])}: one target for each row"
         )
 
 
 def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
-    """Returns the dtype of the logits."""
-    given = {"input": x, "linear_weight": weight} | ({} if bias is None else {"linear_bias": bias})
+    """Checks the tensors of `linear(x, weight, bias)`, and returns the dtype of its logits."""
+    given = {"input": x, "linear_weight": weight}
+    if bias is not None:
+        given["linear_bias"] = bias
     for name, tensor in given.items():
         check_floats(name, tensor)
         check_device(name, tensor, x.device)
@@ -115,8 +105,8 @@ def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
         raise ValueError(
             f"linear_bias is {tuple(bias.shape)}: give it a value for each of {len(weight)} classes"
         )
-    device, dtypes = "cuda" if x.is_cuda else "cpu", [tensor.dtype for tensor in given.values()]
-    if torch.is_autocast_enabled(device) and torch.float64 not in dtypes:
+    device = autocast_device(x)
+    if torch.is_autocast_enabled(device) and torch.float64 not in [each.dtype for each in given.values()]:
         return torch.get_autocast_dtype(device)
     for name, tensor in given.items():
         if tensor.dtype != x.dtype:
@@ -126,14 +116,20 @@ def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
     return x.dtype
 
 
-def _not_negative(name: str, value: Any) -> float:
-    value = check_number(name, value)
-    if not 0 <= value < math.inf:
-        raise ValueError(f"{name} must be finite and positive, or 0 for none, not {value}")
-    return value
+def _check_indices(target: Tensor, x: Tensor, x_name: str, dim: int) -> None:
+    if x.dim() == 0:
+        raise ValueError(f"{x_name} is a scalar: give it a dimension of classes")
+    check_tensor("target", target)
+    check_device("target", target, x.device)
+    if target.dtype not in TARGET.dtypes:
+        raise TypeError(
+            f"target is {target.dtype}: pass class indices as integers, or for probabilities use "
+            f"-(target * log_softmax(logits, {dim})).sum({dim})"
+        )
 
 
 def _name_of(group: Group) -> str:
+    """Returns the ops' argument for a process group: its name, or "" for none."""
     if group is None:
         return ""
     if not isinstance(group, dist.ProcessGroup):
@@ -141,14 +137,3 @@ def _name_of(group: Group) -> str:
             f"group must be a ProcessGroup that has this process, such as group.WORLD, not {group!r}"
         )
     return group.group_name
-
-
-def _check_weight(weight: Tensor, device: torch.device, classes: int) -> None:
-    check_floats("weight", weight)
-    check_device("weight", weight, device)
-    if weight.shape != (classes,):
-        raise ValueError(
-            f"weight is {tuple(weight.shape)}: give it one value for each of the {classes} classes"
-        )
-    if weight.requires_grad and torch.is_grad_enabled():
-        raise ValueError(WEIGHT_HAS_NO_GRADIENT)

@@ -3,23 +3,32 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from fused_softmax.checks import FLOATS, check_choice, check_dim, check_dtype, check_tensor
-from fused_softmax.rows.api.functional import SCANS, check_reducible, reduced_dtype
-from fused_softmax.rows.api.loss_checks import check_target
-from fused_softmax.rows.plan.common import LAYOUTS, STRATEGIES, Forced, Tiling
-from fused_softmax.rows.plan.geometry import Placement
-from fused_softmax.rows.plan.losses import plan_cross_entropy
-from fused_softmax.rows.plan.planner import RowCall, plan_rows, result_shape
-from fused_softmax.rows.specs import REDUCTIONS, CpuRows, CudaRows
+from fused_softmax.rows.api.checks import check_reducible
+from fused_softmax.rows.api.loss_checks import check_target, class_dim
+from fused_softmax.rows.operations.descriptors import X, by_name
+from fused_softmax.rows.operations.losses import CROSS_ENTROPY, TARGET, LossReduction, totals_dtype
+from fused_softmax.rows.operations.reductions import REDUCTIONS, SCANS
+from fused_softmax.rows.operations.softmax import SOFTMAXES
+from fused_softmax.rows.plan.backend import WORKSPACE_DTYPE, TileReport
+from fused_softmax.rows.plan.geometry import extent_of
+from fused_softmax.rows.plan.losses import LossCall, plan_cross_entropy
+from fused_softmax.rows.plan.planner import backend_for, run_rows
+from fused_softmax.rows.plan.problem import RowCall, contiguous_problem
+from fused_softmax.rows.plan.tiling import Forced, Strategy, Tiling
+from fused_softmax.rows.specs import Layout, RowKernel
 from fused_softmax.runtime.launching.pages import meta
 from fused_softmax.runtime.pytorch.dispatch import plan_for
 from fused_softmax.runtime.targets import VECTOR_BYTES, Target, target_of
 
-_OPS = ("softmax", "log_softmax", "cross_entropy", *REDUCTIONS, *(f"cum{op}" for op in SCANS))
+Choice = TypeVar("Choice", Layout, Strategy)
+
+_OPERATIONS = {**SOFTMAXES, **by_name(CROSS_ENTROPY), **REDUCTIONS, **SCANS}
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,25 +61,24 @@ class Plan:
     dim: int
     workspace_bytes: int
     _target: Target
-    _forced: Forced
-    _tiling: Tiling
+    _call: RowCall
+    _tiling: Tiling[Any]
+    _report: TileReport
 
     @property
     def strategy(self) -> str:
         """What reduces a row: a "thread", a "warp", a "block", or several of them in a "split"."""
-        return self._tiling.strategy
+        return self._tiling.strategy.value
 
     @property
     def layout(self) -> str | None:
         """Which GPU thread holds which element: "coalesced", "contiguous" or "split_rows". None on a CPU."""
-        return self._spec.layout if isinstance(self._spec, CudaRows) else None
+        return None if self._report.layout is None else self._report.layout.value
 
     @property
     def tile(self) -> tuple[int, int]:
         """The (rows, columns) that are in registers, or in the CPU's cache, at a time."""
-        row_by_row = isinstance(self._spec, CpuRows) and not self._spec.across
-        blocks = self._spec.cluster if isinstance(self._spec, CudaRows) else 1
-        return 1 if row_by_row else self._tiling.rows, self._tiling.cols * blocks
+        return self._report.rows, self._report.cols
 
     @property
     def vectors(self) -> str:
@@ -80,7 +88,7 @@ class Plan:
     @property
     def bounds(self) -> str:
         """Which tiles test for the row's end: "none", all ("masked"), or the last ("branched")."""
-        return self._spec.bounds if isinstance(self._spec, CudaRows) else "branched"
+        return self._report.bounds.value
 
     @property
     def accumulator(self) -> torch.dtype:
@@ -93,7 +101,7 @@ class Plan:
         return True
 
     @property
-    def _spec(self) -> CpuRows | CudaRows:
+    def _spec(self) -> RowKernel:
         return self._tiling.kernel
 
     def __repr__(self) -> str:
@@ -123,14 +131,15 @@ class Plan:
             ValueError: out shares memory with x: give it its own
         """
         self._check_matches("x", x, self.shape, self.dtype, f"make a new plan in place of {self}")
-        if (target is None) == (self.op == "cross_entropy"):
+        takes_target = TARGET in self._call.operation.operands
+        if takes_target != (target is not None):
             raise TypeError("target goes with a plan for cross_entropy: pass it there, and only there")
         if target is not None:
             check_target(target, x)
         if out is None:
             return
-        shape = () if target is not None else result_shape(self.op, self.shape, self.dim)
-        dtype = reduced_dtype(self.op, self.dtype)
+        shape = () if takes_target else self._call.result_shape(x)
+        dtype = self.dtype if takes_target else self._call.dtype
         self._check_matches("out", out, shape, dtype, f"make it {shape} {dtype} on {self._target}")
         if out.device != x.device or not out.is_contiguous() or out.is_neg():
             raise ValueError(f"out must be a plain contiguous tensor on {x.device}: make it with torch.empty")
@@ -159,20 +168,25 @@ class Plan:
             tensor([[0.2500, 0.2500, 0.2500, 0.2500]])
         """
         self.check(x, out, target=target)
-        tensors = {"x": x.resolve_neg()}
-        options = dict(dim=self.dim, dtype=reduced_dtype(self.op, self.dtype), forced=self._forced)
+        tensors = {X.name: x.resolve_neg()}
         if target is not None:
-            tensors["target"] = target.long()
-            result = plan_for(plan_cross_entropy, tensors, **options, ignore_index=-100, reduction="mean")(
-                tensors
-            )[0]
+            tensors[TARGET.name] = target.long()
+            result = self._mean_loss(tensors)
+        elif out is not None and out.data_ptr() % VECTOR_BYTES == 0:
+            result = run_rows(self._call, tensors, out)
         else:
-            run = plan_for(plan_rows, tensors, **options, op=self.op, correction=1)
-            result = run(tensors, out if out is not None and out.data_ptr() % VECTOR_BYTES == 0 else None)
+            result = run_rows(self._call, tensors)
         if out is None:
             return result
         torch.autograd.graph.increment_version(out)
         return out if result is out else out.copy_(result)
+
+    def _mean_loss(self, tensors: dict[str, Tensor]) -> Tensor:
+        call = LossCall(LossReduction.MEAN)
+        run = plan_for(
+            plan_cross_entropy, tensors, call=call, dim=self.dim, dtype=self.dtype, forced=self._call.forced
+        )
+        return run(tensors)[0]
 
     def _check_matches(
         self, name: str, value: Tensor, shape: tuple[int, ...], dtype: torch.dtype, remedy: str
@@ -229,30 +243,53 @@ def plan(
         ...     fused_softmax.plan("softmax", (2, 1_000_000)).strategy
         'split'
     """
-    check_choice("op", op, _OPS)
+    check_choice("op", op, _OPERATIONS)
+    operation = _OPERATIONS[op]
     if not isinstance(shape, Sequence) or not all(isinstance(size, Integral) and size >= 0 for size in shape):
         raise ValueError(f"shape must be a sequence of sizes, such as x.shape, not {shape!r}")
+    shape = tuple(map(int, shape))
     check_dtype("dtype", dtype, FLOATS)
-    for name, value, choices in (("layout", layout, LAYOUTS), ("strategy", strategy, STRATEGIES)):
-        if value is not None:
-            check_choice(name, value, choices)
-    shape, target, forced = tuple(map(int, shape)), target_of(torch.device(device)), Forced(strategy, layout)
-    if op == "cross_entropy" and len(shape) > 1:
-        if dim != -1 and check_dim(dim, len(shape)) != 1:
-            raise ValueError(f"dim is {dim}, but cross_entropy's classes are dimension 1: leave dim out")
-        dim = 1
-    dim = check_dim(dim, len(shape))
-    check_reducible(op, shape, dim)
+    forced = Forced(
+        layout=_choice("layout", layout, Layout), strategy=_choice("strategy", strategy, Strategy)
+    )
+    target = target_of(torch.device(device))
 
-    x = meta([max(size, 1) for size in shape], dtype)
-    call = RowCall(target, {"x": x}, op, dim, reduced_dtype(op, dtype), forced=forced, correction=1)
-    assert call.geometry  # a contiguous tensor needs few axes
-    tiling = call.tiling(call.geometry)[0]
-    return Plan(op, shape, dtype, dim, 8 * tiling.workspace_size(call.geometry), target, forced, tiling)
+    sizes = [max(size, 1) for size in shape]  # an empty tensor runs no kernel, so take the nearest that does
+    tensors = {X.name: meta(sizes, dtype)}
+    if operation is CROSS_ENTROPY:
+        dim = _checked_class_dim(dim, len(shape))
+        tensors[TARGET.name] = meta(sizes[:dim] + sizes[dim + 1 :], torch.int64)
+        kernel_dtype = totals_dtype(dtype)
+    else:
+        dim = check_dim(dim, len(shape))
+        kernel_dtype = operation.result_dtype or dtype
+    check_reducible(operation, shape, dim)
+
+    call = RowCall(operation, dim, kernel_dtype, forced=forced)
+    problem = contiguous_problem(call, tensors)
+    backend = backend_for(target)
+    tiling = backend.tiling(problem)
+    workspace_bytes = tiling.workspace_size(problem.geometry) * WORKSPACE_DTYPE.itemsize
+    return Plan(op, shape, dtype, dim, workspace_bytes, target, call, tiling, backend.report(tiling))
+
+
+def _choice(name: str, value: str | None, choices: type[Choice]) -> Choice | None:
+    if value is None:
+        return None
+    check_choice(name, value, [choice.value for choice in choices])
+    return choices(value)
+
+
+def _checked_class_dim(dim: int, rank: int) -> int:
+    """Returns the dimension of cross-entropy's classes, which `dim` may name unless it is its default."""
+    classes = class_dim(max(rank, 1))
+    if check_dim(dim, rank) != classes and dim != -1:
+        raise ValueError(f"dim is {dim}, but cross_entropy's classes are dimension 1: leave dim out")
+    return classes
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
     def end(x: Tensor) -> int:
-        return x.data_ptr() + Placement("", x.dtype, x.shape, x.stride(), 0).extent * x.element_size()
+        return x.data_ptr() + extent_of(x.shape, x.stride()) * x.element_size()
 
     return a.numel() > 0 and b.numel() > 0 and a.data_ptr() < end(b) and b.data_ptr() < end(a)

@@ -1,49 +1,113 @@
-"""Tiles that fit a core's caches. No choice depends on the number of threads, so no result does."""
+"""The CPU's back end: tiles that fit a core's caches.
 
-from fused_softmax.rows.plan.common import Forced, Tiling, tiles_in
+No choice of tile depends on the number of threads, so no result does.
+"""
+
+from dataclasses import dataclass
+
+from fused_softmax.rows.operations.descriptors import Holds
+from fused_softmax.rows.plan.backend import TileReport, kernel_arguments
 from fused_softmax.rows.plan.geometry import Geometry
-from fused_softmax.rows.specs import CpuRows, Task
+from fused_softmax.rows.plan.problem import Problem
+from fused_softmax.rows.plan.tiling import Forced, Strategy, Tiling, tiles_in
+from fused_softmax.rows.specs import CpuRows, EndTest, Phase, Task
+from fused_softmax.runtime.launching import binding
+from fused_softmax.runtime.spec import Launch
+from fused_softmax.runtime.targets import Cpu, threads_for
 
-_STRIP = CpuRows.vector
-_IN_L1 = 2**12  # elements
-_IN_L2 = 2**17  # holds a vocabulary
-_NARROW = 128  # shorter rows are transposed, which costs less than a reduction across lanes for each
-_WIDEST_HELD_ACROSS = 1024
+_STRIP = CpuRows.vector  # rows, in a tile whose vectors lie across them
+_L1_ELEMENTS = 2**12
+_L2_ELEMENTS = 2**17  # holds a vocabulary
+_MIN_COLS_ALONG = 128  # shorter rows are transposed, which costs less than a reduction across lanes per row
+_MAX_COLS_HELD_ACROSS = 1024
 _ENOUGH_TASKS = 64  # for as many cores
-_SMALLEST_PART = 2**16  # elements
+_MIN_PART_ELEMENTS = 2**16
 _SPLIT_TASKS = 256  # so many that unequal shares of them matter little
+_MIN_THREAD_ELEMENTS = 2**15  # waking another thread for less is a loss
 
 
-def choose(task: Task, geometry: Geometry, forced: Forced) -> Tiling:
-    if forced.layout:
+@dataclass(frozen=True)
+class CpuBackend:
+    cpu: Cpu
+
+    def tiling(self, problem: Problem) -> Tiling[CpuRows]:
+        forced = problem.call.forced
+        _refuse_gpu_choices(forced)
+        geometry = problem.geometry
+        tiling = _whole_rows(problem.task, geometry, forced)
+
+        tasks = tiling.blocks(geometry)
+        elements_per_task = min(tiling.rows, geometry.rows) * geometry.cols
+        parts = min(_SPLIT_TASKS // tasks, elements_per_task // _MIN_PART_ELEMENTS)
+        can_split = tiling.kernel.streams and problem.task.operation.splits_safely
+        if forced.splits(pays=can_split and tasks < _ENOUGH_TASKS and parts > 1):
+            return tiling.split(geometry, parts)
+        return tiling
+
+    def bind(self, problem: Problem, tiling: Tiling[CpuRows]) -> Launch:
+        arguments = kernel_arguments(problem, tiling)
+        arguments["threads"] = _threads(problem.geometry, tiling)
+        return binding.bind_all(self.cpu, tiling.kernel, arguments)
+
+    def report(self, tiling: Tiling[CpuRows]) -> TileReport:
+        rows = tiling.rows if tiling.kernel.across else 1  # along the rows, a task takes them one by one
+        return TileReport(rows, tiling.cols, layout=None, bounds=EndTest.LAST_TILE)
+
+
+def _refuse_gpu_choices(forced: Forced) -> None:
+    if forced.layout is not None:
         raise ValueError(
             "layout applies to GPU kernels: leave it out, or plan for 'cuda' or inside emulate()"
         )
-    if forced.strategy in ("warp", "block"):
-        raise ValueError(f"strategy {forced.strategy!r} needs a GPU: on the CPU use 'thread' or 'split'")
-    transposes = geometry.rows >= _STRIP // 2 and geometry.cols < _NARROW
+    if forced.strategy is Strategy.WARP or forced.strategy is Strategy.BLOCK:
+        raise ValueError(
+            f"strategy {forced.strategy.value!r} needs a GPU: on the CPU use 'thread' or 'split'"
+        )
+
+
+def _whole_rows(task: Task, geometry: Geometry, forced: Forced) -> Tiling[CpuRows]:
+    """Returns the tiling in which one thread takes all of a row."""
+    transposes = geometry.rows >= _STRIP // 2 and geometry.cols < _MIN_COLS_ALONG
     across = geometry.interleaved or transposes
-    widest_held = _WIDEST_HELD_ACROSS if across else _IN_L2 // (1 + ("grad" in task.inputs))
-    streams = not task.rereads or geometry.cols > widest_held or forced.strategy == "split"
-    rows, cols = _tile_across(geometry, streams) if across else _tile_along(geometry, streams)
+    fits_a_tile = geometry.cols <= _max_cols_held(task, across)
+    streams = not (task.rereads and fits_a_tile) or forced.strategy is Strategy.SPLIT
+    capacity = _L1_ELEMENTS if streams else _L2_ELEMENTS
+    if across:
+        rows = _rows_across(geometry, streams)
+        cols = capacity // rows if streams else geometry.cols
+    else:
+        rows = max(2 * _L1_ELEMENTS // geometry.cols, 1)  # short rows share a task's overhead
+        cols = capacity
     in_place = geometry.interleaved and task.state_size == 1 and not task.writes_elements
-    kernel = CpuRows(task, across, streams, "whole", _IN_L1 if streams else _IN_L2, in_place)
-    tiling = Tiling("thread", kernel, rows, cols)
-
-    tasks = tiling.blocks(geometry)
-    parts = min(_SPLIT_TASKS // tasks, min(rows, geometry.rows) * geometry.cols // _SMALLEST_PART)
-    # Alone, a part's product can overflow, and turn into NaN what is 0 in PyTorch's cumprod.
-    pays = streams and tasks < _ENOUGH_TASKS and parts > 1 and task.op != "cumprod"
-    return tiling.split(geometry, parts) if forced.splits(pays) else tiling
+    kernel = CpuRows(task, across, streams, Phase.WHOLE, capacity, in_place)
+    return Tiling(Strategy.THREAD, kernel, rows, cols)
 
 
-def _tile_along(geometry: Geometry, streams: bool) -> tuple[int, int]:
-    return max(2 * _IN_L1 // geometry.cols, 1), _IN_L1 if streams else _IN_L2
+def _max_cols_held(task: Task, across: bool) -> int:
+    """Returns the widest row that stays in the cache between two passes."""
+    if across:
+        return _MAX_COLS_HELD_ACROSS
+    if task.operation.holds is Holds.INPUTS:
+        return _L2_ELEMENTS // len(task.inputs)
+    return _L2_ELEMENTS
 
 
-def _tile_across(geometry: Geometry, streams: bool) -> tuple[int, int]:
-    """A tile's rows and columns. Interleaved rows go many at a time: memory is fastest in long runs."""
-    fewest = _STRIP if not geometry.interleaved else CpuRows.most_rows if streams else 4 * _STRIP
-    wanted = min(max(_IN_L1 // geometry.cols // _STRIP * _STRIP, fewest), CpuRows.most_rows)
-    rows = _STRIP * tiles_in(tiles_in(geometry.rows, tiles_in(geometry.rows, wanted)), _STRIP)  # even shares
-    return rows, _IN_L1 // rows if streams else geometry.cols
+def _rows_across(geometry: Geometry, streams: bool) -> int:
+    """Returns the rows of a tile whose vectors lie across them: whole strips, in even shares."""
+    if not geometry.interleaved:
+        min_rows = _STRIP
+    elif streams:
+        min_rows = CpuRows.max_rows  # memory is fastest in long runs
+    else:
+        min_rows = 4 * _STRIP  # the longest runs that leave room for whole rows
+    rows_in_l1 = _L1_ELEMENTS // geometry.cols // _STRIP * _STRIP
+    wanted = min(max(rows_in_l1, min_rows), CpuRows.max_rows)
+    even_share = tiles_in(geometry.rows, tiles_in(geometry.rows, wanted))
+    return _STRIP * tiles_in(even_share, _STRIP)
+
+
+def _threads(geometry: Geometry, tiling: Tiling[CpuRows]) -> int:
+    if tiling.only_merges:
+        return 1
+    worth_waking = max(geometry.all_rows * geometry.cols // _MIN_THREAD_ELEMENTS, 1)
+    return threads_for(min(worth_waking, tiling.blocks(geometry) * tiling.parts))

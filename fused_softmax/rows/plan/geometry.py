@@ -6,33 +6,33 @@ from typing import NamedTuple
 
 import torch
 
-from fused_softmax.rows.specs import AXES, BY_COLUMN, ELEMENTWISE
+from fused_softmax.rows.operations.descriptors import Operand, Span
+from fused_softmax.rows.operations.softmax import CAUSAL
+from fused_softmax.rows.specs import PerAxis
 
-_FEWEST_ACROSS = 4  # rows side by side; with fewer, vectors across them would be mostly empty
+_MIN_ROWS_ACROSS = 4  # side by side; with fewer, vectors across them would be mostly empty
+_ROW_AXES = len(PerAxis._fields) - 1  # all but the column
 
 
 class Placement(NamedTuple):
     """All that planning needs to know about a tensor."""
 
-    name: str
+    operand: Operand
     dtype: torch.dtype
     shape: Sequence[int]
     strides: Sequence[int]
     misalignment: int  # in bytes
 
-    @property
-    def extent(self) -> int:
-        """The distance from the first element to just past the last."""
-        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-
 
 @dataclass(frozen=True)
 class Geometry:
+    """The sizes of the four axes, and each operand's strides along them."""
+
     outers: int
     inners: int
     rows: int
     cols: int
-    strides: Mapping[str, tuple[int, ...]]  # by operand, along `AXES`
+    strides: Mapping[str, PerAxis]  # by the operand's name
     interleaved: bool  # in `x`, neighbouring rows are adjacent and a row's own elements are not
 
     @property
@@ -40,50 +40,69 @@ class Geometry:
         return self.outers * self.inners * self.rows
 
 
+class _Axis(NamedTuple):
+    size: int
+    strides: tuple[int, ...]  # of each operand, of which `x` is first
+
+
+def extent_of(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Returns the distance from a tensor's first element to just past its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
 def geometry_of(placements: Sequence[Placement], dim: int, causal: bool) -> Geometry | None:
-    """The axes of the operands, of which `x` is first. None if their strides need more than four."""
+    """Returns the axes of the operands, of which `x` is first, or None if their strides need over four."""
     shape = tuple(placements[0].shape) or (1,)
-    strides = {placement.name: _broadcast(placement, len(shape), dim) for placement in placements}
-    if causal:
-        strides["causal"] = [0] * (len(shape) - 2) + [-1, 1]
-    axes = [(size, tuple(steps[axis] for steps in strides.values())) for axis, size in enumerate(shape)]
+    rank = len(shape)
+    strides = {each.operand.name: _broadcast_strides(each, rank, dim) for each in placements}
+    if causal:  # it is addressed like an operand: an element's offset is its key minus its query
+        strides[CAUSAL.name] = [0] * (rank - 2) + [-1, 1]
+    axes = list(map(_Axis, shape, zip(*strides.values(), strict=True)))
     column = axes.pop(dim)
-    kept = _merged(axes)
-    if len(kept) >= len(AXES):
+    others = _merged(axes)
+    if len(others) > _ROW_AXES:
         return None
 
     def lies_across(axis: _Axis) -> bool:
-        return axis[1][0] == 1 and axis[0] >= _FEWEST_ACROSS and column[1][0] != 1 and column[0] > 1
+        has_gaps = column.strides[0] != 1 and column.size > 1
+        return has_gaps and axis.strides[0] == 1 and axis.size >= _MIN_ROWS_ACROSS
 
-    row = max(kept, key=lambda axis: (lies_across(axis), axis[0]), default=None)
-    kept.sort(key=lambda axis: axis is row)
-    axes = [(1, (0,) * len(strides))] * (len(AXES) - 1 - len(kept)) + [*kept, column]
-    by_operand = dict(zip(strides, zip(*(steps for _, steps in axes), strict=True), strict=True))
-    outers, inners, rows, cols = (size for size, _ in axes)
-    return Geometry(outers, inners, rows, cols, by_operand, lies_across(axes[-2]))
+    # Tiles span the row axis, so that is the one whose elements are adjacent, or else the longest.
+    unused = _Axis(1, (0,) * len(strides))
+    row = max(others, key=lambda axis: (lies_across(axis), axis.size), default=unused)
+    outside = [axis for axis in others if axis is not row]
+    outer, inner = [unused, unused, *outside][-2:]
+    by_operand = map(PerAxis, outer.strides, inner.strides, row.strides, column.strides)
+    return Geometry(
+        outers=outer.size,
+        inners=inner.size,
+        rows=row.size,
+        cols=column.size,
+        strides=dict(zip(strides, by_operand, strict=True)),
+        interleaved=lies_across(row),
+    )
 
 
-_Axis = tuple[int, tuple[int, ...]]  # a size, and each operand's stride
-
-
-def _broadcast(placement: Placement, rank: int, dim: int) -> list[int]:
-    """An operand's stride along each of `x`'s dimensions. One with a value a row may lack `dim`."""
-    strides = [stride * (size > 1) for size, stride in zip(placement.shape, placement.strides, strict=True)]
-    if placement.name in BY_COLUMN:
-        return [strides[0] * (axis == dim) for axis in range(rank)]
-    if placement.name == "totals":  # kernels address its first dimension as columns
+def _broadcast_strides(placement: Placement, rank: int, dim: int) -> list[int]:
+    """Returns an operand's stride along each of `x`'s dimensions: 0 where it has one value for all."""
+    pairs = zip(placement.shape, placement.strides, strict=True)
+    strides = [stride if size > 1 else 0 for size, stride in pairs]
+    operand = placement.operand
+    if operand.is_shared_by_rows:
+        return [strides[0] if axis == dim else 0 for axis in range(rank)]
+    if operand.span is Span.TOTALS:  # kernels address its first dimension as columns
         strides.insert(dim, strides.pop(0))
-    if placement.name not in ELEMENTWISE and len(strides) == rank - 1:
+    if operand.span is Span.ROW and len(strides) == rank - 1:
         strides.insert(dim, 0)
     return [0] * (rank - len(strides)) + strides
 
 
 def _merged(axes: list[_Axis]) -> list[_Axis]:
-    """Joins neighbouring axes that every operand steps through evenly."""
+    """Joins neighbouring axes that every operand steps through evenly, and drops those of size 1."""
     merged: list[_Axis] = []
-    for size, steps in axes:
-        if merged and merged[-1][1] == tuple(size * step for step in steps):
-            merged[-1] = (merged[-1][0] * size, steps)
-        elif size != 1:
-            merged.append((size, steps))
+    for axis in axes:
+        if merged and merged[-1].strides == tuple(axis.size * stride for stride in axis.strides):
+            merged[-1] = _Axis(merged[-1].size * axis.size, axis.strides)
+        elif axis.size != 1:
+            merged.append(axis)
     return merged

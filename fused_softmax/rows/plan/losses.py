@@ -1,126 +1,152 @@
 """The plans of the losses: a row kernel's totals, merged across processes and reduced over the rows."""
 
 import math
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from fused_softmax.rows.kernels.common.loss_terms import Statistics, loss_and_slope
-from fused_softmax.rows.plan.planner import plan_rows, run_rows
-from fused_softmax.rows.specs import ROW_TOTALS
+from fused_softmax.rows.operations.descriptors import Number, RowOperation, Settings, X
+from fused_softmax.rows.operations.losses import (
+    CLASS_COUNT_INDEX,
+    CLASSES,
+    DIVERGENCE_INDEX,
+    ENTROPY_INDEX,
+    IGNORE_INDEX,
+    KL_DIVERGENCE,
+    LOSS_INDEX,
+    LOSS_OPTIONS,
+    NEVER_IGNORED,
+    SHARD_STATISTICS,
+    TARGET,
+    TARGET_WEIGHT_INDEX,
+    LossReduction,
+    totals_dtype,
+)
+from fused_softmax.rows.operations.reductions import SUM
+from fused_softmax.rows.plan.planner import RowPlan, plan_rows
+from fused_softmax.rows.plan.problem import RowCall
+from fused_softmax.rows.plan.sharded import merged_totals
+from fused_softmax.rows.plan.tiling import UNFORCED, Forced
 from fused_softmax.runtime.launching.pages import meta
-from fused_softmax.runtime.pytorch.dispatch import Plan
 from fused_softmax.runtime.spec import Tensors
 from fused_softmax.runtime.targets import Target
-from fused_softmax.torch_internals import process_group_named
 
-NEVER_IGNORED = -(2**62)  # an ignore_index that stands for none
-
-
-def totals_dtype(*dtypes: torch.dtype) -> torch.dtype:
-    return torch.float64 if torch.float64 in dtypes else torch.float32
+# The loss, the totals of each row, and the sum of each total over the rows. Ops return plain tuples.
+LossResults = tuple[Tensor, Tensor, Tensor]
 
 
-def kernel_of(reduction: str, group: str = "") -> str:
-    """The forward kernel. With the reduction "entropy", the loss is each row's, and beside it its entropy."""
-    return "shard_statistics" if group else "entropy" if reduction == "entropy" else "cross_entropy"
+class LossCall(NamedTuple):
+    """What the ops of cross-entropy and of the linear losses share, but for their tensors."""
+
+    reduction: LossReduction
+    group: str | None = None  # the name of the process group over which the classes are sharded
+    settings: Settings = Settings()
+
+    @staticmethod
+    def parse(reduction: str, group: str, options: Mapping[str, Number]) -> "LossCall":
+        """Reads an op's arguments."""
+        return LossCall(LossReduction(reduction), group or None, Settings.parse(LOSS_OPTIONS, options))
+
+    @property
+    def forward(self) -> RowOperation:
+        return self.reduction.operation if self.group is None else SHARD_STATISTICS
+
+    def refuse_bad_targets(self, tensors: Tensors, own_classes: int) -> None:
+        """Raises for a target that is neither a class nor ignored. It reads the tensors' values."""
+        target = tensors[TARGET.name]
+        classes = own_classes if self.group is None else int(tensors[CLASSES.name][CLASS_COUNT_INDEX])
+        ignore_index = self.settings[IGNORE_INDEX]
+        bad = target[((target < 0) | (target >= classes)) & (target != ignore_index)]
+        if bad.numel():
+            otherwise = "" if ignore_index == NEVER_IGNORED else f", or ignore_index ({ignore_index})"
+            raise IndexError(f"target has {int(bad[0])}: use classes from 0 to {classes - 1}{otherwise}")
+
+
+@dataclass(frozen=True, slots=True)
+class ReductionPlan:
+    """Turns what a loss's forward kernel wrote into the op's results."""
+
+    call: LossCall
+    sum_over_rows: RowPlan
+    dtype: torch.dtype  # the loss's
+
+    def __call__(self, totals: Tensor, tensors: Tensors) -> LossResults:
+        reduction, group, settings = self.call
+        if group is not None:
+            totals = merged_totals(totals, tensors[TARGET.name], tensors[CLASSES.name], group, settings)
+        sums = self.sum_over_rows({"x": totals})
+        if reduction is LossReduction.MEAN:
+            loss = sums[LOSS_INDEX] / sums[TARGET_WEIGHT_INDEX]
+            if loss.dtype != self.dtype:
+                loss = loss.to(dtype=self.dtype)
+        elif reduction is LossReduction.SUM:
+            loss = sums[LOSS_INDEX].to(dtype=self.dtype, copy=True)  # an op's results share no memory
+        elif reduction is LossReduction.NONE:
+            loss = totals[LOSS_INDEX].to(dtype=self.dtype, copy=True)
+        else:
+            loss = torch.stack([totals[LOSS_INDEX], totals[ENTROPY_INDEX]], -1).to(dtype=self.dtype)
+        return loss, totals, sums
+
+
+def plan_reduction(
+    target: Target, call: LossCall, rows: int, wide: torch.dtype, dtype: torch.dtype
+) -> ReductionPlan:
+    """Returns the plan from the totals of that many rows, in the dtype `wide`, to a loss in `dtype`."""
+    totals = meta([call.reduction.operation.result.count, rows], wide)
+    return ReductionPlan(call, plan_rows(target, {X.name: totals}, RowCall(SUM, dim=1, dtype=wide)), dtype)
+
+
+@dataclass(frozen=True, slots=True)
+class CrossEntropyPlan:
+    call: LossCall
+    each_row: RowPlan
+    reduce: ReductionPlan
+    classes: int  # on this process
+    checks_before: bool  # the targets, in every call
+    checks_after: bool  # the targets, if the kernel has met a bad one
+
+    def __call__(self, tensors: Tensors) -> LossResults:
+        if self.checks_before:
+            self.call.refuse_bad_targets(tensors, self.classes)
+        loss, totals, sums = self.reduce(self.each_row(tensors), tensors)
+        if self.checks_after and math.isnan(sums.tolist()[TARGET_WEIGHT_INDEX]):
+            self.call.refuse_bad_targets(tensors, self.classes)
+        return loss, totals, sums
 
 
 def plan_cross_entropy(
-    target: Target, tensors: Tensors, dtype: torch.dtype, reduction: str, group: str = "", **options: Any
-) -> Plan:
-    """The plan returns the loss, the `ROW_TOTALS`, and the sum of each over the rows."""
-    logits, ignored = tensors["x"], options["ignore_index"]
-    wide, classes = totals_dtype(dtype, logits.dtype), logits.shape[options["dim"]]
-    each_row = plan_rows(target, tensors, op=kernel_of(reduction, group), dtype=wide, **options)
-    reduced = plan_reduction(target, tensors["target"].numel(), wide, dtype, reduction)
-
-    def run(tensors: Tensors) -> tuple[Tensor, Tensor, Tensor]:
-        if group and target.checks_values:  # before any process waits for another
-            refuse_bad_targets(tensors["target"], int(tensors["classes"][1]), ignored)
-        totals = each_row(tensors)
-        results = reduced(merged(totals, tensors, group, options) if group else totals)
-        # The kernel gives a bad target the weight NaN.
-        if target.checks_values and not group and (math.isnan(results[2].tolist()[1]) or not classes):
-            refuse_bad_targets(tensors["target"], classes, ignored)
-        return results
-
-    return run
+    target: Target, tensors: Tensors, call: LossCall, dim: int, dtype: torch.dtype, forced: Forced = UNFORCED
+) -> CrossEntropyPlan:
+    logits = tensors[X.name]
+    classes = logits.shape[dim]
+    wide = totals_dtype(dtype, logits.dtype)
+    # The kernel gives a bad target the weight NaN, which costs less to look for than the target. But without
+    # classes no kernel runs, and with a group the error must come before any process waits for another.
+    kernel_finds_them = call.group is None and classes > 0
+    return CrossEntropyPlan(
+        call=call,
+        each_row=plan_rows(target, tensors, RowCall(call.forward, dim, wide, call.settings, forced)),
+        reduce=plan_reduction(target, call, tensors[TARGET.name].numel(), wide, dtype),
+        classes=classes,
+        checks_before=target.checks_values and not kernel_finds_them,
+        checks_after=target.checks_values and kernel_finds_them,
+    )
 
 
-def plan_reduction(target: Target, rows: int, wide: torch.dtype, dtype: torch.dtype, reduction: str) -> Plan:
-    """From the totals to the results of `plan_cross_entropy`."""
-    by_row = meta([len(ROW_TOTALS[kernel_of(reduction)]), rows], wide)
-    all_rows = plan_rows(target, {"x": by_row}, op="sum", dim=1, dtype=wide)
+@dataclass(frozen=True)
+class DivergencePlan:
+    each_row: RowPlan
 
-    def run(totals: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        sums = all_rows({"x": totals})
-        if reduction == "mean":
-            loss = sums[0] / sums[1]
-            return loss if dtype == wide else loss.to(dtype=dtype), totals, sums
-        if reduction == "entropy":
-            return torch.stack([totals[0], totals[-1]], -1).to(dtype=dtype), totals, sums
-        return (sums if reduction == "sum" else totals)[0].to(dtype=dtype, copy=True), totals, sums
-
-    return run
+    def __call__(self, tensors: Tensors) -> tuple[Tensor, Tensor]:
+        """Returns each row's divergence, and its totals."""
+        totals = self.each_row(tensors)
+        return totals[DIVERGENCE_INDEX].clone(), totals
 
 
-def merged(statistics: Tensor, tensors: Tensors, group: str, options: dict[str, Any]) -> Tensor:
-    """Cross-entropy's totals, from the `shard_statistics` of every process. All get the same bits."""
-
-    def reduce(op: str, x: Tensor) -> Tensor:
-        return run_rows({"x": x}, op=op, dim=0, dtype=x.dtype)
-
-    by_name = _gathered(statistics, group).transpose(0, 1)
-    shifts, sums, *_, weights, distances = by_name
-    shift = reduce("max", shifts.masked_fill(sums == 0, -torch.inf))
-    log_sum = reduce("logsumexp", (shifts - shift) + sums.log())
-    _, _, owners, score, weight, all_weights, _ = reduce("sum", by_name.transpose(0, 1))
-    weight = weight.masked_fill(owners == 0, torch.nan)
-    distance = reduce("sum", distances + weights * (shift - shifts))
-    row = Statistics(shift, log_sum, shift - score, weight, all_weights, distance)
-    in_force = {name: value for name, value in options.items() if value}
-    loss, slope = loss_and_slope(row, tensors["classes"][1].to(shift.dtype), in_force)
-    totals = torch.stack([loss, weight, shift, slope * (-log_sum).exp()])
-    return totals.masked_fill_(tensors["target"] == options["ignore_index"], 0)
-
-
-def plan_class_range(target: Target, tensors: Tensors, count: int, group: str) -> Plan:
-    """The plan returns this process's first class and the number of all, on the device: no sync is needed."""
-    rank, rows = dist.get_rank(process_group_named(group)), tensors["target"].numel()
-
-    def run(tensors: Tensors) -> Tensor:
-        own = torch.stack([tensors["target"].new_full((), size) for size in (count, rows)])
-        counts, all_rows = _gathered(own, group).T
-        if target.checks_values and (all_rows != rows).any():
-            raise ValueError(f"target has {all_rows.tolist()} rows on group's processes: give each all rows")
-        return torch.stack([counts[:rank].sum(), counts.sum()])
-
-    return run
-
-
-def refuse_bad_targets(target: Tensor, classes: int, ignore_index: int) -> None:
-    bad = target[((target < 0) | (target >= classes)) & (target != ignore_index)]
-    if bad.numel():
-        otherwise = f", or ignore_index ({ignore_index})" * (ignore_index != NEVER_IGNORED)
-        raise IndexError(f"target has {int(bad[0])}: use classes from 0 to {classes - 1}{otherwise}")
-
-
-def plan_divergence(target: Target, tensors: Tensors, **options: Any) -> Plan:
-    """The plan returns each row's divergence, and its `ROW_TOTALS`."""
-    each_row = plan_rows(target, tensors, op="kl_divergence", **options)
-
-    def run(tensors: Tensors) -> tuple[Tensor, Tensor]:
-        totals = each_row(tensors)
-        return totals[0].clone(), totals
-
-    return run
-
-
-def _gathered(own: Tensor, group: str) -> Tensor:
-    members = process_group_named(group)
-    everyones = own.new_empty((dist.get_world_size(members), *own.shape))
-    dist.all_gather(list(everyones.unbind()), own, members)
-    return everyones
+def plan_divergence(
+    target: Target, tensors: Tensors, dim: int, dtype: torch.dtype, settings: Settings
+) -> DivergencePlan:
+    return DivergencePlan(plan_rows(target, tensors, RowCall(KL_DIVERGENCE, dim, dtype, settings)))

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.memory import beyond_gradients
 from fused_softmax import linear_cross_entropy, reference, token_log_probs
 from fused_softmax.rows import ops
-from fused_softmax.rows.plan import linear
+from fused_softmax.rows.plan import logit_blocks
 from tests.fused_softmax.rows.problems import check_with_gradients, on_both, results_of
 from tests.support import INF, NAN, ONE_GPU, assert_accurate, exhaustive, exhaustive_except, on, opcheck
 
@@ -21,7 +21,7 @@ EVERY_OPTION = dict(scale=1.5, softcap=4.0, z_loss=0.01, label_smoothing=0.1)
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     for name, size in dict(_BLOCK_LOGITS=16 * 1000, _BLOCK_ROWS=32, _BLOCK_CLASSES=400).items():
-        monkeypatch.setattr(linear, name, size)
+        monkeypatch.setattr(logit_blocks, name, size)
 
 
 def problem(rows=(3, 25), classes=1001, dtype=torch.float32, device="cpu", features=24):

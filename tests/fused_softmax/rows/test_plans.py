@@ -160,6 +160,7 @@ def test_accumulators():
         ]
 
     assert accumulators("softmax") == [torch.float32, torch.float32, torch.float64]
+    assert accumulators("cross_entropy") == [torch.float32, torch.float32, torch.float64]
     assert accumulators("sum") == [torch.float32, torch.float64, torch.float64]
 
 

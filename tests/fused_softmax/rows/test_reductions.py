@@ -152,6 +152,11 @@ def test_scalars_and_empty_tensors(poisoned, op, shape):
         check(op, x)
 
 
+def test_empty_rows_whose_strides_need_more_axes_than_a_kernel_has():
+    x = torch.empty_strided((2, 2, 2, 2, 0), (1, 3, 7, 17, 41))
+    assert torch.equal(ours("prod", x), torch.ones(2, 2, 2, 2))
+
+
 def test_keepdim_and_integer_logsumexp():
     x = torch.randn(3, 4, 5)
     for dim in range(-3, 3):

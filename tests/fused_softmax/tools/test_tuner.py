@@ -18,7 +18,7 @@ from fused_softmax.tools.tuner import Tuner, all_cases, winner
 from tests.support import exhaustive_except
 
 DEVICE = "emulated sm_90a"
-tuner = Tuner(torch.device("cpu"), "sm_90a", patience=8)
+tuner = Tuner(torch.device("cpu"), "sm_90a", timeout=8)
 
 # A table as it was first released. Every later release must honour it.
 VERSION_1 = """{"device": "emulated sm_90a", "version": 1, "winners": {

@@ -1,11 +1,11 @@
 """Cross-entropy, with the entropy on request, and their gradient. loss_terms.py has the formula.
 
-The forward pass leaves a few totals for each row: the loss, the target's weight, the softmax's shift, and
-`grad_scale`, which is the factor of exp(score - shift) in the gradient. So the backward pass needs no
-probabilities. With the operand `classes`, `x` has only some of them: it has the first, and the total.
+The forward pass leaves the `LossTotals` of each row, so that the backward pass needs no probabilities. With
+the operand `classes`, `x` has only some of the classes.
 """
 
 import math
+from typing import NamedTuple
 
 import tilelang.language as T
 
@@ -23,104 +23,167 @@ from fused_softmax.rows.kernels.common.softmax_sums import (
     class_weight,
     weighted,
 )
+from fused_softmax.rows.operations.descriptors import X
+from fused_softmax.rows.operations.losses import (
+    CLASS_COUNT_INDEX,
+    CLASSES,
+    ENTROPY_FACTOR_INDEX,
+    ENTROPY_INDEX,
+    FIRST_CLASS_INDEX,
+    IGNORE_INDEX,
+    SMOOTHING,
+    TARGET,
+    TOTALS,
+    WEIGHT,
+    Z_LOSS,
+    LossTotals,
+    ShardTotals,
+)
+from fused_softmax.rows.operations.softmax import FACTOR
 from fused_softmax.runtime.language.tracing import Expr
 
 
-def forward(tile: RowTile) -> None:
-    args, task, constant = tile.args, tile.task, Sum(tile.accumulator).constant
-    state = _softmax_of(tile)
-    totals, options = state.finish(empty_is_nan=True), {name: getattr(args, name) for name in task.scalars}
+def cross_entropy(tile: RowTile) -> None:
+    _forward(tile, _softmax_for_loss(tile))
+
+
+def entropy(tile: RowTile) -> None:
+    _forward(tile, EntropySoftmax(tile))
+
+
+def cross_entropy_backward(tile: RowTile) -> None:
+    _backward(tile, with_entropy=False)
+
+
+def entropy_backward(tile: RowTile) -> None:
+    _backward(tile, with_entropy=True)
+
+
+def shard_statistics(tile: RowTile) -> None:
+    """Writes each row's `ShardTotals`."""
+    constant = Sum(tile.accumulator).constant
+    state = _softmax_for_loss(tile)
+    run_online_softmax(tile, state)
+
+    def statistics(slot: Expr) -> State:
+        is_here, score, weight = _at_target(tile, state, slot)
+        _, total, *smoothing_sums = state.partial[slot]
+        has_target, score, weight = choose(is_here, (constant(1), score, weight), (constant(0),) * 3)
+        weights, distances = smoothing_sums or (constant(0), constant(0))
+        return ShardTotals(state.shift[slot], total, has_target, score, weight, weights, distances)
+
+    tile.store_rows(statistics)
+
+
+def _softmax_for_loss(tile: RowTile) -> OnlineSoftmax:
+    return SmoothedSoftmax(tile) if tile.task.has(SMOOTHING) else OnlineSoftmax(tile)
+
+
+def _forward(tile: RowTile, state: OnlineSoftmax) -> None:
+    """Writes each row's `LossTotals`, and after them its entropy if `state` has the sum for that."""
+    constant = Sum(tile.accumulator).constant
+    run_online_softmax(tile, state)
+    totals = state.finish(empty_is_nan=True)
 
     def row_totals(slot: Expr) -> State:
         is_here, score, weight = _at_target(tile, state, slot)
         weight = T.bind(T.Select(is_here, weight, constant(math.nan)))  # a GPU cannot raise, but can show it
-        shift, log_sum, sums = state.shift[slot], totals.log_sum[slot], state.partial[slot][2:]
-        row = Statistics(shift, log_sum, T.bind(shift - score), weight, *sums)
-        loss, slope = loss_and_slope(row, T.cast(args.cols, tile.accumulator), options)
-        results: State = (T.bind(loss), weight, shift, T.bind(slope * totals.normaliser[slot]))
-        if task.op == "entropy":
-            results += (T.bind(log_sum + sums[0] * totals.normaliser[slot]),)
-        return choose(tile.read("target", slot) == args.ignore_index, (constant(0),) * len(results), results)
+        shift = state.shift[slot]
+        log_sum = totals.log_sum[slot]
+        normaliser = totals.normaliser[slot]
+        row = Statistics(shift, log_sum, T.bind(shift - score), weight)
+        if isinstance(state, SmoothedSoftmax):
+            weights, distances = state.sums[slot]
+            row = row._replace(weights=weights, distances=distances)
+        classes = T.cast(tile.args.cols, tile.accumulator)
+        loss, slope = loss_and_slope(row, classes, tile.scalar(SMOOTHING), tile.scalar(Z_LOSS))
+        results: State = LossTotals(T.bind(loss), weight, shift, grad_scale=T.bind(slope * normaliser))
+        if isinstance(state, EntropySoftmax):
+            (distances,) = state.sums[slot]
+            results += (T.bind(log_sum + distances * normaliser),)
+        is_ignored = tile.read(TARGET, slot) == tile.scalar(IGNORE_INDEX)
+        return choose(is_ignored, (constant(0),) * len(results), results)
 
-    tile.store_rows("totals", row_totals)
-
-
-def shard_statistics(tile: RowTile) -> None:
-    """What the other processes need to know of this one's classes."""
-    state, constant = _softmax_of(tile), Sum(tile.accumulator).constant
-
-    def statistics(slot: Expr) -> State:
-        is_here, score, weight = _at_target(tile, state, slot)
-        _, total, *sums = state.partial[slot]
-        at_target = choose(is_here, (constant(1), score, weight), (constant(0),) * 3)
-        return state.shift[slot], total, *at_target, *(sums or [constant(0)] * 2)
-
-    tile.store_rows("totals", statistics)
+    tile.store_rows(row_totals)
 
 
-def backward(tile: RowTile) -> None:
-    """The gradient of the logits. The operand `factor` is that of each row's loss, then its entropy's."""
-    args, task, zero = tile.args, tile.task, T.cast(0, tile.accumulator)
-    smooths, has_entropy = "smoothing" in task.scalars, task.op == "entropy_backward"
+class _GradientRow(NamedTuple):
+    """What the gradient needs of each row. The values for smoothing or for the entropy follow these."""
 
-    def saved(slot: Expr) -> State:
-        weight, shift, grad_scale = (tile.read("totals", slot, column) for column in (1, 2, 3))
-        factor = tile.read("factor", slot)
-        is_used = factor != 0  # a row that the caller drops gets the gradient 0, even if it holds a NaN
-        more: State = ()
-        if smooths:
-            classes = tile.read("classes", slot, 1) if "classes" in task.dtypes else args.cols
-            weight, more = (
-                weight * (1 - args.smoothing),
-                (args.smoothing / T.cast(classes, tile.accumulator),),
+    shift: Expr
+    grad_scale: Expr
+    target_weight: Expr  # the part that smoothing leaves to the target
+    factor: Expr  # the gradient of the row's loss
+    target: Expr  # as a column of `x`
+    counts: Expr  # 0 for a row whose gradient is 0 even if it holds a NaN: it is ignored, or dropped later
+
+
+def _backward(tile: RowTile, with_entropy: bool) -> None:
+    """Writes the gradient of the logits."""
+    zero = T.cast(0, tile.accumulator)
+    smoothing = tile.scalar(SMOOTHING)
+
+    def row_values(slot: Expr) -> State:
+        totals = LossTotals._make(tile.read(TOTALS, slot, index) for index in range(TOTALS.count))
+        target_weight = totals.target_weight
+        factor = tile.read(FACTOR, slot)
+        is_used = factor != 0
+        further: State = ()
+        if smoothing is not None:
+            classes = (
+                tile.read(CLASSES, slot, CLASS_COUNT_INDEX) if tile.task.has(CLASSES) else tile.args.cols
             )
-        if has_entropy:  # and the mean distance from the shift
-            more = tile.read("factor", slot, 1), tile.read("totals", slot, 4) + T.log(grad_scale)
-            is_used = any_of(is_used, more[0] != 0)
-        counts = T.cast(all_of(tile.read("target", slot) != args.ignore_index, is_used), "int32")
-        return shift, grad_scale, weight, factor, _own_target(tile, slot), counts, *more
+            target_weight = target_weight * (1 - smoothing)
+            further = (smoothing / T.cast(classes, tile.accumulator),)
+        elif with_entropy:
+            entropy_factor = tile.read(FACTOR, slot, ENTROPY_FACTOR_INDEX)
+            mean_distance = tile.read(TOTALS, slot, ENTROPY_INDEX) + T.log(totals.grad_scale)
+            is_used = any_of(is_used, entropy_factor != 0)
+            further = (entropy_factor, mean_distance)
+        counts = T.cast(all_of(tile.read(TARGET, slot) != tile.scalar(IGNORE_INDEX), is_used), "int32")
+        target = _own_target(tile, slot)
+        return _GradientRow(totals.shift, totals.grad_scale, target_weight, factor, target, counts) + further
 
     def gradient(element: Element) -> Expr:
-        shift, grad_scale, target_weight, factor, target, counts, *more = rows[element.slot]
-        ahead, score = T.bind(target - tile.start), score_of(tile, element["x"])
+        values = rows[element.slot]
+        row = _GradientRow._make(values[: len(_GradientRow._fields)])
+        further = values[len(row) :]
+        ahead = T.bind(row.target - tile.start)
+        score = score_of(tile, element[X.name])
+        # Columns are compared as int32. A target that is behind, or too far ahead for that, becomes -1.
         on_target = element.column == T.cast(T.Select(ahead >> 31 == 0, ahead, T.int64(-1)), "int32")
-        below = T.bind(score.value - shift)
-        if "classes" in task.dtypes:  # logits that were multiplied out again may be rounded another way
+        below = T.bind(score.value - row.shift)
+        if tile.task.has(CLASSES):  # logits that were multiplied out again may be rounded another way
             below = T.bind(T.Select(below > 0, zero, below))
-        share = T.bind(scaled_exp(below, 1.0) * grad_scale)
-        value = share - T.Select(on_target, target_weight, zero)
-        value = (value - more[0] * class_weight(tile, element) if smooths else value) * factor
-        if has_entropy:
-            value -= more[0] * weighted(share, below + more[1])
-        return T.Select(counts == 0, zero, T.bind(score.chain(value)))
+        share = T.bind(scaled_exp(below, 1.0) * row.grad_scale)
+        value = share - T.Select(on_target, row.target_weight, zero)
+        if smoothing is not None:
+            (smoothing_per_class,) = further
+            value -= smoothing_per_class * class_weight(tile, element)
+        value *= row.factor
+        if with_entropy:
+            entropy_factor, mean_distance = further
+            value -= entropy_factor * weighted(share, below + mean_distance)
+        return T.Select(row.counts == 0, zero, T.bind(score.chain(value)))
 
-    rows = tile.map(saved)
+    rows = tile.map(row_values)
     for _ in tile.output_pass():
         tile.store(gradient)
 
 
-def _softmax_of(tile: RowTile) -> OnlineSoftmax:
-    smooths, has_entropy = "smoothing" in tile.task.scalars, tile.task.op == "entropy"
-    state = SmoothedSoftmax(tile) if smooths else EntropySoftmax(tile) if has_entropy else OnlineSoftmax(tile)
-    run_online_softmax(tile, state)
-    return state
-
-
 def _own_target(tile: RowTile, slot: Expr) -> Expr:
-    """The target as a column of `x`."""
-    target = tile.read("target", slot)
-    return target - tile.read("classes", slot, 0) if "classes" in tile.task.dtypes else target
+    """Returns the target as a column of `x`."""
+    target = tile.read(TARGET, slot)
+    return target - tile.read(CLASSES, slot, FIRST_CLASS_INDEX) if tile.task.has(CLASSES) else target
 
 
 def _at_target(tile: RowTile, state: OnlineSoftmax, slot: Expr) -> State:
-    """Whether `x` has the target, and then its score and its weight."""
+    """Returns whether `x` has the target, and then its score and its weight."""
     target = T.bind(_own_target(tile, slot))
     is_here = all_of(target >= 0, target < tile.args.cols)
     column = T.bind(T.Select(is_here, target, T.int64(0)))
-    weight = (
-        tile.read("weight", slot, column) if "weight" in tile.task.dtypes else T.cast(1, tile.accumulator)
-    )
-    score = T.bind(score_of(tile, tile.read("x", slot, column)).value)
+    weight = tile.read(WEIGHT, slot, column) if tile.task.has(WEIGHT) else T.cast(1, tile.accumulator)
+    score = T.bind(score_of(tile, tile.read(X, slot, column)).value)
     # The score is computed again here. However a compiler rounds it, no log-probability may be positive.
     score = T.Select(score > state.shift[slot], state.shift[slot], score)
     return is_here, T.bind(score), T.bind(weight)

@@ -12,44 +12,65 @@ from fused_softmax.blocks.states import State
 from fused_softmax.rows.kernels.common.row_tile import RowTile
 from fused_softmax.rows.kernels.common.softmax import run_online_softmax, score_of
 from fused_softmax.rows.kernels.common.softmax_sums import TeacherSoftmax, weighted
-from fused_softmax.rows.specs import ROW_TOTALS
+from fused_softmax.rows.operations.descriptors import X
+from fused_softmax.rows.operations.losses import TEACHER, TOTALS, DivergenceTotals
+from fused_softmax.rows.operations.softmax import FACTOR
 from fused_softmax.runtime.language.tracing import Expr
 
 
-def forward(tile: RowTile) -> None:
+def divergence(tile: RowTile) -> None:
+    """Writes each row's `DivergenceTotals`."""
     state = TeacherSoftmax(tile)
     run_online_softmax(tile, state)
-    teacher, model = state.finish(), state.model.finish()
+    teacher = state.finish()
+    model = state.model.finish()
 
     def row_totals(slot: Expr) -> State:
         normaliser = teacher.normaliser[slot]
         has_classes = T.Select(normaliser == 0, normaliser, T.cast(1, tile.accumulator))
         mean_excess = T.bind(state.sums[slot][0] * normaliser)
-        divergence = weighted(has_classes, mean_excess + T.bind(model.log_sum[slot] - teacher.log_sum[slot]))
-        of_model = state.model.shift[slot], weighted(has_classes, model.normaliser[slot])
-        return divergence, *of_model, state.shift[slot], normaliser, mean_excess
+        return DivergenceTotals(
+            loss=weighted(has_classes, mean_excess + T.bind(model.log_sum[slot] - teacher.log_sum[slot])),
+            shift=state.model.shift[slot],
+            normaliser=weighted(has_classes, model.normaliser[slot]),
+            teacher_shift=state.shift[slot],
+            teacher_normaliser=normaliser,
+            mean_excess=mean_excess,
+        )
 
-    tile.store_rows("totals", row_totals)
+    tile.store_rows(row_totals)
 
 
-def backward(tile: RowTile) -> None:
-    """The gradient of either set of logits. The operand `factor` is that of each row's divergence."""
+def model_backward(tile: RowTile) -> None:
+    _backward(tile, of_teacher=False)
 
-    def saved(slot: Expr) -> State:
-        columns = range(1, len(ROW_TOTALS["kl_divergence"]))
-        return *(tile.read("totals", slot, column) for column in columns), tile.read("factor", slot)
+
+def teacher_backward(tile: RowTile) -> None:
+    _backward(tile, of_teacher=True)
+
+
+def _backward(tile: RowTile, of_teacher: bool) -> None:
+    """Writes the gradient of one set of logits. The operand `factor` is that of each row's divergence."""
+
+    def row_values(slot: Expr) -> State:
+        """The totals after the loss, and then the factor."""
+        totals = [tile.read(TOTALS, slot, index) for index in range(1, len(DivergenceTotals._fields))]
+        return *totals, tile.read(FACTOR, slot)
 
     def gradient(element: Element) -> Expr:
-        shift, normaliser, teacher_shift, teacher_normaliser, mean_excess, factor = rows[element.slot]
-        model, teacher = (score_of(tile, element[name]) for name in ("x", "teacher"))
-        below, teacher_below = T.bind(model.value - shift), T.bind(teacher.value - teacher_shift)
-        wanted = scaled_exp(teacher_below, 1.0) * teacher_normaliser
-        if tile.task.op == "kl_teacher_backward":
-            slope = teacher.chain(weighted(wanted, T.bind(teacher_below - below) - mean_excess))
+        *totals, factor = rows[element.slot]
+        row = DivergenceTotals(None, *totals)
+        model = score_of(tile, element[X.name])
+        teacher = score_of(tile, element[TEACHER.name])
+        below = T.bind(model.value - row.shift)
+        teacher_below = T.bind(teacher.value - row.teacher_shift)
+        wanted = scaled_exp(teacher_below, 1.0) * row.teacher_normaliser
+        if of_teacher:
+            slope = teacher.chain(weighted(wanted, T.bind(teacher_below - below) - row.mean_excess))
         else:
-            slope = model.chain(scaled_exp(below, 1.0) * normaliser - wanted)
+            slope = model.chain(scaled_exp(below, 1.0) * row.normaliser - wanted)
         return weighted(factor, slope)  # a row that the caller drops may be infinite or NaN
 
-    rows = tile.map(saved)
+    rows = tile.map(row_values)
     for _ in tile.output_pass():
         tile.store(gradient)

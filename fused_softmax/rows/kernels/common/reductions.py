@@ -1,39 +1,76 @@
 """Reductions and scans: any `Reducer` over the rows, for every back end and strategy."""
 
-from collections.abc import Callable
-from typing import Any
-
 import tilelang.language as T
 
 from fused_softmax.blocks import reducers
 from fused_softmax.blocks.reducers import Reducer, Value
 from fused_softmax.blocks.states import States
 from fused_softmax.rows.kernels.common.row_tile import RowTile
-
-_REDUCERS: dict[str, Callable[[str, Any], Reducer]] = {
-    "sum": lambda dtype, _: reducers.Sum(dtype),
-    "mean": lambda dtype, _: reducers.Mean(dtype),
-    "max": lambda dtype, _: reducers.Extreme(dtype, 1),
-    "min": lambda dtype, _: reducers.Extreme(dtype, -1),
-    "prod": lambda dtype, _: reducers.Product(dtype),
-    "norm2": lambda dtype, _: reducers.Norm2(dtype),
-    "var": lambda dtype, args: reducers.Welford(dtype, args.correction, root=False),
-    "std": lambda dtype, args: reducers.Welford(dtype, args.correction, root=True),
-    "argmax": lambda dtype, _: reducers.Position(dtype, 1),
-    "argmin": lambda dtype, _: reducers.Position(dtype, -1),
-}
+from fused_softmax.rows.operations.reductions import CORRECTION
+from fused_softmax.rows.specs import Phase
 
 
-def reduce(tile: RowTile) -> None:
-    reducer = _REDUCERS[tile.task.op](tile.accumulator, tile.args)
-    states, count = reduce_rows(tile, reducer), T.cast(tile.args.cols, tile.accumulator)
-    tile.store_rows("result", lambda slot: (reducer.finish(states[slot], count),))
+def row_sum(tile: RowTile) -> None:
+    reduce(tile, reducers.Sum(tile.accumulator))
 
 
-def scan(tile: RowTile) -> None:
-    """An inclusive scan. Each part of a split row starts from the reduction of the parts before it."""
-    reducer = _REDUCERS[tile.task.op.removeprefix("cum")](tile.accumulator, tile.args)
-    carries = tile.map(lambda _: reducer.identity) if tile.phase == "whole" else reduce_rows(tile, reducer)
+def row_mean(tile: RowTile) -> None:
+    reduce(tile, reducers.Mean(tile.accumulator))
+
+
+def row_max(tile: RowTile) -> None:
+    reduce(tile, reducers.Extreme(tile.accumulator, sign=1))
+
+
+def row_min(tile: RowTile) -> None:
+    reduce(tile, reducers.Extreme(tile.accumulator, sign=-1))
+
+
+def row_product(tile: RowTile) -> None:
+    reduce(tile, reducers.Product(tile.accumulator))
+
+
+def row_norm2(tile: RowTile) -> None:
+    reduce(tile, reducers.Norm2(tile.accumulator))
+
+
+def row_variance(tile: RowTile) -> None:
+    reduce(tile, reducers.Welford(tile.accumulator, tile.scalar(CORRECTION), root=False))
+
+
+def row_deviation(tile: RowTile) -> None:
+    reduce(tile, reducers.Welford(tile.accumulator, tile.scalar(CORRECTION), root=True))
+
+
+def row_argmax(tile: RowTile) -> None:
+    reduce(tile, reducers.Position(tile.accumulator, sign=1))
+
+
+def row_argmin(tile: RowTile) -> None:
+    reduce(tile, reducers.Position(tile.accumulator, sign=-1))
+
+
+def cumsum(tile: RowTile) -> None:
+    scan(tile, reducers.Sum(tile.accumulator))
+
+
+def cumprod(tile: RowTile) -> None:
+    scan(tile, reducers.Product(tile.accumulator))
+
+
+def reduce(tile: RowTile, reducer: Reducer) -> None:
+    """Writes the reducer's result for each row."""
+    states = reduce_rows(tile, reducer)
+    count = T.cast(tile.args.cols, tile.accumulator)
+    tile.store_rows(lambda slot: (reducer.finish(states[slot], count),))
+
+
+def scan(tile: RowTile, reducer: Reducer) -> None:
+    """Writes an inclusive scan. Each part of a split row starts from the reduction of the parts before it."""
+    if tile.phase is Phase.WHOLE:
+        carries = tile.map(lambda _: reducer.identity)
+    else:
+        carries = reduce_rows(tile, reducer)
     for _ in tile.output_pass():
         tile.scan(reducer, carries)
 
@@ -41,6 +78,7 @@ def scan(tile: RowTile) -> None:
 def reduce_rows(
     tile: RowTile, reducer: Reducer, value: Value = lambda element: element["x"], fill: float | None = None
 ) -> States:
+    """Returns the reducer's state of `value` over each whole row. `fill` is that of `RowTile.load`."""
     states = tile.map(lambda _: reducer.identity)
     for _ in tile.input_pass(fill):
         if tile.streams:

@@ -12,7 +12,8 @@ from fused_softmax.blocks.scalars import all_of, minimum, tiles_in
 from fused_softmax.blocks.scores import Elementwise, Scores
 from fused_softmax.blocks.states import Combine, State, States, choose
 from fused_softmax.rows.kernels.common.operands import Operands
-from fused_softmax.rows.specs import RowKernel
+from fused_softmax.rows.operations.descriptors import Operand, Option
+from fused_softmax.rows.specs import WORKSPACE, Phase, RowKernel
 from fused_softmax.runtime.language.storage import narrowed, widened
 from fused_softmax.runtime.language.tracing import Buffer, Expr, settled, when
 
@@ -32,9 +33,14 @@ class RowTile(Scores):
     place: Expr = 0  # this thread's among them
 
     def __init__(self, spec: RowKernel, operands: Operands) -> None:
-        self.operands, self.args, self.task = operands, operands.args, spec.task
-        self.streams, self.phase, self.accumulator = spec.streams, spec.phase, spec.task.accumulator
-        self.first_row, self._is_held = operands.first_row, False
+        self.operands = operands
+        self.args = operands.args
+        self.first_row = operands.first_row
+        self.task = spec.task
+        self.accumulator = spec.task.accumulator
+        self.streams = spec.streams
+        self.phase = spec.phase
+        self._is_held = False  # whether a row that fits the tile has been loaded
 
     @abstractmethod
     def load(self, start: Expr, count: Expr, fill: float | None) -> None:
@@ -45,7 +51,8 @@ class RowTile(Scores):
         """Sets the tile's own elements."""
 
     @abstractmethod
-    def fold(self, reducer: Reducer, term: Callable[[Element], State]) -> States: ...
+    def fold(self, reducer: Reducer, term: Callable[[Element], State]) -> States:
+        """Returns the reduction of `term` over each row's loaded elements."""
 
     @abstractmethod
     def store(self, value: Value) -> None:
@@ -67,13 +74,14 @@ class RowTile(Scores):
         previous = self.value
 
         def applied(element: Element) -> Expr:
-            value, self._visited = T.bind(previous(element)), element
+            value = T.bind(previous(element))
+            self._visited = element  # for the masks of `where`
             return function(value, element.row, element.column)
 
         self.assign(applied)
 
     def where(self, keeps: Value) -> Mask:
-        """A mask for this tile that may read its operands."""
+        """Returns a mask for this tile that may read its operands."""
         return Predicate(lambda *_: keeps(self._visited))
 
     def map(self, function: Callable[[Expr], State], into: States | None = None) -> States:
@@ -85,36 +93,43 @@ class RowTile(Scores):
         return states
 
     def include(self, reducer: Reducer, states: States, more: Callable[[Expr], State]) -> None:
+        """Combines each slot's state with `more(slot)`."""
         self.map(lambda slot: self._combine_of(reducer)(states[slot], more(slot)), states)
 
     def input_pass(self, fill: float | None = None) -> Iterator[None]:
         """A loop that loads each tile in turn, to reduce it. A split row's second launch skips it."""
-        return iter(()) if self.phase == "merge" else self._each_tile(fill)
+        return iter(()) if self.phase is Phase.MERGE else self._each_tile(fill)
 
     def output_pass(self) -> Iterator[None]:
         """The same loop, to write results. A split row's first launch skips it."""
-        return iter(()) if self.phase == "fold" else self._each_tile(None)
+        return iter(()) if self.phase is Phase.FOLD else self._each_tile(None)
 
     def merge(self, partial: States, merge_parts: Callable[[FoldParts], Merged]) -> Merged | None:
         """Has `merge_parts` turn `partial` into the state of whole rows, unless it is that already."""
-        parts = self._saved_parts(partial) if self.phase == "merge" else self._parts_on_chip(partial)
+        parts = self._saved_parts(partial) if self.phase is Phase.MERGE else self._parts_on_chip(partial)
         merged = merge_parts(parts) if parts else None
-        if self.phase == "fold":
+        if self.phase is Phase.FOLD:
             with self.each_slot() as slot, when(self._writes(slot)):
                 for component, value in enumerate(partial[slot]):
                     at = self.operands.workspace_offset(component, self.operands.part, self._row_index(slot))
-                    T.buffer_store(self.args.workspace, T.cast(value, "float64"), [at])
+                    T.buffer_store(self.operands.buffer(WORKSPACE), T.cast(value, "float64"), [at])
         return merged
 
-    def read(self, name: str, slot: Expr, column: Expr = 0) -> Expr:
-        """One value of an operand, straight from memory."""
-        value = self.operands.buffer(name)[self.operands.offset(name, self._row_index(slot), column)]
+    def scalar(self, option: Option) -> Expr | None:
+        """Returns an option's run-time value, or None if the kernel is built without the option."""
+        return getattr(self.args, option.name) if self.task.has(option) else None
+
+    def read(self, operand: Operand, slot: Expr, column: Expr = 0) -> Expr:
+        """Returns one value of an operand, straight from memory."""
+        offset = self.operands.offset(operand.name, self._row_index(slot), column)
+        value = self.operands.buffer(operand.name)[offset]
         return value if value.dtype == "int64" else widened(value, self.accumulator)
 
-    def store_rows(self, name: str, values: Callable[[Expr], State]) -> None:
-        """Writes a result that has a few values for each row."""
-        if self.phase == "fold":
+    def store_rows(self, values: Callable[[Expr], State]) -> None:
+        """Writes the result of an operation that has a few values per row."""
+        if self.phase is Phase.FOLD:
             return
+        name = self.task.operation.result.name
         buffer = self.operands.buffer(name)
         with self.each_slot() as slot, when(self._writes(slot)):
             for column, value in enumerate(values(slot)):
@@ -122,7 +137,8 @@ class RowTile(Scores):
                 T.buffer_store(buffer, narrowed(value, buffer.dtype), [offset])
 
     def _each_tile(self, fill: float | None) -> Iterator[None]:
-        first, stop = self.operands.first_column, self.operands.stop_column
+        first = self.operands.first_column
+        stop = self.operands.stop_column
         if self.streams:
             with T.serial(tiles_in(stop - first, self.tile_cols)) as step:
                 start = settled(first + step * self.tile_cols)
@@ -140,11 +156,12 @@ class RowTile(Scores):
 
         def saved(part: Expr, slot: Expr) -> State:
             row = self._row_index(slot)
+            workspace = self.operands.buffer(WORKSPACE)
             offsets = [self.operands.workspace_offset(i, part, row) for i in range(len(like.buffers))]
             pairs = zip(offsets, like.buffers, strict=True)
-            return tuple(T.bind(T.cast(self.args.workspace[at], buffer.dtype)) for at, buffer in pairs)
+            return tuple(T.bind(T.cast(workspace[at], buffer.dtype)) for at, buffer in pairs)
 
-        count = self.operands.part if self.task.scans else T.cast(self.args.parts, "int32")
+        count = self.operands.part if self.task.operation.scans else T.cast(self.args.parts, "int32")
         return self._fold_parts(count, saved, self.lanes)
 
     def _fold_parts(self, count: Expr, read: Callable[[Expr, Expr], State], lanes: int) -> FoldParts:
@@ -153,7 +170,8 @@ class RowTile(Scores):
         def fold(reducer: Reducer, term: Callable[[State, Expr], State]) -> States:
             def take(turn: Expr) -> Callable[[Expr], State]:
                 part = turn * lanes + self.place % lanes
-                exists = lanes == 1 or (isinstance(count, int) and count % lanes == 0) or part < count
+                fills_every_turn = lanes == 1 or (isinstance(count, int) and count % lanes == 0)
+                exists = fills_every_turn or part < count
                 at = minimum(part, count - 1)
                 return lambda slot: choose(exists, term(read(at, slot), slot), reducer.identity)
 
@@ -171,7 +189,8 @@ class RowTile(Scores):
         return fold
 
     def _writes(self, slot: Expr) -> Expr:
-        is_first_part = self.phase != "merge" or self.operands.part == 0
+        """Returns whether this thread is the one that writes the slot's values per row."""
+        is_first_part = self.phase is not Phase.MERGE or self.operands.part == 0
         return all_of(self.leads_its_rows, self._has_row(self.row(slot)), is_first_part)
 
     # These defaults are for a thread that has its rows to itself, as on the CPU.

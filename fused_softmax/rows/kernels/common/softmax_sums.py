@@ -10,15 +10,17 @@ from fused_softmax.blocks.scores import Scores
 from fused_softmax.blocks.states import State, States
 from fused_softmax.rows.kernels.common.row_tile import RowTile
 from fused_softmax.rows.kernels.common.softmax import compute_scores, score_of
+from fused_softmax.rows.operations.losses import TEACHER, WEIGHT
 from fused_softmax.runtime.language.tracing import Buffer, Expr
 
 
 class SoftmaxWithSums(OnlineSoftmax, ABC):
-    """The sums are of distances from the shift, so they stay accurate on large scores."""
+    """An online softmax with further sums. For accuracy, they are of distances from the shift."""
 
     def __init__(self, tile: RowTile, count: int) -> None:
         super().__init__(tile)
-        self._tile, self._adder = tile, Sum(tile.accumulator, count)
+        self._tile = tile
+        self._adder = Sum(tile.accumulator, count)
         self.sums = tile.map(lambda _: self._adder.identity)
 
     @abstractmethod
@@ -34,7 +36,8 @@ class SoftmaxWithSums(OnlineSoftmax, ABC):
         return States(super().partial.buffers + self.sums.buffers)
 
     def update_max(self, scores: Scores, *, first: bool = False) -> Buffer:
-        earlier, factor = self._tile.map(self.partial.__getitem__), self._update_shifts(scores, first)
+        earlier = self._tile.map(self.partial.__getitem__)
+        factor = self._update_shifts(scores, first)
         if not first:
             self._tile.map(lambda slot: self._from_shift(earlier[slot], slot), self.sums)
         return factor
@@ -65,7 +68,7 @@ class SoftmaxWithSums(OnlineSoftmax, ABC):
 
 
 class SmoothedSoftmax(SoftmaxWithSums):
-    """With label smoothing's sum(w) and sum(w * distance)."""
+    """An online softmax with label smoothing's sum(w) and sum(w * distance)."""
 
     def __init__(self, tile: RowTile) -> None:
         super().__init__(tile, 2)
@@ -80,7 +83,7 @@ class SmoothedSoftmax(SoftmaxWithSums):
 
 
 class EntropySoftmax(SoftmaxWithSums):
-    """With sum(weight * distance). The entropy is its mean, plus the log of the softmax's sum."""
+    """An online softmax with sum(weight * distance). The entropy is its mean, plus the log of the sum."""
 
     def __init__(self, tile: RowTile) -> None:
         super().__init__(tile, 1)
@@ -108,12 +111,13 @@ class TeacherSoftmax(SoftmaxWithSums):
         return States(super().partial.buffers + self.model.partial.buffers)
 
     def merge_parts(self, fold: FoldParts) -> Buffer:
-        self.model.merge_parts(lambda reducer, term: fold(reducer, lambda part, slot: term(part[3:], slot)))
+        own = len(super().partial.buffers)  # in a part's state, the model's values follow
+        self.model.merge_parts(lambda reducer, term: fold(reducer, lambda part, slot: term(part[own:], slot)))
         return super().merge_parts(fold)
 
     def _update_shifts(self, scores: Scores, first: bool) -> Buffer:
         self.model.update(scores, first=first)
-        compute_scores(self._tile, "teacher")
+        compute_scores(self._tile, TEACHER)
         return super()._update_shifts(scores, first)
 
     def _terms(self, element: Element, distance: Expr, weight: Expr) -> State:
@@ -127,10 +131,10 @@ class TeacherSoftmax(SoftmaxWithSums):
 
 
 def weighted(weight: Expr, value: Expr) -> Expr:
-    """Their product, in which no weight cancels even an infinite value, as in 0 * log(0)."""
+    """Returns `weight * value`, in which a weight of 0 cancels even an infinite value, as in 0 * log(0)."""
     weight = T.bind(weight)
     return T.Select(weight == 0, T.cast(0, weight.dtype), T.bind(weight * value))
 
 
 def class_weight(tile: RowTile, element: Element) -> Expr:
-    return element["weight"] if "weight" in tile.task.dtypes else T.cast(1, tile.accumulator)
+    return element[WEIGHT.name] if tile.task.has(WEIGHT) else T.cast(1, tile.accumulator)

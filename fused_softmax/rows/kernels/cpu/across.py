@@ -12,12 +12,13 @@ from fused_softmax.blocks.scalars import quotient, tiles_in
 from fused_softmax.blocks.states import State, States
 from fused_softmax.rows.kernels.common.operands import Operands
 from fused_softmax.rows.kernels.cpu.staging import VECTOR, StagedTile, fold_halves
+from fused_softmax.rows.operations.descriptors import OUT
 from fused_softmax.rows.specs import CpuRows
 from fused_softmax.runtime.language.tracing import Buffer, Expr, each_lane, settled, when
 
 
 class Across(StagedTile):
-    slots = CpuRows.most_rows
+    slots = CpuRows.max_rows
 
     def __init__(self, spec: CpuRows, operands: Operands) -> None:
         super().__init__(spec, operands)
@@ -25,7 +26,7 @@ class Across(StagedTile):
         self._in_place = spec.in_place
         self._staged = {} if spec.in_place else self.staging_for(self.task.inputs, spec.capacity)
         if self.task.writes_elements:
-            self.buffer = self.staging_for(["out"], spec.capacity)["out"]
+            self.buffer = self.staging_for_result(spec.capacity)
 
     def each_slot(self) -> Any:
         return each_lane(self._rows)
@@ -38,7 +39,9 @@ class Across(StagedTile):
         return into or self._with_spare_lanes(states)
 
     def load(self, start: Expr, count: Expr, fill: float | None) -> None:
-        self.start, self._count, self._passes = start, count, 0
+        self.start = start
+        self._count = count
+        self._passes = 0  # the folds over this tile so far
         self._corners = self.offsets()
         for name, staged in self._staged.items():
             call("stage_tile", start_of(staged), self._corner(name), *self._extent(name))
@@ -46,7 +49,8 @@ class Across(StagedTile):
     def fold(self, reducer: Reducer, term: Callable[[Element], State]) -> States:
         # Several running results for each row hide latency, and keep a float32 sum as accurate as PyTorch's.
         count = 8 if isinstance(reducer, Sum) and self.accumulator == "float32" else 4
-        states, chains = (States.like(reducer.identity, size) for size in (self.slots, count * VECTOR))
+        states = States.like(reducer.identity, self.slots)
+        chains = States.like(reducer.identity, count * VECTOR)
         self._passes += 1
 
         def take_in(strip: Expr, column: Expr, chain: Expr) -> None:
@@ -55,7 +59,8 @@ class Across(StagedTile):
             vectors = self._vectors_at(strip, column) if self._in_place else None
             with each_lane(VECTOR) as lane:
                 element = self._element(strip, column, lane)
-                element = replace(element, read=self.reader(vectors, lane)) if vectors else element
+                if vectors is not None:
+                    element = replace(element, read=self.reader(vectors, lane))
                 terms = tuple(map(T.bind, term(element)))
                 chains[chain * VECTOR + lane] = reducer.combine(chains[chain * VECTOR + lane], terms)
 
@@ -76,7 +81,7 @@ class Across(StagedTile):
         with self._each_strip() as strip, T.serial(self._count) as column, each_lane(VECTOR) as lane:
             element = self._element(strip, column, lane)
             T.buffer_store(self.buffer, T.cast(value(element), self.buffer.dtype), [element.index])
-        call("unstage_tile", self._corner("out"), start_of(self.buffer), *self._extent("out"))
+        call("unstage_tile", self._corner(OUT.name), start_of(self.buffer), *self._extent(OUT.name))
 
     def _with_spare_lanes(self, states: States) -> States:
         """Zeroes the rest of the last vector. Left as it was, it could hold denormals, which are slow."""
@@ -89,13 +94,14 @@ class Across(StagedTile):
         return T.serial(tiles_in(self._rows, VECTOR))
 
     def _element(self, strip: Expr, column: Expr, lane: Expr) -> Element:
-        slot, index = strip * VECTOR + lane, (strip * self._count + column) * VECTOR + lane
+        slot = strip * VECTOR + lane
+        index = (strip * self._count + column) * VECTOR + lane
         return Element(slot, slot, column, index, self.reader(self._staged, index))
 
     def _vectors_at(self, strip: Expr, column: Expr) -> dict[str, Buffer]:
-        vectors = self.staging_for(self.task.inputs, VECTOR, ("float32",))
+        vectors = self.staging_for(self.task.inputs, VECTOR, widens=True)
         for name, vector in vectors.items():
-            first = self._corners[name] + strip * VECTOR + column * self.operands.stride(name, "column")
+            first = self._corners[name] + strip * VECTOR + column * self.operands.strides(name).column
             call("stage_some", start_of(vector), self.address(name, first), 1, self._rows - strip * VECTOR)
         return vectors
 
@@ -110,5 +116,6 @@ class Across(StagedTile):
             call(f"prefetch<{VECTOR}, 2>", self._corner(name), ahead + strip * VECTOR * down + column * right)
 
     def _extent(self, name: str) -> tuple[Expr, ...]:
-        strides = (self.operands.stride(name, axis) for axis in ("row", "column"))
-        return *strides, self._rows, self._count
+        """Returns an operand's strides down and to the right, and then the tile's rows and columns."""
+        strides = self.operands.strides(name)
+        return strides.row, strides.column, self._rows, self._count

@@ -1,7 +1,7 @@
 """A tile of one row, with vectors along it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tilelang.language as T
 
@@ -11,6 +11,7 @@ from fused_softmax.blocks.scalars import all_of, quotient, tiles_in
 from fused_softmax.blocks.states import State, States, choose
 from fused_softmax.rows.kernels.common.operands import Operands
 from fused_softmax.rows.kernels.cpu.staging import VECTOR, StagedTile, fold_halves
+from fused_softmax.rows.operations.descriptors import OUT
 from fused_softmax.rows.specs import CpuRows
 from fused_softmax.runtime.language.tracing import Buffer, Expr, each_lane, settled
 
@@ -26,11 +27,15 @@ class _Run:
 
     first: Expr
     count: Expr | None
-    staged: dict[str, Buffer]
+    staged: dict[str, Buffer]  # the inputs' copies
+
+    @property
+    def is_whole(self) -> bool:
+        return self.count is None
 
     @property
     def lanes(self) -> int:
-        return _RUN if self.count is None else VECTOR
+        return _RUN if self.is_whole else VECTOR
 
 
 class Along(StagedTile):
@@ -43,18 +48,21 @@ class Along(StagedTile):
 
     def load(self, start: Expr, count: Expr, fill: float | None) -> None:
         """Copies nothing: each pass reads the tile where it lies. The first brings it into the cache."""
-        self.start, self._count, self._passes = start, count, 0
+        self.start = start
+        self._count = count
+        self._passes = 0  # the folds over this tile so far
         self._origins = self.offsets()
 
     def fold(self, reducer: Reducer, term: Callable[[Element], State]) -> States:
-        totals, subtotals = States.like(reducer.identity, VECTOR), States.like(reducer.identity, _RUN)
+        totals = States.like(reducer.identity, VECTOR)
+        subtotals = States.like(reducer.identity, _RUN)
         self._passes += 1
 
         def take_in(run: _Run) -> None:
             self._prefetch_in_fold(run)
             with each_lane(run.lanes) as lane:
                 terms = tuple(map(T.bind, term(self._element(run, lane))))
-                terms = choose(run.count is None or lane < run.count, terms, reducer.identity)
+                terms = choose(run.is_whole or lane < run.count, terms, reducer.identity)
                 subtotals[lane] = reducer.combine(subtotals[lane], terms)
 
         with each_lane(VECTOR) as lane:
@@ -79,9 +87,10 @@ class Along(StagedTile):
 
     def scan(self, reducer: Reducer, carries: States) -> None:
         def compute(run: _Run, out: Buffer) -> None:
-            group = _GROUP if run.count is None else 1
-            with T.serial(_RUN // group if run.count is None else run.count) as step:
-                carry, prefix = tuple(map(T.bind, carries[0])), None
+            group = _GROUP if run.is_whole else 1
+            with T.serial(_RUN // group if run.is_whole else run.count) as step:
+                carry = tuple(map(T.bind, carries[0]))
+                prefix = None  # of the group's columns so far
                 for lane in [step * group + i for i in range(group)]:
                     term = (self._element(run, lane)["x"],)
                     prefix = tuple(map(T.bind, reducer.combine(prefix, term) if prefix else term))
@@ -92,38 +101,41 @@ class Along(StagedTile):
 
     def _write(self, inputs: list[str], compute: Callable[[_Run, Buffer], None]) -> None:
         def write_run(run: _Run) -> None:
-            out = self.staging_for(["out"], run.lanes)["out"]
+            out = self.staging_for_result(run.lanes)
             compute(run, out)
             if self.streams:
                 self._prefetch(run, list(self._origins), lambda _: _AHEAD, level=1)
             elif self._passes:
                 self._prefetch_next_row(run)
-            self._move("unstage", "out", run, self._address("out", run), start_of(out))
+            self._move("unstage", OUT.name, run, self._address(OUT.name, run), start_of(out))
 
         self._each_run(inputs, 0, self._count, write_run)
 
     def _each_run(self, inputs: list[str], first: Expr, count: Expr, visit: Callable[[_Run], None]) -> None:
-        def stage_and_visit(run: _Run) -> None:
-            run.staged.update(self.staging_for(inputs, run.lanes, ("float32",) * (run.count is None)))
+        """Visits `count` columns in whole runs where all operands' are adjacent, and the rest in vectors."""
+
+        def stage_and_visit(start: Expr, length: Expr | None) -> None:
+            run = _Run(start, length, staged={})
+            run = replace(run, staged=self.staging_for(inputs, run.lanes, widens=run.is_whole))
             for name, staged in run.staged.items():
                 self._move("stage", name, run, start_of(staged), self._address(name, run))
             visit(run)
 
-        adjacent = all_of(*(self.operands.stride(name, "column") == 1 for name in self._origins))
+        adjacent = all_of(*(self.operands.strides(name).column == 1 for name in self._origins))
         whole = settled(T.Select(adjacent, quotient(count, _RUN), 0))
         with T.serial(whole) as index:
-            stage_and_visit(_Run(first + index * _RUN, None, {}))
+            stage_and_visit(first + index * _RUN, None)
         with T.serial(whole * (_RUN // VECTOR), tiles_in(count, VECTOR)) as index:
-            stage_and_visit(_Run(first + index * VECTOR, settled(T.min(count - index * VECTOR, VECTOR)), {}))
+            stage_and_visit(first + index * VECTOR, settled(T.min(count - index * VECTOR, VECTOR)))
 
     def _move(self, direction: str, name: str, run: _Run, to: Expr, source: Expr) -> None:
-        if run.count is None:
+        if run.is_whole:
             call(f"{direction}_whole<{_RUN}>", to, source)
         else:
-            call(f"{direction}_some", to, source, self.operands.stride(name, "column"), run.count)
+            call(f"{direction}_some", to, source, self.operands.strides(name).column, run.count)
 
     def _address(self, name: str, run: _Run) -> Expr:
-        stride = 1 if run.count is None else self.operands.stride(name, "column")
+        stride = 1 if run.is_whole else self.operands.strides(name).column
         return self.address(name, self._origins[name] + run.first * stride)
 
     def _element(self, run: _Run, lane: Expr) -> Element:
@@ -135,11 +147,12 @@ class Along(StagedTile):
         if self.streams and self._passes == 1:
             self._prefetch(run, self.task.inputs, lambda _: _AHEAD, level=1)
         if not self.streams and self._passes == self.task.state_size:
-            self._prefetch(run, ["out"], lambda _: 0, level=2)
+            self._prefetch(run, [OUT.name], lambda _: 0, level=2)
 
     def _prefetch_next_row(self, run: _Run) -> None:
-        self._prefetch(run, self.task.inputs, lambda name: self.operands.stride(name, "row"), level=2)
+        self._prefetch(run, self.task.inputs, lambda name: self.operands.strides(name).row, level=2)
 
     def _prefetch(self, run: _Run, names: list[str], ahead: Callable[[str], Expr], level: int) -> None:
-        for name in names if run.count is None else ():
-            call(f"prefetch<{_RUN}, {level}>", self._address(name, run), ahead(name))
+        if run.is_whole:
+            for name in names:
+                call(f"prefetch<{_RUN}, {level}>", self._address(name, run), ahead(name))

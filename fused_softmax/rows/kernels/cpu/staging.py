@@ -10,6 +10,7 @@ from fused_softmax.blocks.scores import scaled_exp
 from fused_softmax.blocks.states import States
 from fused_softmax.rows.kernels.common.operands import Operands
 from fused_softmax.rows.kernels.common.row_tile import RowTile
+from fused_softmax.rows.operations.descriptors import OUT, Holds
 from fused_softmax.rows.specs import CpuRows
 from fused_softmax.runtime.language.tracing import Buffer, Expr, each_lane, settled
 
@@ -18,7 +19,8 @@ VECTOR = CpuRows.vector
 
 def fold_halves(states: States, reducer: Reducer, left: int) -> None:
     """Folds the upper half onto the lower, until only the first `left` count."""
-    for half in [states.slots >> level for level in range(1, (states.slots // left).bit_length())]:
+    for level in range(1, (states.slots // left).bit_length()):
+        half = states.slots >> level
         with each_lane(half) as lane:
             states[lane] = reducer.combine(states[lane], states[lane + half])
 
@@ -31,7 +33,8 @@ class StagedTile(RowTile, CpuTile):
 
     def __init__(self, spec: CpuRows, operands: Operands) -> None:
         super().__init__(spec, operands)
-        self.tile_cols, self.keeps = operands.args.tile_cols, self.task.op == "softmax" and not spec.streams
+        self.tile_cols = operands.args.tile_cols
+        self.keeps = self.task.operation.holds is Holds.EXPONENTIALS and not spec.streams
 
     def assign(self, value: Value) -> None:
         self.value = value
@@ -47,22 +50,33 @@ class StagedTile(RowTile, CpuTile):
         exponential = self.value
 
         def kept(element: Element) -> Expr:
-            T.buffer_store(self.buffer, value := T.bind(exponential(element)), [element.index])
+            value = T.bind(exponential(element))
+            T.buffer_store(self.buffer, value, [element.index])
             return value
 
         if self.keeps:
             self.assign(lambda element: self.buffer[element.index])
         return Sum(self.accumulator).summarise(self, kept if self.keeps else exponential).buffers[0]
 
-    def staging_for(self, names: list[str], size: int, widens: tuple[str, ...] = ()) -> dict[str, Buffer]:
-        """Dense arrays for operands: float32, unless float64 is computed from float64 or `widens`."""
-        wide = ("float64", *widens) if self.accumulator == "float64" else ()
-        dtypes = {name: "float64" if self.task.dtypes[name] in wide else "float32" for name in names}
-        return {name: T.alloc_local((size,), dtype) for name, dtype in dtypes.items()}
+    def staging_for(self, names: list[str], size: int, widens: bool = False) -> dict[str, Buffer]:
+        """Returns dense arrays for operands, by name.
+
+        They are float32. But for float64 arithmetic, a float64 operand stays so, and if `widens` is set, a
+        float32 one is widened as it is copied.
+        """
+        wide = ("float64", "float32") if widens else ("float64",)
+        arrays = {}
+        for name in names:
+            is_wide = self.accumulator == "float64" and self.task.dtypes[name] in wide
+            arrays[name] = T.alloc_local((size,), "float64" if is_wide else "float32")
+        return arrays
+
+    def staging_for_result(self, size: int) -> Buffer:
+        return self.staging_for([OUT.name], size)[OUT.name]
 
     def offsets(self) -> dict[str, Expr]:
-        """Where the tile begins, in each operand that is staged."""
-        names = [*self.task.inputs, *["out"] * self.task.writes_elements]
+        """Returns where the tile begins, in each operand that is staged."""
+        names = [*self.task.inputs, OUT.name] if self.task.writes_elements else self.task.inputs
         return {name: settled(self.operands.offset(name, self.first_row, self.start)) for name in names}
 
     def address(self, name: str, offset: Expr) -> Expr:

@@ -19,7 +19,9 @@ class Exchange:
     """An all-gather. Make it before the kernel's first global access, and use it once, outside any loop."""
 
     def __init__(self, spec: CudaRows) -> None:
-        self._blocks, self._rows, self._warps = spec.cluster, spec.tile.rows, spec.tile.lanes // WARP
+        self._blocks = spec.cluster
+        self._rows = spec.tile.rows
+        self._warps = spec.tile.lanes // WARP  # per row of a block
         self.parts = self._blocks * self._warps  # of a row
         if self._blocks > 1:
             self._barrier = T.alloc_shared((1,), "uint64")
@@ -31,7 +33,8 @@ class Exchange:
 
     def all_gather(self, own: State) -> Callable[[Expr], State]:
         """Publishes the warp's state, which all its lanes have. Returns a reader of each part's."""
-        warp, lane = T.get_thread_binding() // WARP, T.get_thread_binding() % WARP
+        warp = T.get_thread_binding() // WARP
+        lane = T.get_thread_binding() % WARP
         inbox = States(tuple(T.alloc_shared((self._rows * self.parts,), value.dtype) for value in own))
         if self._blocks == 1:
             with when(lane == 0):
@@ -49,21 +52,28 @@ class Exchange:
 
 
 def expect_bytes(barrier: Expr, count: Expr) -> None:
+    """Initialises a shared mbarrier, whose first phase ends when `count` bytes have arrived."""
     start = "mbarrier.init.shared::cta.b64 [$0], 1; mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;"
     asm(f"{start} fence.mbarrier_init.release.cluster;", _address(barrier, "w"), count)
 
 
 def send_to_peer(place: Expr, barrier: Expr, rank: Expr, value: Expr) -> None:
     """Stores `value` in block `rank`'s copy of the shared element `place`, and tells its `barrier`."""
-    mapa, bits = "mapa.shared::cluster.u32 $r, $0, $1;", value.dtype.bits
-    to, tell = (asm(mapa, _address(own), rank, result="uint32", pure=True) for own in (place, barrier))
+    destination = _address_in_peer(place, rank)
+    peers_barrier = _address_in_peer(barrier, rank)
+    bits = value.dtype.bits
     store = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b{bits} [$0], $1, [$2];"
-    asm(store, to, T.reinterpret(value, f"uint{bits}"), tell)
+    asm(store, destination, T.reinterpret(value, f"uint{bits}"), peers_barrier)
 
 
 def await_bytes(barrier: Expr) -> None:
+    """Waits for the bytes that `expect_bytes` announced."""
     attempt = "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [$0], 0;"
     asm(f"{{ .reg .pred done; again: {attempt} @!done bra again; }}", _address(barrier))
+
+
+def _address_in_peer(element: Expr, rank: Expr) -> Expr:
+    return asm("mapa.shared::cluster.u32 $r, $0, $1;", _address(element), rank, result="uint32", pure=True)
 
 
 def _address(element: Expr, access: str = "r") -> Expr:

@@ -19,10 +19,16 @@ from fused_softmax.blocks.states import State, States, choose
 from fused_softmax.rows.kernels.common.operands import Operands
 from fused_softmax.rows.kernels.common.row_tile import RowTile
 from fused_softmax.rows.kernels.cuda.exchange import Exchange
-from fused_softmax.rows.specs import CudaRows
+from fused_softmax.rows.operations.descriptors import OUT, Holds, X
+from fused_softmax.rows.specs import CudaRows, EndTest, Layout
 from fused_softmax.runtime.language.storage import narrowed, widened
 from fused_softmax.runtime.language.tracing import Buffer, Expr, settled, when
 from fused_softmax.runtime.targets import VECTOR_BYTES
+
+_MAX_WIDENED_REGISTERS = 32  # per held input; with more, a thread has no room to keep them as float32
+# The selectors with which `__byte_perm` moves the low or the high half of a word to the top, over zeros.
+_LOW_TO_TOP = 0x1044
+_HIGH_TO_TOP = 0x3244
 
 
 class RowFragment(RowTile, Fragment):
@@ -34,21 +40,30 @@ class RowFragment(RowTile, Fragment):
     """
 
     def __init__(self, spec: CudaRows, operands: Operands) -> None:
-        tile, self._vectors, thread = spec.tile, _layout_of(spec), T.get_thread_binding()
+        tile = spec.tile
+        thread = T.get_thread_binding()
+        self._vectors = _layout_of(spec)
         with_ends = replace(self._vectors, cols=tile.cols + tile.lanes, run=1)  # one more register
         RowTile.__init__(self, spec, operands)
         Fragment.__init__(self, with_ends if spec.unaligned_ends else self._vectors, self.accumulator)
-        self.spec, self.lanes, self.tile_cols = spec, tile.lanes, tile.cols
+        self.spec = spec
+        self.lanes = tile.lanes
+        self.tile_cols = tile.cols
         self.value = lambda element: self[element.index]
         self._stride = tile.threads // tile.lanes if spec.across else 1
         self.place = thread // self._stride % tile.lanes
         self.lane = thread % self._stride * tile.lanes + self.place if spec.across else thread
         self._rows = Bounds(rows=operands.row_count if tile.rows > 1 else None)
-        self._tests_columns = spec.bounds == "masked"
-        # A thread reduces alone while a row streams, and a warp where a block or a cluster holds the row.
+        self._tests_columns = spec.bounds is EndTest.EVERY_TILE
         exchanges = self.task.rereads and self.slots == 1 and tile.lanes > WARP and not spec.across
         self._exchange = Exchange(spec) if exchanges and not spec.streams else None
-        self._group = 1 if spec.streams else WARP if self._exchange else tile.lanes
+        # The lanes that reduce a tile together. What is left of a row is merged once, at its end.
+        if spec.streams:
+            self._group = 1
+        elif self._exchange is not None:
+            self._group = WARP
+        else:
+            self._group = tile.lanes
 
     def position(self, register: Expr) -> tuple[Expr, Expr]:
         row, column = self._vectors.position(self.lane, register)
@@ -66,14 +81,19 @@ class RowFragment(RowTile, Fragment):
 
     def load(self, start: Expr, count: Expr, fill: float | None) -> None:
         """Loads the inputs. None is converted before the last load, so that all are in flight together."""
-        self.start, self._count, self._fill, vector = start, count, fill, self.spec.vector
+        self.start = start
+        self._count = count
+        self._fill = fill
         self._columns = Bounds(cols=count if self._tests_columns else None)  # for whole vectors
         if self.spec.unaligned_ends:
-            first = self.operands.offset("x", self._row_index(0), start)
-            self._head = settled(T.min(T.cast(-first & vector - 1, "int32"), count))
-            self._columns = Bounds(cols=(body := settled(count - self._head & -vector)))
+            # The head is the columns before the first whole vector, and the body those in whole vectors.
+            vector = self.spec.vector
+            first = self.operands.offset(X.name, self._row_index(0), start)
+            self._head = settled(T.min(T.cast(-first & (vector - 1), "int32"), count))
+            body = settled((count - self._head) & -vector)
+            self._columns = Bounds(cols=body)
             self._end = settled(self.place + T.Select(self.place < self._head, 0, body))
-        fills = {"x": fill} if fill and self._tests_columns else {}  # zeros take fewer instructions
+        fills = {X.name: fill} if fill and self._tests_columns else {}  # zeros take fewer instructions
         self._raw = {name: self._load(name, fills.get(name, 0)) for name in self.task.inputs}
 
     def assign(self, value: Value) -> None:
@@ -88,8 +108,9 @@ class RowFragment(RowTile, Fragment):
 
     def store(self, value: Value) -> None:
         out = self.args.out
-        again = "grad" in self.task.inputs and self._vectors.registers > 32  # too many to keep as float32
-        for first, width, offset, exists in self._each_vector("out"):
+        holds_inputs = self.task.operation.holds is Holds.INPUTS
+        again = holds_inputs and self._vectors.registers > _MAX_WIDENED_REGISTERS
+        for first, width, offset, exists in self._each_vector(OUT.name):
             raw = T.alloc_local((width,), out.dtype)
             with T.unroll(width) as i:
                 T.buffer_store(raw, narrowed(value(self._element(first + i, again)), out.dtype), [i])
@@ -105,20 +126,23 @@ class RowFragment(RowTile, Fragment):
         super().scan(reducer, running)
 
     def _each_case(self, count: Expr) -> Iterator[None]:
-        if self.spec.bounds != "branched":
+        if self.spec.bounds is not EndTest.LAST_TILE:
             yield
             return
         with T.If(count == self.tile_cols):
-            for branch, self._tests_columns in ((T.Then, False), (T.Else, True)):
-                with branch():
-                    yield
+            with T.Then():
+                self._tests_columns = False
+                yield
+            with T.Else():
+                self._tests_columns = True
+                yield
 
     def _parts_on_chip(self, partial: States) -> FoldParts | None:
-        if self._exchange:
-            parts, inbox = self._exchange.parts, self._exchange.all_gather(partial[0])
-            return self._fold_parts(
-                parts, lambda part, _: inbox(part), min(1 << (parts - 1).bit_length(), WARP)
-            )
+        if self._exchange is not None:
+            parts = self._exchange.parts
+            inbox = self._exchange.all_gather(partial[0])
+            lanes = min(1 << (parts - 1).bit_length(), WARP)  # shuffles need a power of two
+            return self._fold_parts(parts, lambda part, _: inbox(part), lanes)
         if self._group == self.lanes:
             return None
         own = self.map(partial.__getitem__)  # merging changes `partial`
@@ -141,7 +165,8 @@ class RowFragment(RowTile, Fragment):
         return self.first_row + (0 if self._rows.rows is None else T.min(self.row(slot), self._rows.rows - 1))
 
     def _load(self, name: str, fill: float) -> Buffer:
-        buffer, registers = self.operands.buffer(name), self.layout.registers
+        buffer = self.operands.buffer(name)
+        registers = self.layout.registers
         raw = T.alloc_local((registers + registers % 2,), buffer.dtype)  # whole pairs
         with T.unroll(raw.shape[0]) as i:
             T.buffer_store(raw, T.cast(fill, raw.dtype), [i])
@@ -178,7 +203,7 @@ class RowFragment(RowTile, Fragment):
             raw = self._raw[name]
             if raw.dtype == "bfloat16" and name in self.spec.aligned:
                 return T.cast(_unpacked(raw, i, again), self.dtype)
-            return raw[i] if name == "mask" else widened(raw[i], self.dtype)
+            return raw[i] if raw.dtype == "uint8" else widened(raw[i], self.dtype)  # a mask stays as it is
 
         register = self._register(i)
         slot = self.layout.slot(register) if self.slots > 1 else 0
@@ -186,34 +211,43 @@ class RowFragment(RowTile, Fragment):
 
     def _each_vector(self, name: str) -> Iterator[tuple[Expr, int, Expr, Expr]]:
         """A loop over an operand's vectors: each one's first `i`, its width, its offset, and if it exists."""
-        spec, operands, width, last = self.spec, self.operands, 1, self._vectors.registers
-        steps = [operands.stride(name, "row"), operands.stride(name, "column")]
+        spec = self.spec
+        operands = self.operands
+        _, _, down, right = operands.strides(name)
+        width = 1
         if name in spec.aligned:
             width = math.gcd(spec.vector, VECTOR_BYTES // operands.buffer(name).dtype.bytes)
             if not spec.unaligned_ends:
-                steps = [_multiple_of(width, step) for step in steps]
-            steps[0 if spec.across else 1] = 1
+                down = _multiple_of(width, down)
+                right = _multiple_of(width, right)
+            if spec.across:
+                down = 1
+            else:
+                right = 1
+        last = self._vectors.registers
         own_row, own_column = self.position(0)
-        row_start = operands.offset(name, self.first_row, self.start) + own_row * steps[0]
-        corner = _multiple_of(width, row_start + own_column * steps[1])
+        row_start = operands.offset(name, self.first_row, self.start) + own_row * down
+        corner = _multiple_of(width, row_start + own_column * right)
         # Under a test of its own, each vector would have its address worked out anew.
         with when(self._has_row(own_row)):
             with T.unroll(last // width) as vector:
                 first = vector * width
                 rows, columns = self._vectors.position(0, self._register(first))  # from the corner
                 exists = all_of(self.slots == 1 or self._has_row(own_row + rows), self._in_bounds(first))
-                yield first, width, corner + rows * steps[0] + columns * steps[1], exists
+                yield first, width, corner + rows * down + columns * right, exists
             if spec.unaligned_ends:
-                yield last, 1, row_start + self._end * steps[1], self._in_bounds(last)
+                yield last, 1, row_start + self._end * right, self._in_bounds(last)
 
 
 def _layout_of(spec: CudaRows) -> FragmentLayout:
     tile = spec.tile
     if spec.across:
         return FragmentLayout(tile.rows, tile.cols, tile.threads, spec.vector, 1, tile.cols // tile.lanes)
-    if spec.layout == "coalesced":
+    if spec.layout is Layout.COALESCED:
         return FragmentLayout(tile.rows, tile.cols, tile.threads, 1, 1, spec.vector)
-    return getattr(FragmentLayout, spec.layout)(tile.rows, tile.cols, tile.threads)
+    if spec.layout is Layout.CONTIGUOUS:
+        return FragmentLayout.contiguous(tile.rows, tile.cols, tile.threads)
+    return FragmentLayout.split_rows(tile.rows, tile.cols, tile.threads)
 
 
 def _unpacked(raw: Buffer, i: Expr, again: bool) -> Expr:
@@ -222,12 +256,15 @@ def _unpacked(raw: Buffer, i: Expr, again: bool) -> Expr:
     `again` takes another instruction to the same value. Otherwise the compiler would hold on to the first
     pass's float32 values, in twice the registers.
     """
-    pair, is_high = T.view(raw, (raw.shape[0] // 2,), "uint32")[i // 2], i % 2 == 1
-    permuted = T.call_pure_extern("uint32", "__byte_perm", pair, 0, T.Select(is_high, 0x3244, 0x1044))
+    pair = T.view(raw, (raw.shape[0] // 2,), "uint32")[i // 2]
+    is_high = i % 2 == 1
+    permuted = T.call_pure_extern(
+        "uint32", "__byte_perm", pair, 0, T.Select(is_high, _HIGH_TO_TOP, _LOW_TO_TOP)
+    )
     masked = T.Select(is_high, pair & T.uint32(0xFFFF0000), pair << 16)
     return T.call_pure_extern("float32", "__uint_as_float", permuted if again else masked)
 
 
 def _multiple_of(width: int, offset: Expr) -> Expr:
     """Shows TileLang that an offset is aligned to `width`, which is a power of two."""
-    return settled(offset >> width.bit_length() - 1) * width
+    return settled(offset >> (width.bit_length() - 1)) * width

@@ -1,0 +1,1 @@
+"""The descriptors of the row operations, and of their operands and options."""
