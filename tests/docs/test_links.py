@@ -1,5 +1,6 @@
 """Every link in the docs leads somewhere, and every file that they name exists."""
 
+import pkgutil
 import re
 from collections import Counter
 
@@ -49,6 +50,15 @@ def test_the_files_that_a_page_names_exist(page):
 def test_a_missing_file_is_found():
     text = "`api/flash.py` is in `attention/`, but `rows/flash.py` and `nowhere/` are not."
     assert missing_paths(text) == ["nowhere/", "rows/flash.py"]
+
+
+def test_each_step_of_a_call_is_where_the_architecture_page_says():
+    steps = re.findall(r"^\| \d \| `([\w.]+)`, in `(.*?)`", (ROOT / "docs/architecture.md").read_text(), re.M)
+    assert len(steps) == 9
+    for name, path in steps:
+        package = "fused_softmax" if path.startswith("runtime/") else "attention"
+        module = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        assert callable(pkgutil.resolve_name(f"{package}.{module}:{name}"))
 
 
 def test_the_pages_that_the_code_names_exist():
