@@ -106,9 +106,13 @@ def divide_backward(
 def _tiles_per_sequence(work: Workload, spec: AttentionSpec, outer: Side) -> int:
     """Workers loop until their sequence ends, so max_seqlen is only a hint, and a loose one costs little."""
     if outer is Side.QUERIES:
-        tokens, longest, tile = work.q, work.lengths.max_seqlen_q, spec.queries
+        tokens = work.q
+        longest = work.lengths.max_seqlen_q
+        tile = spec.queries
     else:
-        tokens, longest, tile = work.k, work.lengths.max_seqlen_k, spec.keys
+        tokens = work.k
+        longest = work.lengths.max_seqlen_k
+        tile = spec.keys
     average = math.prod(tokens.shape[:2]) / work.batch
     return max(math.ceil(min(longest, _MAX_SKEW * average) / tile), 1)
 

@@ -14,7 +14,7 @@ from fused_softmax.runtime.spec import Tensors
 
 
 class Sequences(NamedTuple):
-    """A list with one entry per sequence, for each of its lengths."""
+    """A call's lengths. Each list has one entry per sequence."""
 
     queries: list[int]
     starts: list[int]  # the position of the first key, after any left padding
@@ -44,7 +44,9 @@ class LengthReader:
         return cls(work.lengths, work.batch, work.q.shape[1], work.capacity, work.appended)
 
     def __call__(self, tensors: Tensors) -> Sequences:
-        lengths, batch, capacity = self.lengths, self.batch, self.capacity
+        lengths = self.lengths
+        batch = self.batch
+        capacity = self.capacity
         if lengths.cu_seqlens_q is None:
             queries = [self.query_rows] * batch
         else:

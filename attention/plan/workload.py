@@ -59,15 +59,15 @@ class Workload:
         """The tensors that say where each sequence's rows are, by name."""
         return {name: x for name, x in self.lengths._asdict().items() if isinstance(x, Tensor)}
 
-    @cached_property
+    @property
     def batch(self) -> int:
         return batch_size(self.q, self.lengths)
 
-    @cached_property
+    @property
     def heads(self) -> int:
         return self.q.shape[2]
 
-    @cached_property
+    @property
     def kv_heads(self) -> int:
         return self.k.shape[2]
 
@@ -76,7 +76,7 @@ class Workload:
         """The GQA group size: how many query heads share a KV head."""
         return self.heads // self.kv_heads
 
-    @cached_property
+    @property
     def dims(self) -> Dims:
         return self.k.shape[3], self.v.shape[3]
 

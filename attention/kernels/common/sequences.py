@@ -2,6 +2,7 @@
 
 Every index that comes from a tensor is clamped, so that no bad value leads outside q, k or v.
 A sequence whose indices needed that is not `is_valid`, and bad_indices.py makes its results NaN.
+On the CPU, plan/lengths.py has raised for it by then; tests/attention/test_lengths.py holds the two together.
 """
 
 from collections.abc import Callable
@@ -98,9 +99,9 @@ class Cache:
         return cls(table.shape[0], table.shape[1] * rows, Pages(table, slots, rows))
 
 
-def clamp_index(untrusted: Expr, most: Expr) -> Expr:
+def clamp_index(untrusted: Expr, greatest: Expr) -> Expr:
     """Clamps an index into a variable. Inlined, TileLang moves arithmetic inside the clamp and overflows."""
-    return settled(clamp(untrusted, 0, most))
+    return settled(clamp(untrusted, 0, greatest))
 
 
 def query_sequence(args: Any, batch: Expr, rows: Expr) -> Sequence:
@@ -132,13 +133,16 @@ def packed_sequence(cu_seqlens: Buffer, batch: Expr, total: Expr) -> Sequence:
 
 def _cached_sequence(args: Any, variant: Variant, cache: Cache, batch: Expr) -> Sequence:
     """A sequence that has a slot of its own, with the tokens that this call appends."""
-    slot, start, stop, appended = batch, 0, cache.capacity, 0
+    slot = batch
+    start, stop = 0, cache.capacity
+    appended = 0
     conditions = []
     if variant.has(CACHE_BATCH_IDX):
         slot = clamp_index(args.cache_batch_idx[batch], cache.slots - 1)
         conditions.append(slot == args.cache_batch_idx[batch])
     if variant.has(CACHE_SEQLENS):
-        cached, appended = args.cache_seqlens[batch], args.appended
+        cached = args.cache_seqlens[batch]
+        appended = args.appended
         if variant.has(CU_SEQLENS_K_NEW):
             new = packed_sequence(args.cu_seqlens_k_new, batch, args.appended)
             appended = new.length

@@ -117,7 +117,8 @@ def _query_tiles(
         packed = steps[step]
         ahead = scoring.keys.rows(steps.after(step), kv_head)
         k_rows, v_rows = [gather(x, scoring.keys.rows(packed, kv_head), spec.keys) for x in (args.k, args.v)]
-        k, k_t, v = pack.along_rows(k_rows), pack.transposed(k_rows), pack.along_rows(v_rows)
+        k, k_t = pack.along_rows(k_rows), pack.transposed(k_rows)
+        v = pack.along_rows(v_rows)
         next_k, next_v = [gather(tensor, ahead, spec.keys) for tensor in (args.k, args.v)]
         for number in T.serial(tiles):
             first = number * spec.queries

@@ -2,7 +2,7 @@
 
 In both, a block takes one tile of one head's queries.
 
-`totals` has whole tiles of queries for each sequence and head, and in a tile a plane of floats for each of
+`totals` has whole tiles of queries per sequence and head, and in a tile a plane of floats for each of
 `BackwardSpec.totals`. `dq_sums` has whole slabs of 16 queries, in the order of blocks/atomics.py.
 """
 

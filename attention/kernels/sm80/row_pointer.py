@@ -27,7 +27,8 @@ class RowPointer:
         """Like `rows.of(tensor)`."""
 
         def address(row: Expr) -> Expr:
-            index, strides = rows.index(row), self._tensor.strides
+            index = rows.index(row)
+            strides = self._tensor.strides
             elements = sum(T.Cast("int64", index[axis]) * strides[axis] for axis in self._varying)
             return self._pointer + T.Cast("uint64", elements * self._tensor.dtype.bytes)
 

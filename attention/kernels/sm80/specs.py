@@ -101,11 +101,11 @@ class MmaBackward(BackwardSpec):
 
     holds_v: bool  # V stays in registers, and takes no shared memory
     stages: int  # of Q and dO
-    has_vector_atomics: bool
+    has_vector_atomics: bool  # as GPUs from sm_90 on have
 
     @property
     def dq_vector(self) -> int:
-        return 4 if self.has_vector_atomics else 1
+        return VECTOR_BYTES // element_bytes("float32") if self.has_vector_atomics else 1
 
     @property
     def tiles(self) -> BackwardTiles:

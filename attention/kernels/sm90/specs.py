@@ -7,6 +7,7 @@ from typing import NamedTuple
 from attention.effects import BACKWARD_EFFECTS, DECODE_EFFECTS, FORWARD_EFFECTS
 from attention.kernels.gpu.specs import BackwardSpec, CudaSpec, element_bytes, tile_width
 from attention.options import CU_SEQLENS_Q, DMASK
+from fused_softmax.runtime.targets import VECTOR_BYTES
 
 WGMMA_ROWS = 64
 SWIZZLE_ROWS = 8  # in shared memory, a TMA box starts on a multiple of them
@@ -99,7 +100,7 @@ class HopperBackward(HopperSpec, BackwardSpec):
 
     @property
     def dq_vector(self) -> int:
-        return 4
+        return VECTOR_BYTES // element_bytes("float32")
 
     @property
     def splits_columns(self) -> bool:

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +27,27 @@ _PRODUCTS_PER_SPLIT = 2**18
 _PRODUCTS_PER_MERGE = 2**22
 
 
+class _HeadPacking(NamedTuple):
+    """How many KV heads a task may take."""
+
+    kv_heads: int
+    group: int
+    tile_rows: int
+    max_heads: int  # with which every thread still gets a task
+
+    @classmethod
+    def of(cls, work: Workload, spec: CpuDecode, splits: int, threads: int) -> "_HeadPacking":
+        return cls(work.kv_heads, work.group, spec.queries, work.batch * work.kv_heads * splits // threads)
+
+    def heads_per_task(self, queries: int) -> int:
+        """Returns the largest divisor of `kv_heads` whose rows, for so many queries, fit one tile."""
+        with_room = self.tile_rows // (queries * self.group)
+        for heads in range(min(with_room, self.max_heads, self.kv_heads), 1, -1):
+            if self.kv_heads % heads == 0:
+                return heads
+        return 1
+
+
 def split_keys(
     platform: CpuPlatform, work: Workload, spec: CpuDecode, request: DecodeRequest
 ) -> tuple[Splitting, int]:
@@ -46,7 +67,8 @@ def split_keys(
     def splits_to_fill(tasks: int) -> int:
         return min(splits_to_balance(tasks, threads), max_splits)
 
-    heads = _heads_per_task(work, spec, work.q.shape[1], request.num_splits or max_splits, threads)
+    packing = _HeadPacking.of(work, spec, request.num_splits or max_splits, threads)
+    heads = packing.heads_per_task(work.q.shape[1])
     splitting = split_dense(platform, work, spec, request.num_splits, splits_to_fill, heads)
     return splitting, min(threads, splitting.grid.tasks)
 
@@ -58,12 +80,12 @@ class HostSchedule:
     rule: DecodeRule
     read_lengths: LengthReader
     left: int
-    tiling: Callable[[int], tuple[int, int]]  # from a sequence's queries to its tasks, and their KV heads
+    packing: _HeadPacking
 
     @classmethod
     def of(cls, work: Workload, spec: CpuDecode, rule: DecodeRule) -> "HostSchedule":
-        tiling = functools.partial(_tiling, work, spec, rule, torch.get_num_threads())
-        return cls(rule, LengthReader.of(work), work.problem.mask.left, functools.lru_cache(tiling))
+        packing = _HeadPacking.of(work, spec, rule.most_splits, torch.get_num_threads())
+        return cls(rule, LengthReader.of(work), work.problem.mask.left, packing)
 
     def __call__(self, tensors: Tensors) -> Tensor:
         rule = self.rule
@@ -72,7 +94,7 @@ class HostSchedule:
         works = []  # per sequence: the keys that it sees, its tasks before any split, and their KV heads
         total_keys = 0
         for queries, keys in zip(sequences.queries, sequences.keys(), strict=True):
-            tasks, heads = self.tiling(queries)
+            tasks, heads = _tiling(self.packing, rule, queries)
             seen = min(keys, self.left + queries) if tasks else 0
             works.append((seen, tasks, heads))
             total_keys += seen * tasks
@@ -93,19 +115,12 @@ class HostSchedule:
         return torch.tensor(rows, dtype=torch.int32, device="cpu")
 
 
-def _tiling(work: Workload, spec: CpuDecode, rule: DecodeRule, threads: int, queries: int) -> tuple[int, int]:
+@functools.lru_cache  # most sequences of a batch have the same few numbers of queries
+def _tiling(packing: _HeadPacking, rule: DecodeRule, queries: int) -> tuple[int, int]:
     """Returns a packed sequence's tasks before any split, and the KV heads of each."""
-    heads = _heads_per_task(work, spec, queries, rule.most_splits, threads) if queries else 1
-    tiles = decode_tiles(ON_HOST, queries * work.group * heads, work.kv_heads // heads, spec.queries)
+    heads = packing.heads_per_task(queries) if queries else 1
+    tiles = decode_tiles(
+        ON_HOST, queries * packing.group * heads, packing.kv_heads // heads, packing.tile_rows
+    )
     tasks = rule.tasks(ON_HOST, queries, tiles)
     return tasks, heads if tasks else 1
-
-
-def _heads_per_task(work: Workload, spec: CpuDecode, queries: int, splits: int, threads: int) -> int:
-    """Returns as many KV heads as have room for their rows in one tile, while every thread gets a task."""
-    with_room = spec.queries // (queries * work.group)
-    per_thread = work.batch * work.kv_heads * splits // threads
-    for heads in range(min(with_room, per_thread, work.kv_heads), 1, -1):
-        if work.kv_heads % heads == 0:
-            return heads
-    return 1

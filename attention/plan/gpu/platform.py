@@ -29,7 +29,7 @@ class GpuPlatform:
         return dim + -dim % vector, value_dim + -value_dim % vector
 
     def may_be_latent(self, work: Workload) -> bool:
-        """Only wide heads have latent kernels, because only they lack the shared memory for both K and V."""
+        """A latent kernel loads K alone. There are such kernels only for wide heads."""
         dim, value_dim = work.dims
         has_latent_dims = dim > WIDEST_STRIP and dim >= value_dim and value_dim % _LATENT_STEP == 0
         return has_latent_dims and work.k.stride() == work.v.stride()

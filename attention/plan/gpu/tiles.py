@@ -1,8 +1,9 @@
 """The choice among a GPU back end's tiles, by default or by a tuning table."""
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar, cast
 
 from attention.kernels.gpu.specs import CudaSpec
 from attention.kernels.variant import Variant
@@ -42,12 +43,6 @@ class KernelCase(NamedTuple):
     dims: Dims  # padded
     is_banded: bool = False
 
-    @classmethod
-    def of(cls, platform: GpuPlatform, program: Program, work: Workload) -> "KernelCase":
-        # A band hardly changes decode's work.
-        has_band = program is not Program.DECODE and is_banded(work.problem.mask)
-        return cls(program, work.variant, platform.padded_dims(work), has_band)
-
     @property
     def name(self) -> str:
         """The case's entry in a tuning table, or "" if it can have none. Stored tables hold these names."""
@@ -59,14 +54,9 @@ class KernelCase(NamedTuple):
                 return f"attention {self.program.value}, {dtype}, dim {dim}, {storage.value}, {band}"
         return ""
 
-    def choose(self, gpu: Gpu, candidates: Mapping[str, AnySpec]) -> AnySpec:
-        """Returns the candidate that won in the GPU's tuning table, or else the first."""
-        if not candidates:
-            raise RuntimeError(
-                f"{gpu} has too little shared memory for a {self.program.value} on {self.variant.dtype} "
-                f"heads of {max(self.dims)}: use smaller heads, a 16-bit dtype, or the CPU"
-            )
-        return gpu.choose(self.name, candidates)
+
+# Returns one program's kernels that fit a GPU's shared memory, `by_name`. The first is the default.
+Candidates = Callable[[Gpu, KernelCase], Mapping[str, AnySpec]]
 
 
 class GpuBackend(Backend, Protocol):
@@ -74,8 +64,28 @@ class GpuBackend(Backend, Protocol):
 
     def serving(self, program: Program, variant: Variant, dims: Dims) -> "GpuBackend": ...
 
-    def candidates(self, case: KernelCase) -> Mapping[str, CudaSpec]:
-        """Returns the kernels that fit the GPU's shared memory, `by_name`. The first is the default."""
+    def candidates(self, program: Program) -> Candidates[CudaSpec]: ...
+
+
+def choose_kernel(
+    platform: GpuPlatform, program: Program, work: Workload, candidates: Candidates[AnySpec]
+) -> AnySpec:
+    """Returns the candidate that should run a call."""
+    has_band = program is not Program.DECODE and is_banded(work.problem.mask)  # decode is tuned without one
+    case = KernelCase(program, work.variant, platform.padded_dims(work), has_band)
+    return cast(AnySpec, choose_for_case(platform.target, case, candidates))
+
+
+@functools.lru_cache  # a call of a new shape usually has an earlier call's case
+def choose_for_case(gpu: Gpu, case: KernelCase, candidates: Candidates[CudaSpec]) -> CudaSpec:
+    """Returns the candidate that won in the GPU's tuning table, or else the first."""
+    fitting = candidates(gpu, case)
+    if not fitting:
+        raise RuntimeError(
+            f"{gpu} has too little shared memory for a {case.program.value} on {case.variant.dtype} "
+            f"heads of {max(case.dims)}: use smaller heads, a 16-bit dtype, or the CPU"
+        )
+    return gpu.choose(case.name, fitting)
 
 
 def by_name(family: str, specs: Iterable[AnySpec]) -> dict[str, AnySpec]:

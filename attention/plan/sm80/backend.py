@@ -1,7 +1,6 @@
 """The mma.sync `Backend`, which any GPU can run. Each task is a block of its own."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from attention.calls import Backward
@@ -12,10 +11,10 @@ from attention.plan.decode import DecodePlan
 from attention.plan.gpu import attending, gradients
 from attention.plan.gpu.ordering import forward_scalars
 from attention.plan.gpu.platform import GpuPlatform
-from attention.plan.gpu.tiles import KernelCase
+from attention.plan.gpu.tiles import Candidates, choose_kernel
 from attention.plan.launches import bind_attention
 from attention.plan.protocols import DecodeRequest, Differentiate, Division, Program
-from attention.plan.sm80.tiles import backward_candidates, decode_candidates, forward_candidates
+from attention.plan.sm80 import tiles
 from attention.plan.workload import Dims, Workload
 from fused_softmax.runtime.spec import Launch
 
@@ -27,36 +26,28 @@ class MmaBackend:
     def serving(self, program: Program, variant: Variant, dims: Dims) -> "MmaBackend":
         return self
 
-    def candidates(self, case: KernelCase) -> Mapping[str, CudaSpec]:
-        gpu = self.platform.target
-        if case.program is Program.FORWARD:
-            return forward_candidates(gpu, case)
-        if case.program is Program.DECODE:
-            return decode_candidates(gpu, case)
-        return backward_candidates(gpu, case)
+    def candidates(self, program: Program) -> Candidates[CudaSpec]:
+        return tiles.CANDIDATES[program]
 
     def max_decoded(self, work: Workload) -> int:
         return attending.MAX_DECODED
 
     def forward(self, work: Workload, decoded: int) -> Launch:
         gpu = self.platform.target
-        case = KernelCase.of(self.platform, Program.FORWARD, work)
-        spec = case.choose(gpu, forward_candidates(gpu, case))
+        spec = choose_kernel(self.platform, Program.FORWARD, work, tiles.forward_candidates)
         launch = bind_attention(gpu, spec, work, forward_scalars(work, spec, decoded))
         return attending.forward(work, spec, launch)
 
     def decode(self, work: Workload, request: DecodeRequest) -> DecodePlan:
         gpu = self.platform.target
-        case = KernelCase.of(self.platform, Program.DECODE, work)
-        spec = case.choose(gpu, decode_candidates(gpu, case))
+        spec = choose_kernel(self.platform, Program.DECODE, work, tiles.decode_candidates)
         splitting = attending.split_keys(self.platform, work, spec, request, self._splits_to_fill)
         launch = bind_attention(gpu, spec, work, splitting.grid, splitting.parts)
         return attending.decode(self.platform, work, spec, splitting, launch)
 
     def backward(self, work: Workload, call: Backward) -> tuple[Division, Differentiate]:
         gpu = self.platform.target
-        case = KernelCase.of(self.platform, Program.BACKWARD, work)
-        spec = case.choose(gpu, backward_candidates(gpu, case))
+        spec = choose_kernel(self.platform, Program.BACKWARD, work, tiles.backward_candidates)
         division = gradients.divide(gpu, work, call, spec)
         launch = bind_attention(gpu, spec, work, division.workers, MmaBackwardScalars(call.has_all_keys))
         return division, gradients.gradients(self.platform, work, call, spec, division.copies, launch)

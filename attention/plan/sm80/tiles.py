@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TypeVar
 
-from attention.kernels.gpu.specs import WIDEST_STRIP, tile_width
+from attention.kernels.gpu.specs import WIDEST_STRIP, CudaSpec, tile_width
 from attention.kernels.sm80.specs import MmaBackward, MmaDecode, MmaForward, StreamingSpec
 from attention.options import BLOCK_TABLE
-from attention.plan.gpu.tiles import KernelCase, TileTable, by_name, tiles_for
+from attention.plan.gpu.tiles import Candidates, KernelCase, TileTable, by_name, tiles_for
+from attention.plan.protocols import Program
 from fused_softmax.runtime.targets import Gpu
 
 AnyStreaming = TypeVar("AnyStreaming", bound=StreamingSpec)
@@ -76,6 +77,13 @@ def backward_candidates(gpu: Gpu, case: KernelCase) -> dict[str, MmaBackward]:
     else:
         table = _BACKWARD
     return by_name(_FAMILY, _backward_kernels(table, gpu, case))
+
+
+CANDIDATES: dict[Program, Candidates[CudaSpec]] = {
+    Program.FORWARD: forward_candidates,
+    Program.DECODE: decode_candidates,
+    Program.BACKWARD: backward_candidates,
+}
 
 
 def _streaming(

@@ -1,7 +1,6 @@
 """Hopper's `Backend`. A kernel has at most one block per SM, and a tile scheduler hands out its tasks."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -17,11 +16,11 @@ from attention.plan.forward import max_forward_tasks
 from attention.plan.gpu import attending, gradients
 from attention.plan.gpu.ordering import DeviceSchedule, forward_scalars, l2_swizzle, schedule_allocator
 from attention.plan.gpu.platform import GpuPlatform
-from attention.plan.gpu.tiles import GpuBackend, KernelCase
+from attention.plan.gpu.tiles import Candidates, GpuBackend, choose_kernel
 from attention.plan.launches import Group, bind_attention
 from attention.plan.protocols import DecodeRequest, Differentiate, Division, NewSchedule, Program
 from attention.plan.results import Allocate, Filled
-from attention.plan.sm90.tiles import backward_candidates, decode_candidates, forward_candidates
+from attention.plan.sm90 import tiles
 from attention.plan.workload import Dims, Workload
 from fused_softmax.runtime.spec import Launch, Tensors
 
@@ -44,36 +43,25 @@ class HopperBackend:
             return self.fallback.serving(program, variant, dims)
         return self
 
-    def candidates(self, case: KernelCase) -> Mapping[str, CudaSpec]:
-        gpu = self.platform.target
-        if case.program is Program.FORWARD:
-            return forward_candidates(gpu, case)
-        if case.program is Program.DECODE:
-            return decode_candidates(gpu, case)
-        return backward_candidates(gpu, case)
+    def candidates(self, program: Program) -> Candidates[CudaSpec]:
+        return tiles.CANDIDATES[program]
 
     def max_decoded(self, work: Workload) -> int:
         """The forward's two consumers leave no registers for the warps that widen 8-bit keys."""
         return UNBOUNDED if work.variant.float8 else attending.MAX_DECODED
 
     def forward(self, work: Workload, decoded: int) -> Launch:
-        gpu = self.platform.target
-        case = KernelCase.of(self.platform, Program.FORWARD, work)
-        spec = case.choose(gpu, forward_candidates(gpu, case))
+        spec = choose_kernel(self.platform, Program.FORWARD, work, tiles.forward_candidates)
         tasks = max_forward_tasks(work, spec)
         launch = self._bind(spec, work, tasks, forward_scalars(work, spec, decoded))
-        new_schedule = self._counter(tasks)
         if spec.sorts_sequences:
-            tiles = work.q.shape[1] // spec.queries + work.batch
-            new_schedule = DeviceSchedule.of(
-                gpu, work, ForwardRule(decoded), tile=spec.queries, max_tasks=tiles
-            )
+            new_schedule = self._sorter(work, ForwardRule(decoded), work.q.shape[1], spec.queries)
+        else:
+            new_schedule = self._counter(tasks)
         return attending.forward(work, spec, _WithSchedule(new_schedule, launch))
 
     def decode(self, work: Workload, request: DecodeRequest) -> DecodePlan:
-        gpu = self.platform.target
-        case = KernelCase.of(self.platform, Program.DECODE, work)
-        spec = case.choose(gpu, decode_candidates(gpu, case))
+        spec = choose_kernel(self.platform, Program.DECODE, work, tiles.decode_candidates)
         splitting = attending.split_keys(self.platform, work, spec, request, self._splits_to_fill)
         tasks = splitting.grid.tasks
         launch = self._bind(spec, work, tasks, splitting.grid, splitting.parts)
@@ -83,18 +71,14 @@ class HopperBackend:
 
     def backward(self, work: Workload, call: Backward) -> tuple[Division, Differentiate]:
         gpu = self.platform.target
-        case = KernelCase.of(self.platform, Program.BACKWARD, work)
-        spec = case.choose(gpu, backward_candidates(gpu, case))
+        spec = choose_kernel(self.platform, Program.BACKWARD, work, tiles.backward_candidates)
         division = gradients.divide(gpu, work, call, spec)
         workers = division.workers
         if spec.sorts_sequences:
             keys = work.k.shape[1]
             if not gradients.is_deterministic(work):  # the sort leaves no task empty, so each tile can be one
                 workers = workers._replace(splits=math.ceil(keys / spec.keys))
-            rule = BackwardRule(most_tiles=workers.splits)
-            new_schedule: NewSchedule = DeviceSchedule.of(
-                gpu, work, rule, tile=spec.keys, max_tasks=keys // spec.keys + work.batch
-            )
+            new_schedule = self._sorter(work, BackwardRule(most_tiles=workers.splits), keys, spec.keys)
         else:
             new_schedule = self._counter(workers.total)
         launch = self._bind(spec, work, workers.total, workers, _backward_scalars(work, spec, workers))
@@ -107,6 +91,11 @@ class HopperBackend:
         box_rows = math.gcd(work.k.shape[1], spec.keys) if work.lengths.cache_leftpad is None else 1
         grid = PersistentGrid(blocks=min(tasks, gpu.processors), box_rows=box_rows)
         return bind_attention(gpu, spec, work, grid, *groups)
+
+    def _sorter(self, work: Workload, rule: ForwardRule | BackwardRule, rows: int, tile: int) -> NewSchedule:
+        """Returns the schedule of a packed batch whose outer loop takes `tile` of `rows` per task."""
+        max_tasks = rows // tile + work.batch  # each sequence may end in a partial tile
+        return DeviceSchedule.of(self.platform.target, work, rule, tile=tile, max_tasks=max_tasks)
 
     def _counter(self, tasks: int) -> NewSchedule:
         """Returns a schedule that has only the counter. With a block for every task, nothing reads it."""

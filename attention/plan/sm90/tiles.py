@@ -2,10 +2,11 @@
 
 from typing import TypeVar
 
-from attention.kernels.gpu.specs import WIDEST_STRIP
+from attention.kernels.gpu.specs import WIDEST_STRIP, CudaSpec
 from attention.kernels.sm90.specs import HopperBackward, HopperDecode, HopperForward, HopperSpec
 from attention.options import BLOCK_LISTS
-from attention.plan.gpu.tiles import KernelCase, TileTable, by_name, tiles_for
+from attention.plan.gpu.tiles import Candidates, KernelCase, TileTable, by_name, tiles_for
+from attention.plan.protocols import Program
 from attention.problem import LARGEST_TILE
 from fused_softmax.runtime.targets import Gpu
 
@@ -56,6 +57,13 @@ def backward_candidates(gpu: Gpu, case: KernelCase) -> dict[str, HopperBackward]
     else:
         table = _BACKWARD
     return _fitting(HopperBackward, table, _STAGES, gpu, case)
+
+
+CANDIDATES: dict[Program, Candidates[CudaSpec]] = {
+    Program.FORWARD: forward_candidates,
+    Program.DECODE: decode_candidates,
+    Program.BACKWARD: backward_candidates,
+}
 
 
 def _fitting(
