@@ -46,6 +46,9 @@ BLOCKS = OptionalTensor(
 )
 BLOCK_QUERIES = Setting("block_queries", default=0)
 BLOCK_KEYS = Setting("block_keys", default=0)
+ATTENTION_CHUNK = Number(
+    "attention_chunk", default=0, least=0, greatest=MAX_LENGTH, effect=Effect.BAND, schema_version=2
+)
 
 
 class Mask(NamedTuple):
@@ -60,6 +63,9 @@ class Mask(NamedTuple):
     blocks: Tensor | None = None  # a block mask: EMPTY, PARTIAL or FULL for each block
     block_queries: int = BLOCK_QUERIES.default  # the size of those blocks
     block_keys: int = BLOCK_KEYS.default
+    attention_chunk: int = (
+        ATTENTION_CHUNK.default
+    )  # a query sees only the chunk of keys that its diagonal is in
 
 
 SCALE = Number("scale", public_name="softmax_scale", default=1.0, least=-LARGEST_REAL, greatest=LARGEST_REAL)

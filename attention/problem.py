@@ -99,6 +99,9 @@ def resolved(problem: Problem) -> Problem:
     queries = problem.q.shape[1]
     if mask.top_left and mask.right != UNBOUNDED:
         mask = mask._replace(right=mask.right + queries - problem.k.shape[1], top_left=False)
+    if mask.attention_chunk:  # planners size their work by the window that holds any query's chunk
+        reach = mask.attention_chunk - 1
+        mask = mask._replace(left=min(mask.left, reach), right=min(mask.right, reach))
 
     lengths = problem.lengths
     capacity = key_capacity(problem.k, lengths.block_table)
@@ -153,6 +156,14 @@ def shift_scale(problem: Problem) -> float:
 def with_bias(mask: Tensor, bias: Tensor) -> Tensor:
     """Returns one additive mask that does the work of both."""
     return mask + bias if mask.is_floating_point() else torch.where(mask, bias, -torch.inf)
+
+
+def first_visible_key(mask: Mask, diagonal: int) -> int:
+    """Returns where the band of a query with that diagonal starts, as a kernel's `Band` has it."""
+    first = diagonal - mask.left
+    if mask.attention_chunk:
+        return max(first, diagonal - diagonal % mask.attention_chunk)
+    return first
 
 
 def is_banded(mask: Mask) -> bool:

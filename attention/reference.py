@@ -14,6 +14,7 @@ def attention(
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     learnable_sink: Tensor | None = None,
@@ -33,6 +34,9 @@ def attention(
     ahead = ahead_of_diagonal(queries, keys, keys, q.device)
     sides = (window_size[0], 0 if causal else window_size[1])
     keeps = in_band(ahead, *(queries + keys if side < 0 else side for side in sides))
+    if attention_chunk:
+        columns = torch.arange(keys, device=q.device)
+        keeps = keeps & (columns // attention_chunk == (columns - ahead) // attention_chunk)
 
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)

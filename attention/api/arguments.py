@@ -34,6 +34,7 @@ class Options(NamedTuple):
     softmax_scale: float | None = None
     causal: bool = False
     window_size: Window = (-1, -1)
+    attention_chunk: int = 0
     softcap: float = 0.0
     dropout_p: float = 0.0
     deterministic: bool = False

@@ -39,6 +39,7 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     *,
+    attention_chunk: int = 0,
     learnable_sink: Tensor | None = None,
     attn_mask: Tensor | None = None,
     score_mod: Mod | None = None,
@@ -72,6 +73,8 @@ def flash_attn_func(
         return_attn_probs: Also returns the LSE and the probabilities, which are (batch, heads, queries,
             keys), normalised, and negative where dropped. As in flash-attn, they are empty unless
             `dropout_p > 0`.
+        attention_chunk: If positive, the keys are cut into chunks of this many, from the first key on, and a
+            query sees only the chunk that its diagonal is in. That is flash-attn 3's option for Llama 4.
         learnable_sink: (heads,). An attention sink: the score of one more key, whose value is 0.
         attn_mask: Boolean, where True keeps a score, or floating-point, to be added to the scores. It must
             broadcast to (batch, heads, queries, keys), and is never expanded in memory.
@@ -104,6 +107,7 @@ def flash_attn_func(
         softmax_scale=softmax_scale,
         causal=causal,
         window_size=window_size,
+        attention_chunk=attention_chunk,
         softcap=softcap,
         dropout_p=dropout_p,
         deterministic=deterministic,
@@ -134,6 +138,7 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
     *,
+    attention_chunk: int = 0,
     learnable_sink: Tensor | None = None,
     attn_mask: Tensor | None = None,
     score_mod: Mod | None = None,
@@ -167,6 +172,7 @@ def flash_attn_varlen_func(
         max_seqlen_q, max_seqlen_k: Upper bounds on a sequence's queries and keys. On a GPU they are only
             scheduling hints, unless they size `attn_mask` or the probabilities.
         dropout_p, softmax_scale, causal, window_size, softcap: As in `flash_attn_func`, for each sequence.
+        attention_chunk: As in `flash_attn_func`. Each sequence's chunks start at its own first key.
         alibi_slopes, deterministic, learnable_sink, score_mod, mask_mod: As in `flash_attn_func`.
         return_attn_probs: As in `flash_attn_func`. It goes with neither `out` nor `num_splits`.
         block_table: int32 (batch, pages): the pages of k and v that hold each sequence, in order.
@@ -222,6 +228,7 @@ def flash_attn_varlen_func(
         softmax_scale=softmax_scale,
         causal=causal,
         window_size=serving.as_window(window_size),
+        attention_chunk=attention_chunk,
         softcap=softcap,
         dropout_p=dropout_p,
         deterministic=deterministic,

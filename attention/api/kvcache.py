@@ -36,6 +36,7 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
     *,
+    attention_chunk: int = 0,
     learnable_sink: Tensor | None = None,
     attn_mask: Tensor | None = None,
     return_lse: bool = False,
@@ -77,7 +78,7 @@ def flash_attn_with_kvcache(
             includes them.
         block_table, page_table: Two names for int32 (batch, pages): the pages that hold each sequence, in
             order. Pages may have any size.
-        softmax_scale, causal, window_size, softcap, alibi_slopes: As in `flash_attn_func`.
+        softmax_scale, causal, window_size, attention_chunk, softcap, alibi_slopes: As in `flash_attn_func`.
         learnable_sink, score_mod, mask_mod: As in `flash_attn_func`.
         rotary_interleaved: If True, the rotation pairs neighbouring elements. Otherwise it pairs element `i`
             with element `i + pairs`.
@@ -162,6 +163,7 @@ def flash_attn_with_kvcache(
         softmax_scale=softmax_scale,
         causal=causal,
         window_size=serving.as_window(window_size),
+        attention_chunk=attention_chunk,
         softcap=softcap,
         score_mod=score_mod,
         mask_mod=mask_mod,

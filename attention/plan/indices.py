@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from attention.options import Mask
 from attention.plan.lengths import LengthReader, Sequences, out_of_range
 from attention.plan.overlap import (
     Extent,
@@ -18,7 +19,7 @@ from attention.plan.overlap import (
     pages_between,
 )
 from attention.plan.workload import Workload
-from attention.problem import is_banded
+from attention.problem import first_visible_key, is_banded
 from fused_softmax.runtime.pytorch.dispatch import Plan
 from fused_softmax.runtime.spec import Tensors
 from fused_softmax.runtime.targets import Target
@@ -38,7 +39,7 @@ def checking_indices(target: Target, work: Workload, plan: Plan) -> Plan:
         pages=pages,
         page_size=page_size,
         appends=work.appended > 0,
-        left=work.problem.mask.left,
+        mask=work.problem.mask,
         rotates_each_query=is_banded(work.problem.mask),
     )
 
@@ -52,7 +53,7 @@ class _CheckedPlan:
     pages: int
     page_size: int
     appends: bool
-    left: int
+    mask: Mask
     rotates_each_query: bool  # to its own position. Otherwise all have the first new key's
 
     def __call__(self, tensors: Tensors) -> Any:
@@ -85,7 +86,7 @@ class _CheckedPlan:
         for number, (queries, start, cached, appended) in enumerate(zip(*sequences, strict=True)):
             slot = number if slots is None else slots[number]
             stop = cached + appended
-            first_seen = stop - queries - self.left
+            first_seen = start + first_visible_key(self.mask, stop - start - queries)
             extents.append(Extent(slot, start, max(start, min(first_seen, cached)), cached, stop))
         return extents
 

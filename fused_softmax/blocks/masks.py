@@ -115,6 +115,9 @@ class Band(Mask):
         left: How many columns before the diagonal count. None is no limit.
         right: How many columns after the diagonal count. None is no limit, and 0 is causal.
         offset: Row 0's column on the diagonal. 0 aligns top-left, and `cols - rows` aligns bottom-right.
+        chunk: If given, the columns are cut into chunks of this many, and a row keeps only those in the chunk
+            that its diagonal is in.
+        chunk_start: A column at which a chunk starts.
 
     Members:
         transposed
@@ -131,34 +134,58 @@ class Band(Mask):
     left: Expr = None
     right: Expr = None
     offset: Expr = 0
+    chunk: Expr = None
+    chunk_start: Expr = 0
 
     def keeps(self, row: Expr, column: Expr) -> Expr:
         return all_of(
-            self.left is None or column >= self._first(row),
-            self.right is None or column <= self._last(row),
+            self._is_open_left or column >= self._first(row),
+            self._is_open_right or column <= self._last(row),
         )
 
     def keeps_all(self, rows: Span, columns: Span) -> Expr:
         return all_of(
-            self.left is None or columns.start >= self._first(rows.stop - 1),
-            self.right is None or columns.stop - 1 <= self._last(rows.start),
+            self._is_open_left or columns.start >= self._first(rows.stop - 1),
+            self._is_open_right or columns.stop - 1 <= self._last(rows.start),
         )
 
     def narrow(self, rows: Span, columns: Span) -> Span:
         return Span(
-            columns.start if self.left is None else maximum(columns.start, self._first(rows.start)),
-            columns.stop if self.right is None else minimum(columns.stop, self._last(rows.stop - 1) + 1),
+            columns.start if self._is_open_left else maximum(columns.start, self._first(rows.start)),
+            columns.stop if self._is_open_right else minimum(columns.stop, self._last(rows.stop - 1) + 1),
         )
 
     def transposed(self) -> "Band":
         """Returns the band with rows and columns exchanged, which says what queries see a key."""
-        return Band(self.right, self.left, -self.offset)
+        return Band(self.right, self.left, -self.offset, self.chunk, self.chunk_start - self.offset)
+
+    @property
+    def _is_open_left(self) -> bool:
+        return self.left is None and self.chunk is None
+
+    @property
+    def _is_open_right(self) -> bool:
+        return self.right is None and self.chunk is None
 
     def _first(self, row: Expr) -> Expr:
-        return row + self.offset - self.left
+        limits = []
+        if self.left is not None:
+            limits.append(row + self.offset - self.left)
+        if self.chunk is not None:
+            limits.append(self._first_in_chunk(row))
+        return maximum(*limits)
 
     def _last(self, row: Expr) -> Expr:
-        return row + self.offset + self.right
+        limits = []
+        if self.right is not None:
+            limits.append(row + self.offset + self.right)
+        if self.chunk is not None:
+            limits.append(self._first_in_chunk(row) + self.chunk - 1)
+        return minimum(*limits)
+
+    def _first_in_chunk(self, row: Expr) -> Expr:
+        diagonal = row + self.offset
+        return diagonal - (diagonal - self.chunk_start) % self.chunk  # `%`, since this may be negative
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import io
 import sys
 import tarfile
 import tempfile
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -80,6 +81,7 @@ def calls():
     pool, table = torch.randn(2, 4, 8, 2, 8), int32([[3, 0], [1, 2]])
     yield "paged append", paged_append, [q, pool, k, v, torch.randn(16, 2), table, int32([2, 9])], None
     yield "decode", decode, [q, k, v], None
+    yield "chunks", partial(attention.flash_attn_func, attention_chunk=2), [q, k, v], None
     yield "dropout", dropout, [q, k, v, torch.rand(4)], None
     yield "sharded classes", sharded_classes, [torch.randn(5, 7)], None
 

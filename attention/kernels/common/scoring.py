@@ -13,7 +13,16 @@ from attention.kernels.common.dropout import dropout_keeps
 from attention.kernels.common.sequences import Index, Sequence, key_sequence, query_sequence
 from attention.kernels.variant import Variant
 from attention.mods.codegen import Evaluation, unfused
-from attention.options import ALIBI_SLOPES, ATTN_MASK, CACHE_LEFTPAD, K_DESCALE, KEY_MASK, Q_DESCALE, SOFTCAP
+from attention.options import (
+    ALIBI_SLOPES,
+    ATTENTION_CHUNK,
+    ATTN_MASK,
+    CACHE_LEFTPAD,
+    K_DESCALE,
+    KEY_MASK,
+    Q_DESCALE,
+    SOFTCAP,
+)
 from fused_softmax.blocks import Band, Bounds, Mask, Span
 from fused_softmax.blocks.scalars import minimum, quotient
 from fused_softmax.blocks.scores import MINUS_INFINITY
@@ -59,7 +68,8 @@ class Scoring:
 
     @property
     def band(self) -> Band:
-        return Band(self.args.left, self.args.right, offset=self.keys.length - self.queries.length)
+        chunk = self.args.attention_chunk if self.variant.has(ATTENTION_CHUNK) else None
+        return Band(self.args.left, self.args.right, self.keys.length - self.queries.length, chunk)
 
     @property
     def mask(self) -> Mask:

@@ -5,7 +5,8 @@ from fused_softmax.blocks import Band, Bounds, Predicate, Span
 
 
 def random_band(rng):
-    return Band(rng.choice([None, 0, 1, 7]), rng.choice([None, 0, 2, 9]), rng.randint(-12, 12))
+    sides = rng.choice([None, 0, 1, 7]), rng.choice([None, 0, 2, 9])
+    return Band(*sides, rng.randint(-12, 12), rng.choice([None, None, 1, 4, 11]), rng.randint(-3, 3))
 
 
 def test_causal_aligned_bottom_right():
