@@ -10,7 +10,7 @@ from attention.calls import Record
 from attention.options import ATTN_MASK, CAPTURED, SINK
 from attention.problem import OPTIONAL_TENSORS, OPTIONS, captured_name, problem_of, shift_scale, with_bias
 from fused_softmax.runtime.pytorch.op import OpCall
-from fused_softmax.runtime.pytorch.recording import refused
+from fused_softmax.runtime.pytorch.refusal import refused
 from fused_softmax.runtime.spec import Tensors
 
 _TENSORS = ["q", "k", "v", *(tensor.name for tensor in OPTIONAL_TENSORS)]

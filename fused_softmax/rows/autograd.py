@@ -20,7 +20,7 @@ from fused_softmax.rows.operations.reductions import KEEPDIM, SUM
 from fused_softmax.rows.operations.softmax import BIAS, GRAD, SCALE, SoftmaxBackward
 from fused_softmax.rows.row_op import RowOp, row_ops
 from fused_softmax.runtime.pytorch.op import OpCall
-from fused_softmax.runtime.pytorch.recording import refused
+from fused_softmax.runtime.pytorch.refusal import refused
 from fused_softmax.runtime.spec import Tensors
 
 

@@ -24,7 +24,7 @@ from fused_softmax.rows.operations.losses import (
 from fused_softmax.rows.plan.logit_blocks import block_rows
 from fused_softmax.runtime.pytorch.dispatch import is_kernel_readable
 from fused_softmax.runtime.pytorch.op import OpCall
-from fused_softmax.runtime.pytorch.recording import refused
+from fused_softmax.runtime.pytorch.refusal import refused
 from fused_softmax.runtime.spec import Tensors
 from fused_softmax.torch_internals import is_intercepted, is_last_backward
 

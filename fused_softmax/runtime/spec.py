@@ -46,7 +46,7 @@ class Spec:
         return repr(self)
 
     def program_modules(self) -> list[str]:
-        """Returns the modules that `build` imports by name."""
+        """Returns the modules that `build` imports by name. A program that names further ones extends it."""
         module, _ = self.program.split(":")
         return [module]
 

@@ -14,7 +14,7 @@ from attention.api.distributed.shards import Exchange, Piece, Reshard, Sharding,
 from attention.options import UNBOUNDED, Lengths
 from attention.problem import Problem, arguments_of, shift_scale
 from fused_softmax.checks import check_choice
-from fused_softmax.runtime.pytorch.recording import is_dtensor
+from fused_softmax.runtime.pytorch.refusal import is_dtensor
 from fused_softmax.torch_internals import is_transformed
 
 

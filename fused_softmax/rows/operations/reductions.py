@@ -18,7 +18,7 @@ from fused_softmax.rows.operations.descriptors import (
     by_name,
 )
 from fused_softmax.rows.operations.softmax import LOGSUMEXP_BACKWARD, SOFTMAX, SOFTMAX_STATE_SIZE
-from fused_softmax.runtime.pytorch.recording import refused
+from fused_softmax.runtime.pytorch.refusal import refused
 
 _KERNELS = "fused_softmax.rows.kernels.common.reductions"
 

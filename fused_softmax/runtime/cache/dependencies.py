@@ -7,7 +7,7 @@ kernel's modules would import TileLang. A package's `__init__` may import everyt
 - Any other use of a package depends on every module in it.
 - A module depends on the code of each `__init__` above it, but not on what that imports.
 
-So importing a module must not change what another module's code does, as filling its registry would.
+So code that reads a registry must itself import the modules that fill it.
 
 Parsing takes a few tenths of a second. So the answer is itself cached, under a hash of all the source files.
 """

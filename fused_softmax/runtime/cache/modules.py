@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from fused_softmax.runtime.cache.digests import digest
 
-# The functions that import the module that their first argument names.
-_IMPORTERS = ("import_module", "import_with_tilelang", "__import__")
+# The functions that import what their first argument names, as "module" or "module:attribute".
+_IMPORTERS = ("import_module", "import_with_tilelang", "__import__", "resolve_name")
 # The decorators under which TileLang notes each statement's line, for a GPU kernel's `#line` directives.
 _MACRO_DECORATORS = ("macro", "inline", "prim_func", "program", "gpu_program", "kernel")
 
@@ -65,7 +65,8 @@ def _imports_of(node: ast.AST, package: str, all_nodes: list[ast.AST]) -> Iterat
     elif isinstance(node, ast.Call) and _last_name(node.func) in _IMPORTERS and node.args:
         argument = node.args[0]
         if isinstance(argument, ast.Constant) and isinstance(argument.value, str):
-            yield Import(importlib.util.resolve_name(argument.value, package))
+            module, _, _ = argument.value.partition(":")
+            yield Import(importlib.util.resolve_name(module, package))
 
 
 def _source_of(statement: ast.ImportFrom, package: str) -> str:

@@ -5,7 +5,7 @@ makes it from the target, meta tensors with the same shapes, strides and alignme
 """
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
@@ -15,8 +15,9 @@ from fused_softmax.runtime.spec import Tensors
 from fused_softmax.runtime.targets import VECTOR_BYTES, cpu_stand_in, target_of
 from fused_softmax.torch_internals import is_autocasting, is_forward_ad, is_observed
 
-Plan = Callable[..., Any]  # returns a tensor, or a tuple of them
+Plan = Callable[[Tensors], Any]  # returns a tensor, or a tuple of them
 Planner = Callable[..., Plan]  # (target, meta tensors, **scalars); each op has its own scalars
+AnyPlan = TypeVar("AnyPlan", bound=Plan)
 
 
 class Runnable(Protocol):
@@ -67,14 +68,14 @@ def call(
     return op(**arguments)
 
 
-def plan_for(planner: Planner, tensors: Tensors, **scalars: Any) -> Plan:
+def plan_for(planner: Callable[..., AnyPlan], tensors: Tensors, **scalars: Any) -> AnyPlan:
     """Returns the planner's plan for validated arguments, and makes it only if the cache has none."""
     for name, x in tensors.items():
         if not x.untyped_storage().nbytes():  # it may have been freed since the forward pass
             check_allocated(name, x)
     # Only a backward planner reads the deterministic mode, and `call` holds no backward plan.
     key = _plan_key([planner, torch.are_deterministic_algorithms_enabled(), *scalars.items()], tensors)
-    plan = plans.get(key)
+    plan: Any = plans.get(key)  # the key has the planner, so this is one of its plans
     if plan is None:
         target = target_of(next(iter(tensors.values())).device)
         metas = {name: as_meta(x) for name, x in tensors.items()}

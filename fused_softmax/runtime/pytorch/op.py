@@ -16,13 +16,12 @@ from fused_softmax.runtime.pytorch.dispatch import (
     needs_gradient,
     plan_for,
 )
-from fused_softmax.runtime.pytorch.recording import Gradients, Recorder, Save, is_dtensor, refused
+from fused_softmax.runtime.pytorch.recording import Gradients, Recorder, Save
+from fused_softmax.runtime.pytorch.refusal import is_dtensor
 from fused_softmax.runtime.pytorch.schema import NAMESPACE, REQUIRED, Parameter, SchemaType, define_op
 from fused_softmax.runtime.spec import Tensors, check_declared
 from fused_softmax.runtime.targets import target_of
 from fused_softmax.torch_internals import below_autograd, is_forward_ad, is_observed, within_one_transform
-
-__all__ = ["Op", "OpCall", "refused"]
 
 OpCall = tuple["Op", dict[str, Any]]  # an op and its arguments
 
@@ -104,7 +103,7 @@ class Op:
             if self._training_call is not None and needs_gradient(tensors.values()):
                 return self._train(self._training_call(arguments))
             return self._direct_plan(tensors, arguments)(tensors)
-        if self._dtensor_rule is not None and any([is_dtensor(x) for x in tensors.values()]):  # noqa: C419
+        if self._dtensor_rule is not None and any(is_dtensor(x) for x in tensors.values()):
             return self._dtensor_rule(self, arguments)
         return self.overload(**arguments)
 

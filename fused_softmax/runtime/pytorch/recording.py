@@ -1,14 +1,13 @@
 """Records an op's call in autograd's graph, with its inputs and their gradients by name."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import compress
-from typing import Any, NoReturn
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from fused_softmax.runtime.pytorch.dispatch import Plan
-from fused_softmax.runtime.pytorch.schema import SchemaType, define_op, parameters_of
+from fused_softmax.runtime.pytorch.refusal import refused
 from fused_softmax.runtime.spec import Tensors
 from fused_softmax.torch_internals import direct_apply
 
@@ -55,28 +54,3 @@ class Recorder:
         scalars = {name: value for name, value in arguments.items() if name not in tensors}
         apply = self._apply
         return lambda given: apply(plan, scalars, tuple(given), *given.values())
-
-
-def refused(grad: Tensor, shape: Sequence[int], message: str) -> Tensor:
-    """Stands for a gradient that does not exist. It raises when it is computed, not when it is traced."""
-    if is_dtensor(grad):
-        grad = grad.to_local()  # type: ignore[attr-defined]
-    return _refuse(grad, message).expand(shape)
-
-
-def is_dtensor(x: Tensor) -> bool:
-    return type(x).__name__ == "DTensor"  # importing the class would take a second
-
-
-def _raise(grad: Tensor, message: str) -> NoReturn:
-    raise NotImplementedError(message)
-
-
-_refuse = define_op(
-    "refuse",
-    parameters_of(grad=SchemaType.TENSOR, message=SchemaType.STR),
-    results=1,
-    real=_raise,
-    fake=lambda grad, message: grad.new_empty((), dtype=torch.float32),
-)
-torch.library.register_vmap(_refuse, lambda info, dims, *arguments: (_refuse(*arguments), None))

@@ -29,7 +29,7 @@ NAMED_ONLY = "toy.unused:a"
 def build():
     """A docstring."""
     from toy.in_function import a
-    return import_module("toy.by_string")
+    return import_module("toy.by_string"), pkgutil.resolve_name("toy.by_name:a")
 
 @T.macro
 def macro():
@@ -37,7 +37,7 @@ def macro():
 ''',
     "whole_module": "from toy.transitive import a",
     "transitive": "import toy.kernel",
-    **dict.fromkeys(("submodule", "relative", "in_function", "by_string"), "a = 1"),
+    **dict.fromkeys(("submodule", "relative", "in_function", "by_string", "by_name"), "a = 1"),
     "blocks/__init__": "from toy.blocks.exported import a as used\nfrom toy.blocks.other import b",
     "blocks/exported": "a = 1\nc = 2",
     "blocks/other": "b = 1",
@@ -128,7 +128,7 @@ kernels = {}
 for target in (native_cpu(), Gpu.named("sm_80"), Gpu.named("sm_90a")):
     translator = translating.CUDA_TRANSLATOR if isinstance(target, Gpu) else translating.CPU_TRANSLATOR
     for spec in usual_kernels(target, torch.bfloat16, [(9, 64)], [64], causal=True):
-        kernels.setdefault(spec.program, (spec, translator, target))
+        kernels.setdefault(" ".join([spec.program, *spec.program_modules()[1:]]), (spec, translator, target))
 """
 IDENTITIES = """
 print(json.dumps({name: translating.identity(*kernel[:2]) for name, kernel in kernels.items()}))
@@ -162,8 +162,8 @@ def test_an_edit_of_the_library_changes_only_the_kernels_that_depend_on_it(copy)
     for folder in ("attention/plan", "attention/api", "fused_softmax/rows/plan", "fused_softmax/rows/api"):
         for path in (copy / folder).rglob("*.py"):
             append(path)
-    for room in ("launching", "pytorch", "tuning"):
-        for path in (copy / "fused_softmax/runtime" / room).rglob("*.py"):
+    for pattern in ("launching/**/*.py", "tuning/*.py", "pytorch/op.py", "pytorch/dispatch.py"):
+        for path in (copy / "fused_softmax/runtime").glob(pattern):
             append(path)
     for path in copy.rglob("*.py"):
         append(path, "# a comment\n")
@@ -189,8 +189,9 @@ def note(frame, event, argument):
         ran.add(frame.f_code.co_filename)
 
 for program, (spec, translator, target) in kernels.items():
-    module, ran = spec.program_modules()[0], set()
-    import_with_tilelang(module)
+    ran = set()
+    for module in spec.program_modules():
+        import_with_tilelang(module)
     sys.setprofile(note)
     spec.build()
     sys.setprofile(None)
