@@ -9,7 +9,7 @@ from attention.plan.gpu.tiles import KernelCase
 from attention.plan.protocols import Program
 from fused_softmax.runtime.compiling import cuda_code
 from fused_softmax.runtime.launching.cuda.host import HostProgram
-from fused_softmax.runtime.targets import Gpu
+from fused_softmax.runtime.targets import VECTOR_BYTES, Gpu
 from tests.support import exhaustive_except
 
 FLOAT8 = "float8_e4m3fn"
@@ -42,5 +42,8 @@ def test_hopper_hands_on_float32_and_the_wide_heads_that_lack_registers():
 def test_a_spec_knows_the_shared_memory_that_its_kernel_asks_for(name, arch):
     spec = chosen_kernel(Gpu.named(arch), CASES[name])
     _, geometry = HostProgram(cuda_code.translation(spec, arch)).last_block()
-    allowance = BARRIER_BYTES if isinstance(spec, HopperSpec) else 0
-    assert spec.shared_bytes - allowance <= geometry.dynamic_shared_bytes <= spec.shared_bytes
+    unused = spec.shared_bytes - geometry.dynamic_shared_bytes
+    if isinstance(spec, HopperSpec):
+        assert 0 <= unused < BARRIER_BYTES
+    else:  # TileLang does not allocate the padding after a float32 tile's last row
+        assert unused == VECTOR_BYTES * sum(tile.dtype == "float32" for tile in spec.tiles if tile)
