@@ -33,7 +33,10 @@ inline void land_copies(Thread& t, size_t count) {
 
 HANDLER(copy_commit_group) { t.copies.commit(); }
 HANDLER(copy_wait_group) { land_copies(t, t.copies.before(t[0])); }
-HANDLER(copy_wait_all) { t.copies.commit(), land_copies(t, t.copies.before(0)); }
+HANDLER(copy_wait_all) {
+  t.copies.commit();
+  land_copies(t, t.copies.before(0));
+}
 
 // The mbarrier gets this thread's arrival once its copies so far have landed.
 HANDLER(copy_then_arrive) {
@@ -69,8 +72,10 @@ inline u32 swizzled(u32 address, u32 width) { return address ^ (address >> 7 & (
 
 inline void bulk_store(Thread& t, BulkStore store, u32 alignment) {
   begin_async_read(t, store.address, store.size, alignment);
-  for (const BulkStore::Row& row : store.rows)
-    block.unwritten.emplace(row.global, row.size), block.longest_unwritten = std::max(block.longest_unwritten, row.size);
+  for (const BulkStore::Row& row : store.rows) {
+    block.unwritten.emplace(row.global, row.size);
+    block.longest_unwritten = std::max(block.longest_unwritten, row.size);
+  }
   t.bulk_stores.operations.push_back(std::move(store));
 }
 
@@ -102,7 +107,10 @@ inline void write_bulk_stores(Thread& t, size_t count) {
 
 HANDLER(bulk_commit_group) { t.bulk_stores.commit(); }
 HANDLER(bulk_wait_for_reads) { read_bulk_stores(t, t.bulk_stores.before(t[0])); }
-HANDLER(bulk_wait_group) { write_bulk_stores(t, t.bulk_stores.before(t[0])), t.awaited_bulk_writes = true; }
+HANDLER(bulk_wait_group) {
+  write_bulk_stores(t, t.bulk_stores.before(t[0]));
+  t.awaited_bulk_writes = true;
+}
 
 inline u8* bulk_source(Thread& t, u64 address, u32 size) {
   if (size % 16) fail(t, "misaligned access: a bulk copy's size is not a multiple of 16");
@@ -141,7 +149,10 @@ struct Box {
     access(t, kGeneric, t.address(operand) + 64, 64, false);  // it has 128 bytes, aligned to 64
     std::memcpy(&map, access(t, kGeneric, t.address(operand), 64, false), sizeof map);
     if (map.rank != t.now->count) fail(t, "a TMA instruction and its tensor map differ in rank");
-    for (int d = 0; d < map.rank; d++) corner[d] = t[operand + 2 + d], elements *= map.box[d];
+    for (int d = 0; d < map.rank; d++) {
+      corner[d] = t[operand + 2 + d];
+      elements *= map.box[d];
+    }
     check_aligned(t, i64(corner[0]) * map.element_bytes, 16, "TMA corner");
   }
 

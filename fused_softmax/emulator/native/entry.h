@@ -33,7 +33,8 @@ inline void start_block(const Launch& launch, i64 index, int rank, u64* register
 
   for (int id = 0; id < count; id++) {
     Thread& t = block.threads[id];
-    t.rank = rank, t.id = id;
+    t.rank = rank;
+    t.id = id;
     t.registers = &registers[id * launch.register_count];
     std::copy_n(launch.registers, launch.register_count, t.registers);
     t.local.assign(launch.local_bytes, 0xff);
@@ -61,8 +62,10 @@ inline void start_cluster(const Launch& launch, i64 index) {
   cluster.blocks.resize(launch.cluster);
   cluster.arriving.resize(launch.cluster);
   cluster.missing = launch.cluster * threads;
-  for (int rank = 0; rank < launch.cluster; rank++)
-    switch_to(rank), start_block(launch, index * launch.cluster + rank, rank, &registers[rank * each]);
+  for (int rank = 0; rank < launch.cluster; rank++) {
+    switch_to(rank);
+    start_block(launch, index * launch.cluster + rank, rank, &registers[rank * each]);
+  }
 }
 
 extern "C" Handler find_handler(const char* name) { return handlers().at(name); }
@@ -76,7 +79,9 @@ extern "C" const char* run_cluster(const Launch* launch, i64 index, int order, u
     return nullptr;
   } catch (Fault& caught) {
     fault = caught;
-    where[0] = fault.rank, where[1] = fault.thread, where[2] = fault.line;
+    where[0] = fault.rank;
+    where[1] = fault.thread;
+    where[2] = fault.line;
     return fault.message.c_str();
   }
 }

@@ -9,7 +9,11 @@
 
 constexpr Type kF32{kFloat, 32, 1};
 
-inline int fraction_bits(Type type) { return type.kind == kBFloat ? 7 : type.bits == 16 ? 10 : 23; }
+inline int fraction_bits(Type type) {
+  if (type.kind == kBFloat) return 7;
+  return type.bits == 16 ? 10 : 23;
+}
+
 inline int exponent_bias(Type type) { return type.kind == kFloat && type.bits == 16 ? 15 : 127; }
 
 inline double decode(u64 bits, Type type) {
@@ -130,7 +134,8 @@ HANDLER(widen_e4m3) {
   for (int part = 0; part < 2; part++) {
     const int byte = t[1] >> 8 * part & 0xff, exponent = byte >> 3 & 15, fraction = byte & 7;
     const double size = exponent ? std::ldexp(8 + fraction, exponent - 10) : std::ldexp(fraction, -9);
-    result |= encode((byte & 0x7f) == 0x7f ? NAN : byte & 0x80 ? -size : size, {kFloat, 16, 1}) << 16 * part;
+    const double value = byte & 0x80 ? -size : size;
+    result |= encode((byte & 0x7f) == 0x7f ? NAN : value, {kFloat, 16, 1}) << 16 * part;
   }
   t[0] = result;
 }

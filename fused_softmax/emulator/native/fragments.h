@@ -16,9 +16,15 @@ inline void hand_over_fragments(Thread& t, const Warp& warp) {
     if (fragment.read_after_fence == fence || (fragment.written_after_fence == fence && !chained))
       fail(t, std::string("no wgmma.fence comes between an access to a register and the wgmma that takes it as ") +
                   (accumulator ? "an accumulator" : "A"));
-    if (accumulator) fragment.written_after_fence = fence, fragment.written_by_product = product, fragment.columns = columns;
-    else if (fragment.written_by_product > warp.products.done) fail(t, "asynchronous data read before its wait: a wgmma accumulator");
-    else fragment.read_by_product = product;
+    if (accumulator) {
+      fragment.written_after_fence = fence;
+      fragment.written_by_product = product;
+      fragment.columns = columns;
+    } else if (fragment.written_by_product > warp.products.done) {
+      fail(t, "asynchronous data read before its wait: a wgmma accumulator");
+    } else {
+      fragment.read_by_product = product;
+    }
   }
 }
 
@@ -41,7 +47,11 @@ inline void access_fragments(Thread& t) {
     const bool written = i < now.fragments_written;
     if (fragment.written_by_product > warp.products.done)
       fail(t, written ? "a wgmma accumulator is written before its wait" : "asynchronous data read before its wait: a wgmma accumulator");
-    if (written) check_not_held_as_a(t, warp, fragment), fragment = {0, warp.product_fences, 0, 0, 0};
-    else fragment.read_after_fence = warp.product_fences;
+    if (written) {
+      check_not_held_as_a(t, warp, fragment);
+      fragment = {0, warp.product_fences, 0, 0, 0};
+    } else {
+      fragment.read_after_fence = warp.product_fences;
+    }
   }
 }

@@ -129,7 +129,9 @@ enum Outcome { kLess = 1, kEqual = 2, kGreater = 4, kUnordered = 8 };
 
 template <class Number>
 bool compare(Thread& t, Number a, Number b) {
-  return t.now->count & (a < b ? kLess : a == b ? kEqual : a > b ? kGreater : kUnordered);
+  if (a < b) return t.now->count & kLess;
+  if (a == b) return t.now->count & kEqual;
+  return t.now->count & (a > b ? kGreater : kUnordered);
 }
 
 // With a boolean operator, the operands after the two numbers are a predicate and the complement's result.

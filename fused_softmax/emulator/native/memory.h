@@ -63,7 +63,8 @@ void each_history(u32 address, u32 size, Visit visit) {
     Chunk& chunk = block.chunks[address / kChunk];
     const u32 start = address / kChunk * kChunk, stop = std::min(start + kChunk, end);
     if (!chunk.split && stop - address == kChunk) {
-      visit(chunk.whole), address = stop;
+      visit(chunk.whole);
+      address = stop;
       continue;
     }
     if (!std::exchange(chunk.split, true)) std::fill_n(&block.bytes[start], kChunk, chunk.whole);
@@ -105,7 +106,10 @@ inline void check_overwritable(Thread& t, const History& bytes) {
 
 inline void mark_written(u32 address, u32 size, int agent, bool needs_proxy_fence = false) {
   History fresh{};
-  fresh.written = true, fresh.needs_proxy_fence = needs_proxy_fence, fresh.writer = agent, fresh.write_time = block.time;
+  fresh.written = true;
+  fresh.needs_proxy_fence = needs_proxy_fence;
+  fresh.writer = agent;
+  fresh.write_time = block.time;
   for (u32 chunk = (address + kChunk - 1) / kChunk; chunk < (address + size) / kChunk; chunk++) block.chunks[chunk].split = false;
   each_history(address, size, [&](History& bytes) { bytes = fresh; });
 }
@@ -120,7 +124,10 @@ inline u8* write_shared(Thread& t, u32 address, u32 size, u32 alignment) {
 // Starts an asynchronous write. Any access to the bytes is a fault until mark_written.
 inline void begin_async_write(Thread& t, u32 address, u32 size, u32 alignment) {
   check_shared(t, address, size, alignment);
-  each_history(address, size, [&](History& bytes) { check_overwritable(t, bytes), bytes.in_flight = true; });
+  each_history(address, size, [&](History& bytes) {
+    check_overwritable(t, bytes);
+    bytes.in_flight = true;
+  });
 }
 
 // Starts an asynchronous read. The bytes are read-only until end_async_read.
@@ -137,7 +144,9 @@ inline u8* begin_async_read(Thread& t, u32 address, u32 size, u32 alignment) {
 
 inline void end_async_read(Thread& t, u32 address, u32 size) {
   each_history(address, size, [&](History& bytes) {
-    bytes.async_readers--, bytes.last_reader = t.warp(), bytes.last_read_time = block.time;
+    bytes.async_readers--;
+    bytes.last_reader = t.warp();
+    bytes.last_read_time = block.time;
   });
 }
 
@@ -159,7 +168,8 @@ inline u8* peer_bytes(Thread& t, int rank, u32 address, u32 size, bool write) {
     bool ordered = !bytes.in_flight && bytes.write_time <= seen[bytes.writer];
     if (write) ordered &= !bytes.async_readers && bytes.last_read_time <= seen[bytes.last_reader];
     if (!ordered) fail(t, "race: two blocks use the same shared memory, with no cluster barrier between");
-    write ? void(bytes.in_flight = true) : void(bytes.async_readers++);
+    if (write) bytes.in_flight = true;
+    else bytes.async_readers++;
   });
   block.peer_accesses++;
   t.peer_accesses.push_back([=] {
@@ -167,7 +177,9 @@ inline u8* peer_bytes(Thread& t, int rank, u32 address, u32 size, bool write) {
     block.peer_accesses--;
     if (write) return mark_written(address, size, kPeers);
     each_history(address, size, [](History& bytes) {
-      bytes.async_readers--, bytes.last_reader = kPeers, bytes.last_read_time = block.time;
+      bytes.async_readers--;
+      bytes.last_reader = kPeers;
+      bytes.last_read_time = block.time;
     });
   });
   u8* data = &block.shared[address];

@@ -25,7 +25,10 @@ class Scheduler {
   void run() {
     for (bool progressed = true; std::exchange(progressed, false);) {
       if (order_ == kRandom) std::shuffle(ranks_.begin(), ranks_.end(), random_);
-      for (int rank : ranks_) switch_to(rank), progressed |= run_block();
+      for (int rank : ranks_) {
+        switch_to(rank);
+        progressed |= run_block();
+      }
     }
     for (int rank : ranks_) {
       switch_to(rank);
@@ -86,7 +89,10 @@ class Scheduler {
 
   bool resume_yielded() {
     bool any = false;
-    for (Warp& warp : block.warps) any |= warp.yielded, warp.runnable |= std::exchange(warp.yielded, 0);
+    for (Warp& warp : block.warps) {
+      any |= warp.yielded;
+      warp.runnable |= std::exchange(warp.yielded, 0);
+    }
     return any;
   }
 
@@ -94,7 +100,10 @@ class Scheduler {
     std::map<std::string, int> waiting;
     const Thread* first = nullptr;
     for (const Thread& t : block.threads)
-      if (block.warps[t.warp()].alive & lane_bit(t)) waiting[t.waiting_for]++, first = first ? first : &t;
+      if (block.warps[t.warp()].alive & lane_bit(t)) {
+        waiting[t.waiting_for]++;
+        if (!first) first = &t;
+      }
     std::string message = "deadlock: " + std::to_string(block.threads.size() - block.alive) + " threads have exited";
     for (auto& [reason, count] : waiting) message += ", " + std::to_string(count) + " wait for " + reason;
     fail(*first, message);

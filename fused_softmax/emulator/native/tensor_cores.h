@@ -86,16 +86,19 @@ struct Descriptor {
   Descriptor(Thread& t, u64 bits, bool transposed) : depth_major(!transposed) {
     if (bits >> 49 & 7) fail(t, "unsupported: a wgmma descriptor with a base offset");
     auto field = [&](int shift) { return u32(bits >> shift & 0x3fff) * 16; };
-    start = field(0), leading = field(16), stride = field(32);
+    start = field(0);
+    leading = field(16);
+    stride = field(32);
     width = bits >> 62 ? 256 >> (bits >> 62) : 16;
   }
 
   // The address of the eight adjacent elements that begin at (outer, k).
   u32 chunk(int outer, int k) const {
-    bool plain = width == 16;
-    u32 offset = depth_major ? outer % 8 * width + outer / 8 * stride + k / 8 * (plain ? leading : 16)
-                 : plain     ? outer / 8 * stride + k % 8 * 16 + k / 8 * leading
-                             : outer * 2 % width + outer * 2 / width * leading + k % 8 * width + k / 8 * stride;
+    const bool is_swizzled = width != 16;
+    u32 offset;
+    if (depth_major) offset = outer % 8 * width + outer / 8 * stride + k / 8 * (is_swizzled ? 16 : leading);
+    else if (is_swizzled) offset = outer * 2 % width + outer * 2 / width * leading + k % 8 * width + k / 8 * stride;
+    else offset = outer / 8 * stride + k % 8 * 16 + k / 8 * leading;
     return swizzled(start + offset, width);
   }
 

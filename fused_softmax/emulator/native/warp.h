@@ -100,7 +100,10 @@ HANDLER(elect) {
   Thread* lanes = gather(t, members);
   if (!lanes) return;
   int leader = __builtin_ctz(members);
-  FOR_LANES(lane, members) lanes[lane][0] = leader, lanes[lane][1] = lane == leader;
+  FOR_LANES(lane, members) {
+    lanes[lane][0] = leader;
+    lanes[lane][1] = lane == leader;
+  }
 }
 
 // ldmatrix and stmatrix: lanes 8m to 8m + 7 give the rows of matrix m, and each lane holds two elements.
@@ -120,8 +123,12 @@ inline void move_matrices(Thread& t, bool store) {
         return t.now->flags & kTransposed ? rows[8 * matrix + column][row] : rows[8 * matrix + row][column];
       };
       u64& pair = lanes[lane][first + matrix];
-      if (store) element(0) = pair, element(1) = pair >> 16;
-      else pair = element(0) | u32(element(1)) << 16;
+      if (store) {
+        element(0) = pair;
+        element(1) = pair >> 16;
+      } else {
+        pair = element(0) | u32(element(1)) << 16;
+      }
     }
 }
 
