@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +15,10 @@ from attention.api.sdpa import NAMES
 from attention.options import DTYPES, UNBOUNDED
 from fused_softmax.runtime.pytorch.dispatch import call
 
-Shape = tuple[int, ...]
+
+class _MaskShape(NamedTuple):
+    theirs: tuple[int, ...]  # as PyTorch's layer takes the mask
+    ours: tuple[int, ...]  # broadcastable to (batch, heads, queries, keys)
 
 
 class MultiheadAttention(torch.nn.MultiheadAttention):
@@ -103,12 +106,14 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             return self._attend_nested(query, key, value, is_causal), None
 
         q, k, v = (self._batch_first(x) for x in self._projections(query, key, value))
-        (batch, queries, heads, _), keys = q.shape, k.shape[1]
-        shapes = [((batch, keys)[3 - query.dim() :], (batch, 1, 1, keys))]
+        batch, queries, heads, _ = q.shape
+        keys = k.shape[1]
+        is_batched = query.dim() == 3
+        shapes = [_MaskShape((batch, keys) if is_batched else (keys,), (batch, 1, 1, keys))]
         padding = self._as_ours("key_padding_mask", key_padding_mask, shapes, q)
         shapes = [
-            ((queries, keys), (1, 1, queries, keys)),
-            ((batch * heads, queries, keys), (batch, heads, queries, keys)),
+            _MaskShape((queries, keys), (1, 1, queries, keys)),
+            _MaskShape((batch * heads, queries, keys), (batch, heads, queries, keys)),
         ]
         mask = None if is_causal else self._as_ours("attn_mask", attn_mask, shapes, q)
         if self.bias_k is not None and self.bias_v is not None:  # in front, where the causal band sees it
@@ -117,11 +122,15 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
                 for extra, x in ((self.bias_k, k), (self.bias_v, v))
             )
 
-        band = UNBOUNDED, int(self.bias_k is not None) if is_causal else UNBOUNDED
-        options = Options(dropout_p=self.dropout * self.training, band=band, top_left=True, names=NAMES)
+        extra_keys = 0 if self.bias_k is None else 1
+        band = (UNBOUNDED, extra_keys if is_causal else UNBOUNDED)
+        options = Options(dropout_p=self._dropout_p(), band=band, top_left=True, names=NAMES)
         tensors = dict(q=q, k=k, v=v, attn_mask=mask, key_mask=padding, sink=self._sink(q))
         out = call(dense_op, tensors, options)[0].flatten(2)
-        out = out[0] if query.dim() == 2 else out if self.batch_first else out.transpose(0, 1)
+        if not is_batched:
+            out = out[0]
+        elif not self.batch_first:
+            out = out.transpose(0, 1)
         return self.out_proj(out), None
 
     def _check_inputs(self, *inputs: Tensor) -> None:
@@ -136,7 +145,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
                 raise ValueError(f"{name} must have {width} features, not {x.size(-1)}")
 
     def _projections(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-        """Each is (..., heads, dim)."""
+        """Returns q, k and v, each (..., heads, dim)."""
         packed, bias = self.in_proj_weight, self.in_proj_bias
         if packed is not None and query is key and key is value:
             projected = list(F.linear(query, packed, bias).chunk(3, -1))
@@ -153,12 +162,18 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         return [x.unflatten(-1, (self.num_heads, self.head_dim)) for x in projected]
 
     def _batch_first(self, x: Tensor) -> Tensor:
-        return x[None] if x.dim() == 3 else x if self.batch_first else x.transpose(0, 1)
+        """Returns a projection as (batch, seq, heads, dim)."""
+        if x.dim() == 3:
+            return x[None]
+        return x if self.batch_first else x.transpose(0, 1)
+
+    def _dropout_p(self) -> float:
+        return self.dropout if self.training else 0.0
 
     def _as_ours(
-        self, name: str, mask: Tensor | None, shapes: Sequence[tuple[Shape, Shape]], q: Tensor
+        self, name: str, mask: Tensor | None, shapes: Sequence[_MaskShape], q: Tensor
     ) -> Tensor | None:
-        """`shapes` pairs those that PyTorch takes with ours. Hashing a compiled size would fix it."""
+        """Returns a mask in our shape, where True keeps. Hashing `shapes` would fix a compiled size."""
         if mask is None:
             return None
         checks.check_companion(name, mask, q, (torch.bool, *DTYPES))
@@ -176,17 +191,23 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
 
     def _attend_nested(self, query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> Tensor:
         """`nn.TransformerEncoder` nests padded batches in inference."""
-        lengths = [[len(sequence) for sequence in x.unbind()] for x in (query, key, value)]
-        if lengths[1] != lengths[2] or (is_causal and lengths[0] != lengths[1]):
+        queries, keys, values = ([len(sequence) for sequence in x.unbind()] for x in (query, key, value))
+        if keys != values or (is_causal and queries != keys):
             raise ValueError("key and value, and if is_causal also query, must nest the same lengths")
         q, k, v = self._projections(*(torch.cat(x.unbind()) for x in (query, key, value)))
-        edges = [q.new_tensor([0, *accumulate(side)], dtype=torch.int32) for side in lengths[:2]]
         out = flash_attn_varlen_func(
-            *(q, k, v, edges[0], edges[1], max(lengths[0]), max(lengths[1]), self.dropout * self.training),
+            q,
+            k,
+            v,
+            cu_seqlens_q=q.new_tensor([0, *accumulate(queries)], dtype=torch.int32),
+            cu_seqlens_k=q.new_tensor([0, *accumulate(keys)], dtype=torch.int32),
+            max_seqlen_q=max(queries),
+            max_seqlen_k=max(keys),
+            dropout_p=self._dropout_p(),
             causal=is_causal,
             learnable_sink=self._sink(q),
         )
-        sequences = self.out_proj(out.flatten(1)).split(lengths[0])
+        sequences = self.out_proj(out.flatten(1)).split(queries)
         return torch.nested.as_nested_tensor(list(sequences), layout=query.layout)
 
 

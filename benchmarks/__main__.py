@@ -35,13 +35,17 @@ def main() -> None:
     )
     torch.manual_seed(0)
     with setting.active():
-        machine = "Emulated, so no time means anything. " * options.rehearse + describe(setting.device)
+        machine = describe(setting.device)
+        if options.rehearse:
+            machine = f"Emulated, so no time means anything. {machine}"
         print(machine, flush=True)
-        results, unfinished = Results(options.out, machine), []
+        results = Results(options.out, machine)
+        unfinished = []
         for part in (part for part in PARTS if part in (options.part or PARTS)):
             if not Run(setting, options.only, results).part(part):
                 unfinished.append(part)
-            if table := results.report(part):
+            table = results.report(part)
+            if table:
                 print(f"\n{table}", flush=True)
 
     if not results.data["timed"] and not results.data["passed"] and not unfinished:

@@ -40,9 +40,10 @@ def training(setting: Setting) -> Iterator[Entry]:
     for shape in _shapes(setting):
         both = partial(attention, shape, setting, True, passes="both")
         yield Entry("attention and backward, causal", str(shape), both)
-        for causal in (False, True) if setting.on_gpu else ():
-            alone = partial(attention, shape, setting, causal, passes="backward")
-            yield Entry("attention's backward" + ", causal" * causal, str(shape), alone)
+        if setting.on_gpu:
+            alone = partial(attention, shape, setting, passes="backward")
+            yield Entry("attention's backward", str(shape), partial(alone, causal=False))
+            yield Entry("attention's backward, causal", str(shape), partial(alone, causal=True))
 
 
 def decoding(setting: Setting) -> Iterator[Entry]:
@@ -60,13 +61,13 @@ def attention(shape: Shape, setting: Setting, causal: bool, passes: str = "forwa
 
     def side(function: peers.Function, heads_first: bool) -> Call:
         dout, *qkv = by_head if heads_first else tensors
-        call: Call = partial(function, *qkv)
-        if passes != "forward":
-            call = (
-                partial(gradient, function, dout, *qkv)
-                if passes == "both"
-                else _backward(function, dout, qkv)
-            )
+        call: Call
+        if passes == "forward":
+            call = partial(function, *qkv)
+        elif passes == "backward":
+            call = _backward(function, dout, qkv)
+        else:
+            call = partial(gradient, function, dout, *qkv)
         return (lambda: call().transpose(1, 2)) if heads_first else call
 
     others = {
@@ -81,19 +82,23 @@ def attention(shape: Shape, setting: Setting, causal: bool, passes: str = "forwa
             others[name] = side(partial(function, causal=causal), False)
         if passes == "forward":
             others["TileOPs"] = side(peers.tileops_attention(tensors[0], causal), False)
-    flops = 4 * tensors[0].numel() * shape.length / (1 + causal) * _RELATIVE_FLOPS[passes]
+    flops = 4 * tensors[0].numel() * shape.length * _RELATIVE_FLOPS[passes]
+    if causal:
+        flops /= 2
     return Workload(side(partial(flash_attn_func, causal=causal), False), others, flops=flops)
 
 
 def window(shape: Shape, left: int, setting: Setting) -> Workload:
     tensors = setting.randn(3, *shape)
-    (q, k, v), (q_t, k_t, v_t) = tensors, tensors.transpose(2, 3).contiguous()
+    q, k, v = tensors
+    q_t, k_t, v_t = tensors.transpose(2, 3).contiguous()
     mask = torch.ones(shape.length, shape.length, dtype=torch.bool, device=setting.device).tril().triu(-left)
     others: dict[str, Call] = {
         PYTORCH: lambda: F.scaled_dot_product_attention(q_t, k_t, v_t, mask).transpose(1, 2)
     }
-    for name, function in peers.flash_attn("flash_attn_func").items() if setting.on_gpu else ():
-        others[name] = partial(function, q, k, v, window_size=(left, 0))
+    if setting.on_gpu:
+        for name, function in peers.flash_attn("flash_attn_func").items():
+            others[name] = partial(function, q, k, v, window_size=(left, 0))
     return Workload(
         partial(flash_attn_func, q, k, v, window_size=(left, 0)), others, flops=4 * q.numel() * left
     )
@@ -109,16 +114,19 @@ def masked(shape: Shape, setting: Setting) -> Workload:
 
 def decode(batch: int, keys: int, setting: Setting) -> Workload:
     """A GQA decode step. PyTorch gets each group of heads as one sequence of queries, its fastest form."""
-    q, both = setting.randn(batch, 1, 32, 128), setting.randn(2, batch, keys, 8, 128)
-    (k, v), by_head = both, both.transpose(2, 3).contiguous().unbind()
+    q = setting.randn(batch, 1, 32, 128)
+    both = setting.randn(2, batch, keys, 8, 128)
+    k, v = both
+    by_head = both.transpose(2, 3).contiguous().unbind()
     lengths = torch.full((batch,), keys, dtype=torch.int32, device=setting.device)
 
     def folded(function: peers.Function) -> Tensor:
         return function(q.view(batch, 8, 4, 128), *by_head).reshape(q.shape)
 
     others: dict[str, Call] = {name: partial(folded, f) for name, f in peers.sdpa(setting.on_gpu).items()}
-    for name, function in peers.flash_attn("flash_attn_with_kvcache").items() if setting.on_gpu else ():
-        others[name] = partial(function, q, k, v, cache_seqlens=lengths)
+    if setting.on_gpu:
+        for name, function in peers.flash_attn("flash_attn_with_kvcache").items():
+            others[name] = partial(function, q, k, v, cache_seqlens=lengths)
     return Workload(
         partial(flash_attn_with_kvcache, q, k, v, cache_seqlens=lengths), others, bytes=both.nbytes
     )
@@ -137,9 +145,6 @@ def _shapes(setting: Setting) -> list[Shape]:
         for dim in (64, 128)
         for length, heads in ((512, 8), (2048, 8), (8192, 1))
     ]
-    gpu = [
-        Shape(16384 // length, length, 2048 // dim, dim)
-        for dim in (64, 128, 256)
-        for length in (1024, 4096, 16384)[: 2 if setting.dtype == torch.float32 else 3]
-    ]
+    lengths = (1024, 4096) if setting.dtype == torch.float32 else (1024, 4096, 16384)
+    gpu = [Shape(16384 // length, length, 2048 // dim, dim) for dim in (64, 128, 256) for length in lengths]
     return setting.sized(cpu, gpu, [Shape(1, 256, 1, 128)])

@@ -67,7 +67,8 @@ def _matmul(setting: Setting) -> float:
 
 def _cpu_peak(setting: Setting) -> float:
     """The FLOP/s of multiply-adds in registers. On some processors PyTorch's matmul is far below it."""
-    cpu, threads = native_cpu(), torch.get_num_threads()
+    cpu = native_cpu()
+    threads = torch.get_num_threads()
     spin = getattr(build_library(_PEAK, INCLUDE, cpu.flags), f"on_{cpu.matmul_instructions(setting.dtype)}")
     spin.restype = ctypes.c_double
     return spin(threads) / min(median_seconds([lambda: spin(threads)] * 5, setting.device, rounds=3))

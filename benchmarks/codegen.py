@@ -26,7 +26,9 @@ _ARCHES = ("sm_90a", "sm_80", "sm_86", "sm_89", "sm_100", "sm_120")
 
 def kernels(arch: str) -> Iterator[tuple[str, Spec]]:
     """The kernels to inspect, by name: the defaults, and on Hopper the tuner's other candidates too."""
-    gpu, dtype, is_hopper = Gpu.named(arch), torch.bfloat16, arch == "sm_90a"
+    gpu = Gpu.named(arch)
+    dtype = torch.bfloat16
+    is_hopper = arch == "sm_90a"
     for program, storage in (("forward", "dense"), ("backward", "dense"), ("decode", "cached")):
         for dim in (64, 128, 256):
             candidates = list(
@@ -56,7 +58,9 @@ def kernels(arch: str) -> Iterator[tuple[str, Spec]]:
 def faults(spec: Spec, assembly: Assembly, gpu: Gpu) -> list[str]:
     narrow = sum(count for width, count in assembly.loads.items() if width not in ("16", "TMA"))
     # A row's unaligned ends take one narrow load in each pass, for a full tile and for the last.
-    allowed = spec.unaligned_ends * (4 if spec.streams else 1) if isinstance(spec, CudaRows) else 0
+    allowed = 0
+    if isinstance(spec, CudaRows) and spec.unaligned_ends:
+        allowed = 4 if spec.streams else 1
     found = {
         f"it spills {assembly.spilled_bytes} bytes": assembly.spilled_bytes,
         f"its main loop has {narrow} narrow loads": narrow > allowed,
@@ -93,7 +97,8 @@ def main() -> None:
         metavar="FILE",
         help="a libtorch_cuda.so, which has FlashAttention 2's kernels; by default the installed PyTorch's",
     )
-    options, failures = parser.parse_args(), []
+    options = parser.parse_args()
+    failures = []
     arches = options.arch or _ARCHES
     loops = [name for name in main_loops.CASES if options.only in name and main_loops.ARCH in arches]
     mma_arches = [arch for arch in arches if arch in mma_loops.ARCHES]
@@ -104,7 +109,8 @@ def main() -> None:
             f"and on {', '.join(mma_loops.ARCHES)}: {', '.join(mma_loops.CASES)}"
         )
     for arch in () if options.loops else arches:
-        gpu, chosen = Gpu.named(arch), {name: spec for name, spec in kernels(arch) if options.only in name}
+        gpu = Gpu.named(arch)
+        chosen = {name: spec for name, spec in kernels(arch) if options.only in name}
         if not chosen:
             parser.error(f"--only {options.only!r} matches no kernel of {arch}: try forward or softmax")
         table = []
@@ -112,7 +118,8 @@ def main() -> None:
         for (name, spec), assembly in zip(chosen.items(), assemblies, strict=True):
             found = [assembly.reason] if isinstance(assembly, Failure) else faults(spec, assembly, gpu)
             failures += [f"{arch}, {name}: {fault}" for fault in found]
-            table += [] if isinstance(assembly, Failure) else [{arch: name} | _line(assembly, gpu)]
+            if not isinstance(assembly, Failure):
+                table.append({arch: name} | _line(assembly, gpu))
         print(tabulate(table, "keys", "github"), end="\n\n", flush=True)
     if loops:
         text, found = main_loops.report(loops)

@@ -47,7 +47,8 @@ def odd_shapes(setting: Setting) -> Iterator[Entry]:
             partial(row_workloads.rows, name, (2048, 1000), setting, True),
         )
     if setting.dtype == torch.bfloat16:
-        half, shape = replace(setting, dtype=torch.float16), Shape(1, 2048, 8, 64)
+        half = replace(setting, dtype=torch.float16)
+        shape = Shape(1, 2048, 8, 64)
         yield Entry(
             "attention in float16", str(shape), partial(attention_workloads.attention, shape, half, False)
         )
@@ -74,7 +75,8 @@ def _transposed(shape: Shape, setting: Setting) -> Workload:
 
 
 def _one_token(name: str, setting: Setting) -> Workload:
-    q, (k, v) = setting.randn(1, 1, 9, 64), setting.randn(2, 1, 16, 3, 64)
+    q = setting.randn(1, 1, 9, 64)
+    k, v = setting.randn(2, 1, 16, 3, 64)
     new_k, new_v, lengths = k[:, -1:].clone(), v[:, -1:].clone(), torch.tensor([15, 16], dtype=torch.int32)
     ours = {
         "flash_attn_func": partial(flash_attn_func, q, k, v),

@@ -28,7 +28,8 @@ def checks(setting: Setting) -> Iterator[tuple[str, Callable[[], object]]]:
 
 def _functions(setting: Setting) -> Iterator[tuple[str, Function, Tensor]]:
     """The functions to run on streams and in graphs, with their inputs. All are bitwise repeatable."""
-    logits, q = setting.randn(64, 50257), setting.randn(2, 1000, 4, 128)
+    logits = setting.randn(64, 50257)
+    q = setting.randn(2, 1000, 4, 128)
     target = torch.arange(64, device=setting.device)
     lengths = torch.tensor([1000, 300], dtype=torch.int32, device=setting.device)
     loss = partial(fused_softmax.cross_entropy, target=target, reduction="none")
@@ -42,7 +43,9 @@ def _functions(setting: Setting) -> Iterator[tuple[str, Function, Tensor]]:
 
 def _on_a_side_stream(function: Function, x: Tensor) -> None:
     """Checks the stream. The input arrives late, so a kernel on any other stream would read zeros."""
-    expected, late, busy = function(x), torch.zeros_like(x), x.new_ones(8192, 8192)
+    expected = function(x)
+    late = torch.zeros_like(x)
+    busy = x.new_ones(8192, 8192)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(20):
@@ -53,7 +56,9 @@ def _on_a_side_stream(function: Function, x: Tensor) -> None:
 
 
 def _in_a_graph(function: Function, x: Tensor) -> None:
-    expected, static, graph = function(x), torch.zeros_like(x), torch.cuda.CUDAGraph()
+    expected = function(x)
+    static = torch.zeros_like(x)
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = function(static)
     static.copy_(x)

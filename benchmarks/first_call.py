@@ -64,9 +64,12 @@ def main() -> None:
                 for _ in range(options.runs)
             ]
             medians = [statistics.median(column) for column in zip(*runs, strict=True)]
-            rows.append([device, name, *medians, *(cold / medians[0] for cold in medians[2:3])])
-    headers = ["Device", "Call", "Cold, s", "Warm, s", "Other's cold, s", "Other's warm, s", "Cold speed-up"]
-    print(tabulate(rows, headers[: 7 if options.against else 4], "github", ".2f"))
+            speed_ups = [medians[2] / medians[0]] if options.against else []
+            rows.append([device, name, *medians, *speed_ups])
+    headers = ["Device", "Call", "Cold, s", "Warm, s"]
+    if options.against:
+        headers += ["Other's cold, s", "Other's warm, s", "Cold speed-up"]
+    print(tabulate(rows, headers, "github", ".2f"))
 
 
 if __name__ == "__main__":

@@ -79,13 +79,16 @@ def kernels(library: Path, cases: Sequence[Case], arch: str) -> dict[Case, PeerK
         cubins = ",".join({cubin for cubin, _ in places.values()})
         _cuobjdump(library, _CUBIN_ARCHES[arch], "-xelf", cubins, folder=folder)
         for (program, dim), (cubin, function) in places.items():
-            tiles, listing = tiling(program, dim, arch), Listing.of(Path(folder, cubin), function)
+            tiles = tiling(program, dim, arch)
+            listing = Listing.of(Path(folder, cubin), function)
             found[program, dim] = PeerKernel(listing, tiles, _shared_bytes(program, dim, tiles))
     return found
 
 
 def _shared_bytes(program: str, dim: int, tiles: Tiling) -> int:
-    q, k, scores = 2 * tiles.queries * dim, 2 * tiles.keys * dim, 2 * tiles.queries * tiles.keys
+    q = 2 * tiles.queries * dim
+    k = 2 * tiles.keys * dim
+    scores = 2 * tiles.queries * tiles.keys
     if program != "backward":
         return q + 2 * k
     v_and_scores = max(k, 2 * scores) if tiles.keeps_v_in_registers else k + 2 * scores

@@ -72,7 +72,8 @@ def compile_kernel(program: str, dim: int, option: str = "") -> TiledKernel:
                 lse = torch.empty(_BATCH, _HEADS, _TOKENS, device="cuda")
                 interface._flash_attn_bwd(q, k, v, out, dout, lse, causal=True, **options)
         (cubin,), (ptx,) = (Path(folder).glob(f"*{name}*.{kind}") for kind in ("cubin", "ptx"))
-        threads, tile = int(re.findall(r"\.reqntid (\d+)", ptx.read_text())[0]), made.call_args.kwargs
+        threads = int(re.findall(r"\.reqntid (\d+)", ptx.read_text())[0])
+        tile = made.call_args.kwargs
         return TiledKernel(Listing.of(cubin), tile["tile_m"], tile["tile_n"], threads - _PRODUCERS)
 
 

@@ -15,7 +15,8 @@ _DIM = 64
 
 
 def variants(setting: Setting) -> Iterator[Entry]:
-    (batch, heads, length), device = setting.sized((1, 8, 2048), (4, 8, 8192), (1, 1, 256)), setting.device
+    batch, heads, length = setting.sized((1, 8, 2048), (4, 8, 8192), (1, 1, 256))
+    device = setting.device
     slopes = torch.exp2(-torch.arange(1, heads + 1, device=device))
     relative = torch.randn(heads, 2 * length, device=device)
 

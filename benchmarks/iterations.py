@@ -29,7 +29,8 @@ class Iterations:
 def count_iterations(listing: Listing) -> Iterations:
     """Counts each kind of iteration. Masked tiles may have a branch in the loop, or a loop of their own."""
     loops = [_LoopBody(listing.instructions, loop) for loop in listing.main_loops()]
-    masked = [code for loop in loops if loop.masks(code := loop.path("mask"))]
+    masking_paths = {loop: loop.path("mask") for loop in loops}
+    masked = [path for loop, path in masking_paths.items() if loop.masks(path)]
     if not masked:
         raise ValueError("the kernel has no loop with products, exponentials and a mask")
     plain = min(loops, key=lambda loop: len(loop.path(None)))
@@ -48,7 +49,9 @@ def fast_path(listing: Listing, loop: Loop) -> set[int]:
 
 class _LoopBody:
     def __init__(self, instructions: list[Instruction], loop: Loop) -> None:
-        self._instructions, self._first, self._flow = instructions, loop.first, _without_cycles(loop)
+        self._instructions = instructions
+        self._first = loop.first
+        self._flow = _without_cycles(loop)
         shortest = networkx.shortest_path(self._flow, loop.first, _END)[:-1]
         self._scores = sum(instructions[at].opcode.startswith("MUFU.EX2") for at in shortest)  # of a thread
         self._kinds = {start: self._kind(start, code) for start, code in self._arms().items()}
@@ -60,7 +63,9 @@ class _LoopBody:
             if to not in self._kinds:
                 return 1
             kind = self._kinds[to]
-            return -_OUTWEIGHS if kind is None else -(_OUTWEIGHS**2) if kind == wanted else _OUTWEIGHS**3
+            if kind is None:
+                return -_OUTWEIGHS
+            return -(_OUTWEIGHS**2) if kind == wanted else _OUTWEIGHS**3
 
         path = networkx.bellman_ford_path(self._flow, self._first, _END, weight)
         return [self._instructions[at] for at in path[:-1]]
@@ -77,7 +82,8 @@ class _LoopBody:
         return count >= self._scores / 2  # with softcap, a score has two exponentials
 
     def _kind(self, start: int, code: list[Instruction]) -> str | None:
-        mix, branch = _mix(code), max(self._flow.pred[start])
+        mix = _mix(code)
+        branch = max(self._flow.pred[start])
         if mix["HGMMA"] or mix["HMMA"]:
             return None
         if any("TRYWAIT" in each.opcode for each in code):
@@ -101,7 +107,8 @@ class _LoopBody:
 
     def _arms(self) -> dict[int, list[Instruction]]:
         """Each arm's code, without the arms nested in it, by the index of its first instruction."""
-        flow, dominators = self._flow, networkx.immediate_dominators(self._flow, self._first)
+        flow = self._flow
+        dominators = networkx.immediate_dominators(self._flow, self._first)
         joins = networkx.immediate_dominators(flow.reverse(), _END)
         arm_of: dict[int, int | None] = {self._first: None}
         arms: dict[int, list[Instruction]] = {}

@@ -24,8 +24,10 @@ _CPU_INDEX = -1  # what `get_device` says of a CPU tensor
 
 def small_calls() -> dict[str, Callable[[], object]]:
     x, q, cache = (torch.zeros(shape).bfloat16() for shape in ((1, 64), (1, 1, 9, 64), (1, 4096, 3, 64)))
-    short, lengths = cache[:, :16], torch.tensor([15], dtype=torch.int32)
-    decode, new = partial(flash_attn_with_kvcache, cache_seqlens=lengths), cache[:, :1].clone()
+    short = cache[:, :16]
+    lengths = torch.tensor([15], dtype=torch.int32)
+    decode = partial(flash_attn_with_kvcache, cache_seqlens=lengths)
+    new = cache[:, :1].clone()
     return {
         "softmax": partial(softmax, x),
         "cross_entropy": partial(cross_entropy, x, torch.tensor([3])),

@@ -62,7 +62,7 @@ class Listing:
 
     @property
     def registers(self) -> int:
-        """The most registers that a thread has, after any setmaxnreg."""
+        """The registers per thread, after any setmaxnreg."""
         asked = re.findall(r"USETMAXREG.*?(0x\w+)", self.text)
         return max([self._attribute("REGCOUNT"), *(int(count, 16) for count in asked)])
 
@@ -72,10 +72,12 @@ class Listing:
 
     def flow(self) -> networkx.DiGraph:
         """The control-flow graph of the instructions."""
-        labels, count = {}, 0
+        labels = {}
+        count = 0
         for found in _STATEMENT.finditer(self.text):
             labels[found["label"]] = count
-            count += bool(found["opcode"])
+            if found["opcode"]:
+                count += 1
         flow = networkx.DiGraph()
         for at, (opcode, operands, is_guarded) in enumerate(self.instructions):
             if opcode.startswith("BRA"):

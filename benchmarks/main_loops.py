@@ -49,7 +49,8 @@ def rows(name: str, ours: TiledKernel, theirs: TiledKernel | None) -> list[dict[
     for side, (listing, queries, keys, threads) in kernels.items():
         found = count_iterations(listing)
         counts = {"Unmasked": found.unmasked.total(), "Masked": found.masked.total()}
-        counts |= {"Rescaling": found.rescaling.total()} if name.startswith("forward") else {}
+        if name.startswith("forward"):
+            counts["Rescaling"] = found.rescaling.total()
         per_score[side] = {kind: count * threads / (queries * keys) for kind, count in counts.items()}
         table.append(
             {"Main loop": name, "Kernel": side, "Tile": f"{queries} x {keys} on {threads}"}
@@ -73,9 +74,11 @@ def report(names: list[str]) -> tuple[str, list[str]]:
         if obstacle
         else f"FA4 is flash-attn-4 {flash4.version()}."
     ]
-    table, failures = [], []
+    table = []
+    failures = []
     for name, kernel in zip(names, ours, strict=True):
-        if isinstance(peer := theirs.get(name), Failure):
+        peer = theirs.get(name)
+        if isinstance(peer, Failure):
             notes.append(f"FlashAttention 4's {name} did not compile: {peer.reason}")
             peer = None
         if isinstance(kernel, Failure):

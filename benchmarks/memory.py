@@ -13,7 +13,7 @@ _CLASSES = 2**17
 
 
 def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
-    """The most that the call's own tensors hold at once."""
+    """Returns the peak of the memory that the call's own tensors hold."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
@@ -43,11 +43,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.memory", description=__doc__)
     parser.add_argument("--features", type=int, default=256)
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
-    options, device = parser.parse_args(), default_device()
+    options = parser.parse_args()
+    device = default_device()
     dtype = getattr(torch, options.dtype)
     print(describe(device))
     for tokens in (8192, 81920):
-        extra, logits = beyond_gradients(tokens, _CLASSES, options.features, dtype, device), tokens * _CLASSES
+        extra = beyond_gradients(tokens, _CLASSES, options.features, dtype, device)
+        logits = tokens * _CLASSES
         share = extra / logits / dtype.itemsize
         print(
             f"{tokens} tokens: {extra / 2**20:.0f} MiB beyond inputs and gradients, {share:.1%} of the logits"

@@ -47,17 +47,17 @@ class LoopCost:
     def of(
         cls, listing: Listing, queries: int, keys: int, threads: int, shared: int, arch: str
     ) -> "LoopCost":
-        usual, rescaling = iteration(listing), iteration(listing, "rescale")
+        usual = iteration(listing)
+        rescaling = iteration(listing, "rescale")
         mmas = sum(each.opcode.startswith("HMMA") for each in usual)
+        blocks = resident_blocks(listing.registers, threads, shared, Gpu.named(arch))
         return cls(
             tile=f"{queries} x {keys} on {threads}",
             instructions=(len(usual) - mmas) / mmas,
             when_rescaling=(len(rescaling) - mmas) / mmas,
             shared_bytes=sum(map(_shared_bytes, usual)) / mmas,
             spilled_bytes=listing.stack_bytes,
-            resident_warps=resident_blocks(listing.registers, threads, shared, Gpu.named(arch))
-            * threads
-            // _WARP,
+            resident_warps=blocks * threads // _WARP,
         )
 
 
@@ -76,7 +76,8 @@ def our_bank_conflicts(program: str, dim: int, arch: str) -> int:
 
 
 def their_costs(library: Path, names: list[str], arch: str) -> dict[str, LoopCost]:
-    found, costs = flash2.kernels(library, [CASES[name] for name in names], arch), {}
+    found = flash2.kernels(library, [CASES[name] for name in names], arch)
+    costs = {}
     for name in names:
         kernel = found[CASES[name]]
         tile = kernel.tiling.queries, kernel.tiling.keys, kernel.tiling.warps * _WARP
@@ -100,7 +101,8 @@ def row(ours: LoopCost, theirs: LoopCost | None) -> dict[str, str]:
 
 def report(names: list[str], arches: list[str], library: Path) -> tuple[str, list[str]]:
     """The text to print, and our kernels' failures. `library` is the libtorch_cuda.so with the peer."""
-    table, failures = [], []
+    table = []
+    failures = []
     for arch in arches:
         theirs = their_costs(library, names, arch) if library.exists() else {}
         results = on_all_cores((partial(_measure, *CASES[name], arch) for name in names), arch)
@@ -113,14 +115,10 @@ def report(names: list[str], arches: list[str], library: Path) -> tuple[str, lis
                 failures.append(f"{arch}, {name}: it has {conflicts} bank conflicts")
             cells = row(ours, theirs.get(name))
             table.append({"GPU": arch, "Main loop": name, **cells, "Bank conflicts": conflicts})
-    notes = (
-        []
-        if library.exists()
-        else [f"FlashAttention 2 is left out, as there is no {library}: pass --torch-cuda"]
-    )
-    return "\n".join(
-        [tabulate(table, "keys", "github", disable_numparse=True), "", _LEGEND, *notes]
-    ), failures
+    lines = [tabulate(table, "keys", "github", disable_numparse=True), "", _LEGEND]
+    if not library.exists():
+        lines.append(f"FlashAttention 2 is left out, as there is no {library}: pass --torch-cuda")
+    return "\n".join(lines), failures
 
 
 def _measure(program: str, dim: int, arch: str) -> tuple[LoopCost, int]:

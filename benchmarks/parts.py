@@ -28,18 +28,19 @@ from fused_softmax.tools.isolation import Failure, compile_all, isolated
 
 _ROW_PARTS: dict[str, Callable[[Setting], Iterator[Entry]]] = {
     **{op: partial(row_workloads.softmaxes, op) for op in ("softmax", "log_softmax")},
-    **{"losses": row_workloads.losses, "reductions": row_workloads.reductions},
+    "losses": row_workloads.losses,
+    "reductions": row_workloads.reductions,
     "vocabulary": vocabulary_workloads.losses,
 }
 _TIMED = {
-    **{"attention": attention_workloads.forward, "training": attention_workloads.training},
-    **{
-        "decode": attention_workloads.decoding,
-        "serving": serving_workloads.steps,
-        **_ROW_PARTS,
-        "flex": flex_workloads.variants,
-    },
-    **{"corners": corners.odd_shapes, "calls": corners.small_calls},
+    "attention": attention_workloads.forward,
+    "training": attention_workloads.training,
+    "decode": attention_workloads.decoding,
+    "serving": serving_workloads.steps,
+    **_ROW_PARTS,
+    "flex": flex_workloads.variants,
+    "corners": corners.odd_shapes,
+    "calls": corners.small_calls,
 }
 PARTS = ("correctness", *_TIMED)
 _SECONDS = 7 * 60  # after which a part starts nothing new, so that it ends within 8 minutes
@@ -54,11 +55,11 @@ class Run:
     results: Results
 
     def part(self, part: str) -> bool:
-        """Skips what the results already hold. Returns whether it got to its end."""
+        """Runs the steps that the results lack. Returns whether it got to the part's end."""
         deadline = time.monotonic() + _SECONDS
         steps = self._steps(part)
-        if steps and not isinstance(kernels := isolated(partial(self._kernels, part), _SECONDS), Failure):
-            compile_all(targets.target_of(self.setting.device), kernels)
+        if steps:
+            self._compile(part)
         for name, _, step in steps:
             if time.monotonic() > deadline:
                 return False
@@ -69,12 +70,18 @@ class Run:
             self.results.save()
         return True
 
+    def _compile(self, part: str) -> None:
+        """Compiles a part's kernels side by side. If they cannot be found, its steps will show why."""
+        kernels = isolated(partial(self._kernels, part), _SECONDS)
+        if not isinstance(kernels, Failure):
+            compile_all(targets.target_of(self.setting.device), kernels)
+
     def _steps(self, part: str) -> list[tuple[str, Step, Step]]:
-        """Each one's name, our side of it alone, and the whole."""
+        """Returns each step's name, our side of it alone, and the whole."""
         return list(self._checks() if part == "correctness" else self._timings(part))
 
     def _kernels(self, part: str) -> list[Spec]:
-        """To be compiled side by side. Finding them launches nothing, and spoils the process's caches."""
+        """Returns a part's specs. Finding them launches nothing, and spoils the process's caches."""
         specs = []
 
         def note(_: targets.Target, spec: Spec) -> Kernel:
@@ -123,8 +130,10 @@ class Run:
         if self.setting.rehearses:
             return [self.setting]
         other = torch.float16 if self.setting.on_gpu and part not in _ROW_PARTS else torch.float32
-        last = [torch.float32] * (self.setting.on_gpu and part in ("attention", "training"))
-        return [replace(self.setting, dtype=dtype) for dtype in (other, self.setting.dtype, *last)]
+        dtypes = [other, self.setting.dtype]
+        if self.setting.on_gpu and part in ("attention", "training"):
+            dtypes.append(torch.float32)
+        return [replace(self.setting, dtype=dtype) for dtype in dtypes]
 
 
 def _our_side(entry: Entry) -> None:

@@ -18,7 +18,8 @@ class Results:
 
     def __init__(self, folder: Path, machine: str) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self._path = folder, folder / "results.json"
+        self.folder = folder
+        self._path = folder / "results.json"
         self.data: dict[str, Any] = {"machine": machine, "ceilings": {}, "passed": [], "timed": []}
         if self._path.exists():
             self.data = json.loads(self._path.read_text())
@@ -56,7 +57,8 @@ class Results:
     def _table(self, records: list[Record]) -> str:
         lines = []
         for record in records:
-            kind, ours = _kind(record), record["ms"][OURS]
+            kind = _kind(record)
+            ours = record["ms"][OURS]
             rate = record[kind] / ours * 1e3
             line = {
                 "Work": record["name"],
@@ -82,7 +84,8 @@ class Results:
         from matplotlib.figure import Figure
 
         records = _grouped(self.data["timed"], "part")[part]
-        by_dtype, sides = _grouped(records, "dtype"), list(dict.fromkeys(s for r in records for s in r["ms"]))
+        by_dtype = _grouped(records, "dtype")
+        sides = list(dict.fromkeys(s for r in records for s in r["ms"]))
         height = 1.2 + 0.11 * (len(sides) + 1) * max(map(len, by_dtype.values()))
         figure = Figure((6.5 * len(by_dtype), height), layout="constrained")
         for axes, (dtype, own) in zip(

@@ -46,15 +46,14 @@ def rows(name: str, shape: Shape, setting: Setting, transposed: bool = False) ->
     others = {PYTORCH: pytorch}
     if op in ("softmax", "log_softmax"):
         others["compiled"] = compiled(pytorch)
-        others |= peers.softmax(op, name != op) if setting.on_gpu else {}
+        if setting.on_gpu:
+            others |= peers.softmax(op, with_backward=name != op)
     result = pytorch(x)
     moved = x.nbytes + result.nbytes
     if name != op:
         dout = torch.randn_like(result)
-        ours, others = (
-            partial(gradient, ours, dout),
-            {n: partial(gradient, f, dout) for n, f in others.items()},
-        )
+        ours = partial(gradient, ours, dout)
+        others = {n: partial(gradient, f, dout) for n, f in others.items()}
         moved += 2 * x.nbytes + dout.nbytes
     calls = {peer: partial(function, x) for peer, function in others.items()}
     return Workload(partial(ours, x), dict(calls), lambda: others[PYTORCH](x.double()), bytes=moved)

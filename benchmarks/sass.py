@@ -14,7 +14,8 @@ from fused_softmax.runtime.launching.cuda.host import HostProgram
 from fused_softmax.runtime.spec import Spec
 from fused_softmax.runtime.targets import Gpu
 
-_PROCESSOR_REGISTERS, _RESERVED_SHARED = 2**16, 1024
+_PROCESSOR_REGISTERS = 2**16
+_RESERVED_SHARED = 1024
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ def assemble(spec: Spec, arch: str) -> Assembly:
     loops = listing.main_loops()
     path = fast_path(listing, loops[0]) if loops else listing.flow()
     loop = [listing.instructions[at].opcode for at in sorted(path)]
-    program = Program(HostProgram(translated), ptx := compiled.ptx.decode())
+    ptx = compiled.ptx.decode()
+    program = Program(HostProgram(translated), ptx)
     return Assembly(ptx, compiled.log, *program.block_needs(), listing, loop)
 
 
@@ -79,8 +81,8 @@ def resident_blocks(registers: int, threads: int, shared_bytes: int, gpu: Gpu) -
     """How many blocks fit an SM at once. `registers` are a thread's."""
     by_registers = _PROCESSOR_REGISTERS // ((registers + -registers % 8) * threads)
     by_shared = (gpu.shared_bytes + _RESERVED_SHARED) // (shared_bytes + _RESERVED_SHARED)
-    most_threads = 2048 if gpu.shared_bytes > 100 * 1024 else 1536
-    return min(by_registers, by_shared, most_threads // threads)
+    max_threads = 2048 if gpu.shared_bytes > 100 * 1024 else 1536  # on an SM: consumer GPUs hold fewer
+    return min(by_registers, by_shared, max_threads // threads)
 
 
 def access_bytes(opcode: str) -> int:

@@ -51,14 +51,15 @@ def _train(length: int, left: int, threads: int) -> tuple[float, float]:
     step(2500)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     seconds = step(length)
-    return seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / (
-        8 * length * 128 * 2
-    )
+    grown_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+    tensor_bytes = length * 128 * torch.bfloat16.itemsize
+    return seconds, grown_kib * 1024 / (8 * tensor_bytes)
 
 
 def main() -> None:
     print(f"Importing both packages and making a first call of each: {start_up()[0]:.2f} s")
-    (short, _), (long, memory) = growth(6554), growth(65536)
+    short, _ = growth(6554)
+    long, memory = growth(65536)
     print(f"65,536 tokens take {long:.1f} s: {long / short:.0f} times as long as a tenth of them")
     print(f"Its peak memory is {memory:.2f} times its inputs, outputs and gradients")
 

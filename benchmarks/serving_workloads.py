@@ -17,7 +17,8 @@ Lengths = Sequence[tuple[int, int]]  # the queries and the keys of each sequence
 
 def steps(setting: Setting) -> Iterator[Entry]:
     batch, keys = setting.sized((4, 8192), (32, 8192), (1, 256))
-    even, size = [(1, keys)] * batch, f"{batch} x 32/8 heads, {keys} keys, dim 128"
+    even = [(1, keys)] * batch
+    size = f"{batch} x 32/8 heads, {keys} keys, dim 128"
     for page in (1, 16, 256):
         for function in ("varlen", "kvcache"):
             yield Entry(
@@ -35,7 +36,7 @@ def steps(setting: Setting) -> Iterator[Entry]:
         mix = [(chunk, 2 * chunk), *[(4, keys // 4)] * batch, (0, 16), *[(1, keys // 4)] * 2 * batch]
         name = f"a chunk of {chunk}, {batch} drafts and {2 * batch} decodes of {keys // 4} keys"
         yield Entry("mixed step", name, partial(mixed, mix, setting))
-    for heads in (16, 64, 128)[: 1 if setting.rehearses else 3]:
+    for heads in [16] if setting.rehearses else [16, 64, 128]:
         many = [(1, keys // 2)] * setting.sized(4, 128, 1)
         yield Entry(
             "latent decode",
@@ -43,9 +44,9 @@ def steps(setting: Setting) -> Iterator[Entry]:
             partial(latent, many, heads, setting),
         )
     shape = attention_workloads.Shape(*setting.sized((1, 1024, 2, 512), (4, 4096, 4, 512), (1, 64, 1, 512)))
-    for passes in ("forward", "both"):
+    for passes, name in {"forward": "attention, causal", "both": "attention and backward, causal"}.items():
         build = partial(attention_workloads.attention, shape, setting, True, passes)
-        yield Entry(f"attention{' and backward' * (passes == 'both')}, causal", str(shape), build)
+        yield Entry(name, str(shape), build)
 
 
 class Batch:
@@ -61,7 +62,8 @@ class Batch:
     ) -> None:
         queries, self.keys = zip(*lengths, strict=True)
         pages = [-(-count // page) for count in self.keys]
-        self.q, self.starts = setting.randn(sum(queries), heads[0], dim), [0, *accumulate(queries)]
+        self.q = setting.randn(sum(queries), heads[0], dim)
+        self.starts = [0, *accumulate(queries)]
         self.k, self.v = setting.randn(2, sum(pages), page, heads[1], dim)
         order = torch.randperm(sum(pages), dtype=torch.int32, device=setting.device)
         self.table = torch.nn.utils.rnn.pad_sequence(list(order.split(pages)), batch_first=True)
@@ -82,15 +84,11 @@ class Batch:
         return lambda: flash_attn_with_kvcache(q, self.k, self.v, **where).flatten(0, 1)
 
     def flash_attn(self) -> dict[str, Call]:
-        tensors, ragged = (
-            (self.q, self.k, self.v),
-            dict(cu_seqlens_q=self.edges, max_seqlen_q=self.longest[0]),
-        )
+        tensors = (self.q, self.k, self.v)
+        ragged = dict(cu_seqlens_q=self.edges, max_seqlen_q=self.longest[0])
         ragged |= dict(page_table=self.table, causal=True)
-        third, fourth = (
-            peers.flash_attn("flash_attn_with_kvcache"),
-            peers.flash_attn("flash_attn_varlen_func"),
-        )
+        third = peers.flash_attn("flash_attn_with_kvcache")
+        fourth = peers.flash_attn("flash_attn_varlen_func")
         return {
             "flash-attn 3": partial(third["flash-attn 3"], *tensors, cache_seqlens=self.used, **ragged),
             "flash-attn 4": partial(fourth["flash-attn 4"], *tensors, seqused_k=self.used, **ragged),
@@ -115,7 +113,8 @@ def from_8_bits(lengths: Lengths, float8: torch.dtype, setting: Setting) -> Work
     batch = Batch(lengths, setting)
     narrow = [x.to(float8) for x in (batch.k, batch.v)]
     batch.k, batch.v = (x.to(setting.dtype) for x in narrow)
-    wide, ones = batch.varlen(), torch.ones(len(lengths), 8, device=setting.device)
+    wide = batch.varlen()
+    ones = torch.ones(len(lengths), 8, device=setting.device)
     batch.k, batch.v = narrow
     ours = batch.varlen(k_descale=ones, v_descale=ones)
     return Workload(ours, {"our cache in q's dtype": wide}, batch.exact, bytes=2 * narrow[0].nbytes)
@@ -123,11 +122,13 @@ def from_8_bits(lengths: Lengths, float8: torch.dtype, setting: Setting) -> Work
 
 def mixed(lengths: Lengths, setting: Setting) -> Workload:
     """Its parts are a call for the chunk, one for the drafts and one for the decodes."""
-    batch, counts = Batch(lengths, setting), [queries for queries, _ in lengths]
+    batch = Batch(lengths, setting)
+    counts = [queries for queries, _ in lengths]
     kinds = [slice(counts.index(n), counts.index(n) + counts.count(n)) for n in dict.fromkeys(counts) if n]
     parts = [batch.kvcache(own=own) for own in kinds]
     others: dict[str, Call] = {"its parts": lambda: torch.cat([part() for part in parts])}
-    others |= batch.flash_attn() if setting.on_gpu else {}
+    if setting.on_gpu:
+        others |= batch.flash_attn()
     return Workload(batch.varlen(), others, batch.exact, bytes=2 * batch.k.nbytes)
 
 

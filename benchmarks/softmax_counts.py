@@ -69,11 +69,13 @@ class Counts:
     @property
     def bytes_in_flight(self) -> float:
         """The bytes that an SM's threads have asked for when each reaches its first wait for a load."""
-        pending, issued = set[int](), 0
+        pending = set[int]()
+        issued = 0
         for opcode, operands in self.instructions:
             registers = [int(number) for number in re.findall(r"\bR(\d+)", operands)]
             size = _bytes(opcode, "LDG")
-            if opcode.startswith("DEPBAR") or pending.intersection(registers[bool(size) :]):
+            read = registers[1:] if size else registers  # a load's first is its destination
+            if opcode.startswith("DEPBAR") or pending.intersection(read):
                 break
             issued += size
             if opcode.startswith("LDG."):
@@ -109,7 +111,8 @@ class Quack:
         os.environ.update(CUTE_DSL_NO_CACHE="1", QUACK_CACHE_ENABLED="0")
         import_module("cutlass")  # first, because it turns its own warnings on
         warnings.filterwarnings("ignore", r"cutlass\..* is deprecated")
-        self._folder, self._softmax = folder, import_module("quack.softmax")
+        self._folder = folder
+        self._softmax = import_module("quack.softmax")
         self.version = metadata.version("quack-kernels")
 
     def counts(self, op: str, dtype: str, cols: int) -> Counts | None:
@@ -124,7 +127,8 @@ class Quack:
         (cubin,) = self._folder.glob("*.cubin")
         listing = Listing.of(cubin)
         cubin.unlink()
-        threads, cluster = kernel._num_threads(), kernel.cluster_n
+        threads = kernel._num_threads()
+        cluster = kernel.cluster_n
         # Its inputs pass through shared memory. The few bytes for partial results are left out.
         staged = threads * sum(_bytes(each.opcode, "LDGSTS") for each in listing.instructions)
         rows = threads // kernel._threads_per_row()
@@ -163,7 +167,8 @@ def main() -> None:
     parser.add_argument(
         "--layout", choices=[each.value for each in Layout], help="for our kernel; by default the planner's"
     )
-    options, spills = parser.parse_args(), []
+    options = parser.parse_args()
+    spills = []
     if min(options.cols) < 1:
         parser.error("--cols must be positive")
     with tempfile.TemporaryDirectory() as folder:
@@ -179,7 +184,8 @@ def main() -> None:
                 own = ours(op, options.dtype, cols, options.layout)
                 peer = quack.counts(op, options.dtype, cols) if quack else None
                 table.append({f"{op}, {options.dtype}": str(cols)} | _line(own, peer))
-                spills += [f"{op} spills at {cols} columns"] if own and own.spilled_bytes else []
+                if own and own.spilled_bytes:
+                    spills.append(f"{op} spills at {cols} columns")
             print(tabulate(table, "keys", "github", disable_numparse=True), end="\n\n", flush=True)
     if spills:
         raise SystemExit("\n".join(spills))

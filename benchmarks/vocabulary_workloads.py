@@ -25,8 +25,10 @@ def losses(setting: Setting) -> Iterator[Entry]:
         [(8192, 2048, 128256), (8192, 4096, 128256)],
         [(4, 8, 300)],
     )
-    for size in sizes if setting.dtype != torch.float32 or not setting.on_gpu else ():
-        for variant in ("", ", frozen weight", ", half ignored")[: 3 if size == sizes[0] else 1]:
+    if setting.on_gpu and setting.dtype == torch.float32:
+        return
+    for size in sizes:
+        for variant in ["", ", frozen weight", ", half ignored"] if size == sizes[0] else [""]:
             name = "{} tokens x {} features x {} classes".format(*size)
             yield Entry(
                 f"linear_cross_entropy and backward{variant}", name, partial(linear, size, variant, setting)
@@ -39,16 +41,19 @@ def of_logits(name: str, backward: bool, shape: tuple[int, int], setting: Settin
     ours: Callable[[Tensor], Tensor]
     pytorch: Callable[[Tensor], Tensor]
     if name == "kl_divergence":
-        teacher, moved = setting.randn(*shape), 2 * x.nbytes
+        teacher = setting.randn(*shape)
+        moved = 2 * x.nbytes
         ours = partial(kl_divergence, teacher_logits=teacher)
         pytorch = lambda x: reference.kl_divergence(x.float(), teacher.float())  # noqa: E731
     else:
-        target, moved = torch.randint(shape[1], shape[:1], device=x.device), x.nbytes
+        target = torch.randint(shape[1], shape[:1], device=x.device)
+        moved = x.nbytes
         ours = lambda x: torch.sub(*token_log_probs(x, target, return_entropy=True))  # noqa: E731
         pytorch = lambda x: torch.sub(*reference.token_log_probs(x.float(), target))  # noqa: E731
     sides = {"ours": ours, PYTORCH: pytorch, "compiled": compiled(pytorch)}
     if backward:
-        dout, moved = torch.randn(shape[0], device=x.device), 2 * moved + x.nbytes
+        dout = torch.randn(shape[0], device=x.device)
+        moved = 2 * moved + x.nbytes
         sides = {peer: partial(gradient, function, dout) for peer, function in sides.items()}
     calls: dict[str, Any] = {peer: partial(function, x) for peer, function in sides.items()}
     return Workload(calls.pop("ours"), calls, bytes=moved)
@@ -56,9 +61,11 @@ def of_logits(name: str, backward: bool, shape: tuple[int, int], setting: Settin
 
 def linear(size: tuple[int, int, int], variant: str, setting: Setting) -> Workload:
     tokens, features, classes = size
-    x, weight = setting.randn(tokens, features), setting.randn(classes, features) * features**-0.5
+    x = setting.randn(tokens, features)
+    weight = setting.randn(classes, features) * features**-0.5
     target = torch.randint(classes, (tokens,), device=x.device)
-    target[: tokens // 2 * ("ignored" in variant)] = -100
+    if "ignored" in variant:
+        target[: tokens // 2] = -100
 
     def plain(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
         return F.cross_entropy(F.linear(x, weight), target)
@@ -74,9 +81,8 @@ def linear(size: tuple[int, int, int], variant: str, setting: Setting) -> Worklo
     others: dict[str, peers.Function] = {PYTORCH: plain}
     if setting.on_gpu or (features < 1024 and not variant):  # on the CPU, it can take ten times as long
         others["F.linear_cross_entropy"] = chunked
-    others |= (
-        {"compiled": compiled(plain), "Liger": peers.liger_linear_cross_entropy()} if setting.on_gpu else {}
-    )
+    if setting.on_gpu:
+        others |= {"compiled": compiled(plain), "Liger": peers.liger_linear_cross_entropy()}
     flops = (4 if "frozen" in variant else 6) * int((target >= 0).sum()) * weight.numel()
     return Workload(
         side(linear_cross_entropy), {name: side(f) for name, f in others.items()}, flops=flops, rounds=3

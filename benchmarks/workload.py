@@ -33,7 +33,9 @@ class Setting:
         return torch.cuda.device(self.device) if self.on_gpu else nullcontext()
 
     def sized(self, cpu: Size, gpu: Size, tiny: Size) -> Size:
-        return tiny if self.rehearses else gpu if self.on_gpu else cpu
+        if self.rehearses:
+            return tiny
+        return gpu if self.on_gpu else cpu
 
     def randn(self, *shape: int) -> Tensor:
         return torch.randn(shape, dtype=self.dtype, device=self.device)
@@ -52,7 +54,9 @@ class Workload:
 
     def measure(self, setting: Setting) -> dict[str, Any]:
         """Checks and times each call. A peer that is missing, fails or is wrong gets a reason instead."""
-        expected, sides, untimed = (self.exact or self.peers[PYTORCH])(), {OURS: self.ours}, {}
+        expected = (self.exact or self.peers[PYTORCH])()
+        sides = {OURS: self.ours}
+        untimed = {}
         tolerance = torch.finfo(setting.dtype).eps ** 0.5
         if _error(self.ours(), expected) > tolerance:
             raise ArithmeticError("our result is wrong, so its time would mean nothing")

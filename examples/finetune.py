@@ -27,7 +27,8 @@ def fused_loss(model: Any, tokens: Tensor) -> Tensor:
 
 
 def train(model: Any, loss_of: Callable[[Any, Tensor], Tensor], batches: Tensor) -> list[float]:
-    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True), []
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
+    losses = []
     peak = peak_bytes(lambda: loss_of(model, batches[0]).backward(), batches.device)  # this also compiles
     start = time.perf_counter()
     for tokens in batches:
@@ -51,7 +52,8 @@ def main() -> None:
     )
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=1024, help="in a step")
-    options, device = parser.parse_args(), default_device()
+    options = parser.parse_args()
+    device = default_device()
     print(describe(device))
 
     text = "\n".join(page.read_text() for page in sorted(Path(__file__).parents[1].glob("docs/*.md")))

@@ -34,7 +34,8 @@ def main() -> None:
     attention.register_transformers()
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype).to(device)
-    tokenizer, prompt = AutoTokenizer.from_pretrained(options.model), options.prompt
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    prompt = options.prompt
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": prompt}]
         prompt = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)

@@ -44,7 +44,8 @@ def main() -> None:
 
     table = []
     for name, (ours, pytorch, exact) in cases.items():
-        error, allowed = relative_error(ours(), exact), promised_error(pytorch(), exact)
+        error = relative_error(ours(), exact)
+        allowed = promised_error(pytorch(), exact)
         if error > allowed:
             raise SystemExit(f"{name}: the error {error:.1e} exceeds {allowed:.1e}")
         our_time, their_time = median_seconds([ours, pytorch], device)

@@ -16,7 +16,8 @@ def main() -> None:
     if on_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if on_gpu else "gloo")
-    rank, ranks = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    ranks = dist.get_world_size()
 
     torch.manual_seed(0)  # every rank makes the whole sequence, only to check its share against it
     whole = torch.randn(3, 1, ranks * TOKENS_PER_RANK, 8, 64)

@@ -18,7 +18,9 @@ from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 from attention import flash_attn_with_kvcache
 from benchmarks.machine import default_device, describe
 
-PAGE, STEP_TOKENS, RUNNING = 16, 48, 3  # tokens in a page and in a step, and requests at a time
+PAGE = 16  # tokens per page
+STEP_TOKENS = 48  # per step
+RUNNING = 3  # requests at a time
 PROMPTS = [
     "Explain how a rainbow forms.",
     "Name three prime numbers.",
@@ -49,13 +51,16 @@ def paged_attention(
 
 class Engine:
     def __init__(self, model: Any, longest: int) -> None:
-        config, self.model, self.table_width = model.config, model, -(-longest // PAGE)
+        config = model.config
+        self.model = model
+        self.table_width = -(-longest // PAGE)
         self.free = list(range(RUNNING * self.table_width))
         shape = config.num_hidden_layers, 2, len(self.free), PAGE, config.num_key_value_heads, config.head_dim
         self.pool = torch.empty(shape, dtype=model.dtype, device=model.device)
 
     def serve(self, requests: list[Request], end: int) -> None:
-        waiting, running = deque(requests), list[Request]()
+        waiting = deque(requests)
+        running = list[Request]()
         while waiting or running:
             while waiting and len(running) < RUNNING:
                 running.append(waiting.popleft())
@@ -104,7 +109,7 @@ class Engine:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m examples.serve", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="one like Llama")
-    parser.add_argument("--tokens", type=int, default=32, help="the most for each answer")
+    parser.add_argument("--tokens", type=int, default=32, help="the limit per answer")
     options = parser.parse_args()
     device = default_device()
     print(describe(device))
@@ -114,16 +119,13 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     chats = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-    expected = [
-        model.generate(torch.tensor([ids], device=device), max_new_tokens=options.tokens, do_sample=False)[
-            0
-        ].tolist()
-        for ids in prompts
-    ]
+    greedy = dict(max_new_tokens=options.tokens, do_sample=False)
+    expected = [model.generate(torch.tensor([ids], device=device), **greedy)[0].tolist() for ids in prompts]
 
     AttentionInterface.register("paged", paged_attention)
     model.set_attn_implementation("paged")
-    requests, start = [Request(list(ids), len(ids) + options.tokens) for ids in prompts], time.perf_counter()
+    requests = [Request(list(ids), len(ids) + options.tokens) for ids in prompts]
+    start = time.perf_counter()
     Engine(model, max(request.limit for request in requests)).serve(requests, tokenizer.eos_token_id)
     seconds = time.perf_counter() - start
     for prompt, ids, request in zip(PROMPTS, prompts, requests, strict=True):

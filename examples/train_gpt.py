@@ -12,7 +12,11 @@ from attention import flash_attn_func, flash_attn_with_kvcache
 from benchmarks.machine import default_device
 
 TEXT = b"".join(b"%d plus %d is %d. " % (a, b, a + b) for a in range(10) for b in range(10))
-LAYERS, HEADS, DIM, CONTEXT, STEPS = 2, 4, 16, 96, 200
+LAYERS = 2
+HEADS = 4
+DIM = 16
+CONTEXT = 96
+STEPS = 200
 WIDTH = HEADS * DIM
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer, q, k, v) -> out
@@ -36,7 +40,8 @@ class Block(nn.Module):
 class GPT(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(128, WIDTH), nn.Embedding(CONTEXT, WIDTH)
+        self.tokens = nn.Embedding(128, WIDTH)
+        self.positions = nn.Embedding(CONTEXT, WIDTH)
         self.blocks = nn.ModuleList(Block() for _ in range(LAYERS))
         self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 128))
 
@@ -58,7 +63,8 @@ def pytorchs(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def train(model: GPT, attend: Attend, batches: Tensor) -> Tensor:
-    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=3e-3), []
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    losses = []
     for batch in batches:
         loss = F.cross_entropy(model(batch[:, :-1], attend).flatten(0, 1), batch[:, 1:].flatten())
         optimizer.zero_grad()
@@ -81,7 +87,8 @@ def generate(model: GPT, text: Tensor) -> Tensor:
 
     while text.shape[1] < CONTEXT:
         logits = model(text[:, cached:], attend, start=cached)
-        cached, text = text.shape[1], torch.cat([text, logits[:, -1:].argmax(-1)], 1)
+        cached = text.shape[1]
+        text = torch.cat([text, logits[:, -1:].argmax(-1)], 1)
     return text
 
 

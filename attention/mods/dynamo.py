@@ -8,7 +8,7 @@ and the op gets the programs that they record.
 import operator
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,10 +21,15 @@ from fused_softmax.runtime.pytorch.op import Op
 from fused_softmax.torch_internals import call_as_subgraph, call_with_side_effects
 
 _MODS = ("score_mod", "mask_mod")
-# While the subgraph runs: how to run an operation on symbols, the recorders, and the captured tensors.
-_recording: ContextVar[tuple[Run, dict[str, Recorder], list[Tensor]] | None] = ContextVar(
-    "mods", default=None
-)
+
+
+class _Recording(NamedTuple):
+    run: Run  # runs an operation on symbols
+    recorders: dict[str, Recorder]  # by the mod's name
+    captured: list[Tensor]
+
+
+_recording: ContextVar[_Recording | None] = ContextVar("mods", default=None)  # set while the subgraph runs
 
 
 def call_with_mods(op: str, **arguments: Any) -> Any:
@@ -47,7 +52,7 @@ def call_with_mods(op: str, **arguments: Any) -> Any:
 def _on_symbols(subgraph: Callable[..., Any]) -> Callable[..., Any]:
     def record(*arguments: Any) -> Any:
         with hidden_from_tracers() as run:
-            token = _recording.set((run, {}, []))
+            token = _recording.set(_Recording(run, recorders={}, captured=[]))
             try:
                 return subgraph(*arguments)
             finally:
@@ -58,25 +63,25 @@ def _on_symbols(subgraph: Callable[..., Any]) -> Callable[..., Any]:
 
 @torch.compiler.allow_in_graph
 def _inputs(name: str, device: torch.device) -> tuple[Tensor, ...]:
-    if not (recording := _recording.get()):
+    recording = _recording.get()
+    if recording is None:
         return tuple(torch.zeros((), dtype=dtype, device=device) for dtype in inputs_of(name).values())
-    run, recorders, captured = recording
-    recorders[name] = Recorder(name, device, captured, run)
-    return recorders[name].inputs
+    recording.recorders[name] = Recorder(name, device, recording.captured, recording.run)
+    return recording.recorders[name].inputs
 
 
 @torch.compiler.allow_in_graph
 def _call(op: str, results: dict[str, Any], arguments: dict[str, Any]) -> Any:
-    if recording := _recording.get():
-        _, recorders, captured = recording
-        programs = {name: recorders[name].program(result) for name, result in results.items()}
-        arguments = arguments | programs | {"captured": [torch.atleast_1d(x) for x in captured]}
+    recording = _recording.get()
+    if recording is not None:
+        programs = {name: recording.recorders[name].program(result) for name, result in results.items()}
+        arguments = arguments | programs | {"captured": [torch.atleast_1d(x) for x in recording.captured]}
     return Op.by_name[op](**arguments)
 
 
 @torch.compiler.allow_in_graph
 def _index(table: Tensor, key: tuple[Any, ...]) -> Tensor:
-    if _recording.get():
+    if _recording.get() is not None:
         return table[key]
     return table[tuple(0 if isinstance(part, Tensor) and part.dim() == 0 else part for part in key)]
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-MOST_STEPS = 1000  # so many take seconds to compile for a CPU, and minutes for a GPU
+MAX_STEPS = 1000  # so many take seconds to compile for a CPU, and minutes for a GPU
 
-# PyTorch's names. codegen.py has the formula and the derivative of each.
+# PyTorch's names. formulas.py has the formula and the derivative of each.
 REAL = ("div", "exp2", "expm1", "log", "log1p", "sqrt", "pow", "tanh", "sigmoid", "erf", "sin", "cos", "atan")
 ARITHMETIC = ("add", "sub", "mul", "neg", "abs", "maximum", "minimum", "fmod", "floor", "round", "detach")
 BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift")

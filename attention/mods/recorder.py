@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from attention.mods.program import ARITHMETIC, BITWISE, COMPARISONS, MOST_STEPS, REAL, Step, encode, inputs_of
+from attention.mods.program import ARITHMETIC, BITWISE, COMPARISONS, MAX_STEPS, REAL, Step, encode, inputs_of
 from attention.mods.rewrites import REWRITES
 from fused_softmax.checks import FLOATS, check_dtype, check_tensor
 from fused_softmax.runtime.spec import dtype_name
@@ -23,11 +23,14 @@ from fused_softmax.torch_internals import (
 
 Run = Callable[[Callable[[], Any]], Any]
 
-_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_INDEX_DTYPES = (torch.int8, torch.int16, torch.int32, torch.int64)  # PyTorch takes the others for masks
+_DTYPES = (*FLOATS, torch.bool, torch.uint8, *_INDEX_DTYPES)
+_MAX_MULTIPLIED_POWER = 8  # up to it, products are quicker than pow
 _SYNONYMS = {"lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift", "sgn": "sign"}
 _SYNONYMS |= {name: f"bitwise_{name}" for name in ("and", "or", "xor")}
 _SYNONYMS |= {f"i{name}": _SYNONYMS[name] for name in ("lshift", "rshift", "and", "or", "xor")}
-_FILLS = {"new_zeros": 0, "zeros_like": 0, "new_ones": 1, "ones_like": 1, "new_full": None, "full_like": None}
+_COPIES = ("to_copy", "clone", "alias", "squeeze")
+_FILLS = ("new_zeros", "zeros_like", "new_ones", "ones_like", "new_full", "full_like")
 
 
 class Symbol(Tensor):
@@ -79,7 +82,10 @@ class Recorder:
     """Records one "score_mod" or "mask_mod". `run` calls a function that operates on symbols alone."""
 
     def __init__(self, name: str, device: torch.device, captured: list[Tensor], run: Run) -> None:
-        self.name, self.device, self._captured, self._run = name, device, captured, run
+        self.name = name
+        self.device = device
+        self._captured = captured
+        self._run = run
         self._is_differentiated = torch.is_grad_enabled()
         self.steps: list[Step] = []
         self.inputs = tuple(self.record(op, dtype) for op, dtype in inputs_of(name).items())
@@ -104,7 +110,8 @@ class Recorder:
         elif func is torch.where and len(args) == 3:  # PyTorch would make a tensor of each number
             result = self.dispatch(torch.ops.aten.where.self, list(map(self._symbolic, args)), {})
         else:
-            args, kwargs = map(self._symbolic, args), {key: self._symbolic(x) for key, x in kwargs.items()}
+            args = map(self._symbolic, args)
+            kwargs = {key: self._symbolic(x) for key, x in kwargs.items()}
             result = self._run(functools.partial(_without_symbols_own_hook, func, *args, **kwargs))
         is_real = isinstance(result, Symbol) and result.dim() == 0 and result.is_floating_point()
         if is_real and self._is_differentiated and not torch.is_grad_enabled():
@@ -117,13 +124,10 @@ class Recorder:
         return symbol
 
     def step_of(self, value: Any, dtype: torch.dtype) -> int:
-        if isinstance(value := self._loaded(value), float | int):
-            number = (
-                float(value)
-                if dtype.is_floating_point
-                else int(bool(value) if dtype == torch.bool else value)
-            )
-            return self._append("constant", dtype, (), number)
+        """Returns the number of a step that gives `value` in `dtype`, which is recorded if need be."""
+        value = self._loaded(value)
+        if isinstance(value, float | int):
+            return self._append("constant", dtype, (), _number_in(dtype, value))
         if not isinstance(value, Symbol) or value.numel() != 1:
             self._refuse(
                 f"a value of shape {tuple(getattr(value, 'shape', ()))}", "index it down to one element"
@@ -131,28 +135,33 @@ class Recorder:
         return value.step if value.dtype == dtype else self._append("cast", dtype, (value.step,))
 
     def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Records an ATen operation, or else those that PyTorch decomposes it into."""
         name = func.overloadpacket.__name__.strip("_")
-        op, in_place = _SYNONYMS.get(name, name), mutates_arguments(func)
+        op = _SYNONYMS.get(name, name)
+        in_place = mutates_arguments(func)
         if in_place and ("out" in kwargs or getattr(args[0], "is_captured", True)):
             self._refuse(f"{name} into a tensor", "assign the result to a variable")
         if op == "embedding":
             return self.index(args[0], args[1:2])
         args = [self._loaded(value) for value in args]
         result = self._apply(op, *args, **kwargs)
-        if result is None and (result := func.decompose(*args, **kwargs)) is NotImplemented:
+        if result is None:
+            result = func.decompose(*args, **kwargs)
+        if result is NotImplemented:
             self._refuse(f"the operation {name}", "write it with those that docs/variants.md lists")
         if in_place:
             args[0].step = self.step_of(result, args[0].dtype)
         return args[0] if in_place else result
 
     def index(self, source: Symbol, key: tuple[Any, ...]) -> Symbol:
+        """Returns `source[key]`. PyTorch applies the slices, and the scalar indices go to a load."""
         if source.dim() == 0:
             self._refuse("indexing of a scalar", "index captured tensors alone")
-        table, chosen = source.table, source.chosen
+        table = source.table
         if not all(part is ... or isinstance(part, slice) or _is_index(part) for part in key):
             self._refuse("an index that is no integer or slice", "convert it with .long()")
         spare = [slice(None)] * (source.dim() - sum(part is not ... for part in key))
-        parts = [*chosen, *(each for part in key for each in (spare if part is ... else [part]))]
+        parts = [*source.chosen, *(each for part in key for each in (spare if part is ... else [part]))]
         if len(parts) > table.dim():
             raise IndexError(f"{self.name} has too many indices for a tensor of {tuple(table.shape)}")
         axes = [axis for axis, part in enumerate(parts) if not isinstance(part, slice)]
@@ -166,7 +175,8 @@ class Recorder:
         """A load, or with too few indices the rest of the table."""
         if len(indices) < table.dim():
             rest = Symbol.of(self, table.shape[len(indices) :], table.dtype)
-            rest.table, rest.chosen = table, indices
+            rest.table = table
+            rest.chosen = indices
             return rest
         steps = [self.step_of(index, torch.int64) for index in indices]
         return self.record("load", _common_dtype(table), *steps, value=self._capture(table))
@@ -182,7 +192,7 @@ class Recorder:
             return value
         name = f"a tensor that {self.name} captures"
         check_tensor(name, value)
-        check_dtype(name, value.dtype, (*FLOATS, *_INTEGERS))
+        check_dtype(name, value.dtype, _DTYPES)
         if value.numel() == 0:
             raise IndexError(f"{name} is empty, so no index is within it")
         if value.device != self.device:
@@ -213,21 +223,22 @@ class Recorder:
             self._refuse(
                 "a branch or Python number that depends on its arguments", "use torch.where, & and |"
             )
-        if op in ("to_copy", "clone", "alias", "squeeze") or op in _FILLS:
-            dtype = options.get("dtype") or args[0].dtype
-            dtype, fill = torch.float32 if dtype in FLOATS[:2] else dtype, _FILLS.get(op, args[0])
-            check_dtype(f"a conversion in {self.name}", dtype, (*FLOATS, *_INTEGERS))
-            return self.record("cast", dtype, self.step_of(args[-1] if fill is None else fill, dtype))
+        if op in _COPIES or op in _FILLS:
+            return self._convert(_new_value(op, args), options.get("dtype") or args[0].dtype)
         if op in REWRITES:
             return REWRITES[op](*args, **options)
         dtype = _common_dtype(*args)
-        if rounding := options.pop("rounding_mode", None):
-            if rounding == "floor" or dtype.is_floating_point:
-                return REWRITES["floor_divide"](*args) if rounding == "floor" else torch.div(*args).trunc()
+        rounding = options.pop("rounding_mode", None)
+        if rounding == "floor":
+            return REWRITES["floor_divide"](*args)
+        if rounding is not None and dtype.is_floating_point:
+            return torch.div(*args).trunc()
+        if rounding is not None:
             op = "quotient"
-        if (alpha := options.pop("alpha", 1)) != 1:
+        alpha = options.pop("alpha", 1)
+        if alpha != 1:
             args = (args[0], args[1] * alpha)
-        if op == "pow" and type(args[1]) is int and 0 < args[1] <= 8:
+        if op == "pow" and type(args[1]) is int and 0 < args[1] <= _MAX_MULTIPLIED_POWER:
             return math.prod([args[0]] * args[1])
 
         if op == "where":
@@ -243,19 +254,44 @@ class Recorder:
         steps = [self.step_of(value, dtype) for value in args]
         return self.record(op, torch.bool if op in COMPARISONS else dtype, *steps)
 
+    def _convert(self, value: Any, dtype: torch.dtype) -> Symbol:
+        if dtype in (torch.float16, torch.bfloat16):
+            dtype = torch.float32
+        check_dtype(f"a conversion in {self.name}", dtype, _DTYPES)
+        return self.record("cast", dtype, self.step_of(value, dtype))
+
     def _append(self, op: str, dtype: torch.dtype, operands: tuple[int, ...], value: float = 0) -> int:
-        if len(self.steps) == MOST_STEPS:
-            self._refuse(f"over {MOST_STEPS} operations", "compute a table outside it, and index that")
+        if len(self.steps) == MAX_STEPS:
+            self._refuse(f"over {MAX_STEPS} operations", "compute a table outside it, and index that")
         self.steps.append(Step(op, dtype_name(dtype), operands, value))
         return len(self.steps) - 1
 
     def _capture(self, tensor: Tensor) -> int:
-        number = next((n for n, known in enumerate(self._captured) if known is tensor), len(self._captured))
-        self._captured[number : number + 1] = [tensor]
-        return number
+        """Returns the number of a captured tensor, and adds it to them if it is new."""
+        for number, known in enumerate(self._captured):
+            if known is tensor:
+                return number
+        self._captured.append(tensor)
+        return len(self._captured) - 1
 
     def _refuse(self, what: str, remedy: str) -> NoReturn:
         raise NotImplementedError(f"{self.name} uses {what}, which cannot be compiled: {remedy}")
+
+
+def _number_in(dtype: torch.dtype, value: float) -> float:
+    """Returns a constant as the program stores it. A boolean is 0 or 1."""
+    if dtype.is_floating_point:
+        return float(value)
+    return int(bool(value)) if dtype == torch.bool else int(value)
+
+
+def _new_value(op: str, args: tuple[Any, ...]) -> Any:
+    """Returns what a copy or a fill puts in its new tensor."""
+    if op in _COPIES:
+        return args[0]
+    if op in ("new_full", "full_like"):
+        return args[-1]
+    return 1 if op in ("new_ones", "ones_like") else 0
 
 
 def _without_symbols_own_hook(func: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -264,4 +300,4 @@ def _without_symbols_own_hook(func: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_index(part: object) -> bool:
-    return type(part) is int or (isinstance(part, Tensor) and part.dim() == 0 and part.dtype in _INTEGERS[2:])
+    return type(part) is int or (isinstance(part, Tensor) and part.dim() == 0 and part.dtype in _INDEX_DTYPES)

@@ -18,9 +18,9 @@ def _fmod(a: Any, b: Any) -> Tensor:
     return torch.fmod(a if isinstance(a, Tensor) else torch.zeros_like(b) + a, b)
 
 
-def _clamp(x: Tensor, least: Any = None, most: Any = None) -> Tensor:
-    x = x if least is None else where(x < least, least, x)
-    return x if most is None else where(x > most, most, x)
+def _clamp(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
+    x = x if low is None else where(x < low, low, x)
+    return x if high is None else where(x > high, high, x)
 
 
 def _wraps(rest: Tensor, divisor: Any) -> Tensor:
@@ -35,9 +35,10 @@ def _remainder(a: Any, b: Any) -> Tensor:
 
 def _floor_divide(a: Any, b: Any) -> Tensor:
     rest = _fmod(a, b)
-    whole = (
-        torch.div(a - rest, b).round() if rest.is_floating_point() else torch.div(a, b, rounding_mode="trunc")
-    )
+    if rest.is_floating_point():
+        whole = torch.div(a - rest, b).round()
+    else:
+        whole = torch.div(a, b, rounding_mode="trunc")
     return whole - _wraps(rest, b).to(whole.dtype)
 
 
@@ -52,7 +53,8 @@ def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _nan_to_num(x: Tensor, *replacements: float | None) -> Tensor:
-    largest, result = torch.finfo(torch.promote_types(x.dtype, torch.float32)).max, x
+    largest = torch.finfo(torch.promote_types(x.dtype, torch.float32)).max
+    result = x
     cases = ((x.isnan(), 0.0), (x == math.inf, largest), (x == -math.inf, -largest))
     for (applies, default), given in zip(cases, (*replacements, None, None, None), strict=False):
         result = where(applies, default if given is None else given, result)
@@ -65,8 +67,8 @@ def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
 
 REWRITES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("clamp", "clamp_min"), _clamp),
-    "clamp_max": lambda x, most: _clamp(x, None, most),
-    "hardtanh": lambda x, least=-1, most=1: where(x <= least, least, where(x >= most, most, x)),
+    "clamp_max": lambda x, high: _clamp(x, None, high),
+    "hardtanh": lambda x, low=-1, high=1: where(x <= low, low, where(x >= high, high, x)),
     "relu": lambda x: where(x <= 0, 0, x),
     "leaky_relu": lambda x, slope=0.01: where(x > 0, x, x * slope),
     "masked_fill": lambda x, mask, value: where(mask, value, x).to(x.dtype),

@@ -276,7 +276,7 @@ def test_a_mod_that_would_compile_for_minutes_is_refused():
             score = score.sin()
         return score
 
-    with pytest.raises(NotImplementedError, match=f"over {program.MOST_STEPS} operations"):
+    with pytest.raises(NotImplementedError, match=f"over {program.MAX_STEPS} operations"):
         flash_attn_func(*inputs(CPU, 2, 2), score_mod=mod)
 
 

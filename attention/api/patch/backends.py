@@ -68,7 +68,7 @@ class _Backend(ABC):
         return reason
 
     def _why_not_backward(self, arguments: Arguments) -> str | None:
-        if "grad_input_mask" in arguments and arguments["grad_input_mask"][3]:
+        if "grad_input_mask" in arguments and arguments["grad_input_mask"][3]:  # after q, k and v
             return "the mask needs a gradient"
         return self._why_not(arguments) or self._call(arguments).why_not_backward(_saved(arguments))
 

@@ -30,9 +30,8 @@ class BandMask(Tensor):
     """
 
     empty: Tensor  # on the mask's device. torch.compile cannot trace a subclass that holds no tensor
-    packing: Packing | None = (
-        None  # if the batch may hold packed sequences that this mask lets see each other
-    )
+    # Set if the batch may hold packed sequences that this mask lets see each other.
+    packing: Packing | None = None
     band: Band
     padding: Tensor | None  # (batch, 1, 1, keys), True for tokens
     lengths: Tensor | None  # int32 (batch,): how much of a static cache is in use
@@ -52,8 +51,11 @@ class BandMask(Tensor):
         lengths: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
     ) -> None:
-        self.empty, self.band = empty, band
-        self.padding, self.lengths, self.cu_seqlens = padding, lengths, cu_seqlens
+        self.empty = empty
+        self.band = band
+        self.padding = padding
+        self.lengths = lengths
+        self.cu_seqlens = cu_seqlens
 
     def dense(self) -> Tensor:
         batch, _, queries, keys = self.shape
@@ -70,13 +72,15 @@ class BandMask(Tensor):
 
     def _kept_by_slice(self, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> int:
         """How many queries are left, if they are the last, with which the band is aligned. Otherwise 0."""
-        size, queries = self.shape[dim], self.shape[2]
+        size = self.shape[dim]
+        queries = self.shape[2]
         if not all(isinstance(x, int | None) for x in (size, queries, start, end)):  # a compiler's symbols
             return 0
         kept = range(size)[start:end:step]
         if len(kept) == size:
             return queries
-        return len(kept) * (dim % 4 == 2 and step == 1 and kept.stop == size and self.cu_seqlens is None)
+        keeps_last_queries = dim in (2, -2) and step == 1 and kept.stop == size
+        return len(kept) if keeps_last_queries and self.cu_seqlens is None else 0
 
     def _derived(self, queries: int, dtype: torch.dtype, device: torch.device) -> "BandMask":
         """The same mask for its last `queries`, in `dtype` and on `device`."""
@@ -89,14 +93,16 @@ class BandMask(Tensor):
 
     def _after(self, func: Any, *args: Any, **kwargs: Any) -> "BandMask | None":
         """The result of an operation on this mask, if that is still a band."""
-        aten, queries = torch.ops.aten, self.shape[2]
+        aten = torch.ops.aten
+        queries = self.shape[2]
         if func in (aten.detach.default, aten.alias.default):  # checkpointing asks for this
             return self._derived(queries, self.dtype, self.device)
         if func is aten.slice.Tensor:  # Gemma 4 slices the mask for its last layers
             kept = self._kept_by_slice(*args, **kwargs)
             return self._derived(kept, self.dtype, self.device) if kept else None
         if func is aten._to_copy.default:  # a `device_map` moves the mask for each layer
-            dtype, device = kwargs.get("dtype") or self.dtype, kwargs.get("device") or self.device
+            dtype = kwargs.get("dtype") or self.dtype
+            device = kwargs.get("device") or self.device
             # A copy on the same device is for the model to change.
             if device != self.device and dtype.is_floating_point:
                 return self._derived(queries, dtype, device)

@@ -23,7 +23,8 @@ def attend_to_cache(
     if "cache" in step:
         k, v = step["cache"].update(k, v, layer, step)
     q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
-    window, queries, keys = step.get("sliding_window"), step["cu_seq_lens_q"], step["cu_seq_lens_k"]
+    window = step.get("sliding_window")
+    queries, keys = step["cu_seq_lens_q"], step["cu_seq_lens_k"]
     options |= dict(
         causal=True, window_size=(window - 1 if window else -1, 0), max_seqlen_q=step["max_length_q"]
     )
@@ -44,9 +45,9 @@ def allow_continuous_batching(name: str) -> None:
         config: Any = None, requested_attention_implementation: Any = None, **more: Any
     ) -> bool:
         requested = requested_attention_implementation if config is None else config._attn_implementation
-        return (requested == name and not more) or is_flash(
-            config, requested_attention_implementation, **more
-        )
+        if requested == name and not more:
+            return True
+        return is_flash(config, requested_attention_implementation, **more)
 
     def unless_ours(check: Callable[..., None], config: Any, *arguments: Any, **options: Any) -> None:
         kinds = map(
@@ -55,8 +56,7 @@ def allow_continuous_batching(name: str) -> None:
         if config._attn_implementation != name or not all(kind.supports_block_table for kind in kinds):
             check(config, *arguments, **options)
 
-    continuous_api.is_flash_attention_requested = initialization.is_flash_attention_requested = (
-        is_flash_or_ours
-    )
+    continuous_api.is_flash_attention_requested = is_flash_or_ours
+    initialization.is_flash_attention_requested = is_flash_or_ours
     for check in vars(initialization).keys() & _BLOCK_TABLE_CHECKS:
         setattr(initialization, check, functools.partial(unless_ours, getattr(initialization, check)))

@@ -1,4 +1,4 @@
-"""The attention function."""
+"""The attention function that transformers calls in each layer."""
 
 from typing import Any
 
@@ -51,7 +51,8 @@ def attend(
         return attend_to_cache(module.layer_idx, query, key, value, extras, **scores), None
     _refuse_what_is_not_fused(extras)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    if not (batch := q.shape[0]) == k.shape[0] == v.shape[0]:  # learned queries may serve the whole batch
+    batch = q.shape[0]
+    if not batch == k.shape[0] == v.shape[0]:  # learned queries may serve the whole batch
         batch = max(batch, k.shape[0])
         q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
     band, masks = _masks(attention_mask, position_bias, q, k.shape[1], module, extras)
@@ -65,10 +66,12 @@ def attend(
         elif sequences is not None:
             options = options._replace(mask_mod=_same_sequence(sequences, sequences))
     if _is_packed_and_padded(tensors):
-        numbers = (sequences_of(tensors.pop(f"cu_seqlens_{side}"), *q.shape[:2]) for side in "qk")
+        numbers = (sequences_of(tensors.pop(f"cu_seqlens_{side}"), *q.shape[:2]) for side in ("q", "k"))
         options = options._replace(mask_mod=_same_sequence(*numbers))
     out = call(_validate, tensors, options)[0]
-    return out if out.shape[0] == batch else out.view(*q.shape[:3], v.shape[3]), None
+    if out.shape[0] != batch:  # packed sequences come back as one row
+        out = out.view(*q.shape[:3], v.shape[3])
+    return out, None
 
 
 def _same_sequence(of_query: Tensor, of_key: Tensor) -> Mod:
@@ -112,7 +115,8 @@ def _masks(
     batch, queries, heads, _ = q.shape
     packed = {"cu_seqlens_q": extras.get("cu_seq_lens_q"), "cu_seqlens_k": extras.get("cu_seq_lens_k")}
     if mask is None:  # the model does not call the mask function, so do what a flash kernel would
-        is_causal, window = _is_causal(module, extras), extras.get("sliding_window")
+        is_causal = _is_causal(module, extras)
+        window = extras.get("sliding_window")
         return checks.check_window([window - 1 if window else -1] * 2, is_causal and queries > 1), packed
     if isinstance(mask, BandMask) and mask.shape == (batch, 1, queries, keys):
         if mask.cu_seqlens is None:

@@ -34,7 +34,8 @@ def make_mask(
     **options: Any,
 ) -> Tensor:
     """A `BandMask` or a dense mask. Key `j` is at position `j + kv_offset`, query `i` at `i + q_offset`."""
-    shape, empty = (batch_size, 1, q_length, kv_length), torch.empty(0, device=device)
+    shape = (batch_size, 1, q_length, kv_length)
+    empty = torch.empty(0, device=device)
     band, sequences = _recognise(mask_function, local_size, empty.device)
     if band is not None and sequences is not None:
         if is_readable(sequences):
@@ -49,29 +50,35 @@ def make_mask(
         and q_length == kv_length
     )
     packing = possible_packing() if is_whole and q_length > 1 else None
-    in_use, lengths = q_offset + q_length - kv_offset, None  # the keys up to the last query
+    in_use = q_offset + q_length - kv_offset  # the keys up to the last query
     if band is None or (isinstance(in_use, Tensor) and 0 < band.right < UNBOUNDED):
         is_causal = "allow_is_bidirectional_skip" not in options
         documents = restarting_sequences(packing.positions, batch_size, q_length) if packing else None
         if is_causal and documents is not None:  # here, since a `device_map` would lose the mask's `packing`
             apart = patterns.packed_sequence_mask_function(documents.to(device))
-            mask_function, packing = patterns.and_masks(mask_function, apart), None
+            mask_function = patterns.and_masks(mask_function, apart)
+            packing = None
         options |= {"allow_is_bidirectional_skip": False, "local_size": local_size, "device": device}
         sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
         mask = patterns.eager_mask(*sizes, mask_function, attention_mask, dtype, **options)
         mask.packing = packing
         return mask
 
-    if isinstance(in_use, Tensor):
-        lengths = in_use.int().expand(batch_size) if band.right == 0 else None
-    elif in_use != kv_length and band != Band():
-        left, right, unused = *band, kv_length - in_use
-        band = Band(
-            left if left == UNBOUNDED else left + unused, right if right == UNBOUNDED else right - unused
-        )
+    lengths = None
+    if not isinstance(in_use, Tensor):
+        band = _moved_left(band, kv_length - in_use)
+    elif band.right == 0:
+        lengths = in_use.int().expand(batch_size)
     mask = BandMask(shape, dtype, empty, band, _padding(attention_mask, kv_length, kv_offset), lengths)
     mask.packing = packing
     return mask
+
+
+def _moved_left(band: Band, unused: int) -> Band:
+    """Returns the band for a cache whose last keys are unused. Our diagonal ends at the very last key."""
+    left = band.left if band.left == UNBOUNDED else band.left + unused
+    right = band.right if band.right == UNBOUNDED else band.right - unused
+    return Band(left, right)
 
 
 def _recognise(
@@ -99,7 +106,8 @@ def _known_programs(window: int | None) -> dict[str, tuple[Band, int | None]]:
         bands[patterns.sliding_window_causal_mask_function(window)] = Band(window - 1, 0)
         bands[patterns.sliding_window_bidirectional_mask_function(window)] = Band(window, window)
     positions, sequences = torch.zeros(2, 1, 1, dtype=torch.int64, device="cpu")
-    apart, known = patterns.packed_sequence_mask_function(sequences), {}
+    apart = patterns.packed_sequence_mask_function(sequences)
+    known = {}
     for pattern, band in bands.items():
         within = patterns.remap_positions_for_packed_sequence(pattern, positions)
         # The order differs between versions of transformers.

@@ -39,8 +39,10 @@ def _before_forward(model: Any, arguments: tuple[Any, ...], options: dict[str, A
         _given.set(options)
         return
     names = list(inspect.signature(model.forward).parameters)
-    # A wrapper of `forward` may hide its names.
-    _given.set(dict(zip(names, arguments, strict=False)) | options if "position_ids" in names else None)
+    if "position_ids" in names:
+        _given.set(dict(zip(names, arguments, strict=False)) | options)
+    else:  # a wrapper of `forward` may hide its names
+        _given.set(None)
 
 
 def _after_forward(model: Any, arguments: tuple[Any, ...], result: Any) -> None:
@@ -93,7 +95,8 @@ def unmasked_sequences(mask: Any, positions: Tensor | None) -> tuple[Tensor | No
     It does not when there is a cache, even an empty one. Outside a graph this also returns the offsets, at
     the cost of one host sync for all the layers.
     """
-    packing, (batch, _, tokens, _) = mask.packing, mask.shape
+    packing = mask.packing
+    batch, _, tokens, _ = mask.shape
     if torch.compiler.is_compiling() or packing.found is None:
         sequences = restarting_sequences(packing.positions if positions is None else positions, batch, tokens)
         if sequences is None:
