@@ -10,7 +10,7 @@ from transformers import AutoModel
 
 from attention import flash_attn_func, reference
 from attention.api.transformers.band_mask import Band, BandMask
-from tests.attention.test_transformers import CHUNKED, GROUPED, pair
+from tests.attention.transformers.models import CHUNKED, GROUPED, pair
 from tests.support import assert_accurate, assert_as_promised, exhaustive, exhaustive_except, no_host_sync
 
 DOCUMENTS = (9, 1, 14)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
-from tests.attention.test_transformers import DECODERS, pair
+from tests.attention.transformers.models import DECODERS, pair
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss", "gemma4_text"])
