@@ -28,6 +28,8 @@ _IDLE_PASSES = {
 }
 # It only reorders a GPU kernel's declarations, and takes seconds for attention's backward.
 _IDLE_ON_A_GPU = {*_IDLE_PASSES, "PlanAndUpdateBufferAllocationLocation"}
+# These take a third of the rest, and have no work unless the program leaves a tile's layout to TileLang.
+_TILE_PASSES = {"LayoutInference", "LowerTileOp"}
 _SIMPLIFIED_AFTER = {"InjectAssumes", "RenormalizeSplitPattern"}  # at the start, and after vectorising
 
 
@@ -50,7 +52,7 @@ def lower_for_cuda(func: Any, arch: str, options: Mapping[str, Any], lean: bool 
 
     `lean` is for the library's own kernels, which are known to need none of the `_IDLE_PASSES`.
     """
-    instruments = [_WithoutIdlePasses(_IDLE_ON_A_GPU)] if lean else []
+    instruments = [_WithoutIdlePasses(func, _IDLE_ON_A_GPU)] if lean else []
     target = cuda_target(arch)
     with _pass_context(options, instruments), target:
         return tilelang.lower(func, target=target, target_host="c")
@@ -60,7 +62,7 @@ def lower_for_cpu(func: Any) -> Any:
     """Returns the program's kernel as a `PrimFunc` of loops, flat arrays and C's operations."""
     options = {**_CPU_OPTIONS, **_own_options(func)}
     target = tvm.target.Target("c")
-    with _pass_context(options, [_WithoutIdlePasses(_IDLE_PASSES)]), target:
+    with _pass_context(options, [_WithoutIdlePasses(func, _IDLE_PASSES)]), target:
         _, kernels, *_ = lower_to_host_device_ir(func, create_backend_context(target, "c", "auto"))
         (kernel,) = tilelang.transform.LowerIntrin()(kernels).functions.values()
     return kernel
@@ -75,12 +77,29 @@ def _pass_context(options: Mapping[str, Any], instruments: list[Any]) -> Any:
     return tvm.transform.PassContext(opt_level=3, config=dict(options), instruments=instruments)
 
 
+def _has_tiles(func: Any) -> bool:
+    """Whether a program has an annotated layout, a fragment, a `T.Parallel` or an operation like `T.copy`."""
+    found = []
+
+    def visit(node: Any) -> None:
+        if isinstance(node, tvm.tirx.Call):
+            found.append(node.op.name.startswith("tl.tileop."))
+        elif isinstance(node, tvm.tirx.For):
+            found.append(node.kind == tvm.tirx.ForKind.PARALLEL)
+        elif isinstance(node, tvm.tirx.SBlock):
+            found.append("layout_map" in node.annotations)
+            found.extend(buffer.scope() == "local.fragment" for buffer in node.alloc_buffers)
+
+    tvm.tirx.stmt_functor.post_order_visit(func.body, visit)
+    return any(found)
+
+
 @tvm.ir.instrument.pass_instrument
 class _WithoutIdlePasses:
     """TVM asks it before each pass whether to run that."""
 
-    def __init__(self, idle: set[str]) -> None:
-        self.idle = idle
+    def __init__(self, func: Any, idle: set[str]) -> None:
+        self.idle = idle if _has_tiles(func) else idle | _TILE_PASSES
         self.previous = ""
 
     def should_run(self, module: Any, info: Any) -> bool:
