@@ -1,5 +1,6 @@
 """Compiles a kernel as for a real GPU, and reads its registers, spills, loads and main loop."""
 
+import functools
 import re
 import tempfile
 from collections import Counter
@@ -63,6 +64,7 @@ class Assembly:
         return int(re.findall(pattern, self.log)[0])
 
 
+@functools.cache
 def assemble(spec: Spec, arch: str) -> Assembly:
     translated = cuda_code.translation(spec, arch)
     compiled = nvrtc.compile_cuda(translated.source, arch, [*translated.flags, "--ptxas-options=-v"])

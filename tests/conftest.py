@@ -1,5 +1,6 @@
 import logging
 import os
+from contextlib import ExitStack
 from functools import partial
 from logging.handlers import BufferingHandler
 
@@ -12,9 +13,17 @@ import torch
 from attention.mods.numbers import histories
 from fused_softmax.runtime.launching import binding
 from fused_softmax.runtime.pytorch.dispatch import plans
-from tests import tiers
+from tests import economies, tiers
 from tests.guards import Guards
 from tests.support import BACKENDS, GPUS, REAL_GPU, ROOT, Backend
+
+
+def pytest_configure(config):
+    economies.stop_pytorchs_trace_log()
+    if not economies.are_inherited():
+        cleanups = ExitStack()
+        cleanups.enter_context(economies.for_child_processes())
+        config.add_cleanup(cleanups.close)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -19,6 +19,7 @@ from fused_softmax.reference import allowed_error, promised_error, relative_erro
 from fused_softmax.runtime import targets
 from fused_softmax.runtime.targets import SIMD_LEVELS, Cpu, Gpu, cpu_stand_in, supported_simd_levels
 from tests import fake_gpu
+from tests.forking import SECONDS_LIMIT
 
 REAL_GPU = ["cuda"] if torch.cuda.is_available() else []
 GPUS = ["sm_80", "sm_90a", *REAL_GPU]
@@ -39,14 +40,17 @@ def python(*arguments, cwd=ROOT, prefix=(), fails=False, **environment):
     """Runs a fresh interpreter, which must succeed, or with `fails` must not."""
     command = [*prefix, sys.executable, *arguments]
     environment = os.environ | {name: str(value) for name, value in environment.items()}
-    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=3000)
+    done = subprocess.run(
+        command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=SECONDS_LIMIT
+    )
     assert bool(done.returncode) == fails, done.stdout[-3000:] + done.stderr[-3000:]
     return done
 
 
 def in_a_group(ranks, jobs, folder):
     """Runs each `job(rank, ranks)` in Gloo processes on loopback."""
-    torch.multiprocessing.spawn(_member, (ranks, folder / "store", jobs), ranks)
+    arguments = (ranks, folder / "store", jobs)
+    torch.multiprocessing.start_processes(_member, arguments, ranks, start_method="forkserver")
 
 
 def _member(rank, ranks, store, jobs):

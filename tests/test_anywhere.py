@@ -104,7 +104,7 @@ def test_random_rows_on_a_gpu(backend, guards, seed):
 
 
 @pytest.mark.parametrize("combination", ["", *COMBINATIONS])
-@exhaustive_except(dict(combination=""), *USUAL_COMBINATIONS)
+@exhaustive_except(dict(backend=["cpu", "sm_90a"], combination=""), *USUAL_COMBINATIONS)
 def test_random_attention(backend, guards, combination):
     """The options' values and the shapes vary. Which options are given does not, as that takes a kernel."""
     rng, sweep = random.Random(combination), Sweep()

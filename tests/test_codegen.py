@@ -18,7 +18,7 @@ from fused_softmax import emulate, plan
 from fused_softmax.runtime.targets import Gpu
 from fused_softmax.tools.precompile import kernels_of
 from tests.attention.variants import CALLS, DIMS, attention_kernels
-from tests.support import exhaustive, exhaustive_except
+from tests.support import exhaustive, exhaustive_except, quick_for
 
 
 def default_kernel(program, dim, arch):
@@ -41,6 +41,7 @@ def row_spec(op, shape, dtype=torch.float32, arch="sm_90a", **options):
     [*(("sm_80", dim) for dim in (64, 80, 128, 256)), ("sm_86", 256), ("sm_100a", 128), ("sm_120a", 128)],
 )
 @exhaustive_except(arch="sm_80", dim=64)
+@quick_for(arch="sm_80", dim=64)
 def test_portable_attention_uses_mma_and_16_byte_copies(arch, dim):
     assembly = assemble(default_kernel("forward", dim, arch), arch)
     assert assembly.mix["HMMA"] and set(assembly.loads) == {"16"}

@@ -4,21 +4,26 @@ import re
 import shlex
 
 import pytest
+import torch
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import fused_softmax
 from fused_softmax import blocks
 from fused_softmax.blocks import sm90
-from tests.support import ROOT, exhaustive, python
+from tests.support import ROOT, exhaustive, python, quick
 
+# Their arguments, and what they print if all is well.
+EXAMPLES = {
+    "custom_kernel": ([], "It matches PyTorch"),
+    "tiled_attention": ([], "the gradients match PyTorch"),
+    "hopper_attention": ([], "It matches PyTorch"),
+    "train_gpt": ([], "The cache gives the same text"),
+    "generate": (["--tokens=3", "--prefill=40"], "tokens per second"),
+    "finetune": (["--steps=2", "--tokens=32"], "The losses agree"),
+    "serve": (["--tokens=6"], "The tokens equal transformers' own"),
+}
 COMMANDS = [
     ("examples.quickstart", "flash_attn_func, causal"),
-    ("examples.custom_kernel", "It matches PyTorch"),
-    ("examples.tiled_attention", "the gradients match PyTorch"),
-    ("examples.hopper_attention", "It matches PyTorch"),
-    ("examples.train_gpt", "The cache gives the same text"),
-    ("examples.generate --tokens 3 --prefill 40", "tokens per second"),
-    ("examples.finetune --steps 2 --tokens 32", "The losses agree"),
-    ("examples.serve --tokens 6", "The tokens equal transformers' own"),
     (
         "torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m examples.ring",
         "Rank 1 of 2",
@@ -37,9 +42,41 @@ def test_command(command, expected):
     assert expected in python("-m", *shlex.split(command)).stdout
 
 
+@pytest.fixture(scope="module")
+def small_model(tmp_path_factory):
+    """The folder of the examples' model, but with two narrow layers of random weights."""
+    folder, name = tmp_path_factory.mktemp("model"), "HuggingFaceTB/SmolLM2-135M-Instruct"
+    sizes = dict(num_hidden_layers=2, hidden_size=72, intermediate_size=72, head_dim=8)
+    torch.manual_seed(0)
+    config = AutoConfig.from_pretrained(name, **sizes, initializer_range=0.3)  # so that attention matters
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example(name, request, monkeypatch, capsys):
+    arguments, expected = EXAMPLES[name]
+    if name in ("generate", "finetune", "serve"):
+        arguments = [*arguments, f"--model={request.getfixturevalue('small_model')}"]
+    monkeypatch.setattr("sys.argv", [name, *arguments])
+    # `serve` registers an attention function.
+    monkeypatch.setattr(AttentionInterface, "_global_mapping", dict(AttentionInterface._global_mapping))
+    importlib.import_module(f"examples.{name}").main()
+    assert expected in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+@exhaustive
+def test_an_example_as_a_command_with_its_real_model(name):
+    arguments, expected = EXAMPLES[name]
+    assert expected in python("-m", f"examples.{name}", *arguments).stdout
+
+
+@quick
 def test_every_example_is_run():
     modules = {path.stem for path in (ROOT / "examples").glob("[a-z]*.py")}
-    assert modules == set(re.findall(r"examples\.(\w+)", repr(COMMANDS)))
+    assert modules == {*EXAMPLES, *re.findall(r"examples\.(\w+)", repr(COMMANDS))}
 
 
 @pytest.mark.parametrize("name", ["custom_kernel", "tiled_attention", "hopper_attention"])

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import attention.ops  # noqa: F401 (it registers the ops)
 from fused_softmax.runtime.pytorch.op import Op
-from tests.support import ROOT, exhaustive, exhaustive_except, in_a_group
+from tests.support import ROOT, exhaustive, exhaustive_except, in_a_group, quick
 from tests.transforms.functions import FUNCTIONS, assert_agree, with_gradients
 
 ARCHIVES = sorted(path.name for path in (ROOT / "tests/released").glob("programs-*.tar.xz"))
@@ -67,6 +67,7 @@ def test_a_program_with_a_process_group(tmp_path):
     in_a_group(1, [run_the_sharded_programs], tmp_path)
 
 
+@quick
 def test_every_op_is_in_some_program():
     stored = b"".join(files_in(archive)[f"{name}.pt2"] for archive, name in PROGRAMS)
     library = list(Op.by_name)
@@ -85,6 +86,7 @@ def described(parameters):
 
 
 @pytest.mark.parametrize("archive", ARCHIVES)
+@quick
 def test_a_schema_grows_only_by_defaults_at_its_end(archive):
     for line in files_in(archive)["schemas.txt"].decode().splitlines():
         old = torch._C.parse_schema(line)

@@ -1,4 +1,4 @@
-"""Runs each file of tests/gpu/ on the fake GPU, which needs a process of its own."""
+"""Runs tests/gpu/ on the fake GPU, which needs a process of its own."""
 
 import re
 
@@ -13,41 +13,40 @@ pytestmark = pytest.mark.skipif(
 )
 
 MIXED = "sm_90a,sm_90a,sm_80,sm_120"
-# Each file, with the GPUs that it gets, for each tier that it has tests in.
+# The files that share a process, with its GPUs, for each tier that they have tests in.
 USUAL = [
-    ("test_launches.py", MIXED),
-    ("test_host_code.py", "sm_90a"),
-    ("test_cuda_paths.py", "sm_80"),
-    ("test_models.py", "sm_80"),
+    (["test_launches.py", "test_host_code.py"], MIXED),
+    (["test_cuda_paths.py", "test_models.py"], "sm_80"),
 ]
 EXHAUSTIVE = [
-    ("test_launches.py", MIXED),
-    ("test_cuda_paths.py", "sm_80"),
-    ("test_models.py", "sm_80"),
-    ("test_patched_backends.py", "sm_80"),
-    ("test_main_job.py", "sm_80"),
-    ("test_main_job.py", "sm_90a"),
+    (["test_launches.py"], MIXED),
+    (["test_cuda_paths.py", "test_models.py"], "sm_80"),
+    (["test_patched_backends.py"], "sm_80"),
+    (["test_main_job.py"], "sm_80"),
+    (["test_main_job.py"], "sm_90a"),
 ]
 
 
-def run(file, arches, tier):
+def run(files, arches, tier):
     variables = fake_gpu.environment(*arches.split(","))
-    summary = python("-m", "pytest", "-q", f"tests/gpu/{file}", "-m", tier, **variables).stdout
+    summary = python(
+        "-m", "pytest", "-q", *(f"tests/gpu/{file}" for file in files), "-m", tier, **variables
+    ).stdout
     assert re.search(r"\d passed", summary) and "skipped" not in summary, summary
 
 
-@pytest.mark.parametrize(("file", "arches"), USUAL)
-def test_the_usual_tier(file, arches):
-    run(file, arches, "not exhaustive")
+@pytest.mark.parametrize(("files", "arches"), USUAL, ids=str)
+def test_the_usual_tier(files, arches):
+    run(files, arches, "not exhaustive")
 
 
-@pytest.mark.parametrize(("file", "arches"), EXHAUSTIVE)
+@pytest.mark.parametrize(("files", "arches"), EXHAUSTIVE, ids=str)
 @exhaustive
-def test_the_exhaustive_tier(file, arches):
-    run(file, arches, "exhaustive")
+def test_the_exhaustive_tier(files, arches):
+    run(files, arches, "exhaustive")
 
 
 def test_every_file_is_run():
-    assert {file for file, _ in USUAL + EXHAUSTIVE} == {
+    assert {file for files, _ in USUAL + EXHAUSTIVE for file in files} == {
         path.name for path in ROOT.glob("tests/gpu/test_*.py")
     }

@@ -18,7 +18,7 @@ from fused_softmax.runtime.launching import binding
 from fused_softmax.runtime.pytorch import dispatch
 from fused_softmax.runtime.targets import target_of
 from tests.attention.problems import inputs, int32
-from tests.support import on
+from tests.support import on, quick
 
 
 def afresh(function, *arguments, **options):
@@ -86,6 +86,7 @@ def test_a_repeat_neither_validates_nor_plans(backend, monkeypatch):
 
 
 @on("cpu")
+@quick
 def test_training_validates_and_plans_once_too(backend, monkeypatch):
     q = backend.randn(1, 9, 2, 64).requires_grad_()
     first = torch.autograd.grad(flash_attn_func(q, q, q), q, q)
@@ -127,11 +128,11 @@ def test_an_option_of_the_wrong_type_is_refused_after_an_equal_one(bad):
 
 @on("cpu")
 def test_what_can_change_is_read_every_time(backend):
-    (q, k, v), causal, window, factors = inputs(backend, 3, 9), torch.tensor(False), [-1, -1], [1.0]
+    (q, k, v), causal, window, factors = inputs(backend, 3, 9), torch.tensor(False), [-1, -1], [2.0]
     options = [{"causal": causal}, {"window_size": window}, {"score_mod": lambda s, *_: s * factors[0]}]
     before = [flash_attn_func(q, k, v, **each) for each in options]
     causal.fill_(True)
-    window[0], factors[0] = 2, 2.0
+    window[0], factors[0] = 2, 3.0
     for each, earlier in zip(options, before, strict=True):
         assert not torch.equal(flash_attn_func(q, k, v, **each), earlier)
 
@@ -153,9 +154,9 @@ def test_the_emulator_does_not_get_the_cpus_plan(launches):
 @on("cpu")
 def test_no_tensor_is_kept_alive(backend):
     q, k, v = inputs(backend, 1, 11)
-    table = backend.randn(11)
+    table = backend.randn(22, 11)
     flash_attn_with_kvcache(q, k, v, k[:, :1].clone(), v[:, :1].clone(), cache_seqlens=3)
-    flash_attn_func(q, k, v, score_mod=lambda s, b, h, i, j, table=table: s + table[j])
+    flash_attn_func(k.repeat(1, 2, 1, 1), k, v, score_mod=lambda s, b, h, i, j, table=table: s + table[i, j])
     flash_attn_func(q.requires_grad_(), k, v).sum().backward()
     flash_attn_with_kvcache(q, k, v)
     softmax(k)

@@ -11,7 +11,7 @@ from fused_softmax.runtime.targets import target_of
 from fused_softmax.runtime.tuning.tables import read_table, tables_directory
 from fused_softmax.tools.precompile import kernels_of
 from fused_softmax.tools.tuner import all_cases
-from tests.support import ROOT, emulated
+from tests.support import ROOT, emulated, quick
 
 RELEASED = ROOT / "tests" / "released"
 
@@ -50,6 +50,7 @@ def tiles_that_run(arch):
         ("sm_90a", [(128, 176), (64, 128), (64, 128), 8192, 8192]),
     ],
 )
+@quick
 def test_a_version_1_table_selects_its_kernels(tables, arch, expected):
     assert tiles_that_run(arch) != expected
     shutil.copy(RELEASED / f"emulated+{arch}.json", tables_directory())

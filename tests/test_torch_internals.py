@@ -15,7 +15,9 @@ from fused_softmax.rows.api import functional
 from fused_softmax.runtime.pytorch.dispatch import is_kernel_readable, plans
 from fused_softmax.torch_internals import direct_apply, is_observed
 from tests.private_names import PRIVATE_NAMES
-from tests.support import ROOT
+from tests.support import ROOT, quick
+
+pytestmark = quick
 
 X = torch.randn(3, 4)
 PRIVATE_MEMBERS = {"_schema", "_destroy", *dir(torch.Tensor)}

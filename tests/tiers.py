@@ -19,6 +19,9 @@ def mark_cases(cases):
     for marker in cases[0].iter_markers("quick_for"):
         for case in _chosen(marker, cases):
             case.add_marker("quick")
+    for case in cases:
+        if case.get_closest_marker("quick") and case.get_closest_marker("exhaustive"):
+            raise ValueError(f"{case.name} is both quick and exhaustive")
 
 
 def _chosen(marker, cases):

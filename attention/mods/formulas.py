@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import tilelang.language as T
 import torch
@@ -111,7 +112,7 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
 }
 
 # (result, *operands) -> the derivative with respect to each operand
-DERIVATIVES: dict[str, Callable[..., tuple[Expr, ...]]] = {
+DERIVATIVES: dict[str, Any] = {
     "add": lambda *_: (1, 1),
     "sub": lambda *_: (1, -1),
     "neg": lambda *_: (-1,),

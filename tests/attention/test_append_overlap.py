@@ -10,7 +10,7 @@ import torch
 from attention import flash_attn_with_kvcache
 from attention.plan.overlap import share_an_element
 from tests.attention.problems import int32
-from tests.support import exhaustive_except, on
+from tests.support import exhaustive_except, on, quick
 
 PAGE = 4
 
@@ -77,6 +77,7 @@ def test_random_tables_lose_no_token():
     assert outcomes == {False, True}
 
 
+@quick
 def test_overlap_is_found_exactly():
     def addresses(x):
         indices = itertools.product(*map(range, x.shape))

@@ -26,6 +26,8 @@ from tests.support import (
     exhaustive,
     exhaustive_except,
     on,
+    quick,
+    quick_for,
     spread_out,
     surrounded_by_nan,
 )
@@ -40,6 +42,7 @@ def threads():
 
 @pytest.mark.parametrize(("queries", "keys"), [(2, 2), (128, 256), (130, 400), (400, 21)])
 @pytest.mark.parametrize("band", [{}, {"causal": True}, {"window_size": (70, 3)}], ids=str)
+@quick_for(queries=130)
 def test_against_float64(backend, queries, keys, band):
     check_with_gradients(*inputs(backend, queries, keys), **band)
 
@@ -74,7 +77,7 @@ def check_random_problems(backend, dtype):
 
 @on("cpu", "avx512_bf16", "avx2", "portable")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@exhaustive_except(backend=["cpu", "avx2"])
+@exhaustive_except(dict(backend="cpu"), dict(backend="avx2", dtype=torch.float32))
 def test_random_problems(backend, dtype):
     check_random_problems(backend, dtype)
 
@@ -137,6 +140,7 @@ def test_one_key_beside_a_sink(backend):
     assert_values(bias.grad, 0.5)
 
 
+@quick
 def test_queries_that_see_no_key_have_no_gradient_and_give_none(backend):
     q, k, v = inputs(backend, 150, 10)
     dout, dlse = random_gradients(q, v)
@@ -177,6 +181,7 @@ def test_empty_dimensions(backend, batch, queries, keys):
     assert not any(x.any() for x in results.values())
 
 
+@quick
 def test_a_second_derivative_is_refused():
     x = torch.randn(1, 5, 2, 8, requires_grad=True)
     (grad,) = torch.autograd.grad(flash_attn_func(x, x, x).sum(), x, create_graph=True)

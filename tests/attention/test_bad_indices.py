@@ -37,9 +37,9 @@ def test_an_append_to_a_full_cache(gpu, queries, paged, num_splits):
 
 
 def refuses_on_the_cpu(call, indices):
-    with Backend("cpu").active():
+    with Backend("cpu").active() as cpu:
         try:
-            call(indices, "cpu")
+            call(indices, cpu)
         except ValueError:
             return True
     return False
@@ -49,9 +49,9 @@ def refuses_on_the_cpu(call, indices):
 def test_a_gpu_gives_nan_just_where_the_cpu_refuses(gpu, queries):
     """One index of sequence 1 is moved to the edge of its range or beyond."""
 
-    def call(indices, device):
-        tensors = [x.to(device, copy=True) for x in (q, *caches, k, v)]
-        indices = {name: x.to(device) for name, x in indices.items()}
+    def call(indices, backend):
+        tensors = [x.to(backend.device, backend.dtype, copy=True) for x in (q, *caches, k, v)]
+        indices = {name: x.to(backend.device) for name, x in indices.items()}
         return flash_attn_with_kvcache(*tensors, **indices, **options, return_lse=True)
 
     rng, outcomes = random.Random(0), []
@@ -72,7 +72,7 @@ def test_a_gpu_gives_nan_just_where_the_cpu_refuses(gpu, queries):
         place = (2, rng.choice([1, 2, 28, 29, 36, 37, 44, 45])) if name == "block_table" else 1
         changed = good | {name: good[name].clone()}
         changed[name][place] = rng.choice(edges[name])
-        results, expected = call(changed, gpu.device), call(good, gpu.device)
+        results, expected = call(changed, gpu), call(good, gpu)
         outcomes.append(refuses_on_the_cpu(call, changed))
         if outcomes[-1]:
             assert_nan_only_in(1, results, expected)

@@ -15,7 +15,7 @@ from fused_softmax.runtime.launching import background, binding
 from fused_softmax.runtime.pytorch.dispatch import plans
 from fused_softmax.runtime.targets import native_cpu
 from tests.attention.problems import check_with_gradients, inputs, planned_decode, workload
-from tests.support import SIMD_LEVELS, assert_accurate, assert_as_promised, exhaustive_except, on
+from tests.support import SIMD_LEVELS, assert_accurate, assert_as_promised, exhaustive_except, on, quick
 
 
 @on(*SIMD_LEVELS)
@@ -47,7 +47,7 @@ def test_a_decode_task_that_takes_several_key_heads(backend, dtype):
 @pytest.mark.parametrize(
     "options", [{}, {"causal": True}, {"window_size": (70, 9), "learnable_sink": torch.ones(2)}]
 )
-@exhaustive_except(dict(options={}), dict(options={"causal": True}, dtype=torch.float32))
+@exhaustive_except(dict(options={"causal": True}), dict(options={}, dtype=torch.float32))
 def test_a_backward_that_takes_the_keys_in_chunks(backend, monkeypatch, dtype, options):
     monkeypatch.setattr(gradients, "splits_to_balance", lambda tasks, threads: 3)
     monkeypatch.setattr(gradients, "_MIN_CHUNK_KEYS", 56)
@@ -81,6 +81,7 @@ def test_any_blocking_gives_right_gradients_and_the_same_forward_bits(backend, m
     ("caches", "keys", "tiles"),
     [((2**15, 2**18), 96, 2), ((48 * 2**10, 2**20), 128, 8), ((2**17, 2**22), 256, 9)],
 )
+@quick
 def test_the_blocking_follows_the_caches(monkeypatch, caches, keys, tiles):
     monkeypatch.setattr(blocking, "cache_bytes", lambda: caches)
     work = workload(*[(8, 8192, 16, 128)] * 2, torch.float32)
@@ -98,6 +99,7 @@ FOR_64_CORES = {
 
 
 @pytest.mark.parametrize("name", FOR_64_CORES)
+@quick
 def test_there_are_tasks_for_64_cores(monkeypatch, name):
     counts = []
 

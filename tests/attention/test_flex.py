@@ -4,7 +4,7 @@ from torch.nn.attention import flex_attention as theirs
 
 from attention import flex_attention, reference
 from tests.attention.problems import inputs, random_gradients, with_gradients
-from tests.support import INF, NAN, Backend, assert_accurate, exhaustive_except
+from tests.support import INF, NAN, Backend, assert_accurate, exhaustive_except, quick
 
 CPU = Backend("cpu")
 
@@ -114,6 +114,7 @@ def test_auxiliary_results(score_mod):
     torch.testing.assert_close(tuple(aux), (scores.logsumexp(-1), scores.amax(-1)))
 
 
+@quick
 def test_refusals():
     q, k, v = heads_first(*inputs(CPU, 30, 40, heads=4))
     with pytest.raises(ValueError, match="unless enable_gqa=True"):

@@ -14,7 +14,7 @@ from attention.plan.protocols import Program
 from fused_softmax.runtime.targets import LIMITS, Gpu
 from tests.attention.problems import check_with_gradients, inputs, scalars
 from tests.attention.test_kvcache import Decoder
-from tests.support import GPUS, ONE_GPU, assert_as_promised, exhaustive, exhaustive_except, on
+from tests.support import GPUS, ONE_GPU, assert_as_promised, exhaustive, exhaustive_except, on, quick
 
 
 @on(*GPUS, "sm_86")
@@ -63,6 +63,7 @@ def test_every_small_problem_is_within_the_promise(backend):
 
 
 @pytest.mark.parametrize("arch", [f"sm_{capability}" for capability in LIMITS])
+@quick
 def test_every_head_dimension_fits_every_gpu(arch):
     for program, *dims in product(Program, *[range(32, 257, 32)] * 2):
         assert candidates(Gpu.named(arch), KernelCase(program, Variant("float32"), tuple(dims))), (

@@ -47,7 +47,7 @@ def test_head_dimensions_and_dtypes(backend, dims, dtype):
 @for_both_formats
 @exhaustive_except(
     dict(backend=["amx", "avx512_bf16", "sm_90a"]),
-    dict(backend=["avx2", "sm_80"], float8=torch.float8_e4m3fn),
+    dict(backend="sm_80", float8=torch.float8_e4m3fn),
 )
 def test_every_code_is_read_exactly(backend, float8):
     """With one key, the result is its value."""
@@ -65,7 +65,7 @@ def test_an_append_rounds_to_the_nearest_and_saturates(backend, float8):
     )
     factors = backend.tensor([[1, 0.25], [3, 1e-3]], torch.float32)
     k, v = torch.zeros(2, *every.shape, device=backend.device).to(float8)
-    q = backend.randn(2, 1, 2, 64, dtype=torch.bfloat16)
+    q = backend.randn(2, 0, 2, 64, dtype=torch.bfloat16)  # no queries, so no attention kernel
     flash_attn_with_kvcache(q, k, v, every, every, cache_seqlens=0, v_descale=factors)
     largest = torch.finfo(float8).max
     for cache, expected in ((k, every.float()), (v, every / factors[:, None, :, None])):
@@ -90,7 +90,7 @@ def test_an_append_rotates_before_it_rounds(backend):
         [torch.zeros(2, 1, 9, 1, 64).to(dtype) for dtype in (q.dtype, FLOAT8[0])],
     )
     for cache in caches:
-        flash_attn_with_kvcache(q, *cache, k, k, angles.cos(), angles.sin(), cache_seqlens=2)
+        flash_attn_with_kvcache(q[:, :0], *cache, k, k, angles.cos(), angles.sin(), cache_seqlens=2)
     assert torch.equal(caches[1].float(), caches[0].to(FLOAT8[0]).float())
 
 
@@ -112,4 +112,4 @@ def test_what_8_bits_cannot_do_is_refused():
     with pytest.raises(TypeError, match=r"k is torch.float8_e4m3fn: use one of"):
         flash_attn_func(q, e4m3, e4m3)
     with pytest.raises(NotImplementedError, match="has no backward"):
-        flash_attn_with_kvcache(q.requires_grad_(), e4m3, e4m3).sum().backward()
+        flash_attn_with_kvcache(q.requires_grad_(), e4m3, e4m3, k_descale=torch.ones(1, 1)).sum().backward()

@@ -18,6 +18,8 @@ from tests.support import (
     exhaustive,
     exhaustive_except,
     on,
+    quick,
+    quick_for,
     spread_out,
     surrounded_by_nan,
 )
@@ -39,6 +41,7 @@ def check(q, k, v, **options):
     ("causal", "window"),
     [(False, (-1, -1)), (True, (-1, -1)), (True, (130, 5)), (False, (17, 40)), (False, (0, -1))],
 )
+@quick_for(queries=130)
 def test_against_float64_and_flash_attn(backend, queries, keys, causal, window):
     q, k, v = inputs(backend, queries, keys)
     out = check(q, k, v, causal=causal, window_size=window)
@@ -118,6 +121,7 @@ def test_every_schedule_gives_the_same_bits(arch):
     assert all(torch.equal(result, results[0]) for result in results)
 
 
+@quick
 def test_queries_that_see_no_key(backend):
     v = scalars(backend, [1, 2])
     out, lse = flash_attn_func(scalars(backend, [0] * 5), v, v, causal=True, return_lse=True)
@@ -145,6 +149,7 @@ def test_nan_beyond_the_length_has_no_effect(backend):
     assert_values(flash_attn_func(scalars(backend, [0]), cache[:, :2], cache[:, :2]), 2)
 
 
+@quick
 def test_a_masked_nan_score_has_no_effect_and_a_visible_one_shows(backend):
     q, k, v = scalars(backend, [0, 0]), scalars(backend, [1, NAN]), scalars(backend, [5, 7])
     assert_values(flash_attn_func(q, k, v, causal=True)[0, :, 0].T, [5, NAN])
@@ -182,6 +187,7 @@ def test_a_sequence_does_not_depend_on_its_neighbours(backend):
 @pytest.mark.parametrize(
     ("batch", "queries", "keys", "heads"), [(0, 3, 3, 2), (2, 0, 3, 2), (2, 3, 0, 2), (2, 3, 3, 0)]
 )
+@quick
 def test_empty_dimensions(backend, batch, queries, keys, heads):
     out, lse = flash_attn_func(*inputs(backend, queries, keys, 64, heads, heads, batch), return_lse=True)
     assert torch.equal(out.cpu(), torch.zeros(batch, queries, heads, 64))

@@ -29,6 +29,7 @@ from tests.support import (
     exhaustive,
     exhaustive_except,
     processors,
+    quick,
     spread_out,
 )
 
@@ -38,6 +39,7 @@ every_schedule = pytest.mark.parametrize("schedule", ["forward", "reverse", "ran
 
 
 @pytest.mark.parametrize("name", CALLS)
+@quick
 def test_every_call_gets_them_unless_the_portable_ones_are_asked_for(name, monkeypatch):
     for setting, expected in (("", True), ("1", False)):
         monkeypatch.setenv("FUSED_SOFTMAX_PORTABLE", setting)
@@ -46,6 +48,7 @@ def test_every_call_gets_them_unless_the_portable_ones_are_asked_for(name, monke
             assert {isinstance(spec, HopperSpec) for spec in kernels} == {expected}
 
 
+@quick
 def test_a_bad_setting_is_refused(monkeypatch):
     monkeypatch.setenv("FUSED_SOFTMAX_PORTABLE", "yes")
     with pytest.raises(ValueError, match=r"FUSED_SOFTMAX_PORTABLE is 'yes'.*0 or 1"):

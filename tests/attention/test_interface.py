@@ -1,8 +1,6 @@
 """Signatures, errors and memory."""
 
 import inspect
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -10,6 +8,8 @@ import torch
 import attention
 from attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, merge_attention_states
 from fused_softmax.runtime.launching import binding
+from tests.forking import forked
+from tests.support import python, quick
 
 X = torch.ones(2, 5, 4, 32)
 OPTIONS = (
@@ -37,6 +37,7 @@ def int32(*values):
 
 
 @pytest.mark.parametrize("name", FLASH_ATTN_2)
+@quick
 def test_the_arguments_are_flash_attns(name):
     parameters = inspect.signature(getattr(attention, f"flash_attn_{name}")).parameters.values()
     positional = [p.replace(annotation=p.empty) for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
@@ -68,6 +69,7 @@ def test_the_arguments_are_flash_attns(name):
         ({"attn_mask": torch.ones(5, 5).long()}, TypeError, "attn_mask is torch.int64"),
     ],
 )
+@quick
 def test_bad_input_is_named(change, error, message):
     with pytest.raises(error, match=message):
         flash_attn_func(**{"q": X, "k": X, "v": X, **change})
@@ -117,6 +119,7 @@ def test_bad_cache_input_is_named_and_nothing_is_written(change, error, message)
     assert not cache.any()
 
 
+@quick
 def test_bad_stacked_input_is_named():
     with pytest.raises(ValueError, match=r"qkv must be \(batch, seq, 3, heads, dim\)"):
         attention.flash_attn_qkvpacked_func(X)
@@ -145,6 +148,6 @@ def train(length):
 before = train(99)
 print(train(16384) - before)
 """
-    for _ in range(2):  # the first may compile
-        kib = int(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout)
+    forked("-c", code.replace("16384", "99"))  # compiling would raise the peak that is compared with
+    kib = int(python("-c", code).stdout)
     assert kib < 32 * 1024  # the scores would take 1 GiB

@@ -7,14 +7,17 @@ import torch
 from attention import flash_attn_func, flash_attn_with_kvcache, reference
 from fused_softmax.runtime.launching import binding
 from tests.attention.problems import inputs, int32, one_by_one, scalars
+from tests.forking import forked
 from tests.support import (
     GPUS,
     NAN,
     assert_accurate,
     assert_values,
+    exhaustive,
     exhaustive_except,
     on,
-    python,
+    quick,
+    quick_for,
     spread_out,
     surrounded_by_nan,
 )
@@ -22,7 +25,7 @@ from tests.support import (
 CAPACITY = 420
 # Between them they have every two of these both together and apart.
 LAYOUTS = ["", "paged batch_idx leftpad interleaved options", "paged halves", "batch_idx halves options"]
-LAYOUTS += ["leftpad halves", "interleaved"]
+LAYOUTS += ["leftpad halves", "interleaved", "batch_idx leftpad halves"]
 
 
 class Decoder:
@@ -96,7 +99,10 @@ class Decoder:
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@exhaustive_except(dict(backend="cpu"), dict(backend="sm_80", layout=[LAYOUTS[1], LAYOUTS[3]]))
+@exhaustive_except(
+    dict(backend="cpu", layout=["", "paged halves", "interleaved"]),
+    dict(backend=["cpu", "sm_80"], layout=[LAYOUTS[1], LAYOUTS[-1]]),
+)
 def test_decoding(backend, layout):
     decoder = Decoder(backend, layout.split(), [0, 127, 400])
     decoder.check_step(1, 1)
@@ -114,6 +120,7 @@ def test_a_prompt_takes_the_forward_kernel_or_is_split(backend, layout):
 
 
 @pytest.mark.parametrize("page", [1, 60, CAPACITY])
+@quick_for(backend="cpu")
 def test_any_page_size(backend, page):
     Decoder(backend, ["paged", "halves"], [59, CAPACITY - 2], page=page).check_step(2, 2, causal=True)
 
@@ -138,6 +145,7 @@ def test_random_problems(backend, dtype):
 
 
 @pytest.mark.parametrize("num_splits", [0, 1, 4])
+@quick
 def test_nan_in_unused_slots_has_no_effect(backend, num_splits):
     cache = scalars(backend, [1, 3] + [NAN] * 126)
     out = flash_attn_with_kvcache(scalars(backend, [0]), cache, cache, cache_seqlens=2, num_splits=num_splits)
@@ -150,6 +158,7 @@ def test_without_lengths_the_whole_cache_counts(backend):
     assert torch.equal(flash_attn_with_kvcache(q, k, v, causal=True), flash_attn_func(q, k, v, causal=True))
 
 
+@quick
 def test_a_sequence_depends_neither_on_its_neighbours_nor_on_strides(backend):
     q, k, v = inputs(backend, 1, 300, batch=3)
     lengths = int32(backend, [300, 200, 7])
@@ -226,15 +235,21 @@ def test_autograd_notices_an_append_to_a_tensor_that_it_saved():
 def test_the_page_after_the_last_is_refused(backend):
     q, k, v = inputs(backend, 1, 4)
     with pytest.raises(ValueError, match="block_table must hold values from 0 to 0, not 1"):
-        flash_attn_with_kvcache(q, k, v, block_table=int32(backend, [[1]]))
+        flash_attn_with_kvcache(q, k, v, cache_seqlens=4, block_table=int32(backend, [[1]]))
 
 
 @on(*GPUS)
 def test_left_padding_may_end_inside_a_page(backend):
     Decoder(backend, ["paged", "leftpad"], [200, 333], page=60).check_step(1, 1)
+
+
+@on(*GPUS)
+@pytest.mark.parametrize("lengths", [256, pytest.param(None, marks=exhaustive)])
+def test_left_padding_may_end_inside_a_page_of_a_whole_tile(backend, lengths):
     k, v = backend.randn(2, 6, 64, 2, 64)
     q, table = backend.randn(1, 1, 2, 64), int32(backend, [[4, 1, 5, 0]])
-    out = flash_attn_with_kvcache(q, k, v, block_table=table, cache_leftpad=int32(backend, [3]))
+    where = dict(cache_seqlens=lengths, block_table=table, cache_leftpad=int32(backend, [3]))
+    out = flash_attn_with_kvcache(q, k, v, **where)
     k, v = (x[table[0]].flatten(0, 1)[None, 3:] for x in (k, v))
     assert_accurate(out, *(reference.attention(q, k, v, dtype=t)[0] for t in (torch.float64, q.dtype)))
 
@@ -271,5 +286,5 @@ def test_a_first_paged_append_is_silent(tmp_path):
         import torch, attention
         x, zero = torch.ones(1, 1, 1, 8), torch.zeros(1, dtype=torch.int32)
         attention.flash_attn_with_kvcache(x, -x, -x, x, x, cache_seqlens=zero, block_table=zero[None])"""
-    done = python("-c", code, FUSED_SOFTMAX_QUIET=1, FUSED_SOFTMAX_CACHE=tmp_path)
+    done = forked("-c", code, FUSED_SOFTMAX_QUIET=1, FUSED_SOFTMAX_CACHE=tmp_path)
     assert done.stdout + done.stderr == ""

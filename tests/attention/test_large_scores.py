@@ -21,8 +21,9 @@ OPTIONS = {
 
 def check_one_key(backend, dtype, options):
     options = {name: x.to(backend.device) if torch.is_tensor(x) else x for name, x in options.items()}
+    options = {"softmax_scale": 40**-0.5} | options  # a power of two would round nothing
     for size in (300, 3000):
-        q, k, v = inputs(backend, 64, 1, dim=40, heads=1, kv_heads=1, dtype=dtype)
+        q, k, v = inputs(backend, 64, 1, heads=1, kv_heads=1, dtype=dtype)
         flash_attn_func(q * size, k * size, v.requires_grad_(), **options).sum().backward()
         assert_values(v.grad, 64)
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from attention import MultiheadAttention
-from tests.support import INF, ONE_GPU, assert_accurate, exhaustive_except, on
+from tests.support import INF, ONE_GPU, assert_accurate, exhaustive_except, on, quick
 
 
 def pair(**options):
@@ -107,6 +107,7 @@ def test_inside_a_decoder_layer_under_autocast():
         ({"key": torch.ones(5, 3, 9)}, ValueError, "key must have 128 features"),
     ],
 )
+@quick
 def test_refusals(options, error, message):
     with pytest.raises(error, match=message):
         pair()[0](**dict.fromkeys(("query", "key", "value"), torch.ones(5, 3, 128)) | options)

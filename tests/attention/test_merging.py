@@ -3,7 +3,7 @@ import torch
 
 from attention import merge_attention_states, reference
 from tests.attention.problems import dense, inputs, random_gradients, with_gradients
-from tests.support import INF, NAN, assert_accurate, assert_values
+from tests.support import INF, NAN, assert_accurate, assert_values, quick_for
 
 
 def in_parts(q, k, v, attend=dense, merge=merge_attention_states):
@@ -27,6 +27,7 @@ def test_the_parts_give_the_whole_and_its_gradients(backend):
 
 
 @pytest.mark.parametrize("dim", [1, 100, 256])
+@quick_for(backend="cpu")
 def test_stacked_packed_states(backend, dim):
     outs, lses = backend.randn(5, 3, 7, dim).transpose(1, 2), backend.randn(5, 3, 7, dtype=torch.float32) * 9
     out, lse = merge_attention_states(outs, lses)

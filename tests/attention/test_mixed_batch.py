@@ -195,7 +195,7 @@ def test_a_compiled_step(backend):
 
     results = torch.compile(attend, fullgraph=True, backend="aot_eager")(step.q, step.k, step.v, out)
     step.check((out, results[1]), score_mod=mod)
-    step.check(step.kvcache(score_mod=mod), score_mod=mod)
+    step.check(step.varlen())  # the cache has taken the new tokens
 
 
 @pytest.mark.skipif(not REAL_GPU, reason="CUDA graphs need a GPU")

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from attention import flash_attn_func
 from attention.mods import program, rewrites
 from attention.mods.tracing import trace
-from tests.support import ONE_GPU, exhaustive_except, on
+from tests.support import ONE_GPU, exhaustive_except, on, quick
 
 TABLE = torch.tensor([[3, -1, 4], [1, -5, 9]])
 
@@ -62,11 +62,11 @@ def by_head(formulas):
 
 
 @on("cpu", *ONE_GPU)
-@pytest.mark.parametrize("part", range(4))
+@pytest.mark.parametrize("part", range(2))
 @exhaustive_except(backend="cpu")
 def test_each_operation_and_its_derivative(backend, part):
     """With one key, the LSE is the modified score."""
-    formulas = FORMULAS[part::4]
+    formulas = FORMULAS[part::2]
     xs = torch.arange(-12, 13).repeat_interleave(17) / 4  # ties and kinks too
     q = F.pad(
         backend.tensor(xs)[None, :, None, None].repeat(1, 1, len(formulas), 1), (0, 31)
@@ -85,6 +85,7 @@ def test_each_operation_and_its_derivative(backend, part):
             torch.testing.assert_close(slopes[number], torch.autograd.grad(expected.sum(), x)[0], **close)
 
 
+@quick
 def test_the_formulas_leave_nothing_out(monkeypatch):
     used = set()
     for name, rewrite in rewrites.REWRITES.items():

@@ -10,12 +10,24 @@ from attention import flash_attn_func, flash_attn_varlen_func, flex_attention
 from attention.mods import program
 from fused_softmax.runtime.launching import binding
 from tests.attention.problems import check_with_gradients, inputs, scalars
-from tests.support import INF, NAN, ONE_GPU, Backend, assert_values, exhaustive, exhaustive_except, on
+from tests.support import (
+    INF,
+    NAN,
+    ONE_GPU,
+    Backend,
+    assert_values,
+    exhaustive,
+    exhaustive_except,
+    on,
+    quick,
+    quick_for,
+)
 
 CPU = Backend("cpu")
 
 
 @exhaustive_except(backend=["cpu", "sm_80"])
+@quick_for(backend="cpu")
 def test_mods_with_captured_tensors(backend):
     slopes, relative = backend.randn(4, dtype=torch.float32) / 20, backend.randn(4, 400, dtype=torch.bfloat16)
     documents = torch.arange(170, device=backend.device) // backend.tensor([[50], [99]], torch.int64)
@@ -108,11 +120,11 @@ def test_an_index_out_of_range_raises_on_the_cpu_and_is_nan_on_a_gpu(backend):
     table = backend.tensor([0, 0], torch.float32)
 
     def attend(index, divisor=1):
-        indices, divisors = (backend.tensor(each, torch.int64) for each in ([0, index, -2], divisor))
+        indices, divisors = (backend.tensor(each, torch.int64) for each in ([0, index, -2], [divisor]))
         return flash_attn_func(q, k, k, score_mod=lambda s, b, h, i, j: s + table[indices[i] // divisors])
 
     assert_values(attend(1), 2)
-    for arguments in [(2,), (-3,), (2**32,), (-(2**63), -1), (0, [0])]:
+    for arguments in [(2,), (-3,), (2**32,), (-(2**63), -1), (0, 0)]:
         if backend.is_cpu:
             with pytest.raises(IndexError, match="outside a captured tensor"):
                 attend(*arguments)
@@ -148,6 +160,7 @@ def test_a_mod_can_empty_a_row():
         ({"mask_mod": "causal"}, TypeError, "mask_mod must be a function"),
     ],
 )
+@quick
 def test_refusals(options, error, message):
     with pytest.raises(error, match=message):
         flash_attn_func(*inputs(CPU, 2, 2), **options)
@@ -180,6 +193,7 @@ def test_changing_a_captured_tensor_before_backward_is_an_error():
 
 
 @pytest.mark.parametrize("function", ["dense", "packed", "flex"])
+@exhaustive_except(function="dense")
 def test_under_torch_compile(function):
     def attend(q, bias):
         mod = {"score_mod": lambda s, b, h, i, j: s + bias[i, j]}

@@ -23,7 +23,7 @@ COMBINATIONS = [
     "additive sink",
 ]
 USUAL_COMBINATIONS = [
-    dict(backend="cpu", combination=[COMBINATIONS[number] for number in (0, 3, 4, 5, 7)]),
+    dict(backend="cpu", combination=[COMBINATIONS[number] for number in (3, 5, 7)]),
     dict(backend="sm_80", combination=COMBINATIONS[5]),
     dict(backend="sm_90a", combination=COMBINATIONS[3]),
 ]

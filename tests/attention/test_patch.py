@@ -13,7 +13,8 @@ from torch.nn.functional import scaled_dot_product_attention as imported_early
 from attention import patch_pytorch
 from fused_softmax.reference import relative_error
 from fused_softmax.runtime.launching import binding
-from tests.support import exhaustive, python
+from tests.forking import forked
+from tests.support import exhaustive, quick
 
 X = torch.linspace(-2, 2, 2 * 3 * 5 * 8).view(2, 3, 5, 8).sin()
 CALLS = [
@@ -133,6 +134,7 @@ def test_an_error_of_ours_is_not_hidden_by_pytorchs_kernel(call):
         call(X)
 
 
+@quick
 def test_handles_overlap_and_undo_everything(launches):
     def state():
         names = ("_softmax", "_log_softmax_backward_data", "_scaled_dot_product_flash_attention_for_cpu")
@@ -204,4 +206,4 @@ def test_inductor_finds_the_strides_that_it_expects(launches):
 
 def test_patching_prints_nothing():
     code = "import attention, torch\nwith attention.patch_pytorch(): torch.ones(3).softmax(0)"
-    assert python("-c", code, FUSED_SOFTMAX_QUIET=1).stderr == ""
+    assert forked("-c", code, FUSED_SOFTMAX_QUIET=1).stderr == ""

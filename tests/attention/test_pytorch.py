@@ -13,7 +13,7 @@ from attention import (
 from attention.options import Lengths, Mask, Score
 from attention.problem import Problem, arguments_of
 from tests.attention.problems import boundaries
-from tests.support import opcheck
+from tests.support import exhaustive, opcheck
 
 
 @pytest.fixture(autouse=True)
@@ -74,6 +74,7 @@ def assert_trains_alike(function, calls):
 def test_training_compiles():
     def function(x, bias, sink):
         options = {"attn_mask": bias, "learnable_sink": sink, "return_lse": True}
+        options |= {"softcap": 5.0, "alibi_slopes": torch.arange(4) / 99}
         near = flash_attn_func(x, x * 2, x, 0.25, causal=True, window_size=(9, 0), **options)
         far = flash_attn_func(x, x, x * 3, return_lse=True)
         return merge_attention_states([near[0], far[0]], [near[1], far[1]])[0]
@@ -94,7 +95,7 @@ def test_packed_training_compiles():
     assert_trains_alike(function, [arguments(3, 7), arguments(70, 0, 5, 99)])
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=exhaustive)])
 @torch.no_grad()
 def test_a_decode_loop_compiles_and_updates_the_cache(backend):
     def step(x, k_cache, v_cache, lengths):

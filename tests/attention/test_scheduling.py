@@ -19,7 +19,7 @@ from fused_softmax.runtime.launching.pages import meta
 from fused_softmax.runtime.targets import Gpu, target_of
 from tests.attention.engine import Step, last_passed
 from tests.attention.problems import boundaries, check_with_gradients, inputs, int32, planned_decode, workload
-from tests.support import Backend, exhaustive_except, on
+from tests.support import Backend, exhaustive_except, on, quick
 
 HOPPER = Backend("sm_90a")
 
@@ -64,6 +64,7 @@ def test_heads_in_unequal_swizzle_groups(gpu, monkeypatch, packed):
     check_with_gradients(*inputs(gpu, 200, 200, heads=3, kv_heads=3), lengths=lengths, causal=True)
 
 
+@quick
 def test_swizzle_groups_are_equal_and_fit_the_l2():
     assert ordering.heads_in_l2(32, 2**22) == 8
     assert ordering.heads_in_l2(9, 2**22) == 5
@@ -75,6 +76,7 @@ def test_swizzle_groups_are_equal_and_fit_the_l2():
 @pytest.mark.parametrize(
     ("batch", "kv_heads", "keys"), [(1, 1, 2**17), (1, 8, 2**17), (17, 8, 8192), (256, 8, 1024)]
 )
+@quick
 def test_decode_keeps_every_sm_loading(batch, kv_heads, keys, dim, sms):
     gpu = Gpu("sm_90a", 227 * 1024, 16, processors=sms)
     spec, scalars = planned_decode(

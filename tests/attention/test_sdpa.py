@@ -8,7 +8,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 from attention import scaled_dot_product_attention
 from tests.attention.problems import scalars
-from tests.support import assert_accurate, assert_values, exhaustive_except
+from tests.support import assert_accurate, assert_values, exhaustive_except, quick, quick_for
 
 
 def check(*tensors, **options):
@@ -45,6 +45,7 @@ def formula(q, k, v, mask=None, is_causal=False, scale=None, enable_gqa=False):
 
 @pytest.mark.parametrize(("queries", "keys"), [(70, 200), (200, 70), (3, 90)])
 @exhaustive_except(backend=["cpu", "sm_80"])
+@quick_for(backend="cpu")
 def test_causal_is_aligned_at_the_top_left(backend, queries, keys):
     check(
         backend.randn(1, 4, queries, 64), *backend.randn(2, 1, 2, keys, 64), is_causal=True, enable_gqa=True
@@ -130,6 +131,7 @@ def test_a_part_of_a_tensor_gives_a_result_that_can_be_viewed(part):
     torch.testing.assert_close(scaled_dot_product_attention(q, q, q).view(-1, 16), expected)
 
 
+@quick
 def test_it_compiles():
     def attend(q, mask):
         return scaled_dot_product_attention(q, q[:, :2], q[:, 2:], mask, is_causal=True, enable_gqa=True)
@@ -151,6 +153,7 @@ def test_it_compiles():
         ([(5, 8), (5, 8), (5, 8), (2, 5, 5)], "attn_mask must broadcast"),
     ],
 )
+@quick
 def test_refusals(shapes, message):
     with pytest.raises(ValueError, match=message):
         scaled_dot_product_attention(*map(torch.ones, shapes))

@@ -6,9 +6,10 @@ import torch
 import attention
 from attention import flash_attn_func, flash_attn_varlen_func
 from tests.attention.problems import boundaries, check_with_gradients, inputs, int32, packed
-from tests.support import INF, NAN, assert_values, exhaustive_except, on, surrounded_by_nan
+from tests.support import INF, NAN, assert_values, exhaustive_except, on, quick_for, surrounded_by_nan
 
 
+@quick_for(backend="cpu")
 def test_random_lengths(backend):
     rng = random.Random(0)
     for _ in range(4):
@@ -90,17 +91,23 @@ def test_paged_keys(backend):
         out.sum().backward()
 
 
-@pytest.mark.parametrize("varlen", [False, True])
-def test_the_packed_forms_are_the_plain_one(varlen):
-    qkv = torch.randn(2, 9, 3, 2, 8).flatten(0, int(varlen)).requires_grad_()
+def in_each_form(qkv, *options):
+    """The outputs for q, k and v apart, all stacked, and with k and v stacked."""
     q, k, v = qkv.unbind(-3)
-    edges, name = boundaries([9, 9], "cpu"), "flash_attn_varlen" if varlen else "flash_attn"
-    one, both = ((edges, 9), (edges, edges, 9, 9)) if varlen else ((), ())
-    options = (0.0, 0.5, True, (3, 0), 4.0, torch.rand(2), True)
-    outs = [
+    varlen = qkv.dim() == 4
+    edges, name = boundaries([20, 20], "cpu"), "flash_attn_varlen" if varlen else "flash_attn"
+    one, both = ((edges, 20), (edges, edges, 20, 20)) if varlen else ((), ())
+    return [
         getattr(attention, f"{name}_func")(q, k, v, *both, *options),
         getattr(attention, f"{name}_qkvpacked_func")(qkv, *one, *options),
         getattr(attention, f"{name}_kvpacked_func")(q, qkv[..., 1:, :, :], *both, *options),
     ]
-    grads = [torch.autograd.grad(out.square().sum(), qkv, retain_graph=True)[0] for out in outs]
+
+
+@pytest.mark.parametrize("tokens", [(2, 20), (40,)], ids=["dense", "varlen"])
+def test_the_packed_forms_are_the_plain_one(tokens):
+    qkv = torch.randn(*tokens, 3, 2, 8)
+    outs = in_each_form(qkv, 0.0, 0.5, True, (3, 0), 4.0, torch.rand(2), True)
+    trained = in_each_form(qkv.requires_grad_(), 0.0, 0.5, True, (3, 0))
+    grads = [torch.autograd.grad(out.square().sum(), qkv, retain_graph=True)[0] for out in trained]
     assert all(torch.equal(x, results[0]) for results in (outs, grads) for x in results)

@@ -7,7 +7,9 @@ from collections import Counter
 import pytest
 
 from tests.docs.pages import ALL_PAGES, prose
-from tests.support import ROOT
+from tests.support import ROOT, quick
+
+pytestmark = quick
 
 each_page = pytest.mark.parametrize("page", ALL_PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 

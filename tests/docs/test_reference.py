@@ -8,7 +8,7 @@ import torch
 
 from docs.make_reference import FOLDER, MODULES, Entry, entries, items, page
 from tests.docs.pages import snippets
-from tests.support import ROOT
+from tests.support import ROOT, quick
 
 ENTRIES = [entry for module in MODULES for entry in entries(module)]
 
@@ -31,6 +31,7 @@ def each_entry(chosen):
 
 
 @pytest.mark.parametrize("module", MODULES)
+@quick
 def test_a_page_is_up_to_date(module):
     assert (FOLDER / f"{module}.md").read_text() == page(module), "run python -m docs.make_reference"
 

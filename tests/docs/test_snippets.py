@@ -16,7 +16,8 @@ from fused_softmax import blocks
 from fused_softmax.reference import relative_error
 from fused_softmax.runtime.pytorch.dispatch import plans
 from tests.docs.pages import PAGES, fenced_blocks, indented_blocks, snippets
-from tests.support import ROOT, python
+from tests.forking import forked
+from tests.support import quick
 
 COMMANDS = ("python ", "pip ", "pytest ", "torchrun ")
 TRAINS = re.compile(r"\.backward\(|\bgrad\(|\.train\(\)\n")
@@ -30,7 +31,7 @@ def pages(wanted):
 def test_a_pages_snippets_run(page, tmp_path):
     script = tmp_path / "page.py"  # TileLang reads a kernel's source from its file
     script.write_text("\n".join(snippets(page)))
-    python(script, PYTHONPATH=ROOT)
+    forked(script)
 
 
 @pages(lambda page: snippets(page, "pycon"))
@@ -52,6 +53,7 @@ def check_blocks(text):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@quick
 def test_no_code_escapes_the_tests(page):
     check_blocks(page.read_text())
 

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from fused_softmax.reference import allowed_error, relative_error
-from tests.support import INF, NAN
+from tests.support import INF, NAN, quick
+
+pytestmark = quick
 
 
 @pytest.mark.parametrize(

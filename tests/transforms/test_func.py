@@ -8,7 +8,7 @@ from torch.func import grad, jacrev, jvp, vmap
 
 import fused_softmax
 from attention import flash_attn_func, flash_attn_with_kvcache
-from tests.support import ONE_GPU, on
+from tests.support import ONE_GPU, on, quick
 from tests.transforms.functions import FUNCTIONS, assert_agree, with_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
@@ -21,9 +21,9 @@ def gradients(function, count):
     return grad(lambda *arguments: function(*arguments).asinh().sum(), tuple(range(count)))
 
 
-def mapped_at_random(function, rng, size=3, skip=0.4):
+def mapped_at_random(function, rng, size=3, skip=0.4, **sizes):
     """Arguments and `in_dims`, of which one at least is not None, and the arguments of each call."""
-    calls = [function.arguments(b=batch) for batch in [rng.choice([1, 2])] * size]
+    calls = [function.arguments(b=batch, **sizes) for batch in [rng.choice([1, 2])] * size]
     dims = [None if rng.random() < skip else rng.randint(0, x.dim()) for x in calls[0]]
     at = rng.randrange(len(dims))
     dims[at] = dims[at] or 0
@@ -83,7 +83,7 @@ def test_grad_of_vmap_and_jacobians(function):
 @on(*ONE_GPU)
 def test_per_sample_gradients_on_a_gpu(backend):
     for function in (FUNCTIONS["flash"], FUNCTIONS["cross_entropy mean"]):
-        stacked, dims, _ = mapped_at_random(function, random.Random(3))
+        stacked, dims, _ = mapped_at_random(function, random.Random(3), d=64)
         with torch.device(backend.device):
             stacked = [x.to(backend.device) for x in stacked]
             actual = vmap(gradients(function.ours, len(dims)), dims)(*stacked)[0]
@@ -93,6 +93,7 @@ def test_per_sample_gradients_on_a_gpu(backend):
 
 
 @every_function
+@quick
 def test_forward_mode_is_refused_at_any_depth(function):
     arguments, one = tuple(function.arguments()), torch.ones(())
 
@@ -117,7 +118,10 @@ def test_second_derivatives_are_right_or_refused():
 def test_what_has_no_gradient_is_refused_under_vmap_too():
     x, rows = torch.randn(1, 3, 2, 8), torch.rand(4, 2)
     for f, message in [
-        (lambda slopes: flash_attn_func(x, x, x, alibi_slopes=slopes), "alibi_slopes gets no gradient"),
+        (
+            lambda slopes: flash_attn_func(x, x, x, softcap=4.0, alibi_slopes=slopes),
+            "alibi_slopes gets no gradient",
+        ),
         (
             lambda weight: fused_softmax.cross_entropy(rows, rows.argmax(1), weight),
             "weight requires a gradient",

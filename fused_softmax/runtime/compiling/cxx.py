@@ -13,6 +13,8 @@ from pathlib import Path
 from fused_softmax.runtime.cache.digests import digest, digest_files
 from fused_softmax.runtime.cache.disk import Entry, cached_entry
 
+LANGUAGE_FLAGS = ("-std=c++17", "-fPIC", "-fno-strict-aliasing")
+
 
 def find_compiler() -> str:
     """Returns the path of the C++ compiler: CXX, or else g++."""
@@ -29,7 +31,7 @@ def compile_library(source: str, include: Path, flags: Sequence[str]) -> Entry:
 
     def build() -> bytes:
         with tempfile.TemporaryDirectory() as folder:
-            command = [find_compiler(), "-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", *flags]
+            command = [find_compiler(), *LANGUAGE_FLAGS, "-shared", *flags]
             library = Path(folder, "kernel.so")
             command += [f"-I{include.absolute()}", "-xc++", "-", "-o", str(library)]
             # The compiler looks for headers in its working folder first, so that is an empty one.

@@ -5,9 +5,11 @@ import torch
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
 from tests.attention.transformers.models import DECODERS, pair
+from tests.support import exhaustive_except
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss", "gemma4_text"])
+@exhaustive_except(family=["llama", "mistral", "gpt_oss", "gemma4_text"])
 def test_generate_batch(family, launches):
     options = DECODERS[family] | {"num_kv_shared_layers": 0}  # transformers' paged cache cannot share
     ours, eager = (model.eval() for model in pair(AutoModelForCausalLM, family, options))

@@ -18,7 +18,7 @@ from tests.attention.transformers.models import (
     batch,
     pair,
 )
-from tests.support import ONE_GPU, assert_accurate, exhaustive, exhaustive_except, on
+from tests.support import ONE_GPU, assert_accurate, exhaustive, exhaustive_except, on, quick
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -53,6 +53,7 @@ def test_other_patterns_and_given_masks_are_dense():
     "pattern", ["causal", "sliding_window_causal", "bidirectional", "bidirectional_sliding_window"]
 )
 @pytest.mark.parametrize("packed", [False, True])
+@quick
 def test_a_model_that_computes_with_the_mask_gets_the_dense_one(pattern, packed):
     create = getattr(transformers.masking_utils, f"create_{pattern}_mask")
     options = {"attention_mask": batch("left")["attention_mask"]}
@@ -107,6 +108,7 @@ def test_a_compiled_model_trains():
     assert_train_alike(models, inputs["attention_mask"] > 0, **inputs, use_cache=False)
 
 
+@quick
 def test_weights_are_refused():
     with pytest.raises(NotImplementedError, match="output_attentions cannot be fused"):
         pair(AutoModel, "llama", GROUPED)[0](**batch("left"), output_attentions=True)

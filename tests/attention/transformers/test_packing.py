@@ -15,10 +15,11 @@ from tests.attention.transformers.models import (
     assert_train_alike,
     pair,
 )
-from tests.support import exhaustive, exhaustive_except
+from tests.support import exhaustive, exhaustive_except, quick_for
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "mistral", pytest.param("gemma2", marks=exhaustive)])
+@quick_for(family="llama")
 def test_packed_sequences_with_checkpointing(no_dense_mask, family):
     models = pair(AutoModelForCausalLM, family, DECODERS[family])
     models[0].gradient_checkpointing_enable({"use_reentrant": family == "llama"})
@@ -37,6 +38,7 @@ def test_packing_by_cumulative_lengths():
     )
 
 
+@torch.no_grad()
 def test_packing_by_cumulative_lengths_with_padding():
     ours, eager = pair(AutoModel, "llama", GROUPED)
     tokens, edges = torch.randint(99, (1, 24)), torch.tensor([0, 9, 24], dtype=torch.int32)

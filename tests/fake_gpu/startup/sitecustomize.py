@@ -4,6 +4,7 @@ import os
 import traceback
 
 from tests import fake_gpu
+from tests.startup import sitecustomize  # noqa: F401 (this file hides it)
 
 try:
     fake_gpu.install()

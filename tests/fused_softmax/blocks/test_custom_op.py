@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 
 from fused_softmax import custom_op
+from tests.support import quick
+
+pytestmark = quick
 
 
 def weighted(x: Tensor, weight: Tensor | None = None, scale: float = 2.0) -> Tensor:

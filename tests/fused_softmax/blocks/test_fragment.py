@@ -18,7 +18,7 @@ from fused_softmax.blocks import (
     Tile,
 )
 from fused_softmax.runtime.compiling.lowering import lower_for_cuda
-from tests.support import INF, NAN, assert_values, surrounded_by_nan
+from tests.support import INF, NAN, assert_values, quick, quick_for, surrounded_by_nan
 
 
 def nans(gpu, *shape):
@@ -93,6 +93,7 @@ def reduce_under(condition, layout):
         (Lanes(48), 2, 96),
     ],
 )
+@quick
 def test_a_collective_that_part_of_its_group_would_miss_is_refused(active, rows, lanes):
     with pytest.raises(ValueError, match="only some of threads"):
         reduce_under(active.contains, FragmentLayout.contiguous(rows, 192, lanes))
@@ -192,6 +193,7 @@ def test_masks_combine_and_hide_nan(gpu):
     assert_values(out, (-2 * x).masked_fill(~keeps, -INF))
 
 
+@quick_for(gpu="sm_80")
 def test_merged_states_equal_one_over_both_halves(gpu):
     @T.prim_func
     def kernel(

@@ -4,6 +4,9 @@ import random
 import pytest
 
 from fused_softmax.blocks import FragmentLayout, Lanes, Scope
+from tests.support import quick
+
+pytestmark = quick
 
 
 def test_the_diagrams():

@@ -2,6 +2,9 @@ import itertools
 import random
 
 from fused_softmax.blocks import Band, Bounds, Predicate, Span
+from tests.support import quick
+
+pytestmark = quick
 
 
 def random_band(rng):

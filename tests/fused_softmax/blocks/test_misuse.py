@@ -31,6 +31,9 @@ from fused_softmax.blocks.sm90 import (
     start_gemm,
     wait_gemm,
 )
+from tests.support import quick
+
+pytestmark = quick
 
 F16 = "float16"
 ROWS, COLS, STRIDE = T.dynamic("rows, cols, stride")

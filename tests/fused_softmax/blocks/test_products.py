@@ -19,7 +19,7 @@ from fused_softmax.blocks.sm90 import (
     wait_gemm,
 )
 from fused_softmax.emulator.banks import bank_conflicts
-from tests.support import INF, NAN, emulated, exhaustive_except, surrounded_by_nan
+from tests.support import INF, NAN, emulated, exhaustive_except, quick_for, surrounded_by_nan
 
 ROWS, COLS, STRIDE = T.dynamic("rows, cols, stride")
 Strided = T.StridedTensor((ROWS, COLS), (STRIDE, 1), "float16")
@@ -62,6 +62,7 @@ def random_product(seed):
 
 @pytest.mark.parametrize("seed", range(12))
 @exhaustive_except(seed=[0, 1, 2])
+@quick_for(seed=0)
 def test_a_product_of_swizzled_tiles_is_exact_and_has_no_bank_conflict(seed):
     m, n, depth, transpose_a, transpose_b = random_product(seed)
     a_shape, b_shape = (m, depth)[:: -1 if transpose_a else 1], (depth, n)[:: -1 if transpose_b else 1]
@@ -145,6 +146,7 @@ def test_gemm_of_two_transposes_in_strips_and_in_whole_rows(m, n):
 
 @pytest.mark.parametrize(("consumers", "m"), [(2, 64), (2, 128), (1, 64), (3, 192)])
 @exhaustive_except(consumers=2)
+@quick_for(consumers=2, m=64)
 def test_wgmma_of_a_transposed_result_in_strips_and_in_whole_rows(consumers, m):
     """(a @ b^T)^T @ b, where the first product goes through shared memory and b is gathered."""
     n, depth = 64, 64

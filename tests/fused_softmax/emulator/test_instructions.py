@@ -5,6 +5,9 @@ import torch
 
 from fused_softmax import EmulationError
 from tests.fused_softmax.emulator.handwritten import run, run_in_every_order
+from tests.support import quick
+
+pytestmark = quick
 
 
 def results(code, x=None):

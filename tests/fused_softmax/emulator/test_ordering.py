@@ -4,6 +4,9 @@ import pytest
 import torch
 
 from tests.fused_softmax.emulator.handwritten import check, run_in_every_order
+from tests.support import quick
+
+pytestmark = quick
 
 STEPS = {
     "write": "st.shared.b32 [%mine], %thread;",

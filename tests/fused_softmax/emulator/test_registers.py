@@ -9,6 +9,9 @@ from cuda.pathfinder import find_nvidia_binary_utility
 from fused_softmax.emulator.ptx import PtxKernel
 from fused_softmax.emulator.registers import registers_at_launch
 from tests.fused_softmax.emulator.handwritten import check
+from tests.support import quick
+
+pytestmark = quick
 
 _MMA = (
     "wgmma.mma_async.sync.aligned.m64n{}k16.f32.bf16.bf16 {{{}}}, {{%r8, %r9, %r10, %r11}}, 64, 1, 1, 1, 0;"

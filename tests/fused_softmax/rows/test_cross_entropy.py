@@ -8,7 +8,17 @@ import torch.nn.functional as F
 
 from fused_softmax import cross_entropy, reference
 from tests.fused_softmax.rows.problems import assert_close_to_float64, for_every_dtype, on_both
-from tests.support import INF, NAN, ONE_GPU, assert_values, exhaustive_except, on, surrounded_by_nan
+from tests.support import (
+    INF,
+    NAN,
+    ONE_GPU,
+    assert_values,
+    exhaustive_except,
+    on,
+    quick,
+    quick_for,
+    surrounded_by_nan,
+)
 
 
 def problem(shape, dtype=torch.float32, device="cpu", weighted=False):
@@ -62,6 +72,7 @@ def test_every_option(poisoned, reduction, smoothing, weighted):
     ],
 )
 @exhaustive_except(dict(shape=[(9, 1000), (300, 3)]), dict(backend="cpu", shape=(3, 128_256)))
+@quick_for(shape=(9, 1000))
 def test_every_back_end(backend, shape, dtype, smoothing):
     check(*problem(shape, dtype, backend.device, weighted=bool(smoothing)), label_smoothing=smoothing)
 
@@ -115,6 +126,7 @@ def test_dtype_is_that_of_the_loss(given, dtype):
         ("group", 0),
     ],
 )
+@quick
 def test_a_bad_option_is_named(name, value):
     with pytest.raises((TypeError, ValueError), match=name):
         cross_entropy(*problem((2, 5))[:2], **{name: value})

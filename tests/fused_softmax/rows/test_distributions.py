@@ -20,6 +20,8 @@ from tests.support import (
     exhaustive,
     exhaustive_except,
     on,
+    quick,
+    quick_for,
     surrounded_by_nan,
 )
 
@@ -64,6 +66,7 @@ def test_log_probs_and_entropy(backend, shape, dtype, scale):
 @on_both
 @every_tile
 @exhaustive_except(dict(backend="sm_80", shape=(2, 5, 1001)), dict(backend="cpu", shape=(9, 9000)))
+@quick_for(backend="cpu", shape=(9, 9000))
 def test_divergence(backend, shape, dtype, scale):
     pair = [logits(shape, dtype, backend.device) for _ in range(2)]
     sides = (partial(f, scale=scale) for f in (kl_divergence, reference.kl_divergence))
@@ -192,6 +195,7 @@ def test_a_bad_target_shows_as_nan_on_a_gpu(backend):
         (lambda x: token_log_probs(x, x[:, 0].long(), return_entropy=1), "return_entropy"),
     ],
 )
+@quick
 def test_a_bad_argument_is_named(call, name):
     with pytest.raises((TypeError, ValueError), match=f"^{name}"):
         call(torch.ones(2, 5))

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from fused_softmax import log_softmax, logsumexp, reduce, softmax
 from fused_softmax.reference import PYTORCH, masked_softmax
 from tests.fused_softmax.rows.problems import assert_close_to_float64, for_every_dtype, on_both, ours, sample
-from tests.support import INF, assert_values, exhaustive, exhaustive_except
+from tests.support import INF, assert_values, exhaustive, exhaustive_except, quick, quick_for
 
 FUSED = ["softmax", "log_softmax", "logsumexp"]
 BY_FORMULA = ["sum", "mean", "max", "min", "norm2", "var", "std", "cumsum"]
@@ -53,6 +53,7 @@ def test_fused_backward_in_every_dtype(poisoned, op, dtype):
     ],
 )
 @exhaustive_except(shape=[(9, 100), (9, 1000)])
+@quick_for(op="softmax", dtype=torch.bfloat16)
 def test_fused_backward_on_every_back_end(backend, op, shape, dim, dtype):
     check(op, sample(op, shape, dtype, backend.device), dim)
 
@@ -103,6 +104,7 @@ def test_gradcheck_with_options(function, scale, bias_shape):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("op", BY_FORMULA)
+@exhaustive_except(dict(dtype=torch.float32), dict(op=["sum", "var", "std", "cumsum"]))
 def test_reductions_have_pytorchs_gradients(op, dtype):
     x = sample(op, (7, 1001), dtype)
     x[0], x[1, :3], x[2, :3] = 0, 50, -50  # no length, and ties
@@ -141,6 +143,7 @@ def test_positions_have_no_gradient():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@quick
 def test_forward_mode_is_refused():
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="x has a forward-mode tangent"):
         softmax(forward_ad.make_dual(torch.ones(3), torch.ones(3)))

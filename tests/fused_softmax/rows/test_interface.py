@@ -9,7 +9,7 @@ from fused_softmax import cross_entropy, emulate, log_softmax, logsumexp, plan, 
 from fused_softmax.reference import PYTORCH
 from fused_softmax.rows import ops
 from tests.fused_softmax.rows.problems import ours
-from tests.support import exhaustive_except, opcheck
+from tests.support import exhaustive_except, opcheck, quick
 
 X, TARGET = torch.ones(2, 3), torch.tensor([0, 2])
 
@@ -58,11 +58,13 @@ X, TARGET = torch.ones(2, 3), torch.tensor([0, 2])
         (lambda: emulate("sm_80", schedule="up").__enter__(), ValueError, "schedule must be one of"),
     ],
 )
+@quick
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
 
 
+@quick
 def test_rows_that_fit_on_chip_get_a_tile_as_wide():
     with emulate("sm_80"):
         for width in (1, 9, 1000, 1025, 32768):

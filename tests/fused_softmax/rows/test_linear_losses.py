@@ -13,7 +13,17 @@ from fused_softmax import linear_cross_entropy, reference, token_log_probs
 from fused_softmax.rows import ops
 from fused_softmax.rows.plan import logit_blocks
 from tests.fused_softmax.rows.problems import check_with_gradients, on_both, results_of
-from tests.support import INF, NAN, ONE_GPU, assert_accurate, exhaustive, exhaustive_except, on, opcheck
+from tests.support import (
+    INF,
+    NAN,
+    ONE_GPU,
+    assert_accurate,
+    exhaustive,
+    exhaustive_except,
+    on,
+    opcheck,
+    quick,
+)
 
 EVERY_OPTION = dict(scale=1.5, softcap=4.0, z_loss=0.01, label_smoothing=0.1)
 
@@ -77,6 +87,7 @@ def test_log_probs_and_entropy(backend, dtype):
     check_with_gradients(without, lambda x, w: formula(x, w)[0], tensors[:2])
 
 
+@quick
 def test_bfloat16_logits_that_fit_one_block_give_all_gradients_at_once(poisoned, launches):
     tensors, target = problem((16,), 1000, torch.bfloat16)
     check_with_gradients(*sides(target), tensors)
@@ -224,6 +235,7 @@ def test_a_bad_target_shows_as_nan_on_a_gpu(backend):
         ("weight", lambda w: w[1:]),
     ],
 )
+@quick
 def test_a_bad_argument_is_named(name, change):
     (x, w, b), target = problem()
     arguments = dict(input=x, linear_weight=w, target=target, linear_bias=b, weight=b)

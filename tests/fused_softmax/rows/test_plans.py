@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from fused_softmax import emulate, plan
 from fused_softmax.runtime import targets
 from fused_softmax.runtime.launching import background
+from fused_softmax.runtime.targets.limits import Limits
 from tests.fused_softmax.rows.problems import DTYPES, REDUCTIONS, SCANS, assert_matches, ours, sample
-from tests.support import ONE_GPU, assert_values, exhaustive, exhaustive_except, on
+from tests.support import ONE_GPU, assert_values, exhaustive, exhaustive_except, on, quick
 
 STRATEGIES = ["thread", "warp", "block", "split"]
 
@@ -108,6 +109,7 @@ def test_each_cpu_strategy_and_direction(poisoned, op, shape, dim, vectors):
         ((10**5, 64), 0, "split"),
     ],
 )
+@quick
 def test_the_strategy_follows_the_shape(shape, dim, strategy):
     with emulate("sm_90a"):
         chosen = plan("softmax", shape, dim=dim)
@@ -116,14 +118,16 @@ def test_the_strategy_follows_the_shape(shape, dim, strategy):
 
 
 @pytest.mark.parametrize("width", [96, 768, 5120, 12288, 40960, 49152])
+@quick
 def test_a_tile_that_divides_the_row_is_preferred(width):
     with emulate("sm_80"):
         chosen = plan("softmax", (9999, width))
     assert width % chosen.tile[1] == 0 and chosen.bounds == "none"
 
 
+@quick
 def test_tiles_shrink_to_the_budgets(monkeypatch):
-    monkeypatch.setitem(targets.LIMITS, 86, targets.Limits(48, 1, 84))
+    monkeypatch.setitem(targets.LIMITS, 86, Limits(48, 1, 84))
     with emulate("sm_80"):
         assert plan("softmax", (999, 32768), torch.float64).tile[1] < plan("softmax", (999, 32768)).tile[1]
         roomy = plan("var", (999, 999, 128), dim=1, strategy="block")
@@ -131,6 +135,7 @@ def test_tiles_shrink_to_the_budgets(monkeypatch):
         assert plan("var", (999, 999, 128), dim=1, strategy="block").tile < roomy.tile
 
 
+@quick
 def test_any_request_has_a_plan_or_a_reason():
     rng, kernels = random.Random(0), set()
     with emulate("sm_86"):
@@ -153,6 +158,7 @@ def test_any_request_has_a_plan_or_a_reason():
     assert len(kernels) <= 40  # a few classes, each exact, aligned or neither
 
 
+@quick
 def test_accumulators():
     def accumulators(op):
         return [
@@ -164,6 +170,7 @@ def test_accumulators():
     assert accumulators("sum") == [torch.float32, torch.float64, torch.float64]
 
 
+@quick
 def test_planning_compiles_nothing(monkeypatch):
     monkeypatch.setattr(background, "start", None)
     assert plan("var", (2**40, 3), dim=0).workspace_bytes > 0
@@ -223,6 +230,7 @@ X = torch.ones(2, 3)
         ((X, X), "out shares memory"),
     ],
 )
+@quick
 def test_a_plan_checks_arguments_against_itself(arguments, message):
     chosen = plan("softmax", X.shape)
     for method in (chosen.check, chosen.run):
@@ -242,11 +250,13 @@ def test_a_plan_checks_arguments_against_itself(arguments, message):
         ("cross_entropy", {"dim": 0}, "classes are dimension 1"),
     ],
 )
+@quick
 def test_an_impossible_choice_is_refused_with_the_reason(op, options, message):
     with pytest.raises(ValueError, match=message):
         plan(op, (4, 100), **options)
 
 
+@quick
 def test_a_scan_cannot_take_alternate_columns():
     with emulate("sm_80"), pytest.raises(ValueError, match="which a scan cannot use"):
         plan("cumsum", (4, 100), layout="coalesced")

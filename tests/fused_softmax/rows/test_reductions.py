@@ -25,6 +25,8 @@ from tests.support import (
     exhaustive,
     exhaustive_except,
     on,
+    quick,
+    quick_for,
     spread_out,
     surrounded_by_nan,
 )
@@ -106,6 +108,7 @@ def test_special_values_in_different_parts_of_a_split_row(backend, op):
         ("argmax", [-INF, -INF], 0),
     ],
 )
+@quick_for(op=["var", "argmax"])
 def test_known_rows(backend, op, row, expected):
     assert_values(reduce(backend.tensor(row, torch.float32), op).float(), expected)
 
@@ -127,6 +130,7 @@ def test_a_float32_sum_is_correctly_rounded_despite_cancellation():
     )
 
 
+@quick
 def test_a_long_running_product_stays_zero():
     x = torch.full((2**18,), 2.0)
     x[5] = 0

@@ -14,6 +14,7 @@ from tests.support import (
     assert_values,
     exhaustive_except,
     on,
+    quick_for,
     spread_out,
     surrounded_by_nan,
 )
@@ -36,6 +37,7 @@ def check(op, x, dim=-1, actual=None):
 @exhaustive_except(
     dict(backend="cpu"), dict(backend="sm_80", op="softmax", dtype=[torch.float32, torch.bfloat16])
 )
+@quick_for(backend=["cpu", "sm_80"], op="softmax", dtype=torch.bfloat16)
 def test_every_dtype(backend, op, dtype):
     check(op, 3 * backend.randn(9, 1000, dtype=dtype))
 
@@ -108,6 +110,7 @@ def test_a_plan_runs_the_layout_it_is_given(backend, layout, op, shape):
         (log_softmax, [INF, 0], [NAN, NAN]),
     ],
 )
+@quick_for(backend=["cpu", "sm_80"])
 def test_extreme_rows(backend, op, row, expected):
     assert_values(op(backend.tensor(row, torch.float32)), expected)
 

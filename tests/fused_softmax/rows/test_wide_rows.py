@@ -10,7 +10,7 @@ from fused_softmax import emulate, plan, reference
 from fused_softmax.emulator.program import traffic
 from fused_softmax.reference import PYTORCH
 from tests.fused_softmax.rows.problems import check, sample
-from tests.support import INF, NAN, ONE_GPU, REAL_GPU, assert_accurate, exhaustive_except, on
+from tests.support import INF, NAN, ONE_GPU, REAL_GPU, assert_accurate, exhaustive_except, on, quick
 
 with_clusters = on("sm_90a", *REAL_GPU)
 
@@ -60,6 +60,7 @@ def test_without_clusters_a_wide_row_is_read_twice():
 
 
 @with_clusters
+@quick
 def test_blocks_of_a_cluster_that_hold_nothing_or_a_nan(backend):
     x = backend.randn(4, 50257)
     x[0, :40000], x[1], x[2, -1], x[3, 20000] = -INF, -INF, NAN, 1e4
@@ -100,6 +101,7 @@ def test_rows_that_begin_and_end_inside_a_vector(backend, op, widths):
         check(op, x[:, :width])
 
 
+@quick
 def test_every_width_up_to_262144_is_held_whole():
     rng = random.Random(0)
     with emulate("sm_90a"):

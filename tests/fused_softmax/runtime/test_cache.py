@@ -10,7 +10,8 @@ from fused_softmax.runtime.cache.digests import digest
 from fused_softmax.runtime.cache.disk import cached_bytes, entry_sizes
 from fused_softmax.runtime.compiling.cxx import build_library, find_compiler
 from fused_softmax.runtime.targets import supported_simd_levels
-from tests.support import python
+from tests.forking import forked
+from tests.support import python, quick
 
 SETUP = """
 import os, sys, threading, torch, attention, fused_softmax
@@ -69,14 +70,14 @@ def test_a_warm_call_needs_no_compiler_and_prints_nothing(filled):
 
 @pytest.mark.parametrize("rivals", [EIGHT_PROCESSES, EIGHT_THREADS], ids=["processes", "small threads"])
 def test_eight_at_once_compile_once(cache, tmp_path, rivals):
-    done = python("-c", SETUP + rivals, CXX=compiler_that("echo >> runs", tmp_path), FUSED_SOFTMAX_QUIET=1)
+    done = forked("-c", SETUP + rivals, CXX=compiler_that("echo >> runs", tmp_path), FUSED_SOFTMAX_QUIET=1)
     assert (tmp_path / "runs").read_text() == "\n" and done.stdout + done.stderr == ""
 
 
 def test_a_process_that_is_killed_while_compiling_hinders_no_other(filled, tmp_path):
     compiler = compiler_that("mkdir once && kill -9 $PPID", tmp_path)
-    assert python("-c", CALL, fails=True, CXX=compiler, TMPDIR=tmp_path).returncode == -9
-    python("-c", CALL, CXX=compiler)
+    assert forked("-c", CALL, fails=True, CXX=compiler, TMPDIR=tmp_path).returncode == -9
+    forked("-c", CALL, CXX=compiler)
 
 
 def test_truncated_entries_are_made_again(filled):
@@ -84,10 +85,11 @@ def test_truncated_entries_are_made_again(filled):
     assert {path.suffix for path in sizes} == {".json", ".so"}
     for path, size in sizes.items():
         os.truncate(path, size // 2)
-    python("-c", CALL)
+    forked("-c", CALL)
     assert all(path.stat().st_size == size for path, size in sizes.items())
 
 
+@quick
 def test_any_damage_is_noticed(cache):
     assert cached_bytes("entry", lambda: b"whole") == cached_bytes("entry", lambda: b"other") == b"whole"
     whole = (cache / "entry").read_bytes()
@@ -113,7 +115,7 @@ def test_a_read_only_cache_serves_what_it_has_and_says_what_it_cannot_keep(fille
 
 @pytest.mark.skipif(len(supported_simd_levels()) == 1, reason="this processor has one SIMD level")
 def test_a_lesser_processor_does_not_take_this_ones_library(filled):
-    python("-c", CALL, FUSED_SOFTMAX_SIMD="portable")
+    forked("-c", CALL, FUSED_SOFTMAX_SIMD="portable")
     assert len({path.read_bytes() for path in filled.glob("*.so")}) == 2
 
 
@@ -140,6 +142,7 @@ def entry(number, size=400_000):
     return bool(made)
 
 
+@quick
 def test_the_least_recently_used_go_first_and_the_users_files_stay(cache, monkeypatch):
     monkeypatch.setenv("FUSED_SOFTMAX_CACHE_MB", "1")
     cache.mkdir()
@@ -149,6 +152,7 @@ def test_the_least_recently_used_go_first_and_the_users_files_stay(cache, monkey
     assert sum(entry_sizes().values()) <= 10**6 and (cache / "notes.json").exists()
 
 
+@quick
 def test_a_bad_bound_names_the_remedy(cache, monkeypatch):
     monkeypatch.setenv("FUSED_SOFTMAX_CACHE_MB", "2G")
     with pytest.raises(ValueError, match="FUSED_SOFTMAX_CACHE_MB is '2G'; unset it, or make it a whole"):
@@ -166,7 +170,7 @@ def read(seed):
         assert cached_bytes(f"{digest(number)}.ptx", lambda: content) == content
 with multiprocessing.get_context("fork").Pool(4) as pool: pool.map(read, range(4), 1)
 """
-    assert "not kept" not in python("-c", churn, FUSED_SOFTMAX_CACHE_MB=1).stderr
+    assert "not kept" not in forked("-c", churn, FUSED_SOFTMAX_CACHE_MB=1).stderr
     assert 0 < sum(entry_sizes().values()) <= 10**6
 
 
@@ -192,5 +196,5 @@ for number in range(3):
 
 def test_clearing_removes_our_entries_alone(filled):
     (filled / "notes.json").touch()
-    assert python("-m", "fused_softmax", "clear").stdout.startswith("Removed 3 entries")
+    assert forked("-m", "fused_softmax", "clear").stdout.startswith("Removed 3 entries")
     assert [path.name for path in filled.iterdir()] == ["notes.json"]

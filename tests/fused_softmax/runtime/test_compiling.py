@@ -15,7 +15,7 @@ from fused_softmax import cross_entropy, log_softmax, softmax
 from fused_softmax.runtime.cache import disk
 from fused_softmax.runtime.launching import background
 from fused_softmax.runtime.targets import Gpu, cpu_stand_in
-from tests.support import ROOT, python
+from tests.support import ROOT, python, quick
 
 
 @dataclass(frozen=True)
@@ -64,12 +64,14 @@ def step(name, gpu):
 
 
 @pytest.mark.parametrize("name", CALLS)
+@quick
 def test_a_step_starts_all_its_kernels_and_no_other_before_it_waits_for_one(name, noting):
     noting.misses.append(True)
     started, launched = step(name, noting)
     assert started == launched and len(launched) > 1
 
 
+@quick
 def test_a_forward_pass_that_is_in_the_cache_starts_no_other_kernel(noting):
     started, launched = step("attention", noting)
     assert len(started) == 1 < len(launched)

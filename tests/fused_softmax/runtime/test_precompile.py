@@ -9,6 +9,7 @@ import torch
 from attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from fused_softmax.runtime.targets import Gpu, device_arch, native_cpu
 from fused_softmax.tools.precompile import kernels_of, usual_kernels
+from tests.forking import forked
 from tests.support import python
 
 COMPILE = ("-m", "fused_softmax", "compile")
@@ -74,7 +75,10 @@ def test_a_real_device_finds_a_models_kernels_among_those_compiled_for_its_kind(
 
 def test_a_shipped_cache_serves_a_gpu_with_neither_a_compiler_nor_tilelang(tmp_path):
     made, shipped = tmp_path / "made", tmp_path / "shipped"
-    python(*COMPILE, "--device", "sm_120a", "--rows", "9", "64", "--head-dims", FUSED_SOFTMAX_CACHE=made)
+    no_toolkit = dict(PATH="", CUDA_HOME="/no/such/cuda", CUDA_PATH="/no/such/cuda")
+    arguments = ("--device", "sm_120a", "--rows", "9", "64", "--head-dims")
+    done = python(*COMPILE, *arguments, FUSED_SOFTMAX_CACHE=made, **no_toolkit)
+    assert len(list(made.glob("*.cubin"))) == int(done.stdout.split()[0]) > 0
     shutil.move(made, shipped)
     use = """
 import sys, torch, fused_softmax
@@ -104,4 +108,4 @@ assert "tilelang" not in sys.modules
 
 
 def test_a_bad_option_is_named():
-    assert "softcap" in python(*COMPILE, "--device", "sm_80", "--softcap", "-1", fails=True).stderr
+    assert "softcap" in forked(*COMPILE, "--device", "sm_80", "--softcap", "-1", fails=True).stderr

@@ -4,7 +4,7 @@ import pytest
 
 from fused_softmax.runtime.compiling import nvrtc
 from fused_softmax.runtime.compiling.cxx import build_library
-from tests.support import ROOT, exhaustive_except, python
+from tests.support import exhaustive_except, python
 
 WATCHED = """
 import ctypes, faulthandler, gc, logging, multiprocessing, os, signal, sys, threading, time, warnings
@@ -53,7 +53,7 @@ def test_compiling_in_a_container_changes_nothing(tmp_path, use):
     (tmp_path / "primitives.h").write_text("#error the working folder was read")
     home = tmp_path / "home"
     home.touch()  # not even root can make a folder in a file
-    settings = dict(HOME=home, FUSED_SOFTMAX_CACHE=tmp_path / "cache", PYTHONPATH=ROOT)
+    settings = dict(HOME=home, FUSED_SOFTMAX_CACHE=tmp_path / "cache")
     done = python("-c", WATCHED % USES[use], cwd=tmp_path, fails=True, **settings)
     assert done.stderr.endswith("the training step failed\n"), done.stderr
     assert done.stdout == "[]\n"

@@ -13,7 +13,8 @@ from fused_softmax.runtime.compiling.cxx import build_library
 from fused_softmax.runtime.compiling.records import CudaTranslation
 from fused_softmax.runtime.tuning.tables import table_path
 from fused_softmax.tools import info
-from tests.support import exhaustive, exhaustive_except, python
+from tests.forking import forked
+from tests.support import exhaustive, python, quick
 
 SOFTMAX = "import torch, fused_softmax as f; f.softmax(torch.ones(3))"
 
@@ -31,6 +32,7 @@ def gpus(monkeypatch, tables):
     monkeypatch.setattr(targets.selection, "cuda_gpu", targets.Gpu.of_device)
 
 
+@quick
 def test_a_missing_compiler_names_the_remedy(monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(RuntimeError, match=r"install g\+\+"):
@@ -40,6 +42,7 @@ def test_a_missing_compiler_names_the_remedy(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("cuda", "remedy"), [(None, "fused-softmax[nvrtc]"), ("12.8", "cuda-toolkit[nvrtc]==12.8.*")]
 )
+@quick
 def test_a_missing_nvrtc_names_the_remedy_as_info_does(cuda, remedy, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(nvrtc, "library", nvrtc.library.__wrapped__)
@@ -52,7 +55,7 @@ def test_a_missing_nvrtc_names_the_remedy_as_info_does(cuda, remedy, monkeypatch
 
 
 @pytest.mark.parametrize("home", ["", "/no/such/cuda"])
-@exhaustive_except(home="/no/such/cuda")
+@exhaustive  # the shipped cache of test_precompile.py is made under the same conditions
 def test_a_gpu_kernel_needs_no_program_on_the_path_whatever_cuda_home_is(home, tmp_path):
     arguments = ("-m", "fused_softmax", "compile", "--device", "sm_90a", "--rows", "9", "64", "--head-dims")
     done = python(*arguments, PATH="", CUDA_HOME=home, CUDA_PATH=home, FUSED_SOFTMAX_CACHE=tmp_path)
@@ -74,6 +77,7 @@ def test_a_gpu_that_nvrtc_does_not_know_is_named():
         (90, "must name a GPU architecture"),
     ],
 )
+@quick
 def test_an_architecture_that_cannot_be_served_is_refused(arch, reason):
     with pytest.raises(ValueError, match=f"arch .*{reason}"), emulate(arch):
         pass
@@ -99,6 +103,7 @@ def test_a_gpu_later_than_any_that_is_listed_gets_the_limits_that_all_have(monke
     assert (gpu.arch, gpu.shared_bytes, gpu.cluster, gpu.has_wgmma) == ("sm_130", 99 * 1024, 8, False)
 
 
+@quick
 def test_an_old_gpu_names_the_remedy(gpus):
     with pytest.raises(RuntimeError, match="Tesla T4 is sm_75: use an sm_80"):
         targets.target_of(torch.device("cuda", 1))
@@ -112,18 +117,19 @@ def test_the_launch_path_is_timed():
 
 
 def test_an_unknown_simd_level_names_the_choices():
-    done = python("-c", SOFTMAX, fails=True, FUSED_SOFTMAX_SIMD="mmx")
+    done = forked("-c", SOFTMAX, fails=True, FUSED_SOFTMAX_SIMD="mmx")
     assert "FUSED_SOFTMAX_SIMD is 'mmx'; unset it, or pick one of" in done.stderr
 
 
 def test_info_works_without_a_cxx_compiler(tmp_path):
     nothing = {"CXX": "no-such-compiler", "CUDA_HOME": tmp_path, "FUSED_SOFTMAX_CACHE": tmp_path}
-    done = python("-m", "fused_softmax", "info", FUSED_SOFTMAX_SIMD="portable", **nothing)
+    done = forked("-m", "fused_softmax", "info", FUSED_SOFTMAX_SIMD="portable", **nothing)
     for expected in ("SIMD level portable", "install g++", f"{tmp_path}, 0 entries"):
         assert expected in done.stdout
     assert done.stderr == ""
 
 
+@quick
 def test_info_shows_each_gpu_and_its_table(gpus):
     table_path("Tesla T4").write_text("{")
     lines = {line[:10].strip(): line[10:] for line in info.report()}

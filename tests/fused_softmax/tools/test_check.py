@@ -22,7 +22,7 @@ from fused_softmax.tools.check import all_families
 from fused_softmax.tools.family import Call, Family
 from fused_softmax.tools.precompile import kernels_of
 from tests import fake_gpu
-from tests.support import exhaustive, python
+from tests.support import exhaustive, python, quick
 
 
 class Unbuildable(Spec):
@@ -94,6 +94,7 @@ def test_each_failure_is_reported_and_stops_nothing(monkeypatch, capsys):
         (["--device", "cpu", "--emulate", "sm_80"], "not allowed with"),
     ],
 )
+@quick
 def test_bad_arguments(monkeypatch, capsys, arguments, message):
     with pytest.raises(SystemExit) as stop:
         check(monkeypatch, *arguments)

@@ -15,7 +15,7 @@ from fused_softmax.runtime.tuning.tables import TableError, read_table, store_wi
 from fused_softmax.tools.case import Case, require_accurate
 from fused_softmax.tools.isolation import Failure
 from fused_softmax.tools.tuner import Tuner, all_cases, winner
-from tests.support import exhaustive_except
+from tests.support import exhaustive_except, quick
 
 DEVICE = "emulated sm_90a"
 tuner = Tuner(torch.device("cpu"), "sm_90a", timeout=8)
@@ -73,6 +73,7 @@ def test_the_default_wins_a_draw():
     assert winner({"default": Failure("")}) is None
 
 
+@quick
 def test_the_planners_read_a_stored_table_for_its_device_alone(tables):
     from attention.kernels.variant import Variant
     from attention.plan.backends import chosen_kernel
@@ -101,6 +102,7 @@ def test_an_unknown_candidate_leaves_the_default():
     ids=range(6),
 )
 @pytest.mark.filterwarnings("ignore:the tuning table")
+@quick
 def test_a_damaged_table_is_reported_and_left_as_it_is(tables, damage):
     table_path(DEVICE).write_text(damage, "latin-1")
     with pytest.warns(UserWarning, match=r"cannot be read.*move it away"), emulate("sm_90a"):
@@ -111,6 +113,7 @@ def test_a_damaged_table_is_reported_and_left_as_it_is(tables, damage):
     assert table_path(DEVICE).read_text("latin-1") == damage
 
 
+@quick
 def test_storing_keeps_the_rest_of_a_table(tables):
     table_path(DEVICE).write_text(VERSION_1)
     store_winner(DEVICE, "new", ("name", 2.0))
@@ -119,6 +122,7 @@ def test_storing_keeps_the_rest_of_a_table(tables):
     }
 
 
+@quick
 def test_cases_have_distinct_names_and_candidates():
     cases = all_cases(torch.bfloat16)
     assert len({case.name for case in cases} - {""}) == len(cases)
