@@ -43,7 +43,7 @@ class _SavedCall(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     options: dict[str, Number]
-    tensors: tuple[Tensor, ...] = ()  # autograd holds them until the backward pass
+    tensors: tuple[Tensor, ...]
 
     @property
     def x(self) -> Tensor:
@@ -73,23 +73,26 @@ def register_formulas(op: RowOp[Any]) -> None:
 def _save_for_formula(op: RowOp[RowOperation], ctx: Any, inputs: dict[str, Any], result: Tensor) -> None:
     operation = op.operations[inputs["op"]]
     x = inputs[X.name]
-    options = {option.name: inputs[option.name] for option in operation.options}
-    ctx.call = _SavedCall(operation, inputs["dim"], x.shape, x.dtype, options)
+    ctx.operation = operation
+    ctx.dim = inputs["dim"]
+    ctx.dtype = x.dtype
+    ctx.options = {option.name: inputs[option.name] for option in operation.options}
     ctx.shapes = {name: inputs[name].shape for name in ctx.names}
     if operation.gradient is not None and operation.gradient.needs_input:
         ctx.save_for_backward(x)
 
 
 def _gradients_by_formula(ctx: Any, grad: Tensor) -> Tensors:
-    call: _SavedCall = ctx.call
-    gradient = call.operation.gradient
+    operation: RowOperation = ctx.operation
+    gradient = operation.gradient
     grads = {}
     for name in ctx.needed:
         if name == X.name and gradient is not None:
-            saved = call._replace(tensors=ctx.saved_tensors) if gradient.needs_input else call
-            grads[name] = _gradient_of_x(saved, gradient, grad)
+            tensors = ctx.saved_tensors if gradient.needs_input else ()
+            call = _SavedCall(operation, ctx.dim, ctx.shapes[name], ctx.dtype, ctx.options, tensors)
+            grads[name] = _gradient_of_x(call, gradient, grad)
         else:
-            message = f"{call.operation.name} has no gradient for {name}: detach it"
+            message = f"{operation.name} has no gradient for {name}: detach it"
             grads[name] = refused(grad, ctx.shapes[name], message)
     return grads
 

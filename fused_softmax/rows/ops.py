@@ -89,7 +89,8 @@ def _plan_cross_entropy(
     group: str,
     **options: Number,
 ) -> Plan:
-    return plan_cross_entropy(target, tensors, LossCall.parse(reduction, group, options), dim, dtype)
+    call = LossCall.parse(reduction, group, options)
+    return plan_cross_entropy(target, tensors, call, dim, dtype).__call__  # for speed, as in `plan_rows`
 
 
 def _plan_linear_loss(

@@ -1,10 +1,11 @@
 """The compile-time choices of the row kernels, and the names of their parameters."""
 
 import functools
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, ClassVar, NamedTuple
+
+import torch
 
 from fused_softmax.rows.operations.descriptors import (
     Holds,
@@ -12,10 +13,9 @@ from fused_softmax.rows.operations.descriptors import (
     Option,
     Passing,
     RowOperation,
-    Settings,
     Span,
 )
-from fused_softmax.runtime.spec import Spec
+from fused_softmax.runtime.spec import Spec, dtype_name
 
 WORKSPACE = "workspace"  # the parameter that holds a split's partial results
 DIAGONAL = "diagonal"  # the parameter that holds a causal call's keys minus its queries
@@ -55,24 +55,36 @@ class Task:
     """What a kernel computes: an operation, with the operands and options that are on. `of` makes it."""
 
     operation: RowOperation
-    operands: tuple[Operand, ...]  # the result is last
+    operands: tuple[Operand, ...] = field(hash=False)  # the result is last
     operand_dtypes: tuple[str, ...]
-    options: tuple[Option, ...]
+    options: tuple[Option, ...] = field(hash=False)
 
     @staticmethod
-    def of(operation: RowOperation, dtypes: Mapping[str, str], settings: Settings) -> "Task":
-        """Takes the dtypes of a call's tensors and its result, by name. Refuses what is not declared."""
-        tensors = (*operation.operands, operation.result)
-        for name in (*dtypes, *(option.name for option, _ in settings.changed)):
+    @functools.cache  # a new shape seldom has a new task
+    def of(
+        operation: RowOperation, dtypes: tuple[tuple[str, torch.dtype], ...], changed: tuple[Option, ...]
+    ) -> "Task":
+        """Returns the task of a call, and refuses what its operation does not declare.
+
+        `dtypes` has the name and dtype of each tensor and of the result. `changed` has the options that do
+        not have their defaults.
+        """
+        given = dict(dtypes)
+        for name in (*given, *(option.name for option in changed)):
             if name not in operation.declared:
                 raise TypeError(f"{operation.name} does not declare {name}: leave it out")
-        for operand in tensors:
-            if not operand.optional and operand.name not in dtypes:
+        operands = []
+        for operand in (*operation.operands, operation.result):
+            if operand.name in given:
+                operands.append(operand)
+            elif not operand.optional:
                 raise TypeError(f"{operation.name} needs the tensor {operand.name}: pass it")
-
-        operands = tuple(operand for operand in tensors if operand.name in dtypes)
-        options = tuple(option for option in operation.options if _reaches_kernel(option, settings))
-        return Task(operation, operands, tuple(dtypes[operand.name] for operand in operands), options)
+        return Task(
+            operation,
+            tuple(operands),
+            operand_dtypes=tuple(dtype_name(given[operand.name]) for operand in operands),
+            options=tuple(option for option in operation.options if _reaches_kernel(option, changed)),
+        )
 
     @functools.cached_property
     def dtypes(self) -> dict[str, str]:
@@ -84,7 +96,7 @@ class Task:
             return parameter.name in self.dtypes
         return parameter in self.options
 
-    @property
+    @functools.cached_property
     def scalars(self) -> list[Option]:
         """The options that are run-time parameters."""
         return [option for option in self.options if option.passing is not Passing.FLAG]
@@ -107,11 +119,11 @@ class Task:
         """Whether a row can be left with no element."""
         return any(operand.masks for operand in self.operands) or any(option.masks for option in self.options)
 
-    @property
+    @functools.cached_property
     def writes_elements(self) -> bool:
         return self.operation.result.span is Span.ELEMENT
 
-    @property
+    @functools.cached_property
     def rereads(self) -> bool:
         """Whether the task reads a row again after reducing it, and so gains by holding all of it."""
         return self.operation.holds is not Holds.NOTHING
@@ -132,10 +144,10 @@ class Task:
         return self.operation.state_size + sum(option.state_size for option in self.options)
 
 
-def _reaches_kernel(option: Option, settings: Settings) -> bool:
+def _reaches_kernel(option: Option, changed: tuple[Option, ...]) -> bool:
     if option.passing is Passing.NEVER:
         return False
-    return option.passing is Passing.SCALAR or settings.if_set(option) is not None
+    return option.passing is Passing.SCALAR or option in changed
 
 
 class Phase(Enum):

@@ -32,7 +32,7 @@ def checked_call(
 def check_operand(
     operand: Operand, value: Tensor, shape: Sequence[int], device: torch.device, x_name: str = "x"
 ) -> None:
-    """Checks a tensor with a value per element or per column of rows that lie along the end of `shape`."""
+    """Checks an operand with a value per element of `shape`, or per column of its last dimension."""
     name = operand.public_name or operand.name
     check_tensor(name, value)
     check_device(name, value, device)

@@ -1,5 +1,7 @@
 """The public functions. They validate, and leave the rest to the custom ops."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from fused_softmax.checks import FLOATS, check_choice, check_dtype, check_floats
 from fused_softmax.rows import autograd, ops, transforms  # noqa: F401 (they register the ops' rules)
 from fused_softmax.rows.api.checks import checked_call, result_dtype
 from fused_softmax.rows.operations.reductions import CUMPROD, CUMSUM, LOGSUMEXP
-from fused_softmax.rows.operations.softmax import LOG_SOFTMAX, SOFTMAX
+from fused_softmax.rows.operations.softmax import LOG_SOFTMAX, SOFTMAX, Softmax
 from fused_softmax.runtime.pytorch.dispatch import call
 from fused_softmax.runtime.pytorch.op import OpCall
 
@@ -61,7 +63,7 @@ def softmax(
         tensor([[0.5000, 0.5000, 0.0000],
                 [0.3333, 0.3333, 0.3333]])
     """
-    return call(_softmax, {"x": x, "mask": mask, "bias": bias}, SOFTMAX.name, dim, dtype, scale, causal)
+    return call(_softmax, {"x": x, "mask": mask, "bias": bias}, dim, dtype, scale, causal)
 
 
 def log_softmax(
@@ -105,7 +107,7 @@ def log_softmax(
         >>> log_softmax(torch.tensor([[0.0, -200.0]])).tolist()
         [[0.0, -200.0]]
     """
-    return call(_softmax, {"x": x, "mask": mask, "bias": bias}, LOG_SOFTMAX.name, dim, dtype, scale, causal)
+    return call(_log_softmax, {"x": x, "mask": mask, "bias": bias}, dim, dtype, scale, causal)
 
 
 def logsumexp(x: Tensor, dim: int = -1, keepdim: bool = False) -> Tensor:
@@ -219,8 +221,8 @@ def _scan(op: str, dim: int, x: Tensor) -> OpCall:
     return checked_call(ops.scan, _SCANS[op], x, dim, result_dtype(_SCANS[op], x))
 
 
-def _softmax(
-    op: str,
+def _any_softmax(
+    operation: Softmax,
     dim: int,
     dtype: torch.dtype | None,
     scale: float,
@@ -230,7 +232,6 @@ def _softmax(
     bias: Tensor | None,
 ) -> OpCall:
     check_tensor("x", x)
-    operation = ops.softmax.operations[op]
     if dtype is None:
         check_dtype("x", x.dtype, FLOATS)
         dtype = result_dtype(operation, x)
@@ -246,3 +247,7 @@ def _softmax(
             f"causal masks the last two dimensions, but x has {x.dim()}: give x a dimension of queries"
         )
     return checked
+
+
+_softmax = partial(_any_softmax, SOFTMAX)
+_log_softmax = partial(_any_softmax, LOG_SOFTMAX)

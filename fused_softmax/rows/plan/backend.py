@@ -84,10 +84,10 @@ def kernel_arguments(problem: Problem, tiling: Tiling[Kernel]) -> dict[str, obje
         arguments.update(zip(stride_parameters(name), strides, strict=True))
     for option in problem.task.scalars:
         arguments[option.name] = problem.call.settings[option]
-    for each in problem.placements:  # a kernel sees each tensor as flat
-        arguments[each.operand.name] = meta([extent_of(each.shape, each.strides)], each.dtype)
+    for name, each in problem.placements.items():  # a kernel sees each tensor as flat
+        arguments[name] = meta([extent_of(each.shape, each.strides)], each.dtype)
     if problem.task.has(CAUSAL):
-        queries, keys = problem.placements[0].shape[-2:]
+        queries, keys = problem.x.shape[-2:]
         arguments[DIAGONAL] = keys - queries
     if tiling.parts > 1:
         arguments[WORKSPACE] = meta(_workspace_shape(problem, tiling), WORKSPACE_DTYPE)

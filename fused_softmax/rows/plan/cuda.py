@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from fused_softmax.rows.operations.descriptors import OUT, RowOperation, X
 from fused_softmax.rows.plan.backend import TileReport, kernel_arguments, launcher
 from fused_softmax.rows.plan.cuda_tiles import ENOUGH_BLOCKS, Preference, TileSearch, Vectors
-from fused_softmax.rows.plan.geometry import Placement
 from fused_softmax.rows.plan.problem import Problem
 from fused_softmax.rows.plan.tiling import UNFORCED, Strategy, Tiling
 from fused_softmax.rows.specs import CudaRows, Layout
@@ -110,7 +109,7 @@ class _ClusterLaunch:
 
 def _layout_along(problem: Problem) -> Layout:
     """Returns the layout for vectors along the rows. Lanes take turns only on a row longer than a sector."""
-    row_bytes = problem.geometry.cols * problem.placements[0].dtype.itemsize
+    row_bytes = problem.geometry.cols * problem.x.dtype.itemsize
     if row_bytes <= VECTOR_BYTES:  # a second row is the only way to a second load in flight
         return Layout.SPLIT_ROWS
     if row_bytes <= _SECTOR_BYTES or problem.task.operation.scans:
@@ -120,24 +119,25 @@ def _layout_along(problem: Problem) -> Layout:
 
 def _vectors(problem: Problem, across: bool, unaligned_ends: bool) -> Vectors:
     """Returns which operands move in vectors: none unless `x` does."""
-    width = VECTOR_BYTES // problem.placements[0].dtype.itemsize
+    width = VECTOR_BYTES // problem.x.dtype.itemsize
     if across:
         width = min(width, _MAX_VECTOR_ACROSS)
     tiled = (*problem.task.inputs, OUT.name)
     aligned = tuple(
-        each.operand.name
-        for each in problem.placements
-        if each.operand.name in tiled and _is_aligned(problem, each, width, across, unaligned_ends)
+        name
+        for name in problem.task.dtypes
+        if name in tiled and _is_aligned(problem, name, width, across, unaligned_ends)
     )
     if X.name not in aligned:
         return Vectors(width=1, aligned=(), unaligned_ends=False)
     return Vectors(width, aligned, unaligned_ends)
 
 
-def _is_aligned(problem: Problem, tensor: Placement, width: int, across: bool, unaligned_ends: bool) -> bool:
-    """Returns whether each of the tensor's vectors is adjacent elements, at an aligned address."""
+def _is_aligned(problem: Problem, name: str, width: int, across: bool, unaligned_ends: bool) -> bool:
+    """Returns whether each of an operand's vectors is adjacent elements, at an aligned address."""
     geometry = problem.geometry
-    strides = geometry.strides[tensor.operand.name]
+    placement = problem.placements[name]
+    strides = geometry.strides[name]
     if across:
         length = geometry.rows
         step = strides.row
@@ -151,6 +151,6 @@ def _is_aligned(problem: Problem, tensor: Placement, width: int, across: bool, u
         other_steps = (strides.outer - of_x.outer, strides.inner - of_x.inner, strides.row - of_x.row)
     elif length % width != 0:
         return False
-    itemsize = tensor.dtype.itemsize
-    alignment = math.gcd(tensor.misalignment // itemsize, *other_steps)
+    itemsize = placement.dtype.itemsize
+    alignment = math.gcd(placement.misalignment // itemsize, *other_steps)
     return step == 1 and alignment % min(width, VECTOR_BYTES // itemsize) == 0

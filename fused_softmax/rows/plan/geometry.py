@@ -1,12 +1,13 @@
 """Describes tensors of any rank and strides by the four axes that the row kernels know."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from fused_softmax.rows.operations.descriptors import Operand, Span
+from fused_softmax.rows.operations.descriptors import Operand, Span, X
 from fused_softmax.rows.operations.softmax import CAUSAL
 from fused_softmax.rows.specs import PerAxis
 
@@ -17,11 +18,16 @@ _ROW_AXES = len(PerAxis._fields) - 1  # all but the column
 class Placement(NamedTuple):
     """All that planning needs to know about a tensor."""
 
-    operand: Operand
     dtype: torch.dtype
     shape: Sequence[int]
     strides: Sequence[int]
     misalignment: int  # in bytes
+
+    @staticmethod
+    def contiguous(dtype: torch.dtype, shape: Sequence[int]) -> "Placement":
+        """Returns the placement of a new tensor."""
+        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        return Placement(dtype, shape, strides, misalignment=0)
 
 
 @dataclass(frozen=True)
@@ -50,11 +56,13 @@ def extent_of(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
-def geometry_of(placements: Sequence[Placement], dim: int, causal: bool) -> Geometry | None:
+def geometry_of(
+    operands: Sequence[Operand], placements: Mapping[str, Placement], dim: int, causal: bool
+) -> Geometry | None:
     """Returns the axes of the operands, of which `x` is first, or None if their strides need over four."""
-    shape = tuple(placements[0].shape) or (1,)
+    shape = tuple(placements[X.name].shape) or (1,)
     rank = len(shape)
-    strides = {each.operand.name: _broadcast_strides(each, rank, dim) for each in placements}
+    strides = {each.name: _broadcast_strides(each, placements[each.name], rank, dim) for each in operands}
     if causal:  # it is addressed like an operand: an element's offset is its key minus its query
         strides[CAUSAL.name] = [0] * (rank - 2) + [-1, 1]
     axes = list(map(_Axis, shape, zip(*strides.values(), strict=True)))
@@ -83,11 +91,10 @@ def geometry_of(placements: Sequence[Placement], dim: int, causal: bool) -> Geom
     )
 
 
-def _broadcast_strides(placement: Placement, rank: int, dim: int) -> list[int]:
+def _broadcast_strides(operand: Operand, placement: Placement, rank: int, dim: int) -> list[int]:
     """Returns an operand's stride along each of `x`'s dimensions: 0 where it has one value for all."""
     pairs = zip(placement.shape, placement.strides, strict=True)
     strides = [stride if size > 1 else 0 for size, stride in pairs]
-    operand = placement.operand
     if operand.is_shared_by_rows:
         return [strides[0] if axis == dim else 0 for axis in range(rank)]
     if operand.span is Span.TOTALS:  # kernels address its first dimension as columns

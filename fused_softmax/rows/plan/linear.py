@@ -20,7 +20,7 @@ class LinearTrainingPlan:
     """Makes the loss, and from the same logits the call's gradients, which saves a product."""
 
     call: LinearCall
-    reduce: ReductionPlan
+    reduction: ReductionPlan
     totals_dtype: torch.dtype
     checks_values: bool
 
@@ -33,7 +33,7 @@ class LinearTrainingPlan:
         count = self.call.loss.forward.result.count
         totals = given.x.new_zeros((count, given.target.numel()), dtype=self.totals_dtype)
         blocks.by_rows(self.call.gradients, totals)
-        return *self.reduce(totals.view(count, *given.target.shape), tensors), *blocks.gradients()
+        return *self.reduction.results(totals.view(count, *given.target.shape), tensors), *blocks.gradients()
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,8 @@ def plan_linear_loss(
     target: Target, tensors: Tensors, call: LinearCall, dtype: torch.dtype
 ) -> LinearTrainingPlan:
     wide = totals_dtype(dtype, call.compute)
-    reduce = plan_reduction(target, call.loss, tensors[TARGET.name].numel(), wide, dtype)
-    return LinearTrainingPlan(call, reduce, wide, target.checks_values)
+    reduction = plan_reduction(target, call.loss, tensors[TARGET.name].numel(), wide, dtype)
+    return LinearTrainingPlan(call, reduction, wide, target.checks_values)
 
 
 @dataclass(frozen=True)

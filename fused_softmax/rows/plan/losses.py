@@ -73,7 +73,7 @@ class ReductionPlan:
     sum_over_rows: RowPlan
     dtype: torch.dtype  # the loss's
 
-    def __call__(self, totals: Tensor, tensors: Tensors) -> LossResults:
+    def results(self, totals: Tensor, tensors: Tensors) -> LossResults:
         reduction, group, settings = self.call
         if group is not None:
             totals = merged_totals(totals, tensors[TARGET.name], tensors[CLASSES.name], group, settings)
@@ -103,7 +103,7 @@ def plan_reduction(
 class CrossEntropyPlan:
     call: LossCall
     each_row: RowPlan
-    reduce: ReductionPlan
+    reduction: ReductionPlan
     classes: int  # on this process
     checks_before: bool  # the targets, in every call
     checks_after: bool  # the targets, if the kernel has met a bad one
@@ -111,7 +111,7 @@ class CrossEntropyPlan:
     def __call__(self, tensors: Tensors) -> LossResults:
         if self.checks_before:
             self.call.refuse_bad_targets(tensors, self.classes)
-        loss, totals, sums = self.reduce(self.each_row(tensors), tensors)
+        loss, totals, sums = self.reduction.results(self.each_row(tensors), tensors)
         if self.checks_after and math.isnan(sums.tolist()[TARGET_WEIGHT_INDEX]):
             self.call.refuse_bad_targets(tensors, self.classes)
         return loss, totals, sums
@@ -129,7 +129,7 @@ def plan_cross_entropy(
     return CrossEntropyPlan(
         call=call,
         each_row=plan_rows(target, tensors, RowCall(call.forward, dim, wide, call.settings, forced)),
-        reduce=plan_reduction(target, call, tensors[TARGET.name].numel(), wide, dtype),
+        reduction=plan_reduction(target, call, tensors[TARGET.name].numel(), wide, dtype),
         classes=classes,
         checks_before=target.checks_values and not kernel_finds_them,
         checks_after=target.checks_values and kernel_finds_them,

@@ -44,7 +44,8 @@ def plan_rows(target: Target, tensors: Tensors, call: RowCall) -> RowPlan:
     masks = tuple(name for name, tensor in tensors.items() if tensor.dtype == torch.bool)
     if masks:
         launch = _MaskedLaunch(launch, masks)
-    return _KernelPlan(launch, new_result, call.operation.result.name)
+    # Python calls a bound method faster than its object, which shows in a small softmax.
+    return _KernelPlan(launch, new_result, call.operation.result.name).__call__
 
 
 def run_rows(call: RowCall, tensors: Tensors, out: Tensor | None = None) -> Tensor:

@@ -1,5 +1,6 @@
 """A call of a row operation, and what a back end sees of it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,8 +13,7 @@ from fused_softmax.rows.operations.softmax import CAUSAL
 from fused_softmax.rows.plan.geometry import Geometry, Placement, geometry_of
 from fused_softmax.rows.plan.tiling import UNFORCED, Forced
 from fused_softmax.rows.specs import Task
-from fused_softmax.runtime.launching.pages import meta
-from fused_softmax.runtime.spec import Tensors, dtype_name
+from fused_softmax.runtime.spec import Tensors
 
 MASK_DTYPE = torch.uint8  # as which kernels read a boolean tensor
 
@@ -37,8 +37,12 @@ class Problem:
 
     call: RowCall
     task: Task
-    placements: tuple[Placement, ...]  # of the task's operands: `x` is first, and the result last
+    placements: Mapping[str, Placement]  # of the task's operands, by name
     geometry: Geometry
+
+    @property
+    def x(self) -> Placement:
+        return self.placements[X.name]
 
 
 def problem_of(call: RowCall, tensors: Tensors) -> Problem | None:
@@ -46,16 +50,17 @@ def problem_of(call: RowCall, tensors: Tensors) -> Problem | None:
 
     Raises if the operation does not declare one of the tensors or options.
     """
-    result = meta(call.result_shape(tensors[X.name]), call.dtype)
-    tensors = tensors | {call.operation.result.name: result}
-    dtypes = {name: MASK_DTYPE if x.dtype == torch.bool else x.dtype for name, x in tensors.items()}
-    task = Task.of(call.operation, {name: dtype_name(dtype) for name, dtype in dtypes.items()}, call.settings)
-    placements = []
-    for operand in task.operands:
-        x = tensors[operand.name]
-        placements.append(Placement(operand, dtypes[operand.name], x.shape, x.stride(), x.data_ptr()))
-    geometry = geometry_of(placements, call.dim, task.has(CAUSAL))
-    return None if geometry is None else Problem(call, task, tuple(placements), geometry)
+    placements = {}
+    for name, x in tensors.items():
+        dtype = MASK_DTYPE if x.dtype == torch.bool else x.dtype
+        placements[name] = Placement(dtype, x.shape, x.stride(), x.data_ptr())
+    result_shape = call.result_shape(tensors[X.name])
+    placements[call.operation.result.name] = Placement.contiguous(call.dtype, result_shape)
+
+    dtypes = tuple((name, placement.dtype) for name, placement in placements.items())
+    task = Task.of(call.operation, dtypes, tuple(option for option, _ in call.settings.changed))
+    geometry = geometry_of(task.operands, placements, call.dim, task.has(CAUSAL))
+    return None if geometry is None else Problem(call, task, placements, geometry)
 
 
 def contiguous_problem(call: RowCall, tensors: Tensors) -> Problem:
