@@ -27,6 +27,10 @@ EXHAUSTIVE = [
 ]
 
 
+def _id(value):
+    return "+".join(value) if isinstance(value, list) else value
+
+
 def run(files, arches, tier):
     variables = fake_gpu.environment(*arches.split(","))
     summary = python(
@@ -35,12 +39,12 @@ def run(files, arches, tier):
     assert re.search(r"\d passed", summary) and "skipped" not in summary, summary
 
 
-@pytest.mark.parametrize(("files", "arches"), USUAL, ids=str)
+@pytest.mark.parametrize(("files", "arches"), USUAL, ids=_id)
 def test_the_usual_tier(files, arches):
     run(files, arches, "not exhaustive")
 
 
-@pytest.mark.parametrize(("files", "arches"), EXHAUSTIVE, ids=str)
+@pytest.mark.parametrize(("files", "arches"), EXHAUSTIVE, ids=_id)
 @exhaustive
 def test_the_exhaustive_tier(files, arches):
     run(files, arches, "exhaustive")

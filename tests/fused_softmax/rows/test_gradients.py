@@ -104,7 +104,6 @@ def test_gradcheck_with_options(function, scale, bias_shape):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("op", BY_FORMULA)
-@exhaustive_except(dict(dtype=torch.float32), dict(op=["sum", "var", "std", "cumsum"]))
 def test_reductions_have_pytorchs_gradients(op, dtype):
     x = sample(op, (7, 1001), dtype)
     x[0], x[1, :3], x[2, :3] = 0, 50, -50  # no length, and ties
