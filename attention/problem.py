@@ -53,16 +53,16 @@ GROUPS: dict[str, Any] = dict(
 # The descriptor of each of their fields. A field that has none fails here, at import.
 OPTIONS = [Descriptor.by_name[name] for group in GROUPS.values() for name in group._fields]
 OPTIONAL_TENSORS = [option for option in OPTIONS if isinstance(option, OptionalTensor)]
-_OPTIONS_WITH_EFFECTS = [
-    (group_name, Descriptor.by_name[name])
-    for group_name, group in GROUPS.items()
-    for name in group._fields
-    if Descriptor.by_name[name].effect is not None
-]
+_GROUP_OF = {name: group_name for group_name, group in GROUPS.items() for name in group._fields}
+_OPTIONS_WITH_EFFECTS = [(_GROUP_OF[x.name], x) for x in OPTIONS if x.effect is not None]
+
+
+def value_of(problem: Problem, option: Descriptor) -> Any:
+    return getattr(getattr(problem, _GROUP_OF[option.name]), option.name)
 
 
 def arguments_of(problem: Problem) -> dict[str, Any]:
-    """Returns the problem as an op's arguments, which have no groups."""
+    """Returns the problem as an op's arguments. A schema cannot have groups."""
     arguments = problem._asdict()
     for name in GROUPS:
         arguments.update(arguments.pop(name)._asdict())
@@ -73,7 +73,7 @@ def problem_of(arguments: Mapping[str, Any]) -> Problem:
     """The inverse of `arguments_of`. An option that is left out is off."""
     groups = {}
     for group_name, group in GROUPS.items():
-        groups[group_name] = group(**{name: arguments[name] for name in group._fields if name in arguments})
+        groups[group_name] = group._make(map(arguments.get, group._fields, group._field_defaults.values()))
     deterministic = arguments["deterministic"]
     return Problem(arguments["q"], arguments["k"], arguments["v"], deterministic=deterministic, **groups)
 
@@ -82,8 +82,8 @@ def active_options(problem: Problem) -> list[tuple[Descriptor, Any]]:
     """Returns the options that are on and specialise a kernel, each with its value."""
     active = []
     for group_name, option in _OPTIONS_WITH_EFFECTS:
-        value = getattr(getattr(problem, group_name), option.name)
-        if option.is_on(value):
+        value = getattr(getattr(problem, group_name), option.name)  # `value_of`, which would double the time
+        if value is not None and option.is_on(value):
             active.append((option, value))
     return active
 

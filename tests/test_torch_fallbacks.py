@@ -21,7 +21,8 @@ x, q = torch.randn(2, 3, 9), torch.randn(1, 5, 2, 8)
 
 def with_gradient(function):
     leaf = x.clone().requires_grad_()
-    return (y := function(leaf)), *torch.autograd.grad(y, leaf, x)
+    y = function(leaf)
+    return y, *torch.autograd.grad(y, leaf, x)
 
 def training():
     for _ in range(2):

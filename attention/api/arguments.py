@@ -45,6 +45,8 @@ class Options(NamedTuple):
     names: tuple[str, str, str] = ("q", "k", "v")  # for errors
 
 
+NEVER_DECODE = None  # as `num_splits`, it keeps a problem that has a backward kernel from the decode kernel
+
 _PUBLIC_NUMBERS = [each for each in OPTIONS if isinstance(each, Number) and each.argument in Options._fields]
 _TENSORS = {each.name: each for each in OPTIONAL_TENSORS}
 
@@ -149,13 +151,13 @@ def _traced_mods(options: Options, device: torch.device) -> dict[str, Any]:
 def op_for(problem: Problem, num_splits: int | None = 0) -> OpCall:
     """Returns the op that serves the problem, with its arguments.
 
-    Where no gradient is needed, a few queries go to the decode kernel in `num_splits` splits. 0 leaves the
-    number to the planner, and None keeps the problem from the decode kernel if it has a backward.
+    Where no gradient is needed, a few queries go to the decode kernel in `num_splits` splits, unless that
+    is `NEVER_DECODE`. 0 leaves the number to the planner.
     """
     arguments = arguments_of(problem)
     if not has_backward(problem):
         return taking_mods(ops.inference, problem), {**arguments, "num_splits": num_splits or 0}
-    if num_splits is None:
+    if num_splits is NEVER_DECODE:
         return taking_mods(ops.attention, problem), arguments
     return taking_mods(ops.attend, problem), {**arguments, "num_splits": num_splits}
 
@@ -169,7 +171,7 @@ def taking_mods(op: Op, problem: Problem) -> Any:
     return partial(call_with_mods, op.name)
 
 
-def attend(problem: Problem, num_splits: int | None = 0) -> tuple[Tensor, ...]:
+def run(problem: Problem, num_splits: int | None = 0) -> tuple[Tensor, ...]:
     """Runs the op that `op_for` chooses."""
     op, arguments = op_for(problem, num_splits)
     return op(**arguments)

@@ -8,14 +8,15 @@ from torch import Tensor
 from attention import ops
 from attention.api import checks, serving
 from attention.api.arguments import (
+    NEVER_DECODE,
     Options,
     Window,
-    attend,
     autocast,
     checked_lengths,
     checked_problem,
     dense_problem,
     op_for,
+    run,
     taking_mods,
 )
 from attention.calls import Record
@@ -259,7 +260,7 @@ def _packed_op(
     num_splits = serving.check_num_splits(num_splits)
     # A batch like one in training is decoded only if it asks for splits, so that it gets training's bits.
     is_like_training = problem.lengths.seqused_k is None and has_backward(problem)
-    return op_for(problem, None if is_like_training and num_splits <= 1 else num_splits)
+    return op_for(problem, NEVER_DECODE if is_like_training and num_splits <= 1 else num_splits)
 
 
 def _packed_problem(
@@ -315,7 +316,7 @@ def _max_length(name: str, given: Any, total: Any, mask: Tensor | None, axis: in
 def _dense_op(options: Options, **tensors: Any) -> OpCall:
     problem = dense_problem(options, **tensors)
     # Only one query a sequence is decoded, and never split, so that its bits do not depend on the batch.
-    return op_for(problem, num_splits=1 if problem.q.shape[1] == 1 else None)
+    return op_for(problem, num_splits=1 if problem.q.shape[1] == 1 else NEVER_DECODE)
 
 
 def _with_probabilities(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
@@ -324,7 +325,7 @@ def _with_probabilities(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
     As in flash-attn, they are empty without dropout: its users ask for them to get the LSE.
     """
     q = problem.q
-    results = ops.Results(*attend(problem, num_splits=None))
+    results = ops.Results(*run(problem, num_splits=NEVER_DECODE))
     if problem.dropout.seed is None:
         return results.out, results.lse, q.new_empty(0)
     # The backward kernel recomputes each probability anyway, so it records them. Its dout does not matter.

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attention.api.arguments import Options, attend, dense_problem
+from attention.api.arguments import NEVER_DECODE, Options, dense_problem, run
 from attention.api.sdpa import NAMES, heads_first, laid_out_like
 from attention.mods.tracing import Mod
 from attention.problem import EMPTY, FULL, LARGEST_TILE, PARTIAL, Problem, shift_scale
@@ -75,10 +75,10 @@ def flex_attention(
 
     wants_max = return_aux is not None and return_aux.max_scores
     if wants_max:
-        out, lse, shift, _ = attend(problem, num_splits=None)  # the decode kernel returns no shift
+        out, lse, shift, _ = run(problem, num_splits=NEVER_DECODE)  # the decode kernel returns no shift
         max_scores = (shift * shift_scale(problem)).masked_fill(lse == -torch.inf, -torch.inf)
     else:
-        out, lse = attend(problem)
+        out, lse = run(problem)
         max_scores = None
     out = laid_out_like(query, out)
     if return_aux is None:

@@ -51,7 +51,7 @@ class DecodeRule(NamedTuple):
 
     decoded: Integer  # it takes those with up to so many queries
     splittable: Integer  # and splits those with up to so many
-    most_splits: Integer
+    max_splits: Integer
     wanted_tasks: Integer  # in the whole batch. With 0, a sequence's splits depend on its own length alone
     keys_per_split: Integer  # at least
 
@@ -69,5 +69,5 @@ class DecodeRule(NamedTuple):
         self, ops: Arithmetic, queries: Integer, keys: Integer, tasks: Integer, split_length: Integer
     ) -> Integer:
         """Returns the splits of a sequence that sees so many `keys`."""
-        max_splits = ops.select((tasks > 0) & (queries <= self.splittable), self.most_splits, 1)
-        return ops.maximum(ops.minimum(ops.quotient(keys, split_length), max_splits), 1)
+        limit = ops.select((tasks > 0) & (queries <= self.splittable), self.max_splits, 1)
+        return ops.maximum(ops.minimum(ops.quotient(keys, split_length), limit), 1)

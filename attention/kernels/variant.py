@@ -8,12 +8,14 @@ from torch import Tensor
 from attention.descriptors import Descriptor, Number, OptionalTensor
 from attention.effects import ADDRESSING, Effect, Effects
 from attention.options import ATTN_MASK, BLOCK_LISTS, BLOCKS, DCAPTURED, MASK_MOD, SCORE_MOD
-from attention.problem import FLOAT8, OPTIONS, Problem, active_options, arguments_of, scales_first
+from attention.problem import FLOAT8, OPTIONS, Problem, active_options, scales_first, value_of
 from fused_softmax.runtime.spec import Tensors, dtype_name
 
 DROPOUT_LEVELS = 2**24  # the resolution of dropout_p
 
 TensorTypes = tuple[tuple[str, str], ...]  # the name and the dtype of each tensor
+
+_NUMBERS = [option for option in OPTIONS if isinstance(option, Number)]
 
 # The effects that cost nothing for each score: they work on addresses, on whole tiles or in the epilogue.
 _FREE = ADDRESSING | {Effect.BAND, Effect.SINK, Effect.VALUE_DESCALE}
@@ -117,8 +119,7 @@ class Variant:
     @property
     def number_parameters(self) -> list[Number]:
         """The numbers that the kernel takes: those that have no effect, and those that are on."""
-        numbers = [option for option in OPTIONS if isinstance(option, Number)]
-        return [number for number in numbers if number.effect is None or number in self.options]
+        return [number for number in _NUMBERS if number.effect is None or number.name in self.numbers]
 
     @property
     def has_mods(self) -> bool:
@@ -171,8 +172,7 @@ def optional_tensors(problem: Problem) -> Tensors:
 
 def kernel_scalars(problem: Problem, variant: Variant) -> dict[str, int | float]:
     """Returns the scalar arguments that the problem's options give to a kernel of that variant."""
-    arguments = arguments_of(problem)
-    scalars = {number.name: arguments[number.name] for number in variant.number_parameters}
+    scalars = {number.name: value_of(problem, number) for number in variant.number_parameters}
     dropout_p = problem.dropout.dropout_p
     scalars["dropout_threshold"] = round(dropout_p * DROPOUT_LEVELS)
     scalars["dropout_scale"] = 1 / (1 - dropout_p) if dropout_p < 1 else 0.0

@@ -76,7 +76,7 @@ def split_packed(
     rule = DecodeRule(
         decoded=request.decoded,
         splittable=splittable,
-        most_splits=max_splits,
+        max_splits=max_splits,
         wanted_tasks=wanted_tasks,
         keys_per_split=_MIN_PACKED_SPLIT_KEYS,
     )

@@ -50,7 +50,7 @@ def bind_attention(
         batch=work.batch,
         appended=work.appended,
         out_of_bounds_score=out_of_bounds_score,
-        minus_zero=-0.0,
+        minus_zero=-0.0,  # a compiler cannot drop its addition: see `unfused`
     )
 
 

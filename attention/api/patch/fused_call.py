@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attention import ops
-from attention.api.arguments import op_for
+from attention.api.arguments import NEVER_DECODE, op_for
 from attention.api.patch.replacement import why_unreadable
 from attention.options import LARGEST_REAL, MAX_LENGTH, UNBOUNDED, Lengths, Mask, Score
 from attention.problem import MAX_HEAD_DIM, MAX_VALUE_DIM, Problem, arguments_of, shift_scale
@@ -137,4 +137,6 @@ def _problem(
 def _forward_call(
     is_training: bool, is_causal: bool, top_left: bool, scale: float | None, **tensors: Tensor
 ) -> OpCall:
-    return op_for(_problem(is_causal, top_left, scale, **tensors), num_splits=None if is_training else 0)
+    return op_for(
+        _problem(is_causal, top_left, scale, **tensors), num_splits=NEVER_DECODE if is_training else 0
+    )

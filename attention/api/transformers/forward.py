@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attention.api import checks
-from attention.api.arguments import Options, dense_problem, op_for
+from attention.api.arguments import NEVER_DECODE, Options, dense_problem, op_for
 from attention.api.sdpa import NAMES
 from attention.api.transformers.band_mask import BandMask
 from attention.api.transformers.batching import STEP_TENSORS, attend_to_cache
@@ -141,4 +141,4 @@ def _validate(options: Options, cu_seqlens_q: Any = None, cu_seqlens_k: Any = No
         )
     q, k, v = (x.flatten(0, 1)[None] for x in (problem.q, problem.k, problem.v))
     lengths = problem.lengths._replace(cu_seqlens_q=cu_seqlens_q.int(), cu_seqlens_k=cu_seqlens_k.int())
-    return op_for(problem._replace(q=q, k=k, v=v, lengths=lengths), num_splits=None)
+    return op_for(problem._replace(q=q, k=k, v=v, lengths=lengths), num_splits=NEVER_DECODE)

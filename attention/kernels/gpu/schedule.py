@@ -98,7 +98,7 @@ class _Sorter:
         args, rule = self.args, self.rule
         queries, keys = scoring.queries.length, scoring.keys.length
         if isinstance(rule, BackwardRule):
-            return _Work(queries, settled(minimum(tiles_in(keys, args.size), rule.most_tiles)))
+            return _Work(queries, settled(minimum(tiles_in(keys, args.size), rule.max_tiles)))
         if isinstance(rule, ForwardRule):
             return _Work(keys, settled(T.Select(queries > rule.decoded, tiles_in(queries, args.size), 0)))
         seen = scoring.keys_seen_by(Span(0, queries))

@@ -104,7 +104,7 @@ class ForwardRule(NamedTuple):
 class BackwardRule(NamedTuple):
     """How many tasks a sequence of a packed batch gets in the backward kernel."""
 
-    most_tiles: Integer  # a longer sequence's tasks take several tiles of keys each
+    max_tiles: Integer  # a longer sequence's tasks take several tiles of keys each
 
 
 ScheduleRule = ForwardRule | DecodeRule | BackwardRule

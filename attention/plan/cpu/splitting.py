@@ -84,7 +84,7 @@ class HostSchedule:
 
     @classmethod
     def of(cls, work: Workload, spec: CpuDecode, rule: DecodeRule) -> "HostSchedule":
-        packing = _HeadPacking.of(work, spec, rule.most_splits, torch.get_num_threads())
+        packing = _HeadPacking.of(work, spec, rule.max_splits, torch.get_num_threads())
         return cls(rule, LengthReader.of(work), work.problem.mask.left, packing)
 
     def __call__(self, tensors: Tensors) -> Tensor:

@@ -78,7 +78,7 @@ class HopperBackend:
             keys = work.k.shape[1]
             if not gradients.is_deterministic(work):  # the sort leaves no task empty, so each tile can be one
                 workers = workers._replace(splits=math.ceil(keys / spec.keys))
-            new_schedule = self._sorter(work, BackwardRule(most_tiles=workers.splits), keys, spec.keys)
+            new_schedule = self._sorter(work, BackwardRule(max_tiles=workers.splits), keys, spec.keys)
         else:
             new_schedule = self._counter(workers.total)
         launch = self._bind(spec, work, workers.total, workers, _backward_scalars(work, spec, workers))

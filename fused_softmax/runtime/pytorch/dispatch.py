@@ -35,11 +35,11 @@ plans: dict[Hashable, Plan] = {}
 def call(
     validate: Callable[..., tuple[Runnable, dict[str, Any]]], tensors: dict[str, Any], *options: Any
 ) -> Any:
-    """Runs the op and arguments that `validate(*options, **tensors)` returns, from nothing else.
+    """Runs a public function's call. `validate(*options, **tensors)` returns its op and that op's arguments.
 
     Validation costs more than a small kernel. So a call goes straight to its plan if it has the metadata of
-    an earlier one, and nothing in PyTorch but autograd needs to see it. Only then does the plan get a tensor
-    named "out", which it may use for its first result.
+    an earlier one, and nothing in PyTorch but autograd needs to see it. For that, `validate` must depend on
+    its arguments alone. On this path the plan also gets the caller's tensor "out", to write its result into.
     """
     key = None
     given = {}
@@ -49,7 +49,7 @@ def call(
             for name, x in tensors.items():
                 if x is not None:
                     if type(x) not in PLAIN_TYPES or x.is_neg() or not x.untyped_storage().data_ptr():
-                        break
+                        break  # a kernel cannot read it, so the call has no key
                     given[name] = x
                     choices.append(x.requires_grad and is_grad_enabled())
             else:
@@ -84,7 +84,7 @@ def plan_for(planner: Callable[..., AnyPlan], tensors: Tensors, **scalars: Any) 
 
 
 def _plan_key(choices: list[Any], tensors: Tensors) -> Hashable:
-    """Returns a plan's key: the caller's `choices`, extended by all else that a planner can see."""
+    """Returns a plan's key: `choices`, which it extends in place by all else that a planner can see."""
     choices += cpu_stand_in.get(), get_num_threads()
     for name, x in tensors.items():
         choices += name, x.dtype, x.shape, x.stride(), x.device, x.data_ptr() % VECTOR_BYTES
