@@ -145,8 +145,8 @@ def reduce(x: Tensor, op: str, dim: int = -1, *, keepdim: bool = False, correcti
     """Reduces `x` along one dimension, to one value per row.
 
     Half types accumulate in float32. Float32 sums, means, products, norms and variances accumulate in
-    float64. The floating-point results have first and second derivatives, except for "prod". Tied maxima or
-    minima share the gradient evenly.
+    float64. The floating-point results have first and second derivatives. Tied maxima or minima share the
+    gradient evenly.
 
     Args:
         x: float16, bfloat16, float32 or float64, of any shape and strides.
@@ -165,7 +165,6 @@ def reduce(x: Tensor, op: str, dim: int = -1, *, keepdim: bool = False, correcti
         TypeError: An argument has the wrong type or dtype.
         ValueError: `op` is unknown, or `correction` is given to another `op` than "var" or "std".
         IndexError: `dim` is out of range, or it is empty and `op` is "max", "min", "argmax" or "argmin".
-        NotImplementedError: In the backward pass of "prod".
 
     Example:
         >>> import torch

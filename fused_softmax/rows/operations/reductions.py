@@ -41,7 +41,20 @@ def _extreme_gradient(call: SavedCall, grad: Tensor) -> Tensor:
 
 
 def _product_gradient(call: SavedCall, grad: Tensor) -> Tensor:
-    return refused(grad, (), "reduce(x, 'prod') has no gradient: use torch.prod where x needs one")
+    """An element's slope is the product of the others. Zeros are set aside, to divide by none of them."""
+    x = at_least_float32(call.x)
+    is_zero = x == 0
+    nonzero = x.masked_fill(is_zero, 1)
+    of_nonzero_others = call.rerun(nonzero) / nonzero
+
+    zero_count = is_zero.to(x.dtype)
+    other_zeros = call.run(SUM, zero_count) - zero_count
+    # Beside one other zero the slope is 0, but it grows with that zero, as the second derivative must see.
+    zeros = x.masked_fill(~is_zero, 0)
+    other_zero = (call.run(SUM, zeros) - zeros).masked_fill(other_zeros > 1, 0)
+    largest = torch.finfo(x.dtype).max  # times 0, a product that has overflowed would be NaN
+    beside_zeros = of_nonzero_others.clamp(-largest, largest) * other_zero
+    return grad * torch.where(other_zeros == 0, of_nonzero_others, beside_zeros)
 
 
 def _norm2_gradient(call: SavedCall, grad: Tensor) -> Tensor:
@@ -122,7 +135,7 @@ PROD = RowOperation(
     widens=True,
     autocast_devices=("cpu", "cuda"),
     empty_value=1.0,
-    gradient=Gradient(_product_gradient, needs_input=False),
+    gradient=Gradient(_product_gradient),
 )
 NORM2 = replace(SUM, name="norm2", kernel=f"{_KERNELS}:row_norm2", gradient=Gradient(_norm2_gradient))
 LOGSUMEXP = RowOperation(

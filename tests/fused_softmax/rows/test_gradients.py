@@ -110,7 +110,7 @@ def test_reductions_have_pytorchs_gradients(op, dtype):
     check(op, x)
 
 
-@pytest.mark.parametrize("op", [*FUSED, "sum", "max", "cumsum"])
+@pytest.mark.parametrize("op", [*FUSED, "sum", "max", "prod", "cumsum"])
 @pytest.mark.parametrize("shape", [(), (0, 5)])
 def test_scalars_and_empty_tensors(op, shape):
     check(op, torch.randn(shape))
@@ -130,10 +130,30 @@ def test_a_broadcast_gradient_and_checkpointing():
     )
 
 
-@pytest.mark.parametrize("op", ["prod", "cumprod"])
-def test_a_missing_gradient_is_an_error_rather_than_a_zero(op):
-    result = ours(op, torch.ones(2, 3, requires_grad=True))
-    with pytest.raises(NotImplementedError, match=f"has no gradient: use torch.{op}"):
+@on_both
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@exhaustive_except(backend="cpu")
+def test_a_product_has_pytorchs_gradient_with_any_number_of_zeros(backend, dtype):
+    x = sample("prod", (5, 300), dtype, backend.device)
+    for count in range(1, 4):
+        x[count, 7 : 7 + count] = 0
+    check("prod", x)
+    check("prod", x.T, 0)
+
+
+def test_a_product_with_zeros_has_a_second_derivative():
+    x = torch.randn(5, 4, dtype=torch.float64).triu().requires_grad_()
+    assert gradcheck(partial(ours, "prod"), x) and gradgradcheck(partial(ours, "prod"), x)
+
+
+def test_a_zero_cancels_a_product_that_overflows():
+    x = torch.tensor([1e30, 0.0, 1e30, 1e30])
+    assert_values(gradients(partial(ours, "prod"), None, x)[0], [0, INF, 0, 0])
+
+
+def test_a_missing_gradient_is_an_error_rather_than_a_zero():
+    result = ours("cumprod", torch.ones(2, 3, requires_grad=True))
+    with pytest.raises(NotImplementedError, match=r"has no gradient: use torch\.cumprod"):
         result.sum().backward()
 
 

@@ -93,9 +93,7 @@ def test_opcheck():
 
 def everything(x, target):
     scores = softmax(x * 2, mask=x > -1, scale=0.5, causal=True) + log_softmax(x, 0) + scan(x, "sum")
-    return (
-        cross_entropy(scores, target) + (logsumexp(x) + reduce(x, "std") + reduce(x.detach(), "prod")).sum()
-    )
+    return cross_entropy(scores, target) + (logsumexp(x) + reduce(x, "std") + reduce(x, "prod")).sum()
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
