@@ -16,6 +16,7 @@ from benchmarks import (
     correctness,
     flex_workloads,
     row_workloads,
+    sampling_workloads,
     serving_workloads,
     vocabulary_workloads,
 )
@@ -31,6 +32,7 @@ _ROW_PARTS: dict[str, Callable[[Setting], Iterator[Entry]]] = {
     "losses": row_workloads.losses,
     "reductions": row_workloads.reductions,
     "vocabulary": vocabulary_workloads.losses,
+    "sampling": sampling_workloads.draws,
 }
 _TIMED = {
     "attention": attention_workloads.forward,

@@ -17,10 +17,12 @@ from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
 from attention import flash_attn_with_kvcache
 from benchmarks.machine import default_device, describe
+from fused_softmax import sample
 
 PAGE = 16  # tokens per page
 STEP_TOKENS = 48  # per step
 RUNNING = 3  # requests at a time
+TOP_P = 0.9
 PROMPTS = [
     "Explain how a rainbow forms.",
     "Name three prime numbers.",
@@ -34,6 +36,7 @@ PROMPTS = [
 class Request:
     tokens: list[int]
     limit: int  # of all its tokens
+    temperature: float  # 0 takes the best token
     cached: int = 0
     pages: list[int] = field(default_factory=list)
 
@@ -94,8 +97,10 @@ class Engine:
             pool=self.pool,
             step=step,
         ).logits
+        temperatures = torch.tensor([request.temperature for request in running], device=logits.device)
+        tokens = sample(logits[0], temperature=temperatures, top_p=TOP_P).tolist()
         answered = []
-        for request, count, token in zip(running, counts, logits[0].argmax(-1).tolist(), strict=True):
+        for request, count, token in zip(running, counts, tokens, strict=True):
             request.cached += count
             if request.cached == len(request.tokens):
                 request.tokens.append(token)
@@ -110,6 +115,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m examples.serve", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="one like Llama")
     parser.add_argument("--tokens", type=int, default=32, help="the limit per answer")
+    parser.add_argument("--temperature", type=float, default=0.0, help="above 0, it samples with top-p")
     options = parser.parse_args()
     device = default_device()
     print(describe(device))
@@ -124,15 +130,17 @@ def main() -> None:
 
     AttentionInterface.register("paged", paged_attention)
     model.set_attn_implementation("paged")
-    requests = [Request(list(ids), len(ids) + options.tokens) for ids in prompts]
+    requests = [Request(list(ids), len(ids) + options.tokens, options.temperature) for ids in prompts]
     start = time.perf_counter()
     Engine(model, max(request.limit for request in requests)).serve(requests, tokenizer.eos_token_id)
     seconds = time.perf_counter() - start
     for prompt, ids, request in zip(PROMPTS, prompts, requests, strict=True):
         print(f"\n{prompt}\n{tokenizer.decode(request.tokens[len(ids) :], skip_special_tokens=True)}")
-    if [request.tokens for request in requests] != expected:
-        raise SystemExit("\nThe tokens differ from transformers' own")
-    print(f"\nThe tokens equal transformers' own. Serving took {seconds:.1f} s, with any compiling")
+    print(f"\nServing took {seconds:.1f} s, with any compiling")
+    if options.temperature == 0:
+        if [request.tokens for request in requests] != expected:
+            raise SystemExit("The tokens differ from transformers' own")
+        print("The tokens equal transformers' own")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from fused_softmax.emulator.errors import EmulationError
 from fused_softmax.rows.api.functional import log_softmax, logsumexp, reduce, scan, softmax
 from fused_softmax.rows.api.loss import cross_entropy, kl_divergence, linear_cross_entropy, token_log_probs
 from fused_softmax.rows.api.plans import plan
+from fused_softmax.rows.api.sampling import sample
 
 __version__ = "0.1.0"  # pyproject.toml reads it from here
 
@@ -25,6 +26,7 @@ __all__ = [
     "logsumexp",
     "plan",
     "reduce",
+    "sample",
     "scan",
     "softmax",
     "token_log_probs",

@@ -117,6 +117,27 @@ def kl_divergence(logits: Tensor, teacher_logits: Tensor, scale: float = 1.0) ->
     return F.kl_div(model, teacher, reduction="none", log_target=True).sum(-1)
 
 
+def filtered_logits(
+    logits: Tensor,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    min_p: float | None = None,
+) -> Tensor:
+    """Returns the scores from whose softmax `sample` draws at a positive temperature, -inf if filtered."""
+    scores = (logits - logits.amax(-1, keepdim=True)) / temperature
+    if top_k:
+        kth = logits.topk(min(top_k, logits.shape[-1])).values[..., -1:]
+        scores = scores.masked_fill(logits < kth, -torch.inf)
+    if top_p is not None and top_p < 1:
+        descending = scores.sort(descending=True).values
+        last = (descending.softmax(-1).cumsum(-1)[..., :-1] < top_p).sum(-1, keepdim=True)
+        scores = scores.masked_fill(scores < descending.gather(-1, last), -torch.inf)
+    if min_p:
+        scores = scores.masked_fill(scores.exp() < min_p, -torch.inf)
+    return scores
+
+
 def relative_error(actual: Tensor, exact: Tensor) -> float:
     """Returns the max difference over the max exact value, or inf if a NaN or an infinity is misplaced."""
     actual = actual.detach().cpu().double()

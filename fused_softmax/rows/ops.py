@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_softmax.rows.operations.descriptors import Number, Settings, X
+from fused_softmax.rows.operations.descriptors import Number, Settings, X, by_name
 from fused_softmax.rows.operations.losses import (
     CLASSES,
     CROSS_ENTROPY_BACKWARDS,
@@ -29,6 +29,7 @@ from fused_softmax.rows.operations.losses import (
     totals_dtype,
 )
 from fused_softmax.rows.operations.reductions import CORRECTION, KEEPDIM, REDUCTIONS, SCANS
+from fused_softmax.rows.operations.sampling import SAMPLE
 from fused_softmax.rows.operations.softmax import (
     BIAS,
     CAUSAL,
@@ -43,6 +44,7 @@ from fused_softmax.rows.operations.softmax import (
 from fused_softmax.rows.plan.linear import LinearLossPlan, plan_linear_gradients, plan_linear_loss
 from fused_softmax.rows.plan.logit_blocks import LinearCall
 from fused_softmax.rows.plan.losses import LossCall, LossResults, plan_cross_entropy, plan_divergence
+from fused_softmax.rows.plan.sampling import plan_sampling
 from fused_softmax.rows.plan.sharded import plan_class_range
 from fused_softmax.rows.row_op import RowOp, required_parameters
 from fused_softmax.runtime.pytorch.dispatch import Plan
@@ -64,6 +66,7 @@ softmax_backward = RowOp("softmax_backward", SOFTMAX_BACKWARDS, released=(GRAD, 
 reduce = RowOp("reduce", REDUCTIONS, released=(KEEPDIM, CORRECTION))
 logsumexp_backward = RowOp("logsumexp_backward", {"softmax": LOGSUMEXP_BACKWARD}, released=(FACTOR,))
 scan = RowOp("scan", SCANS)
+sample = RowOp("sample", by_name(SAMPLE), planner=plan_sampling)
 cross_entropy_backward = RowOp(
     "cross_entropy_backward",
     CROSS_ENTROPY_BACKWARDS,

@@ -1,6 +1,6 @@
 """A PyTorch custom op that runs one row kernel. All about it follows from its operations' descriptors."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Generic
 
 import torch
@@ -47,8 +47,10 @@ class RowOp(Op, Generic[Operation]):
         operations: Mapping[str, Operation],
         released: Sequence[Operand | Option] = (),
         no_gradient: str = "",
+        planner: Callable[[Target, Tensors, RowCall], RowPlan] = plan_rows,
     ) -> None:
         self.operations = operations
+        self._plan_call = planner
         # Of the parameters after `dtype`, by name.
         self.descriptors = {each.name: each for each in released}
         for operation in operations.values():
@@ -80,7 +82,7 @@ class RowOp(Op, Generic[Operation]):
         self, target: Target, tensors: Tensors, op: str, dim: int, dtype: torch.dtype, **options: Number
     ) -> RowPlan:
         call = RowCall(self.parse(op), dim, dtype, Settings.parse(self.options, options))
-        return plan_rows(target, tensors, call)
+        return self._plan_call(target, tensors, call)
 
     def _empty_result(self, x: Tensor, op: str, dim: int, dtype: torch.dtype, **others: Any) -> Tensor:
         keepdim = others.get(KEEPDIM.name, KEEPDIM.default)

@@ -2,11 +2,13 @@
 
 import pkgutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import torch
 
 from fused_softmax.rows.api.functional import log_softmax, softmax
 from fused_softmax.rows.api.loss import cross_entropy
+from fused_softmax.rows.api.sampling import sample
 from fused_softmax.runtime.spec import Kernel, Spec
 from fused_softmax.runtime.targets import Target, cpu_stand_in
 
@@ -52,3 +54,5 @@ def _row_calls(x: torch.Tensor) -> None:
     target = torch.zeros(len(x), dtype=torch.int64)
     for result in (softmax(x), log_softmax(x), cross_entropy(x, target)):
         torch.autograd.grad(result, x, torch.empty_like(result))
+    with suppress(ValueError):  # the CPU checks the tokens, which no kernel has written
+        sample(x)

@@ -1,12 +1,15 @@
 """The row operations' families for `python -m fused_softmax check`, plainest first."""
 
 from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from fused_softmax import reference
 from fused_softmax.rows.api.functional import log_softmax, reduce, scan, softmax
 from fused_softmax.rows.api.loss import cross_entropy
+from fused_softmax.rows.api.sampling import sample
 from fused_softmax.tools.family import Call, Family
 
 
@@ -40,6 +43,19 @@ def _cross_entropy() -> Call:
     return Call(ours, formula, inputs, ("logits",))
 
 
+def _sampling() -> Call:
+    """Compares the least logit that is drawn. Four tokens are kept, and so many draws miss none."""
+    filters: dict[str, Any] = dict(temperature=4.0, top_k=6, top_p=0.6, min_p=0.1)
+
+    def ours(logits: Tensor) -> Tensor:
+        return logits[sample(logits.expand(80, -1), **filters)].min()
+
+    def formula(logits: Tensor) -> Tensor:
+        return logits[reference.filtered_logits(logits, **filters).isfinite()].min()
+
+    return Call(ours, formula, {"logits": torch.randn(5003)})
+
+
 FAMILIES = (
     Family("softmax of narrow rows", _narrow_softmax),
     Family("sum along columns", _column_sums),
@@ -47,4 +63,5 @@ FAMILIES = (
     Family("softmax of wide rows, with its gradient", _wide_softmax),
     Family("log_softmax of a split row", _split_log_softmax),
     Family("cross-entropy, with its gradient", _cross_entropy),
+    Family("sampling", _sampling),
 )

@@ -26,6 +26,22 @@ def test_a_sync_is_an_error():
             wait()
 
 
+def test_sampling_needs_no_sync_and_each_replay_of_a_graph_draws_anew():
+    logits = torch.randn(40, 90).cuda()
+    graph = torch.cuda.CUDAGraph()
+    with no_host_sync():
+        fs.sample(logits, top_k=5)
+    with torch.cuda.graph(graph):
+        tokens = fs.sample(logits, top_k=5)
+    logits.neg_()
+    replays = []
+    for _ in range(2):
+        graph.replay()
+        replays.append(tokens.cpu())
+        assert (logits.cpu().topk(5).indices == replays[-1][:, None]).any(-1).all()
+    assert not torch.equal(*replays)
+
+
 def on_gpu(name):
     """Our function, with whatever tensors it holds on the GPU."""
     if name == "flex":

@@ -61,6 +61,10 @@ def dropout(q, k, v, slopes):
     return attention.flash_attn_func(q, k, v, 0.25, softcap=3.0, alibi_slopes=slopes, return_attn_probs=True)
 
 
+def sampled(logits, top_p):
+    return fused_softmax.sample(logits, temperature=0.7, top_k=20, top_p=top_p, min_p=0.01)
+
+
 def sharded_classes(x):
     return fused_softmax.cross_entropy(x, labels(x), group=dist.group.WORLD)
 
@@ -83,6 +87,7 @@ def calls():
     yield "decode", decode, [q, k, v], None
     yield "chunks", partial(attention.flash_attn_func, attention_chunk=2), [q, k, v], None
     yield "dropout", dropout, [q, k, v, torch.rand(4)], None
+    yield "sample", sampled, [torch.randn(5, 70), torch.rand(5)], None
     yield "sharded classes", sharded_classes, [torch.randn(5, 7)], None
 
 

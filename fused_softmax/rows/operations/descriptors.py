@@ -186,6 +186,7 @@ class RowOperation:
     state_size: int  # the values that sum up a part of a row; 0 if the kernel reduces nothing
     holds: Holds = Holds.NOTHING
     scans: bool = False  # an element's result depends on the columns before it
+    iterates: bool = False  # its passes and merges are in a loop whose length depends on the values
     splits_safely: bool = True  # reducing a row in parts changes only the rounding
 
     precision_of: Operand = X  # the arithmetic is float64 if this operand is, and otherwise float32

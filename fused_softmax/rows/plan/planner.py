@@ -31,16 +31,18 @@ def backend_for(target: Target) -> Backend[Any]:
     return CudaBackend(target)
 
 
-def plan_rows(target: Target, tensors: Tensors, call: RowCall) -> RowPlan:
-    """Returns the plan of `call` for tensors like these meta tensors."""
+def plan_rows(
+    target: Target, tensors: Tensors, call: RowCall, backend: Backend[Any] | None = None
+) -> RowPlan:
+    """Returns the plan of `call` for tensors like these meta tensors. `backend` replaces the target's own."""
     x = tensors[X.name]
     problem = problem_of(call, tensors)
     new_result = allocator(call.result_shape(x), call.dtype)
     if x.numel() == 0:
         return _EmptyPlan(new_result, call.operation.empty_value or 0)
     if problem is None:
-        return _CopyingPlan(call)
-    launch = launcher(backend_for(target), problem)
+        return _CopyingPlan(call, backend)
+    launch = launcher(backend or backend_for(target), problem)
     masks = tuple(name for name, tensor in tensors.items() if tensor.dtype == torch.bool)
     if masks:
         launch = _MaskedLaunch(launch, masks)
@@ -96,6 +98,7 @@ class _CopyingPlan:
     """The plan for strides that need more axes than a kernel has. Dense copies need few."""
 
     call: RowCall
+    backend: Backend[Any] | None
 
     def __call__(self, tensors: Tensors, out: Tensor | None = None) -> Tensor:
         x = tensors[X.name]
@@ -111,4 +114,5 @@ class _CopyingPlan:
                 tensor = tensors[operand.name]
                 expanded = tensor.expand(x.shape) if operand.span is Span.ELEMENT else tensor
                 copies[operand.name] = expanded.contiguous()
-        return run_rows(self.call._replace(settings=self.call.settings.without(CAUSAL)), copies, out)
+        call = self.call._replace(settings=self.call.settings.without(CAUSAL))
+        return plan_for(plan_rows, copies, call=call, backend=self.backend)(copies, out)

@@ -16,6 +16,8 @@ def row_kernel(spec: CudaRows) -> PrimFunc:
     grid = Grid(spec.tile.rows, spec.cluster, spec.flat)
     options = {
         "tl.disable_safe_memory_legalize": True,  # the fragment checks its own bounds
+        # Merges place their own barriers, and in such a loop TileLang takes half a minute to see that.
+        "tl.disable_thread_storage_sync": spec.task.operation.iterates,
         "tl.disable_shared_memory_reuse": spec.cluster > 1,  # a peer may write before its turn here
         "tl.disable_buffer_init_check": spec.cluster > 1,  # it does not see what peers write
     }

@@ -1,0 +1,82 @@
+"""The plan of `sample`.
+
+Its kernel decides as it runs how often to read a row, so no row is split. Loads are not vectors, whose
+alignment would make the order of a row's sums depend on its place in the batch, and the kernel on the width.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fused_softmax.rows.operations.descriptors import X
+from fused_softmax.rows.operations.sampling import CONTROLS, NO_TOKEN, SAMPLE_OR_NO_TOKEN
+from fused_softmax.rows.plan.cpu import CpuBackend
+from fused_softmax.rows.plan.cuda import CudaBackend
+from fused_softmax.rows.plan.planner import RowPlan, plan_rows
+from fused_softmax.rows.plan.problem import Problem, RowCall
+from fused_softmax.rows.plan.tiling import Strategy, Tiling
+from fused_softmax.rows.specs import CpuRows, CudaRows, EndTest, Layout, Phase, TileShape
+from fused_softmax.runtime.spec import Tensors
+from fused_softmax.runtime.targets import Cpu, Target
+
+# A round skips the tiles that have nothing in its bracket, so they are narrow. Narrower ones would spend
+# their time on sums across lanes.
+_CPU_TILE_COLS = 1024
+_WARP_TILE = TileShape(rows=1, cols=128, threads=32, lanes=32)
+_BLOCK_TILE = TileShape(rows=1, cols=8192, threads=512, lanes=512)
+_MAX_WARP_COLS = 1024  # under any language model's vocabulary, so that all of those share a kernel
+
+
+class _CpuSampling(CpuBackend):
+    def tiling(self, problem: Problem) -> Tiling[CpuRows]:
+        kernel = CpuRows(problem.task, across=False, streams=True, phase=Phase.WHOLE, capacity=_CPU_TILE_COLS)
+        return Tiling(Strategy.THREAD, kernel, rows=1, cols=_CPU_TILE_COLS)
+
+
+class _CudaSampling(CudaBackend):
+    def tiling(self, problem: Problem) -> Tiling[CudaRows]:
+        is_short = problem.geometry.cols <= _MAX_WARP_COLS
+        tile = _WARP_TILE if is_short else _BLOCK_TILE
+        kernel = CudaRows(
+            task=problem.task,
+            across=False,
+            streams=True,
+            phase=Phase.WHOLE,
+            tile=tile,
+            layout=Layout.COALESCED,
+            vector=1,
+            aligned=(),
+            bounds=EndTest.EVERY_TILE,
+        )
+        return Tiling(Strategy.WARP if is_short else Strategy.BLOCK, kernel, tile.rows, tile.cols)
+
+
+def plan_sampling(target: Target, tensors: Tensors, call: RowCall) -> RowPlan:
+    """Returns the plan of a call of `SAMPLE`, for tensors like these meta tensors."""
+    backend = _CpuSampling(target) if isinstance(target, Cpu) else _CudaSampling(target)
+    if not target.checks_values:
+        return plan_rows(target, tensors, call, backend)
+    return _CheckingPlan(plan_rows(target, tensors, call._replace(operation=SAMPLE_OR_NO_TOKEN), backend))
+
+
+@dataclass(frozen=True, slots=True)
+class _CheckingPlan:
+    """Raises for a bad number in a tensor, and for a row that has no distribution."""
+
+    plan: RowPlan
+
+    def __call__(self, tensors: Tensors, out: Tensor | None = None) -> Tensor:
+        if tensors[X.name].numel() == 0:
+            return self.plan(tensors, out)
+        for control in CONTROLS:
+            if control.per_row.name in tensors:
+                for extreme in tensors[control.per_row.name].aminmax():
+                    control.number.checked(extreme.item())
+        tokens = self.plan(tensors, out)
+        if tokens.min().item() == NO_TOKEN:
+            row = (tokens == NO_TOKEN).nonzero()[0].tolist()
+            raise ValueError(
+                f"logits{row or ''} has a NaN or +inf, or only -inf, so no token can be drawn: "
+                "give every row a finite maximum"
+            )
+        return tokens
