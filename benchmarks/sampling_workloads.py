@@ -16,7 +16,7 @@ _FILTERS: dict[str, dict[str, Any]] = {
     "min-p": dict(min_p=0.05),
     "all filters": dict(temperature=0.8, top_k=50, top_p=0.9, min_p=0.05),
 }
-# The logits' standard deviation. Of 128k tokens, top-p keeps 60% of flat ones, and about 300 peaked ones.
+# The logits' standard deviation. Of 128k tokens, top-p keeps 60% of flat ones, and about 600 peaked ones.
 _SPREADS = {"flat": 1.0, "peaked": 4.0}
 _SEED = 0
 

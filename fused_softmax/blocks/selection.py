@@ -9,7 +9,7 @@ evenly spaced pivots, and then keeps the eighth of the bracket in which that wei
 
 A round also finds the least and the greatest value in the bracket, and the next spreads its pivots between
 those. So the search ends on a value of the row, once the bracket holds no other. The rounds number about
-log8(range / gap) + 1, where the gap is from the answer to its neighbours: 4 to 8 for 128k logits. A few far
+log8(range / gap) + 1, where the gap is from the answer to its neighbours: 3 to 9 for 128k logits. A few far
 outliers, such as masked logits, cost two more. Nothing is written, and no sum depends on timing.
 """
 
@@ -33,7 +33,7 @@ _TARGET_DTYPE = "float64"  # a share is refined in every round, which uses up mo
 
 
 class Range(Reducer):
-    """The least and the greatest value, of which neither may be NaN."""
+    """Bounds for `Candidates`: the least value that is not -inf, and the greatest. A NaN counts as +inf."""
 
     @property
     def identity(self) -> State:
@@ -41,6 +41,15 @@ class Range(Reducer):
 
     def combine(self, a: State, b: State) -> State:
         return T.min(a[0], b[0]), T.max(a[1], b[1])
+
+    def summarise(self, tile: Foldable, value: Value) -> States:
+        infinity = self.constant(math.inf)
+
+        def term(element: Element) -> State:
+            x = T.bind(value(element))
+            return T.Select(x > self.constant(-math.inf), x, infinity), T.Select(T.isnan(x), infinity, x)
+
+        return tile.fold(self, term)
 
 
 class _RangeAndSums(Reducer):

@@ -23,7 +23,10 @@ from fused_softmax.runtime.targets import Cpu, Target
 # their time on sums across lanes.
 _CPU_TILE_COLS = 1024
 _WARP_TILE = TileShape(rows=1, cols=128, threads=32, lanes=32)
-_BLOCK_TILE = TileShape(rows=1, cols=8192, threads=512, lanes=512)
+_BLOCK_TILES = {  # by the accumulator, as float64 would spill in the wider tile
+    "float32": TileShape(rows=1, cols=8192, threads=512, lanes=512),
+    "float64": TileShape(rows=1, cols=1024, threads=256, lanes=256),
+}
 _MAX_WARP_COLS = 1024  # under any language model's vocabulary, so that all of those share a kernel
 
 
@@ -36,7 +39,7 @@ class _CpuSampling(CpuBackend):
 class _CudaSampling(CudaBackend):
     def tiling(self, problem: Problem) -> Tiling[CudaRows]:
         is_short = problem.geometry.cols <= _MAX_WARP_COLS
-        tile = _WARP_TILE if is_short else _BLOCK_TILE
+        tile = _WARP_TILE if is_short else _BLOCK_TILES[problem.task.accumulator]
         kernel = CudaRows(
             task=problem.task,
             across=False,

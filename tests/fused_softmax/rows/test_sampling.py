@@ -141,7 +141,7 @@ def test_the_tokens_that_can_be_drawn_are_the_formulas(backend, dtype, kind):
 
 
 @on_both
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
 @pytest.mark.parametrize(
     "options", [dict(top_k=1), dict(top_k=50), dict(top_k=9000), dict(top_p=0.7)], ids=str
 )

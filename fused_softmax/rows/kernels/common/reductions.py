@@ -85,5 +85,10 @@ def reduce_rows(
             tile.include(reducer, states, reducer.summarise(tile, value).__getitem__)
         else:
             states = reducer.summarise(tile, value)
-    tile.merge(states, lambda fold: tile.map(fold(reducer, lambda part, _: part).__getitem__, states))
+    merge_states(tile, reducer, states)
     return states
+
+
+def merge_states(tile: RowTile, reducer: Reducer, states: States) -> None:
+    """Turns the reducer's `states` of each thread's part of its rows into those of the whole rows."""
+    tile.merge(states, lambda fold: tile.map(fold(reducer, lambda part, _: part).__getitem__, states))

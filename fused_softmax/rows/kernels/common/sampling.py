@@ -17,11 +17,11 @@ from contextlib import contextmanager
 import tilelang.language as T
 from tvm import tirx
 
-from fused_softmax.blocks.reducers import Element, Reducer
+from fused_softmax.blocks.reducers import Element
 from fused_softmax.blocks.scalars import all_of, clamp
 from fused_softmax.blocks.scores import scaled_exp
 from fused_softmax.blocks.selection import Candidates, KthLargest, Range, Selection, TopQuantile
-from fused_softmax.blocks.states import State, States
+from fused_softmax.rows.kernels.common.reductions import merge_states, reduce_rows
 from fused_softmax.rows.kernels.common.row_tile import RowTile
 from fused_softmax.rows.operations.descriptors import X
 from fused_softmax.rows.operations.sampling import (
@@ -50,7 +50,7 @@ def sample_or_no_token(tile: RowTile) -> None:
 
 def _sample(tile: RowTile, without_distribution: int) -> None:
     """Writes the row's token, or `without_distribution` if it has a NaN or +inf, or only -inf."""
-    least, greatest = _logit_range(tile)
+    least, greatest = map(settled, reduce_rows(tile, Range(tile.accumulator))[0])
     token = variable(T.int64(without_distribution))
     with when(all_of(least <= greatest, greatest < _constant(tile, math.inf))):
         row = _FilteredRow(tile, least, greatest)
@@ -58,24 +58,6 @@ def _sample(tile: RowTile, without_distribution: int) -> None:
         row.keep_top_p(_read(tile, TOP_P))
         assign(token, row.draw(_read(tile, MIN_P)))
     tile.store_rows(lambda _: (token,))
-
-
-def _logit_range(tile: RowTile) -> tuple[Expr, Expr]:
-    """Returns the least logit that is not -inf, and the greatest, as which a NaN counts as +inf."""
-    reducer = Range(tile.accumulator)
-    infinity = reducer.constant(math.inf)
-
-    def term(element: Element) -> State:
-        logit = T.bind(element[X.name])
-        is_possible = logit > reducer.constant(-math.inf)
-        return T.Select(is_possible, logit, infinity), T.Select(T.isnan(logit), infinity, logit)
-
-    states = tile.map(lambda _: reducer.identity)
-    for _ in tile.input_pass():
-        tile.include(reducer, states, tile.fold(reducer, term).__getitem__)
-    _merge(tile, reducer, states)
-    least, greatest = states[0]
-    return settled(least), settled(greatest)
 
 
 class _FilteredRow:
@@ -151,11 +133,7 @@ class _FilteredRow:
 def _run_round(tile: RowTile, search: Selection) -> None:
     for _ in tile.input_pass():
         search.update(tile)
-    _merge(tile, search.reducer, search.partial)
-
-
-def _merge(tile: RowTile, reducer: Reducer, states: States) -> None:
-    tile.merge(states, lambda fold: tile.map(fold(reducer, lambda part, _: part).__getitem__, states))
+    merge_states(tile, search.reducer, search.partial)
 
 
 @contextmanager
