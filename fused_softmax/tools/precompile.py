@@ -2,7 +2,6 @@
 
 import pkgutil
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 import torch
 
@@ -54,5 +53,4 @@ def _row_calls(x: torch.Tensor) -> None:
     target = torch.zeros(len(x), dtype=torch.int64)
     for result in (softmax(x), log_softmax(x), cross_entropy(x, target)):
         torch.autograd.grad(result, x, torch.empty_like(result))
-    with suppress(ValueError):  # the CPU checks the tokens, which no kernel has written
-        sample(x)
+    sample(x)

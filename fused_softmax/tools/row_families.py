@@ -48,7 +48,10 @@ def _sampling() -> Call:
     filters: dict[str, Any] = dict(temperature=4.0, top_k=6, top_p=0.6, min_p=0.1)
 
     def ours(logits: Tensor) -> Tensor:
-        return logits[sample(logits.expand(80, -1), **filters)].min()
+        tokens = sample(logits.expand(80, -1), **filters)
+        # Not an index: `Family.launch` may run no kernel, and leave anything in the tokens.
+        is_drawn = tokens[:, None] == torch.arange(len(logits), device=logits.device)
+        return torch.where(is_drawn, logits, torch.inf).min()
 
     def formula(logits: Tensor) -> Tensor:
         return logits[reference.filtered_logits(logits, **filters).isfinite()].min()

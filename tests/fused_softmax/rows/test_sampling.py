@@ -325,9 +325,7 @@ def test_a_bad_argument_is_named(monkeypatch, logits, options, error, message):
 
 
 @pytest.mark.parametrize("target", [native_cpu(), Gpu.named("sm_90a")], ids=str)
-def test_one_kernel_serves_all_numbers_batches_and_vocabularies(target, monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)  # no kernel writes the tokens
-
+def test_one_kernel_serves_all_numbers_batches_and_vocabularies(target):
     def calls():
         for shape in [(1, 32_000), (5, 50_257), (2, 3, 128_256)]:
             for options in FILTERS.values():
