@@ -7,6 +7,7 @@ from fused_softmax.custom import custom_op, launch
 from fused_softmax.emulator.context import emulate
 from fused_softmax.emulator.errors import EmulationError
 from fused_softmax.rows.api.functional import log_softmax, logsumexp, reduce, scan, softmax
+from fused_softmax.rows.api.fuse.function import fuse_rows
 from fused_softmax.rows.api.loss import cross_entropy, kl_divergence, linear_cross_entropy, token_log_probs
 from fused_softmax.rows.api.plans import plan
 from fused_softmax.rows.api.sampling import sample
@@ -19,6 +20,7 @@ __all__ = [
     "cross_entropy",
     "custom_op",
     "emulate",
+    "fuse_rows",
     "kl_divergence",
     "launch",
     "linear_cross_entropy",

@@ -15,8 +15,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from attention.mods.program import inputs_of
-from attention.mods.recorder import Recorder, Run
-from attention.mods.tracing import check_callable, hidden_from_tracers
+from attention.mods.recorder import ModRecorder
+from attention.mods.tracing import check_callable
+from fused_softmax.formulas.hiding import hidden_from_tracers
+from fused_softmax.formulas.recorder import Run
 from fused_softmax.runtime.pytorch.op import Op
 from fused_softmax.torch_internals import call_as_subgraph, call_with_side_effects
 
@@ -25,7 +27,7 @@ _MODS = ("score_mod", "mask_mod")
 
 class _Recording(NamedTuple):
     run: Run  # runs an operation on symbols
-    recorders: dict[str, Recorder]  # by the mod's name
+    recorders: dict[str, ModRecorder]  # by the mod's name
     captured: list[Tensor]
 
 
@@ -66,7 +68,7 @@ def _inputs(name: str, device: torch.device) -> tuple[Tensor, ...]:
     recording = _recording.get()
     if recording is None:
         return tuple(torch.zeros((), dtype=dtype, device=device) for dtype in inputs_of(name).values())
-    recording.recorders[name] = Recorder(name, device, recording.captured, recording.run)
+    recording.recorders[name] = ModRecorder(name, device, recording.captured, recording.run)
     return recording.recorders[name].inputs
 
 

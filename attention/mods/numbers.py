@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from attention.mods.program import Step, decode, encode
+from attention.mods.program import decode, encode
+from fused_softmax.formulas.steps import Step
 
 _MAX_NUMBERS = 32  # in one mod. Each is a parameter of the kernel, and a GPU has 4 KB for those
 

@@ -1,26 +1,14 @@
-"""A traced mod as a list of primitive operations, which passes through the custom ops as JSON."""
+"""A traced mod as a list of primitive operations, which passes through the custom ops as JSON.
+
+Besides the elementwise steps, it has its inputs, and "load", which reads an element of a captured tensor.
+16-bit floats count as float32.
+"""
 
 import json
-from typing import NamedTuple
 
 import torch
 
-MAX_STEPS = 1000  # so many take seconds to compile for a CPU, and minutes for a GPU
-
-# PyTorch's names. formulas.py has the formula and the derivative of each.
-REAL = ("div", "exp2", "expm1", "log", "log1p", "sqrt", "pow", "tanh", "sigmoid", "erf", "sin", "cos", "atan")
-ARITHMETIC = ("add", "sub", "mul", "neg", "abs", "maximum", "minimum", "fmod", "floor", "round", "detach")
-BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift")
-COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-
-
-class Step(NamedTuple):
-    """One operation. `op` is a name above, "constant", "load", "cast", "where" or "quotient" (truncating)."""
-
-    op: str
-    dtype: str  # of the result. 16-bit floats count as float32
-    operands: tuple[int, ...] = ()  # earlier steps
-    value: float = 0  # of a constant, or the number of the captured tensor that a load reads
+from fused_softmax.formulas.steps import Step
 
 
 def inputs_of(mod: str) -> dict[str, torch.dtype]:

@@ -55,7 +55,7 @@ class Task:
     """What a kernel computes: an operation, with the operands and options that are on. `of` makes it."""
 
     operation: RowOperation
-    operands: tuple[Operand, ...] = field(hash=False)  # the result is last
+    operands: tuple[Operand, ...] = field(hash=False)  # the results are last
     operand_dtypes: tuple[str, ...]
     options: tuple[Option, ...] = field(hash=False)
 
@@ -74,7 +74,7 @@ class Task:
             if name not in operation.declared:
                 raise TypeError(f"{operation.name} does not declare {name}: leave it out")
         operands = []
-        for operand in (*operation.operands, operation.result):
+        for operand in (*operation.operands, *operation.results):
             if operand.name in given:
                 operands.append(operand)
             elif not operand.optional:
@@ -106,9 +106,14 @@ class Task:
         """The names of the operands that are loaded a tile at a time."""
         return [
             operand.name
-            for operand in self.operands[:-1]
+            for operand in self.operands[: -len(self.operation.results)]
             if operand.span is Span.ELEMENT or operand.loaded_with in self.options
         ]
+
+    @functools.cached_property
+    def outputs(self) -> list[str]:
+        """The names of the results that are stored a tile at a time."""
+        return [result.name for result in self.operation.results if result.span is Span.ELEMENT]
 
     @property
     def has_optional_operands(self) -> bool:
@@ -121,7 +126,7 @@ class Task:
 
     @functools.cached_property
     def writes_elements(self) -> bool:
-        return self.operation.result.span is Span.ELEMENT
+        return bool(self.outputs)
 
     @functools.cached_property
     def rereads(self) -> bool:
@@ -132,7 +137,8 @@ class Task:
     def accumulator(self) -> str:
         """The dtype of the arithmetic."""
         dtype = self.dtypes[self.operation.precision_of.name]
-        if dtype == "float64" or (dtype == "float32" and self.operation.widens):
+        is_widened = dtype == "float32" and self.operation.widens
+        if dtype == "float64" or is_widened or self.operation.in_float64:
             return "float64"
         return "float32"
 

@@ -12,7 +12,7 @@ from attention.kernels.common.block_sparse import BlockList
 from attention.kernels.common.dropout import dropout_keeps
 from attention.kernels.common.sequences import Index, Sequence, key_sequence, query_sequence
 from attention.kernels.variant import Variant
-from attention.mods.codegen import Evaluation, unfused
+from attention.mods.codegen import Evaluation
 from attention.options import (
     ALIBI_SLOPES,
     ATTENTION_CHUNK,
@@ -26,6 +26,7 @@ from attention.options import (
 from fused_softmax.blocks import Band, Bounds, Mask, Span
 from fused_softmax.blocks.scalars import minimum, quotient
 from fused_softmax.blocks.scores import MINUS_INFINITY
+from fused_softmax.formulas.evaluator import unfused
 from fused_softmax.runtime.language.storage import widened
 from fused_softmax.runtime.language.tracing import Buffer, Expr, settled
 

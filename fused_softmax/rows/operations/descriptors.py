@@ -182,15 +182,21 @@ class RowOperation:
     options: tuple[Option, ...] = ()
     result: Operand = OUT
     result_dtype: torch.dtype | None = None  # where the input's does not decide it
+    other_results: tuple[Operand, ...] = ()
 
     state_size: int  # the values that sum up a part of a row; 0 if the kernel reduces nothing
     holds: Holds = Holds.NOTHING
     scans: bool = False  # an element's result depends on the columns before it
     iterates: bool = False  # its passes and merges are in a loop whose length depends on the values
     splits_safely: bool = True  # reducing a row in parts changes only the rounding
+    # The bytes of each state that it merges in turn, unless that is one of `state_size` accumulators.
+    merges: tuple[int, ...] = ()
+    temporaries: int = 0  # the values per element, besides its inputs, that it keeps between passes
 
     precision_of: Operand = X  # the arithmetic is float64 if this operand is, and otherwise float32
     widens: bool = False  # it is float64 for float32 too, which would lose digits that PyTorch's CPU keeps
+    in_float64: bool = False  # it is float64 whatever the operands are
+    heeds_denormals: bool = False  # otherwise a GPU flushes them to zero
     autocast_devices: tuple[str, ...] = ()  # where PyTorch's autocast gives a result of at least float32
 
     empty_value: float | None = 0.0  # the result for a row of no elements, or None if that is an error
@@ -199,7 +205,7 @@ class RowOperation:
     declared: frozenset[str] = field(init=False, compare=False, repr=False)  # its tensors' and options' names
 
     def __post_init__(self) -> None:
-        names = frozenset([X.name, self.result.name, *(each.name for each in self.parameters)])
+        names = frozenset(each.name for each in (X, *self.results, *self.parameters))
         object.__setattr__(self, "declared", names)
 
     def __hash__(self) -> int:
@@ -209,6 +215,15 @@ class RowOperation:
     def parameters(self) -> list[Operand | Option]:
         """What a call gives the operation besides `x`."""
         return [*self.operands[1:], *self.options]
+
+    @property
+    def results(self) -> tuple[Operand, ...]:
+        return self.result, *self.other_results
+
+    @property
+    def can_split(self) -> bool:
+        """Whether two launches can share its work on a row. They have one merge between them."""
+        return len(self.merges) <= 1
 
     def result_shape(self, shape: Sequence[int], dim: int, keepdim: bool = False) -> tuple[int, ...]:
         """Returns the result's shape for an `x` of `shape`."""

@@ -39,7 +39,8 @@ class CpuBackend:
         tasks = tiling.blocks(geometry)
         elements_per_task = min(tiling.rows, geometry.rows) * geometry.cols
         parts = min(_SPLIT_TASKS // tasks, elements_per_task // _MIN_PART_ELEMENTS)
-        can_split = tiling.kernel.streams and problem.task.operation.splits_safely
+        operation = problem.task.operation
+        can_split = tiling.kernel.streams and operation.splits_safely and operation.can_split
         if forced.splits(pays=can_split and tasks < _ENOUGH_TASKS and parts > 1):
             return tiling.split(geometry, parts)
         return tiling

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 
-from fused_softmax.rows.operations.descriptors import OUT, RowOperation, X
+from fused_softmax.rows.operations.descriptors import RowOperation, X
 from fused_softmax.rows.plan.backend import TileReport, kernel_arguments, launcher
 from fused_softmax.rows.plan.cuda_tiles import ENOUGH_BLOCKS, Preference, TileSearch, Vectors
 from fused_softmax.rows.plan.problem import Problem
@@ -51,7 +51,8 @@ class CudaBackend:
                 return clustered
 
         parts = 2 * ENOUGH_BLOCKS // whole.blocks(geometry)
-        if forced.splits(pays=parts >= _MIN_SPLIT_PARTS and geometry.cols > _MAX_UNSPLIT_TILES * whole.cols):
+        pays = parts >= _MIN_SPLIT_PARTS and geometry.cols > _MAX_UNSPLIT_TILES * whole.cols
+        if forced.splits(pays=pays and problem.task.operation.can_split):
             return search.best(Strategy.SPLIT).split(geometry, parts)
         return whole
 
@@ -122,7 +123,7 @@ def _vectors(problem: Problem, across: bool, unaligned_ends: bool) -> Vectors:
     width = VECTOR_BYTES // problem.x.dtype.itemsize
     if across:
         width = min(width, _MAX_VECTOR_ACROSS)
-    tiled = (*problem.task.inputs, OUT.name)
+    tiled = (*problem.task.inputs, *problem.task.outputs)
     aligned = tuple(
         name
         for name in problem.task.dtypes

@@ -165,8 +165,8 @@ class TileSearch:
 
     @property
     def _values_per_element(self) -> int:
-        """The inputs, and a scan's running result."""
-        inputs = len(self.task.inputs)
+        """The inputs, any temporaries, and a scan's running result."""
+        inputs = len(self.task.inputs) + self.task.operation.temporaries
         return inputs + 1 if self.task.operation.scans else inputs
 
     @property

@@ -42,12 +42,15 @@ def plan_rows(
         return _EmptyPlan(new_result, call.operation.empty_value or 0)
     if problem is None:
         return _CopyingPlan(call, backend)
-    launch = launcher(backend or backend_for(target), problem)
-    masks = tuple(name for name, tensor in tensors.items() if tensor.dtype == torch.bool)
-    if masks:
-        launch = _MaskedLaunch(launch, masks)
+    launch = viewing_masks(launcher(backend or backend_for(target), problem), tensors)
     # Python calls a bound method faster than its object, which shows in a small softmax.
     return _KernelPlan(launch, new_result, call.operation.result.name).__call__
+
+
+def viewing_masks(launch: Launch, tensors: Tensors) -> Launch:
+    """Returns the launch for operands like `tensors`, of which some may be boolean."""
+    masks = tuple(name for name, tensor in tensors.items() if tensor.dtype == torch.bool)
+    return _MaskedLaunch(launch, masks) if masks else launch
 
 
 def run_rows(call: RowCall, tensors: Tensors, out: Tensor | None = None) -> Tensor:

@@ -50,13 +50,20 @@ def problem_of(call: RowCall, tensors: Tensors) -> Problem | None:
 
     Raises if the operation does not declare one of the tensors or options.
     """
+    result = Placement.contiguous(call.dtype, call.result_shape(tensors[X.name]))
+    return placed_problem(call, placements_of(tensors) | {call.operation.result.name: result})
+
+
+def placements_of(tensors: Tensors) -> dict[str, Placement]:
     placements = {}
     for name, x in tensors.items():
         dtype = MASK_DTYPE if x.dtype == torch.bool else x.dtype
         placements[name] = Placement(dtype, x.shape, x.stride(), x.data_ptr())
-    result_shape = call.result_shape(tensors[X.name])
-    placements[call.operation.result.name] = Placement.contiguous(call.dtype, result_shape)
+    return placements
 
+
+def placed_problem(call: RowCall, placements: Mapping[str, Placement]) -> Problem | None:
+    """As `problem_of`, from the placements of the tensors and of the results."""
     dtypes = tuple((name, placement.dtype) for name, placement in placements.items())
     task = Task.of(call.operation, dtypes, tuple(option for option, _ in call.settings.changed))
     geometry = geometry_of(task.operands, placements, call.dim, task.has(CAUSAL))

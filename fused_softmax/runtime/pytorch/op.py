@@ -31,7 +31,8 @@ _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 class Op:
     """A PyTorch custom op that takes its arguments by name. It skips the dispatcher where nothing watches.
 
-    `fake` takes the arguments by name, and returns empty tensors like the `results`. `no_gradient` is the
+    `fake` takes the arguments by name, and returns empty tensors like the `results`, whose number is
+    None if it varies. `no_gradient` is the
     error for whoever differentiates an op that `register_autograd` has given no gradient.
 
     Exported programs hold calls of the op. So a new parameter goes last, with a default that means what the
@@ -46,7 +47,7 @@ class Op:
         parameters: Sequence[Parameter],
         planner: Planner,
         fake: Callable[..., Any],
-        results: int = 1,
+        results: int | None = 1,
         no_gradient: str = "",
     ) -> None:
         self.name = name
@@ -191,7 +192,9 @@ class Op:
         if self._training_call is not None:
             return self._train(self._training_call(arguments))
         with within_one_transform():
-            return self._recorder.around(lambda _: run(), tensors, arguments)(tensors)
+            # An autograd function must return a tuple, and the dispatcher gives a list of tensors as a list.
+            plan = (lambda _: tuple(run())) if self._results is None else (lambda _: run())
+            return self._recorder.around(plan, tensors, arguments)(tensors)
 
 
 def _names_of(parameters: Sequence[Parameter], *types: SchemaType) -> list[str]:

@@ -54,11 +54,11 @@ def parameters_of(**types: SchemaType) -> tuple[Parameter, ...]:
 def define_op(
     name: str,
     parameters: Sequence[Parameter],
-    results: int,
+    results: int | None,
     real: Callable[..., Any],
     fake: Callable[..., Any],
 ) -> Any:
-    """Registers an op that returns `results` tensors, and returns its overload.
+    """Registers an op that returns `results` tensors, or with None a list of them, and returns its overload.
 
     A call takes a few microseconds less than one of `torch.library.custom_op`.
     """
@@ -69,11 +69,12 @@ def define_op(
     return getattr(getattr(torch.ops, NAMESPACE), name).default
 
 
-def _schema_text(parameters: Sequence[Parameter], results: int) -> str:
+def _schema_text(parameters: Sequence[Parameter], results: int | None) -> str:
     alias_sets = iter(ascii_lowercase)  # each mutated tensor has its own
     declarations = []
     for parameter in parameters:
         kind = f"Tensor({next(alias_sets)}!)" if parameter.mutated else parameter.type.value
         default = "" if parameter.default is REQUIRED else f"={parameter.default!r}"
         declarations.append(f"{kind} {parameter.name}{default}")
-    return f"({', '.join(declarations)}) -> ({', '.join(['Tensor'] * results)})"
+    returns = "Tensor[]" if results is None else f"({', '.join(['Tensor'] * results)})"
+    return f"({', '.join(declarations)}) -> {returns}"

@@ -2,6 +2,7 @@
 #pragma once
 #include "amx.h"
 #include "columns.h"
+#include "functions.h"
 #include "matmul.h"
 #include "panels.h"
 #include "rows.h"
@@ -12,6 +13,10 @@
 // Generated code calls these by the C library's names. g++ can vectorise ours.
 #define exp2f(x) exp2_scaled<float>(x, 1)
 #define exp(x) exp_of(x)
+#define expf(x) exp_of(x)
+#define logf(x) log_of<float>(x)
+#define log1pf(x) log1p_of(x)
+#define powf(x, y) pow_of(x, y)
 #define tanhf(x) tanh_of(x)
 
 // A thread-local array. Hiding the pointer's origin stops g++ from looking it up again in inner loops.

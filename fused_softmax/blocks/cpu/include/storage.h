@@ -1,4 +1,4 @@
-// Loads and stores of float32, bfloat16 and float16 (and loads of bool and 8-bit floats), whole vectors or their first lanes.
+// Loads and stores of float32, bfloat16, float16 and bool (and loads of 8-bit floats), whole vectors or their first lanes.
 #pragma once
 #include "simd.h"
 
@@ -83,6 +83,7 @@ INLINE Vec widen(Raw<Stored> raw) {
 template <class Stored>
 INLINE Raw<Stored> narrow(Vec v) {
   if constexpr (std::is_same_v<Stored, float>) return v;
+  else if constexpr (std::is_same_v<Stored, Bool>) return __builtin_convertvector((v != 0) & 1, Bytes);
   else if constexpr (std::is_same_v<Stored, BFloat16>) {
 #ifdef __AVX512BF16__
     return (Halves)_mm512_cvtneps_pbh(v);
@@ -212,7 +213,8 @@ INLINE void store_first(Stored* to, int count, Vec v) {
   if (count >= kLanes) return store(to, v);
   Raw<Stored> raw = narrow<Stored>(v);
 #ifdef __AVX512F__
-  if constexpr (sizeof(Stored) == 2) _mm256_mask_storeu_epi16(to, (1 << count) - 1, (__m256i)raw);
+  if constexpr (sizeof(Stored) == 1) _mm_mask_storeu_epi8(to, (1 << count) - 1, (__m128i)raw);
+  else if constexpr (sizeof(Stored) == 2) _mm256_mask_storeu_epi16(to, (1 << count) - 1, (__m256i)raw);
   else _mm512_mask_storeu_ps(to, (1 << count) - 1, raw);
 #else
   std::memcpy(to, &raw, count * sizeof(Stored));

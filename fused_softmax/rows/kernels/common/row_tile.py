@@ -1,7 +1,7 @@
 """The tile that a row operation works on, and its passes over rows that are wider than it."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import tilelang.language as T
@@ -12,7 +12,7 @@ from fused_softmax.blocks.scalars import all_of, minimum, tiles_in
 from fused_softmax.blocks.scores import Elementwise, Scores
 from fused_softmax.blocks.states import Combine, State, States, choose
 from fused_softmax.rows.kernels.common.operands import Operands
-from fused_softmax.rows.operations.descriptors import Operand, Option
+from fused_softmax.rows.operations.descriptors import OUT, Operand, Option
 from fused_softmax.rows.specs import WORKSPACE, Phase, RowKernel
 from fused_softmax.runtime.language.storage import narrowed, widened
 from fused_softmax.runtime.language.tracing import Buffer, Expr, settled, when
@@ -55,8 +55,13 @@ class RowTile(Scores):
         """Returns the reduction of `term` over each row's loaded elements."""
 
     @abstractmethod
-    def store(self, value: Value) -> None:
-        """Writes the operand `out`."""
+    def store(self, value: Value, name: str = OUT.name) -> None:
+        """Writes a result that has a value per element."""
+
+    def store_all(self, values: Callable[[Element, Sequence[str]], State]) -> None:
+        """Writes every such result. `values(element, names)` returns that element of the named ones."""
+        for name in self.task.outputs:
+            self.store(lambda element, name=name: values(element, [name])[0], name)  # type: ignore[misc]
 
     def scan(self, reducer: Reducer, carries: States) -> None:
         """Writes the running result from `carries` on, and leaves the last in them."""
@@ -125,11 +130,11 @@ class RowTile(Scores):
         value = self.operands.buffer(operand.name)[offset]
         return value if value.dtype == "int64" else widened(value, self.accumulator)
 
-    def store_rows(self, values: Callable[[Expr], State]) -> None:
-        """Writes the result of an operation that has a few values per row."""
+    def store_rows(self, values: Callable[[Expr], State], result: Operand | None = None) -> None:
+        """Writes a result that has a few values per row: by default, the operation's first."""
         if self.phase is Phase.FOLD:
             return
-        name = self.task.operation.result.name
+        name = (result or self.task.operation.result).name
         buffer = self.operands.buffer(name)
         with self.each_slot() as slot, when(self._writes(slot)):
             for column, value in enumerate(values(slot)):

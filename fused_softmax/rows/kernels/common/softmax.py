@@ -125,13 +125,13 @@ def compute_scores(tile: RowTile, operand: Operand = X) -> None:
 
 
 def logsumexp(tile: RowTile) -> None:
-    state = _InfinitySafeSoftmax(tile)
+    state = InfinitySafeSoftmax(tile)
     run_online_softmax(tile, state)
     lse = state.finish().lse
     tile.store_rows(lambda slot: (lse[slot],))
 
 
-class _InfinitySafeSoftmax(OnlineSoftmax):
+class InfinitySafeSoftmax(OnlineSoftmax):
     """An online softmax whose maximum weighs 1 even if it is +inf, which is then PyTorch's logsumexp."""
 
     def _weight(self, value: Expr, slot: Expr) -> Expr:

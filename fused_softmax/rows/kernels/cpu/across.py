@@ -25,8 +25,14 @@ class Across(StagedTile):
         self._rows = operands.row_count
         self._in_place = spec.in_place
         self._staged = {} if spec.in_place else self.staging_for(self.task.inputs, spec.capacity)
-        if self.task.writes_elements:
-            self.buffer = self.staging_for_result(spec.capacity)
+        self._staged_results = self.staging_for(self.task.outputs, spec.capacity)
+        if self.keeps:  # a softmax makes its result in the exponentials' place
+            is_in_place = self.task.outputs == [OUT.name]
+            self.buffer = (
+                self._staged_results[OUT.name]
+                if is_in_place
+                else T.alloc_local((spec.capacity,), self.accumulator)
+            )
 
     def each_slot(self) -> Any:
         return each_lane(self._rows)
@@ -77,11 +83,12 @@ class Across(StagedTile):
                 states[strip * VECTOR + lane] = chains[lane]
         return states
 
-    def store(self, value: Value) -> None:
+    def store(self, value: Value, name: str = OUT.name) -> None:
+        staged = self._staged_results[name]
         with self._each_strip() as strip, T.serial(self._count) as column, each_lane(VECTOR) as lane:
             element = self._element(strip, column, lane)
-            T.buffer_store(self.buffer, T.cast(value(element), self.buffer.dtype), [element.index])
-        call("unstage_tile", self._corner(OUT.name), start_of(self.buffer), *self._extent(OUT.name))
+            T.buffer_store(staged, T.cast(value(element), staged.dtype), [element.index])
+        call("unstage_tile", self._corner(name), start_of(staged), *self._extent(name))
 
     def _with_spare_lanes(self, states: States) -> States:
         """Zeroes the rest of the last vector. Left as it was, it could hold denormals, which are slow."""

@@ -1,6 +1,6 @@
 """A tile of one row, with vectors along it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import tilelang.language as T
@@ -78,15 +78,26 @@ class Along(StagedTile):
         fold_halves(totals, reducer, 1)
         return self.map(lambda _: totals[0])
 
-    def store(self, value: Value) -> None:
-        def compute(run: _Run, out: Buffer) -> None:
+    def store(self, value: Value, name: str = OUT.name) -> None:
+        def compute(run: _Run, outs: list[Buffer]) -> None:
             with each_lane(run.lanes) as lane:
-                T.buffer_store(out, T.cast(value(self._element(run, lane)), out.dtype), [lane])
+                T.buffer_store(outs[0], T.cast(value(self._element(run, lane)), outs[0].dtype), [lane])
 
-        self._write([] if self.keeps else self.task.inputs, compute)
+        self._write([] if self.keeps else self.task.inputs, [name], compute)
+
+    def store_all(self, values: Callable[[Element, Sequence[str]], State]) -> None:
+        """Writes them in one loop, so that they share their work."""
+
+        def compute(run: _Run, outs: list[Buffer]) -> None:
+            with each_lane(run.lanes) as lane:
+                for out, value in zip(outs, values(self._element(run, lane), self.task.outputs), strict=True):
+                    T.buffer_store(out, T.cast(value, out.dtype), [lane])
+
+        self._write(self.task.inputs, self.task.outputs, compute)
 
     def scan(self, reducer: Reducer, carries: States) -> None:
-        def compute(run: _Run, out: Buffer) -> None:
+        def compute(run: _Run, outs: list[Buffer]) -> None:
+            (out,) = outs
             group = _GROUP if run.is_whole else 1
             with T.serial(_RUN // group if run.is_whole else run.count) as step:
                 carry = tuple(map(T.bind, carries[0]))
@@ -97,17 +108,20 @@ class Along(StagedTile):
                     carries[0] = reducer.combine(carry, prefix)
                     T.buffer_store(out, T.cast(carries[0][0], out.dtype), [lane])
 
-        self._write(self.task.inputs, compute)
+        self._write(self.task.inputs, [OUT.name], compute)
 
-    def _write(self, inputs: list[str], compute: Callable[[_Run, Buffer], None]) -> None:
+    def _write(
+        self, inputs: list[str], results: list[str], compute: Callable[[_Run, list[Buffer]], None]
+    ) -> None:
         def write_run(run: _Run) -> None:
-            out = self.staging_for_result(run.lanes)
-            compute(run, out)
+            outs = self.staging_for(results, run.lanes)
+            compute(run, list(outs.values()))
             if self.streams:
                 self._prefetch(run, list(self._origins), lambda _: _AHEAD, level=1)
             elif self._passes:
                 self._prefetch_next_row(run)
-            self._move("unstage", OUT.name, run, self._address(OUT.name, run), start_of(out))
+            for name, out in outs.items():
+                self._move("unstage", name, run, self._address(name, run), start_of(out))
 
         self._each_run(inputs, 0, self._count, write_run)
 
@@ -147,7 +161,7 @@ class Along(StagedTile):
         if self.streams and self._passes == 1:
             self._prefetch(run, self.task.inputs, lambda _: _AHEAD, level=1)
         if not self.streams and self._passes == self.task.state_size:
-            self._prefetch(run, [OUT.name], lambda _: 0, level=2)
+            self._prefetch(run, self.task.outputs, lambda _: 0, level=2)
 
     def _prefetch_next_row(self, run: _Run) -> None:
         self._prefetch(run, self.task.inputs, lambda name: self.operands.strides(name).row, level=2)

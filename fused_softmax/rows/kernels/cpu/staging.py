@@ -10,7 +10,7 @@ from fused_softmax.blocks.scores import scaled_exp
 from fused_softmax.blocks.states import States
 from fused_softmax.rows.kernels.common.operands import Operands
 from fused_softmax.rows.kernels.common.row_tile import RowTile
-from fused_softmax.rows.operations.descriptors import OUT, Holds
+from fused_softmax.rows.operations.descriptors import Holds
 from fused_softmax.rows.specs import CpuRows
 from fused_softmax.runtime.language.tracing import Buffer, Expr, each_lane, settled
 
@@ -61,26 +61,28 @@ class StagedTile(RowTile, CpuTile):
     def staging_for(self, names: list[str], size: int, widens: bool = False) -> dict[str, Buffer]:
         """Returns dense arrays for operands, by name.
 
-        They are float32. But for float64 arithmetic, a float64 operand stays so, and if `widens` is set, a
-        float32 one is widened as it is copied.
+        They are float32, or int64 for an operand of that dtype. But for float64 arithmetic, a float64
+        operand stays so, and if `widens` is set, a float32 one is widened as it is copied.
         """
         wide = ("float64", "float32") if widens else ("float64",)
         arrays = {}
         for name in names:
             is_wide = self.accumulator == "float64" and self.task.dtypes[name] in wide
-            arrays[name] = T.alloc_local((size,), "float64" if is_wide else "float32")
+            real = "float64" if is_wide else "float32"
+            arrays[name] = T.alloc_local((size,), "int64" if self.task.dtypes[name] == "int64" else real)
         return arrays
-
-    def staging_for_result(self, size: int) -> Buffer:
-        return self.staging_for([OUT.name], size)[OUT.name]
 
     def offsets(self) -> dict[str, Expr]:
         """Returns where the tile begins, in each operand that is staged."""
-        names = [*self.task.inputs, OUT.name] if self.task.writes_elements else self.task.inputs
+        names = [*self.task.inputs, *self.task.outputs]
         return {name: settled(self.operands.offset(name, self.first_row, self.start)) for name in names}
 
     def address(self, name: str, offset: Expr) -> Expr:
         return T.address_of(self.operands.buffer(name)[offset])
 
     def reader(self, staged: dict[str, Buffer], index: Expr) -> Callable[[str], Expr]:
-        return lambda name: T.cast(staged[name][index], self.accumulator)
+        def read(name: str) -> Expr:
+            value = staged[name][index]
+            return value if value.dtype == "int64" else T.cast(value, self.accumulator)
+
+        return read

@@ -4,7 +4,7 @@ In a cluster that is an mbarrier, which counts the bytes received. The cluster's
 fence over the whole GPU.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import tilelang.language as T
 
@@ -16,18 +16,22 @@ from fused_softmax.runtime.language.tracing import Expr, when
 
 
 class Exchange:
-    """An all-gather. Make it before the kernel's first global access, and use it once, outside any loop."""
+    """An all-gather. Make it before the kernel's first global access. Use it once per merge, in no loop."""
 
     def __init__(self, spec: CudaRows) -> None:
         self._blocks = spec.cluster
         self._rows = spec.tile.rows
         self._warps = spec.tile.lanes // WARP  # per row of a block
         self.parts = self._blocks * self._warps  # of a row
+        self._uses = 0
         if self._blocks > 1:
-            self._barrier = T.alloc_shared((1,), "uint64")
-            state_bytes = spec.task.state_size * T.dtype(spec.task.accumulator).bytes
+            one_state = spec.task.state_size * T.dtype(spec.task.accumulator).bytes
+            merges = spec.task.operation.merges or (one_state,)
+            self._barriers = T.alloc_shared((len(merges),), "uint64")
             with when(T.get_thread_binding() == 0):
-                expect_bytes(self._barrier[0], self.parts * state_bytes)
+                expect_bytes(
+                    [self._barriers[i] for i in range(len(merges))], [self.parts * n for n in merges]
+                )
             T.evaluate(T.cluster_arrive_relaxed())
             T.evaluate(T.pdl_sync())  # so the launch may overlap the end of the previous kernel
 
@@ -41,20 +45,29 @@ class Exchange:
                 inbox[warp] = own
             T.evaluate(T.sync_threads())
         else:  # a block writes to its peers rather than reads from them, so that none must wait to exit
-            T.evaluate(T.cluster_wait())  # all peers have started, and made their mbarriers
-            T.evaluate(T.sync_threads())  # that arrival was relaxed, so this shows the block its own mbarrier
+            if self._uses == 0:
+                T.evaluate(T.cluster_wait())  # all peers have started, and made their mbarriers
+                T.evaluate(T.sync_threads())  # that arrival was relaxed, so this shows the block its own
+            barrier = self._barriers[self._uses]
             part = T.bind(T.block_rank_in_cluster() * self._warps + warp)
             with when(lane < self._blocks):
                 for place, value in zip(inbox[part], own, strict=True):
-                    send_to_peer(place, self._barrier[0], lane, value)
-            await_bytes(self._barrier[0])
+                    send_to_peer(place, barrier, lane, value)
+            await_bytes(barrier)
+        self._uses += 1
         return lambda part: inbox[warp // self._warps * self.parts + part]
 
 
-def expect_bytes(barrier: Expr, count: Expr) -> None:
-    """Initialises a shared mbarrier, whose first phase ends when `count` bytes have arrived."""
-    start = "mbarrier.init.shared::cta.b64 [$0], 1; mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;"
-    asm(f"{start} fence.mbarrier_init.release.cluster;", _address(barrier, "w"), count)
+def expect_bytes(barriers: Sequence[Expr], counts: Sequence[int]) -> None:
+    """Initialises shared mbarriers. The first phase of each ends when its count of bytes has arrived."""
+    starts = []
+    operands = []
+    for barrier, count in zip(barriers, counts, strict=True):
+        address, size = f"${len(operands)}", f"${len(operands) + 1}"
+        starts.append(f"mbarrier.init.shared::cta.b64 [{address}], 1;")
+        starts.append(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [{address}], {size};")
+        operands += [_address(barrier, "w"), count]
+    asm(" ".join([*starts, "fence.mbarrier_init.release.cluster;"]), *operands)
 
 
 def send_to_peer(place: Expr, barrier: Expr, rank: Expr, value: Expr) -> None:

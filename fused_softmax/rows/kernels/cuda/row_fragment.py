@@ -106,11 +106,11 @@ class RowFragment(RowTile, Fragment):
         self._across(reducer, states, self._group)
         return states
 
-    def store(self, value: Value) -> None:
-        out = self.args.out
+    def store(self, value: Value, name: str = OUT.name) -> None:
+        out = self.operands.buffer(name)
         holds_inputs = self.task.operation.holds is Holds.INPUTS
         again = holds_inputs and self._vectors.registers > _MAX_WIDENED_REGISTERS
-        for first, width, offset, exists in self._each_vector(OUT.name):
+        for first, width, offset, exists in self._each_vector(name):
             raw = T.alloc_local((width,), out.dtype)
             with T.unroll(width) as i:
                 T.buffer_store(raw, narrowed(value(self._element(first + i, again)), out.dtype), [i])
@@ -203,7 +203,8 @@ class RowFragment(RowTile, Fragment):
             raw = self._raw[name]
             if raw.dtype == "bfloat16" and name in self.spec.aligned:
                 return T.cast(_unpacked(raw, i, again), self.dtype)
-            return raw[i] if raw.dtype == "uint8" else widened(raw[i], self.dtype)  # a mask stays as it is
+            is_integer = raw.dtype in ("uint8", "int64")  # a mask, or an index
+            return raw[i] if is_integer else widened(raw[i], self.dtype)
 
         register = self._register(i)
         slot = self.layout.slot(register) if self.slots > 1 else 0

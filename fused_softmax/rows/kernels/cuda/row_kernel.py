@@ -14,13 +14,15 @@ from fused_softmax.runtime.language.tracing import PrimFunc, program
 def row_kernel(spec: CudaRows) -> PrimFunc:
     operation = pkgutil.resolve_name(spec.task.operation.kernel)
     grid = Grid(spec.tile.rows, spec.cluster, spec.flat)
-    options = {
+    options: dict[str, Any] = {
         "tl.disable_safe_memory_legalize": True,  # the fragment checks its own bounds
         # Merges place their own barriers, and in such a loop TileLang takes half a minute to see that.
         "tl.disable_thread_storage_sync": spec.task.operation.iterates,
         "tl.disable_shared_memory_reuse": spec.cluster > 1,  # a peer may write before its turn here
         "tl.disable_buffer_init_check": spec.cluster > 1,  # it does not see what peers write
     }
+    if spec.task.operation.heeds_denormals:
+        options["tl.device_compile_flags"] = ["-ftz=false"]
 
     @program(parameters(spec), options)
     def row_kernel(args: Any) -> None:

@@ -1,9 +1,8 @@
-"""The TileLang expression of each primitive operation of a mod, and of its derivatives."""
+"""The TileLang expression of each elementwise primitive."""
 
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import tilelang.language as T
 import torch
@@ -35,6 +34,11 @@ def _exp2(x: Expr) -> Expr:
     if x.dtype == "float64":
         return _library("exp2")(x)
     return T.Select(x > 128, real(math.inf), T.exp2(x))  # the CPU's exp2 never returns inf
+
+
+def _exp(x: Expr) -> Expr:
+    """In float64, the parentheses bypass the CPU's own `exp`, a macro that is only for softmaxes."""
+    return T.call_pure_extern(x.dtype, "expf" if x.dtype == "float32" else "(exp)", x)
 
 
 def _library(name: str) -> Callable[..., Expr]:
@@ -70,11 +74,6 @@ def _extreme(beats: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr
     return extreme
 
 
-def _share(a: Expr, b: Expr) -> Expr:
-    """The share of maximum(a, b)'s gradient that goes to `a`."""
-    return T.Select(a > b, real(1), T.Select(a == b, real(0.5), real(0)))
-
-
 def _integer_power(base: Expr, exponent: Expr) -> Expr:
     power = settled(T.cast(T.Select(exponent < 0, T.cast(base * base == 1, "int32"), 1), base.dtype))
     square = base
@@ -93,6 +92,7 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     "ne": lambda a, b: 1 - T.cast(a == b, "int32"),
     "div": operator.truediv,
     "pow": lambda a, b: (_library("pow") if is_real(a) else _integer_power)(a, b),
+    "exp": _exp,
     "exp2": _exp2,
     "tanh": lambda x: T.tanh(x) if x.dtype == "float32" else _library("tanh")(x),
     "sigmoid": lambda x: 1 / (1 + _exp2(x * constant(-LOG2_E, x.dtype))),
@@ -109,33 +109,4 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     "where": lambda condition, yes, no: T.Select(condition != 0, yes, no),
     "cast": lambda x: x,
     "detach": lambda x: x,
-}
-
-# (result, *operands) -> the derivative with respect to each operand
-DERIVATIVES: dict[str, Any] = {
-    "add": lambda *_: (1, 1),
-    "sub": lambda *_: (1, -1),
-    "neg": lambda *_: (-1,),
-    "cast": lambda *_: (1,),
-    "mul": lambda _, a, b: (b, a),
-    "div": lambda y, _, b: (1 / b, -y / b),
-    "fmod": lambda y, a, b: (1, (y - a) / b),
-    "pow": lambda y, a, b: (
-        T.Select(b == 0, real(0), b * _library("pow")(a, b - 1)),
-        T.Select(a == 0, real(0), y * T.log(a)),
-    ),
-    "exp2": lambda y, _: (y * math.log(2),),
-    "expm1": lambda y, _: (y + 1,),
-    "log": lambda _, x: (1 / x,),
-    "log1p": lambda _, x: (1 / (1 + x),),
-    "sqrt": lambda y, _: (0.5 / y,),
-    "tanh": lambda y, _: (1 - y * y,),
-    "sigmoid": lambda y, _: (y * (1 - y),),
-    "erf": lambda _, x: (T.exp2(x * x * -LOG2_E) * (2 / math.sqrt(math.pi)),),
-    "sin": lambda _, x: (_cosine(x),),
-    "cos": lambda _, x: (-_sine(x),),
-    "atan": lambda _, x: (1 / (1 + x * x),),
-    "abs": lambda _, x: (2 * _share(x, real(0)) - 1,),
-    "maximum": lambda _, a, b: (_share(a, b), _share(b, a)),
-    "minimum": lambda _, a, b: (_share(b, a), _share(a, b)),
 }

@@ -53,7 +53,7 @@ def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _nan_to_num(x: Tensor, *replacements: float | None) -> Tensor:
-    largest = torch.finfo(torch.promote_types(x.dtype, torch.float32)).max
+    largest = torch.finfo(x.dtype if x.is_floating_point() else torch.float32).max
     result = x
     cases = ((x.isnan(), 0.0), (x == math.inf, largest), (x == -math.inf, -largest))
     for (applies, default), given in zip(cases, (*replacements, None, None, None), strict=False):
@@ -97,6 +97,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "softplus": _softplus,
     "log_sigmoid_forward": lambda x: (-F.softplus(-x), x),
     "logaddexp": _logaddexp,
+    "xlogy": lambda x, y: where((x == 0) & (y == y), 0.0, x * y.log()),
     "isnan": lambda x: x != x,
     "isinf": lambda x: x.abs() == math.inf,
     "bitwise_not": lambda x: x == 0 if x.dtype == torch.bool else x ^ -1,
