@@ -15,6 +15,7 @@ from benchmarks import (
     corners,
     correctness,
     flex_workloads,
+    fused_workloads,
     row_workloads,
     sampling_workloads,
     serving_workloads,
@@ -33,6 +34,7 @@ _ROW_PARTS: dict[str, Callable[[Setting], Iterator[Entry]]] = {
     "reductions": row_workloads.reductions,
     "vocabulary": vocabulary_workloads.losses,
     "sampling": sampling_workloads.draws,
+    "fused": fused_workloads.functions,
 }
 _TIMED = {
     "attention": attention_workloads.forward,
