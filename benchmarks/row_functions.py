@@ -66,4 +66,6 @@ def arguments_for(name: str, logits: Tensor) -> tuple[Tensor, ...]:
     return (logits,)
 
 
-FUNCTIONS = {each.__name__: each for each in (jensen_shannon, z_loss, sigmoid_router, min_p, grpo, focal_loss)}
+FUNCTIONS = {
+    each.__name__: each for each in (jensen_shannon, z_loss, sigmoid_router, min_p, grpo, focal_loss)
+}

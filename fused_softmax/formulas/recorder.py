@@ -141,10 +141,11 @@ class Recorder(ABC):
 
     def _symbolic(self, value: Any) -> Any:
         """Returns a real tensor as a symbol. So too a number that a compiled program learns as it runs."""
-        if isinstance(value, torch.SymInt | torch.SymFloat):
-            dtype = torch.int64 if isinstance(value, torch.SymInt) else torch.float64
-            symbol = self._symbolic(torch.full((), value, dtype=dtype, device=self.device))  # type: ignore[call-overload]
-            symbol.is_number = dtype == torch.float64
+        if isinstance(value, torch.SymInt):
+            return self._symbolic(torch.full((), value, dtype=torch.int64, device=self.device))  # type: ignore[call-overload]
+        if isinstance(value, torch.SymFloat):  # PyTorch's compiler would fix a fill's value, but not a factor
+            symbol = self._symbolic(torch.ones((), dtype=torch.float64, device=self.device) * value)
+            symbol.is_number = True
             return symbol
         if isinstance(value, Symbol) or not isinstance(value, Tensor):
             return value

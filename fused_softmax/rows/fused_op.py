@@ -1,6 +1,6 @@
 """The custom op that runs a fused function's program, with its gradient and its rule for `vmap`."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -61,6 +61,10 @@ def _mapped(batch: Batch) -> tuple[Tensor, ...]:
     return tuple(batch.call(aligned))
 
 
+def _refuse_dtensors(op: Op, arguments: dict[str, Any]) -> NoReturn:
+    raise NotImplementedError("a fused function takes no DTensor: call it on each rank's rows, by to_local()")
+
+
 fused_rows = Op(
     "fused_rows",
     parameters_of(inputs=SchemaType.TENSOR_LIST, program=SchemaType.STR),
@@ -69,4 +73,5 @@ fused_rows = Op(
     results=None,
 )
 fused_rows.register_autograd(_save, _gradients, _expected_backward_call)
+fused_rows.register_dtensor_rule(_refuse_dtensors)
 register_vmap(fused_rows, _mapped)

@@ -81,6 +81,10 @@ def append(q, k, v):
     return attention.flash_attn_with_kvcache(q, k * 0, v * 0, k, v, cache_seqlens=lengths)
 
 
+def gated(x, by_column, by_row):
+    return (x + by_column).softmax(-1) * by_row[..., None]
+
+
 def labels(x):
     return torch.where(x[:, 0] > 1, -100, (-x).argmax(1))
 
@@ -157,6 +161,7 @@ FUNCTIONS = {
         "bqd kd",
     ),
     "kl_divergence": Function(fs.kl_divergence, reference.kl_divergence, "bhqk bhqk"),
+    "fuse_rows": Function(fs.fuse_rows(gated), gated, "bhqk k bhq"),
     "flash": Function(
         lambda *qkv: attention.flash_attn_func(*qkv, causal=True), lambda *qkv: formula(*qkv, causal), QKV
     ),

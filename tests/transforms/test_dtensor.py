@@ -14,6 +14,7 @@ from tests.transforms.functions import FUNCTIONS, Function, assert_agree, formul
 # These build plain tensors of their own, which PyTorch's operations do not mix with DTensors.
 SHARDED = {name: f for name, f in FUNCTIONS.items() if not name.endswith(("layer", "mean", "sum", "none"))}
 SHARDED["cumsum"] = FUNCTIONS["cumsum"]
+del SHARDED["fuse_rows"]  # it takes no DTensors
 SHARDED["kvcache"] = Function(attention.flash_attn_with_kvcache, formula, "bqhd bkgd bkgd", False)
 
 

@@ -14,6 +14,7 @@ from fused_softmax.rows.api.loss_checks import (
     check_token_target,
     class_dim,
 )
+from fused_softmax.rows.api.soft_targets import soft_cross_entropy
 from fused_softmax.rows.operations.losses import (
     IGNORE_INDEX,
     LOGIT_SCALE,
@@ -40,16 +41,19 @@ def cross_entropy(
     dtype: torch.dtype | None = None,
     group: Group = None,
 ) -> Tensor:
-    """Returns `torch.nn.functional.cross_entropy` for class indices, and stores no probabilities.
+    """Returns `torch.nn.functional.cross_entropy`, and stores no probabilities.
 
-    The backward pass needs only the logits and four numbers per row. A row that is ignored, or whose incoming
-    gradient is 0, gets the gradient 0 even if it holds a NaN. There is no second derivative.
+    For class indices, the backward pass needs only the logits and four numbers per row. A row that is
+    ignored, or whose incoming gradient is 0, gets the gradient 0 even if it holds a NaN. There is no second
+    derivative. For probabilities, the loss is a function under `fuse_rows`, so `target` and `weight` get
+    gradients too. They go with neither `group` nor `ignore_index`, and the mean divides by the rows.
 
     Args:
         logits: (classes,), (batch, classes) or (batch, classes, ...), in float16, bfloat16, float32 or
             float64.
-        target: Integer class indices, with the shape of `logits` without its classes.
-        weight: (classes,): each class's weight in the loss. It gets no gradient.
+        target: Integer class indices, with the shape of `logits` without its classes; or probabilities, with
+            the shape of `logits`.
+        weight: (classes,): each class's weight in the loss. With class indices it gets no gradient.
         ignore_index: A target with this value adds nothing to the loss.
         reduction: "mean", "sum" or "none". The mean divides by the targets' total weight, and is NaN if
             every row is ignored.
@@ -65,7 +69,7 @@ def cross_entropy(
         A scalar, or with `reduction="none"` a tensor with the shape of `target`.
 
     Raises:
-        TypeError: An argument has the wrong type or dtype, as a target of probabilities has.
+        TypeError: An argument has the wrong type or dtype.
         ValueError: The shapes or devices do not match, a number is out of range, or `weight` requires a
             gradient.
         IndexError: On the CPU, a target is neither a class nor `ignore_index`. On a GPU, where checking
@@ -80,6 +84,8 @@ def cross_entropy(
     """
     # In the order of `LossOptions`, which takes too long to make for every call.
     options = ignore_index, reduction, label_smoothing, scale, softcap, z_loss, dtype, group
+    if isinstance(target, Tensor) and target.is_floating_point():
+        return soft_cross_entropy(logits, target, weight, LossOptions(*options))
     return call(_cross_entropy, {"x": logits, "target": target, "weight": weight}, *options)[0]
 
 

@@ -13,7 +13,7 @@ from fused_softmax.rows.operations.losses import LOSS_OPTIONS, TARGET, WEIGHT, L
 
 Group = Any  # a torch.distributed.ProcessGroup, or None
 
-_PUBLIC_REDUCTIONS = (LossReduction.MEAN.value, LossReduction.SUM.value, LossReduction.NONE.value)
+PUBLIC_REDUCTIONS = (LossReduction.MEAN.value, LossReduction.SUM.value, LossReduction.NONE.value)
 
 
 class LossOptions(NamedTuple):
@@ -32,11 +32,11 @@ class LossOptions(NamedTuple):
         self, logits_dtype: torch.dtype, classes: int, target: Tensor, weight: Tensor | None
     ) -> dict[str, Any]:
         """Returns the validated arguments that the losses' ops share, for `classes` on this process."""
-        check_choice("reduction", self.reduction, _PUBLIC_REDUCTIONS)
-        numbers = {option.name: option.checked(getattr(self, option.name)) for option in LOSS_OPTIONS}
+        check_choice("reduction", self.reduction, PUBLIC_REDUCTIONS)
+        numbers = self.checked_numbers()
         if weight is not None:
             check_operand(WEIGHT, weight, (classes,), target.device)
-        dtype = self._loss_dtype(logits_dtype, target)
+        dtype = self.loss_dtype(logits_dtype, target)
         group = _name_of(self.group)
         target = target.long()
         class_range = None
@@ -52,7 +52,10 @@ class LossOptions(NamedTuple):
             group=group,
         )
 
-    def _loss_dtype(self, logits_dtype: torch.dtype, target: Tensor) -> torch.dtype:
+    def checked_numbers(self) -> dict[str, Any]:
+        return {option.name: option.checked(getattr(self, option.name)) for option in LOSS_OPTIONS}
+
+    def loss_dtype(self, logits_dtype: torch.dtype, target: Tensor) -> torch.dtype:
         if self.dtype is not None:
             check_dtype("dtype", self.dtype, FLOATS)
             return self.dtype

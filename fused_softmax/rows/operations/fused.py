@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from fused_softmax.rows.operations.descriptors import Holds, Operand, Option, Passing, RowOperation, Span, X
 from fused_softmax.rows.programs.passes import Pass, passes_of, shared_between_passes
-from fused_softmax.rows.programs.program import INPUTS, Program, is_real
+from fused_softmax.rows.programs.program import INPUTS, Program, is_real, reached
 
 MINUS_ZERO = Option("minus_zero", 0.0, Passing.SCALAR)  # see `unfused`
+
+_COSTLY = ("exp", "exp2", "expm1", "log", "log1p", "pow", "tanh", "sigmoid", "erf", "sin", "cos", "atan")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +19,7 @@ class FusedOperation(RowOperation):
     program: Program
     first_input: int | None  # the index of the input that is the operand `x`. With None, `x` is a dummy
     passes: tuple[Pass, ...]
+    kept: int | None  # the step whose elements a tile that holds its rows keeps, unless it keeps a softmax's
 
     def input(self, index: float) -> Operand:
         """Returns the operand that holds one of the program's inputs."""
@@ -44,7 +47,8 @@ def fused_operation(program: Program, real: str, first_input: int | None) -> Fus
         for index, result in enumerate(program.results)
     ]
     passes = passes_of(program, real)
-    heeds_denormals = _heeds_denormals(program)
+    shared = shared_between_passes(program, passes)
+    kept = _worth_keeping(program, passes, shared)
     return FusedOperation(
         name="fuse_rows",
         kernel="fused_softmax.rows.kernels.common.fused:fused",
@@ -53,14 +57,15 @@ def fused_operation(program: Program, real: str, first_input: int | None) -> Fus
         result=results[0],
         other_results=tuple(results[1:]),
         state_size=max((len(each.state) for each in passes), default=0),
-        holds=_holds(program, passes, heeds_denormals),
+        holds=_holds(program, passes, kept),
         merges=tuple(each.state_bytes for each in passes),
-        temporaries=shared_between_passes(program, passes),
+        temporaries=len(shared),
         in_float64=real == "float64",
-        heeds_denormals=heeds_denormals,
+        heeds_denormals=_heeds_denormals(program),
         program=program,
         first_input=first_input,
         passes=tuple(passes),
+        kept=kept,
     )
 
 
@@ -77,13 +82,32 @@ def _heeds_denormals(program: Program) -> bool:
     return False
 
 
-def _holds(program: Program, passes: list[Pass], heeds_denormals: bool) -> Holds:
+def _worth_keeping(program: Program, passes: list[Pass], shared: list[int]) -> int | None:
+    """Returns the last value that passes share and that is costly, if no softmax needs its room."""
+    if any(each.softmaxes for each in passes):
+        return None
+    has_columns = program.with_columns()
+    for index in reversed(shared):
+        needed = reached([index], lambda each: program.steps[each].operands if has_columns[each] else ())
+        is_costly = any(has_columns[each] and program.steps[each].op in _COSTLY for each in needed)
+        if is_costly and is_real(program.steps[index]):
+            return index
+    return None
+
+
+def _holds(program: Program, passes: list[Pass], kept: int | None) -> Holds:
     writes_elements = any(result.has_columns for result in program.results)
     if len(passes) + int(writes_elements) < 2:
         return Holds.NOTHING
-    # A tile has room for the exponentials of one softmax. They are flushed, and logsumexp's are not kept.
+    return Holds.EXPONENTIALS if kept is not None or _keeps_softmax(program, passes) else Holds.SCORES
+
+
+def _keeps_softmax(program: Program, passes: list[Pass]) -> bool:
+    """Whether a tile should keep a softmax's exponentials. It has room for one's; logsumexp keeps none."""
     ops = {step.op for step in program.steps}
-    has_one_softmax = sum(len(each.softmaxes) for each in passes) == 1
-    if has_one_softmax and "softmax" in ops and "logsumexp" not in ops and not heeds_denormals:
-        return Holds.EXPONENTIALS
-    return Holds.SCORES
+    if sum(len(each.softmaxes) for each in passes) != 1 or "softmax" not in ops or "logsumexp" in ops:
+        return False
+    # A gather computes its element anew, which must equal the row's own in a comparison.
+    gathered = [step.operands[0] for step in program.steps if step.op == "gather"]
+    needed = reached(gathered, lambda index: program.steps[index].operands)
+    return not any(program.steps[index].op == "softmax" for index in needed)

@@ -88,6 +88,8 @@ def _max_cols_held(task: Task, across: bool) -> int:
     """Returns the widest row that stays in the cache between two passes."""
     if across:
         return _MAX_COLS_HELD_ACROSS
+    if task.operation.holds is Holds.SCORES and task.operation.merges:
+        return _L1_ELEMENTS  # it keeps nothing, and in tiles a pass's folds share their loads
     if task.operation.holds is Holds.INPUTS:
         return _L2_ELEMENTS // len(task.inputs)
     return _L2_ELEMENTS

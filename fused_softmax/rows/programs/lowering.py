@@ -72,10 +72,12 @@ def _widest_float(program: Program) -> str:
 
 
 def _add_simplified(builder: Builder, step: Step) -> int:
-    """Adds a step, unless it changes nothing. A sum of exponentials after their max joins its pass."""
+    """Adds a step, unless it changes nothing. What an online softmax has found takes no pass."""
     operand = builder.steps[step.operands[0]] if step.operands else None
     if operand is not None and step.op in ("detach", "cast") and operand.dtype == step.dtype:
         return step.operands[0]
+    if operand is not None and step.op == "amax" and operand.op == "softmax":
+        return builder.add("softmax_max", step.dtype, *operand.operands)
     if operand is not None and step.op == "sum" and operand.op == "exp":
         power = builder.steps[operand.operands[0]]
         if power.op == "sub" and builder.steps[power.operands[1]] == Step(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fused_softmax.rows.programs.program import REDUCTIONS, SOFTMAXES, Program, is_real, reached
 
-_BY_ONLINE_SOFTMAX = ("logsumexp", "exp_sum", *SOFTMAXES)
+_BY_ONLINE_SOFTMAX = ("logsumexp", "exp_sum", "softmax_max", *SOFTMAXES)
 _BYTES = {"float32": 4, "float64": 8, "int64": 8}
 
 
@@ -60,8 +60,8 @@ def elements_read(program: Program, each: Pass) -> list[int]:
     return [*each.softmaxes, *folded]
 
 
-def shared_between_passes(program: Program, passes: list[Pass]) -> int:
-    """Counts the values per element that a later pass takes over from an earlier one.
+def shared_between_passes(program: Program, passes: list[Pass]) -> list[int]:
+    """Returns the values per element that a later pass takes over from an earlier one.
 
     The kernel says to compute them again. But where a row stays in registers, a compiler keeps them.
     """
@@ -77,7 +77,7 @@ def shared_between_passes(program: Program, passes: list[Pass]) -> int:
         needed = {index for index in reached(roots, new_operands) if has_columns[index]}
         shared |= {index for index in needed & computed if program.steps[index].op != "input"}
         computed |= needed
-    return len(shared)
+    return sorted(shared)
 
 
 def _pass_of(program: Program, reductions: list[int], real: str) -> Pass:

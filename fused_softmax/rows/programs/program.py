@@ -10,6 +10,8 @@ element or a value per row. Besides the elementwise primitives of formulas/steps
     softmax, log_softmax   along each row
     gather                 (elements, index): each row's element at its index
     scatter                (value, index): each row's value at its index, and 0 elsewhere
+
+lowering.py adds two reductions that an online softmax gives for free, "exp_sum" and "softmax_max".
 """
 
 import functools
@@ -20,7 +22,7 @@ from typing import NamedTuple
 from fused_softmax.formulas.steps import Step
 
 INPUTS = ("input", "row_input")
-REDUCTIONS = ("sum", "amax", "amin", "argmax", "argmin", "logsumexp", "var", "exp_sum")
+REDUCTIONS = ("sum", "amax", "amin", "argmax", "argmin", "logsumexp", "var", "exp_sum", "softmax_max")
 SOFTMAXES = ("softmax", "log_softmax")
 
 _WITH_COLUMNS = ("input", "scatter", *SOFTMAXES)

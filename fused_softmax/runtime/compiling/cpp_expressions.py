@@ -157,8 +157,9 @@ class ExpressionPrinter:
         if name == "address_of":
             return f"(&({self.element(operands[0])}))"
         if name == "reinterpret":
-            value = self._temporary(operands[0], self.code(operands[0]))
-            return f"(*({c_type(node.dtype)} *)(&({value})))"
+            # Reading it through a pointer would keep the loop around it from being vectorised.
+            value = f"({c_type(operands[0].dtype)}){self.code(operands[0])}"
+            return f"bit_cast<{c_type(node.dtype)}>({value})"
         if name == "large_uint_imm":
             low, high = operands
             return f"({c_type(node.dtype)}){high.value << 32 | low.value}"

@@ -17,6 +17,14 @@ INLINE float exp_of(float x) {
   return (1 + (rest + rest * rest * series)) * power(half) * power(exponent - half);
 }
 
+// A softmax's exponential, for x <= 0. Unlike exp2_scaled it gives denormals, for one more multiplication.
+INLINE float softmax_exp_of(float x) {
+  constexpr float kLog2E = 0x1.715476p0f, kRounder = 0x1.8p23f + 64;
+  const float rounded = x * kLog2E + kRounder, whole = rounded - kRounder;
+  const float power = bit_cast<float>((bit_cast<uint32_t>(rounded) + 127) << 23);  // 2^(whole + 64)
+  return whole < -151 ? 0 : exp2_of_fraction<float>(x * kLog2E - whole) * power * 0x1p-64f;
+}
+
 // The logarithm of a float. With a `Real` of double, it has twice the digits.
 template <class Real>
 INLINE Real log_of(float x) {

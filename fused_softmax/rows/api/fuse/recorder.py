@@ -16,7 +16,7 @@ from fused_softmax.formulas.steps import Step
 from fused_softmax.rows.api.fuse.axes import COLUMNS, Axes, End
 from fused_softmax.rows.api.fuse.operations import OPERATIONS
 from fused_softmax.rows.api.fuse.trace import Returned, Source, Trace, View, stored_dtype
-from fused_softmax.rows.plan.fused import broadcast_shape
+from fused_softmax.rows.plan.fused import broadcast_shape, result_shape
 from fused_softmax.rows.programs.program import Builder, Result
 from fused_softmax.runtime.spec import dtype_name
 from fused_softmax.torch_internals import without_subclass_torch_function
@@ -67,7 +67,9 @@ class RowRecorder(Recorder):
                 has_columns = self._check_result(x, whole) or builder.has_columns[moved[x.step]]
                 results.append(Result(moved[x.step], dtype_name(stored_dtype(x.dtype)), has_columns))
             sources = [x.source._replace(missing=self._missing(x)) for x in inputs]  # type: ignore[union-attr, arg-type]
-            shapes = [Returned(x.shape, x.dtype) for x in symbols]
+            shapes = [
+                Returned.like(x, result_shape(each, whole)) for x, each in zip(symbols, results, strict=True)
+            ]
         return Trace(builder.finish(results).encode(), self.device, sources, shapes)
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -53,11 +53,21 @@ class Source(NamedTuple):
 class Returned(NamedTuple):
     """A tensor as the function returns it."""
 
-    shape: Sequence[int]
     dtype: torch.dtype
+    drops_columns: bool  # it lacks the last dimension, of size 1, that the op's result has
+    shape: Sequence[int] | None  # if it differs from that result's in other dimensions of size 1
+
+    @classmethod
+    def like(cls, x: Tensor, from_op: tuple[int, ...]) -> "Returned":
+        """For the symbol `x`. Where it can, it holds no size, which a tracer would take for a constant."""
+        if tuple(x.shape) == from_op[:-1]:
+            return cls(x.dtype, drops_columns=True, shape=None)
+        return cls(x.dtype, drops_columns=False, shape=None if tuple(x.shape) == from_op else x.shape)
 
     def of(self, result: Tensor) -> Tensor:
-        if result.dim() != len(self.shape) or result.shape != self.shape:
+        if self.drops_columns:
+            result = result.squeeze(-1)
+        elif self.shape is not None:
             result = result.view(self.shape)
         return result if result.dtype == self.dtype else result.to(self.dtype)
 

@@ -9,10 +9,9 @@ import tilelang.language as T
 from fused_softmax.blocks.online_softmax import OnlineSoftmax, Totals
 from fused_softmax.blocks.reducers import Element
 from fused_softmax.blocks.scalars import clamp
-from fused_softmax.blocks.scores import scaled_exp
 from fused_softmax.blocks.states import State
 from fused_softmax.formulas.evaluator import Evaluator, Value, unfused
-from fused_softmax.formulas.expressions import FORMULAS, constant
+from fused_softmax.formulas.expressions import constant
 from fused_softmax.formulas.steps import Step
 from fused_softmax.rows.kernels.common.row_tile import RowTile
 from fused_softmax.rows.operations.fused import FusedOperation, number_name
@@ -48,6 +47,9 @@ class Steps:
         self._tile = tile
         self._operation = operation
         self._has_columns = self.program.with_columns()
+        self._kept = None if tile.streams else operation.kept
+        self._is_keeping = False  # whether any pass has kept that step's elements
+        self._has_kept = False  # whether a finished one has
         self._held: dict[int, Callable[[Expr], Value]] = {}  # by step, from a slot to its value
         self._reductions: dict[int, Callable[[Expr], Expr]] = {}
         self._softmaxes: dict[int, Normalised] = {}  # by the step that is their input
@@ -66,7 +68,8 @@ class Steps:
         (self._factors[scores],) = self._tile.map(factor).buffers
 
     def prepare(self, roots: Sequence[int]) -> None:
-        """Computes the values per row that these steps' elements need, before any loop over those."""
+        """Starts a pass over these steps' elements: computes the values per row that they need."""
+        self._has_kept = self._is_keeping
         needed = reached(
             roots, lambda index: self.program.steps[index].operands if self._has_columns[index] else ()
         )
@@ -106,8 +109,14 @@ class Steps:
             if index in self._held:
                 values[index] = self._held[index](place.slot)
                 continue
+            if self._reads_kept(index, place):
+                values[index] = evaluator.take(step, self._tile.kept(place.element))  # type: ignore[arg-type]
+                continue
             own = self._own_step(index, step, [operand.expr for operand in operands], place)
             values[index] = evaluator.evaluate(step, operands) if own is None else evaluator.take(step, own)
+            if index == self._kept and place.element is not None:
+                self._tile.keep(place.element, values[index].expr)
+                self._is_keeping = True
         return [values[index] for index in roots]
 
     def _operands_at(self, index: int, place: _Place) -> tuple[int, ...]:
@@ -115,7 +124,12 @@ class Steps:
         step = self.program.steps[index]
         if index in self._held or step.op in REDUCTIONS or self._is_kept(step, place):
             return ()
+        if self._reads_kept(index, place):
+            return ()
         return step.operands[1:] if step.op == "gather" else step.operands
+
+    def _reads_kept(self, index: int, place: _Place) -> bool:
+        return index == self._kept and self._has_kept and place.element is not None
 
     def _is_kept(self, step: Step, place: _Place) -> bool:
         if step.op != "softmax" or place.element is None:
@@ -140,10 +154,13 @@ class Steps:
                 return self._gather(step, operands[0], place.slot)
             case "scatter":
                 return T.Select(self._is_column(place, operands[1]), operands[0], T.cast(0, step.dtype))
-            case "softmax" | "log_softmax" | "logsumexp" | "exp_sum":
+            case "softmax" | "log_softmax" | "logsumexp" | "exp_sum" | "softmax_max":
                 return self._from_softmax(step, operands, place)
-            case "sigmoid":  # a mod's formula, with exp2, is less accurate far from 0
-                return 1 / (1 + settled(FORMULAS["exp"](-operands[0])))
+            case "sigmoid":  # this exponential cannot overflow, and so is quicker than a general one
+                decay = settled(
+                    tile.exponential(settled(T.Select(operands[0] > 0, -operands[0], operands[0])))
+                )
+                return T.Select(operands[0] > 0, T.cast(1, step.dtype), decay) / (1 + decay)
         return self._reductions[index](place.slot) if step.op in REDUCTIONS else None
 
     def _from_softmax(self, step: Step, operands: list[Expr], place: _Place) -> Expr:
@@ -151,6 +168,8 @@ class Steps:
         slot = place.slot
         if step.op == "logsumexp":
             return softmax.totals.lse[slot]
+        if step.op == "softmax_max":
+            return softmax.totals.normaliser[slot] + self._nan_if_infinite(softmax, slot)
         if step.op == "exp_sum":
             return 1 / softmax.totals.normaliser[slot] + self._nan_if_infinite(softmax, slot)
         if softmax.kept is not None and place.element is not None and step.op == "softmax":
@@ -162,9 +181,8 @@ class Steps:
         distance = settled(operands[0] - softmax.state.shift[slot])
         if step.op == "log_softmax":
             return distance - settled(softmax.totals.log_sum[slot] + self._nan_if_infinite(softmax, slot))
-        power = FORMULAS["exp"](distance) if self._operation.heeds_denormals else scaled_exp(distance, 1.0)
-        factor = softmax.totals.normaliser if softmax.kept is not None else self._factors[step.operands[0]]
-        return unfused(settled(power) * factor[slot], self._tile.args)
+        power = settled(self._tile.exponential(distance))
+        return unfused(power * self._factors[step.operands[0]][slot], self._tile.args)
 
     def _nan_if_infinite(self, softmax: Normalised, slot: Expr) -> Expr:
         """Returns NaN for a row whose max is infinite, as subtracting that would, and otherwise 0."""

@@ -9,7 +9,7 @@ import tilelang.language as T
 from fused_softmax.blocks.masks import Mask, Predicate
 from fused_softmax.blocks.reducers import Element, FoldParts, Reducer, Value
 from fused_softmax.blocks.scalars import all_of, minimum, tiles_in
-from fused_softmax.blocks.scores import Elementwise, Scores
+from fused_softmax.blocks.scores import Elementwise, Scores, scaled_exp
 from fused_softmax.blocks.states import Combine, State, States, choose
 from fused_softmax.rows.kernels.common.operands import Operands
 from fused_softmax.rows.operations.descriptors import OUT, Operand, Option
@@ -62,6 +62,17 @@ class RowTile(Scores):
         """Writes every such result. `values(element, names)` returns that element of the named ones."""
         for name in self.task.outputs:
             self.store(lambda element, name=name: values(element, [name])[0], name)  # type: ignore[misc]
+
+    @abstractmethod
+    def keep(self, element: Element, value: Expr) -> None:
+        """Keeps a value on chip for `kept`, in a tile that holds its rows and `Holds.EXPONENTIALS`."""
+
+    @abstractmethod
+    def kept(self, element: Element) -> Expr: ...
+
+    def exponential(self, distance: Expr) -> Expr:
+        """Returns exp(distance) as `exp_diff` computes it."""
+        return scaled_exp(distance, 1.0)
 
     def scan(self, reducer: Reducer, carries: States) -> None:
         """Writes the running result from `carries` on, and leaves the last in them."""

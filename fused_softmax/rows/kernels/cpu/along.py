@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import tilelang.language as T
 
 from fused_softmax.blocks.cpu.tiles import call, start_of
-from fused_softmax.blocks.reducers import Element, Reducer, Value
+from fused_softmax.blocks.reducers import Element, Reducer, Sum, Value
 from fused_softmax.blocks.scalars import all_of, quotient, tiles_in
 from fused_softmax.blocks.states import State, States, choose
 from fused_softmax.rows.kernels.common.operands import Operands
@@ -59,7 +59,7 @@ class Along(StagedTile):
         self._passes += 1
 
         def take_in(run: _Run) -> None:
-            self._prefetch_in_fold(run)
+            self._prefetch_in_fold(run, reducer)
             with each_lane(run.lanes) as lane:
                 terms = tuple(map(T.bind, term(self._element(run, lane))))
                 terms = choose(run.is_whole or lane < run.count, terms, reducer.identity)
@@ -156,9 +156,14 @@ class Along(StagedTile):
         column = run.first + lane
         return Element(0, 0, column, column, self.reader(run.staged, lane))
 
-    def _prefetch_in_fold(self, run: _Run) -> None:
+    def _prefetch_in_fold(self, run: _Run, reducer: Reducer) -> None:
         """Keeps memory busy: a pass that finds its operands in the cache fetches for a later one."""
-        if self.streams and self._passes == 1:
+        if (
+            self.streams and self.task.operation.merges
+        ):  # several folds share a tile, and the sums are slowest
+            if isinstance(reducer, Sum) or self.task.state_size == 1:
+                self._prefetch(run, self.task.inputs, lambda _: self.tile_cols, level=2)
+        elif self.streams and self._passes == 1:
             self._prefetch(run, self.task.inputs, lambda _: _AHEAD, level=1)
         if not self.streams and self._passes == self.task.state_size:
             self._prefetch(run, self.task.outputs, lambda _: 0, level=2)

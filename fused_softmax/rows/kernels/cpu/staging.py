@@ -6,7 +6,6 @@ import tilelang.language as T
 
 from fused_softmax.blocks.cpu.tiles import CpuTile
 from fused_softmax.blocks.reducers import Element, Extreme, Reducer, Sum, Value
-from fused_softmax.blocks.scores import scaled_exp
 from fused_softmax.blocks.states import States
 from fused_softmax.rows.kernels.common.operands import Operands
 from fused_softmax.rows.kernels.common.row_tile import RowTile
@@ -46,17 +45,30 @@ class StagedTile(RowTile, CpuTile):
         return Extreme(self.accumulator, heeds_nan=False).summarise(self, self.value).buffers[0]
 
     def exp_diff(self, shift: Buffer, scale: Expr = 1.0) -> Buffer:
-        self.apply(lambda value, slot, _: scaled_exp(value - shift[slot], scale))
+        assert scale == 1.0, "a row kernel scales its scores itself"
+        self.apply(lambda value, slot, _: self.exponential(value - shift[slot]))
         exponential = self.value
 
-        def kept(element: Element) -> Expr:
+        def keeping(element: Element) -> Expr:
             value = T.bind(exponential(element))
-            T.buffer_store(self.buffer, value, [element.index])
+            self.keep(element, value)
             return value
 
         if self.keeps:
-            self.assign(lambda element: self.buffer[element.index])
-        return Sum(self.accumulator).summarise(self, kept if self.keeps else exponential).buffers[0]
+            self.assign(self.kept)
+        return Sum(self.accumulator).summarise(self, keeping if self.keeps else exponential).buffers[0]
+
+    def keep(self, element: Element, value: Expr) -> None:
+        T.buffer_store(self.buffer, value, [element.index])
+
+    def kept(self, element: Element) -> Expr:
+        return self.buffer[element.index]
+
+    def exponential(self, distance: Expr) -> Expr:
+        if not self.task.operation.heeds_denormals:
+            return super().exponential(distance)
+        function = "softmax_exp_of" if self.accumulator == "float32" else "std::exp"
+        return T.call_pure_extern(self.accumulator, f"({function})", distance)  # `exp` is also a macro
 
     def staging_for(self, names: list[str], size: int, widens: bool = False) -> dict[str, Buffer]:
         """Returns dense arrays for operands, by name.

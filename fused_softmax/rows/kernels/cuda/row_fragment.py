@@ -101,6 +101,12 @@ class RowFragment(RowTile, Fragment):
             element = self._element(i)
             self[element.index] = value(element)
 
+    def keep(self, element: Element, value: Expr) -> None:
+        self[element.index] = value
+
+    def kept(self, element: Element) -> Expr:
+        return self[element.index]
+
     def fold(self, reducer: Reducer, term: Callable[[Element], State]) -> States:
         states = self._fold_own(reducer, term)
         self._across(reducer, states, self._group)
