@@ -2,6 +2,7 @@
 
 The process is a fork of `isolation`'s server, which has imported both and done nothing else. A test of an
 import, of a process's exit, or of a command that itself uses that server needs `support.python` instead.
+The server keeps the environment that it starts in, so pass a variable to `forked` rather than patch it first.
 """
 
 import multiprocessing

@@ -3,6 +3,7 @@
 import os
 import shutil
 import time
+from multiprocessing import forkserver
 
 import pytest
 
@@ -30,6 +31,12 @@ assert threading.stack_size() == 2**16
 """
 # Root may write anywhere, until it gives up that right.
 OBEYING_PERMISSIONS = ("setpriv", "--bounding-set=-dac_override") if os.geteuid() == 0 else ()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def fork_server():
+    """Started under one test's cache, it would hand that folder to the processes of every later test."""
+    forkserver.ensure_running()
 
 
 @pytest.fixture
