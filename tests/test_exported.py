@@ -70,7 +70,8 @@ def test_a_program_with_a_process_group(tmp_path):
 @quick
 def test_every_op_is_in_some_program():
     stored = b"".join(files_in(archive)[f"{name}.pt2"] for archive, name in PROGRAMS)
-    library = list(Op.by_name)
+    # The test of descriptors registers an op of its own.
+    library = [name for name in Op.by_name if not name.startswith("grown_")]
     assert [name for name in library if f"fused_softmax.{name}.default".encode() not in stored] == []
 
 

@@ -4,6 +4,7 @@ Programs are traced but never compiled, so no broken kernel reaches the cache.
 """
 
 import functools
+import inspect
 from unittest import mock
 
 import pytest
@@ -44,7 +45,7 @@ CALLS = ROW_CALLS | {
 def changes(name, target, block, method, shape=(512, 1000), launch=0, broken=None):
     """Whether the call's program changes when `block.method` becomes `broken`, or by default runs twice."""
     spec = kernels_of(lambda: CALLS[name](torch.empty(shape, dtype=torch.bfloat16)), target)[launch]
-    sound, original = spec.build().script(), vars(block)[method]
+    sound, original = spec.build().script(), inspect.getattr_static(block, method)
     assert spec.build().script() == sound
 
     def twice(self, *arguments, **options):
