@@ -22,7 +22,7 @@ def functions(setting: Setting) -> Iterator[Entry]:
 
 def fused(name: str, backward: bool, shape: tuple[int, int], setting: Setting) -> Workload:
     """Only the logits get a gradient, as in training."""
-    function: Callable[..., Tensor] = row_functions.FUNCTIONS[name]  # type: ignore[assignment]
+    function: Callable[..., Tensor] = row_functions.FUNCTIONS[name]
     logits, *others = row_functions.arguments_for(name, setting.randn(*shape))
     result = function(logits, *others)
     moved = logits.nbytes + result.nbytes + sum(x.nbytes for x in others)

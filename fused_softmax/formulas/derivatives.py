@@ -27,9 +27,9 @@ def _share(m: Algebra, a: Value, b: Value) -> Value:
 
 
 def _of_power(m: Algebra, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
-    return m.where(b == 0, m.real(0), b * m.apply("pow", a, b - 1)), m.where(
-        a == 0, m.real(0), y * m.apply("log", a)
-    )
+    of_base = m.where(b == 0, m.real(0), b * m.apply("pow", a, b - 1))
+    of_exponent = m.where(a == 0, m.real(0), y * m.apply("log", a))
+    return of_base, of_exponent
 
 
 # (the algebra, the result, *the operands) -> the derivative with respect to each operand

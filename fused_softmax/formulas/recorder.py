@@ -144,7 +144,8 @@ class Recorder(ABC):
         if isinstance(value, torch.SymInt):
             return self._symbolic(torch.full((), value, dtype=torch.int64, device=self.device))  # type: ignore[call-overload]
         if isinstance(value, torch.SymFloat):  # PyTorch's compiler would fix a fill's value, but not a factor
-            symbol = self._symbolic(torch.ones((), dtype=torch.float64, device=self.device) * value)
+            one = torch.ones((), dtype=torch.float64, device=self.device)
+            symbol = self._symbolic(one * value)  # type: ignore[operator]
             symbol.is_number = True
             return symbol
         if isinstance(value, Symbol) or not isinstance(value, Tensor):

@@ -77,8 +77,9 @@ class TileSearch:
 
     def best(self, strategy: Strategy | None) -> Tiling[CudaRows]:
         """Returns the best tiling in which one block takes all of a row, or of a split's part."""
-        tiles = self._tiles_across(strategy) if self.across else self._tiles_along(strategy)
-        tile = next(filter(self._fits, tiles))
+        tile = next(filter(self._fits_registers, self._tiles(strategy)), None)
+        if tile is None:  # a fused function can have so many inputs that every tile spills
+            tile = min(self._tiles(strategy), key=lambda tile: tile.elements_per_thread)
         streams = self.geometry.cols > tile.cols
         kernel = CudaRows(
             task=self.task,
@@ -154,14 +155,24 @@ class TileSearch:
         broadcasts = self.task.has(CAUSAL) or any(operand.broadcasts for operand in self.task.operands)
         return self.geometry.all_rows == self.geometry.rows and not (self.across or broadcasts)
 
-    def _fits(self, tile: TileShape) -> bool:
-        registers_per_value = 2 if self.task.accumulator == "float64" else 1
-        registers = tile.elements_per_thread * self._values_per_element * registers_per_value
+    def _tiles(self, strategy: Strategy | None) -> Iterator[TileShape]:
+        tiles = self._tiles_across(strategy) if self.across else self._tiles_along(strategy)
+        return filter(self._fits_shared_memory, tiles)
+
+    def _fits_registers(self, tile: TileShape) -> bool:
+        registers = tile.elements_per_thread * self._values_per_element * self._registers_per_value
         if self._holds_pairs:
             registers //= 2
-        shared_states = tile.rows * (tile.lanes - 1 if self.across else tile.lanes // _WARP)
-        shared_bytes = shared_states * self.task.state_size * registers_per_value * _REGISTER_BYTES
-        return registers <= _MAX_ELEMENT_REGISTERS and shared_bytes <= self.gpu.shared_bytes // _BLOCKS_PER_SM
+        return registers <= _MAX_ELEMENT_REGISTERS
+
+    def _fits_shared_memory(self, tile: TileShape) -> bool:
+        states = tile.rows * (tile.lanes - 1 if self.across else tile.lanes // _WARP)
+        size = states * self.task.state_size * self._registers_per_value * _REGISTER_BYTES
+        return size <= self.gpu.shared_bytes // _BLOCKS_PER_SM
+
+    @property
+    def _registers_per_value(self) -> int:
+        return 2 if self.task.accumulator == "float64" else 1
 
     @property
     def _values_per_element(self) -> int:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -56,8 +57,11 @@ def plan_fused(target: Target, tensors: Tensors, program: str) -> Plan:
     kernel = _kernel_for(target, tensors, own, whole) if has_work else _launch_nothing
     if kernel is None:
         return _CopyingPlan(program, whole)
-    plan = _FusedPlan(kernel, tuple(new_results))
-    return plan if checked is None else _IndexCheckingPlan(plan, whole[-1])
+    if checked is None:
+        return _FusedPlan(kernel, tuple(new_results))
+    # This passes the check where a stand-in target launches nothing, as in compiling ahead of time.
+    new_check = partial(Tensor.new_ones, size=result_shape(own.results[-1], whole), dtype=torch.bool)
+    return _IndexCheckingPlan(_FusedPlan(kernel, (*new_results[:-1], new_check)), whole[-1])
 
 
 Kernel = Callable[[Tensors, list[Tensor]], None]  # of the inputs, and all the results

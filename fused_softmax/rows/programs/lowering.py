@@ -66,8 +66,8 @@ def lower(program: Program, uniform_inputs: Collection[int], has_no_columns: boo
 
 def _widest_float(program: Program) -> str:
     """One float64 value per row that is only converted, such as a compiled Python number, widens nothing."""
-    steps = [step for step in program.steps if step.op != "row_input"]
-    dtypes = {each.dtype for each in (*steps, *program.results)}
+    dtypes = [step.dtype for step in program.steps if step.op != "row_input"]
+    dtypes += [result.dtype for result in program.results]
     return "float64" if "float64" in dtypes else "float32"
 
 

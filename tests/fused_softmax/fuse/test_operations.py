@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from fused_softmax import fuse_rows
+from fused_softmax.runtime.targets import native_cpu
+from fused_softmax.tools.precompile import kernels_of
 from tests.fused_softmax.fuse.formulas import assert_fuses, evaluate
 from tests.support import INF, NAN, assert_as_promised, exhaustive, exhaustive_except, surrounded_by_nan
 
@@ -70,7 +72,7 @@ SPECIAL_ROWS = [
     [NAN, 0, 1],
     [NAN, INF, 1],
     [0, -95, -200],  # the second probability is a denormal
-    [3e38, -3e38, 3e38],
+    [3e38, -2e38, 1],
 ]
 
 
@@ -129,13 +131,29 @@ def test_a_bad_index_raises_on_the_cpu_and_gives_nan_on_a_gpu(backend, bad):
     assert result.isnan().tolist() == gradient.isnan().all(-1).tolist() == [False, True, False]
 
 
-def test_an_element_equals_itself_gathered():
-    def rank(x, index):
-        p = (x / 0.7).softmax(-1)
-        return (p > p.gather(-1, index[:, None])).sum(-1)
+ELEMENTS = {
+    "softmax": lambda x: (x / 0.7).softmax(-1),
+    "log of softmax": lambda x: x.softmax(-1).log(),
+    "log_softmax": lambda x: x.log_softmax(-1),
+    "sigmoid": lambda x: x.sigmoid() * 3 + x,
+    "functions": lambda x: x.exp() + x.tanh() * (x * x).log1p() + x.abs() ** 0.3 + x.exp2(),
+}
 
-    x, index = torch.randn(200, 300), torch.randint(300, (200,))
-    assert torch.equal(fuse_rows(rank)(x, index), (x > x.gather(-1, index[:, None])).sum(-1))
+
+@pytest.mark.parametrize("name", ELEMENTS)
+@exhaustive_except(backend="cpu", name="softmax")
+def test_an_element_equals_itself_gathered(backend, name):
+    def is_itself(x, index):
+        y, column = ELEMENTS[name](x), index[:, None]
+        return ((y == y.gather(-1, column)) & (x == x.gather(-1, column))).any(-1)
+
+    x, index = backend.randn(200, 300, dtype=torch.float32), torch.randint(300, (200,), device=backend.device)
+    assert fuse_rows(is_itself)(x, index).all()
+
+
+def test_a_function_that_gathers_can_be_compiled_ahead_of_time():
+    x, index = torch.empty(3, 300), torch.zeros(3, dtype=torch.int64)
+    assert len(kernels_of(lambda: fuse_rows(picked)(x, index), native_cpu())) == 1
 
 
 def weighted(x, by_column, by_row):

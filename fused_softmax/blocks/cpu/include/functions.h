@@ -17,12 +17,25 @@ INLINE float exp_of(float x) {
   return (1 + (rest + rest * rest * series)) * power(half) * power(exponent - half);
 }
 
-// A softmax's exponential, for x <= 0. Unlike exp2_scaled it gives denormals, for one more multiplication.
+// Left to itself, g++ fuses a product that has two uses in vector code but not in scalar code. An element would
+// then differ from itself gathered.
+INLINE float multiply_add(float a, float b, float c) {
+#ifdef __FP_FAST_FMAF
+  return __builtin_fmaf(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// A softmax's exponential, for x <= 0. Denormal results cost one more multiplication.
+template <bool kDenormals>
 INLINE float softmax_exp_of(float x) {
-  constexpr float kLog2E = 0x1.715476p0f, kRounder = 0x1.8p23f + 64;
-  const float rounded = x * kLog2E + kRounder, whole = rounded - kRounder;
-  const float power = bit_cast<float>((bit_cast<uint32_t>(rounded) + 127) << 23);  // 2^(whole + 64)
-  return whole < -151 ? 0 : exp2_of_fraction<float>(x * kLog2E - whole) * power * 0x1p-64f;
+  constexpr float kLog2E = 0x1.715476p0f, kRounder = 0x1.8p23f + (kDenormals ? 64 : 0);
+  const float rounded = multiply_add(x, kLog2E, kRounder), whole = rounded - kRounder;
+  const float power = bit_cast<float>((bit_cast<uint32_t>(rounded) + 127) << 23);
+  const float result = exp2_of_fraction<float>(multiply_add(x, kLog2E, -whole)) * power;
+  if (kDenormals) return whole < -151 ? 0 : result * 0x1p-64f;
+  return whole < -125 ? 0 : result;
 }
 
 // The logarithm of a float. With a `Real` of double, it has twice the digits.

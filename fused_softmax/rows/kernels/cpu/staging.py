@@ -65,10 +65,12 @@ class StagedTile(RowTile, CpuTile):
         return self.buffer[element.index]
 
     def exponential(self, distance: Expr) -> Expr:
-        if not self.task.operation.heeds_denormals:
-            return super().exponential(distance)
-        function = "softmax_exp_of" if self.accumulator == "float32" else "std::exp"
-        return T.call_pure_extern(self.accumulator, f"({function})", distance)  # `exp` is also a macro
+        denormals = self.task.operation.heeds_denormals
+        if self.accumulator == "float32":
+            return T.call_pure_extern("float32", f"softmax_exp_of<{int(denormals)}>", distance)
+        if denormals:
+            return T.call_pure_extern("float64", "(std::exp)", distance)  # `exp` is also a macro
+        return super().exponential(distance)
 
     def staging_for(self, names: list[str], size: int, widens: bool = False) -> dict[str, Buffer]:
         """Returns dense arrays for operands, by name.

@@ -61,7 +61,7 @@ class Exchange:
 def expect_bytes(barriers: Sequence[Expr], counts: Sequence[int]) -> None:
     """Initialises shared mbarriers. The first phase of each ends when its count of bytes has arrived."""
     starts = []
-    operands = []
+    operands: list[Expr] = []
     for barrier, count in zip(barriers, counts, strict=True):
         address, size = f"${len(operands)}", f"${len(operands) + 1}"
         starts.append(f"mbarrier.init.shared::cta.b64 [{address}], 1;")
