@@ -3,7 +3,6 @@
 It runs on a GPU if there is one, and otherwise in the emulator.
 """
 
-import contextlib
 from typing import Any
 
 import tilelang.language as T
@@ -43,8 +42,7 @@ def main() -> None:
     on_gpu = torch.cuda.is_available()
     x = torch.randn(203, 203, device="cuda" if on_gpu else "cpu")
     lse = torch.full_like(x[0], torch.nan)
-    with contextlib.nullcontext() if on_gpu else fused_softmax.emulate("sm_80"):
-        fused_softmax.launch(window_lse, x, lse)
+    fused_softmax.launch(window_lse, x, lse)
 
     keeps = torch.ones_like(x, dtype=torch.bool).tril().triu(-WINDOW)
     torch.testing.assert_close(lse, x.masked_fill(~keeps, -torch.inf).logsumexp(-1))

@@ -4,7 +4,6 @@ Tensors are (batch, heads, length, dim) in 16 bits, where dim is a multiple of 3
 It runs on any GPU from sm_80 on, and otherwise in the emulator.
 """
 
-import contextlib
 import functools
 from typing import Any
 
@@ -151,10 +150,9 @@ tiled_attention = fused_softmax.custom_op("examples::tiled_attention", forward, 
 def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     qkv = [torch.randn(1, 2, 150, 64, device=device).half().requires_grad_() for _ in range(3)]
-    with contextlib.nullcontext() if device == "cuda" else fused_softmax.emulate("sm_80"):
-        out, _ = tiled_attention(*qkv, causal=True)
-        dout = torch.randn_like(out)
-        grads = torch.autograd.grad(out, qkv, dout)
+    out, _ = tiled_attention(*qkv, causal=True)
+    dout = torch.randn_like(out)
+    grads = torch.autograd.grad(out, qkv, dout)
     q, k, v = (x.double() for x in qkv)
     exact = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
     expected = (exact.half(), *torch.autograd.grad(exact, qkv, dout))

@@ -3,7 +3,8 @@
 import importlib
 from types import ModuleType
 
-from fused_softmax.custom import custom_op, launch
+from fused_softmax.custom.launching import launch
+from fused_softmax.custom.operation import custom_op
 from fused_softmax.emulator.context import emulate
 from fused_softmax.emulator.errors import EmulationError
 from fused_softmax.rows.api.functional import log_softmax, logsumexp, reduce, scan, softmax

@@ -177,7 +177,9 @@ def within_one_transform() -> AbstractContextManager[Any]:
     return nullcontext()  # under a transform that cannot be seen, PyTorch refuses the public function
 
 
-def below_autograd(op: Any, keyset: Any, arguments: tuple[Any, ...]) -> Callable[[], Any]:
+def below_autograd(
+    op: Any, keyset: Any, arguments: tuple[Any, ...], keywords: dict[str, Any] | None = None
+) -> Callable[[], Any]:
     """From an op's autograd kernel, returns a function that runs the rest of its dispatch.
 
     That runs in the caller's grad modes, which outer transforms need and an autograd function turns off.
@@ -195,7 +197,7 @@ def below_autograd(op: Any, keyset: Any, arguments: tuple[Any, ...]) -> Callable
             if has_outer_levels:
                 modes.enter_context(torch.set_grad_enabled(grad_enabled))
                 modes.enter_context(_set_forward_grad_enabled(forward_grad_enabled))
-            return op.redispatch(keyset, *arguments)
+            return op.redispatch(keyset, *arguments, **(keywords or {}))
 
     return run
 
@@ -208,7 +210,7 @@ def is_last_backward() -> bool:
 # The dispatcher and process groups.
 
 _has_computed_kernel = _find("torch._C:_dispatch_has_computed_kernel_for_dispatch_key")
-_destroy_library = _required("torch.library:Library._destroy", "removing patch_pytorch's kernels")
+_destroy_library = _required("torch.library:Library._destroy", "undoing patch_pytorch or a custom_op")
 
 
 def has_kernel(op: Any, key: str) -> bool:

@@ -14,7 +14,7 @@ Arguments = Mapping[str, Any]  # a kernel's scalars and tensors, by parameter na
 Tensors = dict[str, torch.Tensor]
 Launch = Callable[[Tensors], None]
 Kernel = Callable[[Arguments], Launch]  # binds a call's arguments, except for its tensors' addresses
-OpenMpSchedule = Literal["static", "dynamic"]
+OpenMpSchedule = Literal["static", "dynamic", "serial"]  # "serial" is for a single thread
 
 _tracing = threading.RLock()  # TileLang's tracer has global state, and its modules import each other
 

@@ -44,7 +44,7 @@ class UnsupportedOnCpu(NotImplementedError):
 
 def c_type(dtype: object) -> str:
     if str(dtype) not in _C_TYPES:
-        raise UnsupportedOnCpu(f"a value of {dtype}: see `stored_as`")
+        raise UnsupportedOnCpu(f"a value of {dtype}: use float32, or in the library's own code `stored_as`")
     return _C_TYPES[str(dtype)]
 
 

@@ -19,7 +19,7 @@ from fused_softmax.runtime.compiling.cpp_expressions import (
 from fused_softmax.runtime.compiling.cpp_writer import CppWriter, without_parentheses
 from fused_softmax.runtime.compiling.lowering import SIMD_COUNTER, lower_for_cpu
 from fused_softmax.runtime.compiling.records import CpuTranslation
-from fused_softmax.runtime.spec import OpenMpSchedule, Spec
+from fused_softmax.runtime.spec import OpenMpSchedule, Prebuilt, Spec
 
 tirx = tvm.tirx
 
@@ -57,7 +57,7 @@ def translate(spec: Spec) -> CpuTranslation:
         if isinstance(word, tirx.Var):
             places[word.name] = f"words[{index}].{'real' if _is_real(word) else 'integer'}"
 
-    kernel = lower_for_cpu(func)
+    kernel = lower_for_cpu(func, lean=not isinstance(spec, Prebuilt))
     printer = _FunctionPrinter(spec.schedule)
     parameters = [printer.parameter(each) for each in kernel.params]
     source = _LIBRARY.format(
@@ -90,7 +90,7 @@ class _FunctionPrinter:
 
     def body(self, statement: Any) -> str:
         self._statement(statement)
-        if self._task_loops != 1:  # every thread would run all of it
+        if self._schedule != "serial" and self._task_loops != 1:  # every thread would run all of it
             raise RuntimeError("a CPU program must be one Kernel with a one-dimensional, run-time grid")
         return "\n".join(self._writer.lines)
 
@@ -139,7 +139,7 @@ class _FunctionPrinter:
         counter = self._expressions.declare(loop.loop_var)
         advance = f"++{counter}" if loop.step is None else f"{counter} += {code(loop.step)}"
 
-        if self._loop_depth == 0:
+        if self._loop_depth == 0 and self._schedule != "serial":
             self._share_tasks(stop)
         elif loop.loop_var.name == SIMD_COUNTER:
             self._writer.pragma("omp simd")

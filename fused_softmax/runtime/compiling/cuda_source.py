@@ -28,14 +28,16 @@ def translate(spec: Spec, arch: str) -> records.CudaTranslation:
     if is_ours:
         source = '#include "prelude.h"\n' + re.sub(r"^#include .*\n", "", source, flags=re.MULTILINE)
     else:
+        # TileLang spells a 16-bit infinity with the standard library, which NVRTC lacks.
+        source = re.sub(r"\bstd(::numeric_limits<(half|bfloat16)_t>)", r"cutlass::platform\1", source)
         source = f"#include <tl_templates/cuda/nvrtc_std.h>\n{source}"
 
     flags = [flag for text in options["tl.device_compile_flags"] for flag in shlex.split(str(text))]
     if options.get("tl.enable_fast_math"):
         flags.append("--use_fast_math")
 
-    reader = _HostCodeReader(lowered.device_mod)
-    parameters = [reader.parameter(func.buffer_map.get(each, each)) for each in func.params]
+    reader = HostCodeReader(lowered.device_mod)
+    parameters = reader.parameters(func)
     (host,) = lowered.host_mod.functions.values()
     return records.CudaTranslation(source, flags, parameters, reader.statements(host.body))
 
@@ -49,14 +51,17 @@ def _with_safe_paths(source: str) -> str:
     return re.sub(r'^(#line \d+ ")((?:[^"\\]|\\.)*)', sanitised, source, flags=re.MULTILINE | re.DOTALL)
 
 
-class _HostCodeReader:
+class HostCodeReader:
     """Converts the host's TIR to records. It keeps launches and tensor maps, and the control flow to them."""
 
     def __init__(self, device_module: Any) -> None:
         self._kernels = {name.name_hint: kernel for name, kernel in device_module.functions.items()}
         self._variables: dict[Any, records.Variable] = {}
 
-    def parameter(self, parameter: Any) -> records.ScalarParameter | records.TensorParameter:
+    def parameters(self, func: Any) -> list[records.ScalarParameter | records.TensorParameter]:
+        return [self._parameter(func.buffer_map.get(each, each)) for each in func.params]
+
+    def _parameter(self, parameter: Any) -> records.ScalarParameter | records.TensorParameter:
         if isinstance(parameter, tirx.Var):
             return records.ScalarParameter(parameter.name, self._variable(parameter))
         return records.TensorParameter(

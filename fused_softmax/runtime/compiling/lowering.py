@@ -15,8 +15,8 @@ SIMD_COUNTER = "lane"
 
 # Flushing denormals makes exp2 one instruction. Division and log stay exact, unlike under fast math.
 _CUDA_OPTIONS = {"tl.device_compile_flags": ["-ftz=true"], "tl.disable_vectorize_256": True}
-# CPU programs do their own bounds checks, and leave vectors to the SIMD header and to g++.
-_CPU_OPTIONS = {"tl.disable_safe_memory_legalize": True, "tirx.disable_vectorize": True}
+# CPU programs leave vectors to the SIMD header and to g++.
+_CPU_OPTIONS = {"tirx.disable_vectorize": True}
 # A pass that reasons about indices is slow even where it changes nothing. These, and seven of the
 # simplifier's nine runs, take over half of the lowering, and do nothing to our kernels that a compiler won't.
 _IDLE_PASSES = {
@@ -31,12 +31,6 @@ _IDLE_ON_A_GPU = {*_IDLE_PASSES, "PlanAndUpdateBufferAllocationLocation"}
 # These take a third of the rest, and have no work unless the program leaves a tile's layout to TileLang.
 _TILE_PASSES = {"LayoutInference", "LowerTileOp"}
 _SIMPLIFIED_AFTER = {"InjectAssumes", "RenormalizeSplitPattern"}  # at the start, and after vectorising
-
-
-def parameter_names(func: Any) -> list[str]:
-    if not isinstance(func, tvm.tirx.PrimFunc):
-        raise TypeError(f"kernel must be a function decorated with T.prim_func, not {type(func).__name__}")
-    return [func.buffer_map[p].name if p in func.buffer_map else p.name for p in func.params]
 
 
 def cuda_target(arch: str) -> Any:
@@ -58,11 +52,15 @@ def lower_for_cuda(func: Any, arch: str, options: Mapping[str, Any], lean: bool 
         return tilelang.lower(func, target=target, target_host="c")
 
 
-def lower_for_cpu(func: Any) -> Any:
-    """Returns the program's kernel as a `PrimFunc` of loops, flat arrays and C's operations."""
-    options = {**_CPU_OPTIONS, **_own_options(func)}
+def lower_for_cpu(func: Any, lean: bool) -> Any:
+    """Returns the program's kernel as a `PrimFunc` of loops, flat arrays and C's operations.
+
+    `lean` is for the library's own programs, which also check their own bounds.
+    """
+    options = {**_CPU_OPTIONS, "tl.disable_safe_memory_legalize": lean, **_own_options(func)}
+    instruments = [_WithoutIdlePasses(func, _IDLE_PASSES)] if lean else []
     target = tvm.target.Target("c")
-    with _pass_context(options, [_WithoutIdlePasses(func, _IDLE_PASSES)]), target:
+    with _pass_context(options, instruments), target:
         _, kernels, *_ = lower_to_host_device_ir(func, create_backend_context(target, "c", "auto"))
         (kernel,) = tilelang.transform.LowerIntrin()(kernels).functions.values()
     return kernel

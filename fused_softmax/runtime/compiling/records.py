@@ -121,6 +121,16 @@ class CudaTranslation(Record):
     host_code: Sequence[Statement]
 
 
+@dataclass(frozen=True)
+class ProgramOutline:
+    """What `launch` must know of a user's program before it can pick a target and compile it."""
+
+    parameters: Sequence[ScalarParameter | TensorParameter]
+    needs_gpu: bool  # TileLang can lower any other for the CPU too
+    has_clusters: bool
+    cpu_threads: int
+
+
 _RECORD_TYPES = {kind.__name__: kind for kind in Record.__subclasses__()}
 
 

@@ -33,19 +33,28 @@ class Batch:
 
     def one_by_one(self) -> Any:
         """Makes each of the calls, and stacks their results. This rule fits any op."""
-        if self.size == 0:
-            return self._empty_results()
-        results = [self.call({name: x[i] for name, x in self.mapped.items()}) for i in range(self.size)]
-        if isinstance(results[0], Tensor):
-            return torch.stack(results)
-        return tuple(map(torch.stack, zip(*results, strict=True)))
 
-    def _empty_results(self) -> Any:
-        samples = {name: x.new_empty(x.shape[1:]) for name, x in self.mapped.items()}
-        results = self.op.fake(**self.op.with_tensors(self.arguments, samples))
-        if isinstance(results, Tensor):
-            return results.new_empty((0, *results.shape))
-        return tuple(x.new_empty((0, *x.shape)) for x in results)
+        def call(index: int) -> Any:
+            return self.call({name: x[index] for name, x in self.mapped.items()})
+
+        def fake() -> Any:
+            samples = {name: x.new_empty(x.shape[1:]) for name, x in self.mapped.items()}
+            return self.op.fake(**self.op.with_tensors(self.arguments, samples))
+
+        return stack_results(self.size, call, fake)
+
+
+def stack_results(size: int, call: Callable[[int], Any], fake: Callable[[], Any]) -> Any:
+    """Stacks the results of `size` calls. Where there are none, `fake` gives the shapes that one has."""
+    if size == 0:
+        like = fake()
+        if isinstance(like, Tensor):
+            return like.new_empty((0, *like.shape))
+        return tuple(x.new_empty((0, *x.shape)) for x in like)
+    results = [call(index) for index in range(size)]
+    if isinstance(results[0], Tensor):
+        return torch.stack(results)
+    return tuple(map(torch.stack, zip(*results, strict=True)))
 
 
 def register_vmap(op: Op, rule: Callable[[Batch], Any]) -> None:

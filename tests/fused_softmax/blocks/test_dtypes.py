@@ -6,7 +6,7 @@ import torch
 
 from fused_softmax import launch
 from fused_softmax.blocks import Fragment, FragmentLayout, OnlineSoftmax, Tile, kernel
-from tests.support import INF, ONE_GPU, exhaustive, exhaustive_except, on
+from tests.support import INF, NAN, ONE_GPU, assert_values, exhaustive, exhaustive_except, on
 
 LAYOUTS = {
     "shuffles": FragmentLayout.split_rows(8, 64),
@@ -107,3 +107,20 @@ def test_a_softmax_in_float64(backend):
     out = torch.empty_like(x)
     launch(softmax, x, out)
     torch.testing.assert_close(out, (2 * x).softmax(1), rtol=1e-14, atol=0)
+
+
+@on(*ONE_GPU)
+def test_16_bit_tensors_are_filled_with_infinities_and_nans(backend):
+    @kernel
+    def pad(
+        a: T.Tensor((1, 1), "float16"), b: T.Tensor((1, 1), "bfloat16"), out: T.Tensor((4, 2), "float32")
+    ):
+        with T.Kernel(1, threads=1):
+            values = Fragment(FragmentLayout.contiguous(1, 2, lanes=1))
+            for row, (source, fill) in list(enumerate([(a, -INF), (b, -INF), (a, NAN), (b, NAN)])):
+                values.load(Tile(source), fill=T.float32(fill))
+                values.store(Tile(out, (row, 0)))
+
+    out = backend.tensor([[0, 0]] * 4, torch.float32)
+    launch(pad, backend.tensor([[1]], torch.float16), backend.tensor([[2]], torch.bfloat16), out)
+    assert_values(out, [[1, -INF], [2, -INF], [1, NAN], [2, NAN]])
