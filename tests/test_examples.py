@@ -15,6 +15,7 @@ from tests.support import ROOT, exhaustive, python, quick
 # Their arguments, and what they print if all is well.
 EXAMPLES = {
     "custom_kernel": ([], "It matches PyTorch"),
+    "router": ([], "It matches PyTorch"),
     "tiled_attention": ([], "the gradients match PyTorch"),
     "hopper_attention": ([], "It matches PyTorch"),
     "train_gpt": ([], "The cache gives the same text"),
@@ -79,7 +80,7 @@ def test_every_example_is_run():
     assert modules == {*EXAMPLES, *re.findall(r"examples\.(\w+)", repr(COMMANDS))}
 
 
-@pytest.mark.parametrize("name", ["custom_kernel", "tiled_attention", "hopper_attention"])
+@pytest.mark.parametrize("name", ["custom_kernel", "router", "tiled_attention", "hopper_attention"])
 def test_the_kernel_examples_use_public_names_only(name):
     """Whatever they import is exported, and each of the blocks' members that they use is in the reference."""
     nodes = list(ast.walk(ast.parse((ROOT / f"examples/{name}.py").read_text())))

@@ -1,6 +1,6 @@
 """Combines states across the lanes that share a row, for any number of lanes.
 
-A row is `width` adjacent threads. With a `stride`, a power of two, that many rows are interleaved.
+A row is `width` adjacent threads. With a `stride`, that many rows are interleaved.
 """
 
 import math
@@ -24,12 +24,12 @@ def all_reduce(states: States, combine: Combine, width: int, stride: int = 1) ->
     rows = _partition(len(paths), width * stride)
     if max(row.scope for row in rows) > Scope.WARP:
         require_block_together(rows)
-        group = math.gcd(width, max(WARP // stride, 1))  # the largest group that splits no row and no warp
+        group = _shuffled_lanes(width, stride)
         _butterfly(states, combine, group, stride, _member_mask(paths, math.gcd(width * stride, WARP)))
         _shared_tree(states, combine, width // group, group, stride)
         return
     _require_together(paths, rows, "a shuffle")
-    in_warp = _butterfly if width.bit_count() == 1 else _tree_and_broadcast
+    in_warp = _butterfly if (width * stride).bit_count() == 1 else _tree_and_broadcast
     in_warp(states, combine, width, stride, _member_mask(paths, width * stride))
 
 
@@ -40,7 +40,7 @@ def exclusive_scan(states: States, combine: Combine, identity: State, width: int
     """
     thread = T.get_thread_binding()
     totals = States.filled(identity, states.slots)
-    group = math.gcd(width, max(WARP // stride, 1))
+    group = _shuffled_lanes(width, stride)
     place = thread // stride % group
     with T.unroll(states.slots) as slot:
         for distance in [1 << level for level in range(group.bit_length() - 1)]:
@@ -67,6 +67,19 @@ def require_block_together(groups: list[Lanes]) -> None:
     arriving = [thread for thread, path in enumerate(paths) if path is not None]
     span = [Lanes(arriving[-1] - arriving[0] + 1, arriving[0])] if arriving else []
     _require_together(paths, [*groups, *_partition(len(paths), WARP), *span], "a barrier")
+
+
+def require_warps_together(collective: str) -> None:
+    """Refuses a vote among all lanes of a warp, unless whole warps reach it."""
+    paths = paths_by_thread()
+    if len(paths) % WARP:
+        raise ValueError(f"{collective} needs whole warps: make the kernel's threads a multiple of {WARP}")
+    _require_together(paths, _partition(len(paths), WARP), collective)
+
+
+def _shuffled_lanes(width: int, stride: int) -> int:
+    """Returns the size of the largest group of a row's lanes that splits no row and no warp."""
+    return math.gcd(width, WARP // stride) if WARP % stride == 0 else 1
 
 
 def _partition(threads: int, size: int) -> list[Lanes]:

@@ -4,7 +4,9 @@ import operator
 
 import tilelang.language as T
 
+from fused_softmax.blocks.collectives import require_warps_together
 from fused_softmax.blocks.fragment import Fragment
+from fused_softmax.blocks.lanes import Scope
 from fused_softmax.blocks.online_softmax import OnlineSoftmax
 from fused_softmax.blocks.scalars import any_of
 from fused_softmax.blocks.scores import LOG2_E, MINUS_INFINITY, Scores
@@ -25,16 +27,44 @@ def is_huge(offset: Expr) -> Expr:
 
 
 class ConditionalSoftmax(OnlineSoftmax):
-    """Keeps a row's shift until a score exceeds it by the headroom. Call `finalise_max` after the loop.
+    """An `OnlineSoftmax` that rescales only when it must, as FlashAttention 4 does.
 
-    While that happens in no row of a warp, a step has no shuffle and no rescaling. Each row decides for
-    itself, so its bits do not depend on the others.
+    A row keeps its shift until a score's exponential would exceed 256. While that happens in no row of a
+    warp, a step has no shuffle, and `rescale` does nothing. Each row decides for itself, so its bits do not
+    depend on the others. An exponential takes one FMA and has a relative error of up to 2^-16, which rounding
+    P to 16 bits hides. For a float32 P, use `OnlineSoftmax`.
+
+    Of that class's methods it has only the three below, and it refuses the others.
+
+    Args:
+        scores: A float32 fragment with the layout of the tiles to come. Each row must lie within a warp.
+        scale: A positive factor on the scores.
+        saves_registers: Frees two registers per row between steps, for five more instructions per step.
+
+    Raises:
+        ValueError: `scores` is not such a fragment, or `scale` is a number that is not positive.
+
+    Members:
+        update, rescale, finish
+
+    Example:
+        softmax = ConditionalSoftmax(s, dim**-0.5)
+        ...
+        softmax.update(s)
+        softmax.rescale(o)
+        ...
+        o.scale_rows(softmax.finish().normaliser)
     """
 
     def __init__(self, scores: Fragment, scale: Expr = 1.0, *, saves_registers: bool = False) -> None:
-        """`saves_registers` frees two registers per row between steps, for five instructions per step."""
+        if not isinstance(scores, Fragment) or scores.dtype != "float32" or scores.layout.scope > Scope.WARP:
+            raise ValueError(
+                "scores must be a float32 fragment whose rows each lie within a warp, since warps skip steps "
+                "on their own: for any other, use OnlineSoftmax"
+            )
         super().__init__(scores, scale)
         self._scores = scores
+        self._has_true_max = False
         self._saves_registers = saves_registers
         self._own_max = scores.row_values(MINUS_INFINITY)  # over this thread's elements alone
         self._limit = scores.row_values(MINUS_INFINITY)  # a score above it moves the row's shift
@@ -43,6 +73,12 @@ class ConditionalSoftmax(OnlineSoftmax):
 
     @T.inline
     def update(self, scores: Fragment) -> None:
+        """Takes one step: adds the tile `scores` to the sum, and replaces it by its exponentials, up to 256.
+
+        Raises:
+            ValueError: The tile's threads hold other rows, or only part of a warp would reach the call.
+        """
+        self._require_step(scores)
         if self._saves_registers:
             self._derive_from_max()
         scores.fold_own(self._own_max, T.max)
@@ -57,17 +93,39 @@ class ConditionalSoftmax(OnlineSoftmax):
 
     @T.inline
     def rescale(self, accumulator: Scores) -> None:
+        """Brings `accumulator`, a result of earlier steps, to the new shifts, if the last step moved any."""
         if self._rescales[0] != 0:
             accumulator.scale_rows(self._factor)
+
+    def update_max(self, scores: Scores, *, first: bool = False) -> Buffer:
+        raise _only_online("update_max")
+
+    def exponentiate(self, scores: Scores, *, first: bool = False) -> None:
+        raise _only_online("exponentiate")
+
+    def include(self, extras: Buffer) -> Buffer:
+        if not self._has_true_max:  # later steps would keep the old offset, and `rescale` miss the factor
+            raise _only_online("include")
+        return super().include(extras)
+
+    def merge(self, other: OnlineSoftmax) -> tuple[Buffer, Buffer]:
+        raise _only_online("merge")
 
     def depends_on_sums(self) -> Expr:
         """A condition that is always true, but that no compiler can decide before the last exponential."""
         return T.any_sync(sum(self._sum[slot] for slot in range(self._scores.slots)) < 0) == 0
 
     def finalise_max(self) -> Buffer:
-        """Makes each shift its row's true maximum. Returns the factor for earlier results."""
+        """After the last step, makes each shift its row's true max. Returns earlier results' factor."""
+        self._has_true_max = True
         self._raise_max(self._row_max())
         return self._factor
+
+    def _require_step(self, scores: Fragment) -> None:
+        if not isinstance(scores, Fragment) or scores.dtype != "float32":
+            raise ValueError("scores must be a float32 fragment: copy_to one, or use OnlineSoftmax")
+        scores.require_own(self._offset, "a ConditionalSoftmax's shifts")
+        require_warps_together("a ConditionalSoftmax's vote")
 
     @T.inline
     def _move_shifts(self, scores: Fragment) -> None:
@@ -99,3 +157,7 @@ class ConditionalSoftmax(OnlineSoftmax):
             maxima[slot] = self._own_max[slot]
         self._scores.across_lanes(maxima, T.max)
         return maxima
+
+
+def _only_online(method: str) -> ValueError:
+    return ValueError(f"a ConditionalSoftmax has no {method}, since its max may lag: use OnlineSoftmax")

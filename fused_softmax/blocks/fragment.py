@@ -5,11 +5,14 @@ import math
 import tilelang.language as T
 
 from fused_softmax.blocks.collectives import require_block_together
+from fused_softmax.blocks.column_sums import ColumnSums
 from fused_softmax.blocks.lanes import Lanes
+from fused_softmax.blocks.masks import Mask, keeps_in_tile
+from fused_softmax.blocks.picks import Pick, best_of_rows
 from fused_softmax.blocks.register_tile import RegisterTile
 from fused_softmax.blocks.row_values import exact_dtype, is_integer
 from fused_softmax.blocks.scalars import all_of
-from fused_softmax.blocks.tile import Tile, require_index
+from fused_softmax.blocks.tile import Tile, require_atomic_target, require_index, require_matrix, require_tile
 from fused_softmax.runtime.language.kernel import Trace, require_whole_block
 from fused_softmax.runtime.language.tracing import Buffer, Expr, when
 from fused_softmax.runtime.targets import VECTOR_BYTES
@@ -38,9 +41,10 @@ class Fragment(RegisterTile):
         ValueError: The kernel's threads are not a multiple of `layout.lanes`, or not all along x.
 
     Members:
-        load, store, atomic_add, copy_to, zero, apply, add, multiply, combine, scale_and_mask, keep_spans,
-        row_max, row_sum, row_values, load_row_values, store_row_values, scale_rows, shift_rows, combine_rows,
-        exp_diff, each_slot, row, leads_its_rows
+        load, store, atomic_add, copy_to, zero, apply, apply_with_rows, add, multiply, combine,
+        scale_and_mask, keep_spans, row_max, row_sum, row_argmax, row_top_k, column_sum, row_values,
+        load_row_values, store_row_values, scale_rows, shift_rows, combine_rows, exp_diff, each_slot, row,
+        leads_its_rows
 
     Example:
         p, dp, total = Fragment(layout), Fragment(layout), Fragment(layout)
@@ -83,7 +87,7 @@ class Fragment(RegisterTile):
     @T.inline
     def store(self, tile: Tile) -> None:
         """Stores to a `Tile`, and converts the dtype. Elements beyond the edge of `tile` are dropped."""
-        width = self._vector_width(tile)
+        width = self._stored_width(tile)
         raw = T.alloc_local((width,), tile.buffer.dtype)
         for vector in T.unroll(self.layout.registers // width):
             row, column = self.position(vector * width)
@@ -142,56 +146,126 @@ class Fragment(RegisterTile):
             T.sync_threads()
             target.load(staging)
 
-    def load_row_values(self, buffer: Buffer, origin: tuple[Expr, ...], fill: Expr = 0.0) -> Buffer:
-        """Returns row values that are read along the last axis of a tensor.
+    def row_argmax(self, mask: Mask | None = None, origin: tuple[Expr, Expr] = (0, 0)) -> Pick:
+        """Returns the best element of each row: the one `Pick` of `row_top_k(1, mask, origin)`.
+
+        Example:
+            best = scores.row_argmax()
+        """
+        return self.row_top_k(1, mask, origin)[0]
+
+    def row_top_k(self, k: int, mask: Mask | None = None, origin: tuple[Expr, Expr] = (0, 0)) -> list[Pick]:
+        """Returns the `k` largest elements of each row with their columns, and leaves the fragment as it is.
+
+        The order is that of PyTorch's stable, descending sort: a NaN is the largest, and the first among
+        equals wins. No column is picked twice. Each pick costs two row reductions, so keep `k` small.
+        The call needs as many registers again as a float32 fragment.
+
+        A fragment does not remember what was masked, or what lay beyond a tensor's edge. Pass a `mask`, with
+        `Bounds` for the edge: what it drops is never picked, not even in place of a `-inf`.
+
+        Args:
+            k: How many elements to pick, from 1 to the number of columns.
+            mask: A `Mask`. None keeps every element.
+            origin: The (row, column) of the tile's corner, in the mask's coordinates. The picks' columns are
+                in those too.
+
+        Returns:
+            A list of `k` of `Pick`, the best first. Where a row runs out of elements, the column is -1.
+
+        Raises:
+            TypeError: The fragment holds integers.
+            ValueError: `k` is not such a Python integer, or `row_max` would be refused.
+
+        Example:
+            first, second = p.row_top_k(2, real, corner)
+        """
+        self._require_floats("a pick")
+        if not isinstance(k, int) or not 1 <= k <= self.shape[1]:
+            raise ValueError(f"k must be a Python integer from 1 to the {self.shape[1]} columns, not {k}")
+        return best_of_rows(self, k, keeps_in_tile(mask, origin), origin[1])
+
+    def column_sum(self, mask: Mask | None = None, origin: tuple[Expr, Expr] = (0, 0)) -> ColumnSums:
+        """Returns the sum of each column, over all the lanes and warps that share it, as `ColumnSums`.
+
+        The sums have the dtype of `row_sum`'s. If the fragment spans warps, the whole block must make the
+        call, except for a Hopper `Accumulator`, whose warps each sum their own rows.
+
+        Args:
+            mask: A `Mask` of the elements to add, such as `Bounds` for the rows that exist. None keeps all.
+            origin: The (row, column) of the tile's corner, in the mask's coordinates.
+
+        Raises:
+            ValueError: Only some of a column's threads would reach the call.
+
+        Example:
+            p.column_sum(real, corner).atomic_add(Tile.row_vector(load))
+        """
+        return ColumnSums(self, keeps_in_tile(mask, origin), self._lanes_summing_columns)
+
+    def load_row_values(
+        self, buffer: Buffer, origin: tuple[Expr, ...], fill: Expr = 0.0, *, axis: int = -1
+    ) -> Buffer:
+        """Returns row values that are read along one axis of a tensor.
 
         Args:
             buffer: The tensor.
             origin: The index in `buffer` of row 0's value, with an entry per dimension.
-            fill: The value of the rows that lie past the end of the last axis.
+            fill: The value of the rows that lie past the end of the axis.
+            axis: The dimension of `buffer` along which the rows are counted.
 
         Example:
             ds.shift_rows(ds.load_row_values(delta, (b, h, top)))
         """
-        require_index("origin", origin, buffer)
+        _require_line(buffer, origin, axis)
         dtype = exact_dtype(buffer.dtype) if is_integer(self.dtype) else self.accumulator
         values = self._new_row_values(dtype, fill)
         with self.each_slot() as slot:
-            index = [*origin[:-1], origin[-1] + self.row(slot)]
-            with when(index[-1] < buffer.shape[-1]):
+            index = list(origin)
+            index[axis] += self.row(slot)
+            with when(index[axis] < buffer.shape[axis]):
                 T.buffer_store(values, T.cast(buffer[tuple(index)], dtype), [slot])
         return values
 
-    def store_row_values(self, values: Buffer, buffer: Buffer, origin: tuple[Expr, ...]) -> None:
-        """Writes row values along the last axis of a tensor. Rows past the end of that axis are dropped.
+    def store_row_values(
+        self, values: Buffer, buffer: Buffer, origin: tuple[Expr, ...], *, axis: int = -1
+    ) -> None:
+        """Writes row values along one axis of a tensor. Rows past the end of that axis are dropped.
 
         Args:
             values: The row values.
             buffer: The tensor.
             origin: The index in `buffer` of row 0's value, with an entry per dimension.
+            axis: The dimension of `buffer` along which the rows are counted.
 
         Example:
             scores.store_row_values(state.finish().lse, lse, (top,))
         """
-        self._distribution.require_own(values, "values")
-        require_index("origin", origin, buffer)
+        self.require_own(values, "values")
+        _require_line(buffer, origin, axis)
         with self.each_slot() as slot:
-            index = [*origin[:-1], origin[-1] + self.row(slot)]
-            with when(all_of(self.leads_its_rows, index[-1] < buffer.shape[-1])):
+            index = list(origin)
+            index[axis] += self.row(slot)
+            with when(all_of(self.leads_its_rows, index[axis] < buffer.shape[axis])):
                 T.buffer_store(buffer, T.cast(values[slot], buffer.dtype), index)
 
+    @property
+    def _lanes_summing_columns(self) -> int:
+        return self.layout.lanes
+
     def _vector_width(self, tile: Tile) -> int:
-        if not isinstance(tile, Tile):
-            raise TypeError(f"tile must be a Tile, such as Tile(buffer, origin), not {type(tile).__name__}")
+        require_tile(tile)
         width = math.gcd(self.layout.run, tile.vector, VECTOR_BYTES // tile.buffer.dtype.bytes)
         tile.require_vectors(width)
         return width
 
+    def _stored_width(self, tile: Tile) -> int:
+        require_matrix(tile, "tile")
+        return self._vector_width(tile)
+
     def _atomic_width(self, tile: Tile) -> int:
-        width = math.gcd(self._vector_width(tile), 2)
-        if tile.buffer.dtype != "float32" or tile.buffer.scope() != "global":
-            raise ValueError("tile must be float32 and in global memory: sum in float32, and convert later")
-        return width
+        require_atomic_target(tile)
+        return math.gcd(self._stored_width(tile), 2)
 
     def _staging_for(self, target: "Fragment") -> Tile:
         if {self.parts, target.parts} != {(1, 1)}:
@@ -206,3 +280,10 @@ class Fragment(RegisterTile):
         require_block_together([Lanes(lanes, index * lanes) for index in range(tiles)])
         buffer = T.alloc_shared((tiles, rows, cols), target.dtype)
         return Tile(buffer, (T.get_thread_binding() // lanes, 0, 0), vector=cols)
+
+
+def _require_line(buffer: Buffer, origin: tuple[Expr, ...], axis: int) -> None:
+    require_index("origin", origin, buffer)
+    rank = len(buffer.shape)
+    if not -rank <= axis < rank:
+        raise ValueError(f"axis must be one of the {rank} dimensions of {buffer.name}, not {axis}")

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 import tilelang.language as T
 
-from fused_softmax.blocks.scalars import all_of, maximum, minimum, quotient
+from fused_softmax.blocks.scalars import all_of, maximum, minimum, quotient, require_pair
 from fused_softmax.blocks.tile import Tile
 from fused_softmax.runtime.language.tracing import Expr
+
+Keeps = Callable[[Expr, Expr], Expr]  # whether the element at a row and a column of a tile counts
 
 
 @dataclass(frozen=True)
@@ -239,3 +241,11 @@ class _Both(Mask):
 
     def narrow(self, rows: Span, columns: Span) -> Span:
         return self.second.narrow(rows, self.first.narrow(rows, columns))
+
+
+def keeps_in_tile(mask: Mask | None, origin: tuple[Expr, Expr]) -> Keeps:
+    """Returns a mask's test in the coordinates of a tile whose corner is at `origin`."""
+    require_pair("origin", origin)
+    if mask is not None and not isinstance(mask, Mask):
+        raise TypeError(f"mask must be a Mask, such as Bounds(rows, cols), not {type(mask).__name__}")
+    return lambda row, column: mask is None or mask.keeps(origin[0] + row, origin[1] + column)

@@ -102,7 +102,6 @@ class OnlineSoftmax:
         for slot in self._rows.each_slot():
             self._sum[slot] = share[slot] if first else self._sum[slot] + share[slot]
 
-    @T.inline
     def include(self, extras: Buffer) -> Buffer:
         """Takes a step over one more element per row, such as an attention sink.
 
@@ -116,6 +115,14 @@ class OnlineSoftmax:
             state.include(left.load_row_values(sinks, (0,)))
             state.rescale(left)
         """
+        return self._include(extras)
+
+    def poison(self) -> None:
+        """After the last step, makes every row's totals NaN."""
+        self._include(self._rows.row_values(math.nan))
+
+    @T.inline
+    def _include(self, extras: Buffer) -> Buffer:
         self._raise_max(extras)
         if self._rows.leads_its_rows:
             for slot in self._rows.each_slot():

@@ -17,6 +17,10 @@ from fused_softmax.blocks.states import State, States, choose
 from fused_softmax.runtime.language.tracing import Expr, settled
 
 
+def _no_operand(name: str) -> Expr:
+    raise KeyError(f"this tile has no operand {name}")
+
+
 @dataclass(frozen=True)
 class Element:
     """One element of a tile. `element[name]` is the value there of the kernel's operand `name`."""
@@ -25,7 +29,7 @@ class Element:
     row: Expr  # within the tile, like `column`
     column: Expr
     index: Expr  # where the tile stores it
-    read: Callable[[str], Expr]
+    read: Callable[[str], Expr] = _no_operand
     in_bounds: Expr = True
 
     def __getitem__(self, operand: str) -> Expr:
@@ -37,12 +41,16 @@ Value = Callable[[Element], Expr]
 FoldParts = Callable[["Reducer", Callable[[State, Expr], State]], States]
 
 
-class Foldable(Protocol):
+class Elements(Protocol):
+    """The elements of some rows, which can be reduced."""
+
+    def fold(self, reducer: "Reducer", term: Callable[[Element], State]) -> States: ...
+
+
+class Foldable(Elements, Protocol):
     """A tile on chip, so that a second pass over it is cheap."""
 
     start: Expr  # its first column
-
-    def fold(self, reducer: "Reducer", term: Callable[[Element], State]) -> States: ...
 
     def map(self, function: Callable[[Expr], State]) -> States: ...
 
@@ -151,16 +159,20 @@ class Position(Reducer):
         return best, T.Select(first < second, first, second)
 
     def summarise(self, tile: Foldable, value: Value) -> States:
-        best = self.extreme.summarise(tile, value)
+        best, columns = self.locate(tile, value)
+        start = T.cast(tile.start, "float64")
+        return tile.map(lambda slot: (*best[slot], start + T.cast(*columns[slot], "float64")))
+
+    def locate(self, tile: Elements, value: Value) -> tuple[States, States]:
+        """Returns each row's extreme, and its column in the tile, which is infinite for a row of nothing."""
+        best = tile.fold(self.extreme, lambda element: (value(element),))
         earliest = Extreme(self.dtype, -1, heeds_nan=False)
 
         def candidate(element: Element) -> State:
             column = T.cast(element.column, self.dtype)
             return choose(_is_best(value(element), *best[element.slot]), (column,), earliest.identity)
 
-        columns = tile.fold(earliest, candidate)
-        start = T.cast(tile.start, "float64")
-        return tile.map(lambda slot: (*best[slot], start + T.cast(*columns[slot], "float64")))
+        return best, tile.fold(earliest, candidate)
 
     def finish(self, state: State, count: Expr) -> Expr:
         return state[1]

@@ -15,7 +15,7 @@ from fused_softmax.blocks.masks import Mask, Span
 from fused_softmax.blocks.row_values import Distribution, exact_dtype, is_integer
 from fused_softmax.blocks.scalars import all_of, maximum
 from fused_softmax.blocks.scores import MINUS_INFINITY, Elementwise, Scores, scaled_exp
-from fused_softmax.blocks.states import States
+from fused_softmax.blocks.states import State, States
 from fused_softmax.runtime.language.inline_ptx import asm, opaque
 from fused_softmax.runtime.language.kernel import Trace, require_whole_block
 from fused_softmax.runtime.language.tracing import Buffer, Expr, settled, threads_here
@@ -92,9 +92,24 @@ class RegisterTile(Scores):
         Example:
             scores.apply(lambda value, row, column: value + 0.5 * column)
         """
+        self.apply_with_rows(function)
+
+    def apply_with_rows(self, function: Callable[..., Expr], *values: Buffer) -> None:
+        """Like `apply`, but `function` also gets its row's entry of each of the row values `values`.
+
+        Raises:
+            TypeError: One of `values` is no row values.
+            ValueError: One comes from a fragment whose threads hold other rows.
+
+        Example:
+            scores.apply_with_rows(lambda x, row, column, at: T.Select(column == at, 1.0, 0.0), best.columns)
+        """
+        for each in values:
+            self.require_own(each, "values")
         with self.each_chunk() as (count, first_column), T.unroll(count) as register:
             row, column = self.position(register)
-            self[register] = function(self[register], row, column + first_column)
+            of_row = [each[self.layout.slot(register)] for each in values]
+            self[register] = function(self[register], row, column + first_column, *of_row)
 
     @contextmanager
     def each_chunk(self, *alike: "RegisterTile") -> Iterator[tuple[int, Expr]]:
@@ -257,6 +272,10 @@ class RegisterTile(Scores):
 
     def across_lanes(self, values: Buffer, combine: Combine) -> None:
         """Combines the row values of the threads that share a row."""
+        self.reduce_states(States((values,)), lambda a, b: (combine(a[0], b[0]),))
+
+    def reduce_states(self, states: States, combine: Callable[[State, State], State]) -> None:
+        """Combines the states, one per slot, of the threads that share a row."""
         if self.parts[1] > 1:
             raise ValueError(
                 f"no row reduction of {self._distribution}, since a strip has only part of a row: use "
@@ -264,7 +283,15 @@ class RegisterTile(Scores):
             )
         if Trace.current() and self.layout.scope > Scope.WARP:
             require_whole_block("a reduction across warps")
-        all_reduce(States((values,)), lambda a, b: (combine(a[0], b[0]),), self.layout.lanes_per_row)
+        all_reduce(states, combine, self.layout.lanes_per_row)
+
+    def typed_row_values(self, dtype: str) -> Buffer:
+        """Returns new, uninitialised row values of another dtype than the accumulator's."""
+        return self._new_row_values(dtype, None)
+
+    def require_own(self, values: Buffer, name: str) -> None:
+        """Refuses `values` unless they are row values of this tile's rows."""
+        self._distribution.require_own(values, name)
 
     def _allocate(self) -> Buffer:
         return T.alloc_local((self.layout.registers,), self.dtype)
@@ -287,7 +314,7 @@ class RegisterTile(Scores):
             )
 
     def _map_rows(self, values: Buffer, name: str, function: Combine) -> None:
-        self._distribution.require_own(values, name)
+        self.require_own(values, name)
         with T.unroll(self.layout.registers) as register:
             self[register] = function(self[register], values[self.layout.slot(register)])
 

@@ -31,7 +31,8 @@ class _RowValues(tirx.Buffer):
         if depends_on_thread(slot) or (isinstance(slot, int) and slot >= slots):
             raise ValueError(
                 f"row values are indexed by slot, of which a thread has {slots}, and not by row or column: "
-                "use combine_rows(values, function), or loop over each_slot()"
+                "use combine_rows(values, function) or apply_with_rows(function, values), or loop over "
+                "each_slot()"
             )
         return super().__getitem__(slot)
 

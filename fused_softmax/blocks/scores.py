@@ -7,8 +7,8 @@ from typing import Any
 
 import tilelang.language as T
 
-from fused_softmax.blocks.masks import Mask, Span
-from fused_softmax.blocks.scalars import all_of, require_pair
+from fused_softmax.blocks.masks import Mask, Span, keeps_in_tile
+from fused_softmax.blocks.scalars import all_of
 from fused_softmax.runtime.language.tracing import Buffer, Expr
 
 LOG2_E = math.log2(math.e)
@@ -100,11 +100,10 @@ class Scores(ABC):
         self, scale: Expr = 1.0, mask: Mask | None = None, origin: tuple[Expr, Expr] = (0, 0)
     ) -> None:
         """Scales what `mask` keeps and makes the rest -inf. `origin` is the tile's place in the mask."""
-        require_pair("origin", origin)
+        keeps = keeps_in_tile(mask, origin)
 
         def masked(value: Expr, row: Expr, column: Expr) -> Expr:
-            keeps = mask is None or mask.keeps(origin[0] + row, origin[1] + column)
             # Selecting also hides a NaN.
-            return T.Select(keeps, value * scale, T.cast(MINUS_INFINITY, self.accumulator))
+            return T.Select(keeps(row, column), value * scale, T.cast(MINUS_INFINITY, self.accumulator))
 
         self.apply(masked)

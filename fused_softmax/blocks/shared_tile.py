@@ -21,7 +21,7 @@ import tilelang.language as T
 from fused_softmax.blocks.float8 import widen_vectors
 from fused_softmax.blocks.lanes import WARP, opaque_thread
 from fused_softmax.blocks.scalars import quotient, remainder
-from fused_softmax.blocks.tile import Tile
+from fused_softmax.blocks.tile import Tile, require_matrix
 from fused_softmax.runtime.language.inline_ptx import asm, shared_address
 from fused_softmax.runtime.language.kernel import Trace, require_whole_block
 from fused_softmax.runtime.language.tracing import Expr, settled, when
@@ -241,6 +241,7 @@ def require_global(tile: Tile, name: str, dtype: str) -> None:
     """Checks the global side of a copy that moves 16 bytes at a time, and converts nothing."""
     if not isinstance(tile, Tile) or tile.buffer.scope() != "global":
         raise TypeError(f"{name} must be a Tile of one of the kernel's tensors: Tile(tensor, origin)")
+    require_matrix(tile, name)
     if tile.buffer.dtype != dtype:
         raise ValueError(
             f"{name} must be {dtype}, not {tile.buffer.dtype}: to convert, load or store a Fragment"

@@ -25,6 +25,13 @@ def require_index(name: str, index: tuple[Expr, ...], buffer: Buffer, *, less_la
         )
 
 
+def _as_int32(count: Expr) -> Expr:
+    """32-bit comparisons are half the work, also where the buffer is longer than that."""
+    if count.dtype == "int32":  # TileLang would add a constant origin to the limit, and overflow
+        return count
+    return T.cast(minimum(count, _MAX_INT32), "int32")
+
+
 @dataclass(frozen=True)
 class Tile:
     """A two-dimensional window onto a buffer of any rank and strides.
@@ -46,7 +53,7 @@ class Tile:
         ValueError: `origin`, `axes` or `shape` does not fit the buffer's rank.
 
     Members:
-        gathered
+        gathered, row_vector, column_vector
 
     Example:
         k_tile.start_load(Tile(k, (step * TILE, 0)))
@@ -65,7 +72,10 @@ class Tile:
         if self.origin is not None:
             require_index("origin", self.origin, self.buffer)
         if len(self.axes) != 2 or not all(-rank <= axis < rank for axis in self.axes):
-            raise ValueError(f"axes must be two of the buffer's {rank} dimensions, not {self.axes}")
+            raise ValueError(
+                f"axes must be two of the buffer's {rank} dimensions, not {self.axes}: for a single "
+                "dimension, use Tile.row_vector or Tile.column_vector"
+            )
         if self.shape is not None:
             require_pair("shape", self.shape)
 
@@ -89,6 +99,37 @@ class Tile:
         shape = rows, buffer.shape[-1]
         return GatheredTile(buffer, shape=shape, vector=vector, row_index=row_index, first_row=first_row)
 
+    @staticmethod
+    def row_vector(buffer: Buffer, origin: tuple[Expr, ...] | None = None, vector: int = 1) -> "Tile":
+        """Returns a tile whose every row is the same vector: one value per column, such as a bias.
+
+        A fragment or a `BooleanTile` can read it, and only `ColumnSums` can write it. It has no last row.
+
+        Args:
+            buffer: A tensor of any rank, whose last axis holds the vector.
+            origin: The index of column 0's value, with an entry per dimension. None is the buffer's corner.
+            vector: As in `Tile`.
+
+        Example:
+            biases.load(Tile.row_vector(bias))
+        """
+        return RowVector(buffer, origin, axes=(-1, -1), vector=vector)
+
+    @staticmethod
+    def column_vector(buffer: Buffer, origin: tuple[Expr, ...] | None = None) -> "Tile":
+        """Returns a tile whose every column is the same vector: one value per row.
+
+        A fragment or a `BooleanTile` can read it, and nothing can write it. It has no last column.
+
+        Args:
+            buffer: A tensor of any rank, whose last axis holds the vector.
+            origin: The index of row 0's value, with an entry per dimension. None is the buffer's corner.
+
+        Example:
+            scores.scale_and_mask(mask=BooleanTile(Tile.column_vector(is_token)))
+        """
+        return ColumnVector(buffer, origin, axes=(-1, -1))
+
     def index(self, row: Expr, column: Expr) -> tuple[Expr, ...]:
         """Returns the index in the buffer of the tile's element at `row` and `column`."""
         index = list(self.origin or [0] * len(self.buffer.shape))
@@ -110,10 +151,7 @@ class Tile:
         if self.shape:
             return self.shape
         corner = self.index(0, 0)
-        # 32-bit comparisons are half the work, also where the buffer is longer than that.
-        rows, cols = (
-            T.cast(minimum(self.buffer.shape[axis] - corner[axis], _MAX_INT32), "int32") for axis in self.axes
-        )
+        rows, cols = (_as_int32(self.buffer.shape[axis] - corner[axis]) for axis in self.axes)
         return rows, cols
 
     def has_row(self, row: Expr) -> Expr:
@@ -167,3 +205,43 @@ class GatheredTile(Tile):
         first = self.row_index(row)
         require_index("row_index's result", first, self.buffer, less_last=True)
         return lambda column: (*first, column)
+
+
+class RowVector(Tile):
+    """What `Tile.row_vector` returns."""
+
+    def index(self, row: Expr, column: Expr) -> tuple[Expr, ...]:
+        return super().index(0, column)
+
+    def has_row(self, row: Expr) -> Expr:
+        return True
+
+
+class ColumnVector(Tile):
+    """What `Tile.column_vector` returns."""
+
+    def index(self, row: Expr, column: Expr) -> tuple[Expr, ...]:
+        return super().index(row, 0)
+
+    def contains(self, row: Expr, column: Expr) -> Expr:
+        return self.has_row(row)
+
+
+def require_tile(tile: Tile) -> None:
+    if not isinstance(tile, Tile):
+        raise TypeError(f"tile must be a Tile, such as Tile(buffer, origin), not {type(tile).__name__}")
+
+
+def require_atomic_target(tile: Tile) -> None:
+    require_tile(tile)
+    if tile.buffer.dtype != "float32" or tile.buffer.scope() != "global":
+        raise ValueError("tile must be float32 and in global memory: sum in float32, and convert later")
+
+
+def require_matrix(tile: Tile, name: str) -> None:
+    """Refuses a broadcast vector, where each of the tile's elements needs a place of its own."""
+    if isinstance(tile, RowVector | ColumnVector):
+        raise ValueError(
+            f"{name} is a broadcast vector, which only a fragment's load and a BooleanTile take: to write "
+            "one, use column_sum or store_row_values"
+        )

@@ -61,6 +61,35 @@ def test_masked_maxima_of_gathered_rows():
     torch.testing.assert_close(maxima, scores.masked_fill(~flags.triu().tril(19), -INF).amax(-1))
 
 
+def test_the_rows_that_each_column_wins():
+    @kernel
+    def count_wins(
+        x: T.Tensor((8, 32), "float32"),
+        is_token: T.Tensor((8,), "bool"),
+        winners: T.Tensor((8,), "int32"),
+        totals: T.Tensor((2, 32), "float32"),
+    ):
+        with T.Kernel(1, threads=32):
+            scores = Fragment(LAYOUT)
+            scores.load(Tile(x))
+            best = scores.row_argmax()
+            scores.store_row_values(best.columns, winners, (0,))
+            scores.apply_with_rows(lambda x, row, column, at: T.Select(column == at, 1.0, 0.0), best.columns)
+            scores.scale_and_mask(mask=BooleanTile(Tile.column_vector(is_token)))
+            scores.apply(lambda value, row, column: T.max(value, 0.0))
+            scores.column_sum().store(Tile(totals, (1, 0)))
+
+    x = torch.randn(8, 32)
+    is_token = torch.arange(8) % 3 > 0
+    winners = torch.full((8,), -9, dtype=torch.int32)
+    totals = torch.full((2, 32), NAN)
+    with emulate("sm_80"):
+        launch(count_wins, x, is_token, winners, totals)
+    assert torch.equal(winners, x.argmax(-1))
+    assert torch.equal(totals[1], x[is_token].argmax(-1).bincount(minlength=32))
+    assert totals[0].isnan().all()
+
+
 def test_a_softmax_in_two_halves_with_a_sink():
     @kernel
     def with_sink(x: T.Tensor((8, 64), "float32"), sinks: PerRow, y: T.Tensor((8, 64), "float32")):

@@ -16,6 +16,7 @@ ENTRIES = [entry for module in MODULES for entry in entries(module)]
 RUNNING_KERNELS = [
     "\n".join(snippets(ROOT / "docs/blocks.md")),
     (ROOT / "examples/custom_kernel.py").read_text(),
+    (ROOT / "examples/router.py").read_text(),
     (ROOT / "examples/tiled_attention.py").read_text(),
     (ROOT / "examples/hopper_attention.py").read_text(),
     (ROOT / "tests/docs/test_block_examples.py").read_text(),

@@ -4,7 +4,6 @@ Raising an error would cost a sync, so such a sequence's results become NaN. The
 task, after its main loop, which only clamps the indices. A whole warp calls each function here.
 """
 
-import math
 from collections.abc import Callable
 
 import tilelang.language as T
@@ -16,11 +15,10 @@ from attention.options import ATTN_MASK, CU_SEQLENS_K_NEW, CU_SEQLENS_Q
 from fused_softmax.blocks import OnlineSoftmax, Span
 from fused_softmax.blocks.lanes import WARP, lane
 from fused_softmax.blocks.scalars import all_of, maximum, minimum, quotient, tiles_in
-from fused_softmax.blocks.scores import Scores
 from fused_softmax.runtime.language.tracing import Buffer, Expr, assign, settled, variable, when
 
 
-def poison_if_bad(tile: QueryTile, state: OnlineSoftmax, out: Scores) -> None:
+def poison_if_bad(tile: QueryTile, state: OnlineSoftmax) -> None:
     """Adds a NaN to each row's softmax if the sequence has a bad index. Call it before `tile.finish`.
 
     From the sum, the NaN reaches O, the LSE, the merge of the splits and the gradients.
@@ -34,7 +32,7 @@ def poison_if_bad(tile: QueryTile, state: OnlineSoftmax, out: Scores) -> None:
     is_valid = all_of(*conditions)
     if is_valid is not True:
         with when(T.Not(is_valid)):
-            state.include(out.row_values(math.nan))
+            state.poison()
 
 
 def boundaries_fall(cu_seqlens: Buffer, share: Expr = 0, shares: Expr = 1) -> Expr:

@@ -75,7 +75,7 @@ def attend(spec: StreamingSpec, tile: QueryTile) -> tuple[MmaFragment, OnlineSof
             gemm_for(spec)(out, as_operand(s, spec.variant.dtype), values)
 
         stream.run(step)
-    poison_if_bad(tile, state, out)
+    poison_if_bad(tile, state)
     pending = state.finalise_max() if isinstance(state, ConditionalSoftmax) else None
     return out, state, tile.finish(state, out, pending)
 

@@ -36,10 +36,10 @@ class Block:
         widens = bool(spec.variant.float8)
         kind = WideningRoles if widens else WarpRoles
         self.roles = kind(spec.threads // WARPGROUP, producer_registers=producer_registers)
-        readers = self.roles.consumer_warps + min(len(spec.loaded_tiles), _LOADERS)  # warps, of each task
+        readers = min(len(spec.loaded_tiles), _LOADERS)  # the producer warps that get each task
         if widens:
             readers += WIDENING_WARPS
-        self.scheduler = TileScheduler(self.roles.memory, readers)
+        self.scheduler = TileScheduler(self.roles, readers)
         self.pipelines = {
             name: self._pipeline(shape, StoredPipeline if widens and name != "q" else TilePipeline)
             for name, shape in spec.loaded_tiles.items()

@@ -145,7 +145,7 @@ class _Forward(Block):
             with when(keys.count > 0):
                 attend(ping_pong, keys, q_step, kv_step, s, out, state)
                 assign(q_step, q_step + 1)
-            poison_if_bad(tile, state, out)
+            poison_if_bad(tile, state)
             epilogue(out, state, tile.finish(state, out, state.finalise_max()))
 
     def _attend(
@@ -219,7 +219,9 @@ class _Forward(Block):
 class _Decode(_Forward):
     def schedule(self) -> None:
         count = settled(decode_tasks(self.args))
-        self.scheduler.run(count, lambda number: nullcontext(locate(self.args, number)), counter(self.args))
+        self.scheduler.hand_out(
+            count, lambda number: nullcontext(locate(self.args, number)), counter(self.args)
+        )
 
     def tile(self, task: Task) -> tuple[QueryTile, Epilogue]:
         own = decode_task(self.args, self.spec, *task[:2])

@@ -45,6 +45,6 @@ def schedule_tiles(
 
     locate = packed if spec.sorts_sequences else dense
     per_head = before(batch) if spec.sorts_sequences else batch * tiles
-    scheduler.run(
+    scheduler.hand_out(
         settled(per_head * heads), lambda number: tasks_of(tuple(map(settled, locate(number)))), counter(args)
     )

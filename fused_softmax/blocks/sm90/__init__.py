@@ -1,4 +1,4 @@
-"""Blocks for warp-specialised kernels on sm_90a: warp roles, TMA pipelines and wgmma.
+"""Blocks for warp-specialised kernels on sm_90a: warp roles, TMA pipelines, wgmma and a tile scheduler.
 
 docs/blocks.md is a tutorial. A class's docstring lists its public members, and the others are internal.
 """
@@ -6,6 +6,7 @@ docs/blocks.md is a tutorial. A class's docstring lists its public members, and 
 from fused_softmax.blocks.sm90.fragments import Accumulator, HalfFragment
 from fused_softmax.blocks.sm90.pipelines import TilePipeline
 from fused_softmax.blocks.sm90.roles import PingPong, WarpRoles
+from fused_softmax.blocks.sm90.scheduler import TileScheduler
 from fused_softmax.blocks.sm90.swizzle import SwizzledTile
 from fused_softmax.blocks.sm90.wgmma import start_gemm, wait_gemm
 
@@ -15,6 +16,7 @@ __all__ = [
     "PingPong",
     "SwizzledTile",
     "TilePipeline",
+    "TileScheduler",
     "WarpRoles",
     "start_gemm",
     "wait_gemm",

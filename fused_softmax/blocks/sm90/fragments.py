@@ -84,6 +84,10 @@ class Accumulator(Fragment):
                 with T.unroll(count) as register:
                     fragment[register] = before[(register + width // 2) % count]
 
+    @property
+    def _lanes_summing_columns(self) -> int:
+        return WARP  # more would need the whole block's barrier, which the producers never reach
+
     def registers(self, access: str) -> Registers:
         return Registers(self.buffer, self.layout.registers, access=access)
 

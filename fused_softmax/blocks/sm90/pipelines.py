@@ -138,9 +138,9 @@ class TilePipeline(Pipeline):
         """In a consumer, waits until the tile of `step` has arrived.
 
         Example:
-            q.wait(0)
+            q.wait(task)
             ...
-            start_gemm(s, q[0], k.arrived(step), transpose_b=True, clear=True)
+            start_gemm(s, q[task], k.arrived(n), transpose_b=True, clear=True)
         """
         self._roles.require(Role.CONSUMER, "a pipeline's wait")
         super().wait(step)

@@ -99,6 +99,8 @@ class WarpRoles:
         self.warpgroup = self.warp >> 2
         self.memory = SharedMemory()
         self._tracing: Role | None = None
+        self.job_warps = range(0)  # those that run the code that is being traced
+        self.final_checks: list[Callable[[], None]] = []  # of what spans the jobs, run once all are traced
 
     def run(self, consumer: Job, *producers: Job) -> None:
         """Runs each role on its warps. The whole block calls it once, after making every tile and pipeline.
@@ -115,6 +117,7 @@ class WarpRoles:
         self.memory.initialise()
         with T.If(self.warp < self.consumer_warps):
             with T.Then(), self._role(Role.CONSUMER, "inc", self._consumer_registers):
+                self.job_warps = range(self.consumer_warps)
                 consumer()
             with T.Else(), self._role(Role.PRODUCER, "dec", self._producer_registers):
                 first = self.consumer_warps
@@ -123,8 +126,12 @@ class WarpRoles:
                     with when(
                         self.warp == first if stop == first + 1 else (self.warp >= first) & (self.warp < stop)
                     ):
+                        self.job_warps = range(first, stop)
                         producer()
                     first = stop
+        self.job_warps = range(0)
+        for check in self.final_checks:
+            check()
 
     def sync_consumers(self) -> None:
         """Waits for all consumers. Afterwards, their products see what any of them has stored.
@@ -169,11 +176,12 @@ class PingPong:
         turn
 
     Example:
-        with PingPong(roles) as ping_pong:
-            for step in rolled(steps):
+        with PingPong(roles) as ping_pong, scheduler.each_task() as (block, h, b):
+            ...
+            for step in rolled(steps_of(top)):
                 ...
                 with ping_pong.turn():
-                    start_gemm(s, q[0], k.arrived(step), transpose_b=True, clear=True)
+                    start_gemm(s, q[task], k.arrived(n), transpose_b=True, clear=True)
                 wait_gemm(s)
     """
 

@@ -39,7 +39,7 @@ def start_gemm(
         ValueError: Shapes or dtypes do not fit.
 
     Example:
-        start_gemm(o, HalfFragment(s, dtype), v.arrived(step))
+        start_gemm(o, HalfFragment(s, dtype), v.arrived(n))
         wait_gemm(o)
     """
     depth = _checked_depth(result, a, b, transpose_a, transpose_b)
@@ -76,7 +76,7 @@ def wait_gemm(*results: Accumulator, pending: int = 0) -> None:
 
     Example:
         wait_gemm(s)
-        k.release(step)
+        k.release(n)
     """
     if not results or not all(isinstance(result, Accumulator) for result in results):
         raise TypeError("results must be the Accumulators that are complete afterwards: name at least one")

@@ -69,7 +69,7 @@ def settled(value: Expr) -> Expr:
         An expression that reads the stored value. A Python integer is returned as it is.
 
     Example:
-        steps = settled(mask.narrow(Span(top, top + TILE), Span(0, keys)).tiles(TILE).stop)
+        return settled(mask.narrow(Span(top, top + TILE), Span(0, keys)).tiles(TILE).stop)
     """
     return value if isinstance(value, int) else variable(value)
 

@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from attention import reference
-from examples.hopper_attention import hopper_attention
+from benchmarks import sass
+from examples.hopper_attention import forward_kernel, hopper_attention
 from examples.tiled_attention import tiled_attention
 from fused_softmax.emulator.machine import ORDERS
+from fused_softmax.runtime.spec import Prebuilt
 from tests.support import assert_accurate, emulated, exhaustive_except
 
 # Queries and keys: ragged ends, whole tiles, and if causal, rows and a whole tile that see no key.
@@ -56,6 +58,25 @@ def test_hopper_attention(poisoned, dim, dtype, causal, schedule):
         with emulated("sm_90a", schedule):
             out = hopper_attention(*qkv, causal)
         assert_accurate(out, *(formula(qkv, causal, kind)[0] for kind in (torch.float64, dtype)))
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@exhaustive_except(dim=64)
+def test_hopper_attention_does_not_spill(dim):
+    assembly = sass.assemble(Prebuilt(forward_kernel(dim, "float16", True)), "sm_90a")
+    assert assembly.spilled_bytes == 0 and "serialized" not in assembly.log
+
+
+def test_tiled_attention_under_torch_func():
+    def loss(q, k, v):
+        return tiled_attention(q, k, v, causal=True)[0].float().square().sum()
+
+    q, k, v = problem(9, 70, 64, torch.float16)
+    samples = torch.stack([q, -q]).detach().requires_grad_()
+    with emulated("sm_80", "forward"):  # in one order, so that dq's atomics give the same bits
+        per_sample = torch.func.vmap(torch.func.grad(loss), in_dims=(0, None, None))(samples, k, v)
+        (expected,) = torch.autograd.grad(loss(samples[0], k, v) + loss(samples[1], k, v), samples)
+    assert torch.equal(per_sample, expected)
 
 
 def test_tiled_attention_is_at_home_in_pytorch():

@@ -1,5 +1,6 @@
 """A misused block is refused with the reason: when the kernel is built, or at the latest by `launch`."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 from fused_softmax import emulate, launch
 from fused_softmax.blocks import (
+    ConditionalSoftmax,
     Fragment,
     FragmentLayout,
     MmaFragment,
@@ -27,6 +29,7 @@ from fused_softmax.blocks.sm90 import (
     PingPong,
     SwizzledTile,
     TilePipeline,
+    TileScheduler,
     WarpRoles,
     start_gemm,
     wait_gemm,
@@ -69,6 +72,11 @@ def integers():
 
 def on_one_warp(call):
     with when(T.get_thread_binding() < 32):
+        call()
+
+
+def on_three_lanes(call):
+    with when(T.get_thread_binding() < 3):
         call()
 
 
@@ -128,6 +136,40 @@ PORTABLE = {
     "would reach copy_to": lambda _: on_one_warp(
         lambda: mma(16, 16).copy_to(Fragment(FragmentLayout.contiguous(16, 16)))
     ),
+    "k must be a Python integer from 1 to the 64 columns, not 65": lambda _: mma().row_top_k(65),
+    "k must be .*, not 0": lambda _: mma().row_top_k(0),
+    "k must be .*, not rows": lambda _: mma().row_top_k(ROWS),
+    "a pick needs floats": lambda _: integers().row_argmax(),
+    "no row reduction of 32x64 .* a strip": lambda _: mma(32).row_argmax(),
+    "mask must be a Mask": lambda t: mma().row_argmax(Tile(t.x)),
+    "origin is 5: give a tuple of 2": lambda _: mma().column_sum(origin=5),
+    "would reach a reduction across warps": lambda _: on_one_warp(by_rows().column_sum),
+    "only some of threads 0 to 7 would reach a shuffle": lambda _: on_three_lanes(
+        Fragment(FragmentLayout.contiguous(4, 8, 8)).column_sum
+    ),
+    "float32 and in global memory": lambda t: mma().column_sum().atomic_add(Tile.row_vector(t.x)),
+    "a Tile, such as": lambda t: mma().column_sum().store(t.x),
+    "use Tile.row_vector for column sums": lambda t: mma().column_sum().store(Tile.column_vector(t.x)),
+    "tile is a broadcast vector": lambda t: mma().store(Tile.row_vector(t.x)),
+    "source is a broadcast vector": lambda t: shared().start_load(Tile.column_vector(t.x)),
+    "use Tile.row_vector or Tile.column_vector": lambda _: Tile(T.alloc_shared((8,), F16)),
+    r"origin is \(0,\), but x": lambda t: Tile.row_vector(t.x, (0,)),
+    "axis must be one of the 2 dimensions of x": lambda t: mma().load_row_values(t.x, (0, 0), axis=2),
+    "values must be row values": lambda _: mma().apply_with_rows(lambda *_: 0.0, mma().row_argmax()),
+    "values are row values of .* other rows": lambda _: mma().apply_with_rows(T.max, by_rows().row_max()),
+    "rows each lie within a warp": lambda _: ConditionalSoftmax(
+        Fragment(FragmentLayout.contiguous(1, 128, 128))
+    ),
+    "must be a float32 fragment whose": lambda _: ConditionalSoftmax(mma(dtype=F16)),
+    "must be a float32 fragment: copy_to": lambda _: ConditionalSoftmax(mma()).update(mma(dtype=F16)),
+    "shifts are row values of": lambda _: ConditionalSoftmax(mma()).update(by_rows()),
+    "would reach a ConditionalSoftmax's vote": lambda _: on_three_lanes(
+        partial(ConditionalSoftmax(mma()).update, mma())
+    ),
+    "has no update_max": lambda _: ConditionalSoftmax(mma()).update_max(mma()),
+    "has no exponentiate": lambda _: ConditionalSoftmax(mma()).exponentiate(mma()),
+    "has no include": lambda _: ConditionalSoftmax(mma()).include(mma().row_max()),
+    "has no merge": lambda _: ConditionalSoftmax(mma()).merge(OnlineSoftmax(mma())),
     "give T.Kernel threads=384, not 128": lambda _: WarpRoles(2),
     "consumers counts warpgroups": lambda _: WarpRoles(256),
 }
@@ -169,6 +211,13 @@ def test_a_thread_count_that_does_not_fit():
     with pytest.raises(ValueError, match="threads must be a multiple of 32"):
         build(lambda t: shared().start_load(Tile(t.x)), threads=48)
 
+    def half_a_warp(_):
+        scores = Fragment(FragmentLayout.contiguous(4, 16, 16))
+        ConditionalSoftmax(scores).update(scores)
+
+    with pytest.raises(ValueError, match="vote needs whole warps"):
+        build(half_a_warp, threads=16)
+
     def half_of_the_block(_):
         with when(T.get_thread_binding() < 64):
             Fragment(FragmentLayout.contiguous(1, 64, 64)).row_sum()
@@ -207,6 +256,8 @@ HOPPER = {
         "producers are 5": lambda t: t.roles.run(*[lambda: None] * 6),
         "must be functions": lambda t: t.roles.run(None),
         "would reach roles.run": lambda t: on_one_warp(lambda: t.roles.run(lambda: None)),
+        "nobody hands out the tasks": lambda t: TileScheduler(t.roles, 0),
+        "each_task is a job's loop": lambda t: TileScheduler(t.roles, 0).each_task().__enter__(),
         "roles.run was called before": lambda t: t.roles.run(lambda: None),
         "WarpRoles needs all of the block's shared memory": lambda _: shared(),
     },
@@ -238,6 +289,7 @@ HOPPER = {
         "cannot be transposed": lambda t: start_gemm(t.acc(), t.half(), t.square, transpose_a=True),
         "or in strips": lambda t: start_gemm(t.acc(64), t.half(64), t.square),
         "inside b's lines of 64": lambda t: start_gemm(t.acc(64), t.square, t.square),
+        "no total to store": lambda t: t.acc().column_sum().store(Tile(t.x)),
         "name at least one": lambda _: wait_gemm(),
         "source must be an Accumulator": lambda _: HalfFragment(by_rows(), F16),
         "bfloat16, not float32": lambda t: HalfFragment(t.acc(), "float32"),
@@ -252,6 +304,58 @@ HOPPER = {
 def test_a_hopper_block(role, reason):
     with pytest.raises((ValueError, TypeError), match=reason):
         hopper(role, HOPPER[role][reason])
+
+
+def read(t):
+    with t.scheduler.each_task():
+        T.evaluate(0)
+
+
+def hand_out(t):
+    t.scheduler.run((ROWS,), t.counter)
+
+
+def idle(_):
+    pass
+
+
+# The consumer's job and the producers', for a scheduler that expects one producer to read it.
+SCHEDULED = {
+    "producers=1, but 0 producer warps": (read, hand_out),
+    "producers=1, but 2 producer warps": (read, read, read, hand_out),
+    "would wait for the consumers": (idle, read, hand_out),
+    "run is a producer's work": (hand_out, read),
+    "several warps would call scheduler.run": (read, read, hand_out, hand_out),
+    "only one of run and each_task": (read, lambda t: (read(t), hand_out(t))),
+    "the tasks pass only once": (lambda t: (read(t), read(t)), read, hand_out),
+    "grid must be a tuple of 1 to 3 sizes, not 4": (read, lambda t: t.scheduler.run(4, t.counter)),
+    "grid must be a tuple of 1 to 3": (read, lambda t: t.scheduler.run((1, 1, 1, 1), t.counter)),
+    "counter must be a parameter": (read, lambda t: t.scheduler.run((4,), T.alloc_local((1,), "int32"))),
+}
+
+
+def persistent(jobs, grid=(2,)):
+    def start(counter):
+        roles = WarpRoles(1)
+        t = SimpleNamespace(scheduler=TileScheduler(roles, producers=1), counter=counter)
+        roles.run(*(partial(job, t) for job in jobs))
+
+    @kernel
+    def misused(counter: T.Tensor((1,), "int32")):
+        with T.Kernel(*grid, threads=256):
+            start(counter)
+
+
+@pytest.mark.parametrize("reason", SCHEDULED)
+def test_a_tile_scheduler(reason):
+    with pytest.raises(ValueError, match=reason):
+        persistent(SCHEDULED[reason])
+
+
+def test_a_persistent_grid_has_one_dimension():
+    persistent((read, read, hand_out))
+    with pytest.raises(ValueError, match="grid has one dimension"):
+        persistent((read, read, hand_out), grid=(2, 2))
 
 
 @pytest.mark.parametrize("block", [shared, lambda: WarpRoles(1)])
