@@ -34,10 +34,10 @@ def _of_power(m: Algebra, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
 
 # (the algebra, the result, *the operands) -> the derivative with respect to each operand
 DERIVATIVES: dict[str, Callable[..., tuple[Value, ...]]] = {
-    "add": lambda *_: (1, 1),
-    "sub": lambda *_: (1, -1),
-    "neg": lambda *_: (-1,),
-    "cast": lambda *_: (1,),
+    "add": lambda m, y, a, b: (1, 1),
+    "sub": lambda m, y, a, b: (1, -1),
+    "neg": lambda m, y, x: (-1,),
+    "cast": lambda m, y, x: (1,),
     "mul": lambda m, y, a, b: (b, a),
     "div": lambda m, y, a, b: (1 / b, -y / b),
     "fmod": lambda m, y, a, b: (1, (y - a) / b),

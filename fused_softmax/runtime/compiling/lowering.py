@@ -25,9 +25,8 @@ _IDLE_PASSES = {
     "RenormalizeSplitPattern",
     "RemoveNoOp",
     "HoistIfThenElse",
+    "PlanAndUpdateBufferAllocationLocation",  # it only reorders declarations, and takes seconds for many
 }
-# It only reorders a GPU kernel's declarations, and takes seconds for attention's backward.
-_IDLE_ON_A_GPU = {*_IDLE_PASSES, "PlanAndUpdateBufferAllocationLocation"}
 # These take a third of the rest, and have no work unless the program leaves a tile's layout to TileLang.
 _TILE_PASSES = {"LayoutInference", "LowerTileOp"}
 _SIMPLIFIED_AFTER = {"InjectAssumes", "RenormalizeSplitPattern"}  # at the start, and after vectorising
@@ -46,7 +45,7 @@ def lower_for_cuda(func: Any, arch: str, options: Mapping[str, Any], lean: bool 
 
     `lean` is for the library's own kernels, which are known to need none of the `_IDLE_PASSES`.
     """
-    instruments = [_WithoutIdlePasses(func, _IDLE_ON_A_GPU)] if lean else []
+    instruments = [_WithoutIdlePasses(func)] if lean else []
     target = cuda_target(arch)
     with _pass_context(options, instruments), target:
         return tilelang.lower(func, target=target, target_host="c")
@@ -58,7 +57,7 @@ def lower_for_cpu(func: Any, lean: bool) -> Any:
     `lean` is for the library's own programs, which also check their own bounds.
     """
     options = {**_CPU_OPTIONS, "tl.disable_safe_memory_legalize": lean, **_own_options(func)}
-    instruments = [_WithoutIdlePasses(func, _IDLE_PASSES)] if lean else []
+    instruments = [_WithoutIdlePasses(func)] if lean else []
     target = tvm.target.Target("c")
     with _pass_context(options, instruments), target:
         _, kernels, *_ = lower_to_host_device_ir(func, create_backend_context(target, "c", "auto"))
@@ -96,8 +95,8 @@ def _has_tiles(func: Any) -> bool:
 class _WithoutIdlePasses:
     """TVM asks it before each pass whether to run that."""
 
-    def __init__(self, func: Any, idle: set[str]) -> None:
-        self.idle = idle if _has_tiles(func) else idle | _TILE_PASSES
+    def __init__(self, func: Any) -> None:
+        self.idle = _IDLE_PASSES if _has_tiles(func) else _IDLE_PASSES | _TILE_PASSES
         self.previous = ""
 
     def should_run(self, module: Any, info: Any) -> bool:
