@@ -112,6 +112,9 @@ class Recorder(ABC):
         if in_place and ("out" in kwargs or getattr(args[0], "is_read_only", True)):
             self._refuse(f"{name} into a tensor", "assign the result to a variable")
         args = [self._operand(value) for value in args]
+        if any(isinstance(value, Tensor) and not isinstance(value, Symbol) for value in args):
+            what = f"an operation that makes a tensor of its own, for {name}"  # as one_hot does
+            self._refuse(what, f"write it with those that {self.manual} lists")
         result = self._apply(_SYNONYMS.get(name, name), *args, **kwargs)
         if result is None:
             result = func.decompose(*args, **kwargs)

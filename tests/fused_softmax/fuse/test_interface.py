@@ -173,6 +173,8 @@ def test_inference_mode():
         (lambda x: x.long() // x.long(), "an integer division"),
         (lambda x: x if x[:1, :1] > 0 else -x, "a branch"),
         (lambda x: torch.rand_like(x), "the operation rand_like"),
+        (lambda x: torch.nn.functional.one_hot(x.argmax(-1), 4), "an operation that makes a tensor"),
+        (lambda x: torch.nn.functional.mse_loss(x, x), "mse_loss across rows"),
     ],
 )
 def test_what_cannot_be_fused_is_named_with_its_line(function, what):

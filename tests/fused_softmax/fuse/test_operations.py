@@ -35,6 +35,20 @@ def normalisers(x):
     )
 
 
+def from_torch_nn(x):
+    weight = torch.linspace(1, 2, x.shape[-1], dtype=x.dtype, device=x.device)
+    target = torch.tensor([3, -100, 0, 299], device=x.device)
+    soft = x.cos().sigmoid()
+    return (
+        F.layer_norm(x, x.shape[-1:], weight, weight - 1),
+        F.cross_entropy(x, target, weight, reduction="none"),
+        F.binary_cross_entropy_with_logits(x, soft, reduction="none", pos_weight=weight).sum(-1),
+        F.mse_loss(x, soft, reduction="none").mean(-1),
+        *torch.var_mean(x, -1),
+        *x.detach().aminmax(dim=-1),
+    )
+
+
 def by_hand(x):
     top = x.amax(-1, keepdim=True).detach()
     powers = (x - top).exp()
@@ -57,8 +71,8 @@ def test_integer_and_boolean_values(backend, columns):
     assert_equal(positions_and_counts, x, ids.expand(19, -1))
 
 
-@pytest.mark.parametrize("function", [normalisers, by_hand, without_gradient])
-@exhaustive_except(backend="cpu", function=normalisers)
+@pytest.mark.parametrize("function", [normalisers, from_torch_nn, by_hand, without_gradient])
+@exhaustive_except(backend="cpu", function=[normalisers, from_torch_nn])
 def test_other_ways_to_write_a_function(backend, function):
     assert_fuses(function, backend.randn(4, 300, dtype=torch.float32), judge=assert_as_promised)
 

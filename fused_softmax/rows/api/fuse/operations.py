@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fused_softmax.formulas.rewrites import where
 from fused_softmax.rows.api.fuse.axes import COLUMNS
+from fused_softmax.rows.api.fuse.composites import COMPOSITES
 
 if TYPE_CHECKING:
     from fused_softmax.rows.api.fuse.recorder import RowRecorder
@@ -189,6 +190,7 @@ def _exp(recorder: "RowRecorder", x: Tensor) -> Tensor:
 
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
+    **COMPOSITES,
     **{op: partial(_softmax, op) for op in ("softmax", "log_softmax")},
     **{op: partial(_extreme, op) for op in ("amax", "amin", "argmax", "argmin")},
     **{op: partial(_with_position, op) for op in ("max", "min")},
