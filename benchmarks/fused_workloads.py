@@ -17,7 +17,10 @@ def functions(setting: Setting) -> Iterator[Entry]:
     for name in row_functions.FUNCTIONS:
         yield Entry(name, size, partial(fused, name, False, shape, setting))
         yield Entry(f"{name} and backward", size, partial(fused, name, True, shape, setting))
-    yield Entry("fused softmax", size, partial(plain_softmax, shape, setting))
+    for rows in (shape[0], 4 * shape[0]):  # the second shows how much of the difference is a fixed cost
+        yield Entry(
+            "fused softmax", f"{rows} x {shape[1]}", partial(plain_softmax, (rows, shape[1]), setting)
+        )
 
 
 def fused(name: str, backward: bool, shape: tuple[int, int], setting: Setting) -> Workload:
