@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from attention import flash_attn_func
-from attention.mods import program, rewrites
+from attention.mods import program
 from attention.mods.tracing import trace
+from fused_softmax.formulas import rewrites, steps
 from tests.support import ONE_GPU, exhaustive_except, on, quick
 
 TABLE = torch.tensor([[3, -1, 4], [1, -5, 9]])
@@ -29,6 +30,7 @@ FORMULAS = [
     lambda x, n: x.clamp(-1, 2) + x.clamp_min(0) + x.clamp_max(n) + x.masked_fill(n > 2, 7),
     lambda x, n: torch.maximum(x, n) - 2 * torch.min(x, n.to(x.dtype)),
     lambda x, n: torch.logaddexp(x, n.to(x.dtype)) + torch.lerp(x, x * x, 0.25),
+    lambda x, n: torch.xlogy(x * (n > 0), x * x + 1),
     lambda x, n: (1 - x) / (2 + x.square()) + 3 / (x - 9) + torch.add(x, n, alpha=2),
     lambda x, n: 2**x + (x.abs() + 1) ** 0.3 + x**3 + x * x.detach(),
     lambda x, n: (
@@ -97,10 +99,10 @@ def test_the_formulas_leave_nothing_out(monkeypatch):
     }
     assert used >= {
         *rewrites.REWRITES,
-        *program.REAL,
-        *program.ARITHMETIC,
-        *program.BITWISE,
-        *program.COMPARISONS,
+        *steps.REAL,
+        *steps.ARITHMETIC,
+        *steps.BITWISE,
+        *steps.COMPARISONS,
     }
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 from attention import flash_attn_func, flash_attn_varlen_func, flex_attention
-from attention.mods import program
+from fused_softmax.formulas.steps import MAX_STEPS
 from fused_softmax.runtime.launching import binding
 from tests.attention.problems import check_with_gradients, inputs, scalars
 from tests.support import (
@@ -180,7 +180,7 @@ def test_a_mod_that_would_compile_for_minutes_is_refused():
             score = score.sin()
         return score
 
-    with pytest.raises(NotImplementedError, match=f"over {program.MAX_STEPS} operations"):
+    with pytest.raises(NotImplementedError, match=f"over {MAX_STEPS} operations"):
         flash_attn_func(*inputs(CPU, 2, 2), score_mod=mod)
 
 

@@ -76,7 +76,7 @@ def swap(args):
         thread, inbox = T.get_thread_binding(), T.alloc_shared((32,), "float32")
         barrier = T.alloc_shared((1,), "uint64")
         if thread == 0:
-            expect_bytes(barrier[0], args.bytes)
+            expect_bytes([barrier[0]], [args.bytes])
         T.pdl_sync()
         if args.bug != 0:
             T.cluster_sync()

@@ -243,6 +243,7 @@ def test_arguments_are_checked_against_the_signature(arguments, error, message):
         launch(user_kernel(write_at), *arguments)
 
 
-def test_a_gpu_kernel_is_refused_outside_the_emulator():
-    with pytest.raises(ValueError, match="launch inside emulate"):
-        launch(user_kernel(write_at), torch.zeros(128), 0)
+@pytest.mark.filterwarnings("ignore:.*for checking and for small inputs")
+def test_a_fault_is_caught_outside_emulate_too():
+    with pytest.raises(EmulationError):
+        launch(user_kernel(write_at), torch.zeros(128), 1)
