@@ -59,7 +59,7 @@ class ModRecorder(Recorder):
         value = self._operand(value)
         if not isinstance(value, float | int | Symbol) or isinstance(value, Table):
             shape = tuple(getattr(value, "shape", ()))
-            self._refuse(f"a value of shape {shape}", "index it down to one element")
+            self.refuse(f"a value of shape {shape}", "index it down to one element")
         return super().step_of(value, dtype)
 
     def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -76,10 +76,10 @@ class ModRecorder(Recorder):
     def _index(self, source: Symbol, key: tuple[Any, ...]) -> Symbol:
         """Returns `source[key]`. PyTorch applies the slices, and the scalar indices go to a load."""
         if not isinstance(source, Table):
-            self._refuse("indexing of a scalar", "index captured tensors alone")
+            self.refuse("indexing of a scalar", "index captured tensors alone")
         table = source.table
         if not all(part is ... or isinstance(part, slice) or _is_index(part) for part in key):
-            self._refuse("an index that is no integer or slice", "convert it with .long()")
+            self.refuse("an index that is no integer or slice", "convert it with .long()")
         spare = [slice(None)] * (source.dim() - sum(part is not ... for part in key))
         parts = [*source.chosen, *(each for part in key for each in (spare if part is ... else [part]))]
         if len(parts) > table.dim():

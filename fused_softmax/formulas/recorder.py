@@ -110,16 +110,16 @@ class Recorder(ABC):
         name = operation_name(func)
         in_place = mutates_arguments(func)
         if in_place and ("out" in kwargs or getattr(args[0], "is_read_only", True)):
-            self._refuse(f"{name} into a tensor", "assign the result to a variable")
+            self.refuse(f"{name} into a tensor", "assign the result to a variable")
         args = [self._operand(value) for value in args]
         if any(isinstance(value, Tensor) and not isinstance(value, Symbol) for value in args):
             what = f"an operation that makes a tensor of its own, for {name}"  # as one_hot does
-            self._refuse(what, f"write it with those that {self.manual} lists")
+            self.refuse(what, f"write it with those that {self.manual} lists")
         result = self._apply(_SYNONYMS.get(name, name), *args, **kwargs)
         if result is None:
             result = func.decompose(*args, **kwargs)
         if result is NotImplemented:
-            self._refuse(f"the operation {name}", f"write it with those that {self.manual} lists")
+            self.refuse(f"the operation {name}", f"write it with those that {self.manual} lists")
         if in_place:
             args[0].step = self.step_of(result, args[0].dtype)
         return args[0] if in_place else result
@@ -174,9 +174,7 @@ class Recorder(ABC):
     def _apply(self, op: str, *args: Any, **options: Any) -> Any:
         """Records one ATen operation. Returns None if it is unknown."""
         if op in ("local_scalar_dense", "is_nonzero", "item"):
-            self._refuse(
-                "a branch or Python number that depends on its arguments", "use torch.where, & and |"
-            )
+            self.refuse("a branch or Python number that depends on its arguments", "use torch.where, & and |")
         if op in _COPIES or op in _FILLS:
             return self._convert(_new_value(op, args), options.get("dtype") or args[0].dtype, like=args[0])
         if op in REWRITES:
@@ -214,11 +212,11 @@ class Recorder(ABC):
 
     def _append(self, op: str, dtype: torch.dtype, operands: tuple[int, ...], value: float = 0) -> int:
         if len(self.steps) == MAX_STEPS:
-            self._refuse(f"over {MAX_STEPS} operations", "compute a part of it outside, such as a table")
+            self.refuse(f"over {MAX_STEPS} operations", "compute a part of it outside, such as a table")
         self.steps.append(Step(op, dtype_name(dtype), operands, value))
         return len(self.steps) - 1
 
-    def _refuse(self, what: str, remedy: str) -> NoReturn:
+    def refuse(self, what: str, remedy: str) -> NoReturn:
         raise NotImplementedError(f"{self.name} uses {what}, which cannot be compiled: {remedy}")
 
 

@@ -66,7 +66,7 @@ def cross_entropy(
             ranks. Each process passes its own part of `logits` and `weight`, and all of `target`.
 
     Returns:
-        A scalar, or with `reduction="none"` a tensor with the shape of `target`.
+        A scalar, or with `reduction="none"` a tensor with the shape of `logits` without the classes.
 
     Raises:
         TypeError: An argument has the wrong type or dtype.

@@ -86,7 +86,7 @@ class RowRecorder(Recorder):
     def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = operation_name(func)
         if func.namespace != "aten":
-            self._refuse(f"the operation {func.namespace}::{name}", "write it with PyTorch's own")
+            self.refuse(f"the operation {func.namespace}::{name}", "write it with PyTorch's own")
         if func.is_view or name in OPERATIONS:
             decomposed = func.decompose(*args, **kwargs)  # inference mode leaves composite operations whole
             if decomposed is not NotImplemented:
@@ -105,7 +105,7 @@ class RowRecorder(Recorder):
         ends = [x.end for x in symbols if not _is_single(x)] or [COLUMNS]
         if shape is None or not all(self._axes.align(ends[0], end) for end in ends[1:]):
             what = f"{op} on the shapes {' and '.join(map(str, shapes))}, whose rows do not line up"
-            self._refuse(what, "reduce with keepdim=True, or add the columns' dimension with [..., None]")
+            self.refuse(what, "reduce with keepdim=True, or add the columns' dimension with [..., None]")
         return self.symbol(self._append(op, dtype, operands), shape, dtype, ends[0])
 
     def record_along_rows(self, op: str, dtype: torch.dtype, x: RowSymbol, dim: Any, *more: int) -> int:
@@ -113,7 +113,7 @@ class RowRecorder(Recorder):
         dims = list(dim) if isinstance(dim, list | tuple) else [] if dim is None else [dim]
         is_last = dims in ([-1], [max(x.dim() - 1, 0)]) or (not dims and x.dim() <= 1)
         if not (is_last and self.ends_at_columns(x)):
-            self._refuse(f"{op} across rows", "work along the rows with dim=-1, and combine rows outside")
+            self.refuse(f"{op} across rows", "work along the rows with dim=-1, and combine rows outside")
         self._reduced.append(x)
         return self._append(op, dtype, (x.step, *more))
 
@@ -167,15 +167,13 @@ class RowRecorder(Recorder):
                 place = f" ({frame.filename}, line {frame.lineno}: {frame.line})"
         raise NotImplementedError(f"{self.name} uses {what}{place}, which cannot be fused: {remedy}")
 
-    _refuse = refuse
-
     def _apply(self, op: str, *args: Any, **options: Any) -> Any:
         if op in OPERATIONS:
             return OPERATIONS[op](self, *args, **options)
         divides = op in ("fmod", "remainder", "floor_divide") or options.get("rounding_mode") is not None
         if divides and not self.common_dtype(*args).is_floating_point:
             if isinstance(args[1], Symbol) or args[1] == 0:  # a kernel could not raise for a divisor of 0
-                self._refuse("an integer division by a tensor or by 0", "convert the operands to floats")
+                self.refuse("an integer division by a tensor or by 0", "convert the operands to floats")
         return super()._apply(op, *args, **options)
 
     def _symbol_for(self, tensor: Tensor) -> Symbol:
@@ -233,7 +231,7 @@ class RowRecorder(Recorder):
         whole = broadcast_shape([(1,), *map(self._placed_shape, inputs)])
         if whole is None or any((x.shape[-1] if x.dim() else 1) != whole[-1] for x in self._reduced):
             shapes = ", ".join(str(tuple(x.shape)) for x in (*inputs, *self._reduced))
-            self._refuse(f"rows of several numbers or lengths, in {shapes}", "fuse a function for each")
+            self.refuse(f"rows of several numbers or lengths, in {shapes}", "fuse a function for each")
         return whole
 
     def _check_result(self, x: RowSymbol, whole: tuple[int, ...]) -> bool:
@@ -243,7 +241,7 @@ class RowRecorder(Recorder):
         shape, whole = ((1,) * (rank - len(each)) + each for each in (shape, whole))
         if shape[:-1] != whole[:-1] or (shape[-1] != 1 and shape[-1] != whole[-1]):
             what = f"a result of shape {tuple(x.shape)} beside rows of shape {whole}"
-            self._refuse(what, "return values for every row, and compute any other outside")
+            self.refuse(what, "return values for every row, and compute any other outside")
         return bool(shape[-1] != 1)
 
     def _built(self, inputs: Sequence[RowSymbol]) -> tuple[Builder, dict[int, int]]:

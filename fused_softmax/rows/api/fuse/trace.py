@@ -35,9 +35,8 @@ class Source(NamedTuple):
 
     index: int  # type: ignore[assignment]
     views: tuple[View, ...] = ()
-    missing: int = (
-        0  # the dimensions after its last one, up to the columns. Negative for spare ones of size 1
-    )
+    # The dimensions after its last one, up to the columns. Negative for spare ones of size 1.
+    missing: int = 0
 
     def of(self, tensors: Sequence[Tensor], device: torch.device) -> Tensor:
         x = tensors[self.index]
