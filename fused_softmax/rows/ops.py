@@ -49,7 +49,7 @@ from fused_softmax.rows.plan.sharded import plan_class_range
 from fused_softmax.rows.row_op import RowOp, required_parameters
 from fused_softmax.runtime.pytorch.dispatch import Plan
 from fused_softmax.runtime.pytorch.op import Op
-from fused_softmax.runtime.pytorch.schema import SchemaType, parameters_of
+from fused_softmax.runtime.pytorch.schema import Parameter, SchemaType, parameters_of
 from fused_softmax.runtime.spec import Tensors
 from fused_softmax.runtime.targets import Target
 
@@ -81,6 +81,7 @@ kl_divergence_backward = RowOp(
 )
 
 # The losses. `group` names a process group, or is empty. With one, `classes` is the result of `class_range`.
+# With `predicts`, the totals end with the `PredictionTotals`.
 
 
 def _plan_cross_entropy(
@@ -90,9 +91,10 @@ def _plan_cross_entropy(
     dtype: torch.dtype,
     reduction: str,
     group: str,
+    predicts: bool,
     **options: Number,
 ) -> Plan:
-    call = LossCall.parse(reduction, group, options)
+    call = LossCall.parse(reduction, group, options, predicts)
     return plan_cross_entropy(target, tensors, call, dim, dtype).__call__  # for speed, as in `plan_rows`
 
 
@@ -103,11 +105,12 @@ def _plan_linear_loss(
     dtype: torch.dtype,
     reduction: str,
     group: str,
+    predicts: bool,
     early: str | None = None,
     **options: Number,
 ) -> Plan:
     """Only the training op has `early`: the gradients that its forward pass makes."""
-    loss = LossCall.parse(reduction, group, options)
+    loss = LossCall.parse(reduction, group, options, predicts)
     if early is None:
         return LinearLossPlan(plan_linear_loss(target, tensors, LinearCall(loss, compute), dtype))
     return plan_linear_loss(target, tensors, LinearCall(loss, compute, Learned.parse(early)), dtype)
@@ -137,12 +140,13 @@ def _empty_loss(
     target: Tensor,
     dtype: torch.dtype,
     reduction: str,
+    predicts: bool,
     compute: torch.dtype | None = None,
     **_: Any,
 ) -> LossResults:
     """Only a linear loss has `compute`, the dtype of its logits."""
     parsed = LossReduction(reduction)
-    count = parsed.operation.result.count
+    count = parsed.totals_count(predicts)
     totals = x.new_empty((count, *target.shape), dtype=totals_dtype(dtype, compute or x.dtype))
     return x.new_empty(parsed.result_shape(target.shape), dtype=dtype), totals, totals.new_empty(count)
 
@@ -177,6 +181,7 @@ _LINEAR = parameters_of(
     linear_bias=SchemaType.OPTIONAL_TENSOR,
     compute=SchemaType.DTYPE,
 )
+_PREDICTS = (Parameter("predicts", SchemaType.BOOL, False),)
 _LOSS_RESULTS = 3  # the `LossResults`
 
 class_range = Op(
@@ -187,15 +192,17 @@ class_range = Op(
 )
 cross_entropy = Op(
     "cross_entropy",
-    parameters_of(x=SchemaType.TENSOR, dim=SchemaType.INT) + _LOSS,
+    parameters_of(x=SchemaType.TENSOR, dim=SchemaType.INT) + _LOSS + _PREDICTS,
     _plan_cross_entropy,
     _empty_loss,
     results=_LOSS_RESULTS,
 )
-linear_loss = Op("linear_loss", _LINEAR + _LOSS, _plan_linear_loss, _empty_loss, results=_LOSS_RESULTS)
+linear_loss = Op(
+    "linear_loss", _LINEAR + _LOSS + _PREDICTS, _plan_linear_loss, _empty_loss, results=_LOSS_RESULTS
+)
 linear_loss_training = Op(
     "linear_loss_training",
-    _LINEAR + _LOSS + parameters_of(early=SchemaType.STR),
+    _LINEAR + _LOSS + parameters_of(early=SchemaType.STR) + _PREDICTS,
     _plan_linear_loss,
     _empty_loss_and_gradients,
     results=_LOSS_RESULTS + len(Learned),

@@ -105,6 +105,33 @@ def with_entropy(function):
     return lambda x, *weight: torch.stack(function(x, x[..., :3].argmax(-1), *weight), -1)
 
 
+def scored(x, weight, bias):
+    target = labels(x.mT[:, :3])
+    options = dict(ignore_index=-100, return_entropy=True, return_predictions=True)
+    log_probs, entropy, predictions = fs.token_log_probs(
+        x, target, linear_weight=weight, linear_bias=bias, **options
+    )
+    return torch.stack([log_probs, entropy, predictions.float()], -1)
+
+
+def scored_formula(x, weight, bias):
+    target, logits = labels(x.mT[:, :3]), F.linear(x, weight, bias)
+    is_ignored = target == -100
+    log_probs, entropy = (
+        each.masked_fill(is_ignored, 0) for each in reference.token_log_probs(logits, target.clamp(min=0))
+    )
+    return torch.stack([log_probs, entropy, logits.argmax(-1).masked_fill(is_ignored, -1).float()], -1)
+
+
+def plus_predictions(x):
+    mean, predictions = fs.cross_entropy(x, labels(x), return_predictions=True)
+    return mean + predictions
+
+
+def plus_predictions_formula(x):
+    return F.cross_entropy(x, labels(x)) + x.argmax(1).masked_fill(labels(x) == -100, -1)
+
+
 def layer(module, **options):
     def attend(x, memory, padding):
         mask = torch.ones(x.shape[1], memory.shape[1], dtype=torch.bool, device=x.device).triu(1)
@@ -160,6 +187,8 @@ FUNCTIONS = {
         with_entropy(lambda x, y, w: reference.token_log_probs(x @ w.T, y)),
         "bqd kd",
     ),
+    "token_log_probs with predictions": Function(scored, scored_formula, "bqd kd k"),
+    "cross_entropy with predictions": Function(plus_predictions, plus_predictions_formula, "bkhq"),
     "kl_divergence": Function(fs.kl_divergence, reference.kl_divergence, "bhqk bhqk"),
     "fuse_rows": Function(fs.fuse_rows(gated), gated, "bhqk k bhq"),
     "flash": Function(

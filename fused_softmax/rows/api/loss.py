@@ -1,5 +1,7 @@
 """The public losses. docs/losses.md has the meaning of each argument."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -21,6 +23,7 @@ from fused_softmax.rows.operations.losses import (
     NEVER_IGNORED,
     TEACHER,
     LossReduction,
+    PredictionTotals,
     totals_dtype,
 )
 from fused_softmax.runtime.pytorch.dispatch import call
@@ -40,7 +43,8 @@ def cross_entropy(
     z_loss: float = 0.0,
     dtype: torch.dtype | None = None,
     group: Group = None,
-) -> Tensor:
+    return_predictions: bool = False,
+) -> Any:
     """Returns `torch.nn.functional.cross_entropy`, and stores no probabilities.
 
     For class indices, the backward pass needs only the logits and four numbers per row. A row that is
@@ -64,9 +68,12 @@ def cross_entropy(
         dtype: The loss's dtype. By default it is that of `logits`, and under autocast at least float32.
         group: A `torch.distributed` process group over which the classes are sharded, in the order of the
             ranks. Each process passes its own part of `logits` and `weight`, and all of `target`.
+        return_predictions: Whether to return each row's most probable class too, from the same pass.
 
     Returns:
-        A scalar, or with `reduction="none"` a tensor with the shape of `logits` without the classes.
+        A scalar, or with `reduction="none"` a tensor with the shape of `logits` without the classes. With
+        `return_predictions`, the pair (loss, predictions). Those are int64, one per row: what `argmax` gives,
+        or -1 for an ignored row.
 
     Raises:
         TypeError: An argument has the wrong type or dtype.
@@ -83,10 +90,21 @@ def cross_entropy(
         tensor([0.4076, 0.0000])
     """
     # In the order of `LossOptions`, which takes too long to make for every call.
-    options = ignore_index, reduction, label_smoothing, scale, softcap, z_loss, dtype, group
+    options = (
+        ignore_index,
+        reduction,
+        label_smoothing,
+        scale,
+        softcap,
+        z_loss,
+        dtype,
+        group,
+        return_predictions,
+    )
     if isinstance(target, Tensor) and target.is_floating_point():
         return soft_cross_entropy(logits, target, weight, LossOptions(*options))
-    return call(_cross_entropy, {"x": logits, "target": target, "weight": weight}, *options)[0]
+    loss, totals, _ = call(_cross_entropy, {"x": logits, "target": target, "weight": weight}, *options)
+    return (loss, _predictions(totals)) if return_predictions else loss
 
 
 def linear_cross_entropy(
@@ -104,7 +122,8 @@ def linear_cross_entropy(
     z_loss: float = 0.0,
     dtype: torch.dtype | None = None,
     group: Group = None,
-) -> Tensor:
+    return_predictions: bool = False,
+) -> Any:
     """Returns the `cross_entropy` of `linear(input, linear_weight, linear_bias)`, without holding its logits.
 
     About 2^26 logits exist at a time. `input`, `linear_weight` and `linear_bias` get gradients, with no term
@@ -127,9 +146,11 @@ def linear_cross_entropy(
             16-bit model pass `torch.float32`: a bfloat16 loss has three digits, and a float16 sum overflows.
         group: A `torch.distributed` process group over which the classes are sharded, in the order of the
             ranks. Each process passes its own part of `linear_weight`, `linear_bias` and `weight`.
+        return_predictions: Whether to return each row's most probable class too, from the same pass.
 
     Returns:
-        A scalar, or with `reduction="none"` a tensor with the shape of `target`.
+        A scalar, or with `reduction="none"` a tensor with the shape of `target`. With `return_predictions`,
+        the pair (loss, predictions), as in `cross_entropy`.
 
     Raises:
         TypeError: An argument has the wrong type or dtype.
@@ -147,9 +168,12 @@ def linear_cross_entropy(
     """
     if ignore_index is None:
         ignore_index = int(IGNORE_INDEX.default)
-    options = LossOptions(ignore_index, reduction, label_smoothing, scale, softcap, z_loss, dtype, group)
+    options = LossOptions(
+        ignore_index, reduction, label_smoothing, scale, softcap, z_loss, dtype, group, return_predictions
+    )
     op, arguments = _linear_loss(options, input, linear_weight, linear_bias, target, weight)
-    return op(**arguments)[0]
+    loss, totals, _ = op(**arguments)
+    return (loss, _predictions(totals)) if return_predictions else loss
 
 
 def token_log_probs(
@@ -157,14 +181,17 @@ def token_log_probs(
     target: Tensor,
     *,
     linear_weight: Tensor | None = None,
+    linear_bias: Tensor | None = None,
+    ignore_index: int | None = None,
     scale: float = 1.0,
     softcap: float = 0.0,
     return_entropy: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+    return_predictions: bool = False,
+) -> Any:
     """Returns each target's log-probability, as PPO, GRPO and DPO need it, and on request each row's entropy.
 
-    No probabilities are stored. Both results have a gradient, and no second derivative. There is no
-    `ignore_index`: clamp the padding's targets to a class, and mask the result.
+    No probabilities are stored. The log-probabilities and the entropies have a gradient, and no second
+    derivative.
 
     Args:
         input: Logits, (..., classes), or with `linear_weight` hidden states, (..., features). They are
@@ -172,18 +199,24 @@ def token_log_probs(
         target: Integer class indices, (...).
         linear_weight: (classes, features). The logits are then `input @ linear_weight.T`, and are made a
             block at a time, as in `linear_cross_entropy`.
+        linear_bias: (classes,), which is added to those logits. It needs `linear_weight`.
+        ignore_index: A row whose target has this value, such as -100, gets the log-probability 0 and the
+            entropy 0, and adds nothing to any gradient. By default no row is ignored.
         scale: A finite number that multiplies the logits, such as 1 / temperature.
         softcap: If positive, the scaled logits become `softcap * tanh(logit / softcap)`.
         return_entropy: Whether to return the entropy of each row's softmax too.
+        return_predictions: Whether to return each row's most probable class too, from the same pass.
 
     Returns:
-        The log-probabilities, or with `return_entropy` the pair (log-probabilities, entropies). Each has the
-        shape of `target`, and is float32 unless `input` is float64.
+        The log-probabilities, or a tuple of them and what was asked for, in the order (log-probabilities,
+        entropies, predictions). Each has the shape of `target`. The first two are float32 unless `input` is
+        float64, and the predictions are as in `cross_entropy`.
 
     Raises:
         TypeError: An argument has the wrong type or dtype.
         ValueError: The shapes or devices do not match, or a number is out of range.
-        IndexError: On the CPU, a target is not a class. On a GPU, its log-probability is NaN.
+        IndexError: On the CPU, a target is neither a class nor `ignore_index`. On a GPU, its
+            log-probability is NaN.
 
     Example:
         >>> import torch
@@ -194,7 +227,7 @@ def token_log_probs(
     check_flag("return_entropy", return_entropy)
     check_floats("input", input)
     options = LossOptions(
-        ignore_index=NEVER_IGNORED,
+        ignore_index=NEVER_IGNORED if ignore_index is None else ignore_index,
         reduction=LossReduction.NONE.value,
         smoothing=0.0,
         scale=scale,
@@ -202,17 +235,25 @@ def token_log_probs(
         z_loss=0.0,
         dtype=totals_dtype(input.dtype),
         group=None,
+        predicts=return_predictions,
     )
     if linear_weight is None:
+        if linear_bias is not None:
+            raise ValueError("linear_bias needs linear_weight: where input is logits, add the bias to them")
         check_token_target(target, input)
         op, arguments = _loss_of_logits(options, input, input.dim() - 1, target, None)
     else:
-        op, arguments = _linear_loss(options, input, linear_weight, None, target, None)
-    if not return_entropy:
-        return -op(**arguments)[0]
-    arguments["reduction"] = LossReduction.WITH_ENTROPY.value
-    losses, entropy = op(**arguments)[0].unbind(-1)
-    return -losses, entropy.clone(memory_format=torch.contiguous_format)
+        op, arguments = _linear_loss(options, input, linear_weight, linear_bias, target, None)
+    if return_entropy:
+        arguments["reduction"] = LossReduction.WITH_ENTROPY.value
+    losses, totals, _ = op(**arguments)
+    further = []
+    if return_entropy:
+        losses, entropy = losses.unbind(-1)
+        further.append(entropy.clone(memory_format=torch.contiguous_format))
+    if return_predictions:
+        further.append(_predictions(totals))
+    return (-losses, *further) if further else -losses
 
 
 def kl_divergence(logits: Tensor, teacher_logits: Tensor, *, scale: float = 1.0) -> Tensor:
@@ -242,6 +283,10 @@ def kl_divergence(logits: Tensor, teacher_logits: Tensor, *, scale: float = 1.0)
         tensor([0.6931])
     """
     return call(_kl_divergence, {"x": logits, "teacher": teacher_logits}, scale)[0]
+
+
+def _predictions(totals: Tensor) -> Tensor:
+    return PredictionTotals.within(totals).classes()
 
 
 def _cross_entropy(*options: object, x: Tensor, target: Tensor, weight: Tensor | None) -> OpCall:

@@ -6,7 +6,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fused_softmax.checks import FLOATS, check_choice, check_device, check_dtype, check_floats, check_tensor
+from fused_softmax.checks import (
+    FLOATS,
+    check_choice,
+    check_device,
+    check_dtype,
+    check_flag,
+    check_floats,
+    check_tensor,
+)
 from fused_softmax.rows import ops
 from fused_softmax.rows.api.checks import autocast_device, check_operand
 from fused_softmax.rows.operations.losses import LOSS_OPTIONS, TARGET, WEIGHT, LossReduction, totals_dtype
@@ -27,12 +35,14 @@ class LossOptions(NamedTuple):
     z_loss: float
     dtype: torch.dtype | None
     group: Group
+    predicts: bool
 
     def arguments(
         self, logits_dtype: torch.dtype, classes: int, target: Tensor, weight: Tensor | None
     ) -> dict[str, Any]:
         """Returns the validated arguments that the losses' ops share, for `classes` on this process."""
         check_choice("reduction", self.reduction, PUBLIC_REDUCTIONS)
+        check_flag("return_predictions", self.predicts)
         numbers = self.checked_numbers()
         if weight is not None:
             check_operand(WEIGHT, weight, (classes,), target.device)
@@ -50,6 +60,7 @@ class LossOptions(NamedTuple):
             reduction=self.reduction,
             dtype=dtype,
             group=group,
+            predicts=self.predicts,
         )
 
     def checked_numbers(self) -> dict[str, Any]:

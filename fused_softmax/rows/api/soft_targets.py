@@ -3,14 +3,17 @@
 import torch
 from torch import Tensor
 
-from fused_softmax.checks import check_choice, check_device, check_floats
+from fused_softmax.checks import check_choice, check_device, check_flag, check_floats
+from fused_softmax.rows.api.functional import reduce
 from fused_softmax.rows.api.fuse.function import fuse_rows
 from fused_softmax.rows.api.loss_checks import PUBLIC_REDUCTIONS, LossOptions, class_dim
 from fused_softmax.rows.operations.losses import LossReduction, totals_dtype
 
 
-def soft_cross_entropy(logits: Tensor, target: Tensor, weight: Tensor | None, options: LossOptions) -> Tensor:
-    """Validates the call, and returns its loss."""
+def soft_cross_entropy(
+    logits: Tensor, target: Tensor, weight: Tensor | None, options: LossOptions
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Validates the call, and returns its loss, and the predictions if it asks for them."""
     _check(logits, target, weight, options)
     numbers = options.checked_numbers()
     dtype = options.loss_dtype(torch.promote_types(logits.dtype, target.dtype), target)
@@ -28,7 +31,16 @@ def soft_cross_entropy(logits: Tensor, target: Tensor, weight: Tensor | None, op
         losses = losses.sum()
     elif options.reduction == LossReduction.MEAN.value:
         losses = losses.mean()  # as in PyTorch, `weight` has no part in the divisor
+    if options.predicts:
+        return losses.to(dtype), _predictions(logits.detach(), classes, numbers["scale"])
     return losses.to(dtype)
+
+
+def _predictions(logits: Tensor, dim: int, scale: float) -> Tensor:
+    """Returns the argmax of the logits, signed as the scale is."""
+    if scale == 0:
+        logits = logits * 0
+    return reduce(logits, "argmin" if scale < 0 else "argmax", dim)
 
 
 @fuse_rows
@@ -72,6 +84,7 @@ def _check(logits: Tensor, target: Tensor, weight: Tensor | None, options: LossO
                 f"weight is {tuple(weight.shape)}: give it a value for each of {classes} classes"
             )
     check_choice("reduction", options.reduction, PUBLIC_REDUCTIONS)
+    check_flag("return_predictions", options.predicts)
     if options.ignore_index >= 0:
         raise ValueError("ignore_index needs class indices: for probabilities, make that row's target 0")
     if options.group is not None:

@@ -13,6 +13,7 @@ import torch
 
 from fused_softmax.checks import check_finite, check_fraction, check_integer, check_not_negative
 from fused_softmax.rows.operations.descriptors import Operand, Option, Passing, RowOperation, Span, X, by_name
+from fused_softmax.rows.operations.reductions import ARGMAX
 from fused_softmax.rows.operations.softmax import FACTOR, SCALE, SOFTMAX_STATE_SIZE
 
 _CROSS_ENTROPY_KERNELS = "fused_softmax.rows.kernels.common.cross_entropy"
@@ -42,6 +43,26 @@ class ShardTotals(NamedTuple):
     distances: Value  # sum(w * (shift - score)), with smoothing
 
 
+class PredictionTotals(NamedTuple):
+    """A row's most probable class. A kernel that `predicts` writes these after its other totals.
+
+    Float32 holds only small integers exactly, so the class is in two parts. Zeros stand for no class.
+    """
+
+    logit: Value  # signed as the scale is; processes compare it
+    group: Value  # of `CLASSES_PER_GROUP` classes, counted from 0
+    ordinal: Value  # within that group, counted from 1
+
+    @staticmethod
+    def within(totals: torch.Tensor) -> "PredictionTotals":
+        """Returns the last values along the first dimension of `totals`."""
+        return PredictionTotals(*totals[-len(PredictionTotals._fields) :].unbind())
+
+    def classes(self) -> torch.Tensor:
+        """Returns each row's class, or -1 for none."""
+        return self.group.long() * CLASSES_PER_GROUP + (self.ordinal.long() - 1)
+
+
 class DivergenceTotals(NamedTuple):
     """The totals of the KL divergence, which kernels/common/divergence.py explains."""
 
@@ -59,6 +80,7 @@ TARGET_WEIGHT_INDEX = LossTotals._fields.index("target_weight")
 ENTROPY_INDEX = len(LossTotals._fields)
 DIVERGENCE_INDEX = DivergenceTotals._fields.index("loss")
 
+CLASSES_PER_GROUP = 2**24  # float32 holds every integer up to this
 NEVER_IGNORED = -(2**62)  # an ignore_index that stands for none
 
 IGNORE_INDEX = Option("ignore_index", -100, Passing.SCALAR, check=check_integer)
@@ -99,6 +121,7 @@ class Loss(RowOperation):
     """An operation whose gradient is one kernel, which needs its totals."""
 
     backward: RowOperation = field(repr=False)
+    predicts: bool = False  # its totals end with the `PredictionTotals`
 
 
 CROSS_ENTROPY_BACKWARD = RowOperation(
@@ -146,6 +169,18 @@ ENTROPY = Loss(
     backward=ENTROPY_BACKWARD,
 )
 
+# Each of those forward kernels, as it is when it also finds each row's most probable class.
+PREDICTING = {
+    loss: replace(
+        loss,
+        name=f"{loss.name}_and_prediction",
+        result=replace(loss.result, count=loss.result.count + len(PredictionTotals._fields)),
+        state_size=loss.state_size + ARGMAX.state_size,
+        predicts=True,
+    )
+    for loss in (CROSS_ENTROPY, SHARD_STATISTICS, ENTROPY)
+}
+
 KL_DIVERGENCE = RowOperation(
     name="kl_divergence",
     kernel=f"{_DIVERGENCE_KERNELS}:divergence",
@@ -183,6 +218,10 @@ class LossReduction(Enum):
     def operation(self) -> Loss:
         """The forward kernel, where one process has all classes."""
         return ENTROPY if self is LossReduction.WITH_ENTROPY else CROSS_ENTROPY
+
+    def totals_count(self, predicts: bool) -> int:
+        """Returns how many totals the op gives per row."""
+        return (PREDICTING[self.operation] if predicts else self.operation).result.count
 
     def result_shape(self, rows: tuple[int, ...]) -> tuple[int, ...]:
         if self is LossReduction.WITH_ENTROPY:

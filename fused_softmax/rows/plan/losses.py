@@ -19,6 +19,7 @@ from fused_softmax.rows.operations.losses import (
     LOSS_INDEX,
     LOSS_OPTIONS,
     NEVER_IGNORED,
+    PREDICTING,
     SHARD_STATISTICS,
     TARGET,
     TARGET_WEIGHT_INDEX,
@@ -44,15 +45,20 @@ class LossCall(NamedTuple):
     reduction: LossReduction
     group: str | None = None  # the name of the process group over which the classes are sharded
     settings: Settings = Settings()
+    predicts: bool = False  # the totals end with the `PredictionTotals`
 
     @staticmethod
-    def parse(reduction: str, group: str, options: Mapping[str, Number]) -> "LossCall":
+    def parse(
+        reduction: str, group: str, options: Mapping[str, Number], predicts: bool = False
+    ) -> "LossCall":
         """Reads an op's arguments."""
-        return LossCall(LossReduction(reduction), group or None, Settings.parse(LOSS_OPTIONS, options))
+        settings = Settings.parse(LOSS_OPTIONS, options)
+        return LossCall(LossReduction(reduction), group or None, settings, predicts)
 
     @property
     def forward(self) -> RowOperation:
-        return self.reduction.operation if self.group is None else SHARD_STATISTICS
+        operation = self.reduction.operation if self.group is None else SHARD_STATISTICS
+        return PREDICTING[operation] if self.predicts else operation
 
     def refuse_bad_targets(self, tensors: Tensors, own_classes: int) -> None:
         """Raises for a target that is neither a class nor ignored. It reads the tensors' values."""
@@ -74,7 +80,7 @@ class ReductionPlan:
     dtype: torch.dtype  # the loss's
 
     def results(self, totals: Tensor, tensors: Tensors) -> LossResults:
-        reduction, group, settings = self.call
+        reduction, group, settings, _ = self.call
         if group is not None:
             totals = merged_totals(totals, tensors[TARGET.name], tensors[CLASSES.name], group, settings)
         sums = self.sum_over_rows({"x": totals})
@@ -95,7 +101,7 @@ def plan_reduction(
     target: Target, call: LossCall, rows: int, wide: torch.dtype, dtype: torch.dtype
 ) -> ReductionPlan:
     """Returns the plan from the totals of that many rows, in the dtype `wide`, to a loss in `dtype`."""
-    totals = meta([call.reduction.operation.result.count, rows], wide)
+    totals = meta([call.reduction.totals_count(call.predicts), rows], wide)
     return ReductionPlan(call, plan_rows(target, {X.name: totals}, RowCall(SUM, dim=1, dtype=wide)), dtype)
 
 

@@ -15,9 +15,10 @@ from fused_softmax.rows.operations.losses import (
     TARGET,
     Z_LOSS,
     LossTotals,
+    PredictionTotals,
     ShardTotals,
 )
-from fused_softmax.rows.operations.reductions import LOGSUMEXP, MAX, SUM
+from fused_softmax.rows.operations.reductions import ARGMAX, LOGSUMEXP, MAX, SUM
 from fused_softmax.rows.plan.planner import run_rows
 from fused_softmax.rows.plan.problem import RowCall
 from fused_softmax.runtime.spec import Tensors
@@ -48,8 +49,12 @@ def plan_class_range(target: Target, tensors: Tensors, count: int, group: str) -
 
 
 def merged_totals(own: Tensor, target: Tensor, classes: Tensor, group: str, settings: Settings) -> Tensor:
-    """Returns the `LossTotals` that follow from the `ShardTotals` of every process. All get the same bits."""
-    everyones = _gathered(own, group)
+    """Returns the `LossTotals` that follow from the `ShardTotals` of every process. All get the same bits.
+
+    If `PredictionTotals` follow the shards' totals, those of all classes follow the result's.
+    """
+    gathered = _gathered(own, group)
+    everyones = gathered[:, : len(ShardTotals._fields)]
     shards = ShardTotals(*everyones.unbind(1))  # each is (processes, *rows)
     shift = _over_processes(MAX, shards.shift.masked_fill(shards.sum == 0, -torch.inf))
     log_sum = _over_processes(LOGSUMEXP, (shards.shift - shift) + shards.sum.log())
@@ -64,12 +69,23 @@ def merged_totals(own: Tensor, target: Tensor, classes: Tensor, group: str, sett
     )
     class_count = classes[CLASS_COUNT_INDEX].to(shift.dtype)
     loss, slope = loss_and_slope(row, class_count, settings.if_set(SMOOTHING), settings.if_set(Z_LOSS))
-    totals = LossTotals(loss, row.target_weight, shift, grad_scale=slope * (-log_sum).exp())
+    totals = list(LossTotals(loss, row.target_weight, shift, grad_scale=slope * (-log_sum).exp()))
+    if len(own) > len(ShardTotals._fields):
+        totals += _best_prediction(PredictionTotals.within(gathered.movedim(1, 0)))
     return torch.stack(totals).masked_fill_(target == settings[IGNORE_INDEX], 0)
 
 
+def _best_prediction(shards: PredictionTotals) -> PredictionTotals:
+    """Returns the prediction of the first process that has the highest logit. Each is (processes, *rows)."""
+    has_no_classes = shards.ordinal == 0
+    winner = _over_processes(ARGMAX, shards.logit.masked_fill(has_no_classes, -torch.inf))
+    best = PredictionTotals._make(each.gather(0, winner[None])[0] for each in shards)
+    # A process without classes wins only a row whose logits are all -inf, which predicts the first class.
+    return best._replace(ordinal=best.ordinal.clamp(min=1))
+
+
 def _over_processes(operation: RowOperation, x: Tensor) -> Tensor:
-    return run_rows(RowCall(operation, dim=0, dtype=x.dtype), {X.name: x})
+    return run_rows(RowCall(operation, dim=0, dtype=operation.result_dtype or x.dtype), {X.name: x})
 
 
 def _gathered(own: Tensor, group: str) -> Tensor:

@@ -27,7 +27,7 @@ from tests.fused_softmax.rows import problems
 LOGITS, TARGET = torch.ones(2, 3), torch.tensor([0, 2])
 ROWS = dict(x=LOGITS, dim=1, dtype=torch.float32)
 LOSS = dict(ROWS, target=TARGET, weight=None, classes=None, ignore_index=-100, group="", reduction="entropy")
-LOSS |= dict(smoothing=0.0, scale=1.0, softcap=0.0, z_loss=0.0)
+LOSS |= dict(smoothing=0.0, scale=1.0, softcap=0.0, z_loss=0.0, predicts=False)
 
 
 def run_sum(**tensors):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from fused_softmax import cross_entropy, linear_cross_entropy, reference
 from tests.fused_softmax.rows.problems import results_of
-from tests.support import INF, Backend, assert_as_promised, exhaustive, in_a_group
+from tests.support import INF, NAN, Backend, assert_as_promised, exhaustive, in_a_group
 
 EVERY_OPTION = dict(scale=1.5, softcap=4.0, z_loss=0.01, label_smoothing=0.1)
 
@@ -17,7 +17,7 @@ EVERY_OPTION = dict(scale=1.5, softcap=4.0, z_loss=0.01, label_smoothing=0.1)
 def problem(counts, dtype=torch.float32):
     torch.manual_seed(0)
     rank, target = dist.get_rank(), torch.randint(sum(counts), (40,))
-    target[1::4], target[0], target[2] = -100, counts[0] % sum(counts), counts[0] - 1
+    target[1::4], target[0], target[2] = -100, counts[0] % sum(counts), (counts[0] - 1) % sum(counts)
     own = slice(sum(counts[:rank]), sum(counts[: rank + 1]))
     return (3 * torch.randn(40, sum(counts))).to(dtype), target, own
 
@@ -80,6 +80,23 @@ def from_hidden_states(rank, ranks, dtype=torch.float32):
     compare(ours, formula, tensors, [slice(None), own, own])
 
 
+def predictions(rank, ranks):
+    for counts in ([300] * ranks, [0, 200, 130][:ranks]):
+        logits, target, own = problem(counts)
+        logits = logits.round().clamp(max=6)  # so that the processes tie
+        logits[0] = -INF
+        logits[2, -2:] = NAN
+        logits[3, ::150] = NAN
+        for scale in (1, -2):
+            options = dict(group=dist.group.WORLD, scale=scale, return_predictions=True)
+            _, predicted = cross_entropy(logits[:, own], target, **options)
+            assert torch.equal(predicted, (logits * scale).argmax(1).masked_fill(target == -100, -1))
+    x, w = torch.randn(40, 16).round(), torch.randn(sum(counts), 16).round()
+    loss, predicted = linear_cross_entropy(x, w[own], target, group=dist.group.WORLD, return_predictions=True)
+    assert torch.equal(predicted, (x @ w.T).argmax(1).masked_fill(target == -100, -1))
+    torch.testing.assert_close(loss, F.cross_entropy(x @ w.T, target))
+
+
 def refusals(rank, ranks):
     logits, target, own = problem([300] * ranks)
     with pytest.raises(IndexError, match=f"use classes from 0 to {300 * ranks - 1}"):
@@ -97,15 +114,18 @@ def in_half_precision_and_on_a_gpu(rank, ranks):
     with Backend("sm_80").active():
         check(*problem([701, 130], torch.bfloat16), **EVERY_OPTION)
         from_hidden_states(rank, ranks, torch.bfloat16)
+        predictions(rank, ranks)
 
 
 @pytest.mark.parametrize(
     ("ranks", "jobs"),
     [
         pytest.param(
-            2, [results, large_and_masked_logits, only_statistics_travel, refusals, compiled], id="2"
+            2,
+            [results, large_and_masked_logits, only_statistics_travel, predictions, refusals, compiled],
+            id="2",
         ),
-        pytest.param(3, [results, from_hidden_states], id="3", marks=exhaustive),
+        pytest.param(3, [results, from_hidden_states, predictions], id="3", marks=exhaustive),
         pytest.param(2, [in_half_precision_and_on_a_gpu], id="sm_80", marks=exhaustive),
     ],
 )

@@ -1,10 +1,11 @@
-"""Cross-entropy, with the entropy on request, and their gradient. loss_terms.py has the formula.
+"""Cross-entropy, with the entropy and the prediction on request, and their gradient.
 
-The forward pass leaves the `LossTotals` of each row, so that the backward pass needs no probabilities. With
-the operand `classes`, `x` has only some of the classes.
+loss_terms.py has the formula. The forward pass leaves the `LossTotals` of each row, so that the backward pass
+needs no probabilities. With the operand `classes`, `x` has only some of the classes.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import tilelang.language as T
@@ -15,6 +16,7 @@ from fused_softmax.blocks.scalars import all_of, any_of
 from fused_softmax.blocks.scores import scaled_exp
 from fused_softmax.blocks.states import State, choose
 from fused_softmax.rows.kernels.common.loss_terms import Statistics, loss_and_slope
+from fused_softmax.rows.kernels.common.predictions import Predictor
 from fused_softmax.rows.kernels.common.row_tile import RowTile
 from fused_softmax.rows.kernels.common.softmax import run_online_softmax, score_of
 from fused_softmax.rows.kernels.common.softmax_sums import (
@@ -36,6 +38,7 @@ from fused_softmax.rows.operations.losses import (
     TOTALS,
     WEIGHT,
     Z_LOSS,
+    Loss,
     LossTotals,
     ShardTotals,
 )
@@ -63,14 +66,15 @@ def shard_statistics(tile: RowTile) -> None:
     """Writes each row's `ShardTotals`."""
     constant = Sum(tile.accumulator).constant
     state = _softmax_for_loss(tile)
-    run_online_softmax(tile, state)
+    prediction = _reduce(tile, state)
 
     def statistics(slot: Expr) -> State:
         is_here, score, weight = _at_target(tile, state, slot)
         _, total, *smoothing_sums = state.partial[slot]
         has_target, score, weight = choose(is_here, (constant(1), score, weight), (constant(0),) * 3)
         weights, distances = smoothing_sums or (constant(0), constant(0))
-        return ShardTotals(state.shift[slot], total, has_target, score, weight, weights, distances)
+        totals = ShardTotals(state.shift[slot], total, has_target, score, weight, weights, distances)
+        return totals + prediction(slot)
 
     tile.store_rows(statistics)
 
@@ -79,10 +83,22 @@ def _softmax_for_loss(tile: RowTile) -> OnlineSoftmax:
     return SmoothedSoftmax(tile) if tile.task.has(SMOOTHING) else OnlineSoftmax(tile)
 
 
+def _reduce(tile: RowTile, state: OnlineSoftmax) -> Callable[[Expr], State]:
+    """Takes whole rows into `state`. Returns what gives a slot's `PredictionTotals`, if it has any."""
+    operation = tile.task.operation
+    assert isinstance(operation, Loss)
+    if not operation.predicts:
+        run_online_softmax(tile, state)
+        return lambda _: ()
+    predictor = Predictor(tile, state)
+    run_online_softmax(tile, predictor)
+    return predictor.totals
+
+
 def _forward(tile: RowTile, state: OnlineSoftmax) -> None:
-    """Writes each row's `LossTotals`, and after them its entropy if `state` has the sum for that."""
+    """Writes each row's `LossTotals`, its entropy if `state` has the sum for that, and any prediction."""
     constant = Sum(tile.accumulator).constant
-    run_online_softmax(tile, state)
+    prediction = _reduce(tile, state)
     totals = state.finish(empty_is_nan=True)
 
     def row_totals(slot: Expr) -> State:
@@ -101,6 +117,7 @@ def _forward(tile: RowTile, state: OnlineSoftmax) -> None:
         if isinstance(state, EntropySoftmax):
             (distances,) = state.sums[slot]
             results += (T.bind(log_sum + distances * normaliser),)
+        results += prediction(slot)
         is_ignored = tile.read(TARGET, slot) == tile.scalar(IGNORE_INDEX)
         return choose(is_ignored, (constant(0),) * len(results), results)
 

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import tilelang.language as T
 
 from fused_softmax.blocks.online_softmax import OnlineSoftmax, Totals
-from fused_softmax.blocks.reducers import Element, Sum
-from fused_softmax.blocks.scores import scaled_exp
+from fused_softmax.blocks.reducers import Element, FoldParts, Sum
+from fused_softmax.blocks.scores import Scores, scaled_exp
+from fused_softmax.blocks.states import States
 from fused_softmax.rows.kernels.common.reductions import reduce_rows
 from fused_softmax.rows.kernels.common.row_tile import RowTile
 from fused_softmax.rows.operations.descriptors import OUT, Operand, X
@@ -18,7 +19,18 @@ from fused_softmax.runtime.language.storage import rounded
 from fused_softmax.runtime.language.tracing import Buffer, Expr
 
 
-def run_online_softmax(tile: RowTile, state: OnlineSoftmax) -> Buffer | None:
+class SoftmaxState(Protocol):
+    """An `OnlineSoftmax`, or what steps one along."""
+
+    @property
+    def partial(self) -> States: ...
+
+    def update(self, scores: Scores, *, first: bool = False) -> Buffer: ...
+
+    def merge_parts(self, fold: FoldParts) -> Buffer: ...
+
+
+def run_online_softmax(tile: RowTile, state: SoftmaxState) -> Buffer | None:
     """Takes whole rows into `state`. Returns the factor for the tile's exponentials, if they need one."""
     for _ in tile.input_pass(fill=-math.inf):
         compute_scores(tile)
