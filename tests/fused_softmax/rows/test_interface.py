@@ -87,7 +87,15 @@ def test_opcheck():
     opcheck(ops.reduce, x=plain, op="argmax", keepdim=True, correction=1.0, dim=0, dtype=torch.int64)
     opcheck(ops.scan, x=x, op="cumsum", **rows)
     for reduction in ("mean", "none"):
-        opcheck(ops.cross_entropy, x=x, reduction=reduction, z_loss=0.0, group="", **loss)
+        opcheck(
+            ops.cross_entropy,
+            x=x,
+            reduction=reduction,
+            z_loss=0.0,
+            group="",
+            predicts=reduction == "none",
+            **loss,
+        )
     saved = dict(x=plain, factor=plain[:, 0], totals=torch.randn(4, 5, 6))
     opcheck(ops.cross_entropy_backward, op="cross_entropy_backward", **saved, **loss)
 

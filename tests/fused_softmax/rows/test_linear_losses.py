@@ -250,6 +250,7 @@ def test_opcheck(reduction):
     options = dict(
         weight=None, classes=None, ignore_index=-100, smoothing=0.0, scale=1.0, softcap=0.0, z_loss=0.0
     )
+    options["predicts"] = reduction != "mean"
     opcheck(
         ops.linear_loss, **tensors, **options, compute=x.dtype, dtype=x.dtype, reduction=reduction, group=""
     )
