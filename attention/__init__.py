@@ -7,6 +7,7 @@ from attention.api.kvcache import flash_attn_with_kvcache
 from attention.api.merge import merge_attention_states
 from attention.api.patch.handle import patch_pytorch
 from attention.api.sdpa import scaled_dot_product_attention
+from attention.api.select import select_keys
 from attention.api.stacked import (
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
@@ -32,4 +33,5 @@ __all__ = [
     "register_transformers",
     "ring_attention",
     "scaled_dot_product_attention",
+    "select_keys",
 ]

@@ -3,6 +3,7 @@
 The ops' schemas spell some of this as strings, which exported programs store. They are parsed here.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
@@ -76,6 +77,30 @@ class Backward:
     def learned_size(self) -> int:
         """The number of elements in all the learned tensors, whose gradients are one flat result."""
         return sum(self.problem.score.captured[number].numel() for number in self.learned)
+
+
+@dataclass(frozen=True)
+class KeySelection:
+    """A call of `select_keys`. The problem has the indexer's q and k, their lengths and the causal mask."""
+
+    problem: Problem  # its v is k
+    count: int
+    scale: float
+    has_key_scales: bool
+
+    @property
+    def scalars(self) -> dict[str, float]:
+        """The scoring kernel's arguments, but for its grid."""
+        sign = math.copysign(1, self.scale) if self.scale else 0.0
+        return {"left": self.problem.mask.left, "right": self.problem.mask.right, "sign": sign}
+
+
+def key_selection_of(arguments: Mapping[str, Any]) -> KeySelection:
+    """Groups the arguments of the op `select_keys`. An optional tensor may be left out."""
+    lengths = {name: arguments[name] for name in options.Lengths._fields if name in arguments}
+    mask = options.Mask(right=0) if arguments["causal"] else options.Mask()
+    problem = Problem(arguments["q"], arguments["k"], arguments["k"], options.Lengths(**lengths), mask)
+    return KeySelection(problem, arguments["count"], arguments["scale"], "key_scales" in arguments)
 
 
 def inference_of(arguments: Mapping[str, Any]) -> Inference:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from attention.calls import Record, backward_of, inference_of
+from attention.calls import Record, backward_of, inference_of, key_selection_of
 from attention.descriptors import Descriptor
-from attention.plan import plan_backward, plan_forward, plan_inference, plan_merge
+from attention.plan import plan_backward, plan_forward, plan_inference, plan_merge, plan_select
 from attention.problem import OPTIONS, captured_name, problem_of
 from fused_softmax.runtime.pytorch.dispatch import Plan, Planner
 from fused_softmax.runtime.pytorch.op import Op
@@ -146,6 +146,10 @@ def _fake_merge(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     return outs.new_empty(outs.shape[1:]), lses.new_empty(lses.shape[1:])
 
 
+def _fake_select(q: Tensor, count: int, **_: Any) -> Tensor:
+    return q.new_empty((*q.shape[:2], 1, count), dtype=torch.int32)
+
+
 def _inference_op(name: str, parameters: Sequence[Parameter], fake: Callable[..., Any]) -> Op:
     planner = _planner(plan_inference, inference_of)
     return Op(name, parameters, planner, fake, results=2, no_gradient=_NO_BACKWARD)
@@ -198,4 +202,26 @@ merge = Op(
     lambda target, tensors: plan_merge(target, **tensors),
     _fake_merge,
     results=2,
+)
+
+# q and k are (slots, rows, heads, dim), as in the attention ops, and k has one head.
+select_keys = Op(
+    "select_keys",
+    parameters_of(
+        q=SchemaType.TENSOR,
+        k=SchemaType.TENSOR,
+        weights=SchemaType.TENSOR,
+        count=SchemaType.SYM_INT,
+        scale=SchemaType.FLOAT,
+        causal=SchemaType.BOOL,
+        max_seqlen_q=SchemaType.SYM_INT,
+        max_seqlen_k=SchemaType.SYM_INT,
+        cu_seqlens_q=SchemaType.OPTIONAL_TENSOR,
+        cu_seqlens_k=SchemaType.OPTIONAL_TENSOR,
+        seqused_k=SchemaType.OPTIONAL_TENSOR,
+        block_table=SchemaType.OPTIONAL_TENSOR,
+        key_scales=SchemaType.OPTIONAL_TENSOR,
+    ),
+    _planner(plan_select, key_selection_of),
+    _fake_select,
 )

@@ -12,6 +12,9 @@ from attention.options import UNBOUNDED, Descales, Dropout, Lengths, Mask, Score
 
 MAX_HEAD_DIM = 576  # that of latent attention
 MAX_VALUE_DIM = 512
+# Of `select_keys`: twice and four times what any known indexer has. They size the kernels' buffers.
+MAX_INDEXER_DIM = 256
+MAX_INDEXER_HEADS = 256
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 EMPTY, PARTIAL, FULL = range(3)  # the kinds of block in a block mask. Only in a partial one is mask_mod asked
 LARGEST_TILE = 128  # with a block mask, each side of a tile divides this

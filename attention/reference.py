@@ -67,6 +67,37 @@ def attention(
     )
 
 
+def key_scores(
+    q: Tensor, k: Tensor, weights: Tensor, softmax_scale: float = 1.0, dtype: torch.dtype = torch.float64
+) -> Tensor:
+    """The indexer's scores, (batch, queries, keys), computed in `dtype`."""
+    products = torch.einsum("bqhd,bkd->bqhk", q.to(dtype), k.to(dtype))
+    return (weights.to(dtype)[:, :, None] @ (products * softmax_scale).relu())[:, :, 0]
+
+
+def select_keys(
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    count: int,
+    *,
+    softmax_scale: float = 1.0,
+    causal: bool = False,
+    key_scales: Tensor | None = None,
+) -> Tensor:
+    """The indices of `select_keys`, for finite inputs, from a stable sort of float64 scores."""
+    scores = key_scores(q, k, weights, softmax_scale)
+    if key_scales is not None:
+        scores = scores * key_scales[:, None]
+    queries, keys = scores.shape[1:]
+    if causal:
+        scores = scores.masked_fill(ahead_of_diagonal(queries, keys, keys, q.device) > 0, -torch.inf)
+    scores = torch.nn.functional.pad(scores, (0, count), value=-torch.inf)
+    best, indices = (x[..., :count] for x in scores.sort(descending=True, stable=True))
+    indices = indices.masked_fill(best == -torch.inf, keys).sort().values
+    return indices.masked_fill(indices == keys, -1).int()[:, :, None]
+
+
 def ahead_of_diagonal(queries: int, keys: int, length: int | Tensor, device: torch.device) -> Tensor:
     """How far each key is past each query's diagonal, which ends at the last of `length` keys."""
     return torch.arange(keys, device=device) - (torch.arange(-queries, 0, device=device)[:, None] + length)

@@ -81,6 +81,14 @@ def _merge_on_dtensors(op: Op, arguments: dict[str, Any]) -> Any:
     return on_shards(op, arguments, axes, [_TOKENS, _ROWS])
 
 
+def _select_on_dtensors(op: Op, arguments: dict[str, Any]) -> Any:
+    """A score sums over the heads, so only sequences that have slots of their own are divided."""
+    is_dense = all(arguments[name] is None for name in ("cu_seqlens_q", "cu_seqlens_k", "block_table"))
+    batch = Axis.BATCH if is_dense else None
+    axes = {name: (batch, *[None] * (x.dim() - 1)) for name, x in op.tensors_in(arguments).items()}
+    return on_shards(op, arguments, axes, [axes["q"]])
+
+
 def _mapped_attention(batch: Batch) -> Any:
     """Makes one call in which the mapped dimension has joined the batch, or else a call for each entry."""
     tensors = _joined_with_batch(batch)
@@ -131,3 +139,5 @@ for _op in ops.ATTENTION_OPS:
     register_vmap(_op, _mapped_attention)
 ops.merge.register_dtensor_rule(_merge_on_dtensors)
 register_vmap(ops.merge, _mapped_merge)
+ops.select_keys.register_dtensor_rule(_select_on_dtensors)
+register_vmap(ops.select_keys, Batch.one_by_one)

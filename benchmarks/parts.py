@@ -18,6 +18,7 @@ from benchmarks import (
     fused_workloads,
     row_workloads,
     sampling_workloads,
+    select_workloads,
     serving_workloads,
     vocabulary_workloads,
 )
@@ -41,6 +42,7 @@ _TIMED = {
     "training": attention_workloads.training,
     "decode": attention_workloads.decoding,
     "serving": serving_workloads.steps,
+    "select": select_workloads.selections,
     **_ROW_PARTS,
     "flex": flex_workloads.variants,
     "corners": corners.odd_shapes,

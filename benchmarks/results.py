@@ -67,14 +67,12 @@ class Results:
                 "Ours, ms": f"{ours:.3g}",
             }
             line |= {"Rate": _rate(rate, kind), "Of ceiling": f"{rate / self._ceiling(record):.0%}"}
-            lines.append(
-                line
-                | {
-                    f"Speed-up on {peer}": f"{ms / ours:.2f}"
-                    for peer, ms in record["ms"].items()
-                    if peer != OURS
-                }
-            )
+            for peer, ms in record["ms"].items():
+                if peer != OURS:
+                    line[f"Speed-up on {peer}"] = f"{ms / ours:.2f}"
+            for side, peak in record["peak_mib"].items():
+                line[f"Peak MiB, {side}"] = f"{peak:.1f}"
+            lines.append(line)
         untimed = {
             f"{peer} was not timed: {why}" for record in records for peer, why in record["untimed"].items()
         }

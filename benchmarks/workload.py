@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from benchmarks.memory import peak_bytes
 from fused_softmax import emulate
 from fused_softmax.reference import relative_error
 from fused_softmax.tools.timing import median_seconds
@@ -51,18 +52,20 @@ class Workload:
     flops: float = 0
     bytes: float = 0
     rounds: int = 11
+    compared: Callable[[Tensor], Tensor] = lambda result: result  # what must agree between the sides
+    reports_memory: bool = False
 
     def measure(self, setting: Setting) -> dict[str, Any]:
         """Checks and times each call. A peer that is missing, fails or is wrong gets a reason instead."""
-        expected = (self.exact or self.peers[PYTORCH])()
+        expected = self.compared((self.exact or self.peers[PYTORCH])())
         sides = {OURS: self.ours}
         untimed = {}
         tolerance = torch.finfo(setting.dtype).eps ** 0.5
-        if _error(self.ours(), expected) > tolerance:
+        if _error(self.compared(self.ours()), expected) > tolerance:
             raise ArithmeticError("our result is wrong, so its time would mean nothing")
         for name, call in self.peers.items():
             try:
-                if _error(call(), expected) > tolerance and name != PYTORCH:
+                if _error(self.compared(call()), expected) > tolerance and name != PYTORCH:
                     raise ArithmeticError("its result is wrong")
                 sides[name] = call
             except Exception as error:
@@ -71,7 +74,10 @@ class Workload:
             list(sides.values()), setting.device, 1 if setting.rehearses else self.rounds
         )
         times = {name: each * 1e3 for name, each in zip(sides, seconds, strict=True)}
-        return {"ms": times, "untimed": untimed, "flops": self.flops, "bytes": self.bytes}
+        peaks = {}
+        if self.reports_memory:
+            peaks = {name: peak_bytes(call, setting.device) / 2**20 for name, call in sides.items()}
+        return {"ms": times, "peak_mib": peaks, "untimed": untimed, "flops": self.flops, "bytes": self.bytes}
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from attention.descriptors import Dimension, Number, OptionalTensor
-from attention.options import CU_SEQLENS_Q, DTYPES, MAX_LENGTH, UNBOUNDED
-from attention.problem import FLOAT8, MAX_HEAD_DIM, MAX_VALUE_DIM
+from attention.options import CU_SEQLENS_Q, DTYPES, MAX_LENGTH, UNBOUNDED, Lengths
+from attention.problem import FLOAT8, MAX_HEAD_DIM, MAX_VALUE_DIM, batch_size
 from fused_softmax.checks import (
     as_flag,
     as_python,
@@ -140,6 +140,16 @@ def check_capacity(block_table: Tensor, k: Tensor) -> None:
         raise ValueError(
             f"block_table has room for more than {MAX_LENGTH} tokens in a row: drop unused columns"
         )
+
+
+def check_key_slots(q: Tensor, k: Tensor, lengths: Lengths) -> None:
+    """Checks that each sequence has a slot of k or a row of `block_table`, unless the keys are packed."""
+    table = lengths.block_table
+    if table is not None:
+        check_capacity(table, k)
+        check_batch("block_table", table.shape[0], batch_size(q, lengths))
+    elif lengths.cu_seqlens_k is None:
+        check_batch("k", k.shape[0], batch_size(q, lengths))
 
 
 def check_in_range(option: Number, value: Any) -> int | float:

@@ -21,7 +21,7 @@ from attention.api.arguments import (
 )
 from attention.calls import Record
 from attention.mods.tracing import Mod
-from attention.problem import Problem, arguments_of, batch_size, has_backward, key_capacity, longest_possible
+from attention.problem import Problem, arguments_of, has_backward, key_capacity, longest_possible
 from fused_softmax.checks import check_tensor
 from fused_softmax.runtime.pytorch.dispatch import call
 from fused_softmax.runtime.pytorch.op import OpCall
@@ -284,11 +284,7 @@ def _packed_problem(
 
     table = lengths.block_table
     checks.check_keys(("k", "v"), k, v, q, checks.DENSE if table is None else checks.PAGED, takes_float8=True)
-    if table is not None:
-        checks.check_capacity(table, k)
-        checks.check_batch("block_table", table.shape[0], batch_size(q, lengths))
-    elif lengths.cu_seqlens_k is None:
-        checks.check_batch("k", k.shape[0], batch_size(q, lengths))
+    checks.check_key_slots(q, k, lengths)
 
     mask = given["attn_mask"]
     lengths = lengths._replace(

@@ -51,6 +51,15 @@ class AppendSpec(Spec):
         self.variant.check_implemented(self.title, APPEND_EFFECTS)
 
 
+@dataclass(frozen=True)
+class KeyScoresSpec(Spec):
+    """A kernel that writes an indexer's scores, for `select_keys`."""
+
+    variant: Variant
+    has_key_scales: bool
+    keys: int  # per task
+
+
 class ForwardScalars(NamedTuple):
     """How a forward kernel orders its tiles, and which it leaves out."""
 
@@ -83,6 +92,15 @@ class MergeGrid(NamedTuple):
 
     batch: int
     query_workers: int  # that share one sequence's queries
+
+
+class KeyScoresGrid(NamedTuple):
+    """The chunk of q's tokens that one launch scores, and its tasks."""
+
+    tasks: int
+    first_token: int  # counted through all of q's slots
+    rows: int
+    rows_per_task: int
 
 
 class AppendScalars(NamedTuple):

@@ -5,7 +5,7 @@ names of the op's parameters.
 
     backends.py                         gives a target its back end
     protocols.py                        what the shared plans ask of a back end
-    forward.py, decode.py, backward.py  the shared plans, with append.py and merge.py
+    forward.py, decode.py, backward.py  the shared plans, with append.py, merge.py and select.py
     cpu/, sm80/, sm90/                  the back ends; gpu/ has what the last two share
 """
 
@@ -13,13 +13,14 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from attention.calls import Backward, Inference
+from attention.calls import Backward, Inference, KeySelection
 from attention.plan.backends import backend_for
 from attention.plan.backward import backward_plan
 from attention.plan.forward import inference_plan, training_plan
 from attention.plan.merge import merge_plan
 from attention.plan.numbers import changing_numbers, loading_numbers
 from attention.plan.protocols import Program
+from attention.plan.select import select_plan
 from attention.plan.workload import Workload
 from attention.problem import Problem, resolved
 from fused_softmax.runtime.pytorch.dispatch import Plan
@@ -56,3 +57,8 @@ def plan_merge(target: Target, outs: Tensor, lses: Tensor) -> Plan:
     `outs` is (parts, batch, queries, heads, dim), and `lses` is (parts, batch, heads, queries).
     """
     return merge_plan(backend_for(target).platform, outs, lses)
+
+
+def plan_select(target: Target, call: KeySelection) -> Plan:
+    """Plans `select_keys`. The plan returns the indices."""
+    return select_plan(backend_for(target), call)

@@ -10,9 +10,10 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from attention.calls import Backward
-from attention.kernels.specs import AppendScalars, MergeGrid, Workers
+from attention.calls import Backward, KeySelection
+from attention.kernels.specs import AppendScalars, KeyScoresGrid, MergeGrid, Workers
 from attention.kernels.variant import Variant
+from attention.plan.launches import HeadAccess
 from attention.plan.workload import Dims, Workload
 from fused_softmax.runtime.spec import Launch, Tensors
 from fused_softmax.runtime.targets import Target
@@ -51,6 +52,17 @@ class Division(NamedTuple):
     copies: int  # of the gradients that the workers do not own
     recorded_shape: tuple[int, ...]  # in which the kernel writes a `Record`, before it is summed to size
     learned_copies: int  # of `dcaptured`
+
+
+class KeyScorer(NamedTuple):
+    """A back end's kernel for the scores of `select_keys`, and the sizes that suit it."""
+
+    bind: Callable[[KeyScoresGrid], Launch]
+    access: HeadAccess
+    keys_per_task: int
+    max_rows_per_task: int
+    workers: int  # threads, or SMs. A chunk may always have a row for each
+    scratch_floats: int  # the scores of a chunk, beyond that
 
 
 class Platform(Protocol):
@@ -103,3 +115,6 @@ class Backend(Protocol):
 
     def backward(self, work: Workload, call: Backward) -> tuple[Division, Differentiate]:
         """Plans the backward's kernels. They add O . dO to the tensor `delta`, if the call has one."""
+
+    def key_scorer(self, work: Workload, call: KeySelection) -> KeyScorer:
+        """Chooses the kernel for an indexer's scores. Its launch writes `scores` and `visible`."""

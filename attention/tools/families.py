@@ -12,6 +12,7 @@ from torch import Tensor
 from attention import reference
 from attention.api.flash import flash_attn_func, flash_attn_varlen_func
 from attention.api.kvcache import flash_attn_with_kvcache
+from attention.api.select import select_keys
 from fused_softmax.tools.family import Call, Family
 
 _QKV = ("q", "k", "v")
@@ -78,6 +79,18 @@ def _float8_decode() -> Call:
     return Call(lambda q, k, v: flash_attn_with_kvcache(q, k, v, num_splits=1), _formula, inputs)
 
 
+def _key_selection() -> Call:
+    """On small integers every score is exact, so the indices must be the formula's."""
+    shapes = {"q": (2, 5, 64, 128), "k": (2, 1333, 128), "weights": (2, 5, 64)}
+    inputs = {name: torch.randint(-2, 3, shape, dtype=torch.bfloat16) for name, shape in shapes.items()}
+    options: dict[str, Any] = dict(count=100, causal=True)
+    return Call(
+        lambda **tensors: select_keys(**tensors, **options).float(),
+        lambda **tensors: reference.select_keys(**tensors, **options).float(),
+        inputs,
+    )
+
+
 def _distance_penalty(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
     return score - (query - key).abs() / 64
 
@@ -94,6 +107,7 @@ FAMILIES = (
     Family("packed attention with a window and softcap, with its gradients", _packed),
     Family("split-KV decode that appends to a paged cache", _paged_decode),
     Family("decode from an 8-bit cache", _float8_decode),
+    Family("choosing keys for sparse attention", _key_selection),
     Family(
         "attention with a score_mod and a mask_mod",
         partial(_dense, torch.bfloat16, 64, score_mod=_distance_penalty, mask_mod=_two_keys_in_three),

@@ -5,11 +5,13 @@ A row is `width` adjacent threads. With a `stride`, that many rows are interleav
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import tilelang.language as T
 
-from fused_softmax.blocks.lanes import WARP, Lanes, Scope
+from fused_softmax.blocks.lanes import WARP, Lanes, Scope, lane
 from fused_softmax.blocks.states import Combine, State, States, choose
+from fused_softmax.runtime.language.inline_ptx import asm
 from fused_softmax.runtime.language.tracing import Expr, paths_by_thread, when
 
 # Every lane reads up to so many partial results itself. Another level of the tree would cost more.
@@ -59,6 +61,25 @@ def exclusive_scan(states: States, combine: Combine, identity: State, width: int
                     states[slot] = combine(totals[slot], states[slot])
                 totals[slot] = combine(totals[slot], partials[slot, part])
     return totals
+
+
+class Votes(NamedTuple):
+    """For how many lanes of a group a condition holds."""
+
+    before: Expr  # among those before the calling one
+    total: Expr
+
+
+def warp_vote(condition: Expr) -> Votes:
+    """Counts the lanes of the warp for which a condition holds. The whole warp must call it."""
+    require_warps_together("a vote")
+    ballot = "{ .reg .pred holds; setp.ne.s32 holds, $0, 0; vote.sync.ballot.b32 $r, holds, 0xffffffff; }"
+    bits = asm(ballot, condition, result="uint32")
+    earlier_lanes = (T.uint32(1) << T.cast(lane(), "uint32")) - T.uint32(1)
+    before, total = (
+        asm("popc.b32 $r, $0;", each, result="int32", pure=True) for each in (bits & earlier_lanes, bits)
+    )
+    return Votes(before, total)
 
 
 def require_block_together(groups: list[Lanes]) -> None:

@@ -10,6 +10,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 import attention
 import fused_softmax as fs
+from attention import reference as attention_reference
 from fused_softmax import reference
 
 
@@ -223,6 +224,11 @@ FUNCTIONS = {
     ),
     "layer": Function(layer(OUR_LAYER), layer(THEIR_LAYER), "bqd bkd bk"),
     "causal layer": Function(layer(OUR_LAYER, is_causal=True), layer(THEIR_LAYER), "bqd bkd bk"),
+    "select_keys": Function(
+        *(partial(f, count=3, causal=True) for f in (attention.select_keys, attention_reference.select_keys)),
+        "bq3d bkd bq3",
+        has_gradient=False,
+    ),
     "merge": Function(
         lambda outs, lses: attention.merge_attention_states(outs, lses)[0],
         lambda outs, lses: (lses.softmax(0).mT[..., None] * outs).sum(0),

@@ -23,16 +23,20 @@ def poison_if_bad(tile: QueryTile, state: OnlineSoftmax) -> None:
 
     From the sum, the NaN reaches O, the LSE, the merge of the splits and the gradients.
     """
-    scoring = tile.scoring
-    conditions = [scoring.queries.is_valid, scoring.keys.is_valid, _fits_attn_mask(scoring)]
-    if scoring.keys.pages is not None:
-        conditions.append(T.Not(_has_bad_page(tile, scoring.keys.pages)))
-    if scoring.variant.has(CU_SEQLENS_K_NEW):  # the append's search may then have missed any token
-        conditions.append(T.Not(boundaries_fall(scoring.args.cu_seqlens_k_new)))
-    is_valid = all_of(*conditions)
+    is_valid = has_valid_indices(tile.scoring, tile.split, tile.splits)
     if is_valid is not True:
         with when(T.Not(is_valid)):
             state.poison()
+
+
+def has_valid_indices(scoring: Scoring, split: Expr = 0, splits: Expr = 1) -> Expr:
+    """Whether a sequence's lengths and slot are in range, and the share of its pages that `split` checks."""
+    conditions = [scoring.queries.is_valid, scoring.keys.is_valid, _fits_attn_mask(scoring)]
+    if scoring.keys.pages is not None:
+        conditions.append(T.Not(_has_bad_page(scoring, scoring.keys.pages, split, splits)))
+    if scoring.variant.has(CU_SEQLENS_K_NEW):  # the append's search may then have missed any token
+        conditions.append(T.Not(boundaries_fall(scoring.args.cu_seqlens_k_new)))
+    return all_of(*conditions)
 
 
 def boundaries_fall(cu_seqlens: Buffer, share: Expr = 0, shares: Expr = 1) -> Expr:
@@ -51,10 +55,10 @@ def _fits_attn_mask(scoring: Scoring) -> Expr:
     )
 
 
-def _has_bad_page(tile: QueryTile, pages: Pages) -> Expr:
+def _has_bad_page(scoring: Scoring, pages: Pages, split: Expr, splits: Expr) -> Expr:
     """Whether a page that is seen or appended to is outside the cache. Each split checks a share of them."""
-    keys = tile.scoring.keys
-    first = maximum(minimum(tile.scoring.seen_keys().start, keys.length - keys.appended), 0)
+    keys = scoring.keys
+    first = maximum(minimum(scoring.seen_keys().start, keys.length - keys.appended), 0)
     start = settled(quotient(keys.start + first, pages.size))
     stop = settled(T.Select(first < keys.length, tiles_in(keys.start + keys.length, pages.size), start))
 
@@ -62,7 +66,7 @@ def _has_bad_page(tile: QueryTile, pages: Pages) -> Expr:
         page = settled(pages.table[keys.slot, column])
         return T.Or(page < 0, page >= pages.count)
 
-    return _holds_for_any(is_bad, Span(start, stop), tile.split, tile.splits)
+    return _holds_for_any(is_bad, Span(start, stop), split, splits)
 
 
 def _holds_for_any(test: Callable[[Expr], Expr], indices: Span, share: Expr, shares: Expr) -> Expr:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from attention.effects import BACKWARD_EFFECTS, DECODE_EFFECTS, FORWARD_EFFECTS
-from attention.kernels.specs import AppendSpec, AttentionSpec, MergeSpec
+from attention.kernels.specs import AppendSpec, AttentionSpec, KeyScoresSpec, MergeSpec
 from attention.problem import LARGEST_TILE, MAX_HEAD_DIM
 
 
@@ -44,6 +44,15 @@ class CpuMerge(MergeSpec):
 
 class CpuAppend(AppendSpec):
     program = "attention.kernels.cpu.append:append"
+
+
+@dataclass(frozen=True)
+class CpuKeyScores(KeyScoresSpec):
+    program = "attention.kernels.cpu.key_scores:key_scores"
+
+    instructions: str  # of the matmuls: see `Packer`
+
+    max_lines: ClassVar[int] = 1024  # a task's queries times their heads, whose panel stays in the L2
 
 
 class Blocking(NamedTuple):

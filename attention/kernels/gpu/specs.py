@@ -33,8 +33,7 @@ class CudaSpec(AttentionSpec, ABC):
         return max(self.dim, self.value_dim) > WIDEST_STRIP
 
     def stored_width(self, dim: int) -> int:
-        """Returns a cached head's width in elements of q's dtype, as which a kernel loads an 8-bit one."""
-        return dim // element_bytes(self.variant.dtype) if self.variant.float8 else dim
+        return stored_width(self.variant, dim)
 
 
 class Total(Enum):
@@ -153,6 +152,11 @@ class CudaAppend(AppendSpec):
 def tile_width(dim: int) -> int:
     """Returns a head's width in a GPU tile. Loads fill the excess with zeros."""
     return dim + -dim % _COLUMN_STEP
+
+
+def stored_width(variant: Variant, dim: int) -> int:
+    """Returns a cached head's width in elements of q's dtype, as which a kernel loads an 8-bit one."""
+    return dim // element_bytes(variant.dtype) if variant.float8 else dim
 
 
 def element_bytes(dtype: str) -> int:

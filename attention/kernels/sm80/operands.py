@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from attention.kernels.gpu.specs import CudaSpec
-from attention.kernels.sm80.specs import TileShape
+from attention.kernels.sm80.specs import MmaKeyScores, TileShape
 from fused_softmax.blocks import Fragment, FragmentLayout, SharedTile, Tile, float32_mma, gemm
 from fused_softmax.blocks.packed_fragment import PackedFragment
 
@@ -17,7 +17,7 @@ def allocate(shape: TileShape) -> SharedTile:
     return SharedTile(shape.rows, shape.cols, shape.dtype, stages=shape.stages)
 
 
-def gemm_for(spec: CudaSpec, mirrored: bool = False) -> Callable[..., None]:
+def gemm_for(spec: CudaSpec | MmaKeyScores, mirrored: bool = False) -> Callable[..., None]:
     """Returns the matrix product. `mirrored` gives K Q^T the bits of Q K^T, which 16 bits have anyway."""
     return partial(float32_mma.gemm, mirrored=mirrored) if spec.variant.dtype == "float32" else gemm
 

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from attention.effects import BACKWARD_EFFECTS, DECODE_EFFECTS, FORWARD_EFFECTS
-from attention.kernels.gpu.specs import BackwardSpec, CudaSpec, element_bytes, tile_width
+from attention.kernels.gpu.specs import BackwardSpec, CudaSpec, element_bytes, stored_width, tile_width
+from attention.kernels.specs import KeyScoresSpec
 from fused_softmax.runtime.targets import VECTOR_BYTES
 
 _MAX_Q_REGISTERS = 32  # that a thread can spare for Q
+_MMA_COLUMNS = 8  # one instruction's n
 
 
 class TileShape(NamedTuple):
@@ -128,6 +130,63 @@ class MmaBackwardScalars(NamedTuple):
     """The run-time scalars that only this back end's backward has."""
 
     has_all_keys: bool  # the LSE is over these keys alone, so float32 may recompute delta from them
+
+
+class KeyScoresTiles(NamedTuple):
+    """The shared memory of the kernel for an indexer's scores."""
+
+    q: TileShape
+    k: TileShape  # as the cache stores it
+    widened_k: TileShape | None  # an 8-bit cache's, in q's dtype
+
+
+@dataclass(frozen=True)
+class MmaKeyScores(KeyScoresSpec):
+    """Its tile of products is `keys` by `columns`, and a column is one head of one query."""
+
+    program = "attention.kernels.sm80.key_scores:key_scores"
+
+    columns: int
+    threads: int
+    heads: int
+    dim: int
+
+    @property
+    def tile_heads(self) -> int:
+        """The columns that a query has in a tile: a power of two, and whole instructions."""
+        return min(max(1 << (self.heads - 1).bit_length(), _MMA_COLUMNS), self.columns)
+
+    @property
+    def tile_queries(self) -> int:
+        return self.columns // self.tile_heads
+
+    @property
+    def steps_per_tile(self) -> int:
+        """The steps that cover all heads of a tile's queries."""
+        return -(-self.heads // self.tile_heads)
+
+    @property
+    def holds_k(self) -> bool:
+        """Whether K is read into registers once, and not from shared memory in every step."""
+        return self.variant.dtype != "float32"
+
+    @property
+    def stored_dim(self) -> int:
+        return stored_width(self.variant, self.dim)
+
+    @property
+    def tiles(self) -> KeyScoresTiles:
+        dtype = self.variant.dtype
+        k = TileShape(self.keys, tile_width(self.dim), dtype)
+        return KeyScoresTiles(
+            q=TileShape(self.columns, tile_width(self.dim), dtype, stages=2),
+            k=k._replace(cols=tile_width(self.stored_dim)),
+            widened_k=k if self.variant.float8 else None,
+        )
+
+    @property
+    def shared_bytes(self) -> int:
+        return sum(tile.nbytes for tile in self.tiles if tile)
 
 
 def _heads(spec: CudaSpec, rows: int, dim: int, stages: int = 1) -> TileShape:

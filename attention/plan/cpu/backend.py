@@ -2,17 +2,18 @@
 
 from dataclasses import dataclass
 
-from attention.calls import Backward
+from attention.calls import Backward, KeySelection
 from attention.kernels.cpu.specs import CpuBackward, CpuDecode, CpuForward, CpuSpec
 from attention.kernels.specs import ForwardScalars
 from attention.kernels.variant import Variant
 from attention.plan.cpu import blocking, gradients
+from attention.plan.cpu.key_scores import key_scorer
 from attention.plan.cpu.platform import HEAD_ACCESS, CpuPlatform, Threads
 from attention.plan.cpu.splitting import MAX_DECODED, HostSchedule, split_keys
 from attention.plan.decode import DecodePlan, decode_plan
 from attention.plan.forward import max_forward_tasks
 from attention.plan.launches import FORWARD_RESULTS, Group, Inputs, LaunchOnInputs, bind_attention
-from attention.plan.protocols import DecodeRequest, Differentiate, Division, Program
+from attention.plan.protocols import DecodeRequest, Differentiate, Division, KeyScorer, Program
 from attention.plan.workload import Dims, Workload
 from attention.problem import LARGEST_TILE
 from fused_softmax.runtime.spec import Launch, Tensors
@@ -61,6 +62,9 @@ class CpuBackend:
         spec = CpuBackward(work.variant, _QUERIES, _max_keys(work), self._instructions(work))
         division = gradients.divide(work, call, spec)
         return division, gradients.gradients(self.platform.target, work, call, spec, division)
+
+    def key_scorer(self, work: Workload, call: KeySelection) -> KeyScorer:
+        return key_scorer(self.platform.target, work, call)
 
     def _instructions(self, work: Workload) -> str:
         return self.platform.target.matmul_instructions(work.q.dtype)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from attention.calls import Backward
+from attention.calls import Backward, KeySelection
 from attention.kernels.gpu.specs import CudaSpec
 from attention.kernels.sm80.specs import MmaBackwardScalars
 from attention.kernels.variant import Variant
@@ -13,8 +13,9 @@ from attention.plan.gpu.ordering import forward_scalars
 from attention.plan.gpu.platform import GpuPlatform
 from attention.plan.gpu.tiles import Candidates, choose_kernel
 from attention.plan.launches import bind_attention
-from attention.plan.protocols import DecodeRequest, Differentiate, Division, Program
+from attention.plan.protocols import DecodeRequest, Differentiate, Division, KeyScorer, Program
 from attention.plan.sm80 import tiles
+from attention.plan.sm80.key_scores import key_scorer
 from attention.plan.workload import Dims, Workload
 from fused_softmax.runtime.spec import Launch
 
@@ -51,6 +52,9 @@ class MmaBackend:
         division = gradients.divide(gpu, work, call, spec)
         launch = bind_attention(gpu, spec, work, division.workers, MmaBackwardScalars(call.has_all_keys))
         return division, gradients.gradients(self.platform, work, call, spec, division.copies, launch)
+
+    def key_scorer(self, work: Workload, call: KeySelection) -> KeyScorer:
+        return key_scorer(self.platform, work, call)
 
     def _splits_to_fill(self, tasks: int) -> int:
         """Returns the splits that give each SM a few blocks, and at most one split per SM."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from attention.calls import Backward
+from attention.calls import Backward, KeySelection
 from attention.kernels.gpu.specs import WIDEST_STRIP, BackwardRule, CudaSpec, ForwardRule
 from attention.kernels.sm90.specs import HopperBackward, HopperBackwardScalars, HopperSpec, PersistentGrid
 from attention.kernels.specs import Workers
@@ -18,7 +18,7 @@ from attention.plan.gpu.ordering import DeviceSchedule, forward_scalars, l2_swiz
 from attention.plan.gpu.platform import GpuPlatform
 from attention.plan.gpu.tiles import Candidates, GpuBackend, choose_kernel
 from attention.plan.launches import Group, bind_attention
-from attention.plan.protocols import DecodeRequest, Differentiate, Division, NewSchedule, Program
+from attention.plan.protocols import DecodeRequest, Differentiate, Division, KeyScorer, NewSchedule, Program
 from attention.plan.results import Allocate, Filled
 from attention.plan.sm90 import tiles
 from attention.plan.workload import Dims, Workload
@@ -68,6 +68,9 @@ class HopperBackend:
         if not spec.sorts_sequences:  # otherwise the decode plan brings a schedule, which its merge needs too
             launch = _WithSchedule(self._counter(tasks), launch)
         return attending.decode(self.platform, work, spec, splitting, launch)
+
+    def key_scorer(self, work: Workload, call: KeySelection) -> KeyScorer:
+        return self.fallback.key_scorer(work, call)
 
     def backward(self, work: Workload, call: Backward) -> tuple[Division, Differentiate]:
         gpu = self.platform.target

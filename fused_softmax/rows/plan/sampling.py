@@ -1,16 +1,18 @@
-"""The plan of `sample`.
+"""The plan of `sample`, whose tiles serve any operation that searches a row.
 
 Its kernel decides as it runs how often to read a row, so no row is split. Loads are not vectors, whose
 alignment would make the order of a row's sums depend on its place in the batch, and the kernel on the width.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fused_softmax.rows.operations.descriptors import X
 from fused_softmax.rows.operations.sampling import CONTROLS, NO_TOKEN, SAMPLE_OR_NO_TOKEN
+from fused_softmax.rows.plan.backend import Backend
 from fused_softmax.rows.plan.cpu import CpuBackend
 from fused_softmax.rows.plan.cuda import CudaBackend
 from fused_softmax.rows.plan.planner import RowPlan, plan_rows
@@ -37,9 +39,12 @@ class _CpuSampling(CpuBackend):
         return Tiling(Strategy.THREAD, kernel, rows=1, cols=_CPU_TILE_COLS)
 
 
+@dataclass(frozen=True)
 class _CudaSampling(CudaBackend):
+    max_warp_cols: int
+
     def tiling(self, problem: Problem) -> Tiling[CudaRows]:
-        is_short = problem.geometry.cols <= _MAX_WARP_COLS
+        is_short = problem.geometry.cols <= self.max_warp_cols
         tile = _WARP_TILE if is_short else _BLOCK_TILES[problem.task.accumulator]
         kernel = CudaRows(
             task=problem.task,
@@ -55,9 +60,14 @@ class _CudaSampling(CudaBackend):
         return Tiling(Strategy.WARP if is_short else Strategy.BLOCK, kernel, tile.rows, tile.cols)
 
 
+def searching_backend(target: Target, max_warp_cols: int) -> Backend[Any]:
+    """Returns the back end for an operation that runs a `Selection`. On a GPU, short rows get a warp each."""
+    return _CpuSampling(target) if isinstance(target, Cpu) else _CudaSampling(target, max_warp_cols)
+
+
 def plan_sampling(target: Target, tensors: Tensors, call: RowCall) -> RowPlan:
     """Returns the plan of a call of `SAMPLE`, for tensors like these meta tensors."""
-    backend = _CpuSampling(target) if isinstance(target, Cpu) else _CudaSampling(target)
+    backend = searching_backend(target, _MAX_WARP_COLS)
     if not target.checks_values:
         return plan_rows(target, tensors, call, backend)
     return _CheckingPlan(plan_rows(target, tensors, call._replace(operation=SAMPLE_OR_NO_TOKEN), backend))

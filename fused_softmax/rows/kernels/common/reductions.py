@@ -4,6 +4,7 @@ import tilelang.language as T
 
 from fused_softmax.blocks import reducers
 from fused_softmax.blocks.reducers import Reducer, Value
+from fused_softmax.blocks.selection import Selection
 from fused_softmax.blocks.states import States
 from fused_softmax.rows.kernels.common.row_tile import RowTile
 from fused_softmax.rows.operations.reductions import CORRECTION
@@ -92,3 +93,10 @@ def reduce_rows(
 def merge_states(tile: RowTile, reducer: Reducer, states: States) -> None:
     """Turns the reducer's `states` of each thread's part of its rows into those of the whole rows."""
     tile.merge(states, lambda fold: tile.map(fold(reducer, lambda part, _: part).__getitem__, states))
+
+
+def run_round(tile: RowTile, search: Selection) -> None:
+    """The body of a search's `rounds`: one pass over the row."""
+    for _ in tile.input_pass():
+        search.update(tile)
+    merge_states(tile, search.reducer, search.partial)

@@ -2,10 +2,12 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 import tilelang.language as T
 
+from fused_softmax.blocks.collectives import Votes
 from fused_softmax.blocks.masks import Mask, Predicate
 from fused_softmax.blocks.reducers import Element, FoldParts, Reducer, Value
 from fused_softmax.blocks.scalars import all_of, minimum, tiles_in
@@ -31,6 +33,7 @@ class RowTile(Scores):
     value: Value  # reads the tile's own elements
     lanes = 1  # the threads that share a row
     place: Expr = 0  # this thread's among them
+    voters = 1  # the adjacent ones among them that form a group, and can `vote`
 
     def __init__(self, spec: RowKernel, operands: Operands) -> None:
         self.operands = operands
@@ -119,6 +122,15 @@ class RowTile(Scores):
     def output_pass(self) -> Iterator[None]:
         """The same loop, to write results. A split row's first launch skips it."""
         return iter(()) if self.phase is Phase.FOLD else self._each_tile(None)
+
+    @contextmanager
+    def only_columns(self, first: Expr, stop: Expr) -> Iterator[None]:
+        """Makes the passes of a tile that streams cover these columns alone."""
+        operands = self.operands
+        whole = operands.first_column, operands.stop_column
+        operands.first_column, operands.stop_column = first, stop
+        yield
+        operands.first_column, operands.stop_column = whole
 
     def merge(self, partial: States, merge_parts: Callable[[FoldParts], Merged]) -> Merged | None:
         """Has `merge_parts` turn `partial` into the state of whole rows, unless it is that already."""
@@ -210,6 +222,19 @@ class RowTile(Scores):
         return all_of(self.leads_its_rows, self._has_row(self.row(slot)), is_first_part)
 
     # These defaults are for a thread that has its rows to itself, as on the CPU.
+
+    def vote(self, condition: Expr) -> Votes:
+        """Counts the threads of this one's group for which a condition holds. All of them must call it."""
+        return Votes(before=0, total=T.cast(condition, "int32"))
+
+    def scan_groups(self, reducer: Reducer, states: States) -> State:
+        """Leaves in the one slot of `states` the combination over the earlier groups of `voters`.
+
+        Returns the combination over all of the row's threads.
+        """
+        total = tuple(map(settled, states[0]))
+        states[0] = reducer.identity
+        return total
 
     def _each_case(self, count: Expr) -> Iterator[None]:
         """The branches in which a tile of `count` columns is worked on."""

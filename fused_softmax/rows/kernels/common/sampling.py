@@ -11,8 +11,6 @@ Every filter keeps the logits from some threshold up, so nothing is sorted or wr
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import tilelang.language as T
 from tvm import tirx
@@ -21,7 +19,7 @@ from fused_softmax.blocks.reducers import Element
 from fused_softmax.blocks.scalars import all_of, clamp
 from fused_softmax.blocks.scores import scaled_exp
 from fused_softmax.blocks.selection import Candidates, KthLargest, Range, Selection, TopQuantile
-from fused_softmax.rows.kernels.common.reductions import merge_states, reduce_rows
+from fused_softmax.rows.kernels.common.reductions import reduce_rows, run_round
 from fused_softmax.rows.kernels.common.row_tile import RowTile
 from fused_softmax.rows.operations.descriptors import X
 from fused_softmax.rows.operations.sampling import (
@@ -104,8 +102,8 @@ class _FilteredRow:
         search = TopQuantile(columns, self._uniform(), self._weight)
         with search.rounds():
             last, first = (T.cast(-bound, "int64") for bound in search.bounds)
-            with _only_columns(tile, settled(first), settled(last + 1)):
-                _run_round(tile, search)
+            with tile.only_columns(settled(first), settled(last + 1)):
+                run_round(tile, search)
         return T.cast(-search.result, "int64")
 
     def _uniform(self) -> Expr:
@@ -120,7 +118,7 @@ class _FilteredRow:
 
     def _raise_threshold(self, search: Selection) -> None:
         with search.rounds():
-            _run_round(self._tile, search)
+            run_round(self._tile, search)
         assign(self._threshold, search.result)
 
     def _is_kept(self, element: Element) -> Expr:
@@ -128,22 +126,6 @@ class _FilteredRow:
 
     def _weight(self, element: Element) -> Expr:
         return scaled_exp(element[X.name] - self._greatest, self._scale)
-
-
-def _run_round(tile: RowTile, search: Selection) -> None:
-    for _ in tile.input_pass():
-        search.update(tile)
-    merge_states(tile, search.reducer, search.partial)
-
-
-@contextmanager
-def _only_columns(tile: RowTile, first: Expr, stop: Expr) -> Iterator[None]:
-    """Makes the tile's passes cover these columns alone."""
-    operands = tile.operands
-    whole = operands.first_column, operands.stop_column
-    operands.first_column, operands.stop_column = first, stop
-    yield
-    operands.first_column, operands.stop_column = whole
 
 
 def _read(tile: RowTile, control: Control) -> Expr:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import tilelang.language as T
 
-from fused_softmax.blocks.collectives import all_reduce, exclusive_scan
+from fused_softmax.blocks.collectives import Votes, all_reduce, exclusive_scan, warp_vote
 from fused_softmax.blocks.fragment import Fragment
 from fused_softmax.blocks.lanes import WARP
 from fused_softmax.blocks.layout import FragmentLayout
@@ -38,6 +38,8 @@ class RowFragment(RowTile, Fragment):
     threads apart. With unaligned ends, vectors begin where one does in memory, and the columns before the
     first and after the last go one to a lane, in a register after all the others.
     """
+
+    voters = WARP  # for a row that has whole warps to itself
 
     def __init__(self, spec: CudaRows, operands: Operands) -> None:
         tile = spec.tile
@@ -130,6 +132,14 @@ class RowFragment(RowTile, Fragment):
         self.include(reducer, running, carries.__getitem__)
         self.include(reducer, carries, totals.__getitem__)
         super().scan(reducer, running)
+
+    def vote(self, condition: Expr) -> Votes:
+        return warp_vote(condition)
+
+    def scan_groups(self, reducer: Reducer, states: States) -> State:
+        totals = exclusive_scan(states, reducer.combine, reducer.identity, self.lanes)
+        states[0] = tuple(T.shfl_sync(value, 0) for value in states[0])  # what precedes the warp's first lane
+        return totals[0]
 
     def _each_case(self, count: Expr) -> Iterator[None]:
         if self.spec.bounds is not EndTest.LAST_TILE:
