@@ -32,6 +32,7 @@ class Append:
     cos: Tensor | None
     sin: Tensor | None
     interleaved: bool
+    rotary_seqlens: Tensor | None  # each sequence's first rotary position, if that is not `cache_seqlens`
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,7 @@ def inference_of(arguments: Mapping[str, Any]) -> Inference:
             cos=arguments.get("cos"),
             sin=arguments.get("sin"),
             interleaved=arguments["interleaved"],
+            rotary_seqlens=arguments.get("rotary_seqlens"),
         )
     return Inference(problem_of(arguments), arguments["num_splits"], append)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from attention.calls import Record, backward_of, inference_of, key_selection_of
 from attention.descriptors import Descriptor
+from attention.options import ROTARY_SEQLENS
 from attention.plan import plan_backward, plan_forward, plan_inference, plan_merge, plan_select
 from attention.problem import OPTIONS, captured_name, problem_of
 from fused_softmax.runtime.pytorch.dispatch import Plan, Planner
@@ -83,7 +84,10 @@ def _parameters(own: Sequence[Parameter] = (), *, writes_cache: bool = False) ->
 
     Options that came after the first release go last and have defaults, so that its exported programs fit.
     """
-    later = sorted((x for x in OPTIONS if x.schema_version > 1), key=lambda option: option.schema_version)
+    later = [option for option in OPTIONS if option.schema_version > 1]
+    if writes_cache:
+        later.append(ROTARY_SEQLENS)
+    later.sort(key=lambda option: option.schema_version)
     return [
         Parameter("q", SchemaType.TENSOR),
         Parameter("k", SchemaType.TENSOR, mutated=writes_cache),

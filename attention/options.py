@@ -172,9 +172,12 @@ class Shard(NamedTuple):
     first_head: int = FIRST_HEAD.default
 
 
-# These are in no group. The append takes the first two, and plans make the others for their kernels.
+# These are in no group. The append takes the first three, and plans make the others for their kernels.
 COS = OptionalTensor("cos", public_name="rotary_cos", axes=_ANGLES, dtypes=DTYPES, effect=Effect.ROTARY)
 SIN = OptionalTensor("sin", public_name="rotary_sin", axes=_ANGLES, dtypes=DTYPES, effect=Effect.ROTARY)
+ROTARY_SEQLENS = OptionalTensor(
+    "rotary_seqlens", axes=_PER_SEQUENCE, dtypes=_INDEX, effect=Effect.ROTARY, schema_version=3
+)
 BLOCK_LISTS = OptionalTensor("block_lists", axes=_PER_TILE, dtypes=_INDEX, effect=Effect.BLOCK_SPARSITY)
 DMASK = OptionalTensor("dmask", axes=_PER_SCORE, dtypes=(torch.float32,), effect=Effect.RECORD)
 PROBABILITIES = OptionalTensor(

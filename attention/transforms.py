@@ -11,7 +11,7 @@ from torch import Tensor
 from attention import ops
 from attention.descriptors import Dimension
 from attention.effects import ADDRESSING, DESCALES, Effect
-from attention.options import ATTN_MASK, BLOCK_TABLE, FIRST_BATCH, FIRST_HEAD
+from attention.options import ATTN_MASK, BLOCK_TABLE, FIRST_BATCH, FIRST_HEAD, ROTARY_SEQLENS
 from attention.problem import OPTIONAL_TENSORS, Problem, has_only, problem_of
 from fused_softmax.axes import Axes, Axis, Label
 from fused_softmax.runtime.pytorch.batching import Batch, register_vmap
@@ -30,7 +30,10 @@ _SCORES: Axes = (Axis.BATCH, Axis.HEAD, None, None)
 _AXES: dict[str, Axes] = {
     **dict.fromkeys(("q", "k", "v", "new_k", "new_v", "out", "dout"), _TOKENS),
     **dict.fromkeys(("lse", "shift", "normaliser", "dlse"), _ROWS),
-    **{tensor.name: tuple(map(_DIVIDED_BY.get, tensor.axes)) for tensor in OPTIONAL_TENSORS},
+    **{
+        tensor.name: tuple(map(_DIVIDED_BY.get, tensor.axes))
+        for tensor in (*OPTIONAL_TENSORS, ROTARY_SEQLENS)
+    },
 }
 _BROADCASTING = {tensor.name for tensor in OPTIONAL_TENSORS if tensor.broadcasts}
 

@@ -179,6 +179,8 @@ def check_real(name: str, value: float, least: float, greatest: float) -> float:
 
 def check_window(window_size: Sequence[int | None], causal: bool) -> tuple[int, int]:
     """Returns how many keys a query sees before and after its diagonal."""
+    if isinstance(window_size, Tensor):  # flash-attn only indexes it, and its own tests pass a tensor
+        window_size = window_size.tolist()
     if not isinstance(window_size, tuple | list) or len(window_size) != 2:
         raise TypeError(f"window_size must be a pair (left, right), not {window_size!r}")
     left, right = map(_window_side, window_size)

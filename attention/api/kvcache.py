@@ -8,8 +8,9 @@ from torch import Tensor
 from attention import ops
 from attention.api import checks, serving
 from attention.api.arguments import Options, Window, autocast, checked_lengths, checked_problem, taking_mods
+from attention.descriptors import Dimension
 from attention.mods.tracing import Mod
-from attention.options import COS, SIN, Lengths
+from attention.options import COS, ROTARY_SEQLENS, SIN, Lengths
 from attention.problem import FLOAT8, arguments_of, batch_size, key_capacity
 from fused_softmax.checks import as_flag, check_tensor
 from fused_softmax.runtime.pytorch.op import OpCall
@@ -43,6 +44,7 @@ def flash_attn_with_kvcache(
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k_new: Tensor | None = None,
     max_seqlen_q: int | None = None,
+    rotary_seqlens: Tensor | None = None,
     page_table: Tensor | None = None,
     out: Tensor | None = None,
     qv: Tensor | None = None,
@@ -91,6 +93,7 @@ def flash_attn_with_kvcache(
         cu_seqlens_q: int32 (batch + 1,): the boundaries of packed queries.
         cu_seqlens_k_new: int32 (batch + 1,): the boundaries of packed new tokens.
         max_seqlen_q: With `cu_seqlens_q`, an upper bound on a sequence's queries.
+        rotary_seqlens: int32 (batch,): the position from which to rotate, in place of `cache_seqlens`.
         out: A tensor that receives the result, and is returned.
         qv: Shaped like q but for the last dimension, `v_dim`. The scores become `q . k + qv . v`, as in
             flash-attn 3. `v_cache` and `k_cache` must be `pool[..., :v_dim]` and `pool[..., v_dim:]`.
@@ -158,6 +161,7 @@ def flash_attn_with_kvcache(
         "new_v": v,
         "cos": rotary_cos,
         "sin": rotary_sin,
+        "rotary_seqlens": rotary_seqlens,
     }
     options = Options(
         softmax_scale=softmax_scale,
@@ -183,7 +187,7 @@ def _latent(
         raise ValueError(
             f"qv must be like q, with v_cache's head dimension, but is {qv.dtype} {tuple(qv.shape)}"
         )
-    if not _are_one_pool(k_cache, v_cache):
+    if not are_one_pool(k_cache, v_cache):
         raise ValueError(
             "with qv, v_cache and k_cache must be pool[..., :dim] and pool[..., dim:] of one tensor"
         )
@@ -194,7 +198,7 @@ def _latent(
     return torch.cat([qv, q], -1), pool, k, v
 
 
-def _are_one_pool(k: Tensor, v: Tensor) -> bool:
+def are_one_pool(k: Tensor, v: Tensor) -> bool:
     """Whether each row of k directly follows the same row of v in memory."""
     if k.dtype != v.dtype or k.shape[:-1] != v.shape[:-1] or k.stride() != v.stride():
         return False
@@ -217,6 +221,7 @@ def _cached_op(
     new_v: Tensor | None,
     cos: Tensor | None,
     sin: Tensor | None,
+    rotary_seqlens: Tensor | None,
     out: Tensor | None,
     **given: Tensor | None,
 ) -> OpCall:
@@ -249,10 +254,15 @@ def _cached_op(
     arguments = arguments_of(problem)
     arguments["num_splits"] = serving.check_num_splits(num_splits)
     _check_rotary(cos, sin, q, new_k)
+    if rotary_seqlens is not None:
+        if cos is None:
+            raise ValueError("rotary_seqlens has nothing to rotate: pass rotary_cos and rotary_sin, or None")
+        checks.check_optional(ROTARY_SEQLENS, rotary_seqlens, q, {Dimension.BATCH: batch_size(q, lengths)})
     if new_k is None:
         return taking_mods(ops.inference, problem), arguments
     interleaved = as_flag("rotary_interleaved", interleaved)
     arguments.update(new_k=new_k, new_v=new_v, cos=cos, sin=sin, interleaved=interleaved)
+    arguments["rotary_seqlens"] = rotary_seqlens
     return taking_mods(ops.inference_with_append, problem), arguments
 
 

@@ -87,6 +87,7 @@ def _optional_tensors(work: Workload, append: Append, quantises: bool) -> Tensor
         "cu_seqlens_k_new": lengths.cu_seqlens_k_new,
         "cos": append.cos,
         "sin": append.sin,
+        "rotary_seqlens": append.rotary_seqlens,
     }
     if append.cos is not None:
         wanted["cu_seqlens_q"] = lengths.cu_seqlens_q

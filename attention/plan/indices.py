@@ -59,7 +59,7 @@ class _CheckedPlan:
     def __call__(self, tensors: Tensors) -> Any:
         sequences = self.read_lengths(tensors)
         if "cos" in tensors:
-            self._check_rotary(sequences, len(tensors["cos"]))
+            self._check_rotary(sequences, len(tensors["cos"]), tensors.get("rotary_seqlens"))
         slots = None
         if "cache_batch_idx" in tensors:
             slots = _below("cache_batch_idx", tensors["cache_batch_idx"].tolist(), self.slots)
@@ -72,12 +72,15 @@ class _CheckedPlan:
                 self._check_pages(tensors, extents)
         return self.plan(tensors)
 
-    def _check_rotary(self, sequences: Sequences, positions: int) -> None:
+    def _check_rotary(self, sequences: Sequences, positions: int, rotary_seqlens: Tensor | None) -> None:
+        starts = sequences.cached
+        if rotary_seqlens is not None:
+            starts = _below("rotary_seqlens", rotary_seqlens.tolist(), positions + 1)
         rotated = sequences.queries
         if not self.rotates_each_query:
             rotated = [min(count, 1) for count in rotated]
         new_positions = map(max, sequences.appended, rotated)
-        needed = max(map(operator.add, sequences.cached, new_positions), default=0)
+        needed = max(map(operator.add, starts, new_positions), default=0)
         if needed > positions:
             raise ValueError(f"rotary_cos has {positions} positions: extend it to {needed}")
 

@@ -8,7 +8,7 @@ import torch
 from attention import flash_attn_varlen_func, flash_attn_with_kvcache
 from tests.attention.engine import CACHES, Step
 from tests.attention.problems import inputs, int32
-from tests.support import Backend, exhaustive, exhaustive_except
+from tests.support import Backend, exhaustive, exhaustive_except, on
 
 
 def assert_nan_only_in(rows, results, expected):
@@ -167,3 +167,24 @@ def test_a_position_past_the_rotary_tables(gpu):
     q, k, v = inputs(gpu, 1, 1, batch=2)
     caches, angles = gpu.randn(2, 2, 16, 2, 64), gpu.randn(10, 16)
     assert_nan_only_in(1, results(9), results(10))
+
+
+def rotated_from(backend, starts):
+    torch.manual_seed(0)
+    q, k, v = inputs(backend, 1, 1, batch=2)
+    caches, angles = backend.randn(2, 2, 16, 2, 64), backend.randn(10, 16)
+    where = dict(cache_seqlens=12, rotary_seqlens=int32(backend, starts))
+    return flash_attn_with_kvcache(q, *caches, k, v, angles.cos(), angles.sin(), **where, return_lse=True)
+
+
+@pytest.mark.parametrize("start", [-1, 10, 2**31 - 1])
+@exhaustive
+def test_rotary_seqlens_outside_the_tables(gpu, start):
+    assert_nan_only_in(1, rotated_from(gpu, [5, start]), rotated_from(gpu, [5, 9]))
+
+
+@pytest.mark.parametrize(("start", "message"), [(-1, "rotary_seqlens"), (10, "extend it to 11")])
+@on("cpu")
+def test_the_cpu_refuses_rotary_seqlens_outside_the_tables(backend, start, message):
+    with pytest.raises(ValueError, match=message):
+        rotated_from(backend, [5, start])

@@ -20,6 +20,7 @@ from attention.options import (
     DCAPTURED,
     DMASK,
     PROBABILITIES,
+    ROTARY_SEQLENS,
     SEED,
     SEQUSED_Q,
     SIN,
@@ -48,7 +49,7 @@ def variant_with(*options, dtype=torch.float32):
 
 
 def test_each_descriptor_has_a_field_and_its_default():
-    in_no_group = {COS, SIN, BLOCK_LISTS, DMASK, PROBABILITIES, DCAPTURED}
+    in_no_group = {COS, SIN, ROTARY_SEQLENS, BLOCK_LISTS, DMASK, PROBABILITIES, DCAPTURED}
     assert set(Descriptor.by_name.values()) - set(OPTIONS) == in_no_group
     for group in GROUPS.values():
         assert group()._asdict() == {name: Descriptor.by_name[name].default for name in group._fields}

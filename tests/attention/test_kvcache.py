@@ -26,6 +26,7 @@ CAPACITY = 420
 # Between them they have every two of these both together and apart.
 LAYOUTS = ["", "paged batch_idx leftpad interleaved options", "paged halves", "batch_idx halves options"]
 LAYOUTS += ["leftpad halves", "interleaved", "batch_idx leftpad halves"]
+MOVED = "halves moved"  # the rotary positions are not the cache's
 
 
 class Decoder:
@@ -52,6 +53,7 @@ class Decoder:
             "batch_idx": {"cache_batch_idx": int32(backend, self.slots)},
             "leftpad": {"cache_leftpad": int32(backend, self.pads)},
             "interleaved": rotary,
+            "moved": {"rotary_seqlens": int32(backend, [(n + 300) % 390 for n in lengths])},
             "halves": rotary | {"rotary_interleaved": False},
         }
         self.layout = {name: value for word in words for name, value in choices.get(word, {}).items()}
@@ -93,14 +95,15 @@ class Decoder:
     def _rotated(self, x, advancing=True):
         if "rotary_cos" not in self.layout:
             return x
-        positions = torch.tensor(self.lengths)[:, None] + torch.arange(x.shape[1]) * advancing
+        starts = torch.as_tensor(self.layout.get("rotary_seqlens", self.lengths)).cpu()
+        positions = starts[:, None] + torch.arange(x.shape[1]) * advancing
         tables = self.layout["rotary_cos"], self.layout["rotary_sin"]
         return reference.rotate(x, *tables, positions, "interleaved" in self.words).to(x.dtype)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [*LAYOUTS, MOVED])
 @exhaustive_except(
-    dict(backend="cpu", layout=["", "paged halves", "interleaved"]),
+    dict(backend="cpu", layout=["", "paged halves", "interleaved", MOVED]),
     dict(backend=["cpu", "sm_80"], layout=[LAYOUTS[1], LAYOUTS[-1]]),
 )
 def test_decoding(backend, layout):

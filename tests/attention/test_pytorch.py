@@ -55,7 +55,7 @@ def test_opcheck_of_training():
 def test_opcheck_of_serving(angles):
     cached = problem() | {"cache_seqlens": torch.tensor([0, 4], dtype=torch.int32)}
     new = {"new_k": cached["k"][:, :1] + 1, "new_v": cached["v"][:, :1] + 1, "cos": angles, "sin": angles}
-    opcheck(ops.inference_with_append, **cached, **new, interleaved=True, num_splits=2)
+    opcheck(ops.inference_with_append, **cached, **new, interleaved=True, num_splits=2, rotary_seqlens=None)
     opcheck(ops.inference, **cached, num_splits=2)
 
 

@@ -53,6 +53,11 @@ def paged_append(q, pool, k, v, angles, table, lengths):
     return out, pool.clone()
 
 
+def moved_rotary(q, caches, k, v, angles, starts):
+    rotary = dict(rotary_cos=angles.cos(), rotary_sin=angles.sin(), rotary_seqlens=starts)
+    return attention.flash_attn_with_kvcache(q, *caches, k, v, **rotary, cache_seqlens=2, causal=True)
+
+
 def decode(q, k, v):
     return attention.flash_attn_with_kvcache(q, k, v, cache_seqlens=5, num_splits=2, return_lse=True)
 
@@ -84,6 +89,8 @@ def calls():
     q, k, v = FUNCTIONS["flash"].arguments()
     pool, table = torch.randn(2, 4, 8, 2, 8), int32([[3, 0], [1, 2]])
     yield "paged append", paged_append, [q, pool, k, v, torch.randn(16, 2), table, int32([2, 9])], None
+    caches = torch.randn(2, 2, 16, 2, 8)
+    yield "moved rotary", moved_rotary, [q, caches, k, v, torch.randn(16, 2), int32([5, 0])], None
     yield "decode", decode, [q, k, v], None
     yield "chunks", partial(attention.flash_attn_func, attention_chunk=2), [q, k, v], None
     yield "dropout", dropout, [q, k, v, torch.rand(4)], None

@@ -20,6 +20,7 @@ from attention.options import (
     K_DESCALE,
     MAX_LENGTH,
     Q_DESCALE,
+    ROTARY_SEQLENS,
     V_DESCALE,
 )
 from fused_softmax.blocks import float8
@@ -72,9 +73,7 @@ class Appender:
         if variant.has(COS):
             query = self._token(task, args.q, CU_SEQLENS_Q)
             if query.exists:
-                position = (
-                    clamp_index(args.cache_seqlens[query.batch], MAX_LENGTH) + query.number * args.query_step
-                )
+                position = self._first_rotary_position(query.batch) + query.number * args.query_step
                 self._copy(Q_DESCALE, query, args.q, args.rotated_q, query.index, position)
 
     @T.inline
@@ -90,10 +89,22 @@ class Appender:
             page = cache.pages.entry(slot, position) if cache.pages is not None else slot
             row = remainder(position, args.k.shape[1])
             if all_of(page >= 0, page < args.k.shape[0]):
-                self._copy(
-                    K_DESCALE, token, args.new_k, args.k, (page, row), position if variant.has(COS) else None
-                )
+                rotation = T.meta_var(self._key_rotation(token, position))
+                self._copy(K_DESCALE, token, args.new_k, args.k, (page, row), rotation)
                 self._copy(V_DESCALE, token, args.new_v, args.v, (page, row), None)
+
+    def _first_rotary_position(self, batch: Expr) -> Expr:
+        """The position of a sequence's first new token. A negative `rotary_seqlens` is past any table."""
+        if not self.spec.variant.has(ROTARY_SEQLENS):
+            return clamp_index(self.args.cache_seqlens[batch], MAX_LENGTH)
+        given = self.args.rotary_seqlens[batch]
+        return T.Select(given < 0, MAX_LENGTH, minimum(given, MAX_LENGTH))
+
+    def _key_rotation(self, token: Token, cache_position: Expr) -> Expr:
+        """The position that a new key is rotated to, or None without a rotary embedding."""
+        if self.spec.variant.has(ROTARY_SEQLENS):
+            return self._first_rotary_position(token.batch) + token.number
+        return cache_position if self.spec.variant.has(COS) else None
 
     def _token(self, task: Expr, tensor: Buffer, boundaries: OptionalTensor) -> Token:
         """A task's token in `tensor`, which is packed if the call has `boundaries`."""
