@@ -8,6 +8,7 @@ from attention.api.merge import merge_attention_states
 from attention.api.patch.handle import patch_pytorch
 from attention.api.sdpa import scaled_dot_product_attention
 from attention.api.select import select_keys
+from attention.api.sparse import sparse_attention
 from attention.api.stacked import (
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
@@ -34,4 +35,5 @@ __all__ = [
     "ring_attention",
     "scaled_dot_product_attention",
     "select_keys",
+    "sparse_attention",
 ]

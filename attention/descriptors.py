@@ -24,6 +24,8 @@ class Dimension(Enum):
 
     BATCH = "batch"
     BOUNDARIES = "batch + 1"
+    SLOTS = "q's batch"  # 1 if q is packed
+    TOKENS = "q's tokens"  # in a slot
     HEADS = "heads"
     KV_HEADS = "kv_heads"
     QUERIES = "queries"

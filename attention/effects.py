@@ -13,6 +13,7 @@ class Effect(Enum):
     QUERY_LENGTHS = auto()  # a sequence has only some of q's rows
     KEY_LENGTHS = auto()  # a sequence has only some of k's rows, with anything at all after them
     CACHE = auto()  # a sequence's keys are found through a table, an offset or an append
+    GATHER = auto()  # each query has a list of its own keys
     BAND = auto()  # a query sees one range of keys, which follows from its position
     BLOCK_SPARSITY = auto()  # a tile visits only the tiles in its list
     SCORE_DESCALE = auto()  # the scale differs by sequence and head
@@ -47,7 +48,11 @@ _SHARED = frozenset(
         Effect.SINK,
     }
 )
-DECODE_EFFECTS = _SHARED | DESCALES | {Effect.CACHE}
-FORWARD_EFFECTS = DECODE_EFFECTS | {Effect.DROPOUT, Effect.BLOCK_SPARSITY}
+_CACHED = _SHARED | DESCALES | {Effect.CACHE}
+DECODE_EFFECTS = _CACHED | {Effect.GATHER}
+FORWARD_EFFECTS = _CACHED | {Effect.DROPOUT, Effect.BLOCK_SPARSITY}
 BACKWARD_EFFECTS = _SHARED | {Effect.DROPOUT, Effect.BLOCK_SPARSITY, Effect.RECORD}
+# A gathered key's number in a kernel is its place in the list, so nothing here may read a score's position.
+SPARSE_EFFECTS = ADDRESSING | DESCALES | {Effect.GATHER, Effect.SOFTCAP, Effect.SINK}
+SPARSE_BACKWARD_EFFECTS = (SPARSE_EFFECTS & BACKWARD_EFFECTS) | {Effect.GATHER}
 APPEND_EFFECTS = ADDRESSING | DESCALES | {Effect.ROTARY}

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from attention import ops
-from attention.problem import Problem, batch_size, problem_of
+from attention.problem import Problem, batch_size, max_named_keys, problem_of
 from fused_softmax.runtime.pytorch.op import Op
 from fused_softmax.torch_internals import has_values
 
@@ -17,6 +17,9 @@ def _count_scores(problem: Problem) -> int:
     """Counts as PyTorch does: masked scores too, and without values every packed sequence as the longest."""
     lengths = problem.lengths
     heads = problem.q.shape[2]
+    if problem.mask.indices is not None:
+        tokens = problem.q.shape[0] * problem.q.shape[1]
+        return heads * tokens * max_named_keys(problem, problem.mask.indices)
     cu_seqlens_q, cu_seqlens_k = lengths.cu_seqlens_q, lengths.cu_seqlens_k
     if cu_seqlens_q is not None and cu_seqlens_k is not None and has_values(cu_seqlens_q):
         return heads * int((cu_seqlens_q.diff().long() * cu_seqlens_k.diff()).sum())

@@ -24,6 +24,7 @@ _BOUNDARIES = (Dimension.BOUNDARIES,)
 _PER_KV_HEAD = (Dimension.BATCH, Dimension.KV_HEADS)
 _PER_SCORE = (Dimension.BATCH, Dimension.HEADS, Dimension.QUERIES, Dimension.KEYS)
 _PER_TILE = (Dimension.BATCH, Dimension.HEADS, Dimension.OTHER, Dimension.OTHER)
+_PER_LIST = (Dimension.SLOTS, Dimension.TOKENS, Dimension.KV_HEADS, Dimension.OTHER)
 _ANGLES = (Dimension.POSITIONS, Dimension.PAIRS)
 
 
@@ -49,6 +50,12 @@ BLOCK_KEYS = Setting("block_keys", default=0)
 ATTENTION_CHUNK = Number(
     "attention_chunk", default=0, least=0, greatest=MAX_LENGTH, effect=Effect.BAND, schema_version=2
 )
+INDICES = OptionalTensor(
+    "indices", axes=_PER_LIST, dtypes=(torch.int32, torch.int64), effect=Effect.GATHER, schema_version=4
+)
+BLOCK_SIZE = Number(
+    "block_size", default=1, least=1, greatest=MAX_LENGTH, effect=Effect.GATHER, schema_version=4
+)
 
 
 class Mask(NamedTuple):
@@ -63,9 +70,9 @@ class Mask(NamedTuple):
     blocks: Tensor | None = None  # a block mask: EMPTY, PARTIAL or FULL for each block
     block_queries: int = BLOCK_QUERIES.default  # the size of those blocks
     block_keys: int = BLOCK_KEYS.default
-    attention_chunk: int = (
-        ATTENTION_CHUNK.default
-    )  # a query sees only the chunk of keys that its diagonal is in
+    attention_chunk: int = ATTENTION_CHUNK.default  # a query sees only its diagonal's chunk of keys
+    indices: Tensor | None = None  # sparse attention: a query sees only the blocks of keys that these name
+    block_size: int = BLOCK_SIZE.default  # of those blocks
 
 
 SCALE = Number("scale", public_name="softmax_scale", default=1.0, least=-LARGEST_REAL, greatest=LARGEST_REAL)
@@ -179,6 +186,7 @@ ROTARY_SEQLENS = OptionalTensor(
     "rotary_seqlens", axes=_PER_SEQUENCE, dtypes=_INDEX, effect=Effect.ROTARY, schema_version=3
 )
 BLOCK_LISTS = OptionalTensor("block_lists", axes=_PER_TILE, dtypes=_INDEX, effect=Effect.BLOCK_SPARSITY)
+KEY_LISTS = OptionalTensor("key_lists", axes=_PER_LIST, dtypes=_INDEX, effect=Effect.GATHER)
 DMASK = OptionalTensor("dmask", axes=_PER_SCORE, dtypes=(torch.float32,), effect=Effect.RECORD)
 PROBABILITIES = OptionalTensor(
     "probabilities", axes=_PER_SCORE, dtypes=(torch.float32,), effect=Effect.RECORD

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attention.descriptors import Descriptor, OptionalTensor
-from attention.effects import ADDRESSING, BACKWARD_EFFECTS, Effect
+from attention.effects import ADDRESSING, BACKWARD_EFFECTS, SPARSE_BACKWARD_EFFECTS, Effect
 from attention.options import UNBOUNDED, Descales, Dropout, Lengths, Mask, Score, Shard
 
 MAX_HEAD_DIM = 576  # that of latent attention
@@ -22,6 +22,7 @@ LARGEST_TILE = 128  # with a block mask, each side of a tile divides this
 _SMALLEST_FOLDED_SCALE = 1e-30  # the exponential needs it positive, and not flushed to zero
 # These neither read a score's value nor add to it, so the scale may come after them.
 _INDEPENDENT_OF_SCALE = ADDRESSING | {
+    Effect.GATHER,
     Effect.BAND,
     Effect.BLOCK_SPARSITY,
     Effect.MASK_MOD,
@@ -133,6 +134,12 @@ def key_capacity(k: Tensor, block_table: Tensor | None) -> int:
     return k.shape[1] if block_table is None else k.shape[1] * block_table.shape[1]
 
 
+def max_named_keys(problem: Problem, indices: Tensor) -> int:
+    """The max number of keys that a query of sparse attention can have."""
+    capacity = key_capacity(problem.k, problem.lengths.block_table)
+    return torch.sym_min(indices.shape[3] * problem.mask.block_size, capacity)
+
+
 def scales_first(problem: Problem) -> bool:
     """Whether the kernel must scale each score. Otherwise it folds the scale into the exponential."""
     for option, value in active_options(problem):
@@ -148,7 +155,7 @@ def has_backward(problem: Problem) -> bool:
     are_keys_packed = problem.lengths.cu_seqlens_k is not None
     if are_queries_packed != are_keys_packed or problem.k.dtype in FLOAT8:
         return False
-    return has_only(problem, BACKWARD_EFFECTS)
+    return has_only(problem, BACKWARD_EFFECTS if problem.mask.indices is None else SPARSE_BACKWARD_EFFECTS)
 
 
 def shift_scale(problem: Problem) -> float:

@@ -1,6 +1,7 @@
 """Attention as its formula, in plain PyTorch. It takes quadratic memory."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -96,6 +97,15 @@ def select_keys(
     best, indices = (x[..., :count] for x in scores.sort(descending=True, stable=True))
     indices = indices.masked_fill(best == -torch.inf, keys).sort().values
     return indices.masked_fill(indices == keys, -1).int()[:, :, None]
+
+
+def sparse_attention(
+    q: Tensor, k: Tensor, v: Tensor, indices: Tensor, *, block_size: int = 1, **options: Any
+) -> tuple[Tensor, Tensor]:
+    """The (out, lse) of `sparse_attention`: `attention` under the mask that keeps the named keys."""
+    blocks = torch.arange(k.shape[1], device=k.device) // block_size
+    keeps = (indices[..., None] == blocks).any(3).transpose(1, 2)
+    return attention(q, k, v, attn_mask=keeps.repeat_interleave(q.shape[2] // keeps.shape[1], 1), **options)
 
 
 def ahead_of_diagonal(queries: int, keys: int, length: int | Tensor, device: torch.device) -> Tensor:

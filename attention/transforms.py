@@ -20,6 +20,7 @@ from fused_softmax.runtime.pytorch.sharding import on_shards
 
 _DIVIDED_BY = {
     Dimension.BATCH: Axis.BATCH,
+    Dimension.SLOTS: Axis.BATCH,
     Dimension.SEQUENCES: Axis.BATCH,
     Dimension.HEADS: Axis.HEAD,
     Dimension.KV_HEADS: Axis.HEAD,
@@ -41,7 +42,8 @@ _BROADCASTING = {tensor.name for tensor in OPTIONAL_TENSORS if tensor.broadcasts
 _INDEPENDENT_OF_INDEX = (
     ADDRESSING
     | DESCALES
-    | {Effect.BAND, Effect.BLOCK_SPARSITY, Effect.SOFTCAP, Effect.BIAS, Effect.MASK_TENSOR, Effect.SINK}
+    | {Effect.GATHER, Effect.BAND, Effect.BLOCK_SPARSITY}
+    | {Effect.SOFTCAP, Effect.BIAS, Effect.MASK_TENSOR, Effect.SINK}
 )
 
 

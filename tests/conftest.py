@@ -1,5 +1,6 @@
 import logging
 import os
+from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 from logging.handlers import BufferingHandler
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 from attention.mods.numbers import histories
+from fused_softmax.emulator import program
 from fused_softmax.runtime.launching import binding
 from fused_softmax.runtime.pytorch.dispatch import plans
 from tests import economies, tiers
@@ -86,6 +88,23 @@ def launches(monkeypatch):
 
     monkeypatch.setattr(binding, "load", lambda *kernel: lambda bound: partial(launch, *kernel, bound))
     return seen
+
+
+@pytest.fixture
+def traffic(monkeypatch):
+    """The global bytes that each kind of emulated kernel moves, by tensor."""
+    moved, load = {}, binding.load
+
+    def counting(target, spec):
+        def launch(arguments, tensors):
+            program.traffic.clear()
+            load(target, spec)(arguments)(tensors)
+            moved.setdefault(type(spec), Counter()).update(program.traffic)
+
+        return lambda arguments: partial(launch, arguments)
+
+    monkeypatch.setattr(binding, "load", counting)
+    return moved
 
 
 @pytest.fixture

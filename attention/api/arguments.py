@@ -35,6 +35,7 @@ class Options(NamedTuple):
     causal: bool = False
     window_size: Window = (-1, -1)
     attention_chunk: int = 0
+    block_size: int = 1
     softcap: float = 0.0
     dropout_p: float = 0.0
     deterministic: bool = False

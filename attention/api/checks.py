@@ -78,6 +78,12 @@ def check_keys(
         )
 
 
+def check_cache(k: Tensor, v: Tensor, q: Tensor, lengths: Lengths) -> None:
+    """Checks k and v where they may be packed, paged or in 8 bits, and that they hold q's sequences."""
+    check_keys(("k", "v"), k, v, q, DENSE if lengths.block_table is None else PAGED, takes_float8=True)
+    check_key_slots(q, k, lengths)
+
+
 def check_batch(name: str, size: int, batch: int) -> None:
     if size != batch:
         raise ValueError(f"{name} must have q's batch size {batch}, not {size}")

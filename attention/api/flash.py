@@ -237,7 +237,7 @@ def flash_attn_varlen_func(
         mask_mod=mask_mod,
     )
     if return_attn_probs:
-        problem = _packed_problem(options, max_seqlen_q, max_seqlen_k, bounds_are_sizes=True, **tensors)
+        problem = packed_problem(options, max_seqlen_q, max_seqlen_k, bounds_are_sizes=True, **tensors)
         if out is not None or num_splits not in (0, 1):
             raise ValueError("return_attn_probs goes with neither out nor num_splits: use return_softmax_lse")
         result, lse, probabilities = _with_probabilities(problem)
@@ -255,7 +255,7 @@ def _packed_op(
     out: Tensor | None,
     **tensors: Any,
 ) -> OpCall:
-    problem = _packed_problem(options, max_seqlen_q, max_seqlen_k, bounds_are_sizes=False, **tensors)
+    problem = packed_problem(options, max_seqlen_q, max_seqlen_k, bounds_are_sizes=False, **tensors)
     serving.check_out(out, problem)
     num_splits = serving.check_num_splits(num_splits)
     # A batch like one in training is decoded only if it asks for splits, so that it gets training's bits.
@@ -263,7 +263,7 @@ def _packed_op(
     return op_for(problem, NEVER_DECODE if is_like_training and num_splits <= 1 else num_splits)
 
 
-def _packed_problem(
+def packed_problem(
     options: Options,
     max_seqlen_q: Any,
     max_seqlen_k: Any,
@@ -274,7 +274,7 @@ def _packed_problem(
     v: Tensor,
     **given: Tensor | None,
 ) -> Problem:
-    """With `bounds_are_sizes`, the two max lengths are also the sizes of the probabilities."""
+    """Validates a packed call. With `bounds_are_sizes`, the max lengths also size the probabilities."""
     q, k, v = autocast(q), autocast(k), autocast(v)
     checks.check_heads("q", q, q)
     check_tensor("cu_seqlens_q", given["cu_seqlens_q"])
@@ -282,11 +282,10 @@ def _packed_problem(
     if lengths.cu_seqlens_k is None and lengths.seqused_k is None:
         raise ValueError("pass cu_seqlens_k or seqused_k, to say how many keys each sequence has")
 
-    table = lengths.block_table
-    checks.check_keys(("k", "v"), k, v, q, checks.DENSE if table is None else checks.PAGED, takes_float8=True)
-    checks.check_key_slots(q, k, lengths)
+    checks.check_cache(k, v, q, lengths)
 
-    mask = given["attn_mask"]
+    table = lengths.block_table
+    mask = given.get("attn_mask")
     lengths = lengths._replace(
         max_seqlen_q=_max_length("max_seqlen_q", max_seqlen_q, q.shape[1], mask, -2, bounds_are_sizes),
         max_seqlen_k=_max_length(

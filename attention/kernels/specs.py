@@ -7,6 +7,7 @@ A group of scalars is a NamedTuple: a kernel declares its fields as parameters, 
 """
 
 from dataclasses import dataclass
+from enum import IntFlag, auto
 from typing import Any, ClassVar, NamedTuple
 
 from attention.effects import APPEND_EFFECTS, Effects
@@ -60,6 +61,13 @@ class KeyScoresSpec(Spec):
     keys: int  # per task
 
 
+@dataclass(frozen=True)
+class KeyListSpec(Spec):
+    """A kernel that turns sparse attention's `indices` into `key_lists`."""
+
+    variant: Variant  # with only `indices`, `block_size` and the tensors that say where a sequence is
+
+
 class ForwardScalars(NamedTuple):
     """How a forward kernel orders its tiles, and which it leaves out."""
 
@@ -108,6 +116,35 @@ class AppendScalars(NamedTuple):
 
     tokens: int  # each task appends one key and rotates one query
     query_step: int  # from one query's position to the next: 1, or 0 if all have the first new key's
+
+
+class KeyListScalars(NamedTuple):
+    """What a key list kernel knows of a call besides its options. It gets neither q nor k."""
+
+    batch: int
+    key_slots: int
+    key_rows: int
+
+
+class Fault(IntFlag):
+    """What is wrong with a row of `indices`."""
+
+    INDEX = auto()  # it names a key past the sequence's end
+    PAGE = auto()  # a named key's page is outside the cache
+    LENGTH = auto()  # the sequence has a bad boundary or length
+
+
+class KeyListHeader(NamedTuple):
+    """The start of a row of `key_lists`. The numbers of the query's blocks of keys follow."""
+
+    length: Integer  # the keys in those blocks
+    faults: Integer
+    sequence: Integer  # the query's own
+    slot: Integer  # and where its keys are, as in a `Sequence`
+    start: Integer
+
+
+LIST_HEADER = len(KeyListHeader._fields)
 
 
 class Scheduled(NamedTuple):

@@ -7,7 +7,16 @@ from torch import Tensor
 
 from attention.descriptors import Descriptor, Number, OptionalTensor
 from attention.effects import ADDRESSING, Effect, Effects
-from attention.options import ATTN_MASK, BLOCK_LISTS, BLOCKS, DCAPTURED, MASK_MOD, SCORE_MOD
+from attention.options import (
+    ATTN_MASK,
+    BLOCK_LISTS,
+    BLOCKS,
+    DCAPTURED,
+    INDICES,
+    KEY_LISTS,
+    MASK_MOD,
+    SCORE_MOD,
+)
 from attention.problem import FLOAT8, OPTIONS, Problem, active_options, scales_first, value_of
 from fused_softmax.runtime.spec import Tensors, dtype_name
 
@@ -18,7 +27,7 @@ TensorTypes = tuple[tuple[str, str], ...]  # the name and the dtype of each tens
 _NUMBERS = [option for option in OPTIONS if isinstance(option, Number)]
 
 # The effects that cost nothing for each score: they work on addresses, on whole tiles or in the epilogue.
-_FREE = ADDRESSING | {Effect.BAND, Effect.SINK, Effect.VALUE_DESCALE}
+_FREE = ADDRESSING | {Effect.GATHER, Effect.BAND, Effect.SINK, Effect.VALUE_DESCALE}
 # With only these, a score's gradient is P * (dP - delta).
 _LINEAR = _FREE | {
     Effect.BLOCK_SPARSITY,
@@ -69,6 +78,8 @@ class Variant:
             optional.append(_made_by_plan(recorded))
         if problem.mask.blocks is not None:
             optional.append(_made_by_plan(BLOCK_LISTS))
+        if problem.mask.indices is not None:
+            optional.append(_made_by_plan(KEY_LISTS))
         if learned:
             optional.append(_made_by_plan(DCAPTURED))
         return cls(
@@ -122,6 +133,11 @@ class Variant:
         return [number for number in _NUMBERS if number.effect is None or number.name in self.numbers]
 
     @property
+    def is_sparse(self) -> bool:
+        """Whether each query's keys are found through `key_lists`."""
+        return self.has(KEY_LISTS)
+
+    @property
     def has_mods(self) -> bool:
         return bool(self.score_mod or self.mask_mod)
 
@@ -158,15 +174,15 @@ class Variant:
     @property
     def is_ragged(self) -> bool:
         """Whether a sequence's keys can end before their tensor does, with anything at all after them."""
-        return self.has_effect(Effect.KEY_LENGTHS) or self.has_effect(Effect.CACHE)
+        return any(map(self.has_effect, (Effect.KEY_LENGTHS, Effect.CACHE, Effect.GATHER)))
 
 
 def optional_tensors(problem: Problem) -> Tensors:
-    """Returns the problem's optional tensors that a kernel reads. It reads `blocks` only as `block_lists`."""
+    """Returns the problem's optional tensors that a kernel reads. `blocks` and `indices` become lists."""
     return {
         option.name: value
         for option, value in active_options(problem)
-        if isinstance(option, OptionalTensor) and option is not BLOCKS
+        if isinstance(option, OptionalTensor) and option not in (BLOCKS, INDICES)
     }
 
 

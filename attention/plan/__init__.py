@@ -5,7 +5,8 @@ names of the op's parameters.
 
     backends.py                         gives a target its back end
     protocols.py                        what the shared plans ask of a back end
-    forward.py, decode.py, backward.py  the shared plans, with append.py, merge.py and select.py
+    forward.py, decode.py, backward.py  the shared plans, with append.py, latent.py, merge.py and sparse.py
+    select.py                           the plan of `select_keys`
     cpu/, sm80/, sm90/                  the back ends; gpu/ has what the last two share
 """
 

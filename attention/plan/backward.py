@@ -3,15 +3,19 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from attention.calls import Backward
 from attention.kernels.specs import AttentionSpec, Workers
+from attention.plan.latent import latent_or_not
 from attention.plan.protocols import Backend, Differentiate, Division
 from attention.plan.results import summed
+from attention.plan.sparse import with_key_lists
 from attention.plan.workload import Side, Workload
+from fused_softmax.runtime.pytorch.dispatch import Plan
 from fused_softmax.runtime.spec import Tensors
 
 _MAX_SKEW = 16  # no more workers than a sequence of so many times the average length needs
@@ -47,7 +51,16 @@ class BackwardPlan:
         return *gradients, recorded.sum_to_size(self.recorded_shape), delta, summed(dcaptured)
 
 
-def backward_plan(backend: Backend, work: Workload, call: Backward) -> BackwardPlan:
+def backward_plan(backend: Backend, work: Workload, call: Backward) -> Plan:
+    def plan_for(work: Workload) -> Plan:
+        return _backward_plan(backend, work, call)
+
+    if not work.is_sparse:  # only the sparse kernel has a latent variant
+        return plan_for(work)
+    return with_key_lists(backend.platform, work, partial(latent_or_not, backend.platform, plan_for))
+
+
+def _backward_plan(backend: Backend, work: Workload, call: Backward) -> BackwardPlan:
     differentiate: Differentiate = _zero_gradients
     written_shape = call.recorded_shape
     learned_copies = 1
@@ -108,7 +121,7 @@ def _tiles_per_sequence(work: Workload, spec: AttentionSpec, outer: Side) -> int
     if outer is Side.QUERIES:
         tokens = work.q
         longest = work.lengths.max_seqlen_q
-        tile = spec.queries
+        tile = 1 if work.is_sparse else spec.queries
     else:
         tokens = work.k
         longest = work.lengths.max_seqlen_k

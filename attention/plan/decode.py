@@ -12,7 +12,7 @@ import torch
 
 from attention.kernels.specs import AttentionSpec, DecodeGrid, MergeGrid
 from attention.kernels.split_kv import ON_HOST, DecodeRule, decode_tiles, part_rows
-from attention.plan.launches import Inputs
+from attention.plan.launches import HeadAccess, Inputs
 from attention.plan.protocols import DecodeRequest, NewSchedule, Parts, Platform
 from attention.plan.results import Allocate
 from attention.plan.workload import Workload
@@ -34,7 +34,7 @@ class Splitting(NamedTuple):
 
 
 def max_dense_splits(work: Workload) -> int:
-    return math.ceil(work.capacity / _MIN_DENSE_SPLIT_KEYS)
+    return math.ceil(work.max_keys / _MIN_DENSE_SPLIT_KEYS)
 
 
 def split_dense(
@@ -50,8 +50,11 @@ def split_dense(
     `splits_to_fill` is the back end's answer to that, from the number of tasks before any split.
     """
     queries = work.q.shape[1]
-    rows = queries * work.group * heads_per_task
-    tasks = work.batch * decode_tiles(ON_HOST, rows, work.kv_heads // heads_per_task, spec.queries)
+    if work.is_sparse:
+        tasks = work.batch * queries * decode_tiles(ON_HOST, work.group, work.kv_heads, spec.queries)
+    else:
+        rows = queries * work.group * heads_per_task
+        tasks = work.batch * decode_tiles(ON_HOST, rows, work.kv_heads // heads_per_task, spec.queries)
     splits = num_splits or min(splits_to_fill(tasks), max_dense_splits(work))
     grid = DecodeGrid(tasks=tasks * splits, splits=splits, heads_per_task=heads_per_task)
     return Splitting(grid, _parts(platform, work, part_rows(ON_HOST, splits, work.batch * queries)))
@@ -132,11 +135,14 @@ def decode_plan(
     work: Workload,
     splitting: Splitting,
     *,
-    inputs: Inputs,
+    spec: AttentionSpec,
+    access: HeadAccess,
     new_schedule: NewSchedule | None,
     launch: Launch,
 ) -> DecodePlan:
     """Adds the merge to a decode kernel that is bound to the `splitting`'s grid and parts."""
+    for_backward = ("shift", "normaliser") if work.is_sparse else ()
+    inputs = Inputs.of(work, access, (spec.queries, spec.keys), more=for_backward)
     merge = _merge(platform, work, splitting) if splitting.parts.outs.shape[0] else None
     return DecodePlan(inputs, new_schedule, launch, merge)
 

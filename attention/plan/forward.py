@@ -1,9 +1,8 @@
 """The plans of the forward pass, for training and for inference."""
 
-import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,8 +14,10 @@ from attention.kernels.specs import AttentionSpec
 from attention.options import UNBOUNDED
 from attention.plan.append import AppendStep, append_step
 from attention.plan.indices import checking_indices
+from attention.plan.latent import latent_or_not
 from attention.plan.protocols import Backend, DecodeRequest, Finish
 from attention.plan.results import Allocate, must_start_as_zeros, result_allocator, trimmed
+from attention.plan.sparse import with_key_lists
 from attention.plan.workload import Side, Workload
 from fused_softmax.runtime.launching.pages import allocator
 from fused_softmax.runtime.pytorch.dispatch import Plan
@@ -24,6 +25,7 @@ from fused_softmax.runtime.spec import Launch, Tensors
 from fused_softmax.runtime.targets import VECTOR_BYTES
 
 _NO_DECODE = DecodeRequest(decoded=0, num_splits=0)
+_UNSPLIT_DECODE = DecodeRequest(decoded=UNBOUNDED, num_splits=1)
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class ForwardPlan:
     zeroes_out: bool
     new_out: Allocate
     new_lse: Allocate
-    new_statistic: Allocate | None  # for the shift and the normaliser, which the forward kernel always writes
+    new_statistic: Allocate | None  # for the shift and the normaliser, if a kernel writes them
     kernels: tuple[Launch, ...]
     finish: Finish | None
 
@@ -71,17 +73,6 @@ class ForwardPlan:
 
 
 @dataclass(frozen=True)
-class _LatentOrNot:
-    """Runs one plan if v is the first columns of k, and another if not. Only the addresses tell."""
-
-    plan_for: Callable[[bool], Plan]
-
-    def __call__(self, tensors: Tensors) -> Any:
-        is_latent = tensors["k"].data_ptr() == tensors["v"].data_ptr()
-        return self.plan_for(is_latent)(tensors)
-
-
-@dataclass(frozen=True)
 class _AfterAppend:
     append: AppendStep
     attend: Plan
@@ -91,7 +82,8 @@ class _AfterAppend:
 
 
 def training_plan(backend: Backend, work: Workload) -> Plan:
-    plan = _attention_plan(backend, work, _NO_DECODE, is_training=True)
+    request = _UNSPLIT_DECODE if work.is_sparse else _NO_DECODE
+    plan = _attention_plan(backend, work, request, is_training=True)
     return checking_indices(backend.platform.target, work, plan)
 
 
@@ -118,6 +110,8 @@ def _decoded(backend: Backend, work: Workload, num_splits: int) -> int:
 
     Where no sequence should be longer, the decode kernel takes all, so that `max_seqlen_q` stays only a hint.
     """
+    if work.is_sparse:  # each query has keys of its own, as in decode
+        return UNBOUNDED
     if not work.variant.has_only(DECODE_EFFECTS):
         return 0
     max_decoded = backend.max_decoded(work)
@@ -129,14 +123,10 @@ def _decoded(backend: Backend, work: Workload, num_splits: int) -> int:
 
 
 def _attention_plan(backend: Backend, work: Workload, request: DecodeRequest, *, is_training: bool) -> Plan:
-    if not backend.platform.may_be_latent(work):
+    def plan_for(work: Workload) -> Plan:
         return _forward_plan(backend, work, request, is_training)
 
-    @functools.cache  # each is made when a call first needs it, because making it starts a compilation
-    def plan_for(is_latent: bool) -> Plan:
-        return _forward_plan(backend, replace(work, is_latent=is_latent), request, is_training)
-
-    return _LatentOrNot(plan_for)
+    return with_key_lists(backend.platform, work, partial(latent_or_not, backend.platform, plan_for))
 
 
 def _forward_plan(backend: Backend, work: Workload, request: DecodeRequest, is_training: bool) -> ForwardPlan:
@@ -153,9 +143,10 @@ def _forward_plan(backend: Backend, work: Workload, request: DecodeRequest, is_t
     else:
         if request.decoded != UNBOUNDED:
             kernels.append(backend.forward(work, request.decoded))
-            new_statistic = allocator(per_query, torch.float32)
         if request.decoded:
             kernels.append(backend.decode(work, request))
+        if request.decoded != UNBOUNDED or work.is_sparse:
+            new_statistic = allocator(per_query, torch.float32)
     if is_training:
         new_statistic = result_allocator(work, per_query, torch.float32)
 

@@ -35,7 +35,7 @@ def checking_indices(target: Target, work: Workload, plan: Plan) -> Plan:
         plan=plan,
         read_lengths=LengthReader.of(work),
         slots=pages if table is None else table.shape[0],
-        has_pages=table is not None and work.capacity > 0,
+        has_pages=table is not None and work.capacity > 0 and not work.is_sparse,  # key lists check theirs
         pages=pages,
         page_size=page_size,
         appends=work.appended > 0,

@@ -4,14 +4,14 @@ A `Backend` plans the forward, decode and backward kernels. Its `Platform` has w
 kernels' instructions, so all the GPU back ends share one.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from attention.calls import Backward, KeySelection
-from attention.kernels.specs import AppendScalars, KeyScoresGrid, MergeGrid, Workers
+from attention.kernels.specs import AppendScalars, KeyListScalars, KeyScoresGrid, MergeGrid, Workers
 from attention.kernels.variant import Variant
 from attention.plan.launches import HeadAccess
 from attention.plan.workload import Dims, Workload
@@ -85,6 +85,11 @@ class Platform(Protocol):
     ) -> Launch:
         """Binds the append kernel, for a call that copies so many `elements`."""
 
+    def key_lists(
+        self, variant: Variant, scalars: KeyListScalars, options: Mapping[str, float], *, elements: int
+    ) -> Launch:
+        """Binds the kernel that writes sparse attention's key lists, from so many `elements` of indices."""
+
     def merge(self, parts: Parts, grid: MergeGrid, *, out_dtype: str, packed: bool) -> Launch:
         """Binds the merge kernel."""
 
@@ -111,7 +116,10 @@ class Backend(Protocol):
         """
 
     def decode(self, work: Workload, request: DecodeRequest) -> Launch:
-        """Plans the decode kernel and any merge. The launch writes the tensors `out` and `lse`."""
+        """Plans the decode kernel and any merge. The launch writes the tensors `out` and `lse`.
+
+        Sparse attention has no forward kernel, so for it this one also writes `shift` and `normaliser`.
+        """
 
     def backward(self, work: Workload, call: Backward) -> tuple[Division, Differentiate]:
         """Plans the backward's kernels. They add O . dO to the tensor `delta`, if the call has one."""

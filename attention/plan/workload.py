@@ -9,7 +9,7 @@ from torch import Tensor
 from attention.calls import Record
 from attention.kernels.variant import Variant
 from attention.options import Lengths
-from attention.problem import Problem, batch_size, key_capacity
+from attention.problem import Problem, batch_size, key_capacity, max_named_keys
 from fused_softmax.runtime.spec import Tensors
 
 Dims = tuple[int, int]  # the head dimensions of keys and of values
@@ -86,6 +86,17 @@ class Workload:
         return key_capacity(self.k, self.lengths.block_table)
 
     @property
+    def max_keys(self) -> int:
+        """The max number of keys that one query can see."""
+        indices = self.problem.mask.indices
+        return self.capacity if indices is None else max_named_keys(self.problem, indices)
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether `indices` name each query's keys."""
+        return self.problem.mask.indices is not None
+
+    @property
     def is_packed(self) -> bool:
         """Whether q has all the sequences in one slot."""
         return self.lengths.cu_seqlens_q is not None
@@ -100,4 +111,4 @@ class Workload:
         """Whether there is no score to compute, so that no kernel runs."""
         table = self.lengths.block_table
         has_no_pages = table is not None and table.numel() == 0
-        return has_no_pages or 0 in (self.batch, self.q.numel(), self.k.numel())
+        return has_no_pages or 0 in (self.batch, self.q.numel(), self.k.numel(), self.max_keys)

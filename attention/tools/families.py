@@ -13,6 +13,7 @@ from attention import reference
 from attention.api.flash import flash_attn_func, flash_attn_varlen_func
 from attention.api.kvcache import flash_attn_with_kvcache
 from attention.api.select import select_keys
+from attention.api.sparse import sparse_attention
 from fused_softmax.tools.family import Call, Family
 
 _QKV = ("q", "k", "v")
@@ -91,6 +92,16 @@ def _key_selection() -> Call:
     )
 
 
+def _sparse() -> Call:
+    inputs = _inputs(torch.bfloat16, 128, (2, 3), (2, 333))
+    inputs["indices"] = torch.randint(-50, 333, (2, 3, _KV_HEADS, 200), dtype=torch.int32)
+
+    def formula(q: Tensor, k: Tensor, v: Tensor, indices: Tensor) -> Tensor:
+        return reference.sparse_attention(q, k, v, indices, dtype=q.dtype)[0]
+
+    return Call(sparse_attention, formula, inputs, _QKV)
+
+
 def _distance_penalty(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
     return score - (query - key).abs() / 64
 
@@ -107,6 +118,7 @@ FAMILIES = (
     Family("packed attention with a window and softcap, with its gradients", _packed),
     Family("split-KV decode that appends to a paged cache", _paged_decode),
     Family("decode from an 8-bit cache", _float8_decode),
+    Family("sparse attention, with its gradients", _sparse),
     Family("choosing keys for sparse attention", _key_selection),
     Family(
         "attention with a score_mod and a mask_mod",

@@ -113,6 +113,7 @@ class Fragment(RegisterTile):
         run = T.alloc_local((width,), "float32")
         for slot in self.each_slot():  # row by row, so that each address is computed once
             if tile.has_row(self.row(slot)):
+                index = T.meta_var(tile.in_row(self.row(slot)))
                 for vector in T.unroll(layout.registers // self.slots // width):
                     register = layout.register(slot, vector * width)
                     column = self.position(register)[1]
@@ -120,7 +121,7 @@ class Fragment(RegisterTile):
                         run[i] = self[register + i]
                     if column < tile.extent[1]:
                         add = T.meta_var(T.atomic_addx2 if width == 2 else T.atomic_add)
-                        add(tile.buffer[tile.index(self.row(slot), column)], run[0])
+                        add(tile.buffer[index(column)], run[0])
 
     @T.inline
     def copy_to(self, target: "Fragment") -> None:

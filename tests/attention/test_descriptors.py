@@ -6,7 +6,7 @@ import torch
 from attention import ops
 from attention.api.arguments import Options
 from attention.descriptors import Descriptor, Number, OptionalTensor
-from attention.effects import APPEND_EFFECTS, BACKWARD_EFFECTS, FORWARD_EFFECTS, Effect
+from attention.effects import APPEND_EFFECTS, BACKWARD_EFFECTS, DECODE_EFFECTS, FORWARD_EFFECTS, Effect
 from attention.kernels.cpu.specs import CpuAppend, CpuBackward, CpuDecode, CpuForward
 from attention.kernels.variant import Variant
 from attention.options import (
@@ -19,6 +19,7 @@ from attention.options import (
     CU_SEQLENS_Q,
     DCAPTURED,
     DMASK,
+    KEY_LISTS,
     PROBABILITIES,
     ROTARY_SEQLENS,
     SEED,
@@ -31,8 +32,12 @@ from attention.plan.protocols import Program
 from attention.problem import GROUPS, OPTIONS, Problem, arguments_of, problem_of
 from fused_softmax.runtime.targets import Gpu
 
-# The options that a kernel takes as a parameter. A mod is compiled in, and `blocks` arrives as `block_lists`.
-PARAMETERS = [x for x in OPTIONS if isinstance(x, OptionalTensor | Number) and x.effect and x is not BLOCKS]
+# The options that the forward takes as a parameter. A mod is compiled in, and `blocks` is `block_lists`.
+PARAMETERS = [
+    x
+    for x in OPTIONS
+    if isinstance(x, OptionalTensor | Number) and x.effect in FORWARD_EFFECTS and x is not BLOCKS
+]
 COMPANIONS = {SEQUSED_Q: [CU_SEQLENS_Q], CU_SEQLENS_K_NEW: [CACHE_SEQLENS]}  # which the API insists on
 
 
@@ -49,7 +54,7 @@ def variant_with(*options, dtype=torch.float32):
 
 
 def test_each_descriptor_has_a_field_and_its_default():
-    in_no_group = {COS, SIN, ROTARY_SEQLENS, BLOCK_LISTS, DMASK, PROBABILITIES, DCAPTURED}
+    in_no_group = {COS, SIN, ROTARY_SEQLENS, BLOCK_LISTS, KEY_LISTS, DMASK, PROBABILITIES, DCAPTURED}
     assert set(Descriptor.by_name.values()) - set(OPTIONS) == in_no_group
     for group in GROUPS.values():
         assert group()._asdict() == {name: Descriptor.by_name[name].default for name in group._fields}
@@ -66,7 +71,7 @@ def test_each_option_is_a_parameter_of_each_op():
 
 
 def test_each_effect_has_a_kernel():
-    assert FORWARD_EFFECTS | BACKWARD_EFFECTS | APPEND_EFFECTS == set(Effect)
+    assert FORWARD_EFFECTS | DECODE_EFFECTS | BACKWARD_EFFECTS | APPEND_EFFECTS == set(Effect)
 
 
 @pytest.mark.parametrize("option", PARAMETERS, ids=lambda option: option.name)

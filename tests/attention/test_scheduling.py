@@ -3,7 +3,6 @@
 import math
 import random
 from collections import Counter
-from functools import partial
 
 import pytest
 import torch
@@ -13,8 +12,6 @@ from attention.kernels.gpu import specs
 from attention.kernels.sm90.specs import HopperDecode
 from attention.kernels.specs import Scheduled
 from attention.plan.gpu import ordering
-from fused_softmax.emulator import program
-from fused_softmax.runtime.launching import binding
 from fused_softmax.runtime.launching.pages import meta
 from fused_softmax.runtime.targets import Gpu, target_of
 from tests.attention.engine import Step, last_passed
@@ -86,23 +83,6 @@ def test_decode_keeps_every_sm_loading(batch, kv_heads, keys, dim, sms):
     tasks = batch * kv_heads * splits
     assert tasks / (sms * math.ceil(tasks / sms)) >= 0.85 and (splits == 1 or batch < 256)
     assert (spec.stages - 1) * spec.keys * 2 * dim * 2 >= 96 * 1024  # in flight while one stage is in use
-
-
-@pytest.fixture
-def traffic(monkeypatch):
-    """The global bytes that each kind of kernel moves, by tensor."""
-    moved, load = {}, binding.load
-
-    def counting(target, spec):
-        def launch(arguments, tensors):
-            program.traffic.clear()
-            load(target, spec)(arguments)(tensors)
-            moved.setdefault(type(spec), Counter()).update(program.traffic)
-
-        return lambda arguments: partial(launch, arguments)
-
-    monkeypatch.setattr(binding, "load", counting)
-    return moved
 
 
 def test_decode_loads_each_key_and_value_once(traffic):

@@ -70,6 +70,23 @@ def varlen(q, k, v):
     return out.view(q.shape)
 
 
+def named_keys(q, k):
+    """The keys 0 and i for query i, and none for its third entry."""
+    own = torch.arange(q.shape[1], device=q.device) % k.shape[1]
+    return torch.stack([own, own * 0, own * 0 - 1], -1)[None, :, None].expand(q.shape[0], -1, 1, -1)
+
+
+def sparse(q, k, v):
+    return attention.sparse_attention(q, k, v, named_keys(q, k))
+
+
+def sparse_formula(q, k, v):
+    def change(scores, i, j):
+        return scores.masked_fill((j != 0) & (j != i % k.shape[1]), -torch.inf)
+
+    return formula(q, k, v, change)
+
+
 def with_sink(q, k, v, sink):
     def change(scores, i, j):
         return torch.where(j == 0, sink[:, None, None], scores)
@@ -209,6 +226,7 @@ FUNCTIONS = {
     "flex": Function(flex, learned_formula, f"{QKV} ht h"),
     "qkvpacked": Function(attention.flash_attn_qkvpacked_func, lambda x: formula(*x.unbind(2)), "bq3hd"),
     "varlen": Function(varlen, lambda *qkv: formula(*qkv, causal), QKV),
+    "sparse": Function(sparse, sparse_formula, QKV),
     "kvcache": Function(append, formula, QKV, has_gradient=False),
     "sdpa": Function(
         *(

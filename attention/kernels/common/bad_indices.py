@@ -32,7 +32,7 @@ def poison_if_bad(tile: QueryTile, state: OnlineSoftmax) -> None:
 def has_valid_indices(scoring: Scoring, split: Expr = 0, splits: Expr = 1) -> Expr:
     """Whether a sequence's lengths and slot are in range, and the share of its pages that `split` checks."""
     conditions = [scoring.queries.is_valid, scoring.keys.is_valid, _fits_attn_mask(scoring)]
-    if scoring.keys.pages is not None:
+    if scoring.keys.pages is not None and scoring.keys.chosen is None:  # a key list has checked its own
         conditions.append(T.Not(_has_bad_page(scoring, scoring.keys.pages, split, splits)))
     if scoring.variant.has(CU_SEQLENS_K_NEW):  # the append's search may then have missed any token
         conditions.append(T.Not(boundaries_fall(scoring.args.cu_seqlens_k_new)))
@@ -63,8 +63,7 @@ def _has_bad_page(scoring: Scoring, pages: Pages, split: Expr, splits: Expr) -> 
     stop = settled(T.Select(first < keys.length, tiles_in(keys.start + keys.length, pages.size), start))
 
     def is_bad(column: Expr) -> Expr:
-        page = settled(pages.table[keys.slot, column])
-        return T.Or(page < 0, page >= pages.count)
+        return T.Not(pages.has(settled(pages.table[keys.slot, column])))
 
     return _holds_for_any(is_bad, Span(start, stop), split, splits)
 

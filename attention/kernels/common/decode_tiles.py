@@ -2,17 +2,18 @@
 
 Its rows are the queries of all the heads that share a KV head, query by query. In a kernel that allows it, a
 task takes several KV heads if all their rows fit one tile. ../split_kv.py decides how many splits there are.
+In sparse attention no two queries have the same keys, so a tile has only one query.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tilelang.language as T
 
 from attention.kernels.common.merging import store_statistics
 from attention.kernels.common.ordering import binary_search, scheduled
-from attention.kernels.common.query_tiles import QueryTile
+from attention.kernels.common.query_tiles import QueryTile, sparse_tile, tiles_per_group
 from attention.kernels.common.scoring import Scoring, settled_span
 from attention.kernels.common.sequences import RowSet
 from attention.kernels.specs import AttentionSpec, Scheduled
@@ -63,6 +64,8 @@ def decode_task(
     args: Any, spec: AttentionSpec, entry: Expr, number: Expr, *, several_kv_heads: bool = False
 ) -> DecodeTask:
     """Returns the task that `locate` has found. Only with `several_kv_heads` may it have more than one."""
+    if spec.variant.is_sparse:
+        return _sparse_task(args, spec, entry, number)
     if spec.variant.has(CU_SEQLENS_Q):
         own = Scheduled(*map(settled, scheduled(args, entry)))
     else:
@@ -99,6 +102,23 @@ def decode_task(
         scoring = scoring.for_kv_head(kv_head)
     tile = QueryTile(scoring, kv_head, count, position, head, positions, keys, split=split, splits=own.splits)
     return DecodeTask(tile, kv_heads, own.splits > 1, RowSet(part, count))
+
+
+def _sparse_task(args: Any, spec: AttentionSpec, slot: Expr, number: Expr) -> DecodeTask:
+    """Neighbouring tasks have the same KV head, and the same query or the next, so they share the cache."""
+    queries = args.q.shape[1]
+    kv_heads = args.k.shape[2]
+    tiles = settled(tiles_per_group(args, spec.queries))
+    rest = settled(quotient(number, tiles))
+    row = settled(remainder(rest, queries))
+    rest = settled(quotient(rest, queries))
+    kv_head = settled(remainder(rest, kv_heads))
+    split = settled(quotient(rest, kv_heads))
+
+    tile = sparse_tile(args, spec.variant, spec.queries, (slot, row), kv_head, remainder(number, tiles))
+    keys = _keys_of_split(tile.scoring, tile.positions, split, args.splits, spec.keys)
+    parts = RowSet(lambda i: ((slot * args.splits + split) * queries + row, tile.head(i)), tile.count)
+    return DecodeTask(replace(tile, keys=keys, split=split, splits=args.splits), 1, args.splits > 1, parts)
 
 
 def _keys_of_split(scoring: Scoring, positions: Span, split: Expr, splits: Expr, size: int) -> Span:

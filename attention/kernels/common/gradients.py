@@ -1,12 +1,14 @@
 """Shared by the backward kernels: P and dS for one score, and the division of tiles among workers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import tilelang.language as T
 
 from attention.kernels.common.learning import CapturedGradients
+from attention.kernels.common.query_tiles import QueryTile, sparse_tile, tiles_per_group
 from attention.kernels.common.scoring import ScoreIndex, Scoring
 from attention.kernels.variant import Variant
 from attention.options import DMASK, PROBABILITIES
@@ -129,6 +131,16 @@ class Worker:
     def tile(self, iteration: Expr, length: Expr, size: int) -> Span:
         start = settled((iteration * self.args.splits + self.split) * size)
         return Span(start, settled(minimum(start + size, length)))
+
+    @contextmanager
+    def each_sparse_tile(self, size: Expr) -> Iterator[QueryTile]:
+        """In sparse attention, a loop over the tiles of `size` heads of every `splits`th token in a slot."""
+        args = self.args
+        slot, kv_head = settled(self.first_batch), settled(self.first_head)
+        tiles = settled(tiles_per_group(args, size))
+        with T.serial(self.tile_count(args.q.shape[1], 1) * tiles) as number:
+            row = self.tile(quotient(number, tiles), args.q.shape[1], 1).start
+            yield sparse_tile(args, self.variant, size, (slot, row), kv_head, remainder(number, tiles))
 
     @property
     def _shares_sums(self) -> bool:

@@ -10,7 +10,7 @@ from attention.effects import Effect
 from attention.kernels.common.block_sparse import BlockList
 from attention.kernels.common.ordering import first_tile, l2_swizzled, sequence_with_tile
 from attention.kernels.common.scoring import ScoreIndex, Scoring, descale, settled_span
-from attention.kernels.common.sequences import RowSet
+from attention.kernels.common.sequences import RowSet, Sequence, chosen_keys
 from attention.kernels.variant import Variant
 from attention.options import CU_SEQLENS_Q, SINK, V_DESCALE
 from fused_softmax.blocks import OnlineSoftmax, Span
@@ -43,15 +43,18 @@ class QueryTile:
         """The rows of K and V at `keys`, without those that none of this tile's queries sees."""
         return self.scoring.keys.rows(keys, self.kv_head, seen=self.keys)
 
+    def score_index(self, row: Expr, key: Expr) -> ScoreIndex:
+        return ScoreIndex(self.head(row), self.position(row), key)
+
     @T.inline
     def score(self, products: Scores, keys: Span, step: Expr) -> None:
         """Turns Q K^T into S, in place. The causal or window mask is applied only to tiles that it cuts."""
         scoring = self.scoring
         if scoring.modifies_scores:
-            products.apply(lambda product, i, j: scoring.score(product, self._score_index(i, keys.start + j)))
+            products.apply(lambda product, i, j: scoring.score(product, self.score_index(i, keys.start + j)))
         if scoring.needs_mask_mod(self.block_list, step):
             products.apply(
-                lambda score, i, j: scoring.apply_mask_mod(score, self._score_index(i, keys.start + j))
+                lambda score, i, j: scoring.apply_mask_mod(score, self.score_index(i, keys.start + j))
             )
         with when(T.Not(scoring.mask.keeps_all(self.positions, keys))):
             products.keep_spans(self._visible_keys, keys.start)
@@ -60,7 +63,7 @@ class QueryTile:
         """Zeroes the dropped elements of P. `finish` scales up the others."""
 
         def dropped(weight: Expr, row: Expr, column: Expr) -> Expr:
-            keeps = self.scoring.dropout_keeps(self._score_index(row, keys.start + column))
+            keeps = self.scoring.dropout_keeps(self.score_index(row, keys.start + column))
             return T.Select(keeps, weight, 0.0)
 
         if self.scoring.variant.has_effect(Effect.DROPOUT):
@@ -105,9 +108,6 @@ class QueryTile:
         query = self.position(row)
         return self.scoring.band.narrow(Span(query, query + 1), Span(0, self.scoring.keys.length))
 
-    def _score_index(self, row: Expr, key: Expr) -> ScoreIndex:
-        return ScoreIndex(self.head(row), self.position(row), key)
-
 
 def forward_tasks(args: Any, variant: Variant, size: int) -> Expr:
     """The number of tiles of `size` queries. A packed batch counts one more for each sequence, as a bound."""
@@ -140,15 +140,47 @@ def query_tile(args: Any, variant: Variant, size: int, batch: Expr, head: Expr, 
     is_left_to_decode = variant.has(CU_SEQLENS_Q) and length <= args.decoded
     start = settled(T.Select(all_of(from_end >= 0, tile >= 0, T.Not(is_left_to_decode)), tile * size, length))
     positions = Span(start, settled(minimum(start + size, length)))
+    return run_of_queries(scoring, head, kv_head, positions, tile)
+
+
+def run_of_queries(scoring: Scoring, head: Expr, kv_head: Expr, positions: Span, number: Expr) -> QueryTile:
+    """The tile of one head's queries at `positions`, which has that `number` in any block mask's lists."""
     keys = settled_span(scoring.keys_seen_by(positions))
-    block_list = BlockList.of(args, batch, head, tile)
+    block_list = BlockList.of(scoring.args, scoring.batch, head, number)
     return QueryTile(
         scoring=scoring.for_kv_head(kv_head),
         kv_head=kv_head,
-        count=positions.stop - start,
-        position=lambda row: start + row,
+        count=positions.stop - positions.start,
+        position=lambda row: positions.start + row,
         head=lambda _: head,
         positions=positions,
         keys=keys,
         block_list=block_list,
+    )
+
+
+def tiles_per_group(args: Any, size: Expr) -> Expr:
+    """How many tiles of `size` rows hold the heads that share a KV head."""
+    return tiles_in(quotient(args.q.shape[2], args.k.shape[2]), size)
+
+
+def sparse_tile(
+    args: Any, variant: Variant, size: Expr, token: tuple[Expr, Expr], kv_head: Expr, number: Expr
+) -> QueryTile:
+    """One of the `tiles_per_group` of sparse attention, for the token at a (slot, row) of q.
+
+    The token is a sequence of its own. The tile's rows are its heads, which all have the same keys.
+    """
+    sequence, keys = chosen_keys(args, variant, *token, kv_head)
+    scoring = Scoring(args, variant, sequence, Sequence(*token, length=1), keys)
+    group = settled(quotient(args.q.shape[2], args.k.shape[2]))
+    first_head = settled(kv_head * group + number * size)
+    return QueryTile(
+        scoring=scoring.for_kv_head(kv_head),
+        kv_head=kv_head,
+        count=settled(minimum(group - number * size, size)),
+        position=lambda _: 0,
+        head=lambda row: first_head + row,
+        positions=Span(0, 1),
+        keys=Span(0, keys.length),
     )

@@ -1,4 +1,4 @@
-"""Addresses a sequence's rows in dense, packed or paged tensors.
+"""Addresses a sequence's rows in dense, packed or paged tensors: all of them, or those in a list.
 
 Every index that comes from a tensor is clamped, so that no bad value leads outside q, k or v.
 A sequence whose indices needed that is not `is_valid`, and bad_indices.py makes its results NaN.
@@ -11,8 +11,10 @@ from typing import Any
 
 import tilelang.language as T
 
+from attention.kernels.specs import LIST_HEADER, KeyListHeader
 from attention.kernels.variant import Variant
 from attention.options import (
+    BLOCK_SIZE,
     BLOCK_TABLE,
     CACHE_BATCH_IDX,
     CACHE_LEFTPAD,
@@ -52,10 +54,15 @@ class Sequence:
     pages: "Pages | None" = None
     is_valid: Expr = True  # whether its slot, offsets and lengths were all in range
     appended: Expr = 0  # how many of its last rows this call has appended
+    chosen: "Chosen | None" = None  # if given, the sequence is only these of the rows from `start` on
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.pages is None and self.chosen is None
 
     def locate(self, position: Expr) -> Index:
         """The first two indices of a token in the tensor: (batch or page, row)."""
-        row = self.start + position
+        row = self.start + (self.chosen.position(position) if self.chosen else position)
         return self.pages.locate(self.slot, row) if self.pages else (self.slot, row)
 
     def rows(self, positions: Span, head: Expr, seen: Span | None = None) -> RowSet:
@@ -78,8 +85,31 @@ class Pages:
     def entry(self, slot: Expr, row: Expr) -> Expr:
         return self.table[slot, minimum(quotient(row, self.size), self.table.shape[1] - 1)]
 
+    def has(self, page: Expr) -> Expr:
+        return all_of(page >= 0, page < self.count)
+
     def locate(self, slot: Expr, row: Expr) -> Index:
         return clamp(self.entry(slot, row), 0, self.count - 1), remainder(row, self.size)
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """The blocks of keys in one row of `key_lists`, which key_lists.py writes."""
+
+    lists: Buffer
+    row: Index
+    block_size: Expr
+    length: Expr  # in keys
+
+    @property
+    def has_single_keys(self) -> bool:
+        return isinstance(self.block_size, int)
+
+    def position(self, place: Expr) -> Expr:
+        """The position of the key at `place` in the list. Past the list's end, that is its last key's."""
+        place = minimum(place, maximum(self.length - 1, 0))
+        block = self.lists[(*self.row, LIST_HEADER + quotient(place, self.block_size))]
+        return settled(block * self.block_size + remainder(place, self.block_size))
 
 
 @dataclass(frozen=True)
@@ -122,6 +152,27 @@ def key_sequence(args: Any, variant: Variant, batch: Expr) -> Sequence:
         length = clamp_index(packed.length, cache.capacity)
         whole = Sequence(batch, 0, length, cache.pages, all_of(packed.is_valid, length == packed.length))
     return _used_part(whole, args, "seqused_k", batch)
+
+
+def chosen_keys(args: Any, variant: Variant, slot: Expr, row: Expr, kv_head: Expr) -> tuple[Expr, Sequence]:
+    """In sparse attention, returns the number of a token's sequence, and the keys that it has chosen."""
+    lists = args.key_lists
+    own = slot, row, settled(minimum(kv_head, lists.shape[2] - 1))
+    header = KeyListHeader(*(lists[(*own, column)] for column in range(LIST_HEADER)))
+    length = settled(header.length)
+    keys = Sequence(
+        slot=settled(header.slot),
+        start=settled(header.start),
+        length=length,
+        pages=Cache.of(args, variant).pages,
+        is_valid=header.faults == 0,
+        chosen=Chosen(lists, own, block_size_of(args, variant), length),
+    )
+    return header.sequence, keys
+
+
+def block_size_of(args: Any, variant: Variant) -> Expr:
+    return args.block_size if variant.has(BLOCK_SIZE) else BLOCK_SIZE.default
 
 
 def packed_sequence(cu_seqlens: Buffer, batch: Expr, total: Expr) -> Sequence:

@@ -92,12 +92,14 @@ class Signature:
 
     def decode(self) -> Parameters:
         """A sequence with one split goes to `out` and `lse`, others to `outs` and `lses`: see merging.py."""
+        # Sparse attention trains on this kernel too.
+        for_backward = ("shift", "normaliser") if self.variant.is_sparse else ()
         return {
             **self._problem(),
             **(self.declare.schedule() if self.variant.has(CU_SEQLENS_Q) else {}),
             **self.declare.rows("out", rank=4, dtype=self.variant.dtype, width=self.value_dim),
             **self.declare.rows("outs", rank=3, dtype="float32", width=self.value_dim),
-            **self.declare.rows("lse", "lses", rank=3, dtype="float32"),
+            **self.declare.rows("lse", "lses", *for_backward, rank=3, dtype="float32"),
             **integers(*DecodeGrid._fields),
         }
 

@@ -2,9 +2,11 @@
 
 A task is a `Worker`: it has one KV head of a sequence, and every `splits`th run of its queries. It owns their
 rows of dQ, and adds to its split's copy of dK and dV. As in the forward, a run is several tiles of queries,
-which share each packed tile of keys.
+which share each packed tile of keys. In sparse attention a run is one query, and its tiles' rows are heads.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,19 +14,18 @@ from typing import Any
 import tilelang.language as T
 from tilelang.cpu.language import Kernel
 
-from attention.kernels.common.block_sparse import BlockList
 from attention.kernels.common.gradients import QueryTotals, Worker, backpropagate, recompute
 from attention.kernels.common.learning import LaneGradients
-from attention.kernels.common.scoring import ScoreIndex, Scoring
+from attention.kernels.common.query_tiles import QueryTile, run_of_queries
 from attention.kernels.common.sequences import RowSet
 from attention.kernels.cpu.mask_tiles import with_mask_tile
 from attention.kernels.cpu.signature import backward_parameters
 from attention.kernels.cpu.specs import CpuBackward
-from attention.kernels.cpu.steps import KeySteps, gather, share_of
+from attention.kernels.cpu.steps import KeySteps, gather, share_of, tile_of
 from fused_softmax.blocks import Span
 from fused_softmax.blocks.cpu.columns import Columns
 from fused_softmax.blocks.cpu.panels import Packer, Panel, multiply, panel_of, unpack_columns
-from fused_softmax.blocks.cpu.tiles import whole_vectors
+from fused_softmax.blocks.cpu.tiles import call, whole_vectors
 from fused_softmax.blocks.scalars import all_of, maximum, minimum, quotient, tiles_in
 from fused_softmax.runtime.language.tracing import Buffer, Expr, PrimFunc, program, settled
 
@@ -34,18 +35,28 @@ def backward(spec: CpuBackward) -> PrimFunc:
 
     @program(backward_parameters(spec))
     def backward(args: Any) -> None:
-        size = T.meta_var(args.tiles_per_task * spec.queries)
-        with Kernel(Worker.count(args)) as task, pack.in_use():
-            worker = Worker.numbered(task, args, spec.variant)
-            for unit in T.serial(worker.units):
-                scoring, kv_head = worker.unit(unit)
-                for member in T.serial(worker.group):
-                    for iteration in T.serial(worker.tile_count(scoring.queries.length, size)):
-                        queries = worker.tile(iteration, scoring.queries.length, size)
-                        heads = T.meta_var((kv_head * worker.group + member, kv_head))
-                        _query_tiles(spec, pack, scoring, queries, heads, worker.split, task)
+        with Kernel(Worker.count(args)) as number, pack.in_use():
+            worker = Worker.numbered(number, args, spec.variant)
+            with _each_run(worker, args.tiles_per_task * spec.queries) as run:
+                _query_tiles(spec, pack, run, worker.split, number)
 
     return backward
+
+
+@contextmanager
+def _each_run(worker: Worker, size: Expr) -> Iterator[QueryTile]:
+    """A loop over a worker's runs of up to `size` rows."""
+    if worker.variant.is_sparse:
+        with worker.each_sparse_tile(size) as run:
+            yield run
+        return
+    with T.serial(worker.units) as unit:
+        scoring, kv_head = worker.unit(unit)
+        length = scoring.queries.length
+        with T.serial(worker.group) as member, T.serial(worker.tile_count(length, size)) as iteration:
+            queries = worker.tile(iteration, length, size)
+            head = kv_head * worker.group + member
+            yield run_of_queries(scoring, head, kv_head, queries, quotient(queries.start, size))
 
 
 @dataclass(frozen=True)
@@ -83,18 +94,10 @@ def _preprocess(args: Any, rows: RowSet, capacity: int) -> TileTotals:
 
 
 @T.macro
-def _query_tiles(
-    spec: CpuBackward,
-    pack: Packer,
-    scoring: Scoring,
-    all_queries: Span,
-    heads: tuple[Expr, Expr],
-    split: Expr,
-    task: Expr,
-) -> None:
+def _query_tiles(spec: CpuBackward, pack: Packer, run: QueryTile, split: Expr, task: Expr) -> None:
+    scoring = T.meta_var(run.scoring)
     args = T.meta_var(scoring.args)
-    head, kv_head = T.meta_var(heads)
-    rows = T.meta_var(scoring.queries.rows(all_queries, head))
+    rows = T.meta_var(run.rows)
     dim = T.meta_var(args.q.shape[3])
     q_rows = gather(args.q, rows, spec.max_queries)
     dout_rows = gather(args.dout, rows, spec.max_queries)
@@ -108,51 +111,49 @@ def _query_tiles(
     all_totals = _preprocess(args, rows, spec.max_queries)
     captured = LaneGradients(args, spec.variant, spec.queries)
 
-    block_list = BlockList.of(
-        args, scoring.batch, head, quotient(all_queries.start, args.tiles_per_task * spec.queries)
-    )
     anchor = settled(maximum(scoring.seen_keys().start, args.first_key))
-    steps = KeySteps(_visible(scoring, all_queries), anchor, args.keys_per_step, block_list)
+    steps = KeySteps(_in_chunk(run), anchor, args.keys_per_step, run.block_list)
     for step in steps.each():
         packed = steps[step]
-        ahead = scoring.keys.rows(steps.after(step), kv_head)
-        k_rows, v_rows = [gather(x, scoring.keys.rows(packed, kv_head), spec.keys) for x in (args.k, args.v)]
+        ahead = scoring.keys.rows(steps.after(step), run.kv_head)
+        packed_rows = scoring.keys.rows(packed, run.kv_head)
+        k_rows, v_rows = [gather(tensor, packed_rows, spec.keys) for tensor in (args.k, args.v)]
         k, k_t = pack.along_rows(k_rows), pack.transposed(k_rows)
         v = pack.along_rows(v_rows)
         next_k, next_v = [gather(tensor, ahead, spec.keys) for tensor in (args.k, args.v)]
         for number in T.serial(tiles):
             first = number * spec.queries
-            count = settled(minimum(rows.count - first, spec.queries))
-            queries = Span(all_queries.start + first, all_queries.start + first + count)
-            visible = _visible(scoring, queries)
+            tile = tile_of(run, number, spec.queries)
+            count = T.meta_var(tile.count)
+            visible = _in_chunk(tile)
             keys = steps.within(packed, visible)
             if keys.start < keys.stop:
                 own = T.meta_var((keys.start - packed.start, keys.stop - keys.start))
-                weights, grads = [tile.part(count, own[1]) for tile in scratch]  # S then P, and dP then dS
+                weights, grads = [each.part(count, own[1]) for each in scratch]  # S then P, and dP then dS
                 multiply(
                     k(*own), q_t(first, count), panel_of(weights), prefetch=share_of(next_k, number, tiles)
                 )
                 multiply(
                     v(*own), dout_t(first, count), panel_of(grads), prefetch=share_of(next_v, number, tiles)
                 )
-                origin = ScoreIndex(head, queries.start, keys.start)
                 totals = replace(all_totals, first=first)
-                if scoring.needs_mask_mod(block_list, step):
-                    weights.apply(partial(_apply_mask_mod, scoring, origin))
-                if not scoring.mask.keeps_all(queries, keys):
-                    weights.scale_and_mask(mask=scoring.mask, origin=(queries.start, keys.start))
-                staged = with_mask_tile(spec, scoring, head, queries, keys)
+                if scoring.needs_mask_mod(run.block_list, step):
+                    weights.apply(partial(_apply_mask_mod, tile, keys))
+                if not scoring.mask.keeps_all(tile.positions, keys):
+                    weights.scale_and_mask(mask=scoring.mask, origin=(tile.positions.start, keys.start))
+                staged = replace(
+                    tile, scoring=with_mask_tile(spec, scoring, tile.head(0), tile.positions, keys)
+                )
                 is_only_step = all_of(
                     args.has_all_keys != 0, keys.start <= visible.start, keys.stop == visible.stop
                 )
                 if spec.variant.dtype == "float32" and is_only_step:
-                    _refine_delta(staged, origin, weights, grads, totals)
-                _score_gradients(staged, origin, weights, grads, totals, captured, (task, count))
+                    _refine_delta(staged, keys, weights, grads, totals)
+                _score_gradients(staged, keys, weights, grads, totals, captured, task)
 
-                key_rows = scoring.keys.rows(keys, kv_head)
-                dv, dk = [_sums(x, split, key_rows, args.first_key) for x in (args.dv_sums, args.dk_sums)]
-                multiply(pack.along_lines(weights, count), dout(first, count), dv, accumulate=True)
-                multiply(pack.along_lines(grads, count), q(first, count), dk, accumulate=True)
+                sums = _KeySums(spec, scoring.keys.rows(keys, run.kv_head), split, args.first_key)
+                sums.add_product(args.dv_sums, pack.along_lines(weights, count), dout(first, count))
+                sums.add_product(args.dk_sums, pack.along_lines(grads, count), q(first, count))
                 dq_t = panel_of(dqs.part(count, dim, number))
                 multiply(k_t(*own), pack.across_lines(grads, count), dq_t, accumulate=True)
 
@@ -162,57 +163,84 @@ def _query_tiles(
         unpack_columns(dqs.part(count, dim, number), into=dq_rows.part(number * spec.queries, count))
 
 
-def _visible(scoring: Scoring, queries: Span) -> Span:
-    """Returns the keys of this launch's chunk that the queries see."""
-    args = scoring.args
-    seen = scoring.keys_seen_by(queries)
-    return Span(settled(maximum(seen.start, args.first_key)), settled(minimum(seen.stop, args.stop_key)))
+def _in_chunk(tile: QueryTile) -> Span:
+    """Returns the keys of this launch's chunk that the tile sees."""
+    args = tile.scoring.args
+    return Span(
+        settled(maximum(tile.keys.start, args.first_key)), settled(minimum(tile.keys.stop, args.stop_key))
+    )
 
 
 @T.macro
 def _score_gradients(
-    scoring: Scoring,
-    origin: ScoreIndex,
+    tile: QueryTile,
+    keys: Span,
     weights: Columns,
     grads: Columns,
     totals: TileTotals,
     captured: LaneGradients,
-    owner: tuple[Expr, Expr],
+    task: Expr,
 ) -> None:
-    """Turns Q K^T into P and dP into dS. `owner` is the task and its queries, for the captured gradients."""
+    """Turns Q K^T into P and dP into dS. `task` owns a copy of the captured tensors' gradients."""
     for j in T.serial(weights.count):
         for i in weights.each_slot():
             products = T.meta_var((weights.buffer[j, i], grads.buffer[j, i]))
-            weight, grad = backpropagate(
-                scoring, origin.moved(i, j), *products, totals[i], _add, captured.at(i)
-            )
+            at = tile.score_index(i, keys.start + j)
+            weight, grad = backpropagate(tile.scoring, at, *products, totals[i], _add, captured.at(i))
             weights.buffer[j, i] = weight
-            grads.buffer[j, i] = grad * scoring.args.scale
-        captured.flush(*owner)
+            grads.buffer[j, i] = grad * tile.scoring.args.scale
+        captured.flush(task, tile.count)
 
 
 @T.macro
-def _refine_delta(
-    scoring: Scoring, origin: ScoreIndex, products: Columns, dp: Columns, totals: TileTotals
-) -> None:
+def _refine_delta(tile: QueryTile, keys: Span, products: Columns, dp: Columns, totals: TileTotals) -> None:
     """Recomputes delta as rowsum(P * dP). With few keys dP - delta cancels, so both must round alike."""
     sums = products.row_values(0.0)
     for j in T.serial(products.count):
         for i in products.each_slot():
-            probability, dropout = recompute(scoring, origin.moved(i, j), products.buffer[j, i], totals[i])
+            at = tile.score_index(i, keys.start + j)
+            probability, dropout = recompute(tile.scoring, at, products.buffer[j, i], totals[i])
             sums[i] += probability * (dp.buffer[j, i] * dropout)
     for i in products.each_slot():
         totals.delta[totals.first + i] = sums[i] - totals.dlse[totals.first + i]
 
 
-def _apply_mask_mod(scoring: Scoring, origin: ScoreIndex, product: Expr, i: Expr, j: Expr) -> Expr:
-    return scoring.apply_mask_mod(product, origin.moved(i, j))
+def _apply_mask_mod(tile: QueryTile, keys: Span, product: Expr, i: Expr, j: Expr) -> Expr:
+    return tile.scoring.apply_mask_mod(product, tile.score_index(i, keys.start + j))
 
 
-def _sums(tensor: Buffer, split: Expr, rows: RowSet, first_key: Expr) -> Panel:
-    slot, row, head = rows.index(0)
-    first = T.address_of(tensor[split, slot, row - first_key, head, 0])
-    return Panel(first, tensor.strides[2], rows.count, tensor.shape[4])
+@dataclass(frozen=True)
+class _KeySums:
+    """One step's `rows` in a worker's copy of the sums of dK or dV, which start at `first_key`."""
+
+    spec: CpuBackward
+    rows: RowSet
+    copy: Expr
+    first_key: Expr
+
+    def add_product(self, sums: Buffer, a: Panel, b: Panel) -> None:
+        """Adds `a b`. Gathered keys lie at no common pitch, so their product is added row by row."""
+        count = self.rows.count
+        width = sums.shape[4]
+        if not self.spec.variant.is_sparse:
+            first = T.address_of(sums[(*self._index(0), 0)])
+            multiply(a, b, Panel(first, sums.strides[2], count, width), accumulate=True)
+            return
+        product = T.alloc_local((self.spec.panel_words,), "float32")
+        targets = gather(sums, RowSet(self._index, count), self.spec.keys)
+        multiply(a, b, Panel(T.address_of(product[0]), width, count, width), prefetch=targets)
+        with T.serial(count) as i:
+            call(
+                "row_add_scaled",
+                T.address_of(sums[(*self._index(i), 0)]),
+                T.address_of(product[i * width]),
+                width,
+                1.0,
+            )
+
+    def _index(self, i: Expr) -> tuple[Expr, ...]:
+        slot, row, head = self.rows.index(i)
+        return self.copy, slot, row - self.first_key, head
 
 
 def _add(tensor: Buffer, index: tuple[Expr, ...], value: Expr) -> None:

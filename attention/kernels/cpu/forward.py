@@ -2,25 +2,33 @@
 
 A task has several tiles of one head's queries. They take turns at each tile of K and V, so that it is packed
 once. S is computed transposed, keys by queries, so that each query has a SIMD lane.
+Sparse attention with many heads to a KV head runs the same loop, on one tile of a query's heads.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import tilelang.language as T
 from tilelang.cpu.language import Kernel
 
+from attention.kernels.common.decode_tiles import DecodeTask, decode_task, locate
 from attention.kernels.common.query_tiles import QueryTile, forward_tasks, forward_tile
-from attention.kernels.common.scoring import settled_span
+from attention.kernels.common.sequences import RowSet
 from attention.kernels.cpu.mask_tiles import with_mask_tile
-from attention.kernels.cpu.signature import forward_parameters
-from attention.kernels.cpu.specs import CpuForward
-from attention.kernels.cpu.steps import KeySteps, gather, share_of
-from fused_softmax.blocks import OnlineSoftmax, Span
+from attention.kernels.cpu.signature import forward_parameters, panel_decode_parameters
+from attention.kernels.cpu.specs import CpuForward, CpuPanelDecode, CpuSpec
+from attention.kernels.cpu.steps import KeySteps, gather, share_of, tile_of
+from fused_softmax.blocks import OnlineSoftmax
 from fused_softmax.blocks.cpu.columns import Columns
 from fused_softmax.blocks.cpu.panels import Packer, multiply, panel_of, unpack_columns
-from fused_softmax.blocks.scalars import minimum, tiles_in
-from fused_softmax.runtime.language.tracing import Expr, PrimFunc, program, settled
+from fused_softmax.blocks.online_softmax import Totals
+from fused_softmax.blocks.scalars import tiles_in
+from fused_softmax.runtime.language.tracing import Buffer, Expr, PrimFunc, program
+
+# Stores one tile's normalised O and its statistics.
+Epilogue = Callable[[QueryTile, Columns, OnlineSoftmax, Totals], None]
 
 
 def forward(spec: CpuForward) -> PrimFunc:
@@ -33,13 +41,25 @@ def forward(spec: CpuForward) -> PrimFunc:
             task = forward_tile(number, args, spec.variant, size)
             if task.count > 0:
                 with pack.in_use():
-                    _attend(spec, args, task, pack)
+                    _attend(spec, args, task, pack, _store)
 
     return forward
 
 
+def panel_decode(spec: CpuPanelDecode) -> PrimFunc:
+    pack = Packer(spec.instructions, spec.panel_words)
+
+    @program(panel_decode_parameters(spec))
+    def panel_decode(args: Any) -> None:
+        with Kernel(args.tasks) as number, pack.in_use():
+            task = decode_task(args, spec, *locate(args, number))
+            _attend(spec, args, task.tile, pack, partial(_store_split, task))
+
+    return panel_decode
+
+
 @T.macro
-def _attend(spec: CpuForward, args: Any, task: QueryTile, pack: Packer) -> None:
+def _attend(spec: CpuSpec, args: Any, task: QueryTile, pack: Packer, epilogue: Epilogue) -> None:
     float8 = T.meta_var(spec.variant.float8)
     dim = T.meta_var(args.v.shape[3])
     scratch = Columns(spec.queries, spec.keys)
@@ -50,7 +70,7 @@ def _attend(spec: CpuForward, args: Any, task: QueryTile, pack: Packer) -> None:
 
     q = pack.as_columns(gather(args.q, task.rows, spec.max_queries), spec.queries)
     for number in T.serial(tiles):
-        out = outs.part(_tile_of(task, number, spec.queries).count, dim, number)
+        out = outs.part(tile_of(task, number, spec.queries).count, dim, number)
         out.zero()
         states.save(number, OnlineSoftmax(out), out)
     for step in steps.each():
@@ -60,7 +80,7 @@ def _attend(spec: CpuForward, args: Any, task: QueryTile, pack: Packer) -> None:
         v_t = pack.transposed(gather(args.v, task.key_rows(packed), spec.keys, float8))
         next_k, next_v = [gather(tensor, ahead, spec.keys, float8) for tensor in (args.k, args.v)]
         for number in T.serial(tiles):
-            tile = _tile_of(task, number, spec.queries)
+            tile = tile_of(task, number, spec.queries)
             keys = steps.within(packed, tile.keys)
             if keys.start < keys.stop:
                 own = T.meta_var((keys.start - packed.start, keys.stop - keys.start))
@@ -82,26 +102,29 @@ def _attend(spec: CpuForward, args: Any, task: QueryTile, pack: Packer) -> None:
                 )
 
     for number in T.serial(tiles):
-        tile = _tile_of(task, number, spec.queries)
+        tile = tile_of(task, number, spec.queries)
         out = outs.part(tile.count, dim, number)
         state = states.load(number, out)
-        totals = tile.finish(state, out)
-        unpack_columns(out, into=gather(args.out, tile.rows, spec.queries))
-        tile.store_lse(out, state, totals)
+        epilogue(tile, out, state, tile.finish(state, out))
 
 
-def _tile_of(task: QueryTile, number: Expr, size: int) -> QueryTile:
-    start = settled(task.positions.start + number * size)
-    positions = Span(start, settled(minimum(start + size, task.positions.stop)))
-    keys = settled_span(task.scoring.keys_seen_by(positions))
-    count = settled(positions.stop - start)
-    return replace(task, count=count, position=lambda i: start + i, positions=positions, keys=keys)
+def _store(tile: QueryTile, out: Columns, state: OnlineSoftmax, totals: Totals) -> None:
+    _write(out, tile.scoring.args.out, tile.rows)
+    tile.store_lse(out, state, totals)
+
+
+def _store_split(task: DecodeTask, _: QueryTile, out: Columns, state: OnlineSoftmax, totals: Totals) -> None:
+    task.store(out, state, totals, partial(_write, out))
+
+
+def _write(out: Columns, tensor: Buffer, rows: RowSet) -> None:
+    unpack_columns(out, into=gather(tensor, rows, out.slots))
 
 
 class _States:
     """The online softmax of each of a task's tiles, between its turns."""
 
-    def __init__(self, spec: CpuForward, scale: Expr) -> None:
+    def __init__(self, spec: CpuSpec, scale: Expr) -> None:
         self._scale = scale
         self._saved = T.alloc_local((spec.max_tiles, 3, spec.queries), "float32")  # max, sum and shift
 

@@ -15,6 +15,10 @@ def decode_parameters(spec: CpuSpec) -> Parameters:
     return _signature(spec).decode()
 
 
+def panel_decode_parameters(spec: CpuSpec) -> Parameters:
+    return decode_parameters(spec) | integers(*Blocking._fields)
+
+
 def backward_parameters(spec: CpuSpec) -> Parameters:
     """A task owns its rows of dQ. dK and dV are summed in float32, with a copy per split."""
     own = {

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from attention.effects import BACKWARD_EFFECTS, DECODE_EFFECTS, FORWARD_EFFECTS
-from attention.kernels.specs import AppendSpec, AttentionSpec, KeyScoresSpec, MergeSpec
+from attention.effects import BACKWARD_EFFECTS, DECODE_EFFECTS, FORWARD_EFFECTS, SPARSE_BACKWARD_EFFECTS
+from attention.kernels.specs import AppendSpec, AttentionSpec, KeyListSpec, KeyScoresSpec, MergeSpec
 from attention.problem import LARGEST_TILE, MAX_HEAD_DIM
 
 
@@ -30,12 +30,23 @@ class CpuForward(CpuSpec):
 
 class CpuBackward(CpuSpec):
     program = "attention.kernels.cpu.backward:backward"
-    effects = BACKWARD_EFFECTS
+    effects = BACKWARD_EFFECTS | SPARSE_BACKWARD_EFFECTS
 
 
 class CpuDecode(CpuSpec):
     program = "attention.kernels.cpu.decode:decode"
     effects = DECODE_EFFECTS
+
+
+class CpuPanelDecode(CpuSpec):
+    """Decode's tasks on the forward's main loop, for a tile with enough rows to fill vectors."""
+
+    program = "attention.kernels.cpu.forward:panel_decode"
+    effects = DECODE_EFFECTS
+
+
+class CpuKeyLists(KeyListSpec):
+    program = "attention.kernels.cpu.key_lists:key_lists"
 
 
 class CpuMerge(MergeSpec):

@@ -1,4 +1,4 @@
-"""The CPU kernels' main loop over tiles of keys."""
+"""The CPU kernels' loops: over tiles of keys, and over a task's tiles of queries."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 import tilelang.language as T
 
 from attention.kernels.common.block_sparse import BlockList
+from attention.kernels.common.query_tiles import QueryTile
+from attention.kernels.common.scoring import settled_span
 from attention.kernels.common.sequences import RowSet
 from fused_softmax.blocks import Span
 from fused_softmax.blocks.cpu.panels import PACKED_STEP, TensorRows, rows_of
@@ -53,6 +55,17 @@ class KeySteps:
             return self.block_list.count
         tiles = tiles_in(maximum(self.keys.stop - self.anchor, 0), self.size) - self._first
         return T.Select(self.keys.start < self.keys.stop, tiles, 0)
+
+
+def tile_of(task: QueryTile, number: Expr, size: int) -> QueryTile:
+    """One tile of `size` rows in a task, whose rows are one head's queries or one query's heads."""
+    count = settled(minimum(task.count - number * size, size))
+    if task.scoring.variant.is_sparse:
+        return replace(task, count=count, head=lambda i: task.head(number * size + i))
+    start = settled(task.positions.start + number * size)
+    positions = Span(start, settled(start + count))
+    keys = settled_span(task.scoring.keys_seen_by(positions))
+    return replace(task, count=count, position=lambda i: start + i, positions=positions, keys=keys)
 
 
 def gather(tensor: Buffer, rows: RowSet, capacity: int, float8: str = "") -> TensorRows:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from attention.kernels.specs import AppendSpec, AttentionSpec, Integer, MergeSpec
+from attention.kernels.specs import AppendSpec, AttentionSpec, Integer, KeyListSpec, MergeSpec
 from attention.kernels.split_kv import DecodeRule
 from attention.kernels.variant import Variant
 from fused_softmax.runtime.spec import Spec
@@ -139,6 +139,10 @@ class CudaFinishPacked(Spec):
     program = "attention.kernels.gpu.finish_packed:finish_packed"
 
     is_gradient: bool  # it depends on the boundaries of both q and k. Otherwise it is O, and has an LSE
+
+
+class CudaKeyLists(KeyListSpec):
+    program = "attention.kernels.gpu.key_lists:key_lists"
 
 
 class CudaMerge(MergeSpec):

@@ -63,7 +63,7 @@ def preprocess(spec: Preprocess) -> PrimFunc:
                 layout = FragmentLayout.coalesced(
                     spec.queries, tile_width(spec.value_dim), threads, dtype=spec.dtype
                 )
-                terms = _out_times_dout(args, layout, T.meta_var(rows.index(0)))
+                terms = out_times_dout(args, layout, T.meta_var((*rows.index(0), 0)), axis=1)
                 dots = terms.row_sum()
                 row = terms.row(0)
                 if terms.leads_its_rows:
@@ -82,10 +82,11 @@ def preprocess(spec: Preprocess) -> PrimFunc:
 
 
 @T.macro
-def _out_times_dout(args: Any, layout: FragmentLayout, corner: tuple[Expr, ...]) -> Fragment:
+def out_times_dout(args: Any, layout: FragmentLayout, corner: tuple[Expr, ...], axis: int) -> Fragment:
+    """Returns a tile of O * dO, whose rows lie along `axis`: the queries or the heads."""
     out, dout = Fragment(layout), Fragment(layout)
     for fragment, tensor in [(out, args.out), (dout, args.dout)]:
-        fragment.load(Tile(tensor, (*corner, 0), axes=(1, 3), vector=VECTOR_BYTES // tensor.dtype.bytes))
+        fragment.load(Tile(tensor, corner, axes=(axis, 3), vector=VECTOR_BYTES // tensor.dtype.bytes))
     out.multiply(dout)
     return out
 

@@ -19,6 +19,7 @@ from attention.kernels.gpu.specs import Total, tile_width
 from attention.kernels.gpu.stores import store_rows
 from attention.kernels.sm80.operands import (
     OWN_MEMORY,
+    accumulator,
     allocate,
     gemm_for,
     held_in_registers,
@@ -26,7 +27,7 @@ from attention.kernels.sm80.operands import (
 )
 from attention.kernels.sm80.row_pointer import RowPointer
 from attention.kernels.sm80.specs import MmaBackward, MmaBackwardScalars
-from fused_softmax.blocks import MmaFragment, SharedTile, wait_loads
+from fused_softmax.blocks import SharedTile, wait_loads
 from fused_softmax.blocks.atomics import add_slab
 from fused_softmax.blocks.lanes import WARP
 from fused_softmax.blocks.layout import MMA_ROWS
@@ -102,11 +103,11 @@ class _Backward:
         self.k = allocate(spec.tiles.k)
         self.shared_p = allocate(spec.tiles.p)
         self.shared_ds = allocate(spec.tiles.ds)
-        self.s = self._accumulator(spec.keys, spec.queries)
-        self.dp = self._accumulator(spec.keys, spec.queries)
-        self.dq = self._accumulator(spec.queries, tile_width(spec.dim))
-        self.dk = self._accumulator(spec.keys, tile_width(spec.dim))
-        self.dv = self._accumulator(spec.keys, tile_width(spec.value_dim))
+        self.s = accumulator(spec, spec.keys, spec.queries)
+        self.dp = accumulator(spec, spec.keys, spec.queries)
+        self.dq = accumulator(spec, spec.queries, tile_width(spec.dim))
+        self.dk = accumulator(spec, spec.keys, tile_width(spec.dim))
+        self.dv = accumulator(spec, spec.keys, tile_width(spec.value_dim))
 
     def run(self) -> None:
         tile = self.tile
@@ -123,12 +124,6 @@ class _Backward:
         store_rows(self.dk, self.args.dk, tile.rows)
         store_rows(self.dv, self.args.dv, tile.rows)
         T.evaluate(T.sync_threads())  # the block's next tile overwrites K
-
-    def _accumulator(self, rows: int, cols: int) -> MmaFragment:
-        """A float32 product splits A for each of a warp's rows, and has the registers for only 16."""
-        if self.spec.variant.dtype == "float32":
-            return MmaFragment(rows, cols)
-        return MmaFragment.squarest(rows, cols)
 
     def _load_keys(self) -> SharedTile | PackedFragment:
         """Starts the loads of K and V, and returns V."""

@@ -5,7 +5,7 @@ from functools import partial
 
 from attention.kernels.gpu.specs import CudaSpec
 from attention.kernels.sm80.specs import MmaKeyScores, TileShape
-from fused_softmax.blocks import Fragment, FragmentLayout, SharedTile, Tile, float32_mma, gemm
+from fused_softmax.blocks import Fragment, FragmentLayout, MmaFragment, SharedTile, Tile, float32_mma, gemm
 from fused_softmax.blocks.packed_fragment import PackedFragment
 
 # Some tiles are live for only part of a step, and TileLang would reuse their memory with no barrier.
@@ -20,6 +20,13 @@ def allocate(shape: TileShape) -> SharedTile:
 def gemm_for(spec: CudaSpec | MmaKeyScores, mirrored: bool = False) -> Callable[..., None]:
     """Returns the matrix product. `mirrored` gives K Q^T the bits of Q K^T, which 16 bits have anyway."""
     return partial(float32_mma.gemm, mirrored=mirrored) if spec.variant.dtype == "float32" else gemm
+
+
+def accumulator(spec: CudaSpec, rows: int, cols: int) -> MmaFragment:
+    """A backward's result. A float32 product splits A for each of a warp's rows, so it can have only 16."""
+    if spec.variant.dtype == "float32":
+        return MmaFragment(rows, cols)
+    return MmaFragment.squarest(rows, cols)
 
 
 def as_operand(fragment: Fragment, dtype: str) -> Fragment | PackedFragment:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from attention.effects import BACKWARD_EFFECTS, DECODE_EFFECTS, FORWARD_EFFECTS
+from attention.effects import BACKWARD_EFFECTS, DECODE_EFFECTS, FORWARD_EFFECTS, SPARSE_BACKWARD_EFFECTS
 from attention.kernels.gpu.specs import BackwardSpec, CudaSpec, element_bytes, stored_width, tile_width
 from attention.kernels.specs import KeyScoresSpec
 from fused_softmax.runtime.targets import VECTOR_BYTES
@@ -40,12 +40,12 @@ class StreamingTiles(NamedTuple):
 
 
 class BackwardTiles(NamedTuple):
-    """The backward kernel's shared memory, but for its totals."""
+    """A backward kernel's shared memory, but for its totals."""
 
     q: TileShape
     dout: TileShape
     k: TileShape
-    v: TileShape | None  # None if it stays in registers
+    v: TileShape | None  # None if it stays in registers, or is part of K
     p: TileShape
     ds: TileShape
 
@@ -124,6 +124,30 @@ class MmaBackward(BackwardSpec):
     @property
     def shared_bytes(self) -> int:
         return sum(tile.nbytes for tile in self.tiles if tile) + self.stages * self.totals_bytes
+
+
+class MmaSparseBackward(CudaSpec):
+    """Its tile's `queries` are heads of one query."""
+
+    program = "attention.kernels.sm80.sparse_backward:backward"
+    effects = SPARSE_BACKWARD_EFFECTS
+
+    @property
+    def tiles(self) -> BackwardTiles:
+        scores = TileShape(self.queries, self.keys, self.variant.dtype)
+        return BackwardTiles(
+            q=_heads(self, self.queries, self.dim),
+            dout=_heads(self, self.queries, self.value_dim),
+            k=_heads(self, self.keys, self.dim),
+            v=None if self.variant.latent else _heads(self, self.keys, self.value_dim),
+            p=scores,
+            ds=scores,
+        )
+
+    @property
+    def shared_bytes(self) -> int:
+        totals = 3 * self.queries * element_bytes("float32")  # the shift, the normaliser and delta
+        return sum(tile.nbytes for tile in self.tiles if tile) + totals
 
 
 class MmaBackwardScalars(NamedTuple):

@@ -52,7 +52,7 @@ class Block:
 
 
 class Loader:
-    """A producer warp's loads of the tensor `name`, from dense, packed or paged rows.
+    """A producer warp's loads of the tensor `name`, from dense, packed, paged or gathered rows.
 
     TMA fills with zeros only past the tensor's end, so a tile with rows that may hold a NaN is gathered by
     cp.async. Those are the keys that no query sees and, if `is_ragged`, the rows after a sequence.
@@ -74,12 +74,11 @@ class Loader:
         The stage also waits for the caller's `extra_bytes`.
         """
         rows = sequence.rows(Span(start, start + self._pipeline.tile.rows), head, seen)
-        is_whole = T.meta_var(self._tma_may_load(sequence, rows, seen))
-        if all_of(is_whole, sequence.pages is None or self._args.box_rows % SWIZZLE_ROWS == 0):
-            if sequence.pages is None:
+        if self._tma_may_load(sequence, rows, seen):
+            if sequence.is_contiguous:
                 self._pipeline.load(self.step, self._from(*rows.index(0)), extra_bytes)
             else:
-                self._load_pages(rows, head, extra_bytes)
+                self._load_boxes(rows, head, extra_bytes)
             assign(self.step, self.step + 1)
         else:
             self.gather(rows, extra_bytes)
@@ -89,6 +88,12 @@ class Loader:
         assign(self.step, self.step + 1)
 
     def _tma_may_load(self, sequence: Sequence, rows: RowSet, seen: Span | None) -> Expr:
+        if sequence.chosen is not None and sequence.chosen.has_single_keys:
+            return False
+        has_boxes = sequence.is_contiguous or self._args.box_rows % SWIZZLE_ROWS == 0
+        return all_of(self._is_whole(sequence, rows, seen), has_boxes)
+
+    def _is_whole(self, sequence: Sequence, rows: RowSet, seen: Span | None) -> Expr:
         """Whether every row of the tile either is wanted or lies past the tensor's end."""
         is_full = rows.count == self._pipeline.tile.rows
         if seen is None:
@@ -97,8 +102,8 @@ class Loader:
             return all_of(rows.first <= 0, is_full)
         return all_of(rows.first <= 0, T.Or(is_full, seen.stop == sequence.length))
 
-    def _load_pages(self, rows: RowSet, head: Expr, extra_bytes: int) -> None:
-        """Each lane looks up one box's page, before the wait for the stage."""
+    def _load_boxes(self, rows: RowSet, head: Expr, extra_bytes: int) -> None:
+        """Each lane looks up where one box is, before the wait for the stage."""
         tile = self._pipeline[self.step]
         box = self._args.box_rows
         own = [settled(index) for index in rows.index(settled(minimum(lane() * box, tile.rows - 1)))[:2]]

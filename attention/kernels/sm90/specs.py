@@ -140,7 +140,7 @@ class PersistentGrid(NamedTuple):
     """The run-time scalars that all of Hopper's kernels have."""
 
     blocks: int  # each takes tasks from the tile scheduler until none is left
-    box_rows: int  # of a paged cache's TMA box
+    box_rows: int  # of a TMA box, where keys are paged or gathered
 
 
 class HopperBackwardScalars(NamedTuple):

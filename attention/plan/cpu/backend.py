@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from attention.calls import Backward, KeySelection
-from attention.kernels.cpu.specs import CpuBackward, CpuDecode, CpuForward, CpuSpec
+from attention.kernels.cpu.specs import CpuBackward, CpuDecode, CpuForward, CpuPanelDecode, CpuSpec
 from attention.kernels.specs import ForwardScalars
 from attention.kernels.variant import Variant
 from attention.plan.cpu import blocking, gradients
@@ -21,6 +21,7 @@ from fused_softmax.runtime.spec import Launch, Tensors
 _QUERIES = 64  # in a tile of the forward and the backward
 _DECODE_ROWS = 32
 _MAX_KEYS = 256  # per step
+_MIN_PANEL_HEADS = 16  # to a KV head, from which sparse attention gains by packing its keys
 
 
 @dataclass(frozen=True)
@@ -47,15 +48,22 @@ class CpuBackend:
         return LaunchOnInputs(inputs, launch)
 
     def decode(self, work: Workload, request: DecodeRequest) -> DecodePlan:
-        spec = CpuDecode(work.variant, _DECODE_ROWS, _MAX_KEYS, self._instructions(work))
+        spec: CpuSpec
+        blocks: tuple[Group, ...] = ()
+        if work.is_sparse and work.group >= _MIN_PANEL_HEADS:
+            spec = CpuPanelDecode(work.variant, _QUERIES, _MAX_KEYS, self._instructions(work))
+            blocks = (blocking.panel_decode_blocking(work, spec),)
+        else:
+            spec = CpuDecode(work.variant, _DECODE_ROWS, _MAX_KEYS, self._instructions(work))
         splitting, tasks = split_keys(self.platform, work, spec, request)
         return decode_plan(
             self.platform,
             work,
             splitting,
-            inputs=Inputs.of(work, HEAD_ACCESS, (spec.queries, spec.keys)),
+            spec=spec,
+            access=HEAD_ACCESS,
             new_schedule=None if splitting.rule is None else HostSchedule.of(work, spec, splitting.rule),
-            launch=self._bind(spec, work, splitting.grid, splitting.parts, Threads.for_tasks(tasks)),
+            launch=self._bind(spec, work, splitting.grid, splitting.parts, *blocks, Threads.for_tasks(tasks)),
         )
 
     def backward(self, work: Workload, call: Backward) -> tuple[Division, Differentiate]:

@@ -22,11 +22,18 @@ _BACKWARD_PANELS = 5
 def forward_blocking(work: Workload, spec: CpuForward) -> Blocking:
     if work.has_blocks:
         return _of_block_mask(spec)
-    # With AMX each step loads and stores O, so it must be long enough to pay for that.
-    min_keys = 2 * _width(work) if spec.instructions == "amx" else 0
     tiles_for_turns = _query_tiles(work, spec) * work.heads // (TURNS * torch.get_num_threads())
     tiles = _tiles_per_task(work, spec, _FORWARD_PANELS, tiles_for_turns)
-    return Blocking(tiles_per_task=tiles, keys_per_step=_keys_per_step(work, spec, min_keys))
+    return Blocking(tiles_per_task=tiles, keys_per_step=_forward_keys_per_step(work, spec))
+
+
+def panel_decode_blocking(work: Workload, spec: CpuSpec) -> Blocking:
+    return Blocking(tiles_per_task=1, keys_per_step=_forward_keys_per_step(work, spec))
+
+
+def _forward_keys_per_step(work: Workload, spec: CpuSpec) -> int:
+    """With AMX each step loads and stores O, so it must be long enough to pay for that."""
+    return _keys_per_step(work, spec, 2 * _width(work) if spec.instructions == "amx" else 0)
 
 
 def backward_blocking(work: Workload, spec: CpuBackward, splits: int) -> Blocking:
@@ -34,7 +41,7 @@ def backward_blocking(work: Workload, spec: CpuBackward, splits: int) -> Blockin
         return _of_block_mask(spec)
     if spec.variant.writes_per_score:  # the sums of a broadcast mask go by single tiles
         max_tiles = 1
-    elif splits > 1:  # so that each split has a few turns
+    elif splits > 1 and not work.is_sparse:  # so that each split has a few turns
         max_tiles = _query_tiles(work, spec) // (TURNS * work.batch * splits)
     else:
         max_tiles = spec.max_tiles

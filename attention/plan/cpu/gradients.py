@@ -22,6 +22,7 @@ from fused_softmax.runtime.spec import Launch, Tensors
 from fused_softmax.runtime.targets import Cpu
 
 _MAX_COPIES = 64  # of the sums of dK and dV
+_MIN_SPARSE_COPIES = 4  # that sparse attention may have, however few its queries
 _MIN_CHUNK_KEYS = 2048  # that are worth a pass over the queries
 _MAX_SUMMED_KEYS = 2**15  # in all copies, unless the sequence is longer
 _CHUNKS_PER_COPY = 4  # so that all the copies take a quarter of the memory of one for all the keys
@@ -85,13 +86,16 @@ class CpuGradients:
 def divide(work: Workload, call: Backward, spec: CpuBackward) -> Division:
     """The CPU's backward is always deterministic."""
     threads = torch.get_num_threads()
+    max_copies = _MAX_COPIES
+    if work.is_sparse:  # its keys cannot be taken in chunks, so the copies get about the memory of q and dq
+        max_copies = min(max(work.q.numel() // work.k.numel(), _MIN_SPARSE_COPIES), max_copies)
     return divide_backward(
         work,
         call,
         spec,
         outer=Side.QUERIES,
         max_learned_copies=TURNS * threads,
-        deterministic_splits=lambda tasks: min(splits_to_balance(tasks, threads), _MAX_COPIES),
+        deterministic_splits=lambda tasks: min(splits_to_balance(tasks, threads), max_copies),
     )
 
 
@@ -99,7 +103,7 @@ def gradients(
     cpu: Cpu, work: Workload, call: Backward, spec: CpuBackward, division: Division
 ) -> CpuGradients:
     keys = work.k.shape[1]
-    visits_keys_in_order = not (work.is_packed or work.has_blocks)
+    visits_keys_in_order = not (work.is_packed or work.has_blocks or work.is_sparse)
     chunk_keys = keys_per_chunk(keys, division.copies) if visits_keys_in_order else keys
     workers = division.workers
     scalars = (

@@ -1,14 +1,15 @@
 """The CPU as a `Platform`, and how its kernels get their threads."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from attention.kernels.cpu.specs import CpuAppend, CpuMerge
-from attention.kernels.specs import AppendScalars, MergeGrid
+from attention.kernels.cpu.specs import CpuAppend, CpuKeyLists, CpuMerge
+from attention.kernels.specs import AppendScalars, KeyListScalars, MergeGrid
 from attention.kernels.variant import Variant
 from attention.plan.launches import HeadAccess, bind_groups
 from attention.plan.protocols import Finish, Parts
@@ -18,6 +19,7 @@ from fused_softmax.runtime.targets import Cpu, threads_for
 
 TURNS = 4  # tasks per thread, with which the threads end at about the same time
 _ELEMENTS_PER_THREAD = 2**15  # of a copy or a merge, that are worth waking a thread for
+_INDICES_PER_THREAD = 2**12
 
 
 class Threads(NamedTuple):
@@ -49,6 +51,12 @@ class CpuPlatform:
     ) -> Launch:
         threads = Threads.for_tasks(elements // _ELEMENTS_PER_THREAD + 1)
         return bind_groups(self.target, CpuAppend(variant, interleaved, quantises), scalars, threads)
+
+    def key_lists(
+        self, variant: Variant, scalars: KeyListScalars, options: Mapping[str, float], *, elements: int
+    ) -> Launch:
+        threads = Threads.for_tasks(elements // _INDICES_PER_THREAD + 1)
+        return bind_groups(self.target, CpuKeyLists(variant), scalars, threads, **options)
 
     def merge(self, parts: Parts, grid: MergeGrid, *, out_dtype: str, packed: bool) -> Launch:
         spec = CpuMerge(dtype_name(parts.outs.dtype), out_dtype, packed)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attention.kernels.cpu.specs import CpuDecode
+from attention.kernels.cpu.specs import CpuSpec
 from attention.kernels.specs import Scheduled
 from attention.kernels.split_kv import ON_HOST, DecodeRule, decode_tiles, part_rows
 from attention.plan.cpu.platform import TURNS, CpuPlatform, splits_to_balance
@@ -36,7 +36,7 @@ class _HeadPacking(NamedTuple):
     max_heads: int  # with which every thread still gets a task
 
     @classmethod
-    def of(cls, work: Workload, spec: CpuDecode, splits: int, threads: int) -> "_HeadPacking":
+    def of(cls, work: Workload, spec: CpuSpec, splits: int, threads: int) -> "_HeadPacking":
         return cls(work.kv_heads, work.group, spec.queries, work.batch * work.kv_heads * splits // threads)
 
     def heads_per_task(self, queries: int) -> int:
@@ -49,7 +49,7 @@ class _HeadPacking(NamedTuple):
 
 
 def split_keys(
-    platform: CpuPlatform, work: Workload, spec: CpuDecode, request: DecodeRequest
+    platform: CpuPlatform, work: Workload, spec: CpuSpec, request: DecodeRequest
 ) -> tuple[Splitting, int]:
     """Returns a batch's splitting, and how many threads it has work for."""
     if work.is_packed:
@@ -58,7 +58,7 @@ def split_keys(
         splitting = split_packed(platform, work, spec, request, splittable=MAX_DECODED, tasks_to_fill=tasks)
         return splitting, splitting.grid.tasks
 
-    products = math.prod(work.q.shape[:3]) * work.capacity * sum(work.dims)
+    products = math.prod(work.q.shape[:3]) * work.max_keys * sum(work.dims)
     threads = threads_for(max(products // _PRODUCTS_PER_THREAD, 1))
     max_splits = 1
     if products >= _PRODUCTS_PER_MERGE:
@@ -68,7 +68,7 @@ def split_keys(
         return min(splits_to_balance(tasks, threads), max_splits)
 
     packing = _HeadPacking.of(work, spec, request.num_splits or max_splits, threads)
-    heads = packing.heads_per_task(work.q.shape[1])
+    heads = 1 if work.is_sparse else packing.heads_per_task(work.q.shape[1])
     splitting = split_dense(platform, work, spec, request.num_splits, splits_to_fill, heads)
     return splitting, min(threads, splitting.grid.tasks)
 
@@ -83,7 +83,7 @@ class HostSchedule:
     packing: _HeadPacking
 
     @classmethod
-    def of(cls, work: Workload, spec: CpuDecode, rule: DecodeRule) -> "HostSchedule":
+    def of(cls, work: Workload, spec: CpuSpec, rule: DecodeRule) -> "HostSchedule":
         packing = _HeadPacking.of(work, spec, rule.max_splits, torch.get_num_threads())
         return cls(rule, LengthReader.of(work), work.problem.mask.left, packing)
 

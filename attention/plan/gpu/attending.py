@@ -44,5 +44,12 @@ def decode(
         new_schedule = DeviceSchedule.of(
             platform.target, work, splitting.rule, tile=spec.queries, max_tasks=splitting.grid.tasks
         )
-    inputs = Inputs.of(work, head_access(work), (spec.queries, spec.keys))
-    return decode_plan(platform, work, splitting, inputs=inputs, new_schedule=new_schedule, launch=launch)
+    return decode_plan(
+        platform,
+        work,
+        splitting,
+        spec=spec,
+        access=head_access(work),
+        new_schedule=new_schedule,
+        launch=launch,
+    )

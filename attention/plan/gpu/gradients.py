@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from attention.calls import Backward
-from attention.kernels.gpu.specs import BackwardSpec, Postprocess, Preprocess
+from attention.kernels.gpu.specs import BackwardSpec, CudaSpec, Postprocess, Preprocess
 from attention.plan.backward import divide_backward
 from attention.plan.gpu.platform import GpuPlatform, head_access
 from attention.plan.launches import Inputs, bind_groups
@@ -25,7 +25,7 @@ from fused_softmax.runtime.spec import Launch, Tensors, dtype_name
 from fused_softmax.runtime.targets import Gpu
 
 _SLAB_QUERIES = 16  # the rows in a piece of `dq_sums`
-_MAX_COPIES = 16  # of dQ's sums, in a deterministic pass
+_MAX_COPIES = 16  # of the sums, in a deterministic pass
 _DETERMINISTIC_WORKERS_PER_SM = 2
 
 
@@ -99,8 +99,8 @@ def is_deterministic(work: Workload) -> bool:
     return work.problem.deterministic or torch.are_deterministic_algorithms_enabled()
 
 
-def divide(gpu: Gpu, work: Workload, call: Backward, spec: BackwardSpec) -> Division:
-    """Divides the tiles of keys among blocks."""
+def divide(gpu: Gpu, work: Workload, call: Backward, spec: CudaSpec) -> Division:
+    """Divides the tiles of keys among blocks, or in sparse attention the queries."""
     if call.learned and is_deterministic(work):
         raise NotImplementedError(
             "on a GPU, the gradient of a tensor that score_mod captures is not deterministic: "
@@ -114,7 +114,7 @@ def divide(gpu: Gpu, work: Workload, call: Backward, spec: BackwardSpec) -> Divi
         work,
         call,
         spec,
-        outer=Side.KEYS,
+        outer=Side.QUERIES if work.is_sparse else Side.KEYS,
         max_learned_copies=gpu.processors,  # on a GPU, copies only reduce the contention of atomic additions
         deterministic_splits=splits_to_fill if is_deterministic(work) else None,
     )

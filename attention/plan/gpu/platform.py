@@ -1,14 +1,15 @@
 """Any GPU as a `Platform`."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attention.kernels.gpu.specs import WIDEST_STRIP, CudaAppend, CudaFinishPacked, CudaMerge
-from attention.kernels.specs import AppendScalars, MergeGrid
+from attention.kernels.gpu.specs import WIDEST_STRIP, CudaAppend, CudaFinishPacked, CudaKeyLists, CudaMerge
+from attention.kernels.specs import AppendScalars, KeyListScalars, MergeGrid
 from attention.kernels.variant import Variant
 from attention.plan.launches import HeadAccess, bind_groups
 from attention.plan.protocols import Finish, Parts
@@ -52,6 +53,11 @@ class GpuPlatform:
         self, variant: Variant, scalars: AppendScalars, *, interleaved: bool, quantises: bool, elements: int
     ) -> Launch:
         return bind_groups(self.target, CudaAppend(variant, interleaved, quantises), scalars)
+
+    def key_lists(
+        self, variant: Variant, scalars: KeyListScalars, options: Mapping[str, float], *, elements: int
+    ) -> Launch:
+        return bind_groups(self.target, CudaKeyLists(variant), scalars, **options)
 
     def merge(self, parts: Parts, grid: MergeGrid, *, out_dtype: str, packed: bool) -> Launch:
         return bind_groups(

@@ -11,6 +11,7 @@ from attention.plan.decode import DecodePlan
 from attention.plan.gpu import attending, gradients
 from attention.plan.gpu.ordering import forward_scalars
 from attention.plan.gpu.platform import GpuPlatform
+from attention.plan.gpu.sparse_gradients import SparseGradients
 from attention.plan.gpu.tiles import Candidates, choose_kernel
 from attention.plan.launches import bind_attention
 from attention.plan.protocols import DecodeRequest, Differentiate, Division, KeyScorer, Program
@@ -47,6 +48,8 @@ class MmaBackend:
         return attending.decode(self.platform, work, spec, splitting, launch)
 
     def backward(self, work: Workload, call: Backward) -> tuple[Division, Differentiate]:
+        if work.is_sparse:
+            return self._sparse_backward(work, call)
         gpu = self.platform.target
         spec = choose_kernel(self.platform, Program.BACKWARD, work, tiles.backward_candidates)
         division = gradients.divide(gpu, work, call, spec)
@@ -55,6 +58,13 @@ class MmaBackend:
 
     def key_scorer(self, work: Workload, call: KeySelection) -> KeyScorer:
         return key_scorer(self.platform, work, call)
+
+    def _sparse_backward(self, work: Workload, call: Backward) -> tuple[Division, Differentiate]:
+        gpu = self.platform.target
+        spec = choose_kernel(self.platform, Program.BACKWARD, work, tiles.sparse_backward_candidates)
+        division = gradients.divide(gpu, work, call, spec)
+        launch = bind_attention(gpu, spec, work, division.workers)
+        return division, SparseGradients.of(work, call, spec, division.copies, launch)
 
     def _splits_to_fill(self, tasks: int) -> int:
         """Returns the splits that give each SM a few blocks, and at most one split per SM."""

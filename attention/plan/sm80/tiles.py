@@ -2,16 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TypeVar
 
 from attention.kernels.gpu.specs import WIDEST_STRIP, CudaSpec, tile_width
-from attention.kernels.sm80.specs import MmaBackward, MmaDecode, MmaForward, StreamingSpec
+from attention.kernels.sm80.specs import MmaBackward, MmaDecode, MmaForward, MmaSparseBackward
 from attention.options import BLOCK_TABLE
-from attention.plan.gpu.tiles import Candidates, KernelCase, TileTable, by_name, tiles_for
+from attention.plan.gpu.tiles import AnySpec, Candidates, KernelCase, Tile, TileTable, by_name, tiles_for
 from attention.plan.protocols import Program
 from fused_softmax.runtime.targets import Gpu
-
-AnyStreaming = TypeVar("AnyStreaming", bound=StreamingSpec)
 
 _FAMILY = "portable"
 
@@ -39,9 +36,14 @@ _BACKWARD_FLOAT32: TileTable = {
     256: [(32, 32, 128), (16, 16, 32)],
 }
 
+# A tile's rows are a query's heads. The more it has, the fewer atomic additions each key takes.
+_SPARSE_BACKWARD: TileTable = {128: [(64, 64, 256)], 256: [(64, 32, 256), (32, 32, 256)]}
+_SPARSE_BACKWARD_FLOAT32: TileTable = {256: [(32, 32, 256), (16, 16, 64)]}
+
 # Past `WIDEST_STRIP`, several warps share each row of an accumulator.
 _WIDE_FORWARD = [(64, 32, 256), (32, 32, 128), (32, 16, 128), (16, 16, 64)]
 _WIDE_BACKWARD = [(32, 32, 256), (16, 32, 128), (16, 16, 64)]
+_WIDE_SPARSE_BACKWARD = [(64, 16, 256), *_WIDE_BACKWARD]
 
 # Of a thread's 255 registers, those that the backward can spend on tiles.
 _TILE_REGISTERS = 160
@@ -61,12 +63,12 @@ def forward_candidates(gpu: Gpu, case: KernelCase) -> dict[str, MmaForward]:
         table = _FORWARD_TALL_SMALL
     else:
         table = _FORWARD_TALL
-    return _streaming(MmaForward, table, gpu, case)
+    return _fitting(MmaForward, tiles_for(case.dims, table, _WIDE_FORWARD), gpu, case)
 
 
 def decode_candidates(gpu: Gpu, case: KernelCase) -> dict[str, MmaDecode]:
     table = _FORWARD_FLOAT32 if case.variant.dtype == "float32" else _DECODE
-    return _streaming(MmaDecode, table, gpu, case)
+    return _fitting(MmaDecode, tiles_for(case.dims, table, _WIDE_FORWARD), gpu, case)
 
 
 def backward_candidates(gpu: Gpu, case: KernelCase) -> dict[str, MmaBackward]:
@@ -79,6 +81,11 @@ def backward_candidates(gpu: Gpu, case: KernelCase) -> dict[str, MmaBackward]:
     return by_name(_FAMILY, _backward_kernels(table, gpu, case))
 
 
+def sparse_backward_candidates(gpu: Gpu, case: KernelCase) -> dict[str, MmaSparseBackward]:
+    table = _SPARSE_BACKWARD_FLOAT32 if case.variant.dtype == "float32" else _SPARSE_BACKWARD
+    return _fitting(MmaSparseBackward, tiles_for(case.dims, table, _WIDE_SPARSE_BACKWARD), gpu, case)
+
+
 CANDIDATES: dict[Program, Candidates[CudaSpec]] = {
     Program.FORWARD: forward_candidates,
     Program.DECODE: decode_candidates,
@@ -86,10 +93,8 @@ CANDIDATES: dict[Program, Candidates[CudaSpec]] = {
 }
 
 
-def _streaming(
-    kind: type[AnyStreaming], table: TileTable, gpu: Gpu, case: KernelCase
-) -> dict[str, AnyStreaming]:
-    specs = [kind(case.variant, *tile, *case.dims) for tile in tiles_for(case.dims, table, _WIDE_FORWARD)]
+def _fitting(kind: type[AnySpec], tiles: list[Tile], gpu: Gpu, case: KernelCase) -> dict[str, AnySpec]:
+    specs = [kind(case.variant, *tile, *case.dims) for tile in tiles]
     return by_name(_FAMILY, (spec for spec in specs if spec.shared_bytes <= gpu.shared_bytes))
 
 

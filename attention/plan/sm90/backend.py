@@ -33,13 +33,14 @@ class HopperBackend:
     fallback: GpuBackend
 
     def serving(self, program: Program, variant: Variant, dims: Dims) -> GpuBackend:
-        """Hands on float32, and the wide heads that lack registers.
+        """Hands on float32, sparse attention's backward, and the wide heads that lack registers.
 
         A wide head's dK and dV would not fit them, with wgmma's 64 keys. Nor would its O, beside the
         warpgroup that widens an 8-bit cache.
         """
         lacks_registers = max(dims) > WIDEST_STRIP and (program is Program.BACKWARD or bool(variant.float8))
-        if variant.dtype == "float32" or lacks_registers:
+        is_bound_by_atomics = variant.is_sparse and program is Program.BACKWARD
+        if variant.dtype == "float32" or lacks_registers or is_bound_by_atomics:
             return self.fallback.serving(program, variant, dims)
         return self
 
@@ -90,9 +91,7 @@ class HopperBackend:
 
     def _bind(self, spec: HopperSpec, work: Workload, tasks: int, *groups: Group) -> Launch:
         gpu = self.platform.target
-        # The max rows that a page and a tile of keys always share. Left padding shifts a tile by any number.
-        box_rows = math.gcd(work.k.shape[1], spec.keys) if work.lengths.cache_leftpad is None else 1
-        grid = PersistentGrid(blocks=min(tasks, gpu.processors), box_rows=box_rows)
+        grid = PersistentGrid(blocks=min(tasks, gpu.processors), box_rows=_box_rows(work, spec))
         return bind_attention(gpu, spec, work, grid, *groups)
 
     def _sorter(self, work: Workload, rule: ForwardRule | BackwardRule, rows: int, tile: int) -> NewSchedule:
@@ -133,6 +132,18 @@ class _Counter:
 
     def __call__(self, tensors: Tensors) -> Tensor:
         return self.allocate(tensors["q"])
+
+
+def _box_rows(work: Workload, spec: HopperSpec) -> int:
+    """Returns the max rows that a tile of keys always shares with a page, and with a block of named keys."""
+    if work.lengths.cache_leftpad is not None:  # it shifts a tile by any number
+        return 1
+    runs = [spec.keys]
+    if work.lengths.block_table is not None:
+        runs.append(work.k.shape[1])
+    if work.is_sparse:
+        runs.append(work.problem.mask.block_size)
+    return math.gcd(*runs)
 
 
 def _backward_scalars(work: Workload, spec: HopperBackward, workers: Workers) -> HopperBackwardScalars:

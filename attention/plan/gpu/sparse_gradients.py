@@ -1,0 +1,62 @@
+"""What goes around sparse attention's backward kernel, which writes dQ and adds to sums of dK and dV."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attention.calls import Backward
+from attention.kernels.gpu.specs import CudaSpec
+from attention.plan.gpu.platform import head_access
+from attention.plan.launches import Inputs
+from attention.plan.results import Allocate, Filled, summed, trimmed
+from attention.plan.workload import Dims, Workload
+from fused_softmax.runtime.launching.pages import allocator
+from fused_softmax.runtime.spec import Launch, Tensors
+
+
+@dataclass(frozen=True)
+class SparseGradients:
+    """Runs the kernel, and returns dq, dk and dv."""
+
+    inputs: Inputs
+    launch: Launch
+    new_dq: Allocate
+    new_dk_sums: Allocate
+    new_dv_sums: Allocate
+    dims: Dims  # without their padding
+
+    @classmethod
+    def of(
+        cls, work: Workload, call: Backward, spec: CudaSpec, copies: int, launch: Launch
+    ) -> "SparseGradients":
+        """Gives a bound kernel its tensors, with so many `copies` of the sums."""
+        inputs = Inputs.of(
+            work,
+            head_access(work),
+            (spec.queries, spec.keys),
+            more=("shift", "normaliser", "delta"),
+            more_heads={"out": call.out, "dout": call.dout},
+        )
+        rows = copies, *work.k.shape[:3]
+        return cls(
+            inputs=inputs,
+            launch=launch,
+            new_dq=allocator((*work.q.shape[:3], spec.dim), work.q.dtype),
+            new_dk_sums=Filled(allocator((*rows, spec.dim), torch.float32)),
+            new_dv_sums=Filled(allocator((*rows, spec.value_dim), torch.float32)),
+            dims=work.dims,
+        )
+
+    def __call__(self, tensors: Tensors) -> tuple[Tensor, Tensor, Tensor]:
+        if "delta" not in tensors:  # the kernel always adds to it
+            tensors["delta"] = torch.zeros_like(tensors["shift"])
+        q = tensors["q"]
+        inputs = self.inputs(tensors)
+        dq = inputs["dq"] = self.new_dq(q)
+        dk_sums = inputs["dk_sums"] = self.new_dk_sums(q)
+        dv_sums = inputs["dv_sums"] = self.new_dv_sums(q)
+        self.launch(inputs)
+        dim, value_dim = self.dims
+        dk, dv = summed(dk_sums).to(q.dtype), summed(dv_sums).to(q.dtype)
+        return trimmed(dq, dim), trimmed(dk, dim), trimmed(dv, value_dim)
