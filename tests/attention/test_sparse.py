@@ -324,7 +324,7 @@ def check_refused(backend, guards, call, is_bad, message):
     else:
         nans = call().isnan().flatten(-2).flatten(0, -2).cpu()
         assert nans.all(1).tolist() == nans.any(1).tolist() == is_bad
-    guards.check()
+        guards.check()
 
 
 @pytest.mark.parametrize(
@@ -366,7 +366,7 @@ def test_a_bad_page_or_length(backend, guards, table, edges, lengths, is_bad, me
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (dict(indices=torch.zeros(1, 3, 1, 4)), TypeError, "indices must be .*int32"),
+        (dict(indices=torch.zeros(1, 3, 1, 4)), TypeError, "indices is torch.float32: use one of"),
         (dict(indices=None), TypeError, "indices must be a"),
         (dict(indices=torch.zeros(1, 3, 4).int()), ValueError, r"\(batch, queries, kv_heads or 1, chosen\)"),
         (dict(indices=torch.zeros(1, 1, 1, 4).int()), ValueError, r"start with q's \(1, 3\).*expand"),
