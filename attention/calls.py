@@ -1,4 +1,4 @@
-"""What an op asks of a planner beyond its `Problem`: the calls for inference and for the backward pass.
+"""What an op asks of a planner beyond its `Problem`: inference, a backward pass, or a selection of keys.
 
 The ops' schemas spell some of this as strings, which exported programs store. They are parsed here.
 """
@@ -101,7 +101,8 @@ def key_selection_of(arguments: Mapping[str, Any]) -> KeySelection:
     lengths = {name: arguments[name] for name in options.Lengths._fields if name in arguments}
     mask = options.Mask(right=0) if arguments["causal"] else options.Mask()
     problem = Problem(arguments["q"], arguments["k"], arguments["k"], options.Lengths(**lengths), mask)
-    return KeySelection(problem, arguments["count"], arguments["scale"], "key_scales" in arguments)
+    has_key_scales = arguments.get("key_scales") is not None
+    return KeySelection(problem, arguments["count"], arguments["scale"], has_key_scales)
 
 
 def inference_of(arguments: Mapping[str, Any]) -> Inference:

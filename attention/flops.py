@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from attention import ops
-from attention.problem import Problem, batch_size, max_named_keys, problem_of
+from attention.calls import key_selection_of
+from attention.problem import Problem, batch_size, max_named_keys, problem_of, resolved
 from fused_softmax.runtime.pytorch.op import Op
 from fused_softmax.torch_internals import has_values
 
@@ -35,6 +36,12 @@ def _flops(op: Op, *values: Any, out_val: Tensor | None = None) -> int:
     else:
         products_per_score = dim + value_dim  # for S and for O
     return 2 * products_per_score * _count_scores(problem)
+
+
+@register_flop_formula(torch.ops.fused_softmax.select_keys, get_raw=True)
+def _selection_flops(*values: Any, out_val: Tensor | None = None) -> int:
+    problem = resolved(key_selection_of(ops.select_keys.named(values)).problem)
+    return 2 * (problem.k.shape[3] + 1) * _count_scores(problem)  # for q . k, and for the head's weight
 
 
 for _op in ops.ATTENTION_OPS:

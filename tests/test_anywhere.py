@@ -200,6 +200,7 @@ def test_the_cpu_kernels_under_addresssanitizer(tmp_path, simd):
         "attention/test_backward",
         "attention/test_varlen",
         "attention/test_kvcache",
+        "attention/test_select_keys",
     ]
     files += ["fused_softmax/rows/test_softmax", "fused_softmax/rows/test_cross_entropy", "test_hostile"]
     selection = [

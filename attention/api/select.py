@@ -40,7 +40,8 @@ def select_keys(
 
     Args:
         q: The indexer's queries, (batch, queries, heads, dim), or (total_q, heads, dim) with `cu_seqlens_q`.
-            `heads` and `dim` are each at most 256.
+            `heads` and `dim` are each at most 256. An 8-bit q becomes bfloat16, and under autocast q takes
+            k's dtype.
         k: Its keys, which all heads share: (batch, keys, dim). They are (total_k, dim) with `cu_seqlens_k`,
             and (pages, page_size, dim) with `block_table`. They have q's dtype, or 8 bits.
         weights: Each head's weight, shaped like q without `dim`, in float32, float16 or bfloat16.

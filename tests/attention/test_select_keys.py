@@ -1,6 +1,7 @@
 """`select_keys`. Small integers give exact scores and many ties, so the indices must be the reference's."""
 
 import random
+from functools import partial
 from itertools import accumulate, pairwise
 
 import pytest
@@ -26,6 +27,7 @@ from tests.support import (
     opcheck,
     quick,
     quick_for,
+    spread_out,
 )
 
 HEADS, DIM = 20, 32  # a GPU pads the heads to 32, and then has two queries in a tile
@@ -71,7 +73,7 @@ def small_scratch(monkeypatch):
 
 @quick_for(backend="cpu")
 @exhaustive_except(backend=["cpu", "sm_80"])
-def test_any_lengths_counts_and_strides(backend, guards):
+def test_random_lengths_counts_and_strides(backend, guards):
     rng = random.Random(0)
     for _ in range(40 if backend.is_cpu else 10):
         keys = rng.choice([1, 2, 63, 64, 65, 128, 129, 300, 1025, 2100])
@@ -86,6 +88,15 @@ def test_any_lengths_counts_and_strides(backend, guards):
 def test_rows_of_several_tiles_and_tasks_of_many_queries(backend):
     check(*problem(backend, 1, 2, 17000), 2048)
     check(*problem(backend, 2, 70, 140), 9, causal=True)
+
+
+@two_backends
+@exhaustive
+def test_operands_past_2_to_the_31(backend):
+    q, k, weights = problem(backend, 2, 2, 130)
+    for axis in (0, 1):
+        indices = select_keys(spread_out(q, axis), spread_out(k, axis), weights, 9)
+        assert_same(indices, reference.select_keys(q, k, weights, 9))
 
 
 @two_backends
@@ -234,6 +245,9 @@ class Batch:
             table[number, -(-length // PAGE) :] = -7  # an unused entry may be anything
         return cached | dict(k=k[order], key_scales=scales[order], block_table=int32(self.backend, table))
 
+    def paged_with_boundaries(self):
+        return self.paged() | dict(seqused_k=None, cu_seqlens_k=self.packed()["cu_seqlens_k"])
+
     def expected(self, count, **options):
         indices = torch.full((self.edges[-1] + 2, 1, count), -1, dtype=torch.int32)
         for (start, stop), own, scales in zip(pairwise(self.edges), self.sequences, self.scales, strict=True):
@@ -242,11 +256,11 @@ class Batch:
 
 
 @on("cpu", *GPUS)
-@pytest.mark.parametrize("storage", [Batch.packed, Batch.cached, Batch.paged])
+@pytest.mark.parametrize("storage", [Batch.packed, Batch.cached, Batch.paged, Batch.paged_with_boundaries])
 @exhaustive_except(
     dict(backend="cpu", storage=Batch.packed), dict(backend=["cpu", "sm_80"], storage=Batch.paged)
 )
-def test_packed_queries_with_any_keys(backend, storage, small_scratch):
+def test_random_packed_queries_with_any_keys(backend, storage, small_scratch):
     rng = random.Random(1)
     for _ in range(12 if backend.is_cpu else 3):
         queries = [3, *(rng.choice([0, 1, 1, 2, 9]) for _ in range(rng.randint(0, 5)))]
@@ -311,6 +325,17 @@ def test_one_query_s_keys_are_split_among_blocks(backend, monkeypatch):
     monkeypatch.setattr(gpu_plan, "bind_groups", lambda *x, **y: grids.append(x[2]) or bind(*x, **y))
     check(*problem(backend, 1, 1, 4096), 16)
     assert [grid.tasks for grid in grids] == [32]
+
+
+@on("cpu")
+def test_the_number_of_threads_changes_nothing(backend, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    tensors = random_problem(backend, 2, 30, 5000)
+    results = []
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        results.append(select_keys(*tensors, 300, causal=True))
+    assert_same(*results)
 
 
 @on("cpu")

@@ -70,6 +70,11 @@ def sampled(logits, top_p):
     return fused_softmax.sample(logits, temperature=0.7, top_k=20, top_p=top_p, min_p=0.01)
 
 
+def paged_selection(q, k, weights, edges, lengths, table, scales):
+    paged = dict(cu_seqlens_q=edges, seqused_k=lengths, block_table=table, max_seqlen_k=12)
+    return attention.select_keys(q, k, weights, 4, softmax_scale=0.5, key_scales=scales, **paged)
+
+
 def sharded_classes(x):
     return fused_softmax.cross_entropy(x, labels(x), group=dist.group.WORLD)
 
@@ -91,6 +96,8 @@ def calls():
     yield "paged append", paged_append, [q, pool, k, v, torch.randn(16, 2), table, int32([2, 9])], None
     caches = torch.randn(2, 2, 16, 2, 8)
     yield "moved rotary", moved_rotary, [q, caches, k, v, torch.randn(16, 2), int32([5, 0])], None
+    indexer = [q[0], pool[0, :, :, 0], torch.randn(5, 4), int32([0, 1, 5]), int32([3, 9]), table]
+    yield "paged selection", paged_selection, [*indexer, torch.rand(4, 8)], None
     yield "decode", decode, [q, k, v], None
     yield "chunks", partial(attention.flash_attn_func, attention_chunk=2), [q, k, v], None
     yield "dropout", dropout, [q, k, v, torch.rand(4)], None
