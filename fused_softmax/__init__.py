@@ -7,9 +7,10 @@ from fused_softmax.custom.launching import launch
 from fused_softmax.custom.operation import custom_op
 from fused_softmax.emulator.context import emulate
 from fused_softmax.emulator.errors import EmulationError
+from fused_softmax.rows.api.divergence import kl_divergence
 from fused_softmax.rows.api.functional import log_softmax, logsumexp, reduce, scan, softmax
 from fused_softmax.rows.api.fuse.function import fuse_rows
-from fused_softmax.rows.api.loss import cross_entropy, kl_divergence, linear_cross_entropy, token_log_probs
+from fused_softmax.rows.api.loss import cross_entropy, linear_cross_entropy, token_log_probs
 from fused_softmax.rows.api.plans import plan
 from fused_softmax.rows.api.sampling import sample
 

@@ -4,6 +4,7 @@ Exported programs store these schemas, and the strings that their arguments hold
 those strings, and nothing below them sees one.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from fused_softmax.rows.operations.losses import (
     Z_LOSS,
     Learned,
     LossReduction,
+    Side,
     totals_dtype,
 )
 from fused_softmax.rows.operations.reductions import CORRECTION, KEEPDIM, REDUCTIONS, SCANS
@@ -41,8 +43,8 @@ from fused_softmax.rows.operations.softmax import (
     SOFTMAX_BACKWARDS,
     SOFTMAXES,
 )
-from fused_softmax.rows.plan.linear import LinearLossPlan, plan_linear_gradients, plan_linear_loss
-from fused_softmax.rows.plan.logit_blocks import LinearCall
+from fused_softmax.rows.plan.linear import LinearCall, LinearGradientsPlan, LinearLossPlan, plan_linear_loss
+from fused_softmax.rows.plan.linear_divergence import DivergenceCall, LinearDivergencePlan
 from fused_softmax.rows.plan.losses import LossCall, LossResults, plan_cross_entropy, plan_divergence
 from fused_softmax.rows.plan.sampling import plan_sampling
 from fused_softmax.rows.plan.sharded import plan_class_range
@@ -126,7 +128,7 @@ def _plan_linear_gradients(
     **options: Number,
 ) -> Plan:
     loss = LossCall.parse(reduction, group, options)
-    return plan_linear_gradients(target, LinearCall(loss, compute, Learned.parse(wanted)))
+    return LinearGradientsPlan(LinearCall(loss, compute, Learned.parse(wanted)), target.checks_values)
 
 
 def _plan_divergence(
@@ -151,11 +153,11 @@ def _empty_loss(
     return x.new_empty(parsed.result_shape(target.shape), dtype=dtype), totals, totals.new_empty(count)
 
 
-def _empty_gradients(wanted: str, **arguments: Any) -> tuple[Tensor, ...]:
+def _empty_gradients(wanted: str, side: Side = Side.MODEL, **arguments: Any) -> tuple[Tensor, ...]:
     gradients = []
     for learned in Learned:
         if learned in Learned.parse(wanted):
-            like = arguments[learned.value]
+            like = arguments[side.named(learned.value)]
             gradients.append(like.new_empty(like.shape))
         else:
             gradients.append(arguments[X.name].new_empty(0))
@@ -230,4 +232,71 @@ kl_divergence = Op(
     _plan_divergence,
     _empty_divergence,
     results=2,
+)
+
+# The divergence from hidden states. Each side has these parameters, and one without a weight is logits.
+
+
+def _of_each_side(**types: SchemaType) -> tuple[Parameter, ...]:
+    return tuple(Parameter(side.named(name), kind) for side in Side for name, kind in types.items())
+
+
+def _plan_linear_divergence(target: Target, gradients: str | None, **scalars: Any) -> LinearDivergencePlan:
+    """`gradients` is each side's parameter that names those the op makes, if it has one."""
+    call = DivergenceCall(
+        compute={side: scalars[side.named("compute")] for side in Side},
+        gradients={side: Learned.parse(scalars[side.named(gradients)]) if gradients else () for side in Side},
+        dtype=scalars["dtype"],
+        settings=Settings.parse(KL_DIVERGENCE.options, {LOGIT_SCALE.name: scalars[LOGIT_SCALE.name]}),
+        reduction=LossReduction(scalars["reduction"]),
+    )
+    return LinearDivergencePlan(call, target.checks_values)
+
+
+def _empty_linear_divergence(x: Tensor, dtype: torch.dtype, reduction: str, **_: Any) -> Tensor:
+    return x.new_empty(LossReduction(reduction).result_shape(x.shape[:-1]), dtype=dtype)
+
+
+def _empty_gradients_of_sides(gradients: str, **arguments: Any) -> tuple[Tensor, ...]:
+    tensors = linear_divergence.tensors_in(arguments)
+    return tuple(
+        x for side in Side for x in _empty_gradients(arguments[side.named(gradients)], side, **tensors)
+    )
+
+
+_LINEAR_DIVERGENCE = (
+    *_of_each_side(
+        x=SchemaType.TENSOR,
+        linear_weight=SchemaType.OPTIONAL_TENSOR,
+        linear_bias=SchemaType.OPTIONAL_TENSOR,
+        compute=SchemaType.DTYPE,
+    ),
+    *parameters_of(dtype=SchemaType.DTYPE, reduction=SchemaType.STR),
+    *required_parameters((LOGIT_SCALE,)),
+)
+_GRADIENTS_OF_SIDES = len(Side) * len(Learned)
+
+linear_divergence = Op(
+    "linear_divergence",
+    _LINEAR_DIVERGENCE,
+    lambda target, _, **scalars: _plan_linear_divergence(target, None, **scalars).loss,
+    _empty_linear_divergence,
+)
+linear_divergence_training = Op(
+    "linear_divergence_training",
+    _LINEAR_DIVERGENCE + _of_each_side(early=SchemaType.STR),
+    lambda target, _, **scalars: _plan_linear_divergence(target, "early", **scalars).loss_and_gradients,
+    lambda **arguments: (
+        _empty_linear_divergence(**arguments),
+        *_empty_gradients_of_sides("early", **arguments),
+    ),
+    results=1 + _GRADIENTS_OF_SIDES,
+)
+linear_divergence_backward = Op(
+    "linear_divergence_backward",
+    _LINEAR_DIVERGENCE + required_parameters((FACTOR,)) + _of_each_side(wanted=SchemaType.STR),
+    lambda target, _, **scalars: _plan_linear_divergence(target, "wanted", **scalars).gradients,
+    partial(_empty_gradients_of_sides, "wanted"),
+    results=_GRADIENTS_OF_SIDES,
+    no_gradient=_NO_SECOND_DERIVATIVE,
 )

@@ -4,6 +4,7 @@ Rows are independent. So a mapped dimension is one more that rows lie along, and
 along any dimension but `dim`. An operand's `Span` says where it has those dimensions.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -18,10 +19,10 @@ from fused_softmax.rows.operations.descriptors import Operand, RowOperation, Spa
 from fused_softmax.rows.operations.losses import (
     KL_DIVERGENCE,
     SHARD_STATISTICS,
-    TARGET,
     TARGET_WEIGHT_INDEX,
     Learned,
     LossReduction,
+    Side,
 )
 from fused_softmax.rows.operations.reductions import KEEPDIM
 from fused_softmax.rows.operations.softmax import CAUSAL
@@ -152,7 +153,15 @@ def _sharded_loss(op: Op, arguments: dict[str, Any]) -> tuple[Tensor, Tensor, Te
     return _reduced(arguments, losses, losses.sum(), sums[TARGET_WEIGHT_INDEX]), totals, sums
 
 
-# Both rules take each row's loss from the op, and reduce those themselves.
+def _sharded_linear_divergence(op: Op, arguments: dict[str, Any]) -> Tensor:
+    x = arguments[X.name]
+    labels = _Labels(x, x.dim() - 1)
+    axes = {side.named(X.name): labels.elements for side in Side}
+    losses = on_shards(op, arguments | _unreduced(arguments), axes, [labels.rows])
+    return _reduced(arguments, losses, losses.sum(), losses.numel())
+
+
+# The losses' rules take each row's loss from the op, and reduce those themselves.
 
 
 def _unreduced(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -163,7 +172,7 @@ def _unreduced(arguments: dict[str, Any]) -> dict[str, Any]:
     return dict(reduction=reduction.value, dtype=torch.promote_types(arguments["dtype"], torch.float32))
 
 
-def _reduced(arguments: dict[str, Any], losses: Tensor, total: Tensor, weight: Tensor) -> Tensor:
+def _reduced(arguments: dict[str, Any], losses: Tensor, total: Tensor, weight: Tensor | int) -> Tensor:
     """Returns the loss that the call asked for, from the rows' losses, their total and their weight."""
     reduction = LossReduction(arguments["reduction"])
     if reduction is LossReduction.MEAN:
@@ -178,23 +187,32 @@ def _reduced(arguments: dict[str, Any], losses: Tensor, total: Tensor, weight: T
 # FlopCounterMode
 
 
-def _linear_flops(op: Op, makes_loss: bool, gradients: str | None, *values: Any, out_val: Any = None) -> int:
+def _linear_flops(
+    op: Op, sides: Iterable[Side], makes_loss: bool, gradients: str | None, *values: Any, out_val: Any = None
+) -> int:
     """Counts the products that plain PyTorch would need: logits that are made again do not count.
 
-    `gradients` is the op's parameter that names those it makes, if it has one.
+    `gradients` is each side's parameter that names those the op makes, if it has one.
     """
     arguments = op.named(values)
-    made = () if gradients is None else Learned.parse(arguments[gradients])
-    products = len([learned for learned in made if learned is not Learned.BIAS])
-    if makes_loss:
-        products += 1
-    return 2 * products * arguments[TARGET.name].numel() * arguments[Learned.WEIGHT.value].numel()
+    rows = math.prod(arguments[X.name].shape[:-1])
+    flops = 0
+    for side in sides:
+        weight = arguments[side.named(Learned.WEIGHT.value)]
+        if weight is None:  # this side is given as logits
+            continue
+        made = () if gradients is None else Learned.parse(arguments[side.named(gradients)])
+        products = len([learned for learned in made if learned is not Learned.BIAS])
+        if makes_loss:
+            products += 1
+        flops += 2 * products * rows * weight.numel()
+    return flops
 
 
-def _register_linear(op: Op, makes_loss: bool, gradients: str | None) -> None:
+def _register_linear(op: Op, sides: Iterable[Side], makes_loss: bool, gradients: str | None) -> None:
     register_vmap(op, Batch.one_by_one)
     packet = getattr(torch.ops.fused_softmax, op.name)
-    register_flop_formula(packet, get_raw=True)(partial(_linear_flops, op, makes_loss, gradients))
+    register_flop_formula(packet, get_raw=True)(partial(_linear_flops, op, sides, makes_loss, gradients))
 
 
 for _op in row_ops():
@@ -206,7 +224,11 @@ register_vmap(ops.class_range, Batch.one_by_one)
 ops.kl_divergence.register_dtensor_rule(_sharded_divergence)
 ops.cross_entropy.register_dtensor_rule(_sharded_loss)
 ops.linear_loss.register_dtensor_rule(_sharded_loss)
+ops.linear_divergence.register_dtensor_rule(_sharded_linear_divergence)
 
-_register_linear(ops.linear_loss, makes_loss=True, gradients=None)
-_register_linear(ops.linear_loss_training, makes_loss=True, gradients="early")
-_register_linear(ops.linear_loss_backward, makes_loss=False, gradients="wanted")
+_register_linear(ops.linear_loss, [Side.MODEL], makes_loss=True, gradients=None)
+_register_linear(ops.linear_loss_training, [Side.MODEL], makes_loss=True, gradients="early")
+_register_linear(ops.linear_loss_backward, [Side.MODEL], makes_loss=False, gradients="wanted")
+_register_linear(ops.linear_divergence, Side, makes_loss=True, gradients=None)
+_register_linear(ops.linear_divergence_training, Side, makes_loss=True, gradients="early")
+_register_linear(ops.linear_divergence_backward, Side, makes_loss=False, gradients="wanted")

@@ -28,6 +28,7 @@ DIFFERENTIATED = [
     "cross_entropy mean",
     "linear_cross_entropy none",
     "kl_divergence",
+    "kl_divergence of hidden states",
     "flash",
 ]
 

@@ -142,12 +142,21 @@ def scored_formula(x, weight, bias):
 
 
 def plus_predictions(x):
-    mean, predictions = fs.cross_entropy(x, labels(x), return_predictions=True)
-    return mean + predictions
+    losses, predictions = fs.cross_entropy(x, labels(x), reduction="none", return_predictions=True)
+    return losses + predictions
 
 
 def plus_predictions_formula(x):
-    return F.cross_entropy(x, labels(x)) + x.argmax(1).masked_fill(labels(x) == -100, -1)
+    return F.cross_entropy(x, labels(x), reduction="none") + x.argmax(1).masked_fill(labels(x) == -100, -1)
+
+
+def distilled(x, weight, bias, teacher, teacher_weight):
+    layers = dict(linear_weight=weight, linear_bias=bias, teacher_linear_weight=teacher_weight)
+    return fs.kl_divergence(x, teacher, **layers)
+
+
+def distilled_formula(x, weight, bias, teacher, teacher_weight):
+    return reference.kl_divergence(F.linear(x, weight, bias), F.linear(teacher, teacher_weight))
 
 
 def layer(module, **options):
@@ -208,6 +217,12 @@ FUNCTIONS = {
     "token_log_probs with predictions": Function(scored, scored_formula, "bqd kd k"),
     "cross_entropy with predictions": Function(plus_predictions, plus_predictions_formula, "bkhq"),
     "kl_divergence": Function(fs.kl_divergence, reference.kl_divergence, "bhqk bhqk"),
+    "kl_divergence of hidden states": Function(distilled, distilled_formula, "bqd kd k bq3 k3"),
+    "kl_divergence from given logits, mean": Function(
+        lambda x, w, teacher: fs.kl_divergence(x, teacher, linear_weight=w, reduction="mean"),
+        lambda x, w, teacher: reference.kl_divergence(x @ w.T, teacher).mean(),
+        "bqd kd bqk",
+    ),
     "fuse_rows": Function(fs.fuse_rows(gated), gated, "bhqk k bhq"),
     "flash": Function(
         lambda *qkv: attention.flash_attn_func(*qkv, causal=True), lambda *qkv: formula(*qkv, causal), QKV

@@ -70,6 +70,8 @@ def losses_dropout_and_appends(rank, ranks):
         )
         assert_agree((loss.full_tensor(), logits.grad.full_tensor()), expected)
 
+    check(FUNCTIONS["kl_divergence from given logits, mean"], "b", mesh, communicates=True, b=3)
+
     q, cache = torch.randn(2, 3, 4, 8), torch.zeros(2, 3, 4, 8)
     for letter in "bh":
         results = []

@@ -1,4 +1,4 @@
-"""The public losses. docs/losses.md has the meaning of each argument."""
+"""The public losses that have a target. docs/losses.md compares them."""
 
 from typing import Any
 
@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from fused_softmax.checks import check_flag, check_floats
-from fused_softmax.rows import loss_autograd, ops, transforms  # noqa: F401 (they register the ops' rules)
-from fused_softmax.rows.api.checks import check_operand
+from fused_softmax.rows import linear_autograd, loss_autograd, ops, transforms  # noqa: F401 (they register rules)
 from fused_softmax.rows.api.loss_checks import (
     Group,
     LossOptions,
+    check_layer_or_logits,
     check_linear,
     check_target,
     check_token_target,
@@ -19,9 +19,7 @@ from fused_softmax.rows.api.loss_checks import (
 from fused_softmax.rows.api.soft_targets import soft_cross_entropy
 from fused_softmax.rows.operations.losses import (
     IGNORE_INDEX,
-    LOGIT_SCALE,
     NEVER_IGNORED,
-    TEACHER,
     LossReduction,
     PredictionTotals,
     totals_dtype,
@@ -126,9 +124,9 @@ def linear_cross_entropy(
 ) -> Any:
     """Returns the `cross_entropy` of `linear(input, linear_weight, linear_bias)`, without holding its logits.
 
-    About 2^26 logits exist at a time. `input`, `linear_weight` and `linear_bias` get gradients, with no term
-    dropped. The forward pass makes those that it can from the logits that it has, so evaluate under
-    `torch.no_grad()`. There is no second derivative.
+    The logits exist a block at a time: docs/losses.md has what that costs. `input`, `linear_weight` and
+    `linear_bias` get gradients, with no term dropped. The forward pass makes those that it can from the
+    logits that it has, so evaluate under `torch.no_grad()`. There is no second derivative.
 
     Args:
         input: Hidden states, (..., features), in float16, bfloat16, float32 or float64.
@@ -238,8 +236,7 @@ def token_log_probs(
         predicts=return_predictions,
     )
     if linear_weight is None:
-        if linear_bias is not None:
-            raise ValueError("linear_bias needs linear_weight: where input is logits, add the bias to them")
+        check_layer_or_logits(input, None, linear_bias)
         check_token_target(target, input)
         op, arguments = _loss_of_logits(options, input, input.dim() - 1, target, None)
     else:
@@ -254,35 +251,6 @@ def token_log_probs(
     if return_predictions:
         further.append(_predictions(totals))
     return (-losses, *further) if further else -losses
-
-
-def kl_divergence(logits: Tensor, teacher_logits: Tensor, *, scale: float = 1.0) -> Tensor:
-    """Returns KL(teacher || model) for each row of two tensors of logits, and stores no probabilities.
-
-    Both tensors get gradients, so swapping them gives the reverse divergence. There is no second derivative.
-    A class to which the teacher gives no probability adds nothing, and a row that it masks whole is 0. A
-    class that only the model masks with `-inf` makes the row infinite.
-
-    Args:
-        logits: The model's, (..., classes), in float16, bfloat16, float32 or float64.
-        teacher_logits: The teacher's, with the same shape, in any of those dtypes.
-        scale: A finite number that multiplies both, such as 1 / temperature.
-
-    Returns:
-        A tensor (...), in float32 unless an input is float64.
-
-    Raises:
-        TypeError: An argument has the wrong type or dtype.
-        ValueError: The shapes or devices differ, `logits` is a scalar, or `scale` is not finite.
-
-    Example:
-        >>> import torch
-        >>> from fused_softmax import kl_divergence
-        >>> certain = torch.tensor([[0.0, -torch.inf]])
-        >>> kl_divergence(torch.zeros(1, 2), certain)  # log 2
-        tensor([0.6931])
-    """
-    return call(_kl_divergence, {"x": logits, "teacher": teacher_logits}, scale)[0]
 
 
 def _predictions(totals: Tensor) -> Tensor:
@@ -313,13 +281,3 @@ def _linear_loss(
     check_token_target(target, x)
     linear = dict(x=x, linear_weight=linear_weight, linear_bias=linear_bias, compute=compute)
     return ops.linear_loss, linear | options.arguments(compute, linear_weight.shape[0], target, weight)
-
-
-def _kl_divergence(scale: float, x: Tensor, teacher: Tensor) -> OpCall:
-    check_floats("logits", x)
-    if x.dim() == 0:
-        raise ValueError("logits is a scalar: give it a dimension of classes")
-    check_operand(TEACHER, teacher, x.shape, x.device, x_name="logits")
-    dtype = totals_dtype(x.dtype, teacher.dtype)
-    scale = LOGIT_SCALE.checked(scale)
-    return ops.kl_divergence, dict(x=x, teacher=teacher, dim=x.dim() - 1, dtype=dtype, scale=scale)

@@ -75,6 +75,13 @@ class LossOptions(NamedTuple):
         return logits_dtype
 
 
+def reduced(losses: Tensor, reduction: str) -> Tensor:
+    """Returns the rows' losses under one of the `PUBLIC_REDUCTIONS`. The mean divides by the rows."""
+    if reduction == LossReduction.NONE.value:
+        return losses
+    return losses.sum() if reduction == LossReduction.SUM.value else losses.mean()
+
+
 def class_dim(rank: int) -> int:
     """Returns the dimension of `cross_entropy`'s classes, as in PyTorch: 1, unless there is only one."""
     return min(rank - 1, 1)
@@ -102,22 +109,49 @@ def check_token_target(target: Tensor, input: Tensor) -> None:
         )
 
 
-def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
-    """Checks the tensors of `linear(x, weight, bias)`, and returns the dtype of its logits."""
-    given = {"input": x, "linear_weight": weight}
+class LayerNames(NamedTuple):
+    """What a public function calls a linear layer's tensors."""
+
+    x: str = "input"
+    weight: str = "linear_weight"
+    bias: str = "linear_bias"
+
+
+_USUAL_NAMES = LayerNames()
+
+
+def check_layer_or_logits(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, names: LayerNames = _USUAL_NAMES
+) -> torch.dtype:
+    """As `check_linear`, but without a weight, `x` is the logits themselves."""
+    if weight is not None:
+        return check_linear(x, weight, bias, names)
+    check_floats(names.x, x)
+    if x.dim() == 0:
+        raise ValueError(f"{names.x} is a scalar: give it a dimension of classes")
     if bias is not None:
-        given["linear_bias"] = bias
+        raise ValueError(f"{names.bias} needs {names.weight}: pass that too, or add the bias to the logits")
+    return x.dtype
+
+
+def check_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, names: LayerNames = _USUAL_NAMES
+) -> torch.dtype:
+    """Checks the tensors of `linear(x, weight, bias)`, and returns the dtype of its logits."""
+    given = {names.x: x, names.weight: weight}
+    if bias is not None:
+        given[names.bias] = bias
     for name, tensor in given.items():
         check_floats(name, tensor)
         check_device(name, tensor, x.device)
     if x.dim() == 0 or weight.dim() != 2 or weight.shape[1] != x.shape[-1]:
         raise ValueError(
-            f"linear_weight is {tuple(weight.shape)} and input {tuple(x.shape)}: "
+            f"{names.weight} is {tuple(weight.shape)} and {names.x} {tuple(x.shape)}: "
             "make them (classes, features) and (..., features)"
         )
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(
-            f"linear_bias is {tuple(bias.shape)}: give it a value for each of {len(weight)} classes"
+            f"{names.bias} is {tuple(bias.shape)}: give it a value for each of {len(weight)} classes"
         )
     device = autocast_device(x)
     if torch.is_autocast_enabled(device) and torch.float64 not in [each.dtype for each in given.values()]:
@@ -125,7 +159,7 @@ def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
     for name, tensor in given.items():
         if tensor.dtype != x.dtype:
             raise TypeError(
-                f"{name} is {tensor.dtype}: convert it to input's {x.dtype}, or use torch.autocast"
+                f"{name} is {tensor.dtype}: convert it to {x.dtype}, as {names.x} is, or use torch.autocast"
             )
     return x.dtype
 

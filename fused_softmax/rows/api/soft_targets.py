@@ -6,8 +6,8 @@ from torch import Tensor
 from fused_softmax.checks import check_choice, check_device, check_flag, check_floats
 from fused_softmax.rows.api.functional import reduce
 from fused_softmax.rows.api.fuse.function import fuse_rows
-from fused_softmax.rows.api.loss_checks import PUBLIC_REDUCTIONS, LossOptions, class_dim
-from fused_softmax.rows.operations.losses import LossReduction, totals_dtype
+from fused_softmax.rows.api.loss_checks import PUBLIC_REDUCTIONS, LossOptions, class_dim, reduced
+from fused_softmax.rows.operations.losses import totals_dtype
 
 
 def soft_cross_entropy(
@@ -27,13 +27,12 @@ def soft_cross_entropy(
         softcap=numbers["softcap"],
         z_loss=numbers["z_loss"],
     )
-    if options.reduction == LossReduction.SUM.value:
-        losses = losses.sum()
-    elif options.reduction == LossReduction.MEAN.value:
-        losses = losses.mean()  # as in PyTorch, `weight` has no part in the divisor
+    loss = reduced(losses, options.reduction).to(
+        dtype
+    )  # as in PyTorch, `weight` has no part in a mean's divisor
     if options.predicts:
-        return losses.to(dtype), _predictions(logits.detach(), classes, numbers["scale"])
-    return losses.to(dtype)
+        return loss, _predictions(logits.detach(), classes, numbers["scale"])
+    return loss
 
 
 def _predictions(logits: Tensor, dim: int, scale: float) -> Tensor:

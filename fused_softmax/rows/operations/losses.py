@@ -247,6 +247,22 @@ class Learned(Enum):
         return " ".join(member.value for member in members)
 
 
+class Side(Enum):
+    """The two sides of a divergence, in the order in which its linear ops return their gradients."""
+
+    MODEL = ""
+    TEACHER = "teacher_"
+
+    def named(self, name: str) -> str:
+        """Returns the name of this side's parameter, in ops that have one for each side."""
+        return self.value + name
+
+    @property
+    def backward(self) -> RowOperation:
+        """The kernel for the gradient of this side's logits."""
+        return KL_MODEL_BACKWARD if self is Side.MODEL else KL_TEACHER_BACKWARD
+
+
 def totals_dtype(*dtypes: torch.dtype) -> torch.dtype:
     """Returns the dtype of the totals, for logits and results of these dtypes."""
     return torch.float64 if torch.float64 in dtypes else torch.float32

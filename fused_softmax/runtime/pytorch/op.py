@@ -168,7 +168,8 @@ class Op:
 
     def _train(self, training_call: OpCall) -> Any:
         op, arguments = training_call
-        return op(**arguments)[: self._results]
+        results = op(**arguments)
+        return results[0] if self._results == 1 else results[: self._results]
 
     # The dispatcher calls the kernels below, with the arguments in order.
 

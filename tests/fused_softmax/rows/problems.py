@@ -5,6 +5,7 @@ import torch
 
 import fused_softmax
 from fused_softmax.reference import PYTORCH, allowed_error, relative_error
+from fused_softmax.rows.plan import linear, logit_blocks
 from tests.support import ONE_GPU, assert_accurate, assert_as_promised, on
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
@@ -13,6 +14,22 @@ SCANS = ["cumsum", "cumprod"]
 
 on_both = on("cpu", *ONE_GPU)
 for_every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+
+def shrink_blocks(monkeypatch):
+    """A block of 1,000 classes then has 16 rows."""
+    monkeypatch.setattr(logit_blocks, "_BLOCK_LOGITS", 16 * 1000)
+    monkeypatch.setattr(logit_blocks, "_BLOCK_ROWS", 32)
+    monkeypatch.setattr(linear, "_PART_CLASSES", 400)
+
+
+def multiply_adds(step):
+    """Counts those of the matrix products that `step()` runs, without a bias."""
+    with torch.profiler.profile(record_shapes=True) as profile:
+        step()
+    first_factor = {"aten::mm": 0, "aten::addmm_": 1}
+    shapes = [e.input_shapes[first_factor[e.name] :] for e in profile.events() if e.name in first_factor]
+    return sum(a[0] * a[1] * b[1] for a, b, *_ in shapes)
 
 
 def ours(op, x, dim=-1, **options):

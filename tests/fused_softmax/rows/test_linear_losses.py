@@ -11,8 +11,13 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.memory import beyond_gradients
 from fused_softmax import linear_cross_entropy, reference, token_log_probs
 from fused_softmax.rows import ops
-from fused_softmax.rows.plan import logit_blocks
-from tests.fused_softmax.rows.problems import check_with_gradients, on_both, results_of
+from tests.fused_softmax.rows.problems import (
+    check_with_gradients,
+    multiply_adds,
+    on_both,
+    results_of,
+    shrink_blocks,
+)
 from tests.support import (
     INF,
     NAN,
@@ -30,8 +35,7 @@ EVERY_OPTION = dict(scale=1.5, softcap=4.0, z_loss=0.01, label_smoothing=0.1)
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    for name, size in dict(_BLOCK_LOGITS=16 * 1000, _BLOCK_ROWS=32, _BLOCK_CLASSES=400).items():
-        monkeypatch.setattr(logit_blocks, name, size)
+    shrink_blocks(monkeypatch)
 
 
 def problem(rows=(3, 25), classes=1001, dtype=torch.float32, device="cpu", features=24):
@@ -137,15 +141,37 @@ def test_a_second_derivative_is_refused():
         gradient.sum().backward()
 
 
-def test_the_weights_gradient_is_summed_in_float32():
-    """In bfloat16, the sum of these 300 equal blocks would stop growing."""
-    (x, w, _), target = problem((1,), 200, torch.bfloat16)
-    ours, formula = sides(target.expand(9600), reduction="sum")
+@on_both
+@pytest.mark.parametrize(("reduction", "autocast"), [("sum", False), ("none", False), ("sum", True)])
+@exhaustive_except(dict(backend="cpu"))
+def test_the_weights_gradient_keeps_what_many_blocks_round_off(backend, reduction, autocast):
+    """In bfloat16 alone, the sum of these equal blocks would stall, and so would that of their runs."""
+    rows = 40_000 if backend.name == "cpu" else 1600
+    (x, w, _), target = problem((1,), 200, torch.bfloat16, backend.device)
+    ours, formula = sides(target.expand(rows), reduction=reduction)
+    ours = torch.autocast(x.device.type, torch.bfloat16, enabled=autocast)(ours)
     gradients = [
-        results_of(lambda w, f=f: f(x.to(w.dtype).expand(9600, -1), w), [w], dtype)[1][0]
-        for f, dtype in ((ours, None), (formula, torch.float64), (formula, None))
+        results_of(lambda w, f=f: f(x.to(w.dtype).expand(rows, -1), w).sum(), [w], dtype)[1][0]
+        for f, dtype in (
+            (ours, torch.float32 if autocast else None),
+            (formula, torch.float64),
+            (formula, None),
+        )
     ]
     assert_accurate(*gradients, 3)
+
+
+@on_both
+@pytest.mark.parametrize("features", [24, 130])
+@exhaustive_except(dict(backend="cpu"), dict(features=24))
+def test_any_number_of_bfloat16_blocks_is_as_accurate_as_promised(backend, features):
+    rng = random.Random(0)
+    for _ in range(12 if backend.name == "cpu" else 1):
+        rows = rng.randint(17, 16 * features) if backend.name == "cpu" else 7 * features
+        tensors, target = problem((rows,), dtype=torch.bfloat16, device=backend.device, features=features)
+        tensors[1] *= features**-0.5
+        target[::3] = 7  # a frequent token, whose gradient grows in every block
+        check_with_gradients(*sides(target), tensors)
 
 
 @exhaustive
@@ -165,27 +191,28 @@ def test_autocast_multiplies_in_its_dtype_and_keeps_the_parameters_own():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "reduction", "frozen", "products"),
+    ("dtype", "autocast", "reduction", "frozen", "products"),
     [
-        (torch.float32, "mean", False, 3),
-        (torch.float32, "none", False, 4),
-        (torch.bfloat16, "mean", False, 4),
-        (torch.bfloat16, "none", True, 2),
+        (torch.float32, False, "mean", False, 3),
+        (torch.float32, False, "none", False, 4),
+        (torch.bfloat16, False, "mean", False, 3),
+        (torch.float32, True, "sum", False, 3),
+        (torch.bfloat16, False, "none", False, 4),
+        (torch.bfloat16, False, "none", True, 2),
+        pytest.param(torch.float16, False, "mean", False, 4, marks=exhaustive),
     ],
 )
-def test_frozen_weights_and_ignored_rows_cost_no_products(dtype, reduction, frozen, products):
+def test_frozen_weights_and_ignored_rows_cost_no_products(dtype, autocast, reduction, frozen, products):
     (x, w, _), target = problem(dtype=dtype)
-    with torch.profiler.profile(record_shapes=True) as profile:
-        loss = linear_cross_entropy(
-            x.requires_grad_(), w.requires_grad_(not frozen), target, reduction=reduction
-        )
-        loss.sum().backward()
-    shapes = [
-        e.input_shapes[e.name != "aten::mm" :]
-        for e in profile.events()
-        if e.name in ("aten::mm", "aten::addmm_")
-    ]
-    assert sum(a[0] * a[1] * b[1] for a, b, *_ in shapes) == products * (target >= 0).sum() * w.numel()
+    loss = torch.autocast("cpu", enabled=autocast)(sides(target, reduction=reduction)[0])
+    work = multiply_adds(lambda: loss(x.requires_grad_(), w.requires_grad_(not frozen)).sum().backward())
+    assert work == products * (target >= 0).sum() * w.numel()
+
+
+def test_a_bfloat16_block_is_at_most_a_quarter_of_many_logits():
+    rows, classes, features = 1024, 8000, 256  # so few rows that nothing is carried
+    extra = beyond_gradients(rows, classes, features, torch.bfloat16, torch.device("cpu"))
+    assert extra < 0.3 * rows * classes * torch.bfloat16.itemsize  # the products have scratch memory too
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
