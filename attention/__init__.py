@@ -17,6 +17,7 @@ from attention.api.stacked import (
 )
 from attention.api.transformers.registration import register_transformers
 from attention.layer import MultiheadAttention
+from attention.shim.handle import patch_flash_attn
 from fused_softmax import __version__ as __version__
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "flash_attn_with_kvcache",
     "flex_attention",
     "merge_attention_states",
+    "patch_flash_attn",
     "patch_pytorch",
     "register_transformers",
     "ring_attention",

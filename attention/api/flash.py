@@ -116,7 +116,7 @@ def flash_attn_func(
         mask_mod=mask_mod,
     )
     if return_attn_probs:
-        return _with_probabilities(dense_problem(options, **tensors))
+        return with_probabilities(dense_problem(options, **tensors))
     results = call(_dense_op, tensors, options)
     return results[:2] if return_lse else results[0]
 
@@ -240,7 +240,7 @@ def flash_attn_varlen_func(
         problem = packed_problem(options, max_seqlen_q, max_seqlen_k, bounds_are_sizes=True, **tensors)
         if out is not None or num_splits not in (0, 1):
             raise ValueError("return_attn_probs goes with neither out nor num_splits: use return_softmax_lse")
-        result, lse, probabilities = _with_probabilities(problem)
+        result, lse, probabilities = with_probabilities(problem)
         return result.squeeze(0), lse.squeeze(0), probabilities
     scalars = options, max_seqlen_q, max_seqlen_k, num_splits
     results = serving.attend_into(out, _packed_op, tensors, scalars, is_packed=True)
@@ -314,7 +314,7 @@ def _dense_op(options: Options, **tensors: Any) -> OpCall:
     return op_for(problem, num_splits=1 if problem.q.shape[1] == 1 else NEVER_DECODE)
 
 
-def _with_probabilities(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
+def with_probabilities(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the output, the LSE, and the probabilities, which are negated where dropout dropped them.
 
     As in flash-attn, they are empty without dropout: its users ask for them to get the LSE.

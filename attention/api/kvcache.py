@@ -181,12 +181,7 @@ def _latent(
     q: Tensor, qv: Tensor, k_cache: Tensor, v_cache: Tensor, k: Any, v: Any
 ) -> tuple[Tensor, Tensor, Any, Any]:
     """Returns q, the cache, k and v for q . k + qv . v as one product, whose keys start with the values."""
-    for name, x in dict(q=q, qv=qv, k_cache=k_cache, v_cache=v_cache).items():
-        check_tensor(name, x)
-    if (qv.dtype, qv.device, qv.shape) != (q.dtype, q.device, (*q.shape[:-1], *v_cache.shape[-1:])):
-        raise ValueError(
-            f"qv must be like q, with v_cache's head dimension, but is {qv.dtype} {tuple(qv.shape)}"
-        )
+    check_qv(q, qv, k_cache, v_cache)
     if not are_one_pool(k_cache, v_cache):
         raise ValueError(
             "with qv, v_cache and k_cache must be pool[..., :dim] and pool[..., dim:] of one tensor"
@@ -196,6 +191,15 @@ def _latent(
         k = torch.cat([v, k], -1)
         v = k[..., : v.shape[-1]]  # the append then knows that they agree, without comparing them
     return torch.cat([qv, q], -1), pool, k, v
+
+
+def check_qv(q: Tensor, qv: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
+    for name, x in dict(q=q, qv=qv, k_cache=k_cache, v_cache=v_cache).items():
+        check_tensor(name, x)
+    if (qv.dtype, qv.device, qv.shape) != (q.dtype, q.device, (*q.shape[:-1], *v_cache.shape[-1:])):
+        raise ValueError(
+            f"qv must be like q, with the values' head dimension, but is {qv.dtype} {tuple(qv.shape)}"
+        )
 
 
 def are_one_pool(k: Tensor, v: Tensor) -> bool:

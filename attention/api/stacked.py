@@ -42,7 +42,7 @@ def flash_attn_qkvpacked_func(
         >>> flash_attn_qkvpacked_func(torch.randn(2, 100, 3, 4, 64), causal=True).shape
         torch.Size([2, 100, 4, 64])
     """
-    q, k, v = _unpack("qkv", qkv, 3, DENSE)
+    q, k, v = unpack("qkv", qkv, 3, DENSE)
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
     return flash_attn_func(q, k, v, *options, return_attn_probs, **extras)
 
@@ -82,7 +82,7 @@ def flash_attn_kvpacked_func(
         >>> flash_attn_kvpacked_func(q, kv).shape
         torch.Size([2, 100, 4, 64])
     """
-    k, v = _unpack("kv", kv, 2, DENSE)
+    k, v = unpack("kv", kv, 2, DENSE)
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
     return flash_attn_func(q, k, v, *options, return_attn_probs, **extras)
 
@@ -124,7 +124,7 @@ def flash_attn_varlen_qkvpacked_func(
         >>> flash_attn_varlen_qkvpacked_func(torch.randn(100, 3, 4, 64), cu_seqlens, 70).shape
         torch.Size([100, 4, 64])
     """
-    q, k, v = _unpack("qkv", qkv, 3, PACKED)
+    q, k, v = unpack("qkv", qkv, 3, PACKED)
     packed = q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
     return flash_attn_varlen_func(*packed, *options, return_attn_probs, **extras)
@@ -171,15 +171,31 @@ def flash_attn_varlen_kvpacked_func(
         >>> flash_attn_varlen_kvpacked_func(q, kv, cu_seqlens, cu_seqlens, 70, 70).shape
         torch.Size([100, 4, 64])
     """
-    k, v = _unpack("kv", kv, 2, PACKED)
+    k, v = unpack("kv", kv, 2, PACKED)
     packed = q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
     return flash_attn_varlen_func(*packed, *options, return_attn_probs, **extras)
 
 
-def _unpack(name: str, packed: Tensor, count: int, axes: tuple[str, ...]) -> tuple[Tensor, ...]:
+def unpack(name: str, packed: Tensor, count: int, axes: tuple[str, ...]) -> tuple[Tensor, ...]:
+    """Returns the `count` tensors that are stacked before the heads, each of which has `axes`."""
+    check_stacked(name, packed, count, axes)
+    return packed.unbind(-3)
+
+
+def check_stacked(name: str, packed: Tensor, count: int, axes: tuple[str, ...]) -> None:
     check_tensor(name, packed)
     if packed.dim() != len(axes) + 1 or packed.shape[-3] != count:
         wanted = ", ".join((*axes[:-2], str(count), *axes[-2:]))
         raise ValueError(f"{name} must be ({wanted}), not {tuple(packed.shape)}")
-    return packed.unbind(-3)
+
+
+def stacked_heads(qkv: Tensor, num_heads_q: int | None) -> tuple[int, int, int]:
+    """Returns the heads of q, k and v in a (batch, seq, heads + 2 * kv_heads, dim) tensor."""
+    heads = qkv.shape[2]
+    if num_heads_q is None or not 0 < num_heads_q < heads or (heads - num_heads_q) % 2:
+        raise ValueError(
+            f"num_heads_q must leave k and v equal shares of qkv's {heads} heads, but is {num_heads_q}"
+        )
+    kv_heads = (heads - num_heads_q) // 2
+    return num_heads_q, kv_heads, kv_heads

@@ -6,11 +6,18 @@ import pytest
 import torch
 import transformers
 from torch.utils._pytree import tree_map_only
-from transformers import AutoModel
+from transformers import AutoModel, AutoModelForCausalLM
 
-from attention import flash_attn_func, reference
+from attention import flash_attn_func, patch_flash_attn, reference
 from attention.api.transformers.band_mask import Band, BandMask
-from tests.attention.transformers.models import CHUNKED, GROUPED, pair
+from tests.attention.transformers.models import (
+    CHUNKED,
+    GROUPED,
+    assert_generate_alike,
+    assert_train_alike,
+    batch,
+    pair,
+)
 from tests.support import assert_accurate, assert_as_promised, exhaustive, exhaustive_except, no_host_sync
 
 DOCUMENTS = (9, 1, 14)
@@ -22,8 +29,8 @@ needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="this 
 class Models:
     """Our model on the GPU, and `eager` on the CPU to judge it by."""
 
-    def __init__(self, family="llama", options=GROUPED):
-        ours, eager = pair(AutoModel, family, options)
+    def __init__(self, family="llama", options=GROUPED, implementation="fused_softmax"):
+        ours, eager = pair(AutoModel, family, options, implementation)
         self.ours = ours.to("cuda", torch.bfloat16).requires_grad_(False)
         self._plain = eager.bfloat16()
         self._exact = copy.deepcopy(self._plain).double()
@@ -181,3 +188,21 @@ def test_a_cpu_scalar_gets_its_gradient():
     assert_as_promised(
         *(torch.autograd.grad(out.square().sum(), slope)[0] for out in (ours, exact, plain)), factor=3
     )
+
+
+@pytest.mark.parametrize("name", ["flash_attention_2", "flash_attention_3"])
+def test_flash_attention_by_name_on_packed_sequences(name, tokens):
+    with patch_flash_attn():
+        models = Models(implementation=name)
+        positions = torch.cat([torch.arange(length) for length in DOCUMENTS])[None].cuda()
+        models.check(models.ours(tokens, position_ids=positions)[0], tokens, DOCUMENTS)
+
+
+@pytest.mark.parametrize("name", ["flash_attention_2", "flash_attention_3"])
+@exhaustive
+def test_flash_attention_by_name_trains_and_generates_with_padding(name):
+    with patch_flash_attn():
+        models = [model.cuda() for model in pair(AutoModelForCausalLM, "llama", GROUPED, name)]
+        padded = {key: tensor.cuda() for key, tensor in batch("left").items()}
+        assert_train_alike(models, padded["attention_mask"].bool(), **padded)
+        assert_generate_alike(models, **padded)

@@ -28,11 +28,11 @@ DECODERS = {
 CHUNKED = GROUPED | {"attention_chunk_size": 8, "intermediate_size_mlp": 32, "moe_layers": []}
 
 
-def pair(auto, family, options):
+def pair(auto, family, options, implementation="fused_softmax"):
     config = AutoConfig.for_model(family, **options)
     ours, eager = (
         auto.from_config(copy.deepcopy(config), attn_implementation=name)
-        for name in ("fused_softmax", "eager")
+        for name in (implementation, "eager")
     )
     for name, weight in eager.named_parameters():
         if name.endswith("q_norm.weight") and family == "gemma4_text":  # it has no other scale for its scores
