@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attention import ops
 from attention.calls import Record
-from attention.options import ATTN_MASK, CAPTURED, SINK
+from attention.options import ATTN_MASK, CAPTURED, SINK, TOKEN_SINK
 from attention.problem import OPTIONAL_TENSORS, OPTIONS, captured_name, problem_of, shift_scale, with_bias
 from fused_softmax.runtime.pytorch.op import OpCall
 from fused_softmax.runtime.pytorch.refusal import refused
@@ -63,13 +63,21 @@ def _attention_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_:
         start = start + x.numel()
     if record is not None:
         grads[ATTN_MASK.name] = computed.recorded.to(arguments[ATTN_MASK.name].dtype)
-    if SINK.name in ctx.needed:  # it is a key whose value is 0
-        weights = _sink_weights(arguments[SINK.name], results, shift_scale(problem_of(arguments)))
-        grads[SINK.name] = -(weights * computed.delta).sum((0, 2)).float()
+    if SINK.name in ctx.needed:
+        per_query = _sink_gradients(arguments[SINK.name][:, None], arguments, results, computed.delta)
+        grads[SINK.name] = per_query.sum((0, 2)).float()
+    if TOKEN_SINK.name in ctx.needed:
+        per_query = _sink_gradients(arguments[TOKEN_SINK.name], arguments, results, computed.delta)
+        grads[TOKEN_SINK.name] = per_query.float()
     for name in ctx.needed:
         if name not in grads:  # autograd would take a missing gradient for zero
             grads[name] = refused(dout, arguments[name].shape, _DESCRIPTORS[name].gradient_error)
     return grads
+
+
+def _sink_gradients(sink: Tensor, arguments: dict[str, Any], results: ops.Results, delta: Tensor) -> Tensor:
+    """Returns each query's gradient of its sink, which is a key whose value is 0."""
+    return -_sink_weights(sink, results, shift_scale(problem_of(arguments))) * delta
 
 
 def _sink_weights(sink: Tensor, results: ops.Results, scale: float) -> Tensor:
@@ -77,7 +85,6 @@ def _sink_weights(sink: Tensor, results: ops.Results, scale: float) -> Tensor:
 
     Where no kernel ran, the normaliser is 0. There are no keys then, so the LSE gives the weight exactly.
     """
-    sink = sink[:, None]
     # The divisor is a tensor, because CUDA would multiply by a number's reciprocal, which the kernel did not.
     difference = sink / sink.new_full((), scale) - results.shift
     weights = (difference.double() * scale).clamp_max(0).exp() * results.normaliser

@@ -72,7 +72,7 @@ class Backward:
     @property
     def has_delta(self) -> bool:
         """Whether the queries' delta needs a tensor: to bring in `dlse`, or for the sink's gradient."""
-        return self.dlse is not None or self.problem.score.sink is not None
+        return self.dlse is not None or self.problem.score.has_sink
 
     @property
     def learned_size(self) -> int:

@@ -140,7 +140,7 @@ def _fake_backward(**arguments: Any) -> tuple[Tensor, ...]:
         dk=problem.k.new_empty(problem.k.shape),
         dv=problem.v.new_empty(problem.v.shape),
         recorded=call.lse.new_empty(call.recorded_shape),
-        delta=call.lse.new_empty(0 if problem.score.sink is None else call.lse.shape),
+        delta=call.lse.new_empty(call.lse.shape if problem.score.has_sink else 0),
         dcaptured=call.lse.new_empty(call.learned_size, dtype=torch.float64),
     )
     return tuple(gradients)

@@ -85,6 +85,15 @@ SINK = OptionalTensor(
     converted_to=torch.float32,
     effect=Effect.SINK,
 )
+TOKEN_SINK = OptionalTensor(
+    "token_sink",
+    public_name="learnable_sink",
+    axes=(Dimension.SLOTS, Dimension.HEADS, Dimension.TOKENS),
+    dtypes=DTYPES,
+    converted_to=torch.float32,
+    effect=Effect.SINK,
+    schema_version=5,
+)
 ALIBI_SLOPES = OptionalTensor(
     "alibi_slopes",
     axes=(Dimension.BATCH, Dimension.HEADS),
@@ -107,6 +116,11 @@ class Score(NamedTuple):
     alibi_slopes: Tensor | None = None
     score_mod: str = SCORE_MOD.default
     captured: Sequence[Tensor] = CAPTURED.default  # the tensors that either mod reads
+    token_sink: Tensor | None = None  # in place of `sink`: one for each query, laid out like the LSE
+
+    @property
+    def has_sink(self) -> bool:
+        return self.sink is not None or self.token_sink is not None
 
 
 DROPOUT_P = Setting("dropout_p", default=0.0)

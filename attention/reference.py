@@ -55,9 +55,9 @@ def attention(
 
     # The sink is one more key, whose value is 0.
     sink = q.new_full((1,), -torch.inf) if learnable_sink is None else learnable_sink.to(dtype)
-    scores = torch.cat(
-        [scores.masked_fill(~keeps, -torch.inf), sink[:, None, None].expand(*scores.shape[:3], 1)], -1
-    )
+    if sink.dim() == 1:
+        sink = sink[:, None]
+    scores = torch.cat([scores.masked_fill(~keeps, -torch.inf), sink.expand(scores.shape[:3])[..., None]], -1)
     empty = (scores == -torch.inf).all(-1, keepdim=True)
     scores = scores.masked_fill(empty, 0)
     weights = scores.softmax(-1)[..., :keys].masked_fill(empty, 0)

@@ -11,7 +11,7 @@ from attention import autograd, flops, ops, transforms  # noqa: F401 (they regis
 from attention.api import checks
 from attention.descriptors import Dimension, Number
 from attention.mods.tracing import Mod, trace
-from attention.options import DTYPES, UNBOUNDED, Lengths
+from attention.options import DTYPES, SINK, TOKEN_SINK, UNBOUNDED, Lengths
 from attention.problem import (
     OPTIONAL_TENSORS,
     OPTIONS,
@@ -50,6 +50,18 @@ NEVER_DECODE = None  # as `num_splits`, it keeps a problem that has a backward k
 
 _PUBLIC_NUMBERS = [each for each in OPTIONS if isinstance(each, Number) and each.argument in Options._fields]
 _TENSORS = {each.name: each for each in OPTIONAL_TENSORS}
+
+
+def named_sink(sink: Tensor | None, *, is_packed: bool = False) -> dict[str, Any]:
+    """Returns `learnable_sink` under its descriptor's name. It has a value per head, or the LSE's shape."""
+    if not isinstance(sink, Tensor) or sink.dim() == 1:
+        return {SINK.name: sink}
+    per_query = ("heads", "total_q") if is_packed else ("batch", "heads", "queries")
+    if sink.dim() != len(per_query):
+        raise ValueError(
+            f"learnable_sink must be (heads,) or ({', '.join(per_query)}), not {tuple(sink.shape)}"
+        )
+    return {TOKEN_SINK.name: sink[None] if is_packed else sink}
 
 
 def dense_op(options: Options, **tensors: Any) -> OpCall:
@@ -96,6 +108,8 @@ def checked_problem(
 def _checked_tensors(q: Tensor, k: Tensor, lengths: Lengths, given: Given) -> dict[str, Tensor]:
     sizes = {
         Dimension.BATCH: batch_size(q, lengths),
+        Dimension.SLOTS: q.shape[0],
+        Dimension.TOKENS: q.shape[1],
         Dimension.HEADS: q.shape[2],
         Dimension.KV_HEADS: k.shape[2],
         Dimension.QUERIES: lengths.max_seqlen_q,

@@ -15,6 +15,7 @@ from attention.api.arguments import (
     checked_lengths,
     checked_problem,
     dense_problem,
+    named_sink,
     op_for,
     run,
     taking_mods,
@@ -76,7 +77,8 @@ def flash_attn_func(
             `dropout_p > 0`.
         attention_chunk: If positive, the keys are cut into chunks of this many, from the first key on, and a
             query sees only the chunk that its diagonal is in. That is flash-attn 3's option for Llama 4.
-        learnable_sink: (heads,). An attention sink: the score of one more key, whose value is 0.
+        learnable_sink: An attention sink: the score of one more key, whose value is 0. It is (heads,), or
+            for a sink per query has the shape of the LSE.
         attn_mask: Boolean, where True keeps a score, or floating-point, to be added to the scores. It must
             broadcast to (batch, heads, queries, keys), and is never expanded in memory.
         score_mod: A function `(score, b, h, q_idx, kv_idx) -> score`, which is compiled into the kernel. See
@@ -103,7 +105,9 @@ def flash_attn_func(
         >>> torch.allclose(out[:, 0], v[:, 0])  # the first query sees only the first key
         True
     """
-    tensors: Any = dict(q=q, k=k, v=v, attn_mask=attn_mask, sink=learnable_sink, alibi_slopes=alibi_slopes)
+    tensors: Any = dict(
+        q=q, k=k, v=v, attn_mask=attn_mask, alibi_slopes=alibi_slopes, **named_sink(learnable_sink)
+    )
     options = Options(
         softmax_scale=softmax_scale,
         causal=causal,
@@ -223,7 +227,7 @@ def flash_attn_varlen_func(
         "q_descale": q_descale,
         "k_descale": k_descale,
         "v_descale": v_descale,
-        "sink": serving.one_of("learnable_sink", learnable_sink, "s_aux", s_aux),
+        **named_sink(serving.one_of("learnable_sink", learnable_sink, "s_aux", s_aux), is_packed=True),
     }
     options = Options(
         softmax_scale=softmax_scale,

@@ -7,7 +7,15 @@ from torch import Tensor
 
 from attention import ops
 from attention.api import checks, serving
-from attention.api.arguments import Options, Window, autocast, checked_lengths, checked_problem, taking_mods
+from attention.api.arguments import (
+    Options,
+    Window,
+    autocast,
+    checked_lengths,
+    checked_problem,
+    named_sink,
+    taking_mods,
+)
 from attention.descriptors import Dimension
 from attention.mods.tracing import Mod
 from attention.options import COS, ROTARY_SEQLENS, SIN, Lengths
@@ -152,7 +160,7 @@ def flash_attn_with_kvcache(
         "cache_leftpad": cache_leftpad,
         "block_table": serving.one_of("block_table", block_table, "page_table", page_table),
         "attn_mask": attn_mask,
-        "sink": serving.one_of("learnable_sink", learnable_sink, "sinks", sinks),
+        **named_sink(serving.one_of("learnable_sink", learnable_sink, "sinks", sinks), is_packed=is_packed),
         "alibi_slopes": alibi_slopes,
         "q_descale": q_descale,
         "k_descale": k_descale,

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from attention.api import checks, serving
-from attention.api.arguments import Options, autocast, checked_lengths, checked_problem, op_for
+from attention.api.arguments import Options, autocast, checked_lengths, checked_problem, named_sink, op_for
 from attention.api.flash import packed_problem
 from attention.options import INDICES
 from attention.problem import Problem, has_backward
@@ -101,7 +101,7 @@ def sparse_attention(
         "block_table": block_table,
         "k_descale": k_descale,
         "v_descale": v_descale,
-        "sink": learnable_sink,
+        **named_sink(learnable_sink, is_packed=is_packed),
     }
     options = Options(
         softmax_scale=softmax_scale,

@@ -75,7 +75,7 @@ def _backward_plan(backend: Backend, work: Workload, call: Backward) -> Backward
         recorded_shape=call.recorded_shape,
         dcaptured_shape=(learned_copies, call.learned_size),
         has_delta=call.has_delta,
-        has_sink=work.problem.score.sink is not None,
+        has_sink=work.problem.score.has_sink,
         has_dlse=call.dlse is not None,
     )
 

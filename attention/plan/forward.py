@@ -138,7 +138,7 @@ def _forward_plan(backend: Backend, work: Workload, request: DecodeRequest, is_t
     kernels: list[Launch] = []
     new_statistic = None
     if work.is_empty:
-        if work.problem.score.sink is not None:
+        if work.problem.score.has_sink:
             kernels.append(_sinks_alone)
     else:
         if request.decoded != UNBOUNDED:
@@ -165,8 +165,8 @@ def _forward_plan(backend: Backend, work: Workload, request: DecodeRequest, is_t
 
 
 def _sinks_alone(tensors: Tensors) -> None:
-    """With no keys, a query's LSE is its head's sink."""
-    tensors["lse"].copy_(tensors["sink"][:, None])
+    """With no keys, a query's LSE is its sink."""
+    tensors["lse"].copy_(tensors["token_sink"] if "token_sink" in tensors else tensors["sink"][:, None])
 
 
 def _can_write(out: Tensor, tensors: Tensors) -> bool:

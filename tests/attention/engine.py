@@ -5,7 +5,7 @@ from itertools import accumulate
 import torch
 
 from attention import flash_attn_varlen_func, flash_attn_with_kvcache, reference
-from tests.attention.problems import boundaries, int32
+from tests.attention.problems import boundaries, has_token_sinks, int32
 from tests.support import NAN, assert_accurate
 
 # (queries, keys): a prefill chunk, decodes, a draft, an empty sequence, a first prompt, and one with no keys.
@@ -114,6 +114,8 @@ class Step:
                 )
             for name in own.keys() & {"score_mod", "mask_mod"}:
                 own[name] = lambda *args, mod=own[name], b=b: mod(*args[:-4], args[-4] + b, *args[-3:])
+            if has_token_sinks(own):
+                own["learnable_sink"] = own["learnable_sink"][None, :, rows]
             if count:
                 out[rows], lse[:, rows] = (
                     x[0] for x in reference.attention(*(x[None] for x in qkv), **own, dtype=dtype)

@@ -54,6 +54,10 @@ def dense(q, k, v, **options):
     return flash_attn_func(q, k, v, **options, return_lse=True)
 
 
+def has_token_sinks(options):
+    return "learnable_sink" in options and options["learnable_sink"].dim() > 1
+
+
 def packed(lengths):
     """`dense` on the first (queries, keys) of each sequence, by way of `flash_attn_varlen_func`."""
     queries, keys = zip(*lengths, strict=True)
@@ -63,6 +67,9 @@ def packed(lengths):
             torch.cat([row[:n] for row, n in zip(x, counts, strict=True)])
             for x, counts in ((q, queries), (k, keys), (v, keys))
         ]
+        if has_token_sinks(options):
+            rows = zip(options["learnable_sink"], queries, strict=True)
+            options["learnable_sink"] = torch.cat([row[:, :count] for row, count in rows], 1)
         edges = boundaries(queries, q.device), boundaries(keys, q.device)
         out, lse = flash_attn_varlen_func(*tokens, *edges, q.shape[1], k.shape[1], **options, return_lse=True)
         return padded(out.split(queries), lse.split(queries, 1), q.shape[1])
@@ -80,6 +87,8 @@ def one_by_one(formula, lengths):
             for name in ("attn_mask", "survivors"):
                 if name in own:
                     own[name] = own[name].expand(len(q), *own[name].shape[1:])[b, None, :, :queries, :keys]
+            if has_token_sinks(own):
+                own["learnable_sink"] = own["learnable_sink"][b, None, :, :queries]
             if "alibi_slopes" in own:
                 own["alibi_slopes"] = own["alibi_slopes"].expand(len(q), -1)[b]
             for name in own.keys() & {"score_mod", "mask_mod"}:

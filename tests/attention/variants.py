@@ -48,6 +48,7 @@ CALLS = {
     "packed softcap": _packed(softcap=30.0),
     "alibi": _dense(alibi_slopes=_PER_HEAD),
     "sink": _dense(learnable_sink=_PER_HEAD),
+    "token sink": _dense(learnable_sink=torch.zeros(1, HEADS, TOKENS)),
     "dropout": _dense(dropout_p=0.1),
     "padding": _dense(attn_mask=torch.ones(1, 1, 1, TOKENS, dtype=torch.bool)),
     "bias": _bias(learned=False),

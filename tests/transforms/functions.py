@@ -87,9 +87,13 @@ def sparse_formula(q, k, v):
     return formula(q, k, v, change)
 
 
+def sunk(q, k, v, sink):
+    return attention.flash_attn_func(q, k, v, learnable_sink=sink)
+
+
 def with_sink(q, k, v, sink):
     def change(scores, i, j):
-        return torch.where(j == 0, sink[:, None, None], scores)
+        return torch.where(j == 0, sink[:, None, None] if sink.dim() == 1 else sink[..., None], scores)
 
     return formula(q, *(F.pad(x, (0, 0, 0, 0, 1, 0)) for x in (k, v)), change)
 
@@ -228,9 +232,8 @@ FUNCTIONS = {
         lambda *qkv: attention.flash_attn_func(*qkv, causal=True), lambda *qkv: formula(*qkv, causal), QKV
     ),
     "one query": Function(attention.flash_attn_func, formula, "b1hd bkgd bkgd"),
-    "sink": Function(
-        lambda q, k, v, s: attention.flash_attn_func(q, k, v, learnable_sink=s), with_sink, f"{QKV} h"
-    ),
+    "sink": Function(sunk, with_sink, f"{QKV} h"),
+    "token sink": Function(sunk, with_sink, f"{QKV} bhq"),
     "mods": Function(
         lambda q, k, v, *rest: attention.flash_attn_func(
             q, k, v, score_mod=learned(*rest), mask_mod=not_every_third

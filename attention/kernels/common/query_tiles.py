@@ -78,10 +78,10 @@ class QueryTile:
             if self.scoring.variant.has(V_DESCALE):
                 kv_head = self.scoring.kv_head(self.head(out.row(slot)))
                 factors[slot] *= descale(self.scoring.args, V_DESCALE, self.scoring.batch, kv_head)
-        if self.scoring.variant.has(SINK):
+        if self.scoring.variant.has_effect(Effect.SINK):
             sinks = out.row_values()
             for slot in out.each_slot():
-                sink = self.scoring.args.sink[self.head(minimum(out.row(slot), maximum(self.count - 1, 0)))]
+                sink = self._sink(out.row(slot))
                 sinks[slot] = T.Select(self.split == 0, sink / state.scale, MINUS_INFINITY)
             shrink = state.include(sinks)
             for slot in out.each_slot():
@@ -103,6 +103,14 @@ class QueryTile:
                 if hasattr(args, "shift"):
                     args.shift[sequence, head, row] = state.shift[slot]
                     args.normaliser[sequence, head, row] = totals.normaliser[slot]
+
+    def _sink(self, row: Expr) -> Expr:
+        """The score of a row's sink. A row past `count` has no query, and gets any value."""
+        args = self.scoring.args
+        if self.scoring.variant.has(SINK):
+            return args.sink[self.head(minimum(row, maximum(self.count - 1, 0)))]
+        slot, token, head = self.rows.index(row)
+        return T.if_then_else(row < self.count, args.token_sink[slot, head, token], 0.0)
 
     def _visible_keys(self, row: Expr) -> Span:
         query = self.position(row)
