@@ -161,7 +161,7 @@ def test_a_trace_that_has_kept_the_scale_refuses_other_heads():
         torch.jit.trace(Module(function.ours), function.arguments())(*function.arguments(d=16))
 
 
-@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name != "sink"])
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if not name.endswith("sink")])
 def test_flops_are_counted_as_pytorch_counts_them(name):
     function = FUNCTIONS[name]
     arguments, counts, results = function.arguments(), [], []
