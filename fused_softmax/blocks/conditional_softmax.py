@@ -111,6 +111,16 @@ class ConditionalSoftmax(OnlineSoftmax):
     def merge(self, other: OnlineSoftmax) -> tuple[Buffer, Buffer]:
         raise _only_online("merge")
 
+    @property
+    def rescaling(self) -> tuple[Buffer, ...]:
+        """The registers that `rescale` reads. A warp that is given them need not take the step itself."""
+        return self._factor, self._rescales
+
+    @property
+    def progress(self) -> tuple[Buffer, ...]:
+        """The registers from which `finalise_max` and `finish` go on after the last step."""
+        return self.max, self._own_max, self._sum
+
     def depends_on_sums(self) -> Expr:
         """A condition that is always true, but that no compiler can decide before the last exponential."""
         return T.any_sync(sum(self._sum[slot] for slot in range(self._scores.slots)) < 0) == 0

@@ -95,6 +95,8 @@ class Fragment(RegisterTile):
                 raw[i] = self[vector * width + i]
             if tile.contains(row, column):
                 index = T.meta_var(tile.in_row(row))
+                if self.parts[1] > 1 and width > 1:  # TileLang cannot tell where a warpgroup's strip starts
+                    T.evaluate(T.assume(column % width == 0))
                 for i in T.vectorized(width):
                     tile.buffer[index(column + i)] = raw[i]
 

@@ -73,6 +73,7 @@ class SharedTile(Tile):
         self.pitch = cols if is_swizzled else cols + vector  # the elements from one row to the next
         self.line = math.gcd(cols, _BANK_VECTORS * vector) if is_swizzled else vector  # in elements
         self.first_row: Expr = 0
+        self.first_column = 0
         trace.take_shared(stages * rows * self.pitch * element, f"a SharedTile of {rows}x{cols}")
         buffer = T.alloc_shared((stages * rows, cols), dtype)
         super().__init__(buffer, shape=(rows, cols), vector=vector)
@@ -84,14 +85,15 @@ class SharedTile(Tile):
         view.first_row = number * self.extent[0]
         return view
 
-    def narrowed(self, cols: int) -> "SharedTile":
-        """The first `cols` columns, as the right operand of a product."""
+    def narrowed(self, cols: int, first: int = 0) -> "SharedTile":
+        """`cols` columns from `first` on, which starts a swizzled line, as the right operand of a product."""
         view = copy.copy(self)
+        view.first_column = self.first_column + first
         object.__setattr__(view, "shape", (self.extent[0], cols))
         return view
 
     def index(self, row: Expr, column: Expr) -> tuple[Expr, ...]:
-        return self.first_row + row, column
+        return self.first_row + row, self.first_column + column
 
     def address(self, row: Expr, column: Expr) -> Expr:
         """An element's byte address in shared memory."""
@@ -99,7 +101,8 @@ class SharedTile(Tile):
 
     @property
     def start(self) -> Expr:
-        return shared_address(self.buffer) + self.first_row * self.pitch * self.buffer.dtype.bytes
+        first = self.first_row * self.pitch + self.first_column
+        return shared_address(self.buffer) + first * self.buffer.dtype.bytes
 
     def offset(self, row: Expr, column: Expr) -> Expr:
         """The bytes from `start` to an element."""

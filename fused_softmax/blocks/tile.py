@@ -1,7 +1,7 @@
 """A two-dimensional window onto a buffer in global or shared memory."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import tilelang.language as T
@@ -194,6 +194,12 @@ class GatheredTile(Tile):
 
     row_index: RowIndex = field(kw_only=True)
     first_row: Expr = field(kw_only=True)
+    first_column: int = field(kw_only=True, default=0)
+
+    def from_column(self, column: int) -> "GatheredTile":
+        """Returns the part of the tile from that column on."""
+        rows, cols = self.extent
+        return replace(self, shape=(rows, cols - column), first_column=self.first_column + column)
 
     def has_row(self, row: Expr) -> Expr:
         return all_of(self.first_row is None or row >= self.first_row, super().has_row(row))
@@ -204,7 +210,7 @@ class GatheredTile(Tile):
     def in_row(self, row: Expr) -> Callable[[Expr], tuple[Expr, ...]]:
         first = self.row_index(row)
         require_index("row_index's result", first, self.buffer, less_last=True)
-        return lambda column: (*first, column)
+        return lambda column: (*first, self.first_column + column)
 
 
 class RowVector(Tile):

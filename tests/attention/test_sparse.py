@@ -98,7 +98,9 @@ def test_sinks_and_softcap(backend):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("dims", [(20, 44), (128, 128), (192, 128), (256, 256), (512, 512)], ids=str)
+@pytest.mark.parametrize(
+    "dims", [(20, 44), (128, 128), (192, 128), (256, 256), (280, 280), (512, 512)], ids=str
+)
 @exhaustive_except(backend="cpu", dtype=torch.float32)
 def test_dtypes_and_head_dimensions(backend, dtype, dims):
     q, k, _ = inputs(backend, 2, 150, dims[0], heads=20, kv_heads=1, dtype=dtype)

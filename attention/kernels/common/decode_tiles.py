@@ -117,7 +117,9 @@ def _sparse_task(args: Any, spec: AttentionSpec, slot: Expr, number: Expr) -> De
 
     tile = sparse_tile(args, spec.variant, spec.queries, (slot, row), kv_head, remainder(number, tiles))
     keys = _keys_of_split(tile.scoring, tile.positions, split, args.splits, spec.keys)
-    parts = RowSet(lambda i: ((slot * args.splits + split) * queries + row, tile.head(i)), tile.count)
+    parts = RowSet(
+        lambda i: (settled((slot * args.splits + split) * queries + row), tile.head(i)), tile.count
+    )
     return DecodeTask(replace(tile, keys=keys, split=split, splits=args.splits), 1, args.splits > 1, parts)
 
 

@@ -1,7 +1,6 @@
 """Shared by the backward kernels: P and dS for one score, and the division of tiles among workers."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -132,15 +131,17 @@ class Worker:
         start = settled((iteration * self.args.splits + self.split) * size)
         return Span(start, settled(minimum(start + size, length)))
 
-    @contextmanager
-    def each_sparse_tile(self, size: Expr) -> Iterator[QueryTile]:
-        """In sparse attention, a loop over the tiles of `size` heads of every `splits`th token in a slot."""
+    def sparse_tile_count(self, size: Expr) -> Expr:
+        """In sparse attention a worker has every `splits`th token of a slot, in tiles of `size` heads."""
+        return self.tile_count(self.args.q.shape[1], 1) * tiles_per_group(self.args, size)
+
+    def sparse_tile(self, number: Expr, size: Expr) -> QueryTile:
         args = self.args
-        slot, kv_head = settled(self.first_batch), settled(self.first_head)
         tiles = settled(tiles_per_group(args, size))
-        with T.serial(self.tile_count(args.q.shape[1], 1) * tiles) as number:
-            row = self.tile(quotient(number, tiles), args.q.shape[1], 1).start
-            yield sparse_tile(args, self.variant, size, (slot, row), kv_head, remainder(number, tiles))
+        token = settled(self.first_batch), self.tile(quotient(number, tiles), args.q.shape[1], 1).start
+        return sparse_tile(
+            args, self.variant, size, token, settled(self.first_head), remainder(number, tiles)
+        )
 
     @property
     def _shares_sums(self) -> bool:

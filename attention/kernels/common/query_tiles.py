@@ -188,7 +188,7 @@ def sparse_tile(
         kv_head=kv_head,
         count=settled(minimum(group - number * size, size)),
         position=lambda _: 0,
-        head=lambda row: first_head + row,
+        head=lambda row: settled(first_head + row),
         positions=Span(0, 1),
         keys=Span(0, keys.length),
     )

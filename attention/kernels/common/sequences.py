@@ -7,7 +7,7 @@ On the CPU, plan/lengths.py has raised for it by then; tests/attention/test_leng
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import tilelang.language as T
 
@@ -24,6 +24,7 @@ from attention.options import (
 )
 from fused_softmax.blocks import Span, Tile
 from fused_softmax.blocks.scalars import all_of, clamp, maximum, minimum, quotient, remainder
+from fused_softmax.blocks.tile import GatheredTile
 from fused_softmax.runtime.language.tracing import Buffer, Expr, settled
 
 Index = tuple[Expr, ...]
@@ -40,8 +41,8 @@ class RowSet:
     count: Expr
     first: Expr = None
 
-    def of(self, tensor: Buffer, vector: int = 1) -> Tile:
-        return Tile.gathered(tensor, self.index, self.count, vector, first_row=self.first)
+    def of(self, tensor: Buffer, vector: int = 1) -> GatheredTile:
+        return cast(GatheredTile, Tile.gathered(tensor, self.index, self.count, vector, first_row=self.first))
 
 
 @dataclass(frozen=True)

@@ -47,8 +47,8 @@ def backward(spec: CpuBackward) -> PrimFunc:
 def _each_run(worker: Worker, size: Expr) -> Iterator[QueryTile]:
     """A loop over a worker's runs of up to `size` rows."""
     if worker.variant.is_sparse:
-        with worker.each_sparse_tile(size) as run:
-            yield run
+        with T.serial(worker.sparse_tile_count(size)) as number:
+            yield worker.sparse_tile(number, size)
         return
     with T.serial(worker.units) as unit:
         scoring, kv_head = worker.unit(unit)

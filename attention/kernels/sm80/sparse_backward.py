@@ -13,37 +13,49 @@ from attention.kernels.common.gradients import QueryTotals, Worker, backpropagat
 from attention.kernels.common.learning import AtomicGradients, add_atomically
 from attention.kernels.common.query_tiles import QueryTile
 from attention.kernels.common.sequences import RowSet
+from attention.kernels.common.signature import integers
 from attention.kernels.gpu.key_steps import KeySteps
 from attention.kernels.gpu.signature import ON_GPU, signature
 from attention.kernels.gpu.specs import tile_width
 from attention.kernels.gpu.stores import store_rows
 from attention.kernels.gpu.workspace import out_times_dout
 from attention.kernels.sm80.operands import OWN_MEMORY, accumulator, allocate, gemm_for, share
-from attention.kernels.sm80.specs import MmaSparseBackward
+from attention.kernels.sm80.specs import MmaSparseBackward, SparseBackwardScalars
 from fused_softmax.blocks import Fragment, FragmentLayout, SharedTile, wait_loads
+from fused_softmax.blocks.lanes import opaque_thread
 from fused_softmax.blocks.scalars import remainder, tiles_in
 from fused_softmax.blocks.scores import MINUS_INFINITY
+from fused_softmax.runtime.language.inline_ptx import pinned
 from fused_softmax.runtime.language.kernel import gpu_program
 from fused_softmax.runtime.language.tracing import Buffer, Expr, PrimFunc, rolled, settled, when
 
 _DELTA_COLUMNS = 128  # of O and dO that are in registers at once
+_STRIP = 256  # of the columns of dK or dV
 
 
 def backward(spec: MmaSparseBackward) -> PrimFunc:
     own = {
         **ON_GPU.rows("out", rank=4, dtype=spec.variant.dtype, width=spec.value_dim),
         **ON_GPU.rows("dq", rank=4, dtype=spec.variant.dtype, width=spec.dim),
-        **ON_GPU.rows("dk_sums", rank=5, dtype="float32", width=spec.dim),
-        **ON_GPU.rows("dv_sums", rank=5, dtype="float32", width=spec.value_dim),
+        # A row for each (copy, slot, key, KV head). Five strides would take registers that dQ needs.
+        **ON_GPU.rows("dk_sums", rank=2, dtype="float32", width=spec.dim),
+        **ON_GPU.rows("dv_sums", rank=2, dtype="float32", width=spec.value_dim),
         **ON_GPU.rows("shift", "normaliser", "delta", rank=3, dtype="float32"),
+        **integers(*SparseBackwardScalars._fields),
     }
 
     @gpu_program(signature(spec).backward(own), OWN_MEMORY)
     def backward(args: Any) -> None:
         with T.Kernel(Worker.count(args), threads=spec.threads) as block:
-            worker = Worker.numbered(block, args, spec.variant)
-            with worker.each_sparse_tile(spec.queries) as tile:
-                _SparseBackward(spec, tile, remainder(worker.split, args.dk_sums.shape[0])).run()
+            tiles = Worker.numbered(block, args, spec.variant).sparse_tile_count(spec.queries)
+            number = T.alloc_var("int32", init=tiles)
+            while number > 0:
+                number -= 1
+                worker = Worker.numbered(
+                    pinned(block), args, spec.variant
+                )  # anew, so that no register holds it
+                tile = worker.sparse_tile(number, spec.queries)
+                _SparseBackward(spec, tile, remainder(worker.split, args.copies)).run()
 
     return backward
 
@@ -64,6 +76,7 @@ class _SparseBackward:
         self.shared_p = allocate(shapes.p)
         self.shared_ds = allocate(shapes.ds)
         self.totals = QueryTotals(*(T.alloc_shared((spec.queries,), "float32") for _ in range(3)))
+        self.targets = T.alloc_shared((spec.keys,), "int32")  # the rows of a step's keys in the sums
 
     def run(self) -> None:
         args = self.args
@@ -78,6 +91,7 @@ class _SparseBackward:
         dq.zero()
         with rolled(self.steps.count) as step:
             wait_loads()
+            self._find_targets(step)
             self._find_p_and_ds(step)
             T.evaluate(T.sync_threads())
             self.gemm(dq, self.shared_ds, self.k)
@@ -122,6 +136,13 @@ class _SparseBackward:
                 T.buffer_store(self.totals.shift, args.shift[at], [row])
                 T.buffer_store(self.totals.normaliser, args.normaliser[at], [row])
 
+    def _find_targets(self, step: Expr) -> None:
+        key = opaque_thread()
+        with when(key < self.spec.keys):
+            slots, rows, heads, _ = self.args.k.shape
+            slot, row, head = self.steps.rows(step).index(key)
+            T.buffer_store(self.targets, ((self.copy * slots + slot) * rows + row) * heads + head, [key])
+
     def _find_p_and_ds(self, step: Expr) -> None:
         """Computes a step's P and dS, and stores them to shared memory."""
         spec, tile = self.spec, self.tile
@@ -142,10 +163,15 @@ class _SparseBackward:
     def _add_product(
         self, sums: Buffer, step: Expr, weights: SharedTile, heads: SharedTile, scale: Expr = None
     ) -> None:
-        """Adds `weights^T heads` to the rows of a step's keys."""
-        product = accumulator(self.spec, self.spec.keys, heads.extent[1])
-        self.gemm(product, weights, heads, transpose_a=True, clear=True)
-        if scale is not None:
-            product.scale_rows(product.row_values(scale))
-        keys = self.steps.rows(step)
-        product.atomic_add(RowSet(lambda i: (self.copy, *keys.index(i)), keys.count).of(sums, vector=2))
+        """Adds `weights^T heads` to the rows of a step's keys. Beside dQ there are registers for one strip."""
+        target = RowSet(lambda key: (settled(self.targets[key]),), self.steps.rows(step).count).of(
+            sums, vector=2
+        )
+        width = heads.extent[1]
+        for first in range(0, width, _STRIP):
+            strip = heads.narrowed(min(width - first, _STRIP), first)
+            product = accumulator(self.spec, self.spec.keys, strip.extent[1])
+            self.gemm(product, weights, strip, transpose_a=True, clear=True)
+            if scale is not None:
+                product.scale_rows(product.row_values(scale))
+            product.atomic_add(target.from_column(first))

@@ -9,6 +9,7 @@ from attention.kernels.specs import KeyScoresSpec
 from fused_softmax.runtime.targets import VECTOR_BYTES
 
 _MAX_Q_REGISTERS = 32  # that a thread can spare for Q
+_INDEX_BYTES = 4
 _MMA_COLUMNS = 8  # one instruction's n
 
 
@@ -147,7 +148,8 @@ class MmaSparseBackward(CudaSpec):
     @property
     def shared_bytes(self) -> int:
         totals = 3 * self.queries * element_bytes("float32")  # the shift, the normaliser and delta
-        return sum(tile.nbytes for tile in self.tiles if tile) + totals
+        targets = self.keys * _INDEX_BYTES
+        return sum(tile.nbytes for tile in self.tiles if tile) + totals + targets
 
 
 class MmaBackwardScalars(NamedTuple):
@@ -211,6 +213,12 @@ class MmaKeyScores(KeyScoresSpec):
     @property
     def shared_bytes(self) -> int:
         return sum(tile.nbytes for tile in self.tiles if tile)
+
+
+class SparseBackwardScalars(NamedTuple):
+    """The run-time scalars that only sparse attention's backward has."""
+
+    copies: int  # of the sums of dK and dV
 
 
 def _heads(spec: CudaSpec, rows: int, dim: int, stages: int = 1) -> TileShape:

@@ -35,6 +35,7 @@ from fused_softmax.blocks.online_softmax import Totals
 from fused_softmax.blocks.scalars import tiles_in
 from fused_softmax.blocks.sm90 import Accumulator, HalfFragment, PingPong, start_gemm, wait_gemm
 from fused_softmax.blocks.sm90.fragments import ReplicatedAccumulator
+from fused_softmax.blocks.sm90.handover import Handover
 from fused_softmax.blocks.sm90.scheduler import Task
 from fused_softmax.blocks.sm90.widening import WIDENING_WARPS, WidenedPipeline
 from fused_softmax.runtime.language.kernel import gpu_program
@@ -81,6 +82,8 @@ class _Forward(Block):
         self.q = operands["q"]
         self.k = operands["k"]
         self.v = self.k if spec.variant.latent else operands["v"]
+        if spec.is_wide:
+            self._handover = Handover(self.roles, spec.handover_bytes)
 
     def start(self) -> None:
         loaders = [partial(self._load_keys, name) for name in self.spec.cached_dims]
@@ -199,21 +202,31 @@ class _Forward(Block):
         out: Accumulator,
         state: ConditionalSoftmax,
     ) -> None:
-        """Both consumers compute S, and half of O's columns. There is room for one step at a time."""
+        """The first consumer computes S and the softmax, and hands P on. Each has half of O's columns.
+
+        Shared memory has room for one step's keys beside those that are loading, so steps cannot overlap.
+        """
         q, k, v = self.q.arrived(q_step), self.k, self.v
         with rolled(keys.count) as step:
-            with ping_pong.turn():
-                start_gemm(s, q, k.arrived(n), transpose_b=True, clear=True)
-            wait_gemm(s)
+            k.wait(n)
+            s.zero()  # so that no register of S or P lives from one step to the next
+            p = HalfFragment(s, self.dtype)
+            with when(self.roles.warpgroup == 0):
+                start_gemm(s, q, k[n], transpose_b=True, clear=True)
+                wait_gemm(s)
             if v is not k:
                 k.release(n)
-            _softmax(keys, step, s, state)
+            with when(self.roles.warpgroup == 0):
+                _softmax(keys, step, s, state)
+                p.update()
+            self._handover.copy(ping_pong, p.buffer, *state.rescaling)
             state.rescale(out)
-            start_gemm(out, HalfFragment(s, self.dtype), v.arrived(n).narrowed(out.shape[1]))
+            start_gemm(out, p, v.arrived(n).narrowed(out.shape[1]))
             wait_gemm(out)
             v.release(n)
             assign(n, n + 1)
         self.q.release(q_step)
+        self._handover.copy(ping_pong, *state.progress)
 
 
 class _Decode(_Forward):

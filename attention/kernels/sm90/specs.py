@@ -64,7 +64,14 @@ class HopperSpec(CudaSpec):
     @property
     def shared_bytes(self) -> int:
         tiles = [*self.loaded_tiles.values(), *self.computed_tiles.values()]
-        return BARRIER_BYTES + sum(tile.nbytes for tile in tiles)
+        return BARRIER_BYTES + sum(tile.nbytes for tile in tiles) + self.handover_bytes
+
+    @property
+    def handover_bytes(self) -> int:
+        """In a wide head, the room in which one consumer passes P on, and a vector per thread to rescale O."""
+        if not self.is_wide:
+            return 0
+        return self.queries * self.keys * _ELEMENT_BYTES + _WARPGROUP * VECTOR_BYTES
 
     @property
     def sorts_sequences(self) -> bool:

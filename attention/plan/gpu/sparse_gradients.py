@@ -54,9 +54,8 @@ class SparseGradients:
         q = tensors["q"]
         inputs = self.inputs(tensors)
         dq = inputs["dq"] = self.new_dq(q)
-        dk_sums = inputs["dk_sums"] = self.new_dk_sums(q)
-        dv_sums = inputs["dv_sums"] = self.new_dv_sums(q)
-        self.launch(inputs)
+        dk_sums, dv_sums = self.new_dk_sums(q), self.new_dv_sums(q)
+        self.launch(inputs | {"dk_sums": dk_sums.flatten(0, 3), "dv_sums": dv_sums.flatten(0, 3)})
         dim, value_dim = self.dims
         dk, dv = summed(dk_sums).to(q.dtype), summed(dv_sums).to(q.dtype)
         return trimmed(dq, dim), trimmed(dk, dim), trimmed(dv, value_dim)

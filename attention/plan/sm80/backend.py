@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from attention.calls import Backward, KeySelection
 from attention.kernels.gpu.specs import CudaSpec
-from attention.kernels.sm80.specs import MmaBackwardScalars
+from attention.kernels.sm80.specs import MmaBackwardScalars, SparseBackwardScalars
 from attention.kernels.variant import Variant
 from attention.plan.decode import DecodePlan
 from attention.plan.gpu import attending, gradients
@@ -63,7 +63,7 @@ class MmaBackend:
         gpu = self.platform.target
         spec = choose_kernel(self.platform, Program.BACKWARD, work, tiles.sparse_backward_candidates)
         division = gradients.divide(gpu, work, call, spec)
-        launch = bind_attention(gpu, spec, work, division.workers)
+        launch = bind_attention(gpu, spec, work, division.workers, SparseBackwardScalars(division.copies))
         return division, SparseGradients.of(work, call, spec, division.copies, launch)
 
     def _splits_to_fill(self, tasks: int) -> int:

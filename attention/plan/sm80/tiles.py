@@ -43,6 +43,8 @@ _SPARSE_BACKWARD_FLOAT32: TileTable = {256: [(32, 32, 256), (16, 16, 64)]}
 # Past `WIDEST_STRIP`, several warps share each row of an accumulator.
 _WIDE_FORWARD = [(64, 32, 256), (32, 32, 128), (32, 16, 128), (16, 16, 64)]
 _WIDE_BACKWARD = [(32, 32, 256), (16, 32, 128), (16, 16, 64)]
+# With 16 keys, all eight warps lie side by side in dK, and take 8 columns at a time.
+_LINE = 64
 _WIDE_SPARSE_BACKWARD = [(64, 16, 256), *_WIDE_BACKWARD]
 
 # Of a thread's 255 registers, those that the backward can spend on tiles.
@@ -83,7 +85,9 @@ def backward_candidates(gpu: Gpu, case: KernelCase) -> dict[str, MmaBackward]:
 
 def sparse_backward_candidates(gpu: Gpu, case: KernelCase) -> dict[str, MmaSparseBackward]:
     table = _SPARSE_BACKWARD_FLOAT32 if case.variant.dtype == "float32" else _SPARSE_BACKWARD
-    return _fitting(MmaSparseBackward, tiles_for(case.dims, table, _WIDE_SPARSE_BACKWARD), gpu, case)
+    has_whole_lines = all(tile_width(dim) % _LINE == 0 for dim in case.dims)
+    wide = _WIDE_SPARSE_BACKWARD if has_whole_lines else _WIDE_BACKWARD
+    return _fitting(MmaSparseBackward, tiles_for(case.dims, table, wide), gpu, case)
 
 
 CANDIDATES: dict[Program, Candidates[CudaSpec]] = {

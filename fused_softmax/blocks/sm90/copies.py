@@ -1,6 +1,6 @@
 """A producer warp's copies from global to shared memory. The whole warp calls each."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import tilelang.language as T
@@ -47,23 +47,30 @@ def load_bytes(target: Expr, source: Expr, count: int, mbarrier: Expr) -> None:
         asm(copy, target, source, count, mbarrier)
 
 
-def gather_rows(tile: SwizzledTile, source: Tile) -> None:
-    """Loads by cp.async rows that no TMA box describes, and waits. The rest of the tile becomes zero."""
+def gather_rows(tile: SwizzledTile, source: Tile, acquire: Callable[[], None], look_ups: int) -> None:
+    """Loads by cp.async rows that no TMA box describes, and waits. The rest of the tile becomes zero.
+
+    The lanes look up a row's address each, which may take a load or two. So they do that `look_ups` times at
+    once, and before `acquire` waits for the tile to be free.
+    """
     last_row = settled(source.extent[0] - 1)
     across = tile.line // VECTOR
     down = WARP // across
     column = lane() % across * VECTOR
-    with rolled(-(-tile.rows // WARP)) as group:  # of rows, whose addresses the lanes look up one each
-        own = settled(source.row_address(settled(clamp(group * WARP + lane(), 0, last_row))))
-        with rolled(minimum(tile.rows - group * WARP, WARP) // down) as step:
-            # Otherwise each address gets a counter of its own, for which a producer has no registers.
-            row = opaque(group * WARP + step * down + lane() // across)
-            address = settled(T.shfl_sync(own, row) + T.Cast("uint64", column * HALF))
-            target = tile.address + tile.swizzled_offset(row, column)
-            for first in range(0, tile.cols, tile.line):
-                size = T.Select(source.contains(row, first + column), 16, 0)
-                places = f"[$0 + {tile.offset(0, first)}], [$1 + {first * HALF}]"
-                asm(f"cp.async.cg.shared.global {places}, 16, $2;", target, address, size)
+    with rolled(-(-tile.rows // (look_ups * WARP))) as batch:
+        tops = [(batch * look_ups + number) * WARP for number in range(look_ups)]
+        found = [settled(source.row_address(settled(clamp(top + lane(), 0, last_row)))) for top in tops]
+        acquire()
+        for top, own in zip(tops, found, strict=True):
+            with rolled(minimum(tile.rows - top, WARP) // down) as step:
+                # Otherwise each address gets a counter of its own, for which a producer has no registers.
+                row = opaque(top + step * down + lane() // across)
+                address = settled(T.shfl_sync(own, row) + T.Cast("uint64", column * HALF))
+                target = tile.address + tile.swizzled_offset(row, column)
+                for first in range(0, tile.cols, tile.line):
+                    size = T.Select(source.contains(row, first + column), 16, 0)
+                    places = f"[$0 + {tile.offset(0, first)}], [$1 + {first * HALF}]"
+                    asm(f"cp.async.cg.shared.global {places}, 16, $2;", target, address, size)
     asm("cp.async.wait_all;")
     fence_proxy_async()
     T.evaluate(T.sync_warp())

@@ -93,7 +93,7 @@ class Accumulator(Fragment):
 
 
 class ReplicatedAccumulator(Accumulator):
-    """A tile of 64 rows, all of which every consumer computes: the scores of a result that is in strips."""
+    """A tile of 64 rows, all of which every consumer holds: the scores of a result that is in strips."""
 
     def __init__(self, roles: WarpRoles, rows: int, cols: int, *, unroll: bool = True) -> None:
         super().__init__(roles, rows * roles.consumers, cols, unroll=unroll)

@@ -114,9 +114,7 @@ class TilePipeline(Pipeline):
         self._roles.require(Role.PRODUCER, "a pipeline's load")
         require_global(source, "source", self.tile.dtype)
         if source.shape:
-            self.acquire(step)
-            gather_rows(self[step], source)
-            self.commit(step, extra_bytes)
+            self.gather(step, source, extra_bytes)
             return
         rank = len(source.buffer.shape)
         if self.tile.rows > _MAX_TMA_ROWS or rank > _MAX_TMA_RANK or source.axes[1] % rank != rank - 1:
@@ -127,6 +125,11 @@ class TilePipeline(Pipeline):
             )
         self.expect(step, extra_bytes)
         load_box(self[step], 0, self.tile.rows, source, self.full(step))
+
+    def gather(self, step: Expr, source: Tile, extra_bytes: int = 0, look_ups: int = 1) -> None:
+        """Loads by cp.async. Each of the `look_ups` that `gather_rows` makes at once takes two registers."""
+        gather_rows(self[step], source, lambda: self.acquire(step), look_ups)
+        self.commit(step, extra_bytes)
 
     def expect(self, step: Expr, extra_bytes: int = 0) -> None:
         """Waits for a free stage, and announces a whole tile by TMA."""
