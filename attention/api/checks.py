@@ -175,6 +175,14 @@ def check_count(name: str, value: int, least: float = 0, greatest: float = MAX_L
     return value
 
 
+def check_max_seqlen(name: str, given: Any, is_a_size: bool = False) -> int | None:
+    """Returns a bound on a sequence's length, or None if it is missing, or is a tensor under a tracer."""
+    is_tracing = torch.compiler.is_compiling() or (torch.jit.is_tracing() and not is_a_size)
+    if given is None or (isinstance(given, Tensor) and is_tracing):
+        return None
+    return check_count(name, given)
+
+
 def check_real(name: str, value: float, least: float, greatest: float) -> float:
     """Returns a number as a float."""
     value = check_number(name, int(value) if isinstance(value, bool) else value)

@@ -304,9 +304,9 @@ def packed_problem(
 
 def _max_length(name: str, given: Any, total: Any, mask: Tensor | None, axis: int, is_a_size: bool) -> Any:
     """Kernels take max_seqlen as a hint. So any bound serves if it is missing, or is a tracer's tensor."""
-    is_tracing = torch.compiler.is_compiling() or (torch.jit.is_tracing() and not is_a_size)
-    if given is not None and not (isinstance(given, Tensor) and is_tracing):
-        return checks.check_count(name, given)
+    bound = checks.check_max_seqlen(name, given, is_a_size)
+    if bound is not None:
+        return bound
     if is_a_size and given is not None:
         total = given.item()
     return longest_possible(total, mask, axis)

@@ -150,8 +150,6 @@ def _select_op(
 
 
 def _bound(name: str, given: Any) -> Any:
-    """A tracer would keep a tensor's value, and the shapes give a bound too."""
-    is_tracing = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    if given is None or (isinstance(given, Tensor) and is_tracing):
-        return UNBOUNDED
-    return checks.check_count(name, given)
+    """Returns a max_seqlen as the op takes it. Without one, the planner finds a bound from the shapes."""
+    bound = checks.check_max_seqlen(name, given)
+    return UNBOUNDED if bound is None else bound

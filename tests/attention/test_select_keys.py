@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 import pytest
 import torch
 
-from attention import ops, reference, select_keys
+from attention import ops, reference, select_keys, sparse_attention
 from attention.kernels.specs import KeyScoresSpec
 from attention.options import UNBOUNDED
 from attention.plan.cpu import key_scores as cpu_plan
@@ -348,7 +348,7 @@ def test_memory_does_not_grow_with_the_queries(backend):
     assert beyond_result(512) == beyond_result(1536) < 17 * 2**20
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_90a"])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_90a", "sm_100", "sm_120"])
 @pytest.mark.parametrize(
     ("dtype", "k_dtype", "heads", "dim"),
     [
@@ -369,6 +369,16 @@ def test_no_kernel_spills(arch, dtype, k_dtype, heads, dim, launches):
     assemblies = {isinstance(spec, KeyScoresSpec): assemble(spec, arch) for spec, _ in launches}
     assert [each.spilled_bytes for each in assemblies.values()] == [0, 0]
     assert any(opcode.startswith("HMMA") for opcode in assemblies[True].opcodes)
+
+
+@on("cpu")
+def test_sparse_attention_takes_the_indices(backend):
+    indexer = problem(backend, 2, 40, 40)
+    q, k, v = backend.randn(3, 2, 40, 2, 16)
+    listed = reference.select_keys(*indexer, 6, causal=True)
+    keeps = (listed[..., None] == torch.arange(40)).any(3).transpose(1, 2)
+    out = sparse_attention(q, k, v, select_keys(*indexer, 6, causal=True))
+    torch.testing.assert_close(out, reference.attention(q, k, v, attn_mask=keeps)[0].float())
 
 
 @on("cpu")
