@@ -20,6 +20,7 @@ from benchmarks import (
     sampling_workloads,
     select_workloads,
     serving_workloads,
+    sparse_workloads,
     vocabulary_workloads,
 )
 from benchmarks.results import Results
@@ -42,6 +43,7 @@ _TIMED = {
     "training": attention_workloads.training,
     "decode": attention_workloads.decoding,
     "serving": serving_workloads.steps,
+    "sparse": sparse_workloads.chosen_keys,
     "select": select_workloads.selections,
     **_ROW_PARTS,
     "flex": flex_workloads.variants,

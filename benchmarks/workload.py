@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -54,6 +54,7 @@ class Workload:
     rounds: int = 11
     compared: Callable[[Tensor], Tensor] = lambda result: result  # what must agree between the sides
     reports_memory: bool = False
+    yardsticks: dict[str, Call] = field(default_factory=dict)  # other work, which is timed but not compared
 
     def measure(self, setting: Setting) -> dict[str, Any]:
         """Checks and times each call. A peer that is missing, fails or is wrong gets a reason instead."""
@@ -70,6 +71,7 @@ class Workload:
                 sides[name] = call
             except Exception as error:
                 untimed[name] = f"{type(error).__name__}: {error}".splitlines()[0][:120]
+        sides |= self.yardsticks
         seconds = median_seconds(
             list(sides.values()), setting.device, 1 if setting.rehearses else self.rounds
         )

@@ -163,7 +163,7 @@ class _SparseBackward:
     def _add_product(
         self, sums: Buffer, step: Expr, weights: SharedTile, heads: SharedTile, scale: Expr = None
     ) -> None:
-        """Adds `weights^T heads` to the rows of a step's keys. Beside dQ there are registers for one strip."""
+        """Adds `weights^T heads` to the rows of a step's keys. Beside dQ, only one strip fits registers."""
         target = RowSet(lambda key: (settled(self.targets[key]),), self.steps.rows(step).count).of(
             sums, vector=2
         )

@@ -68,7 +68,7 @@ class HopperSpec(CudaSpec):
 
     @property
     def handover_bytes(self) -> int:
-        """In a wide head, the room in which one consumer passes P on, and a vector per thread to rescale O."""
+        """In a wide head, the room for handing over P, and a vector per thread to rescale O."""
         if not self.is_wide:
             return 0
         return self.queries * self.keys * _ELEMENT_BYTES + _WARPGROUP * VECTOR_BYTES
