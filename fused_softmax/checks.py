@@ -21,15 +21,21 @@ def check_tensor(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a torch.Tensor, not {type(value).__name__}")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor: convert it with to_dense() or to_padded_tensor()")
-    check_no_tangent(name, value)
     check_allocated(name, value)
 
 
-def check_no_tangent(name: str, value: torch.Tensor) -> None:
-    if is_forward_ad() and forward_ad.unpack_dual(value).tangent is not None:
-        raise NotImplementedError(
-            f"{name} has a forward-mode tangent, but jvp and jacfwd are not supported: use backward mode"
-        )
+def has_tangent(value: torch.Tensor) -> bool:
+    """Whether `value` has a tangent at the innermost level of forward mode."""
+    return is_forward_ad() and forward_ad.unpack_dual(value).tangent is not None
+
+
+def check_no_tangent(name: str, value: torch.Tensor, remedy: str = "only backward mode is supported") -> None:
+    if has_tangent(value):
+        raise no_tangent_error(name, remedy)
+
+
+def no_tangent_error(name: str, remedy: str) -> NotImplementedError:
+    return NotImplementedError(f"{name} has a forward-mode tangent, from jvp or the like: {remedy}")
 
 
 def check_allocated(name: str, value: torch.Tensor) -> None:
@@ -64,6 +70,7 @@ def as_python(name: str, value: Any) -> Any:
     if isinstance(value, _NUMBERS):
         return value
     if isinstance(value, torch.Tensor) and value.dim() == 0:
+        check_no_tangent(name, value, "detach it, or multiply the input by it")
         return read_scalar(name, value)
     if getattr(value, "ndim", None) == 0:
         return value.item()

@@ -157,9 +157,12 @@ _after_autograd_keys = _find("torch._C:_after_autograd_keyset")
 _keeps_graph = _find("torch._C:_autograd._get_current_graph_task_keep_graph") or _assume_yes
 
 
-def direct_apply(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns the `apply` of a new autograd function. Under `torch.func`, use `within_one_transform`."""
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+def direct_apply(name: str, **functions: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns the `apply` of a new autograd function. Under `torch.func`, use `within_one_transform`.
+
+    `functions` are its static methods: `forward`, `backward` and perhaps `jvp`.
+    """
+    methods = {method: staticmethod(function) for method, function in functions.items()}
     base = torch.autograd.Function
     if _has_single_level:
         base = _single_level_function

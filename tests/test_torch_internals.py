@@ -115,7 +115,10 @@ def test_the_switches_show(is_on, context):
 
 
 def test_a_direct_apply_records_the_gradient():
-    x, double = X.clone().requires_grad_(), direct_apply("Double", *[lambda ctx, x: 2 * x] * 2)
+    x, double = (
+        X.clone().requires_grad_(),
+        direct_apply("Double", forward=lambda ctx, x: 2 * x, backward=lambda ctx, x: 2 * x),
+    )
     assert torch.equal(*torch.autograd.grad(double(x), x, X), 2 * X)
 
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from fused_softmax.checks import check_no_tangent
+from fused_softmax.checks import has_tangent, no_tangent_error
 from fused_softmax.runtime.launching.background import is_compiling
 from fused_softmax.runtime.pytorch.dispatch import (
     Plan,
@@ -19,6 +19,7 @@ from fused_softmax.runtime.pytorch.dispatch import (
 from fused_softmax.runtime.pytorch.recording import Gradients, Recorder, Save
 from fused_softmax.runtime.pytorch.refusal import is_dtensor
 from fused_softmax.runtime.pytorch.schema import NAMESPACE, REQUIRED, Parameter, SchemaType, define_op
+from fused_softmax.runtime.pytorch.tangents import TangentRule, as_duals, in_dtypes_of, unpacked
 from fused_softmax.runtime.spec import Tensors, check_declared
 from fused_softmax.runtime.targets import target_of
 from fused_softmax.torch_internals import below_autograd, is_forward_ad, is_observed, within_one_transform
@@ -66,6 +67,8 @@ class Op:
 
         self._recorder = Recorder.refusing(name, no_gradient)
         self._backward_call: Callable[..., OpCall] | None = None
+        self._tangent_rule: TangentRule | None = None
+        self._no_tangent = no_gradient or f"{name} has only a backward mode"
         self._training_call: Callable[[dict[str, Any]], OpCall] | None = None
         self._dtensor_rule: Callable[[Op, dict[str, Any]], Any] | None = None
 
@@ -85,8 +88,17 @@ class Op:
         self._recorder = Recorder(self.name, save, gradients)
         self._backward_call = backward_call
 
+    def register_tangents(self, rule: TangentRule) -> None:
+        """Gives the op a forward mode. Without one, it refuses a tangent.
+
+        `rule(arguments, tangents)` gets the arguments without their tangents, and those tangents by name. It
+        returns a tuple of the op's results, and a tuple of their tangents. So one kernel may compute both.
+        It must carry every tangent or raise. Its steps are differentiated in turn, so they must be ops.
+        """
+        self._tangent_rule = rule
+
     def register_training_call(self, training_call: Callable[[dict[str, Any]], OpCall]) -> None:
-        """Where a gradient is needed, the call `training_call(arguments)` takes this op's place.
+        """Where a derivative is needed, the call `training_call(arguments)` takes this op's place.
 
         Its first results are this op's. The choice is made at every run, since a tracer would keep it.
         """
@@ -185,8 +197,8 @@ class Op:
         """Unlike `torch.library.register_autograd`'s, it works under `torch.func`, one level at a time."""
         arguments = self.named(values)
         tensors = self.tensors_in(arguments)
-        for name, x in tensors.items():
-            check_no_tangent(name, x)
+        if is_forward_ad() and any(map(has_tangent, tensors.values())):
+            return self._in_forward_mode(keyset, tensors, arguments)
         run = below_autograd(self.overload, keyset, values)
         if not needs_gradient(tensors.values()):
             return run()
@@ -196,6 +208,31 @@ class Op:
             # An autograd function must return a tuple, and the dispatcher gives a list of tensors as a list.
             plan = (lambda _: tuple(run())) if self._results is None else (lambda _: run())
             return self._recorder.around(plan, tensors, arguments)(tensors)
+
+    def _in_forward_mode(self, keyset: Any, tensors: Tensors, arguments: dict[str, Any]) -> Any:
+        if self._training_call is not None:
+            return self._train(self._training_call(arguments))
+        if self._tangent_rule is None:
+            name = next(name for name, x in tensors.items() if has_tangent(x))
+            raise no_tangent_error(name, self._no_tangent)
+        primals, given = unpacked(tensors)
+        results, tangents = self._tangent_rule(self.with_tensors(arguments, primals), given)
+        tangents = in_dtypes_of(results, tangents)
+        if not needs_gradient(tensors.values()):
+            return self._as_returned(as_duals(results, tangents))
+
+        # A backward pass in forward mode needs the inputs' tangents, which the rule's graph does not have. So
+        # the call is recorded once more, on copies of the results that hide that graph from this level only.
+        copies = [below_autograd(torch.ops.aten.clone.default, keyset, (x,)) for x in results]
+
+        def plan(_: Tensors) -> Any:
+            return self._as_returned(tuple(copy() for copy in copies))
+
+        with within_one_transform():
+            return self._recorder.with_tangents(plan, tangents, tensors, arguments)
+
+    def _as_returned(self, results: tuple[torch.Tensor, ...]) -> Any:
+        return results[0] if self._results == 1 else results
 
 
 def _names_of(parameters: Sequence[Parameter], *types: SchemaType) -> list[str]:

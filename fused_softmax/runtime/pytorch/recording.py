@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from fused_softmax.runtime.pytorch.dispatch import Plan
 from fused_softmax.runtime.pytorch.refusal import refused
+from fused_softmax.runtime.pytorch.tangents import ResultTangents
 from fused_softmax.runtime.spec import Tensors
 from fused_softmax.torch_internals import direct_apply
 
@@ -15,6 +16,13 @@ Save = Callable[[Any, dict[str, Any], Any], None]  # (ctx, the inputs by name, t
 Gradients = Callable[..., Tensors]  # from (ctx, one gradient per result) to the inputs' gradients by name
 
 _NO_GRADIENTS = (None, None, None)  # for the arguments of `forward` that come before the tensors
+
+
+class _Known(NamedTuple):
+    """A call in forward mode, whose tangents a rule has computed already."""
+
+    plan: Plan
+    tangents: ResultTangents
 
 
 class Recorder:
@@ -35,7 +43,16 @@ class Recorder:
             ctx.needed = list(compress(ctx.names, ctx.needs_input_grad[len(_NO_GRADIENTS) :]))
             return *_NO_GRADIENTS, *map(gradients(ctx, *grads).get, ctx.names)
 
-        self._apply = direct_apply(f"fused_softmax_{op_name}", forward, backward)
+        def forward_known(ctx: Any, known: _Known, *rest: Any) -> Any:
+            ctx.tangents = known.tangents
+            return forward(ctx, known.plan, *rest)
+
+        def jvp(ctx: Any, *_: Tensor | None) -> ResultTangents:
+            return vars(ctx).pop("tangents")
+
+        name = f"fused_softmax_{op_name}"
+        self._apply = direct_apply(name, forward=forward, backward=backward)
+        self._apply_known = direct_apply(name, forward=forward_known, backward=backward, jvp=jvp)
 
     @classmethod
     def refusing(cls, op_name: str, message: str) -> "Recorder":
@@ -54,3 +71,10 @@ class Recorder:
         scalars = {name: value for name, value in arguments.items() if name not in tensors}
         apply = self._apply
         return lambda given: apply(plan, scalars, tuple(given), *given.values())
+
+    def with_tangents(
+        self, plan: Plan, tangents: ResultTangents, tensors: Tensors, arguments: dict[str, Any]
+    ) -> Any:
+        """Runs `plan` on dual tensors, records the call, and gives its results these `tangents`."""
+        scalars = {name: value for name, value in arguments.items() if name not in tensors}
+        return self._apply_known(_Known(plan, tangents), scalars, tuple(tensors), *tensors.values())
