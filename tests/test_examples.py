@@ -22,6 +22,7 @@ EXAMPLES = {
     "generate": (["--tokens=3", "--prefill=40"], "tokens per second"),
     "finetune": (["--steps=2", "--tokens=32"], "The losses agree"),
     "serve": (["--tokens=6"], "The tokens equal transformers' own"),
+    "sparse_model": ([], "The tokens equal eager's"),
 }
 COMMANDS = [
     ("examples.quickstart", "flash_attn_func, causal"),

@@ -5,15 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attention.api.transformers.lazy_mask import LazyMask
 from attention.api.transformers.packing import Packing, sequences_of
 from attention.options import UNBOUNDED
 from attention.reference import ahead_of_diagonal, in_band
-from fused_softmax.torch_internals import (
-    make_wrapper_subclass,
-    mutates_arguments,
-    no_torch_function,
-    tree_map_only,
-)
 
 
 class Band(NamedTuple):
@@ -23,11 +18,8 @@ class Band(NamedTuple):
     right: int = UNBOUNDED
 
 
-class BandMask(Tensor):
-    """A (batch, 1, queries, keys) mask with no storage, which is materialised if a model computes with it.
-
-    It is then additive, like `eager`'s, because that is what a model with its own attention code expects.
-    """
+class BandMask(LazyMask):
+    """A (batch, 1, queries, keys) mask that is a band, with any padding or packed sequences."""
 
     empty: Tensor  # on the mask's device. torch.compile cannot trace a subclass that holds no tensor
     # Set if the batch may hold packed sequences that this mask lets see each other.
@@ -36,10 +28,6 @@ class BandMask(Tensor):
     padding: Tensor | None  # (batch, 1, 1, keys), True for tokens
     lengths: Tensor | None  # int32 (batch,): how much of a static cache is in use
     cu_seqlens: Tensor | None  # int32: the offsets of packed sequences in the flattened batch
-
-    @staticmethod
-    def __new__(cls: Any, shape: Any, dtype: torch.dtype, empty: Tensor, *_: Any, **__: Any) -> Any:
-        return make_wrapper_subclass(cls, shape, dtype=dtype, device=empty.device)
 
     def __init__(
         self,
@@ -57,7 +45,7 @@ class BandMask(Tensor):
         self.lengths = lengths
         self.cu_seqlens = cu_seqlens
 
-    def dense(self) -> Tensor:
+    def keeps(self) -> Tensor:
         batch, _, queries, keys = self.shape
         length = keys if self.lengths is None else self.lengths.view(-1, 1, 1, 1)
         keeps = in_band(ahead_of_diagonal(queries, keys, length, self.device), *self.band)
@@ -67,8 +55,7 @@ class BandMask(Tensor):
         if self.cu_seqlens is not None:
             sequences = sequences_of(self.cu_seqlens, batch, keys)[:, None, None]
             keeps = keeps & (sequences == sequences.mT)
-        zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
-        return zeros.masked_fill_(~keeps, torch.finfo(self.dtype).min)
+        return keeps
 
     def _kept_by_slice(self, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> int:
         """How many queries are left, if they are the last, with which the band is aligned. Otherwise 0."""
@@ -111,20 +98,6 @@ class BandMask(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"BandMask({tuple(self.shape)}, {self.band})"
 
-    __torch_function__ = no_torch_function
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func.overloadpacket is torch.ops.aten.to:  # it arrives whole only in inference mode
-            return func.decompose(*args, **kwargs or {})
-        band = args[0]._after(func, *args[1:], **kwargs or {}) if isinstance(args[0], cls) else None
-        if band is not None:
-            return band
-        if mutates_arguments(func) and isinstance(args[0], cls):
-            raise NotImplementedError(f"this model changes its mask in place, with {func}: use 'sdpa' for it")
-        args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs or {}))
-        return func(*args, **kwargs)
-
     # torch.compile needs these two. On a GPU, generation with a static cache compiles the model.
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         names = [name for name in ("padding", "lengths", "cu_seqlens") if getattr(self, name) is not None]
@@ -135,4 +108,5 @@ class BandMask(Tensor):
         tensors: dict[str, Tensor], context: Any, shape: Any, strides: Any
     ) -> "BandMask":
         dtype, band = context
-        return BandMask(shape, dtype, band=band, **tensors)
+        optional = (tensors.get(name) for name in ("padding", "lengths", "cu_seqlens"))
+        return BandMask(shape, dtype, tensors["empty"], band, *optional)

@@ -6,10 +6,14 @@ import torch
 from torch import Tensor
 
 from attention.api import checks
-from attention.api.arguments import NEVER_DECODE, Options, dense_problem, op_for
+from attention.api.arguments import NEVER_DECODE, Options, dense_problem, named_sink, op_for
 from attention.api.sdpa import NAMES
+from attention.api.serving import one_of
+from attention.api.sparse import with_indices
+from attention.api.transformers import selection
 from attention.api.transformers.band_mask import BandMask
 from attention.api.transformers.batching import STEP_TENSORS, attend_to_cache
+from attention.api.transformers.lazy_mask import LazyMask
 from attention.api.transformers.packing import sequences_of, unmasked_sequences
 from attention.mods.tracing import Mod
 from attention.options import DTYPES, UNBOUNDED
@@ -26,7 +30,9 @@ _PASSED_ALONG = {
     *("pixel_values", "pixel_values_videos", "image_sizes", "image_grid_thw", "video_grid_thw"),
     *("original_sizes", "reshaped_input_sizes", "input_features"),
 }
-_REFUSED = ("output_attentions", "head_mask", "indices", "block_indices", "block_table")  # tensors or not
+_REFUSED = ("output_attentions", "head_mask", "block_table")  # tensors or not
+# BridgeTower's cross-modal layers say that they are causal and are not. As a decoder, this class gets a mask.
+_NOT_CAUSAL = ("BridgeTowerSelfAttention",)
 
 
 def attend(
@@ -40,13 +46,23 @@ def attend(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    *,
+    sinks: Tensor | None = None,
+    indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    token_counts: Tensor | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
-    """Takes (batch, heads, seq, dim) tensors, and returns (batch, seq, heads, dim) and no weights."""
+    """Takes (batch, heads, seq, dim) tensors, and returns (batch, seq, heads, dim) and no weights.
+
+    `s_aux` has a sink per head, and `sinks` one per query, as (batch, heads, queries, 1).
+    """
+    if block_indices is not None:
+        indices = selection.keys_of_blocks(module, block_indices, token_counts, extras.get("cache_position"))
+    indices, attention_mask = selection.chosen_keys(attention_mask, indices, key.shape[2])
     if "read_index" in extras:
-        _refuse_what_is_not_fused(
-            {"position_bias": position_bias} | {n: x for n, x in extras.items() if n not in STEP_TENSORS}
-        )
+        unpaged = {"position_bias": position_bias, "sinks": sinks, "indices": indices}
+        _refuse_what_is_not_fused(unpaged | {n: x for n, x in extras.items() if n not in STEP_TENSORS})
         scores = dict(softmax_scale=scaling, softcap=softcap or 0.0, learnable_sink=s_aux)
         return attend_to_cache(module.layer_idx, query, key, value, extras, **scores), None
     _refuse_what_is_not_fused(extras)
@@ -55,9 +71,17 @@ def attend(
     if not batch == k.shape[0] == v.shape[0]:  # learned queries may serve the whole batch
         batch = max(batch, k.shape[0])
         q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
+    options = Options(scaling, softcap=softcap or 0.0, dropout_p=dropout, names=NAMES)
+    tensors = {"q": q, "k": k, "v": v, **named_sink(_sink(s_aux, sinks))}
+    if indices is not None:  # they account for causality, padding and packed sequences
+        reads_positions = attention_mask is not None or position_bias is not None or dropout > 0
+        if not reads_positions and selection.suits_sparse_kernels(indices, q, k):
+            return call(_validate_sparse, tensors | {"indices": indices.transpose(1, 2)}, options)[0], None
+        attention_mask = selection.dense_mask(indices, attention_mask, q.shape[2], k.shape[1])
+
     band, masks = _masks(attention_mask, position_bias, q, k.shape[1], module, extras)
-    options = Options(scaling, softcap=softcap or 0.0, dropout_p=dropout, band=band, names=NAMES)
-    tensors = {"q": q, "k": k, "v": v, "sink": s_aux, "attn_mask": position_bias, **masks}
+    options = options._replace(band=band)
+    tensors |= {"attn_mask": position_bias, **masks}
     may_be_packed = getattr(attention_mask, "packing", None) is not None
     if may_be_packed and tensors.get("cu_seqlens_q") is None and _is_causal(module, extras):
         sequences, cu_seqlens = unmasked_sequences(attention_mask, extras.get("position_ids"))
@@ -65,7 +89,7 @@ def attend(
             tensors |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), cu_seqlens)
         elif sequences is not None:
             options = options._replace(mask_mod=_same_sequence(sequences, sequences))
-    if _is_packed_and_padded(tensors):
+    if _is_packed_and_masked(tensors):
         numbers = (sequences_of(tensors.pop(f"cu_seqlens_{side}"), *q.shape[:2]) for side in ("q", "k"))
         options = options._replace(mask_mod=_same_sequence(*numbers))
     out = call(_validate, tensors, options)[0]
@@ -74,15 +98,24 @@ def attend(
     return out, None
 
 
+def _sink(per_head: Tensor | None, per_query: Tensor | None) -> Tensor | None:
+    return one_of("s_aux", per_head, "sinks", None if per_query is None else per_query.squeeze(-1))
+
+
 def _same_sequence(of_query: Tensor, of_key: Tensor) -> Mod:
     """Keeps packed sequences apart, from each token's (batch, tokens) sequence number."""
     return lambda batch, head, query, key: of_query[batch, query] == of_key[batch, key]
 
 
-def _is_packed_and_padded(tensors: dict[str, Any]) -> bool:
-    """Inside a graph, this includes an `attention_mask` of all ones, since nothing may look at it."""
-    has_both = all(tensors.get(name) is not None for name in ("cu_seqlens_q", "cu_seqlens_k", "key_mask"))
-    return has_both and tensors["cache_seqlens"] is None and tensors["q"].shape[1] == tensors["k"].shape[1]
+def _is_packed_and_masked(tensors: dict[str, Any]) -> bool:
+    """Whether packed sequences come with padding or a position bias, which count keys from the row's start.
+
+    Inside a graph, this includes an `attention_mask` of all ones, since nothing may look at it.
+    """
+    given = {name for name, tensor in tensors.items() if tensor is not None}
+    if not {"cu_seqlens_q", "cu_seqlens_k"} <= given or not {"key_mask", "attn_mask"} & given:
+        return False
+    return "cache_seqlens" not in given and tensors["q"].shape[1] == tensors["k"].shape[1]
 
 
 def _refuse_what_is_not_fused(extras: dict[str, Any]) -> None:
@@ -100,6 +133,8 @@ def _is_causal(module: torch.nn.Module, extras: dict[str, Any]) -> bool:
     """Of transformers' own modules, only encoders' do not say. For others, the default is that of `sdpa`."""
     if extras.get("is_causal") is not None:
         return extras["is_causal"]
+    if type(module).__name__ in _NOT_CAUSAL:
+        return False
     return getattr(module, "is_causal", not type(module).__module__.startswith("transformers.models."))
 
 
@@ -124,11 +159,15 @@ def _masks(
         if bias is None:
             return mask.band, dict.fromkeys(packed, mask.cu_seqlens)
 
-    mask = mask.dense() if isinstance(mask, BandMask) else mask
+    mask = mask.dense() if isinstance(mask, LazyMask) else mask
     checks.check_companion("attention_mask", mask, q, (torch.bool, *DTYPES))
     scores = (batch, heads, queries, keys)
     mask = checks.check_broadcast("attention_mask", mask[..., :keys], scores, "batch, heads, queries, keys")
     return (UNBOUNDED, UNBOUNDED), {"attn_mask": mask if bias is None else with_bias(mask, bias)}
+
+
+def _validate_sparse(options: Options, indices: Tensor, **tensors: Any) -> OpCall:
+    return op_for(with_indices(dense_problem(options, **tensors), indices))
 
 
 def _validate(options: Options, cu_seqlens_q: Any = None, cu_seqlens_k: Any = None, **tensors: Any) -> OpCall:
@@ -137,8 +176,11 @@ def _validate(options: Options, cu_seqlens_q: Any = None, cu_seqlens_k: Any = No
         return op_for(problem)
     if any(tensors.get(name) is not None for name in ("attn_mask", "key_mask", "cache_seqlens")):
         raise NotImplementedError(
-            "cu_seq_lens_q goes with no position bias, static cache or padded cache: leave it out"
+            "cu_seq_lens_q goes with no static cache, and no cache with padding or a bias: leave it out"
         )
     q, k, v = (x.flatten(0, 1)[None] for x in (problem.q, problem.k, problem.v))
     lengths = problem.lengths._replace(cu_seqlens_q=cu_seqlens_q.int(), cu_seqlens_k=cu_seqlens_k.int())
-    return op_for(problem._replace(q=q, k=k, v=v, lengths=lengths), num_splits=NEVER_DECODE)
+    score = problem.score
+    if score.token_sink is not None:
+        score = score._replace(token_sink=score.token_sink.transpose(0, 1).flatten(1)[None])
+    return op_for(problem._replace(q=q, k=k, v=v, lengths=lengths, score=score), num_splits=NEVER_DECODE)

@@ -19,6 +19,14 @@ from attention.api.transformers.packing import (
 from attention.mods.tracing import trace
 from attention.options import UNBOUNDED
 
+# A padded query may see no key. Its output is then 0 under a band, and the mean of all values under `eager`'s
+# additive mask. These models carry that output on to real tokens, so with padding they get `eager`'s mask.
+_READ_PADDED_OUTPUTS = ("blt_local_encoder", "recurrent_gemma")
+# Their indexer takes all padding to be on the left. Otherwise it shows a query the padding and later tokens.
+_NEED_LEFT_PADDING = ("kolibri1_1",)
+# They take their mask for a boolean one. With an additive one they give NaN, under `eager` too.
+_NEED_BOOLEAN_MASK = ("nemotron_asr_streaming_encoder",)
+
 
 def make_mask(
     batch_size: int,
@@ -34,6 +42,14 @@ def make_mask(
     **options: Any,
 ) -> Tensor:
     """A `BandMask` or a dense mask. Key `j` is at position `j + kv_offset`, query `i` at `i + q_offset`."""
+    sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
+    family = getattr(options.get("config"), "model_type", None)
+    if family in _NEED_LEFT_PADDING and attention_mask is not None:
+        _check_left_padding(family, attention_mask, q_offset + q_length)
+    if family in _NEED_BOOLEAN_MASK:
+        options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False, "device": device}
+        return patterns.sdpa_mask(*sizes, mask_function, attention_mask, local_size, **options)
+
     shape = (batch_size, 1, q_length, kv_length)
     empty = torch.empty(0, device=device)
     band, sequences = _recognise(mask_function, local_size, empty.device)
@@ -43,6 +59,8 @@ def make_mask(
         # While a graph is captured, transformers takes every batch for packed.
         if possible_packing():
             band = None
+    if family in _READ_PADDED_OUTPUTS and _padding(attention_mask, kv_length, kv_offset) is not None:
+        band = None
     is_whole = (
         attention_mask is None
         and not isinstance(q_offset, Tensor)
@@ -59,7 +77,6 @@ def make_mask(
             mask_function = patterns.and_masks(mask_function, apart)
             packing = None
         options |= {"allow_is_bidirectional_skip": False, "local_size": local_size, "device": device}
-        sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
         mask = patterns.eager_mask(*sizes, mask_function, attention_mask, dtype, **options)
         mask.packing = packing
         return mask
@@ -72,6 +89,14 @@ def make_mask(
     mask = BandMask(shape, dtype, empty, band, _padding(attention_mask, kv_length, kv_offset), lengths)
     mask.packing = packing
     return mask
+
+
+def _check_left_padding(family: str, is_token: Tensor, tokens: int | Tensor) -> None:
+    if is_readable(is_token) and (is_token[:, :tokens].int().diff() < 0).any():
+        raise ValueError(
+            f"attention_mask has padding after a token, and {family}'s indexer would then choose the wrong "
+            "keys: pad on the left, with padding_side='left'"
+        )
 
 
 def _moved_left(band: Band, unused: int) -> Band:

@@ -12,8 +12,11 @@ from attention.api.sdpa import scaled_dot_product_attention
 from attention.api.transformers.batching import allow_continuous_batching
 from attention.api.transformers.forward import attend
 from attention.api.transformers.packing import watch_positions
+from attention.api.transformers.selection import selection_mask
 
 _NAME = "fused_softmax"
+_MASK_BUILDER = "build_attention_mask_from_topk"
+_BLOCK_ATTENTION = "MiniMaxM3VLAttention"
 
 
 def register_transformers() -> None:
@@ -54,18 +57,54 @@ def _preparing(choose: Callable[..., str]) -> Callable[..., str]:
         chosen = choose(model, *arguments, **options)
         if chosen == _NAME:
             watch_positions(model)
-            _add_to_class_tables(model)
+            for kind in type(model).__mro__:
+                _add_to_class_tables(_globals_of(kind.__module__))
+                _prepare_indexers(kind.__module__)
         return chosen
 
     return choose_and_prepare
 
 
-def _add_to_class_tables(model: Any) -> None:
-    """SAM and a few others look up the name in a table of their own."""
-    for kind in type(model).__mro__:
-        for name, table in getattr(sys.modules.get(kind.__module__), "__dict__", {}).items():
-            if name.endswith("ATTENTION_CLASSES") and "eager" in table and _NAME not in table:
-                table[_NAME] = functools.partial(_fused, table["sdpa"]) if "sdpa" in table else table["eager"]
+def _globals_of(module_name: str) -> dict[str, Any]:
+    return getattr(sys.modules.get(module_name), "__dict__", {})
+
+
+@functools.cache  # so that nothing is wrapped twice
+def _prepare_indexers(module_name: str) -> None:
+    """Wraps what a model's source file does with its indexer's choice."""
+    names = _globals_of(module_name)
+    if _MASK_BUILDER in names:
+        names[_MASK_BUILDER] = _lazy_under_our_name(names[_MASK_BUILDER])
+    if _BLOCK_ATTENTION in names:
+        names[_BLOCK_ATTENTION].forward = _handing_down_counts(names[_BLOCK_ATTENTION].forward)
+
+
+def _lazy_under_our_name(build: Callable[..., Any]) -> Callable[..., Any]:
+    def build_mask(config: Any, *arguments: Any, **options: Any) -> Any:
+        if config._attn_implementation == _NAME:
+            return selection_mask(*arguments, **options)
+        return build(config, *arguments, **options)
+
+    return build_mask
+
+
+def _handing_down_counts(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """MiniMax M3 drops its mask, the running count of real tokens, though its blocks may hold padding."""
+
+    @functools.wraps(forward)
+    def forward_with_counts(module: Any, *arguments: Any, **options: Any) -> Any:
+        if module.config._attn_implementation == _NAME:
+            options["token_counts"] = options.get("attention_mask")
+        return forward(module, *arguments, **options)
+
+    return forward_with_counts
+
+
+def _add_to_class_tables(names: dict[str, Any]) -> None:
+    """SAM and a few others look up the name in a table among their source file's global `names`."""
+    for name, table in names.items():
+        if name.endswith("ATTENTION_CLASSES") and "eager" in table and _NAME not in table:
+            table[_NAME] = functools.partial(_fused, table["sdpa"]) if "sdpa" in table else table["eager"]
 
 
 def _fused(kind: Any, *arguments: Any, **options: Any) -> Any:

@@ -13,4 +13,4 @@ def no_dense_mask(monkeypatch):
     functions = transformers.AttentionInterface._global_mapping
     ours = functions["fused_softmax"]
     monkeypatch.setitem(functions, "fused_softmax", attend)
-    monkeypatch.setattr(BandMask, "dense", None)
+    monkeypatch.setattr(BandMask, "keeps", None)

@@ -41,6 +41,22 @@ def pair(auto, family, options, implementation="fused_softmax"):
     return ours, eager
 
 
+def twins(make, config):
+    """Returns `make(config)` with our attention and with `eager`, and with the same weights.
+
+    Each linear layer keeps its input's scale. With the usual small weights, all scores would be near 0.
+    """
+    torch.manual_seed(0)
+    ours, eager = (
+        make(copy.deepcopy(config), attn_implementation=name) for name in ("fused_softmax", "eager")
+    )
+    for layer in eager.modules():
+        if isinstance(layer, torch.nn.Linear):
+            torch.nn.init.normal_(layer.weight, std=max(layer.in_features, 1) ** -0.5)
+    ours.load_state_dict(eager.state_dict())
+    return ours, eager
+
+
 def batch(side, length=24):
     is_token = torch.arange(length) < torch.tensor([[length], [5], [length - 3]])
     return {

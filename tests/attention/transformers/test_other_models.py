@@ -4,8 +4,9 @@ import copy
 
 import pytest
 import torch
-from transformers import AutoModel, AutoModelForSeq2SeqLM
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
+from tests.attention.transformers.families import tiny_config
 from tests.attention.transformers.models import (
     TINY,
     assert_agree,
@@ -13,6 +14,7 @@ from tests.attention.transformers.models import (
     assert_train_alike,
     batch,
     pair,
+    twins,
 )
 from tests.support import exhaustive
 
@@ -44,6 +46,14 @@ def test_cross_attention_and_position_bias(no_dense_mask, family):
 def test_a_model_with_attention_code_of_its_own_is_still_right():
     inputs = batch("left")
     assert_train_alike(pair(AutoModel, "bloom", {"vocab_size": 99}), inputs["attention_mask"] > 0, **inputs)
+
+
+@pytest.mark.parametrize("family", ["blt", "recurrent_gemma"])
+@exhaustive
+def test_models_whose_padded_positions_reach_real_tokens(family):
+    models, inputs = twins(AutoModelForCausalLM.from_config, tiny_config(family)), batch("left")
+    assert_train_alike(models, inputs["attention_mask"] > 0, **inputs)
+    assert_generate_alike(models, **inputs)
 
 
 SMALL = {
@@ -88,3 +98,23 @@ def test_vision_models_with_their_own_table_of_attention_classes(launches, famil
 def test_an_encoder_that_does_not_say_so_is_not_causal():
     models = [model.eval() for model in pair(AutoModel, "layoutlm", TINY)]
     assert_agree(*(model.encoder(torch.arange(640.0).sin().view(1, 10, 64))[0] for model in models))
+
+
+@exhaustive
+def test_an_encoder_that_wrongly_says_that_it_is_causal():
+    models = twins(AutoModel.from_config, tiny_config("bridgetower"))
+    inputs = batch("right") | {"pixel_values": torch.randn(3, 3, 288, 288)}
+    with torch.no_grad():
+        assert_agree(*(model.eval()(**inputs).image_features for model in models))
+
+
+@exhaustive
+def test_a_model_that_needs_a_boolean_mask():
+    """Under `eager` it gives NaN, so `sdpa` is the reference."""
+    config = tiny_config("nemotron_asr_streaming_encoder")
+    ours, other = twins(AutoModel.from_config, config)
+    other.set_attn_implementation("sdpa")
+    features = torch.randn(2, 200, config.num_mel_bins)
+    is_frame = torch.arange(200) < torch.tensor([[200], [90]])
+    results = [model.eval()(input_features=features, attention_mask=is_frame) for model in (ours, other)]
+    assert_agree(*(out.last_hidden_state[out.attention_mask > 0] for out in results))
