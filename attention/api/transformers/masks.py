@@ -101,6 +101,8 @@ def _check_left_padding(family: str, is_token: Tensor, tokens: int | Tensor) -> 
 
 def _moved_left(band: Band, unused: int) -> Band:
     """Returns the band for a cache whose last keys are unused. Our diagonal ends at the very last key."""
+    if unused == 0:  # under torch.compile this 0 may be a symbol, which a mask's band cannot hold
+        return band
     left = band.left if band.left == UNBOUNDED else band.left + unused
     right = band.right if band.right == UNBOUNDED else band.right - unused
     return Band(left, right)
