@@ -5,6 +5,7 @@ from attention.api.flash import flash_attn_func, flash_attn_varlen_func
 from attention.api.flex import flex_attention
 from attention.api.kvcache import flash_attn_with_kvcache
 from attention.api.merge import merge_attention_states
+from attention.api.model_loss.handle import patch_loss
 from attention.api.patch.handle import patch_pytorch
 from attention.api.sdpa import scaled_dot_product_attention
 from attention.api.select import select_keys
@@ -32,6 +33,7 @@ __all__ = [
     "flex_attention",
     "merge_attention_states",
     "patch_flash_attn",
+    "patch_loss",
     "patch_pytorch",
     "register_transformers",
     "ring_attention",

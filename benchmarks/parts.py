@@ -30,11 +30,21 @@ from fused_softmax.runtime.launching import background, binding
 from fused_softmax.runtime.spec import Kernel, Spec, dtype_name
 from fused_softmax.tools.isolation import Failure, compile_all, isolated
 
+
+def _trainers(setting: Setting) -> Iterator[Entry]:
+    if setting.rehearses:  # a trainer looks for the real GPU
+        return
+    from benchmarks import trainers  # it takes seconds to import TRL, which no other part needs
+
+    yield from trainers.steps(setting)
+
+
 _ROW_PARTS: dict[str, Callable[[Setting], Iterator[Entry]]] = {
     **{op: partial(row_workloads.softmaxes, op) for op in ("softmax", "log_softmax")},
     "losses": row_workloads.losses,
     "reductions": row_workloads.reductions,
     "vocabulary": vocabulary_workloads.losses,
+    "trainers": _trainers,
     "sampling": sampling_workloads.draws,
     "fused": fused_workloads.functions,
 }

@@ -23,6 +23,7 @@ _RETURNED = {
     "fused_softmax.plan": "fused_softmax.rows.api.plans:Plan",
     "fused_softmax.blocks.Fragment": "fused_softmax.blocks.column_sums:ColumnSums",
     "attention.patch_flash_attn": "attention.shim.handle:FlashAttnPatch",
+    "attention.patch_loss": "attention.api.model_loss.handle:LossPatch",
     "attention.patch_pytorch": "attention.api.patch.handle:Patch",
 }
 _HEADING = re.compile(r"^(Args|Attributes|Returns|Raises|Members|Example):\n", re.MULTILINE)

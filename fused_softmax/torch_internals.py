@@ -128,7 +128,7 @@ def _current_stream_publicly(device: int) -> int:
 
 
 # For tensor subclasses that act in `__torch_dispatch__`.
-_SUBCLASSES = "a score_mod, a mask_mod or transformers' mask"
+_SUBCLASSES = "a score_mod, a mask_mod, transformers' mask or patch_loss"
 make_wrapper_subclass = _required("torch:Tensor._make_wrapper_subclass", _SUBCLASSES)
 no_torch_function = _required("torch._C:_disabled_torch_function_impl", _SUBCLASSES)
 without_subclass_torch_function = _required("torch._C:DisableTorchFunctionSubclass", _SUBCLASSES)
@@ -237,6 +237,13 @@ def mutates_arguments(op: Any) -> bool:
     return _schema_of(op, _SUBCLASSES).is_mutable
 
 
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Returns those of a call's arguments that its op writes to."""
+    parameters = _schema_of(op, _SUBCLASSES).arguments
+    given = dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
+    return [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
+
+
 def _schema_of(op: Any, feature: str) -> Any:
     schema = getattr(op, "_schema", None)
     if schema is None:
@@ -252,6 +259,14 @@ def unregister(library: torch.library.Library) -> None:
 def process_group_named(name: Any) -> Any:
     """Returns the process group of that `group_name`, which is how an op's schema can hold one."""
     return _required("torch.distributed.distributed_c10d:_resolve_process_group", "group")(name)
+
+
+REPLICATE_METHOD = "_replicate_for_data_parallel"  # `nn.DataParallel` calls it on each module, for each GPU
+
+
+def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
+    """Whether either version of FSDP is known to shard a module's parameters."""
+    return getattr(module, "_is_fsdp_managed_module", False)
 
 
 # The compiler. Importing it takes a second or more, so most of its names are looked up when they are used.

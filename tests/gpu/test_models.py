@@ -8,7 +8,7 @@ import transformers
 from torch.utils._pytree import tree_map_only
 from transformers import AutoModel, AutoModelForCausalLM
 
-from attention import flash_attn_func, patch_flash_attn, reference
+from attention import flash_attn_func, patch_flash_attn, patch_loss, reference
 from attention.api.transformers.band_mask import Band, BandMask
 from tests.attention.transformers.models import (
     CHUNKED,
@@ -206,3 +206,33 @@ def test_flash_attention_by_name_trains_and_generates_with_padding(name):
         padded = {key: tensor.cuda() for key, tensor in batch("left").items()}
         assert_train_alike(models, padded["attention_mask"].bool(), **padded)
         assert_generate_alike(models, **padded)
+
+
+@pytest.mark.parametrize("inputs_on", ["cuda:0", pytest.param("cuda:1", marks=[needs_two_gpus, exhaustive])])
+def test_a_patched_loss_needs_no_sync(inputs_on):
+    """A `device_map` moves the logits to the inputs' GPU, and mixed precision converts them."""
+
+    class Head(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lm_head = torch.nn.Linear(16, 90)
+
+        def get_output_embeddings(self):
+            return self.lm_head
+
+        def forward(self, hidden, labels):
+            logits = (self.lm_head(hidden) / 2).tanh().to(labels.device)
+            return torch.nn.functional.cross_entropy(logits, labels), logits
+
+    def step(model, hidden, labels):
+        loss, logits = model(hidden, labels)
+        assert logits.double().device == loss.device == labels.device
+        return loss, *torch.autograd.grad(loss, list(model.parameters()))
+
+    own, hidden, labels = Head(), torch.randn(7, 16), torch.randint(90, (7,))
+    patched = copy.deepcopy(own).cuda()
+    patch_loss(patched)
+    on_gpu = hidden.cuda(), labels.to(inputs_on)
+    with no_host_sync():
+        results = step(patched, *on_gpu)
+    torch.testing.assert_close([each.cpu() for each in results], list(step(own, hidden, labels)))

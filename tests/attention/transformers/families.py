@@ -75,6 +75,7 @@ _HYBRID = ["linear_attention", "full_attention"] * 2
 _OPTIONS = {
     "bailing_hybrid": {"n_group": 1, "topk_group": 1, "num_experts_per_tok": 2},
     "bamba": {"attn_layer_indices": [1, 3]},
+    "big_bird": {"attention_type": "original_full"},
     "blt": {"use_cache": False},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [2, 2, 4]}}},
     "dbrx": {
@@ -89,6 +90,8 @@ _OPTIONS = {
     },
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "dots3_note_text": {"per_layer_config": {}, "head_dim": HEAD_DIM},
+    "gemma3n_audio": {"vocab_size": 2, "vocab_offset": VOCABULARY - 2},
+    "gemma3n_vision": {"vocab_size": 2, "vocab_offset": VOCABULARY - 4},
     "gemma3n_text": {"intermediate_size": 32},
     "git_vision_model": {"image_size": 32},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "window_size": WINDOW},
@@ -110,7 +113,12 @@ _OPTIONS = {
         "indexer_budget": WINDOW,
         "indexer_compress_ratio": 2,
     },
-    "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
+    "reformer": {
+        "axial_pos_embds": False,
+        "attn_layers": ["local", "local"],
+        "hidden_dropout_prob": 0.0,  # it seeds its own dropout
+        "local_attention_probs_dropout_prob": 0.0,
+    },
     "xlstm": {"qk_dim_factor": 1.0},
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
@@ -172,8 +180,11 @@ def _is_size(value):
 def tiny_batch(family, rows=2, length=12):
     """Returns a model's inputs, with labels of which the rows ignore different numbers."""
     generator = torch.Generator().manual_seed(0)
-    tokens = torch.randint(FIRST_WORD, VOCABULARY - FIRST_WORD, (rows, length), generator=generator)
-    labels = tokens.masked_fill(torch.arange(length) < 2 * torch.arange(rows)[:, None], -100)
+    # The labels are other tokens, or a family that does not shift them would have a loss of nearly 0.
+    tokens, labels = torch.randint(
+        FIRST_WORD, VOCABULARY - FIRST_WORD, (2, rows, length), generator=generator
+    )
+    labels = labels.masked_fill(torch.arange(length) < 2 * torch.arange(rows)[:, None], -100)
     if family == "git":  # its loss skips an image's tokens
         return dict(input_ids=tokens, labels=labels, pixel_values=torch.ones(rows, 3, 32, 32))
     if family.startswith("musicgen"):  # a token is one word of each of four codebooks
