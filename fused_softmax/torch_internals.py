@@ -94,6 +94,11 @@ def is_forward_ad() -> bool:
     return _forward_ad._current_level >= 0
 
 
+def is_differentiated() -> bool:
+    """In a backward pass, whether its steps may need derivatives: under `create_graph` or in forward mode."""
+    return torch.is_grad_enabled() or is_forward_ad()
+
+
 def _is_autocasting_publicly() -> bool:
     return torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
 

@@ -1,27 +1,34 @@
-"""The gradients of the softmaxes, reductions and scans, from their descriptors. Importing registers them."""
+"""The derivatives of the softmaxes, reductions and scans. Importing this registers them."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fused_softmax.checks import no_tangent_error
 from fused_softmax.rows import ops
+from fused_softmax.rows.fused_op import fused_rows
 from fused_softmax.rows.operations.descriptors import (
     Gradient,
     Number,
     Option,
     RowOperation,
+    SavedCall,
     Span,
     X,
     at_least_float32,
 )
 from fused_softmax.rows.operations.reductions import KEEPDIM, SUM
-from fused_softmax.rows.operations.softmax import BIAS, GRAD, SCALE, SoftmaxBackward
+from fused_softmax.rows.operations.softmax import BIAS, GRAD, LOG_SOFTMAX, SCALE, SoftmaxBackward
+from fused_softmax.rows.programs.softmax import tangent_program
 from fused_softmax.rows.row_op import RowOp, row_ops
 from fused_softmax.runtime.pytorch.op import OpCall
 from fused_softmax.runtime.pytorch.refusal import refused
-from fused_softmax.runtime.spec import Tensors
+from fused_softmax.runtime.pytorch.tangents import ResultTangents
+from fused_softmax.runtime.spec import Tensors, dtype_name
+from fused_softmax.torch_internals import is_differentiated
 
 
 def _run(operation: RowOperation, x: Tensor, dim: int, dtype: torch.dtype, given: dict[str, Any]) -> Tensor:
@@ -66,8 +73,9 @@ class _SavedCall(NamedTuple):
 
 
 def register_formulas(op: RowOp[Any]) -> None:
-    """Gives `x` the gradient that each of the op's operations describes. Any other is refused."""
+    """Gives `x` the derivatives that each of the op's operations describes. Any other is refused."""
     op.register_autograd(partial(_save_for_formula, op), _gradients_by_formula)
+    op.register_tangents(partial(_tangent_by_formula, op))
 
 
 def _save_for_formula(op: RowOp[RowOperation], ctx: Any, inputs: dict[str, Any], result: Tensor) -> None:
@@ -105,18 +113,56 @@ def _gradient_of_x(call: _SavedCall, gradient: Gradient, grad: Tensor) -> Tensor
     return gradient.formula(call, grad).to(call.dtype).expand(call.shape)
 
 
+def _tangent_by_formula(
+    op: RowOp[RowOperation], inputs: dict[str, Any], tangents: Tensors
+) -> tuple[tuple[Tensor], ResultTangents]:
+    operation = op.operations[inputs["op"]]
+    result = op(**inputs)
+    if not result.is_floating_point():
+        return (result,), (None,)
+    formula = _tangent_formula(operation)
+    for name in tangents:
+        if name != X.name or formula is None:
+            raise no_tangent_error(name, f"{operation.name} has no forward mode for it, so detach it")
+    assert formula is not None
+    x = inputs[X.name]
+    options = {option.name: inputs[option.name] for option in operation.options}
+    call = _SavedCall(operation, inputs["dim"], x.shape, x.dtype, options, (x,))
+    wide = torch.promote_types(torch.promote_types(x.dtype, result.dtype), torch.float32)
+    return (result,), (formula(call, tangents[X.name].to(wide)).reshape(result.shape),)
+
+
+def _tangent_formula(operation: RowOperation) -> Callable[[SavedCall, Tensor], Tensor] | None:
+    gradient = operation.gradient
+    if gradient is None:
+        return None
+    if gradient.tangent is not None or operation.result.span is Span.ELEMENT:
+        return gradient.tangent
+
+    def of_reduction(call: SavedCall, tangent: Tensor) -> Tensor:
+        """A row has one result, so its gradient for an incoming 1 holds every element's slope."""
+        ones = tangent.new_ones(operation.result_shape(tangent.shape, call.dim, keepdim=True))
+        return call.run(SUM, gradient.formula(call, ones) * tangent)
+
+    return of_reduction
+
+
 # The softmaxes, whose gradient is a kernel.
 
 # With the value that each has in a call that leaves it out.
 _MASKING = {name: ops.softmax.left_out[name] for name, each in ops.softmax.descriptors.items() if each.masks}
 
 
+def _is_masked(inputs: dict[str, Any]) -> bool:
+    for name, left_out in _MASKING.items():  # quicker than `any`
+        if inputs[name] is not left_out:
+            return True
+    return False
+
+
 def _backward_of(inputs: dict[str, Any]) -> SoftmaxBackward:
     operation = ops.softmax.operations[inputs["op"]]
-    for name, left_out in _MASKING.items():
-        if inputs[name] is not left_out:
-            return operation.masked_backward
-    return operation.backward
+    return operation.masked_backward if _is_masked(inputs) else operation.backward
 
 
 def _softmax_backward_call(inputs: dict[str, Any], result: Tensor) -> OpCall:
@@ -155,17 +201,34 @@ def _scaled_gradient(
     backward: SoftmaxBackward, result: Tensor, grad: Tensor, dim: int, dtype: torch.dtype, scale: float
 ) -> Tensor:
     """Returns the gradient of a softmax's scores, times `scale`."""
-    if not torch.is_grad_enabled():
+    if not is_differentiated():
         return ops.softmax_backward(x=result, op=backward.name, dim=dim, dtype=dtype, grad=grad, scale=scale)
 
-    # Under `create_graph`. The kernel has no derivative, and the formula's steps have.
+    # The kernel has no derivative, and the formula's steps have.
     def row_sum(x: Tensor) -> Tensor:
         return _run(SUM, x, dim, x.dtype, {})
 
     return (backward.formula(at_least_float32(result), at_least_float32(grad), row_sum) * scale).to(dtype)
 
 
+def _softmax_tangent(inputs: dict[str, Any], tangents: Tensors) -> tuple[tuple[Tensor], ResultTangents]:
+    """Like the gradient, the tangent is one kernel that needs only the result."""
+    result = ops.softmax(**inputs)
+    factors = {X.name: inputs[SCALE.name], BIAS.name: 1.0}
+    program = tangent_program(
+        is_log=ops.softmax.operations[inputs["op"]] is LOG_SOFTMAX,
+        is_masked=_is_masked(inputs),
+        dtype=dtype_name(result.dtype),
+        terms=tuple((dtype_name(x.dtype), factors[name]) for name, x in tangents.items()),
+    )
+    dim = inputs["dim"]
+    rows = [x.expand_as(result).movedim(dim, -1) for x in (result, *tangents.values())]
+    (tangent,) = fused_rows(inputs=rows, program=program)
+    return (result,), (tangent.movedim(-1, dim).reshape(result.shape),)
+
+
 ops.softmax.register_autograd(_save_softmax, _softmax_gradients, _softmax_backward_call)
+ops.softmax.register_tangents(_softmax_tangent)
 for _op in row_ops():
     if any(operation.gradient is not None for operation in _op.operations.values()):
         register_formulas(_op)

@@ -1,4 +1,4 @@
-"""The custom op that runs a fused function's program, with its gradient and its rule for `vmap`."""
+"""The custom op that runs a fused function's program, with its derivatives and its rule for `vmap`."""
 
 from typing import Any, NoReturn
 
@@ -8,9 +8,11 @@ from torch import Tensor
 from fused_softmax.rows.plan.fused import plan_fused, result_shape, whole_shape
 from fused_softmax.rows.programs.gradient import gradient_of
 from fused_softmax.rows.programs.program import decode
+from fused_softmax.rows.programs.tangent import tangent_of
 from fused_softmax.runtime.pytorch.batching import Batch, register_vmap
 from fused_softmax.runtime.pytorch.op import Op, OpCall
 from fused_softmax.runtime.pytorch.schema import SchemaType, parameters_of
+from fused_softmax.runtime.pytorch.tangents import ResultTangents
 from fused_softmax.runtime.spec import Tensors
 
 
@@ -52,6 +54,17 @@ def _expected_backward_call(arguments: dict[str, Any], results: list[Tensor]) ->
     return fused_rows, {"inputs": [*inputs, *given.values()], "program": gradient.program}
 
 
+def _with_tangents(arguments: dict[str, Any], tangents: Tensors) -> tuple[tuple[Tensor, ...], ResultTangents]:
+    """One kernel gives the results and their tangents."""
+    inputs = fused_rows.tensors_in(arguments)
+    given = {index: tangents[name] for index, name in enumerate(inputs) if name in tangents}
+    tangent = tangent_of(arguments["program"], len(inputs), tuple(given))
+    results = fused_rows(inputs=[*inputs.values(), *given.values()], program=tangent.program)
+    count = len(results) - len(tangent.results)
+    of_results = dict(zip(tangent.results, results[count:], strict=True))
+    return tuple(results[:count]), tuple(map(of_results.get, range(count)))
+
+
 def _mapped(batch: Batch) -> tuple[Tensor, ...]:
     """The mapped dimension is one more of the rows', in front of all others."""
     tensors = batch.op.tensors_in(batch.arguments)
@@ -73,5 +86,6 @@ fused_rows = Op(
     results=None,
 )
 fused_rows.register_autograd(_save, _gradients, _expected_backward_call)
+fused_rows.register_tangents(_with_tangents)
 fused_rows.register_dtensor_rule(_refuse_dtensors)
 register_vmap(fused_rows, _mapped)

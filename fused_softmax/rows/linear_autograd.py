@@ -29,7 +29,7 @@ from fused_softmax.rows.plan.problem import RowCall
 from fused_softmax.runtime.pytorch.dispatch import is_kernel_readable
 from fused_softmax.runtime.pytorch.op import OpCall
 from fused_softmax.runtime.spec import Tensors
-from fused_softmax.torch_internals import is_intercepted, is_last_backward
+from fused_softmax.torch_internals import is_differentiated, is_forward_ad, is_intercepted, is_last_backward
 
 
 def _learning(arguments: dict[str, Any], side: Side = Side.MODEL) -> list[Learned]:
@@ -50,8 +50,8 @@ def _early_names(inputs: dict[str, Any], sides: Iterable[Side]) -> list[str]:
 
 
 def _usable_early(ctx: Any) -> list[str]:
-    """Under `create_graph` all gradients come from the backward op, which refuses a second derivative."""
-    return [] if torch.is_grad_enabled() else ctx.early
+    """Early gradients have no derivatives. Where those may be needed, the backward op makes all gradients."""
+    return [] if is_differentiated() else ctx.early
 
 
 def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
@@ -73,7 +73,8 @@ def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
 def _loss_training_call(arguments: dict[str, Any]) -> OpCall:
     reduction = LossReduction(arguments["reduction"])
     early = _learning(arguments)
-    if arguments["group"] or reduction is LossReduction.WITH_ENTROPY or _underflows_early(arguments):
+    must_wait = arguments["group"] or reduction is LossReduction.WITH_ENTROPY or _underflows_early(arguments)
+    if must_wait or is_forward_ad():
         early = []
     elif reduction is LossReduction.NONE:  # the parameters' gradients mix rows whose factors will differ
         early = [learned for learned in early if learned is Learned.INPUT]
@@ -136,7 +137,9 @@ def _divergence_training_call(arguments: dict[str, Any]) -> OpCall:
     mixes_rows = any(learned is not Learned.INPUT for side in Side for learned in learning[side])
     needs_factors = mixes_rows and LossReduction(arguments["reduction"]) is LossReduction.NONE
     must_wait = needs_factors or any(_underflows_early(arguments, side) for side in Side)
-    early = {side.named("early"): Learned.join([] if must_wait else learning[side]) for side in Side}
+    if must_wait or is_forward_ad():
+        learning = {side: [] for side in Side}
+    early = {side.named("early"): Learned.join(learning[side]) for side in Side}
     return ops.linear_divergence_training, arguments | early
 
 

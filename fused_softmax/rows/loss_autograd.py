@@ -8,10 +8,10 @@ from fused_softmax.rows import ops
 from fused_softmax.rows.operations.descriptors import Number, X
 from fused_softmax.rows.operations.losses import (
     CLASSES,
-    GRADIENT_OPTIONS,
     KL_MODEL_BACKWARD,
     KL_TEACHER_BACKWARD,
     LOGIT_SCALE,
+    LOSS_OPTIONS,
     TARGET,
     TARGET_WEIGHT_INDEX,
     TEACHER,
@@ -27,11 +27,11 @@ class SavedOptions(NamedTuple):
     """What the backward pass needs of a loss's scalar arguments."""
 
     reduction: LossReduction
-    numbers: dict[str, Number]  # of the `GRADIENT_OPTIONS`, by name
+    numbers: dict[str, Number]  # of the `LOSS_OPTIONS`, by name
 
     @staticmethod
     def of(inputs: dict[str, Any]) -> "SavedOptions":
-        numbers = {option.name: inputs[option.name] for option in GRADIENT_OPTIONS}
+        numbers = {option.name: inputs[option.name] for option in LOSS_OPTIONS}
         return SavedOptions(LossReduction(inputs["reduction"]), numbers)
 
     def factor(self, grad: Tensor, sums: Tensor) -> Tensor:

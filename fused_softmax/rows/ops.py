@@ -18,6 +18,7 @@ from fused_softmax.rows.operations.losses import (
     IGNORE_INDEX,
     KL_DIVERGENCE,
     LOGIT_SCALE,
+    SAVED_Z_LOSS,
     SMOOTHING,
     SOFTCAP,
     TARGET,
@@ -55,9 +56,6 @@ from fused_softmax.runtime.pytorch.schema import Parameter, SchemaType, paramete
 from fused_softmax.runtime.spec import Tensors
 from fused_softmax.runtime.targets import Target
 
-_NO_SECOND_DERIVATIVE = (
-    "the fused losses have no second derivative: build the loss from log_softmax where one is needed"
-)
 _SCORING = (TARGET, WEIGHT, CLASSES, IGNORE_INDEX, SMOOTHING, LOGIT_SCALE, SOFTCAP)
 _SAVED = (FACTOR, TOTALS)
 
@@ -73,13 +71,11 @@ cross_entropy_backward = RowOp(
     "cross_entropy_backward",
     CROSS_ENTROPY_BACKWARDS,
     released=(*_SCORING, *_SAVED),
-    no_gradient=_NO_SECOND_DERIVATIVE,
 )
 kl_divergence_backward = RowOp(
     "kl_divergence_backward",
     DIVERGENCE_BACKWARDS,
     released=(TEACHER, LOGIT_SCALE, *_SAVED),
-    no_gradient=_NO_SECOND_DERIVATIVE,
 )
 
 # The losses. `group` names a process group, or is empty. With one, `classes` is the result of `class_range`.
@@ -216,11 +212,11 @@ linear_loss_backward = Op(
         *required_parameters((*_SCORING, *_SAVED)),
         *_REDUCTION_AND_GROUP,
         *parameters_of(wanted=SchemaType.STR),
+        Parameter(SAVED_Z_LOSS.name, SchemaType.FLOAT, SAVED_Z_LOSS.default),
     ),
     _plan_linear_gradients,
     _empty_gradients,
     results=len(Learned),
-    no_gradient=_NO_SECOND_DERIVATIVE,
 )
 kl_divergence = Op(
     "kl_divergence",
@@ -298,5 +294,4 @@ linear_divergence_backward = Op(
     lambda target, _, **scalars: _plan_linear_divergence(target, "wanted", **scalars).gradients,
     partial(_empty_gradients_of_sides, "wanted"),
     results=_GRADIENTS_OF_SIDES,
-    no_gradient=_NO_SECOND_DERIVATIVE,
 )

@@ -31,6 +31,8 @@ DIFFERENTIATED = [
     "kl_divergence of hidden states",
     "flash",
 ]
+# Each reaches the op `objective_gradients`.
+WITH_TANGENTS = ["cross_entropy mean", "kl_divergence of hidden states"]
 
 
 class Module(torch.nn.Module):
@@ -92,6 +94,10 @@ def calls():
         ours, arguments = FUNCTIONS[name].ours, FUNCTIONS[name].arguments()
         graph = make_fx(lambda *x, ours=ours: with_gradients(ours, x))(*arguments)
         yield f"gradients of {name}", graph, arguments, None
+    for name in WITH_TANGENTS:
+        ours, arguments = FUNCTIONS[name].ours, FUNCTIONS[name].arguments()
+        graph = make_fx(lambda *x, ours=ours: torch.func.jvp(ours, x, x))(*arguments)
+        yield f"tangents of {name}", graph, arguments, None
     q, k, v = FUNCTIONS["flash"].arguments()
     pool, table = torch.randn(2, 4, 8, 2, 8), int32([[3, 0], [1, 2]])
     yield "paged append", paged_append, [q, pool, k, v, torch.randn(16, 2), table, int32([2, 9])], None

@@ -15,12 +15,17 @@ from fused_softmax import reference
 
 
 class Function(NamedTuple):
-    """`shapes` has a word for each argument, whose letters are sizes. All arguments are floats."""
+    """`shapes` has a word for each argument, whose letters are sizes. All arguments are floats.
+
+    A derivative that it does not have must be an error.
+    """
 
     ours: Callable
     theirs: Callable
     shapes: str
     has_gradient: bool = True
+    has_forward_mode: bool = True
+    has_second_derivative: bool = True
 
     def arguments(self, **sizes):
         sizes = dict(b=2, h=4, g=2, q=5, k=7, d=8, t=40) | {str(n): n for n in range(4)} | sizes
@@ -228,6 +233,8 @@ FUNCTIONS = {
         "bqd kd bqk",
     ),
     "fuse_rows": Function(fs.fuse_rows(gated), gated, "bhqk k bhq"),
+}
+ATTENTION = {
     "flash": Function(
         lambda *qkv: attention.flash_attn_func(*qkv, causal=True), lambda *qkv: formula(*qkv, causal), QKV
     ),
@@ -270,6 +277,10 @@ FUNCTIONS = {
         lambda outs, lses: (lses.softmax(0).mT[..., None] * outs).sum(0),
         "3bqhd 3bhq",
     ),
+}
+FUNCTIONS |= {
+    name: function._replace(has_forward_mode=False, has_second_derivative=name == "merge")
+    for name, function in ATTENTION.items()
 }
 
 

@@ -4,11 +4,13 @@ import random
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.func import grad, jacrev, jvp, vmap
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fused_softmax
 from attention import flash_attn_func, flash_attn_with_kvcache
-from tests.support import ONE_GPU, on, quick
+from tests.support import ONE_GPU, exhaustive_except, on, quick_for
 from tests.transforms.functions import FUNCTIONS, assert_agree, with_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
@@ -92,27 +94,91 @@ def test_per_sample_gradients_on_a_gpu(backend):
             )
 
 
-@every_function
-@quick
-def test_forward_mode_is_refused_at_any_depth(function):
-    arguments, one = tuple(function.arguments()), torch.ones(())
+def forward_modes(f, arguments, tangents):
+    """The tangent by `jvp`, by dual tensors, and from inside another `jvp`."""
+    one = torch.ones(())
 
     def inner(*arguments):
-        return jvp(lambda y: y * function.ours(*arguments), (one,), (one,))[1]
+        return jvp(lambda y: y * f(*arguments), (one,), (one,))[1]
 
-    for f in (function.ours, inner, gradients(function.ours, 1)):
-        with pytest.raises(NotImplementedError, match="jvp"):
-            jvp(f, arguments, arguments)
+    def by_duals():
+        with forward_ad.dual_level():
+            return tuple(forward_ad.unpack_dual(f(*map(forward_ad.make_dual, arguments, tangents))))
+
+    return [lambda: jvp(f, arguments, tangents), by_duals, lambda: jvp(inner, arguments, tangents)]
 
 
-def test_second_derivatives_are_right_or_refused():
-    def second(f):
-        return grad(lambda x: gradients(f, 1)(x)[0].square().sum())
+def second_derivatives(f, arguments, tangents):
+    """A Hessian-vector product in each order of the two modes. Only the first needs no forward mode."""
+    first = gradients(f, len(arguments))
 
-    x = torch.randn(1, 3, 2, 8)
-    assert_agree(*(second(f)(x) for f in FUNCTIONS["log_softmax"][:2]))
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        second(lambda x: flash_attn_func(x, x, x))(x)
+    def along(grads):
+        return sum((each * tangent).sum() for each, tangent in zip(grads, tangents, strict=True))
+
+    def by_create_graph():
+        leaves = [x.detach().requires_grad_() for x in arguments]
+        grads = torch.autograd.grad(f(*leaves).asinh().sum(), leaves, create_graph=True)
+        return torch.autograd.grad(along(grads), leaves)
+
+    def by_duals():
+        leaves = [x.detach().requires_grad_() for x in arguments]
+        with forward_ad.dual_level():
+            loss = f(*map(forward_ad.make_dual, leaves, tangents)).asinh().sum()
+            return [forward_ad.unpack_dual(each).tangent for each in torch.autograd.grad(loss, leaves)]
+
+    def tangent(*arguments):
+        return jvp(lambda *x: f(*x).asinh().sum(), arguments, tangents)[1]
+
+    return [
+        by_create_graph,
+        by_duals,
+        lambda: jvp(first, arguments, tangents)[1],
+        lambda: grad(tangent, tuple(range(len(arguments))))(*arguments),
+    ]
+
+
+def assert_right_or_refused(function, ways, supported, refusal):
+    """Each of `ways` that is `supported` gives what the first gives for the formula."""
+    arguments = tuple(function.arguments())
+    tangents = tuple(map(torch.randn_like, arguments))
+    for way, is_supported in zip(ways(function.ours, arguments, tangents), supported, strict=True):
+        if is_supported:
+            with sdpa_kernel(SDPBackend.MATH):  # PyTorch's other back ends have neither kind of derivative
+                expected = ways(function.theirs, arguments, tangents)[0]()
+            assert_agree(way(), expected)
+        else:
+            with pytest.raises(NotImplementedError, match=refusal):
+                way()
+
+
+# Each kind of derivative of a loss is a kernel of its own, so the usual tier leaves out similar losses.
+SIMILAR = {
+    "cross_entropy sum",
+    "cross_entropy with predictions",
+    "kl_divergence",
+    "kl_divergence of hidden states",
+    "linear_cross_entropy none",
+    "token_log_probs",
+    "token_log_probs of hidden states",
+    "token_log_probs with predictions",
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+@exhaustive_except(name=[name for name in FUNCTIONS if name not in SIMILAR])
+@quick_for(name=["softmax", "cross_entropy mean", "flash"])
+def test_forward_mode_is_right_at_any_depth_or_refused(name):
+    function = FUNCTIONS[name]
+    assert_right_or_refused(function, forward_modes, [function.has_forward_mode] * 3, "jvp")
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@exhaustive_except(name=[name for name in DIFFERENTIABLE if name not in SIMILAR])
+def test_second_derivatives_are_right_or_refused(name):
+    function = FUNCTIONS[name]
+    has_both = function.has_second_derivative and function.has_forward_mode
+    supported = [function.has_second_derivative, *[has_both] * 3]
+    assert_right_or_refused(function, second_derivatives, supported, "jvp|no second derivative")
 
 
 def test_what_has_no_gradient_is_refused_under_vmap_too():

@@ -5,7 +5,13 @@ from typing import Any
 from torch import Tensor
 
 from fused_softmax.checks import check_choice, check_device
-from fused_softmax.rows import linear_autograd, loss_autograd, ops, transforms  # noqa: F401 (they register rules)
+from fused_softmax.rows import (  # noqa: F401 (they register rules)
+    linear_autograd,
+    loss_autograd,
+    loss_derivatives,
+    ops,
+    transforms,
+)
 from fused_softmax.rows.api.checks import check_operand
 from fused_softmax.rows.api.loss_checks import PUBLIC_REDUCTIONS, LayerNames, check_layer_or_logits, reduced
 from fused_softmax.rows.operations.descriptors import X

@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 
 from fused_softmax.checks import check_flag, check_floats
-from fused_softmax.rows import linear_autograd, loss_autograd, ops, transforms  # noqa: F401 (they register rules)
+from fused_softmax.rows import (  # noqa: F401 (they register rules)
+    linear_autograd,
+    loss_autograd,
+    loss_derivatives,
+    ops,
+    transforms,
+)
 from fused_softmax.rows.api.loss_checks import (
     Group,
     LossOptions,

@@ -165,10 +165,14 @@ class Gradient:
 
     The formula gets the result's gradient, in which a reduction has kept `dim`. What it returns for a
     reduction is converted and expanded to `x`.
+
+    `tangent` is the formula of forward mode, from the tangent of `x` to the result's. A reduction needs
+    none, since its gradient gives it. Any other operation without one refuses a tangent.
     """
 
     formula: Callable[[SavedCall, Tensor], Tensor]
     needs_input: bool = True
+    tangent: Callable[[SavedCall, Tensor], Tensor] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -90,7 +90,10 @@ SOFTCAP = Option("softcap", 0.0, check=check_not_negative)
 Z_LOSS = Option("z_loss", 0.0, check=check_not_negative)
 
 GRADIENT_OPTIONS = (IGNORE_INDEX, SMOOTHING, LOGIT_SCALE, SOFTCAP)
-LOSS_OPTIONS = (*GRADIENT_OPTIONS, Z_LOSS)  # the totals' `grad_scale` has all that z_loss does to a gradient
+LOSS_OPTIONS = (*GRADIENT_OPTIONS, Z_LOSS)
+# The totals' `grad_scale` has all that z_loss does to a gradient, so only that gradient's derivatives read
+# this. The default stands for "unknown", in programs that were exported before the backward ops took it.
+SAVED_Z_LOSS = Option(Z_LOSS.name, -1.0, Passing.NEVER)
 
 TARGET = Operand("target", Span.ROW, dtypes=(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8))
 WEIGHT = Operand(
@@ -128,7 +131,7 @@ CROSS_ENTROPY_BACKWARD = RowOperation(
     name="cross_entropy_backward",
     kernel=f"{_CROSS_ENTROPY_KERNELS}:cross_entropy_backward",
     operands=(X, TARGET, WEIGHT, CLASSES, FACTOR, TOTALS),
-    options=GRADIENT_OPTIONS,
+    options=(*GRADIENT_OPTIONS, SAVED_Z_LOSS),
     state_size=0,
     precision_of=TOTALS,
 )
@@ -155,14 +158,14 @@ ENTROPY_BACKWARD = replace(
     name="entropy_backward",
     kernel=f"{_CROSS_ENTROPY_KERNELS}:entropy_backward",
     operands=(X, TARGET, CLASSES, FACTOR, _TOTALS_WITH_ENTROPY),
-    options=(IGNORE_INDEX, LOGIT_SCALE, SOFTCAP),
+    options=(IGNORE_INDEX, LOGIT_SCALE, SOFTCAP, SAVED_Z_LOSS),
 )
 # Cross-entropy, and the entropy of each row beside it.
 ENTROPY = Loss(
     name="entropy",
     kernel=f"{_CROSS_ENTROPY_KERNELS}:entropy",
     operands=(X, TARGET),
-    options=ENTROPY_BACKWARD.options,
+    options=(IGNORE_INDEX, LOGIT_SCALE, SOFTCAP),
     result=_TOTALS_WITH_ENTROPY,
     state_size=SOFTMAX_STATE_SIZE + 1,
     precision_of=TOTALS,

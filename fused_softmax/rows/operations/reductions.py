@@ -19,11 +19,16 @@ from fused_softmax.rows.operations.descriptors import (
 )
 from fused_softmax.rows.operations.softmax import LOGSUMEXP_BACKWARD, SOFTMAX, SOFTMAX_STATE_SIZE
 from fused_softmax.runtime.pytorch.refusal import refused
+from fused_softmax.torch_internals import is_differentiated
 
 _KERNELS = "fused_softmax.rows.kernels.common.reductions"
 
 KEEPDIM = Option("keepdim", False, Passing.NEVER, check=check_flag)
 CORRECTION = Option("correction", 1.0, Passing.SCALAR)
+
+
+def _linear_tangent(call: SavedCall, tangent: Tensor) -> Tensor:
+    return call.rerun(tangent)
 
 
 def _sum_gradient(call: SavedCall, grad: Tensor) -> Tensor:
@@ -63,7 +68,7 @@ def _norm2_gradient(call: SavedCall, grad: Tensor) -> Tensor:
 
 
 def _logsumexp_gradient(call: SavedCall, grad: Tensor) -> Tensor:
-    if torch.is_grad_enabled():  # under `create_graph`; the fused kernel has no derivative
+    if is_differentiated():  # the fused kernel has no derivative
         return grad * call.run(SOFTMAX, call.x, grad.dtype)
     return call.run(LOGSUMEXP_BACKWARD, call.x, factor=grad)
 
@@ -104,7 +109,7 @@ SUM = RowOperation(
     state_size=1,
     widens=True,
     autocast_devices=("cuda",),
-    gradient=Gradient(_sum_gradient, needs_input=False),
+    gradient=Gradient(_sum_gradient, needs_input=False, tangent=_linear_tangent),
 )
 MEAN = RowOperation(
     name="mean",
@@ -114,7 +119,7 @@ MEAN = RowOperation(
     state_size=1,
     widens=True,
     empty_value=math.nan,
-    gradient=Gradient(_mean_gradient, needs_input=False),
+    gradient=Gradient(_mean_gradient, needs_input=False, tangent=_linear_tangent),
 )
 MAX = RowOperation(
     name="max",
@@ -177,7 +182,7 @@ CUMSUM = RowOperation(
     scans=True,
     widens=True,
     autocast_devices=("cuda",),
-    gradient=Gradient(_cumsum_gradient, needs_input=False),
+    gradient=Gradient(_cumsum_gradient, needs_input=False, tangent=_linear_tangent),
 )
 CUMPROD = replace(
     CUMSUM,

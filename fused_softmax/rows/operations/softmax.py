@@ -46,7 +46,7 @@ RowSum = Callable[[Tensor], Tensor]
 class SoftmaxBackward(RowOperation):
     """The kernel for the gradient of a softmax's scores. Its `x` is the softmax's result."""
 
-    # The same in differentiable steps, for `create_graph`: a function of the result and its gradient.
+    # The same in differentiable steps, for a second derivative: a function of the result and its gradient.
     formula: Callable[[Tensor, Tensor, RowSum], Tensor] = field(repr=False)
 
 

@@ -32,6 +32,7 @@ from fused_softmax.rows.plan.logit_blocks import (
     Rows,
     as_results,
     block_height,
+    rows_of,
 )
 from fused_softmax.rows.plan.planner import run_rows
 from fused_softmax.rows.plan.problem import RowCall
@@ -52,18 +53,12 @@ class _GivenBlocks:
     """The `LogitBlocks` of a side that is given as logits."""
 
     def __init__(self, logits: Tensor, rows: ComputedRows, wanted: Collection[Learned]) -> None:
-        self._logits = logits[None]  # so that even a single row has an index
+        self._logits = logits
         self._total = rows.total
         self._gradient = rows.new_gradient(logits) if wanted else None
 
     def logits(self, rows: Rows) -> Tensor:
-        """Returns a copy of the block. To flatten logits such as `all_logits[:, :-1]` would copy them all."""
-        rest = torch.arange(self._total, device=self._logits.device)[rows]
-        indices: list[Tensor] = []
-        for size in reversed(self._logits.shape[:-1]):
-            indices.insert(0, rest % size)
-            rest = rest // size
-        return self._logits[tuple(indices)].contiguous()
+        return rows_of(self._logits, rows)
 
     def add_gradient(self, rows: Rows, grad: Tensor) -> None:
         assert self._gradient is not None

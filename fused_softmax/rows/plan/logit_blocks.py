@@ -67,6 +67,23 @@ class ComputedRows:
         return gradient if self._kept is None else gradient.zero_()
 
 
+def rows_of(x: Tensor, rows: Rows) -> Tensor:
+    """Returns a copy of some rows of `x`. To flatten a view such as `logits[:, :-1]` would copy them all."""
+    x = x[None]  # so that even a single row has an index
+    rest = torch.arange(x.shape[:-1].numel(), device=x.device)[rows]
+    indices: list[Tensor] = []
+    for size in reversed(x.shape[:-1]):
+        indices.insert(0, rest % size)
+        rest = rest // size
+    return x[tuple(indices)].contiguous()
+
+
+def usual_height(width: int) -> int:
+    """Returns the rows of a block that has `width` values in each."""
+    fitting = _BLOCK_LOGITS // max(width, 1) // _ROW_MULTIPLE * _ROW_MULTIPLE
+    return min(max(fitting, _ROW_MULTIPLE), _BLOCK_ROWS)
+
+
 def block_height(layer: Layer, rows: ComputedRows, wanted: Collection[Learned]) -> int:
     """Returns how many rows of logits to make at a time.
 
@@ -74,8 +91,7 @@ def block_height(layer: Layer, rows: ComputedRows, wanted: Collection[Learned]) 
     shorter ones and the carried sum, which is as large as `features` rows of logits.
     """
     classes, features = layer.weight.shape
-    fitting = _BLOCK_LOGITS // max(classes, 1) // _ROW_MULTIPLE * _ROW_MULTIPLE
-    usual = min(max(fitting, _ROW_MULTIPLE), _BLOCK_ROWS)
+    usual = usual_height(classes)
     if Learned.WEIGHT not in wanted or not sums_in_runs(layer.compute):
         return usual
     in_one_run = max(usual, _share(rows.count, BLOCKS_PER_RUN))

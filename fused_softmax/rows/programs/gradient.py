@@ -7,11 +7,11 @@ forms, it has PyTorch's, so that it gives NaN and infinity in the same places.
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from fused_softmax.formulas.derivatives import DERIVATIVES
-from fused_softmax.formulas.steps import COMPARISONS
+from fused_softmax.formulas.steps import Step
+from fused_softmax.rows.programs.algebra import Algebra, Node
 from fused_softmax.rows.programs.program import INPUTS, REDUCTIONS, Builder, Result, decode, is_real
 
 _WITHOUT_GRADIENT = ("detach", "floor", "round")
@@ -31,108 +31,63 @@ def gradient_of(program: str, input_count: int, wanted: tuple[int, ...], given: 
     Each gradient that it returns has all the rows. The caller sums those of an input that they share.
     """
     forward = decode(program)
-    algebra = _Algebra(Builder(forward.steps), wanted)
+    backward = Backward(Builder(forward.steps), wanted)
     for offset, number in enumerate(given):
         result = forward.results[number]
-        kind = "input" if result.has_columns else "row_input"
-        grad = _Node(algebra, algebra.builder.add(kind, result.dtype, value=input_count + offset))
-        algebra.accumulate(result.step, grad, is_per_element=result.has_columns)
-
-    results = {}
-    for index in reversed(range(len(forward.steps))):
-        step = forward.steps[index]
-        if index not in algebra.grads:
-            continue
-        if step.op in INPUTS:
-            # Sums over many rows may follow, so one value per row is not rounded to 16 bits yet.
-            is_narrow_row = step.op == "row_input" and step.dtype.endswith("float16")
-            dtype = "float32" if is_narrow_row else step.dtype
-            results[int(step.value)] = Result(algebra.grads[index].index, dtype, step.op == "input")
-        else:
-            algebra.propagate(index)
-    return Gradient(algebra.builder.finish(list(results.values())).encode(), tuple(results))
+        grad = backward.input(input_count + offset, result.dtype, result.has_columns)
+        backward.accumulate(result.step, grad, is_per_element=result.has_columns)
+    return backward.finish(backward.run())
 
 
-@dataclass(frozen=True, eq=False)
-class _Node:
-    """A step, with Python's operators, which append further steps."""
-
-    algebra: "_Algebra"
-    index: int
-
-    def __add__(self, other: "_Operand") -> "_Node":
-        return self.algebra.apply("add", self, other)
-
-    def __sub__(self, other: "_Operand") -> "_Node":
-        return self.algebra.apply("sub", self, other)
-
-    def __rsub__(self, other: float) -> "_Node":
-        return self.algebra.apply("sub", other, self)
-
-    def __mul__(self, other: "_Operand") -> "_Node":
-        if isinstance(other, int) and abs(other) == 1:
-            return self if other == 1 else -self
-        return self.algebra.apply("mul", self, other)
-
-    def __truediv__(self, other: "_Operand") -> "_Node":
-        return self.algebra.apply("div", self, other)
-
-    def __rtruediv__(self, other: float) -> "_Node":
-        return self.algebra.apply("div", other, self)
-
-    def __neg__(self) -> "_Node":
-        return self.algebra.apply("neg", self)
-
-    def __gt__(self, other: "_Operand") -> "_Node":
-        return self.algebra.apply("gt", self, other)
-
-    def __eq__(self, other: "_Operand") -> "_Node":  # type: ignore[override]
-        return self.algebra.apply("eq", self, other)
-
-    __radd__ = __add__
-    __rmul__ = __mul__
-
-
-_Operand = _Node | float
-
-
-class _Algebra:
-    """Appends the steps of gradients to a program. All are float32: its widest float decides a kernel's."""
+class Backward(Algebra):
+    """Appends the steps of gradients to the program in `builder`, for its inputs `wanted`."""
 
     def __init__(self, builder: Builder, wanted: Sequence[int]) -> None:
-        self.builder = builder
-        self.grads: dict[int, _Node] = {}  # by the step that each is the gradient of
+        super().__init__(builder)
+        self._forward = tuple(builder.steps)
+        self._grads: dict[int, Node] = {}  # by the step that each is the gradient of
         self._needs_grad: list[bool] = []
-        for step in builder.steps:
+        for step in self._forward:
             is_wanted = step.op in INPUTS and step.value in wanted
             follows = step.op not in _WITHOUT_GRADIENT and any(
                 self._needs_grad[each] for each in step.operands
             )
             self._needs_grad.append(is_real(step) and (is_wanted or follows))
 
-    def real(self, number: float) -> _Node:
-        return _Node(self, self.builder.add("constant", "float32", value=float(number)))
+    def run(self) -> dict[Step, Node]:
+        """Takes what has been accumulated back to the inputs. Returns each one's gradient, unless it is 0."""
+        of_inputs = {}
+        for index, step in reversed(list(enumerate(self._forward))):
+            if index not in self._grads:
+                continue
+            if step.op in INPUTS:
+                of_inputs[step] = self._grads[index]
+            else:
+                self._propagate(index)
+        return of_inputs
 
-    def where(self, condition: _Node, yes: _Operand, no: _Operand) -> _Node:
-        return self.apply("where", condition, yes, no)
+    def finish(self, of_inputs: dict[Step, Node]) -> Gradient:
+        """Returns the program whose results are these gradients."""
+        results = []
+        for step, grad in of_inputs.items():
+            # Sums over many rows may follow, so one value per row is not rounded to 16 bits yet.
+            is_narrow_row = step.op == "row_input" and step.dtype.endswith("float16")
+            results.append(Result(grad.index, "float32" if is_narrow_row else step.dtype, step.op == "input"))
+        return Gradient(self.builder.finish(results).encode(), tuple(int(step.value) for step in of_inputs))
 
-    def apply(self, op: str, *operands: _Operand) -> _Node:
-        indices = [(each if isinstance(each, _Node) else self.real(each)).index for each in operands]
-        return _Node(self, self.builder.add(op, "bool" if op in COMPARISONS else "float32", *indices))
-
-    def accumulate(self, index: int, grad: _Node, is_per_element: bool) -> None:
+    def accumulate(self, index: int, grad: Node, is_per_element: bool) -> None:
         """Adds to a step's gradient. A value per row gets the sum of what its elements contribute."""
         if not self._needs_grad[index]:
             return
         if is_per_element and not self.builder.has_columns[index]:
-            grad = self._sum(grad)
-        self.grads[index] = self.grads[index] + grad if index in self.grads else grad
+            grad = self.sum(grad)
+        self._grads[index] = self._grads[index] + grad if index in self._grads else grad
 
-    def propagate(self, index: int) -> None:
+    def _propagate(self, index: int) -> None:
         """Hands a step's gradient, which is complete, on to its operands."""
         step = self.builder.steps[index]
-        operands = [_Node(self, each) for each in step.operands]
-        grads = self._operand_grads(step.op, _Node(self, index), self.grads[index], operands)
+        operands = [Node(self, each) for each in step.operands]
+        grads = self._operand_grads(step.op, Node(self, index), self._grads[index], operands)
         if step.op == "scatter":
             is_per_element = False
         else:
@@ -141,7 +96,7 @@ class _Algebra:
             if grad is not None:
                 self.accumulate(operand, grad, is_per_element)
 
-    def _operand_grads(self, op: str, y: _Node, g: _Node, operands: list[_Node]) -> Sequence[_Node | None]:
+    def _operand_grads(self, op: str, y: Node, g: Node, operands: list[Node]) -> Sequence[Node | None]:
         """Returns the operands' gradients, from the result `y` and its gradient `g`."""
         x = operands[0]
         match op:
@@ -155,29 +110,29 @@ class _Algebra:
                 return (g,)
             case "amax" | "amin":
                 is_extreme = self.apply("cast", x == y)
-                return (g / self._sum(is_extreme) * is_extreme,)
+                return (g / self.sum(is_extreme) * is_extreme,)
             case "var":
-                count = self.apply("cast", _Node(self, self.builder.add("count", "int64")))
-                return (2 * g / count * (x - self._sum(x) / count),)
+                count = self.count()
+                return (2 * g / count * (x - self.sum(x) / count),)
             case "logsumexp":
                 return (g * self.apply("exp", x - y),)
             case "softmax":
-                return (y * (g - self._sum(g * y)),)
+                return (y * (g - self.sum(g * y)),)
             case "log_softmax":
-                return (g - self.apply("softmax", x) * self._sum(g),)
+                return (g - self.apply("softmax", x) * self.sum(g),)
             case "gather":  # a GPU cannot raise for a bad index
-                is_in_row = _Node(self, self.builder.is_in_row(operands[1].index))
+                is_in_row = Node(self, self.builder.is_in_row(operands[1].index))
                 return (self.apply("scatter", self.where(is_in_row, g, math.nan), operands[1]),)
             case "scatter":
                 return (self.apply("gather", g, operands[1]),)
         return [g * slope for slope in DERIVATIVES[op](self, y, *operands)]
 
-    def _sum(self, elements: _Node) -> _Node:
+    def sum(self, elements: Node) -> Node:
         """Sums over each row. What is scattered is its own sum, which saves a loss's gradient a pass."""
         step = self.builder.steps[elements.index]
-        operands = [_Node(self, each) for each in step.operands]
+        operands = [Node(self, each) for each in step.operands]
         if step.op == "scatter":
             return operands[0]
         if step.op == "add" and any(self.builder.steps[each].op == "scatter" for each in step.operands):
-            return self._sum(operands[0]) + self._sum(operands[1])
-        return self.apply("sum", elements)
+            return self.sum(operands[0]) + self.sum(operands[1])
+        return super().sum(elements)

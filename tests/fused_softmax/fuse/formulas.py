@@ -1,6 +1,7 @@
 """Compares a fused function, and its gradients, with the function itself in float64."""
 
 import torch
+from torch.autograd import forward_ad
 
 from fused_softmax import fuse_rows
 from tests.support import assert_accurate
@@ -36,3 +37,13 @@ def assert_fuses(function, *arguments, judge=assert_accurate):
             judge(ours, truth, theirs, 2 if index < results else 3, f"tensor {index}")
         else:
             assert torch.equal(ours, truth), index
+
+
+def with_tangents(function, arguments):
+    """Returns the results, and then their tangents along fixed ones of the float arguments."""
+    with forward_ad.dual_level():
+        returned = function(*(forward_ad.make_dual(x, x.cos()) if is_float(x) else x for x in arguments))
+        unpacked = [
+            forward_ad.unpack_dual(x) for x in (returned if isinstance(returned, tuple) else [returned])
+        ]
+    return [x for x, _ in unpacked] + [torch.zeros_like(x) if t is None else t for x, t in unpacked]

@@ -205,7 +205,9 @@ def test_a_bad_call_is_an_error(function, arguments, error, message):
         fuse_rows(function)(*arguments)
 
 
-@quick
-def test_forward_mode_is_refused():
-    with pytest.raises(NotImplementedError, match="jvp"):
-        torch.func.jvp(lambda x: fuse_rows(tempered)(x, BIAS), (X,), (X,))
+def test_one_kernel_gives_the_results_and_their_tangents(launches):
+    actual, expected = (
+        torch.func.jvp(f, (X, BIAS), (X.cos(), BIAS)) for f in (fuse_rows(tempered), tempered)
+    )
+    assert_close(actual, expected)
+    assert len(launches) == 1

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from fused_softmax import fuse_rows
 from fused_softmax.runtime.targets import native_cpu
 from fused_softmax.tools.precompile import kernels_of
-from tests.fused_softmax.fuse.formulas import assert_fuses, evaluate
+from tests.fused_softmax.fuse.formulas import assert_fuses, evaluate, with_tangents
 from tests.support import INF, NAN, assert_as_promised, exhaustive, exhaustive_except, surrounded_by_nan
 
 
@@ -75,6 +75,14 @@ def test_integer_and_boolean_values(backend, columns):
 @exhaustive_except(backend="cpu", function=[normalisers, from_torch_nn])
 def test_other_ways_to_write_a_function(backend, function):
     assert_fuses(function, backend.randn(4, 300, dtype=torch.float32), judge=assert_as_promised)
+
+
+@pytest.mark.parametrize("function", [normalisers, from_torch_nn, by_hand, without_gradient])
+@exhaustive_except(function=without_gradient)
+def test_their_tangents(poisoned, function):
+    """As in PyTorch, `detach` stops a tangent, and `no_grad` does not."""
+    x = torch.randn(4, 300, dtype=torch.float64)
+    torch.testing.assert_close(*(with_tangents(f, [x]) for f in (fuse_rows(function), function)))
 
 
 SPECIAL_ROWS = [

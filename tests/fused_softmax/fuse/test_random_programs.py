@@ -1,4 +1,4 @@
-"""Seeded random functions agree with float64, in their values and their gradients."""
+"""Seeded random functions agree with float64, in their values, gradients and tangents."""
 
 import random
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fused_softmax import fuse_rows
-from tests.fused_softmax.fuse.formulas import assert_fuses, evaluate
+from tests.fused_softmax.fuse.formulas import assert_fuses, evaluate, with_tangents
 from tests.support import assert_as_promised, exhaustive_except
 
 # All are smooth and keep their values moderate, so that a long chain of them stays well conditioned.
@@ -76,6 +76,15 @@ def test_in_float64_a_program_is_its_function(backend, seed):
     function = random_function(seed)
     given = arguments(backend, *SHAPES[seed % len(SHAPES)], torch.float64)
     for ours, theirs in zip(evaluate(fuse_rows(function), given), evaluate(function, given), strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-12 * max(theirs.abs().max().item(), 1))
+
+
+@pytest.mark.parametrize("seed", range(15))
+@exhaustive_except(backend="cpu", seed=1)
+def test_in_float64_a_program_has_its_functions_tangents(backend, seed):
+    function = random_function(seed)
+    given = arguments(backend, *SHAPES[seed % len(SHAPES)], torch.float64)
+    for ours, theirs in zip(*(with_tangents(f, given) for f in (fuse_rows(function), function)), strict=True):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-12 * max(theirs.abs().max().item(), 1))
 
 

@@ -208,15 +208,6 @@ def test_nothing_as_large_as_the_logits_is_saved_but_the_logits():
     assert [x.data_ptr() for x in saved if x.numel() > 100] == [logits.data_ptr()]
 
 
-def test_a_second_derivative_is_refused():
-    logits, target, _ = problem((8, 100))
-    (gradient,) = torch.autograd.grad(
-        cross_entropy(logits.requires_grad_(), target), logits, create_graph=True
-    )
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        gradient.sum().backward()
-
-
 def test_random_shapes_and_strides(poisoned):
     rng = random.Random(0)
     for _ in range(100):

@@ -3,12 +3,20 @@ from functools import partial
 import pytest
 import torch
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.func import jvp
 from torch.utils.checkpoint import checkpoint
 
 from fused_softmax import log_softmax, logsumexp, reduce, softmax
 from fused_softmax.reference import PYTORCH, masked_softmax
 from tests.fused_softmax.rows.problems import assert_close_to_float64, for_every_dtype, on_both, ours, sample
-from tests.support import INF, assert_values, exhaustive, exhaustive_except, quick, quick_for
+from tests.support import (
+    INF,
+    assert_as_promised,
+    assert_values,
+    exhaustive,
+    exhaustive_except,
+    quick_for,
+)
 
 FUSED = ["softmax", "log_softmax", "logsumexp"]
 BY_FORMULA = ["sum", "mean", "max", "min", "norm2", "var", "std", "cumsum"]
@@ -82,8 +90,8 @@ def test_the_gradient_has_the_dtype_of_the_input():
 @exhaustive_except(shape=(3, 5))
 def test_gradcheck(op, shape, dim):
     x = torch.randn(shape, dtype=torch.float64, requires_grad=True)
-    assert gradcheck(partial(ours, op, dim=dim), x)
-    assert gradgradcheck(partial(ours, op, dim=dim), x)
+    assert gradcheck(partial(ours, op, dim=dim), x, check_forward_ad=True)
+    assert gradgradcheck(partial(ours, op, dim=dim), x, check_fwd_over_rev=True)
 
 
 @pytest.mark.parametrize("function", [softmax, log_softmax])
@@ -114,6 +122,7 @@ def test_reductions_have_pytorchs_gradients(op, dtype):
 @pytest.mark.parametrize("shape", [(), (0, 5)])
 def test_scalars_and_empty_tensors(op, shape):
     check(op, torch.randn(shape))
+    compare_tangents(partial(ours, op), lambda x: PYTORCH[op](x, -1), torch.randn(shape))
 
 
 def test_minus_infinity_gets_no_gradient():
@@ -161,8 +170,41 @@ def test_positions_have_no_gradient():
     assert not reduce(torch.ones(2, 3, requires_grad=True), "argmax").requires_grad
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-@quick
-def test_forward_mode_is_refused():
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="x has a forward-mode tangent"):
-        softmax(forward_ad.make_dual(torch.ones(3), torch.ones(3)))
+def test_a_tangent_is_refused_by_a_product_scan_and_has_no_part_in_a_position():
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(torch.arange(3.0), torch.ones(3))
+        assert reduce(dual, "argmax") == 2
+        with pytest.raises(NotImplementedError, match="cumprod has no forward mode"):
+            ours("cumprod", dual)
+
+
+def compare_tangents(function, formula, *inputs):
+    tangents = tuple(map(torch.randn_like, inputs))
+    exact = jvp(formula, *(tuple(x.double() for x in each) for each in (inputs, tangents)))[1]
+    actual, plain = (jvp(f, inputs, tangents)[1] for f in (function, formula))
+    assert actual.dtype == inputs[0].dtype
+    assert_as_promised(actual, exact, plain.to(actual.dtype), 3)
+
+
+@on_both
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("op", [*FUSED, *BY_FORMULA, "prod"])
+@exhaustive_except(backend="cpu", dtype=torch.float32, op=["softmax", "logsumexp", "max", "std"])
+def test_tangents_have_the_promised_accuracy(backend, op, dtype):
+    x = sample(op, (7, 1001), dtype, backend.device)
+    compare_tangents(partial(ours, op), lambda x: PYTORCH[op](x, -1), x)
+
+
+@pytest.mark.parametrize("log", [False, True])
+@exhaustive_except(log=True)
+def test_tangents_through_every_option(poisoned, log):
+    """Ten rows see no key, and the masked scores' tangents are NaN."""
+    x, bias = torch.randn(3, 110, 100), torch.randn(110, 100)
+    options = {"scale": 0.5, "mask": torch.rand(3, 1, 100) > 0.3, "causal": True}
+    spoilt = torch.where(options["mask"], 1, torch.nan)
+    compare_tangents(
+        lambda x, bias: (log_softmax if log else softmax)(x * spoilt, bias=bias, **options),
+        lambda x, bias: masked_softmax(x, -1, log, bias=bias, **options),
+        x,
+        bias,
+    )

@@ -158,14 +158,6 @@ def test_it_never_holds_all_logits_nor_copies_those_it_is_given(teacher_features
     assert peak < 512 * 4000 * 4 / 5
 
 
-def test_a_second_derivative_is_refused():
-    tensors = problem()
-    x = tensors["logits"].requires_grad_()
-    (gradient,) = torch.autograd.grad(kl_divergence(**tensors, reduction="sum"), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        gradient.sum().backward()
-
-
 @pytest.mark.parametrize(
     ("changed", "change", "named"),
     [

@@ -132,15 +132,6 @@ def test_a_retained_graph_and_a_checkpoint_give_the_same_gradients():
     torch.testing.assert_close(others, [first] * 3, rtol=0, atol=0)
 
 
-def test_a_second_derivative_is_refused():
-    (x, w, _), target = problem()
-    (gradient,) = torch.autograd.grad(
-        linear_cross_entropy(x.requires_grad_(), w, target), x, create_graph=True
-    )
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        gradient.sum().backward()
-
-
 @on_both
 @pytest.mark.parametrize(("reduction", "autocast"), [("sum", False), ("none", False), ("sum", True)])
 @exhaustive_except(dict(backend="cpu"))

@@ -1,5 +1,6 @@
 """Losses whose classes are sharded over Gloo processes, against one process."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -99,6 +100,12 @@ def predictions(rank, ranks):
 
 def refusals(rank, ranks):
     logits, target, own = problem([300] * ranks)
+    x = logits[:, own].requires_grad_()
+    loss = partial(cross_entropy, target=target, group=dist.group.WORLD)
+    (gradient,) = torch.autograd.grad(loss(x), x, create_graph=True)
+    for derivative in (gradient.sum().backward, partial(torch.func.jvp, loss, (x,), (x,))):
+        with pytest.raises(NotImplementedError, match="with group, a loss has no second derivative"):
+            derivative()
     with pytest.raises(IndexError, match=f"use classes from 0 to {300 * ranks - 1}"):
         cross_entropy(logits[:, own], target.fill_(300 * ranks), group=dist.group.WORLD)
     with pytest.raises(ValueError, match="give each all rows"):

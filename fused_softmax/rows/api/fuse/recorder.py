@@ -18,6 +18,7 @@ from fused_softmax.rows.api.fuse.operations import OPERATIONS
 from fused_softmax.rows.api.fuse.trace import Returned, Source, Trace, View, stored_dtype
 from fused_softmax.rows.plan.fused import broadcast_shape, result_shape
 from fused_softmax.rows.programs.program import Builder, Result
+from fused_softmax.rows.programs.tangent import KEEPS_TANGENT
 from fused_softmax.runtime.spec import dtype_name
 from fused_softmax.torch_internals import without_subclass_torch_function
 
@@ -184,7 +185,10 @@ class RowRecorder(Recorder):
     def _without_gradient(self, result: Any) -> Any:
         if isinstance(result, tuple) and result and isinstance(result[0], Symbol):
             return type(result)([self._without_gradient(each) for each in result])
-        return super()._without_gradient(result)
+        detached = super()._without_gradient(result)
+        if detached is not result:
+            self.steps[detached.step] = self.steps[detached.step]._replace(value=KEEPS_TANGENT)
+        return detached
 
     def _input(self, source: Source, shape: Sequence[int], dtype: torch.dtype) -> RowSymbol:
         step = self._append("input", stored_dtype(dtype), (), len(self._inputs))
