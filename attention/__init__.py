@@ -17,12 +17,16 @@ from attention.api.stacked import (
     flash_attn_varlen_qkvpacked_func,
 )
 from attention.api.transformers.registration import register_transformers
+from attention.api.weights import AttentionStatistics, attention_statistics, attention_weights
 from attention.layer import MultiheadAttention
 from attention.shim.handle import patch_flash_attn
 from fused_softmax import __version__ as __version__
 
 __all__ = [
+    "AttentionStatistics",
     "MultiheadAttention",
+    "attention_statistics",
+    "attention_weights",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
     "flash_attn_qkvpacked_func",

@@ -1,5 +1,6 @@
 """The gradients of the custom ops. Importing this registers them."""
 
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -30,7 +31,8 @@ def _training_call(arguments: dict[str, Any]) -> OpCall:
 
 
 def _save_attention(ctx: Any, inputs: dict[str, Any], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*output, *[inputs[name] for name in _TENSORS], *inputs["captured"])
+    results = output[: len(ops.Results._fields)]
+    ctx.save_for_backward(*results, *[inputs[name] for name in _TENSORS], *inputs["captured"])
     ctx.scalars = {name: inputs[name] for name in _SCALARS}
     ctx.mark_non_differentiable(*output[2:])
     ctx.set_materialize_grads(False)
@@ -47,13 +49,25 @@ def _attention_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_:
     arguments, results = _saved_call(ctx)
     if dout is None:
         dout = torch.zeros_like(results.out)
+    return input_gradients(ops.attention_backward, ctx.needed, arguments, results, dout, dlse)
+
+
+def input_gradients(
+    backward: Callable[..., tuple[Tensor, ...]],
+    needed: Collection[str],
+    arguments: dict[str, Any],
+    results: ops.Results,
+    dout: Tensor,
+    dlse: Tensor | None = None,
+) -> Tensors:
+    """Returns the `needed` gradients of a forward call. `backward` is called like `attention_backward`."""
     captured = arguments["captured"]
-    learned = [index for index in range(len(captured)) if captured_name(index) in ctx.needed]
-    record = Record.DMASK if ATTN_MASK.name in ctx.needed else None
+    learned = [index for index in range(len(captured)) if captured_name(index) in needed]
+    record = Record.DMASK if ATTN_MASK.name in needed else None
     backward_arguments = ops.backward_arguments(
         arguments, results, dout, dlse, record=record, learned=learned
     )
-    computed = ops.Gradients(*ops.attention_backward(**backward_arguments))
+    computed = ops.Gradients(*backward(**backward_arguments))
 
     grads = {"q": computed.dq, "k": computed.dk, "v": computed.dv}
     start = 0
@@ -63,13 +77,13 @@ def _attention_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_:
         start = start + x.numel()
     if record is not None:
         grads[ATTN_MASK.name] = computed.recorded.to(arguments[ATTN_MASK.name].dtype)
-    if SINK.name in ctx.needed:
+    if SINK.name in needed:
         per_query = _sink_gradients(arguments[SINK.name][:, None], arguments, results, computed.delta)
         grads[SINK.name] = per_query.sum((0, 2)).float()
-    if TOKEN_SINK.name in ctx.needed:
+    if TOKEN_SINK.name in needed:
         per_query = _sink_gradients(arguments[TOKEN_SINK.name], arguments, results, computed.delta)
         grads[TOKEN_SINK.name] = per_query.float()
-    for name in ctx.needed:
+    for name in needed:
         if name not in grads:  # autograd would take a missing gradient for zero
             grads[name] = refused(dout, arguments[name].shape, _DESCRIPTORS[name].gradient_error)
     return grads
@@ -93,7 +107,7 @@ def _sink_weights(sink: Tensor, results: ops.Results, scale: float) -> Tensor:
 
 def _expected_backward_call(inputs: dict[str, Any], output: tuple[Tensor, ...]) -> OpCall:
     """Returns the call that `_attention_gradients` will make, if only `out` gets a gradient."""
-    results = ops.Results(*output)
+    results = ops.Results(*output[: len(ops.Results._fields)])
     attn_mask = inputs[ATTN_MASK.name]
     record = Record.DMASK if attn_mask is not None and attn_mask.requires_grad else None
     learned = [index for index, x in enumerate(inputs["captured"]) if x.requires_grad]
@@ -121,4 +135,5 @@ def _weights(scores: Tensor, lse: Tensor) -> Tensor:
 
 ops.attend.register_training_call(_training_call)
 ops.attention.register_autograd(_save_attention, _attention_gradients, _expected_backward_call)
+ops.attention_with_max_score.register_autograd(_save_attention, _attention_gradients, _expected_backward_call)
 ops.merge.register_autograd(_save_merge, _merge_gradients)

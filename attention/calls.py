@@ -13,7 +13,7 @@ from torch import Tensor
 
 from attention import options
 from attention.descriptors import Descriptor
-from attention.problem import Problem, batch_size, problem_of
+from attention.problem import Problem, batch_size, problem_of, resolved
 
 
 class Record(Enum):
@@ -78,6 +78,27 @@ class Backward:
     def learned_size(self) -> int:
         """The number of elements in all the learned tensors, whose gradients are one flat result."""
         return sum(self.problem.score.captured[number].numel() for number in self.learned)
+
+
+@dataclass(frozen=True)
+class Weighing:
+    """A call for the weights or their statistics. The problem's v is k, and its q may be chosen queries."""
+
+    problem: Problem
+    query_positions: Tensor | None  # of the chosen queries
+    all_queries: int | None  # how many they were chosen from
+
+    @property
+    def weights_shape(self) -> tuple[int, int, int, int]:
+        q, lengths = self.problem.q, resolved(self.problem).lengths
+        return batch_size(q, lengths), q.shape[2], lengths.max_seqlen_q, lengths.max_seqlen_k
+
+
+def weighing_of(arguments: Mapping[str, Any]) -> Weighing:
+    """Groups the arguments of an op for the weights. An optional tensor may be left out."""
+    all_positions = arguments.get("all_positions")
+    all_queries = None if all_positions is None else all_positions.shape[0]
+    return Weighing(problem_of(arguments), arguments.get("query_positions"), all_queries)
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,9 @@ class Effect(Enum):
     VALUE_DESCALE = auto()  # the epilogue scales O
     RECORD = auto()  # the backward kernel writes an element for each score
     ROTARY = auto()
+    MAX_SCORE = auto()  # the epilogue stores each row's max score
+    CHOSEN_QUERIES = auto()  # q has only some of the queries, so each score looks up its query's position
+    WEIGHT_GRADIENT = auto()  # each score reads the gradient of its weight
 
 
 Effects = frozenset[Effect]
@@ -50,8 +53,10 @@ _SHARED = frozenset(
 )
 _CACHED = _SHARED | DESCALES | {Effect.CACHE}
 DECODE_EFFECTS = _CACHED | {Effect.GATHER}
-FORWARD_EFFECTS = _CACHED | {Effect.DROPOUT, Effect.BLOCK_SPARSITY}
-BACKWARD_EFFECTS = _SHARED | {Effect.DROPOUT, Effect.BLOCK_SPARSITY, Effect.RECORD}
+FORWARD_EFFECTS = _CACHED | {Effect.DROPOUT, Effect.BLOCK_SPARSITY, Effect.MAX_SCORE}
+_OF_WEIGHTS = frozenset({Effect.CHOSEN_QUERIES, Effect.WEIGHT_GRADIENT})
+BACKWARD_EFFECTS = _SHARED | _OF_WEIGHTS | {Effect.DROPOUT, Effect.BLOCK_SPARSITY, Effect.RECORD}
+WEIGHTS_EFFECTS = _SHARED | _OF_WEIGHTS | {Effect.DROPOUT, Effect.MAX_SCORE}
 # A gathered key's number in a kernel is its place in the list, so nothing here may read a score's position.
 SPARSE_EFFECTS = ADDRESSING | DESCALES | {Effect.GATHER, Effect.SOFTCAP, Effect.SINK}
 SPARSE_BACKWARD_EFFECTS = (SPARSE_EFFECTS & BACKWARD_EFFECTS) | {Effect.GATHER}

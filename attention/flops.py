@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from attention import ops
+from attention import ops, weight_ops
 from attention.calls import key_selection_of
 from attention.problem import Problem, batch_size, max_named_keys, problem_of, resolved
 from fused_softmax.runtime.pytorch.op import Op
@@ -44,5 +44,16 @@ def _selection_flops(*values: Any, out_val: Tensor | None = None) -> int:
     return 2 * (problem.k.shape[3] + 1) * _count_scores(problem)  # for q . k, and for the head's weight
 
 
+def _weights_flops(op: Op, *values: Any, out_val: Tensor | None = None) -> int:
+    """Counts the products of PyTorch's formula, and not the passes that recompute S."""
+    problem = resolved(problem_of(op.named(values)))
+    products = 2 if op is weight_ops.weights_backward else 1  # dQ and dK, or S
+    return 2 * products * problem.k.shape[3] * _count_scores(problem)
+
+
+for _op in weight_ops.WEIGHT_OPS:
+    register_flop_formula(getattr(torch.ops.fused_softmax, _op.name), get_raw=True)(
+        partial(_weights_flops, _op)
+    )
 for _op in ops.ATTENTION_OPS:
     register_flop_formula(getattr(torch.ops.fused_softmax, _op.name), get_raw=True)(partial(_flops, _op))

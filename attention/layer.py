@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attention.api import checks
-from attention.api.arguments import Options, dense_op
-from attention.api.flash import flash_attn_varlen_func
+from attention.api.arguments import NEVER_DECODE, Options, dense_op, dense_problem, run
+from attention.api.flash import packed_problem
 from attention.api.sdpa import NAMES
+from attention.api.weights import attend_with_weights
 from attention.options import DTYPES, UNBOUNDED
 from fused_softmax.runtime.pytorch.dispatch import call
 
@@ -22,7 +23,7 @@ class _MaskShape(NamedTuple):
 
 
 class MultiheadAttention(torch.nn.MultiheadAttention):
-    """A `torch.nn.MultiheadAttention` that runs our kernels, and never forms the attention weights.
+    """A `torch.nn.MultiheadAttention` that runs our kernels, and forms the attention weights only on request.
 
     It has the same parameters and state dict. It carries a forward pre-hook that does nothing: without one,
     `nn.TransformerEncoderLayer` would bypass this module in inference and run PyTorch's kernel.
@@ -61,7 +62,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         attn_mask: Tensor | None = None,
         average_attn_weights: bool = True,
         is_causal: bool = False,
-    ) -> tuple[Tensor, None]:
+    ) -> tuple[Tensor, Tensor | None]:
         """Projects query, key and value, computes attention, and projects the result.
 
         The shapes below are for `batch_first=True`. Otherwise the inputs and the output have their first two
@@ -72,16 +73,18 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             key: (batch, keys, kdim).
             value: (batch, keys, vdim).
             key_padding_mask: (batch, keys). As in PyTorch's layer, True hides a key, and floats are added.
-            need_weights: Must be False, which is the default here but not in PyTorch.
+            need_weights: Also returns the weights, after any dropout, which takes quadratic memory. The
+                default is False here, and True in PyTorch.
             attn_mask: (queries, keys) or (batch * num_heads, queries, keys). True hides; floats are added.
-            average_attn_weights: Has no effect, because no weights are returned.
+            average_attn_weights: Averages the returned weights over the heads.
             is_causal: Promises that `attn_mask` is the causal mask, which may then be left out.
 
         Returns:
-            `(out, None)`, where `out` is shaped like query.
+            `(out, weights)`, where `out` is shaped like query. `weights` is None without `need_weights`, and
+            otherwise (batch, queries, keys), or if not averaged (batch, num_heads, queries, keys).
+            `add_bias_kv` and then `add_zero_attn` each add a last key.
 
         Raises:
-            NotImplementedError: `need_weights` is True.
             TypeError, ValueError: An input or a mask has the wrong type, dtype or shape.
 
         Example:
@@ -94,16 +97,12 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             >>> out.shape, weights
             (torch.Size([2, 100, 256]), None)
         """
-        if need_weights:
-            raise NotImplementedError(
-                "need_weights=True asks for the weights, which fused attention never forms: pass "
-                "need_weights=False, or load this state dict into torch.nn.MultiheadAttention"
-            )
         self._check_inputs(query, key, value)
         if query.is_nested:
             if key_padding_mask is not None or attn_mask is not None or self.bias_k is not None:
                 raise ValueError("query is nested, which goes with no mask and no add_bias_kv: pad it")
-            return self._attend_nested(query, key, value, is_causal), None
+            out, weights = self._attend_nested(query, key, value, is_causal, need_weights)
+            return out, _averaged(weights, average_attn_weights)
 
         q, k, v = (self._batch_first(x) for x in self._projections(query, key, value))
         batch, queries, heads, _ = q.shape
@@ -116,22 +115,45 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             _MaskShape((batch * heads, queries, keys), (batch, heads, queries, keys)),
         ]
         mask = None if is_causal else self._as_ours("attn_mask", attn_mask, shapes, q)
-        if self.bias_k is not None and self.bias_v is not None:  # in front, where the causal band sees it
+        out, weights = self._attend(q, k, v, mask, padding, is_causal, need_weights)
+        out = out.flatten(2)
+        weights = _averaged(weights, average_attn_weights)
+        if not is_batched:
+            return self.out_proj(out[0]), None if weights is None else weights[0]
+        return self.out_proj(out if self.batch_first else out.transpose(0, 1)), weights
+
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        padding: Tensor | None,
+        is_causal: bool,
+        need_weights: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        """PyTorch puts the extra keys last. Here they go in front, where the causal band sees them."""
+        extra_keys = 0
+        sink = self._sink(q)
+        if sink is not None and need_weights:  # a sink has no column in the weights
+            k, v = (F.pad(x, (0, 0, 0, 0, 1, 0)) for x in (k, v))
+            sink = None
+            extra_keys += 1
+        if self.bias_k is not None and self.bias_v is not None:
             k, v = (
-                torch.cat([extra.to(x.dtype).view(1, 1, *x.shape[2:]).expand(batch, -1, -1, -1), x], 1)
+                torch.cat([extra.to(x.dtype).view(1, 1, *x.shape[2:]).expand(x.shape[0], -1, -1, -1), x], 1)
                 for extra, x in ((self.bias_k, k), (self.bias_v, v))
             )
+            extra_keys += 1
 
-        extra_keys = 0 if self.bias_k is None else 1
         band = (UNBOUNDED, extra_keys if is_causal else UNBOUNDED)
         options = Options(dropout_p=self._dropout_p(), band=band, top_left=True, names=NAMES)
-        tensors = dict(q=q, k=k, v=v, attn_mask=mask, key_mask=padding, sink=self._sink(q))
-        out = call(dense_op, tensors, options)[0].flatten(2)
-        if not is_batched:
-            out = out[0]
-        elif not self.batch_first:
-            out = out.transpose(0, 1)
-        return self.out_proj(out), None
+        masks = dict(attn_mask=_keeping(mask, extra_keys), key_mask=_keeping(padding, extra_keys))
+        tensors: dict[str, Any] = dict(q=q, k=k, v=v, sink=sink, **masks)
+        if not need_weights:
+            return call(dense_op, tensors, options)[0], None
+        out, weights = attend_with_weights(dense_problem(options, **tensors))
+        return out, weights.roll(-extra_keys, -1) if extra_keys else weights
 
     def _check_inputs(self, *inputs: Tensor) -> None:
         for name, x, width in zip(NAMES, inputs, (self.embed_dim, self.kdim, self.vdim), strict=True):
@@ -173,7 +195,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
     def _as_ours(
         self, name: str, mask: Tensor | None, shapes: Sequence[_MaskShape], q: Tensor
     ) -> Tensor | None:
-        """Returns a mask in our shape, where True keeps. Hashing `shapes` would fix a compiled size."""
+        """Returns a mask in our shape. Hashing `shapes` would fix a compiled size."""
         if mask is None:
             return None
         checks.check_companion(name, mask, q, (torch.bool, *DTYPES))
@@ -181,34 +203,49 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         if not matching:
             wanted = " or ".join(str(theirs) for theirs, _ in shapes)
             raise ValueError(f"{name} must be {wanted}, not {tuple(mask.shape)}")
-        mask = mask.reshape(matching[0])
-        mask = mask if self.bias_k is None else F.pad(mask, (1, 0))
-        return mask if mask.is_floating_point() else ~mask
+        return mask.reshape(matching[0])
 
     def _sink(self, q: Tensor) -> Tensor | None:
         """A key of zeros scores 0, and its value adds nothing."""
         return q.new_zeros(self.num_heads) if self.add_zero_attn else None
 
-    def _attend_nested(self, query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> Tensor:
+    def _attend_nested(
+        self, query: Tensor, key: Tensor, value: Tensor, is_causal: bool, need_weights: bool
+    ) -> tuple[Tensor, Tensor | None]:
         """`nn.TransformerEncoder` nests padded batches in inference."""
         queries, keys, values = ([len(sequence) for sequence in x.unbind()] for x in (query, key, value))
         if keys != values or (is_causal and queries != keys):
             raise ValueError("key and value, and if is_causal also query, must nest the same lengths")
+        if need_weights and self.add_zero_attn:
+            raise ValueError("query is nested, so add_zero_attn's key has no column in the weights: pad it")
         q, k, v = self._projections(*(torch.cat(x.unbind()) for x in (query, key, value)))
-        out = flash_attn_varlen_func(
-            q,
-            k,
-            v,
+        problem = packed_problem(
+            Options(dropout_p=self._dropout_p(), causal=is_causal),
+            max(queries),
+            max(keys),
+            bounds_are_sizes=need_weights,
+            q=q[None],
+            k=k[None],
+            v=v[None],
             cu_seqlens_q=q.new_tensor([0, *accumulate(queries)], dtype=torch.int32),
             cu_seqlens_k=q.new_tensor([0, *accumulate(keys)], dtype=torch.int32),
-            max_seqlen_q=max(queries),
-            max_seqlen_k=max(keys),
-            dropout_p=self._dropout_p(),
-            causal=is_causal,
-            learnable_sink=self._sink(q),
+            sink=self._sink(q),
         )
-        sequences = self.out_proj(out.flatten(1)).split(queries)
-        return torch.nested.as_nested_tensor(list(sequences), layout=query.layout)
+        out, weights = attend_with_weights(problem) if need_weights else (run(problem, NEVER_DECODE)[0], None)
+        sequences = self.out_proj(out[0].flatten(1)).split(queries)
+        return torch.nested.as_nested_tensor(list(sequences), layout=query.layout), weights
+
+
+def _keeping(mask: Tensor | None, extra_keys: int) -> Tensor | None:
+    """Returns one of PyTorch's masks as ours, where True keeps, and with so many visible keys in front."""
+    if mask is None:
+        return None
+    mask = F.pad(mask, (extra_keys, 0)) if extra_keys else mask
+    return mask if mask.is_floating_point() else ~mask
+
+
+def _averaged(weights: Tensor | None, over_heads: bool) -> Tensor | None:
+    return weights.mean(1) if weights is not None and over_heads else weights
 
 
 def _keep_from_fast_path(*_: Any) -> None:

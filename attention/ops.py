@@ -10,7 +10,14 @@ from torch import Tensor
 from attention.calls import Record, backward_of, inference_of, key_selection_of
 from attention.descriptors import Descriptor
 from attention.options import ROTARY_SEQLENS
-from attention.plan import plan_backward, plan_forward, plan_inference, plan_merge, plan_select
+from attention.plan import (
+    plan_backward,
+    plan_forward,
+    plan_inference,
+    plan_max_score,
+    plan_merge,
+    plan_select,
+)
 from attention.problem import OPTIONS, captured_name, problem_of
 from fused_softmax.runtime.pytorch.dispatch import Plan, Planner
 from fused_softmax.runtime.pytorch.op import Op
@@ -79,7 +86,7 @@ def backward_arguments(
     }
 
 
-def _parameters(own: Sequence[Parameter] = (), *, writes_cache: bool = False) -> list[Parameter]:
+def attention_parameters(own: Sequence[Parameter] = (), *, writes_cache: bool = False) -> list[Parameter]:
     """Returns an op's schema: q, k and v, the options, its `own` parameters, and the later options.
 
     Options that came after the first release go last and have defaults, so that its exported programs fit.
@@ -103,7 +110,7 @@ def _parameter(option: Descriptor) -> Parameter:
     return Parameter(option.name, _TYPE_BY_DEFAULT[type(option.default)])
 
 
-def _planner(plan: Callable[[Target, Call], Plan], call_of: Callable[[Mapping[str, Any]], Call]) -> Planner:
+def planner_of(plan: Callable[[Target, Call], Plan], call_of: Callable[[Mapping[str, Any]], Call]) -> Planner:
     """Returns an op's planner, which groups the op's arguments into the call that `plan` takes."""
 
     def planner(target: Target, tensors: Tensors, **scalars: Any) -> Plan:
@@ -132,7 +139,12 @@ def _fake_forward(q: Tensor, v: Tensor, **_: Any) -> tuple[Tensor, ...]:
     return out, lse, lse.new_empty(lse.shape), lse.new_empty(lse.shape)
 
 
-def _fake_backward(**arguments: Any) -> tuple[Tensor, ...]:
+def _fake_with_max_score(q: Tensor, v: Tensor, **_: Any) -> tuple[Tensor, ...]:
+    out, lse, *others = _fake_forward(q, v)
+    return out, lse, *others, lse.new_empty(lse.shape)
+
+
+def fake_backward(**arguments: Any) -> tuple[Tensor, ...]:
     call = backward_of(arguments)
     problem = call.problem
     gradients = Gradients(
@@ -155,7 +167,7 @@ def _fake_select(q: Tensor, count: int, **_: Any) -> Tensor:
 
 
 def _inference_op(name: str, parameters: Sequence[Parameter], fake: Callable[..., Any]) -> Op:
-    planner = _planner(plan_inference, inference_of)
+    planner = planner_of(plan_inference, inference_of)
     return Op(name, parameters, planner, fake, results=2, no_gradient=_NO_BACKWARD)
 
 
@@ -179,26 +191,41 @@ _SPLITS = parameters_of(num_splits=SchemaType.INT)
 # The forward and the backward pass of training.
 attention = Op(
     "attention",
-    _parameters(),
-    _planner(plan_forward, problem_of),
+    attention_parameters(),
+    planner_of(plan_forward, problem_of),
     _fake_forward,
     results=len(Results._fields),
 )
 attention_backward = Op(
     "attention_backward",
-    _parameters(_BACKWARD),
-    _planner(plan_backward, backward_of),
-    _fake_backward,
+    attention_parameters(_BACKWARD),
+    planner_of(plan_backward, backward_of),
+    fake_backward,
     results=len(Gradients._fields),
     no_gradient="attention has no second derivative: use PyTorch's math back end where one is needed",
 )
-# These may run the decode kernel. Where a gradient is needed, `attend` gives way to `attention`.
-attend = _inference_op("attend", _parameters(_SPLITS), _fake_inference)
-inference = _inference_op("inference", _parameters(_SPLITS), _fake_inference)
-inference_with_append = _inference_op(
-    "inference_with_append", _parameters(_APPEND + _SPLITS, writes_cache=True), _fake_append
+# Like `attention`, with one more result: each query's max score over its keys, which has no gradient.
+attention_with_max_score = Op(
+    "attention_with_max_score",
+    attention_parameters(),
+    planner_of(plan_max_score, problem_of),
+    _fake_with_max_score,
+    results=len(Results._fields) + 1,
 )
-ATTENTION_OPS = (attention, attention_backward, attend, inference, inference_with_append)
+# These may run the decode kernel. Where a gradient is needed, `attend` gives way to `attention`.
+attend = _inference_op("attend", attention_parameters(_SPLITS), _fake_inference)
+inference = _inference_op("inference", attention_parameters(_SPLITS), _fake_inference)
+inference_with_append = _inference_op(
+    "inference_with_append", attention_parameters(_APPEND + _SPLITS, writes_cache=True), _fake_append
+)
+ATTENTION_OPS = (
+    attention,
+    attention_with_max_score,
+    attention_backward,
+    attend,
+    inference,
+    inference_with_append,
+)
 
 merge = Op(
     "merge",
@@ -226,6 +253,6 @@ select_keys = Op(
         block_table=SchemaType.OPTIONAL_TENSOR,
         key_scales=SchemaType.OPTIONAL_TENSOR,
     ),
-    _planner(plan_select, key_selection_of),
+    planner_of(plan_select, key_selection_of),
     _fake_select,
 )

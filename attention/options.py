@@ -208,3 +208,15 @@ PROBABILITIES = OptionalTensor(
 DCAPTURED = OptionalTensor(
     "dcaptured", axes=(Dimension.OTHER, Dimension.OTHER), dtypes=(torch.float64,), effect=Effect.SCORE_MOD
 )
+
+# Only the ops of weight_ops.py have these.
+QUERY_POSITIONS = OptionalTensor(
+    "query_positions", axes=(Dimension.TOKENS,), dtypes=_INDEX, effect=Effect.CHOSEN_QUERIES
+)
+DWEIGHTS = OptionalTensor("dweights", axes=_PER_SCORE, dtypes=DTYPES, effect=Effect.WEIGHT_GRADIENT)
+MAX_SCORE = OptionalTensor(
+    "max_score",
+    axes=(Dimension.SLOTS, Dimension.HEADS, Dimension.TOKENS),
+    dtypes=(torch.float32,),
+    effect=Effect.MAX_SCORE,
+)

@@ -74,12 +74,13 @@ def arguments_of(problem: Problem) -> dict[str, Any]:
 
 
 def problem_of(arguments: Mapping[str, Any]) -> Problem:
-    """The inverse of `arguments_of`. An option that is left out is off."""
+    """The inverse of `arguments_of`. An option that is left out is off, and without v, k takes its place."""
     groups = {}
     for group_name, group in GROUPS.items():
         groups[group_name] = group._make(map(arguments.get, group._fields, group._field_defaults.values()))
     deterministic = arguments["deterministic"]
-    return Problem(arguments["q"], arguments["k"], arguments["v"], deterministic=deterministic, **groups)
+    v = arguments.get("v", arguments["k"])
+    return Problem(arguments["q"], arguments["k"], v, deterministic=deterministic, **groups)
 
 
 def active_options(problem: Problem) -> list[tuple[Descriptor, Any]]:

@@ -7,10 +7,49 @@ import torch
 from torch import Tensor
 
 
-def attention(
+def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    """The (out, lse) of `flash_attn_func`, with the options of `weights_and_lse`."""
+    weights, lse = weights_and_lse(q, k, **options)
+    v = v.to(weights.dtype).repeat_interleave(q.shape[2] // k.shape[2], 2)
+    return torch.einsum("bhqk,bkhd->bqhd", weights, v), lse
+
+
+def statistics(
+    q: Tensor, k: Tensor, *, learnable_sink: Tensor | None = None, **options: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The results of `attention_statistics`, with the options of `scores_of`."""
+    scores = torch.nn.functional.pad(scores_of(q, k, **options), (0, 1), value=-torch.inf)
+    weights, lse = weights_and_lse(q, k, learnable_sink=learnable_sink, **options)
+    return scores.amax(-1), lse, torch.special.entr(weights).sum(-1), weights.sum(-2)
+
+
+def weights_and_lse(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    *,
+    learnable_sink: Tensor | None = None,
+    dropout_p: float = 0.0,
+    survivors: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """The weights and the LSE, with the options of `scores_of`. Dropout keeps the given `survivors`."""
+    scores = scores_of(q, k, **options)
+    # The sink is one more key, whose value is 0.
+    sink = scores.new_full((1,), -torch.inf) if learnable_sink is None else learnable_sink.to(scores.dtype)
+    if sink.dim() == 1:
+        sink = sink[:, None]
+    scores = torch.cat([scores, sink.expand(scores.shape[:3])[..., None]], -1)
+    empty = (scores == -torch.inf).all(-1, keepdim=True)
+    scores = scores.masked_fill(empty, 0)
+    weights = scores.softmax(-1)[..., :-1].masked_fill(empty, 0)
+    if survivors is not None:
+        weights = weights * survivors / (1 - dropout_p)
+    return weights, scores.logsumexp(-1).masked_fill(empty[..., 0], -torch.inf)
+
+
+def scores_of(
+    q: Tensor,
+    k: Tensor,
     *,
     softmax_scale: float | None = None,
     causal: bool = False,
@@ -18,17 +57,14 @@ def attention(
     attention_chunk: int = 0,
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
-    learnable_sink: Tensor | None = None,
     attn_mask: Tensor | None = None,
     score_mod: Callable[..., Tensor] | None = None,
     mask_mod: Callable[..., Tensor] | None = None,
-    dropout_p: float = 0.0,
-    survivors: Tensor | None = None,
     dtype: torch.dtype = torch.float64,
-) -> tuple[Tensor, Tensor]:
-    """The (out, lse) of `flash_attn_func`, computed in `dtype`. Dropout keeps the given `survivors`."""
+) -> Tensor:
+    """The scores of `flash_attn_func`, (batch, heads, queries, keys) in `dtype`. A masked one is -inf."""
     group = q.shape[2] // k.shape[2]
-    q, k, v = q.to(dtype), k.to(dtype).repeat_interleave(group, 2), v.to(dtype).repeat_interleave(group, 2)
+    q, k = q.to(dtype), k.to(dtype).repeat_interleave(group, 2)
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
     scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * scale
     queries, keys = scores.shape[-2:]
@@ -52,20 +88,7 @@ def attention(
         scores, keeps = scores + attn_mask.to(dtype), keeps & (attn_mask != -torch.inf)
     elif attn_mask is not None:
         keeps = keeps & attn_mask
-
-    # The sink is one more key, whose value is 0.
-    sink = q.new_full((1,), -torch.inf) if learnable_sink is None else learnable_sink.to(dtype)
-    if sink.dim() == 1:
-        sink = sink[:, None]
-    scores = torch.cat([scores.masked_fill(~keeps, -torch.inf), sink.expand(scores.shape[:3])[..., None]], -1)
-    empty = (scores == -torch.inf).all(-1, keepdim=True)
-    scores = scores.masked_fill(empty, 0)
-    weights = scores.softmax(-1)[..., :keys].masked_fill(empty, 0)
-    if survivors is not None:
-        weights = weights * survivors / (1 - dropout_p)
-    return torch.einsum("bhqk,bkhd->bqhd", weights, v), scores.logsumexp(-1).masked_fill(
-        empty[..., 0], -torch.inf
-    )
+    return scores.masked_fill(~keeps, -torch.inf)
 
 
 def key_scores(

@@ -3,15 +3,25 @@
 Both divide a call by sequence or by head. An optional tensor's descriptor says which axes those are.
 """
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attention import ops
+from attention import ops, weight_ops
 from attention.descriptors import Dimension
 from attention.effects import ADDRESSING, DESCALES, Effect
-from attention.options import ATTN_MASK, BLOCK_TABLE, FIRST_BATCH, FIRST_HEAD, ROTARY_SEQLENS
+from attention.options import (
+    ATTN_MASK,
+    BLOCK_TABLE,
+    DWEIGHTS,
+    FIRST_BATCH,
+    FIRST_HEAD,
+    QUERY_POSITIONS,
+    ROTARY_SEQLENS,
+)
 from attention.problem import OPTIONAL_TENSORS, Problem, has_only, problem_of
 from fused_softmax.axes import Axes, Axis, Label
 from fused_softmax.runtime.pytorch.batching import Batch, register_vmap
@@ -31,9 +41,10 @@ _SCORES: Axes = (Axis.BATCH, Axis.HEAD, None, None)
 _AXES: dict[str, Axes] = {
     **dict.fromkeys(("q", "k", "v", "new_k", "new_v", "out", "dout"), _TOKENS),
     **dict.fromkeys(("lse", "shift", "normaliser", "dlse"), _ROWS),
+    "all_positions": (None,),
     **{
         tensor.name: tuple(map(_DIVIDED_BY.get, tensor.axes))
-        for tensor in (*OPTIONAL_TENSORS, ROTARY_SEQLENS)
+        for tensor in (*OPTIONAL_TENSORS, ROTARY_SEQLENS, QUERY_POSITIONS, DWEIGHTS)
     },
 }
 _BROADCASTING = {tensor.name for tensor in OPTIONAL_TENSORS if tensor.broadcasts}
@@ -72,13 +83,17 @@ def _needed_by_all_sequences(op: Op, problem: Problem) -> list[str]:
 
 
 def _attention_on_dtensors(op: Op, arguments: dict[str, Any]) -> Any:
+    if op is ops.attention_backward:  # only for the probabilities: autograd calls it on the shards
+        return _on_shards([_TOKENS, _TOKENS, _TOKENS, _SCORES], op, arguments)
+    return _on_shards([_TOKENS, _ROWS, _ROWS, _ROWS, _ROWS], op, arguments)
+
+
+def _on_shards(result_axes: Sequence[Axes], op: Op, arguments: dict[str, Any]) -> Any:
     axes = _axes(op, problem_of(arguments))
     offsets: dict[Label, str] = {Axis.HEAD: FIRST_HEAD.name}
     if Axis.BATCH in axes["q"]:
         offsets[Axis.BATCH] = FIRST_BATCH.name
-    if op is ops.attention_backward:  # only for the probabilities: autograd calls it on the shards
-        return on_shards(op, arguments, axes, [_TOKENS, _TOKENS, _TOKENS, _SCORES], offsets)
-    return on_shards(op, arguments, axes, [_TOKENS, _ROWS, _ROWS, _ROWS], offsets)
+    return on_shards(op, arguments, axes, result_axes, offsets)
 
 
 def _merge_on_dtensors(op: Op, arguments: dict[str, Any]) -> Any:
@@ -142,6 +157,11 @@ torch.library.impl("fused_softmax::attention_backward", "Batched", _refuse_batch
 for _op in ops.ATTENTION_OPS:
     _op.register_dtensor_rule(_attention_on_dtensors)
     register_vmap(_op, _mapped_attention)
+torch.library.impl("fused_softmax::attention_weights_backward", "Batched", _refuse_batched_gradients)
+for _op in weight_ops.WEIGHT_OPS:
+    register_vmap(_op, _mapped_attention)
+weight_ops.weights.register_dtensor_rule(partial(_on_shards, [_SCORES, _ROWS, _ROWS, _ROWS]))
+weight_ops.statistics.register_dtensor_rule(partial(_on_shards, [_ROWS, _ROWS, _ROWS, _ROWS]))
 ops.merge.register_dtensor_rule(_merge_on_dtensors)
 register_vmap(ops.merge, _mapped_merge)
 ops.select_keys.register_dtensor_rule(_select_on_dtensors)

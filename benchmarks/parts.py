@@ -22,6 +22,7 @@ from benchmarks import (
     serving_workloads,
     sparse_workloads,
     vocabulary_workloads,
+    weights_workloads,
 )
 from benchmarks.results import Results
 from benchmarks.workload import Entry, Setting
@@ -55,6 +56,7 @@ _TIMED = {
     "serving": serving_workloads.steps,
     "sparse": sparse_workloads.chosen_keys,
     "select": select_workloads.selections,
+    "weights": weights_workloads.looks,
     **_ROW_PARTS,
     "flex": flex_workloads.variants,
     "corners": corners.odd_shapes,

@@ -47,6 +47,7 @@ def flash_attn_func(
     score_mod: Mod | None = None,
     mask_mod: Mod | None = None,
     return_lse: bool = False,
+    return_max_score: bool = False,
 ) -> Any:
     """Computes `softmax(q @ k.T * softmax_scale) @ v` for each head, without storing the scores.
 
@@ -85,10 +86,13 @@ def flash_attn_func(
             docs/variants.md.
         mask_mod: A function `(b, h, q_idx, kv_idx) -> True to keep`, which is compiled into the kernel.
         return_lse: Also returns the LSE of each query's scores: float32, (batch, heads, queries).
+        return_max_score: Also returns each query's max score over the keys that it sees, shaped like the LSE
+            and detached. A sink does not count, and with no key it is `-inf`. See docs/weights.md.
 
     Returns:
         `out`, which is (batch, queries, heads, v_dim) in q's dtype; `(out, lse)` with `return_lse`; or
-        `(out, lse, probabilities)` with `return_attn_probs`.
+        `(out, lse, probabilities)` with `return_attn_probs`. `return_max_score` adds a last result to either
+        of the first two.
 
     Raises:
         TypeError: An argument has the wrong type or dtype.
@@ -119,6 +123,10 @@ def flash_attn_func(
         score_mod=score_mod,
         mask_mod=mask_mod,
     )
+    if return_max_score:
+        _check_with_max_score(return_attn_probs)
+        out, lse, _, _, max_score = call(_dense_max_score_op, tensors, options)
+        return (out, lse, max_score) if return_lse else (out, max_score)
     if return_attn_probs:
         return with_probabilities(dense_problem(options, **tensors))
     results = call(_dense_op, tensors, options)
@@ -149,6 +157,7 @@ def flash_attn_varlen_func(
     score_mod: Mod | None = None,
     mask_mod: Mod | None = None,
     return_lse: bool = False,
+    return_max_score: bool = False,
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     out: Tensor | None = None,
@@ -183,6 +192,8 @@ def flash_attn_varlen_func(
         block_table: int32 (batch, pages): the pages of k and v that hold each sequence, in order.
         attn_mask: As in `flash_attn_func`. It must broadcast to (batch, heads, max_seqlen_q, max_seqlen_k).
         return_lse, return_softmax_lse: Either one also returns the log-sum-exp: float32, (heads, total_q).
+        return_max_score: As in `flash_attn_func`: (heads, total_q). It is for training, so it goes with no
+            `block_table`, 8-bit cache, descale, `out` or `num_splits`.
         seqused_q, seqused_k: int32 (batch,): how many of each sequence's queries, and keys, are used.
         out, num_splits, q_descale, k_descale, v_descale: As in `flash_attn_with_kvcache`.
         s_aux: vLLM's name for `learnable_sink`.
@@ -191,7 +202,8 @@ def flash_attn_varlen_func(
 
     Returns:
         `out`, which is (total_q, heads, v_dim); `(out, lse)` with `return_lse`; or
-        `(out, lse, probabilities)` with `return_attn_probs`.
+        `(out, lse, probabilities)` with `return_attn_probs`. `return_max_score` adds a last result to either
+        of the first two.
 
     Raises:
         TypeError: An argument has the wrong type or dtype, or is given under both of its names.
@@ -240,6 +252,11 @@ def flash_attn_varlen_func(
         score_mod=score_mod,
         mask_mod=mask_mod,
     )
+    if return_max_score:
+        _check_with_max_score(return_attn_probs, out, num_splits)
+        in_one_slot = call(_packed_max_score_op, tensors, options, max_seqlen_q, max_seqlen_k)
+        result, lse, _, _, max_score = (x.squeeze(0) for x in in_one_slot)
+        return (result, lse, max_score) if return_lse or return_softmax_lse else (result, max_score)
     if return_attn_probs:
         problem = packed_problem(options, max_seqlen_q, max_seqlen_k, bounds_are_sizes=True, **tensors)
         if out is not None or num_splits not in (0, 1):
@@ -316,6 +333,32 @@ def _dense_op(options: Options, **tensors: Any) -> OpCall:
     problem = dense_problem(options, **tensors)
     # Only one query a sequence is decoded, and never split, so that its bits do not depend on the batch.
     return op_for(problem, num_splits=1 if problem.q.shape[1] == 1 else NEVER_DECODE)
+
+
+def _check_with_max_score(return_attn_probs: bool, out: Tensor | None = None, num_splits: int = 0) -> None:
+    if return_attn_probs or out is not None or num_splits not in (0, 1):
+        raise ValueError(
+            "return_max_score goes with no return_attn_probs, out or num_splits: use attention_statistics"
+        )
+
+
+def _dense_max_score_op(options: Options, **tensors: Any) -> OpCall:
+    return _max_score_op(dense_problem(options, **tensors))
+
+
+def _packed_max_score_op(options: Options, max_seqlen_q: Any, max_seqlen_k: Any, **tensors: Any) -> OpCall:
+    return _max_score_op(
+        packed_problem(options, max_seqlen_q, max_seqlen_k, bounds_are_sizes=False, **tensors)
+    )
+
+
+def _max_score_op(problem: Problem) -> OpCall:
+    if not has_backward(problem):
+        raise ValueError(
+            "return_max_score is for training: pass packed k and v with cu_seqlens_k, in q's dtype and with "
+            "no descale"
+        )
+    return taking_mods(ops.attention_with_max_score, problem), arguments_of(problem)
 
 
 def with_probabilities(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:

@@ -7,7 +7,7 @@ A group of scalars is a NamedTuple: a kernel declares its fields as parameters, 
 """
 
 from dataclasses import dataclass
-from enum import IntFlag, auto
+from enum import Enum, IntFlag, auto
 from typing import Any, ClassVar, NamedTuple
 
 from attention.effects import APPEND_EFFECTS, Effects
@@ -66,6 +66,14 @@ class KeyListSpec(Spec):
     """A kernel that turns sparse attention's `indices` into `key_lists`."""
 
     variant: Variant  # with only `indices`, `block_size` and the tensors that say where a sequence is
+
+
+class Goal(Enum):
+    """What a weights kernel makes of P."""
+
+    WEIGHTS = auto()  # it stores P, after any dropout
+    STATISTICS = auto()  # each query's max score and entropy, and each key's mass
+    DELTA = auto()  # rowsum(P * dP) for the weights' backward, which takes it as -dLSE
 
 
 class ForwardScalars(NamedTuple):

@@ -27,7 +27,7 @@ TensorTypes = tuple[tuple[str, str], ...]  # the name and the dtype of each tens
 _NUMBERS = [option for option in OPTIONS if isinstance(option, Number)]
 
 # The effects that cost nothing for each score: they work on addresses, on whole tiles or in the epilogue.
-_FREE = ADDRESSING | {Effect.GATHER, Effect.BAND, Effect.SINK, Effect.VALUE_DESCALE}
+_FREE = ADDRESSING | {Effect.GATHER, Effect.BAND, Effect.SINK, Effect.VALUE_DESCALE, Effect.MAX_SCORE}
 # With only these, a score's gradient is P * (dP - delta).
 _LINEAR = _FREE | {
     Effect.BLOCK_SPARSITY,

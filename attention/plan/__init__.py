@@ -7,21 +7,25 @@ names of the op's parameters.
     protocols.py                        what the shared plans ask of a back end
     forward.py, decode.py, backward.py  the shared plans, with append.py, latent.py, merge.py and sparse.py
     select.py                           the plan of `select_keys`
+    weights.py                          the plans of the weights, their statistics and the max scores
     cpu/, sm80/, sm90/                  the back ends; gpu/ has what the last two share
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
-from attention.calls import Backward, Inference, KeySelection
+from attention.calls import Backward, Inference, KeySelection, Weighing
 from attention.plan.backends import backend_for
 from attention.plan.backward import backward_plan
 from attention.plan.forward import inference_plan, training_plan
 from attention.plan.merge import merge_plan
 from attention.plan.numbers import changing_numbers, loading_numbers
-from attention.plan.protocols import Program
+from attention.plan.protocols import Backend, Program
 from attention.plan.select import select_plan
+from attention.plan.weights import max_score_plan, statistics_plan, weights_backward_plan, weights_plan
 from attention.plan.workload import Workload
 from attention.problem import Problem, resolved
 from fused_softmax.runtime.pytorch.dispatch import Plan
@@ -50,6 +54,33 @@ def plan_backward(target: Target, call: Backward) -> Plan:
     work = Workload(problem, record=call.record, learned=call.learned)
     backend = backend_for(target).serving(Program.BACKWARD, work.variant, work.dims)
     return loading_numbers(numbers, backward_plan(backend, work, replace(call, problem=problem)))
+
+
+def plan_max_score(target: Target, problem: Problem) -> Plan:
+    """Like `plan_forward`, and the plan also returns each query's max score."""
+    problem, numbers = changing_numbers(resolved(problem))
+    return loading_numbers(numbers, max_score_plan(backend_for(target), Workload(problem)))
+
+
+def plan_weights(target: Target, call: Weighing) -> Plan:
+    """Plans `attention_weights`. The plan returns the weights, the LSE, the shift and the normaliser."""
+    return _plan_weighing(weights_plan, target, call)
+
+
+def plan_statistics(target: Target, call: Weighing) -> Plan:
+    """Plans `attention_statistics`. The plan returns them in their public order."""
+    return _plan_weighing(statistics_plan, target, call)
+
+
+def plan_weights_backward(target: Target, calls: tuple[Weighing, Backward]) -> Plan:
+    """Plans the weights' backward pass. The plan returns what that of `plan_backward` does."""
+    call, backward = calls
+    return _plan_weighing(partial(weights_backward_plan, backward=backward), target, call)
+
+
+def _plan_weighing(plan: Callable[[Backend, Weighing], Plan], target: Target, call: Weighing) -> Plan:
+    problem, numbers = changing_numbers(resolved(call.problem))
+    return loading_numbers(numbers, plan(backend_for(target), replace(call, problem=problem)))
 
 
 def plan_merge(target: Target, outs: Tensor, lses: Tensor) -> Plan:

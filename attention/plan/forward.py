@@ -139,7 +139,7 @@ def _forward_plan(backend: Backend, work: Workload, request: DecodeRequest, is_t
     new_statistic = None
     if work.is_empty:
         if work.problem.score.has_sink:
-            kernels.append(_sinks_alone)
+            kernels.append(sinks_alone)
     else:
         if request.decoded != UNBOUNDED:
             kernels.append(backend.forward(work, request.decoded))
@@ -164,7 +164,7 @@ def _forward_plan(backend: Backend, work: Workload, request: DecodeRequest, is_t
     )
 
 
-def _sinks_alone(tensors: Tensors) -> None:
+def sinks_alone(tensors: Tensors) -> None:
     """With no keys, a query's LSE is its sink."""
     tensors["lse"].copy_(tensors["token_sink"] if "token_sink" in tensors else tensors["sink"][:, None])
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from attention.kernels.specs import AttentionSpec
+from attention.kernels.specs import AttentionSpec, Goal
 from attention.kernels.variant import kernel_scalars
 from attention.options import BLOCK_LISTS
 from attention.plan.block_sparse import BlockLists
@@ -19,6 +19,12 @@ from fused_softmax.runtime.spec import Launch, Spec, Tensors
 from fused_softmax.runtime.targets import Target
 
 FORWARD_RESULTS = ("out", "lse", "shift", "normaliser")
+# The tensors of a weights kernel, besides the problem's.
+WEIGHTS_TENSORS = {
+    Goal.WEIGHTS: ("lse", "shift", "normaliser", "weights"),
+    Goal.STATISTICS: ("lse", "shift", "normaliser", "entropy", "key_masses"),
+    Goal.DELTA: ("lse", "shift", "normaliser", "dlse"),
+}
 
 
 class Group(Protocol):
@@ -42,11 +48,14 @@ def bind_attention(
 
     `out_of_bounds_score` is the score wherever a mod indexes outside a captured tensor.
     """
+    scalars = kernel_scalars(work.problem, spec.variant)
+    if work.all_queries is not None:
+        scalars["all_queries"] = work.all_queries
     return bind_groups(
         target,
         spec,
         *groups,
-        **kernel_scalars(work.problem, spec.variant),
+        **scalars,
         batch=work.batch,
         appended=work.appended,
         out_of_bounds_score=out_of_bounds_score,

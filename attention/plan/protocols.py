@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from attention.calls import Backward, KeySelection
-from attention.kernels.specs import AppendScalars, KeyListScalars, KeyScoresGrid, MergeGrid, Workers
+from attention.kernels.specs import AppendScalars, Goal, KeyListScalars, KeyScoresGrid, MergeGrid, Workers
 from attention.kernels.variant import Variant
 from attention.plan.launches import HeadAccess
 from attention.plan.workload import Dims, Workload
@@ -123,6 +123,9 @@ class Backend(Protocol):
 
     def backward(self, work: Workload, call: Backward) -> tuple[Division, Differentiate]:
         """Plans the backward's kernels. They add O . dO to the tensor `delta`, if the call has one."""
+
+    def weights(self, work: Workload, goal: Goal, workers: Workers) -> Launch:
+        """Plans the weights kernel, whose workers each have one query head. See `WEIGHTS_TENSORS`."""
 
     def key_scorer(self, work: Workload, call: KeySelection) -> KeyScorer:
         """Chooses the kernel for an indexer's scores. Its launch writes `scores` and `visible`."""

@@ -1,13 +1,13 @@
 """The description of a call that a back end is given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
 
 from torch import Tensor
 
 from attention.calls import Record
-from attention.kernels.variant import Variant
+from attention.kernels.variant import TensorTypes, Variant
 from attention.options import Lengths
 from attention.problem import Problem, batch_size, key_capacity, max_named_keys
 from fused_softmax.runtime.spec import Tensors
@@ -31,12 +31,15 @@ class Workload:
     record: Record | None = None
     learned: tuple[int, ...] = ()
     is_latent: bool = False  # v is the first columns of k
+    own_tensors: TensorTypes = ()  # the optional tensors that the op has besides the problem's
+    all_queries: int | None = None  # if q has only chosen queries, how many they were chosen from
 
     @cached_property
     def variant(self) -> Variant:
         """What the forward, decode or backward kernel is specialised for."""
         recorded = self.record.value if self.record else None
-        return Variant.of(self.problem, recorded=recorded, learned=self.learned, latent=self.is_latent)
+        variant = Variant.of(self.problem, recorded=recorded, learned=self.learned, latent=self.is_latent)
+        return replace(variant, optional=variant.optional + self.own_tensors) if self.own_tensors else variant
 
     @property
     def q(self) -> Tensor:

@@ -39,6 +39,8 @@ def _as_in_version_2(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function, assigned=("__name__", "__qualname__", "__doc__"))
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        if keywords.get("return_max_score"):
+            raise TypeError("return_max_score is not flash-attn's: call attention.flash_attn_func for it")
         results = function(*arguments, **keywords)
         if isinstance(results, Tensor):
             return results

@@ -14,6 +14,7 @@ from attention.api.flash import flash_attn_func, flash_attn_varlen_func
 from attention.api.kvcache import flash_attn_with_kvcache
 from attention.api.select import select_keys
 from attention.api.sparse import sparse_attention
+from attention.api.weights import attention_statistics, attention_weights
 from fused_softmax.tools.family import Call, Family
 
 _QKV = ("q", "k", "v")
@@ -102,6 +103,27 @@ def _sparse() -> Call:
     return Call(sparse_attention, formula, inputs, _QKV)
 
 
+def _queries_and_keys() -> dict[str, Tensor]:
+    inputs = _inputs(torch.bfloat16, 64, (2, 200), (2, 333))
+    del inputs["v"]
+    return inputs
+
+
+def _weights() -> Call:
+    def formula(q: Tensor, k: Tensor) -> Tensor:
+        return reference.weights_and_lse(q, k, dtype=q.dtype, causal=True)[0]
+
+    return Call(partial(attention_weights, causal=True), formula, _queries_and_keys(), ("q", "k"))
+
+
+def _statistics() -> Call:
+    return Call(
+        lambda q, k: torch.cat(attention_statistics(q, k, causal=True), -1),
+        lambda q, k: torch.cat(reference.statistics(q, k, dtype=q.dtype, causal=True), -1),
+        _queries_and_keys(),
+    )
+
+
 def _distance_penalty(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
     return score - (query - key).abs() / 64
 
@@ -120,6 +142,8 @@ FAMILIES = (
     Family("decode from an 8-bit cache", _float8_decode),
     Family("sparse attention, with its gradients", _sparse),
     Family("choosing keys for sparse attention", _key_selection),
+    Family("attention's weights, with their gradients", _weights),
+    Family("attention's statistics", _statistics),
     Family(
         "attention with a score_mod and a mask_mod",
         partial(_dense, torch.bfloat16, 64, score_mod=_distance_penalty, mask_mod=_two_keys_in_three),

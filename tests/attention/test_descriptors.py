@@ -19,8 +19,11 @@ from attention.options import (
     CU_SEQLENS_Q,
     DCAPTURED,
     DMASK,
+    DWEIGHTS,
     KEY_LISTS,
+    MAX_SCORE,
     PROBABILITIES,
+    QUERY_POSITIONS,
     ROTARY_SEQLENS,
     SEED,
     SEQUSED_Q,
@@ -55,6 +58,7 @@ def variant_with(*options, dtype=torch.float32):
 
 def test_each_descriptor_has_a_field_and_its_default():
     in_no_group = {COS, SIN, ROTARY_SEQLENS, BLOCK_LISTS, KEY_LISTS, DMASK, PROBABILITIES, DCAPTURED}
+    in_no_group |= {QUERY_POSITIONS, DWEIGHTS, MAX_SCORE}
     assert set(Descriptor.by_name.values()) - set(OPTIONS) == in_no_group
     for group in GROUPS.values():
         assert group()._asdict() == {name: Descriptor.by_name[name].default for name in group._fields}

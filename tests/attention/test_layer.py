@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from attention import MultiheadAttention
-from tests.support import INF, ONE_GPU, assert_accurate, exhaustive_except, on, quick
+from tests.support import INF, ONE_GPU, assert_accurate, exhaustive, exhaustive_except, on, quick
 
 
 def pair(**options):
@@ -63,6 +63,67 @@ def test_cross_attention_with_every_form_of_mask(options):
     check(layers, [x[:, 0] for x in inputs], key_padding_mask=torch.zeros(31).masked_fill(hidden[0], -INF))
 
 
+def check_weights(layers, inputs, **options):
+    """The output, the weights, and the gradients that flow through both."""
+    upstream = []
+
+    def results(layer, dtype):
+        layer = copy.deepcopy(layer).to(inputs[0].device, dtype)
+        cast = {name: x.to(dtype) for name, x in options.items() if torch.is_tensor(x) and x.requires_grad}
+        both = layer(*(x.to(dtype) for x in inputs), need_weights=True, **options | cast)
+        upstream.extend([torch.randn_like(both[0]) / 100, torch.randn_like(both[1])])
+        grads = torch.autograd.grad(
+            both, [*layer.parameters(), *cast.values()], [x.to(dtype) for x in upstream[:2]]
+        )
+        return *both, torch.cat([grad.flatten() for grad in grads])
+
+    actual = results(layers[0], inputs[0].dtype)
+    exact, plain = (results(layers[1], dtype) for dtype in (torch.float64, inputs[0].dtype))
+    for factor, *sides in zip((2, 2, 3), actual, exact, plain, strict=True):
+        assert sides[0].shape == sides[1].shape
+        assert_accurate(*sides, factor)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"add_bias_kv": True, "add_zero_attn": True}], ids=["plain", "extra keys"]
+)
+@on("cpu", *ONE_GPU)
+def test_need_weights(backend, options):
+    layers = pair(**options)
+    inputs = [backend.randn(length, 3, 128) for length in (20, 31, 31)]
+    causal = torch.ones(20, 31, dtype=torch.bool, device=backend.device).triu(1)
+    check_weights(layers, inputs, attn_mask=causal, is_causal=True, average_attn_weights=False)
+    check_weights(layers, [x[:, 0] for x in inputs])
+
+
+@exhaustive
+def test_need_weights_with_masks():
+    layers, inputs = pair(add_zero_attn=True, batch_first=True), torch.randn(3, 3, 20, 128)
+    bias, padding = torch.randn(6, 20, 20, requires_grad=True), torch.randn(3, 20, requires_grad=True)
+    check_weights(layers, inputs, attn_mask=bias, key_padding_mask=padding)
+    check_weights(layers, inputs, attn_mask=bias[0] > 1, key_padding_mask=padding > 1)
+
+
+@exhaustive
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_need_weights_of_nested_inputs():
+    x = torch.nested.nested_tensor([torch.randn(length, 128) for length in (5, 70)])
+    with torch.no_grad():
+        ours, theirs = (layer.eval()(x, x, x, need_weights=True) for layer in pair(batch_first=True))
+    torch.testing.assert_close((ours[0].unbind(), ours[1]), (theirs[0].unbind(), theirs[1]))
+
+
+def test_the_weights_are_those_that_made_the_output_under_dropout():
+    layer, x = pair(dropout=0.5, batch_first=True)[0], torch.randn(2, 30, 128)
+    with torch.no_grad():
+        out, weights = layer(x, x, x, need_weights=True, average_attn_weights=False)
+        v = (x @ layer.in_proj_weight[256:].T + layer.in_proj_bias[256:]).unflatten(2, (2, 64))
+        torch.testing.assert_close(
+            out, layer.out_proj(torch.einsum("bhqk,bkhd->bqhd", weights, v).flatten(2))
+        )
+    assert 0.4 < (weights == 0).float().mean() < 0.6
+
+
 def test_dropout_acts_only_in_training():
     (ours, theirs), x = pair(dropout=0.5), torch.randn(9, 2, 128)
     expected = theirs.eval()(x, x, x)[0]
@@ -101,7 +162,6 @@ def test_inside_a_decoder_layer_under_autocast():
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"need_weights": True}, NotImplementedError, "pass need_weights=False"),
         ({"attn_mask": torch.ones(2, 5, 5)}, ValueError, r"attn_mask must be \(5, 5\) or \(6, 5, 5\)"),
         ({"key_padding_mask": torch.ones(5, 3)}, ValueError, r"key_padding_mask must be \(3, 5\)"),
         ({"key": torch.ones(5, 3, 9)}, ValueError, "key must have 128 features"),

@@ -30,6 +30,7 @@ DIFFERENTIATED = [
     "kl_divergence",
     "kl_divergence of hidden states",
     "flash",
+    "weights",
 ]
 # Each reaches the op `objective_gradients`.
 WITH_TANGENTS = ["cross_entropy mean", "kl_divergence of hidden states"]

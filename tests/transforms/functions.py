@@ -103,6 +103,34 @@ def with_sink(q, k, v, sink):
     return formula(q, *(F.pad(x, (0, 0, 0, 0, 1, 0)) for x in (k, v)), change)
 
 
+def causal_scores(q, k, rows=slice(None)):
+    scores = q[:, rows].transpose(1, 2) @ k.repeat_interleave(q.shape[2] // k.shape[2], 2).permute(0, 2, 3, 1)
+    ahead = torch.arange(k.shape[1]) - k.shape[1] > torch.arange(q.shape[1])[rows, None] - q.shape[1]
+    return (scores * q.shape[3] ** -0.5).masked_fill(ahead, -torch.inf)
+
+
+def statistics(q, k):
+    return torch.cat(attention.attention_statistics(q, k, causal=True), -1)
+
+
+def statistics_formula(q, k):
+    scores = causal_scores(q, k)
+    weights = scores.softmax(-1)
+    entropy = torch.special.entr(weights).sum(-1)
+    return torch.cat([scores.amax(-1), scores.logsumexp(-1), entropy, weights.sum(2)], -1)
+
+
+def plus_max_score(q, k, v):
+    out, max_score = attention.flash_attn_func(q, k, v, causal=True, return_max_score=True)
+    return out + max_score.mT[..., None]
+
+
+def plus_max_score_formula(q, k, v):
+    scores = causal_scores(q, k)
+    out = scores.softmax(-1) @ v.repeat_interleave(q.shape[2] // k.shape[2], 2).transpose(1, 2)
+    return (out + scores.detach().amax(-1, keepdim=True)).transpose(1, 2)
+
+
 def append(q, k, v):
     lengths = torch.zeros(q.shape[0], dtype=torch.int32, device=q.device)
     return attention.flash_attn_with_kvcache(q, k * 0, v * 0, k, v, cache_seqlens=lengths)
@@ -281,6 +309,24 @@ ATTENTION = {
 FUNCTIONS |= {
     name: function._replace(has_forward_mode=False, has_second_derivative=name == "merge")
     for name, function in ATTENTION.items()
+}
+WEIGHTS = {
+    "weights": Function(
+        partial(attention.attention_weights, causal=True),
+        lambda *qk: causal_scores(*qk).softmax(-1),
+        "bqhd bkgd",
+    ),
+    "chosen weights": Function(
+        partial(attention.attention_weights, causal=True, queries=slice(-4, -1, 2)),
+        lambda *qk: causal_scores(*qk, slice(-4, -1, 2)).softmax(-1),
+        "bqhd bkgd",
+    ),
+    "statistics": Function(statistics, statistics_formula, "bqhd bkgd", has_gradient=False),
+    "max score": Function(plus_max_score, plus_max_score_formula, QKV),
+}
+FUNCTIONS |= {
+    name: function._replace(has_forward_mode=False, has_second_derivative=False)
+    for name, function in WEIGHTS.items()
 }
 
 

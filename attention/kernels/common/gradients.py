@@ -10,7 +10,7 @@ from attention.kernels.common.learning import CapturedGradients
 from attention.kernels.common.query_tiles import QueryTile, sparse_tile, tiles_per_group
 from attention.kernels.common.scoring import ScoreIndex, Scoring
 from attention.kernels.variant import Variant
-from attention.options import DMASK, PROBABILITIES
+from attention.options import DMASK, DWEIGHTS, PROBABILITIES
 from fused_softmax.blocks import Span
 from fused_softmax.blocks.scalars import all_of, minimum, quotient, remainder, tiles_in
 from fused_softmax.blocks.scores import MINUS_INFINITY, scaled_exp
@@ -53,7 +53,8 @@ def backpropagate(
 ) -> Any:
     """From q . k and dP = dO . v, returns P after dropout, and dS, the gradient of scale * q . k."""
     probability, dropout = recompute(scoring, at, product, totals)
-    dscore = probability * (dp * dropout - totals.delta)
+    dweight = dp + scoring.dweight(at, probability * dropout) if scoring.variant.has(DWEIGHTS) else dp
+    dscore = probability * (dweight * dropout - totals.delta)
     if scoring.variant.has(DMASK):
         _record(scoring, at, scoring.args.dmask, dscore, add)
     if scoring.variant.has(PROBABILITIES):

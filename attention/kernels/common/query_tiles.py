@@ -12,7 +12,7 @@ from attention.kernels.common.ordering import first_tile, l2_swizzled, sequence_
 from attention.kernels.common.scoring import ScoreIndex, Scoring, descale, settled_span
 from attention.kernels.common.sequences import RowSet, Sequence, chosen_keys
 from attention.kernels.variant import Variant
-from attention.options import CU_SEQLENS_Q, SINK, V_DESCALE
+from attention.options import CU_SEQLENS_Q, MAX_SCORE, SINK, V_DESCALE
 from fused_softmax.blocks import OnlineSoftmax, Span
 from fused_softmax.blocks.online_softmax import Totals
 from fused_softmax.blocks.scalars import all_of, maximum, minimum, quotient, remainder, tiles_in
@@ -78,6 +78,10 @@ class QueryTile:
             if self.scoring.variant.has(V_DESCALE):
                 kv_head = self.scoring.kv_head(self.head(out.row(slot)))
                 factors[slot] *= descale(self.scoring.args, V_DESCALE, self.scoring.batch, kv_head)
+        if self.scoring.variant.has(MAX_SCORE):  # of the keys alone, so before the sink joins them
+            highest = out.row_values()
+            for slot in out.each_slot():
+                highest[slot] = state.max[slot] * state.scale
         if self.scoring.variant.has_effect(Effect.SINK):
             sinks = out.row_values()
             for slot in out.each_slot():
@@ -87,6 +91,10 @@ class QueryTile:
             for slot in out.each_slot():
                 factors[slot] *= shrink[slot]
         totals = state.finish()
+        if self.scoring.variant.has(MAX_SCORE):
+            for slot in out.each_slot():  # the max passes over a NaN, which the sum does not
+                highest[slot] = T.Select(totals.normaliser[slot] >= 0, highest[slot], totals.normaliser[slot])
+            self.store_per_query(self.scoring.args.max_score, out, highest)
         for slot in out.each_slot():
             factors[slot] *= totals.normaliser[slot]
         out.scale_rows(factors)
@@ -103,6 +111,14 @@ class QueryTile:
                 if hasattr(args, "shift"):
                     args.shift[sequence, head, row] = state.shift[slot]
                     args.normaliser[sequence, head, row] = totals.normaliser[slot]
+
+    @T.inline
+    def store_per_query(self, tensor: Buffer, tile: Scores, values: Buffer) -> None:
+        """Stores row values to a tensor that is laid out like the LSE."""
+        for slot in tile.each_slot():
+            if all_of(tile.leads_its_rows, tile.row(slot) < self.count):
+                sequence, row, head = T.meta_var(self.rows.index(tile.row(slot)))
+                tensor[sequence, head, row] = values[slot]
 
     def _sink(self, row: Expr) -> Expr:
         """The score of a row's sink. A row past `count` has no query, and gets any value."""

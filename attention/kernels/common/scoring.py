@@ -1,5 +1,6 @@
 """Computes a score from q . k (scale, softcap, score_mod, biases and masks), and its derivative."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,13 +19,15 @@ from attention.options import (
     ATTENTION_CHUNK,
     ATTN_MASK,
     CACHE_LEFTPAD,
+    DWEIGHTS,
     K_DESCALE,
     KEY_MASK,
     Q_DESCALE,
+    QUERY_POSITIONS,
     SOFTCAP,
 )
 from fused_softmax.blocks import Band, Bounds, Mask, Span
-from fused_softmax.blocks.scalars import minimum, quotient
+from fused_softmax.blocks.scalars import all_of, minimum, quotient
 from fused_softmax.blocks.scores import MINUS_INFINITY
 from fused_softmax.formulas.evaluator import unfused
 from fused_softmax.runtime.language.storage import widened
@@ -54,6 +57,7 @@ class Scoring:
     keys: Sequence
     read_mask: Callable[[ScoreIndex], Expr] | None = None  # a back end's faster way to read attn_mask
     head_scale: Expr = None  # the scale with one KV head's descales, once `for_kv_head` has read them
+    read_dweights: Callable[[ScoreIndex], Expr] | None = None  # like `read_mask`
 
     @classmethod
     def of(cls, args: Any, variant: Variant, batch: Expr) -> "Scoring":
@@ -69,8 +73,14 @@ class Scoring:
 
     @property
     def band(self) -> Band:
+        """The band of q's rows. Chosen queries lie anywhere, so they have none, and `score` masks them."""
+        return Band() if self.variant.has(QUERY_POSITIONS) else self._band_of_positions
+
+    @property
+    def _band_of_positions(self) -> Band:
         chunk = self.args.attention_chunk if self.variant.has(ATTENTION_CHUNK) else None
-        return Band(self.args.left, self.args.right, self.keys.length - self.queries.length, chunk)
+        queries = self.args.all_queries if self.variant.has(QUERY_POSITIONS) else self.queries.length
+        return Band(self.args.left, self.args.right, self.keys.length - queries, chunk)
 
     @property
     def mask(self) -> Mask:
@@ -79,7 +89,9 @@ class Scoring:
 
     def keys_seen_by(self, queries: Span) -> Span:
         any_query = queries.start < queries.stop
-        return self.band.narrow(queries, Span(0, T.Select(any_query, self.keys.length, 0)))
+        if self.variant.has(QUERY_POSITIONS):
+            queries = Span(0, self.args.all_queries)
+        return self._band_of_positions.narrow(queries, Span(0, T.Select(any_query, self.keys.length, 0)))
 
     def seen_keys(self) -> Span:
         """The keys that any of the sequence's queries sees. The others may hold anything."""
@@ -95,7 +107,8 @@ class Scoring:
 
     @property
     def modifies_scores(self) -> bool:
-        return self.variant.scales_first or self.variant.has_effect(Effect.MASK_TENSOR)
+        masks_each = self.variant.has_effect(Effect.MASK_TENSOR) or self.variant.has(QUERY_POSITIONS)
+        return self.variant.scales_first or masks_each
 
     def score(self, product: Expr, at: ScoreIndex) -> Expr:
         """The score of q . k: scaled, capped, passed through `score_mod`, biased, and masked by tensors.
@@ -109,7 +122,7 @@ class Scoring:
             mod = self._evaluate(variant.score_mod, score, at)
             score = self._unless_out_of_bounds(mod, mod.result)
         if variant.has(ALIBI_SLOPES):
-            behind = at.query + self.band.offset - at.key
+            behind = self._position(at) + self._band_of_positions.offset - at.key
             distance = T.call_pure_extern("float32", "fabsf", T.cast(behind, "float32"))
             score -= unfused(_broadcast(args.alibi_slopes, self.batch, at.head) * distance, args)
         if variant.has(ATTN_MASK):
@@ -117,13 +130,20 @@ class Scoring:
             score = _masked(score, entry, variant.dtype_of(ATTN_MASK))
         if variant.has(KEY_MASK):
             score = _masked(score, self.mask_entry(KEY_MASK, at), variant.dtype_of(KEY_MASK))
+        if variant.has(QUERY_POSITIONS):
+            score = self._in_band(score, at)
         return score
+
+    def dweight(self, at: ScoreIndex, weight: Expr) -> Expr:
+        """The gradient of a score's `weight`. That of a weight of 0 is ignored, as skipped tiles are."""
+        entry = self.read_dweights(at) if self.read_dweights else self.mask_entry(DWEIGHTS, at)
+        return T.Select(weight == 0, 0.0, widened(entry))
 
     def mask_entry(self, mask: OptionalTensor, at: ScoreIndex) -> Expr:
         return getattr(self.args, mask.name)[self.mask_index(mask, at)]
 
     def mask_index(self, mask: OptionalTensor, at: ScoreIndex) -> Index:
-        """Where a score's entry is in `ATTN_MASK` or `KEY_MASK`."""
+        """Where a score's entry is in `ATTN_MASK`, `KEY_MASK` or `DWEIGHTS`."""
         row = at.query if Dimension.QUERIES in mask.axes else 0
         column = at.key + self.keys.start if self.variant.has(CACHE_LEFTPAD) else at.key
         return _clamped(getattr(self.args, mask.name), self.batch, at.head, row, column)
@@ -157,11 +177,23 @@ class Scoring:
     def kv_head(self, head: Expr) -> Expr:
         return quotient(head, quotient(self.args.q.shape[2], self.args.k.shape[2]))
 
+    def _position(self, at: ScoreIndex) -> Expr:
+        """A query's position in its sequence. That is its row of q, unless the queries are chosen."""
+        if not self.variant.has(QUERY_POSITIONS):
+            return at.query
+        return _broadcast(self.args.query_positions, at.query)
+
+    def _in_band(self, score: Expr, at: ScoreIndex) -> Expr:
+        """Masks a chosen query's score. A position that the CPU would refuse gets NaN."""
+        position = settled(self._position(at))
+        score = T.Select(self._band_of_positions.keeps(position, at.key), score, MINUS_INFINITY)
+        return T.Select(all_of(position >= 0, position < self.args.all_queries), score, math.nan)
+
     def _in_whole(self, at: ScoreIndex) -> dict[str, Expr]:
         """A score's indices in the whole tensors, of which the kernel may have a shard."""
         batch = self.batch + self.args.first_batch
         head = at.head + self.args.first_head
-        return {"batch": batch, "head": head, "query": at.query, "key": at.key}
+        return {"batch": batch, "head": head, "query": self._position(at), "key": at.key}
 
     def _evaluate(self, program: str, score: Expr, at: ScoreIndex, learned: Any = None) -> Evaluation:
         return Evaluation(program, self.args, {"score": score, **self._in_whole(at)}, learned)

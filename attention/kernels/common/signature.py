@@ -14,13 +14,14 @@ from attention.kernels.specs import (
     AppendSpec,
     DecodeGrid,
     ForwardScalars,
+    Goal,
     MergeGrid,
     MergeSpec,
     Scheduled,
     Workers,
 )
 from attention.kernels.variant import Variant
-from attention.options import COS, CU_SEQLENS_Q
+from attention.options import COS, CU_SEQLENS_Q, QUERY_POSITIONS
 from attention.problem import captured_name
 from fused_softmax.runtime.language.tracing import Expr
 
@@ -112,6 +113,21 @@ class Signature:
             **integers(*Workers._fields),
         }
 
+    def weights(self, goal: Goal) -> Parameters:
+        """The kernel does not read v."""
+        results = {
+            Goal.WEIGHTS: self.declare.rows("weights", rank=4, dtype=self.variant.dtype),
+            Goal.DELTA: self.declare.rows("dlse", rank=3, dtype="float32"),
+            Goal.STATISTICS: self.declare.rows("entropy", rank=3, dtype="float32")
+            | self.declare.rows("key_masses", rank=4, dtype="float32"),
+        }
+        return {
+            **self._problem(),
+            **self.declare.rows("lse", "shift", "normaliser", rank=3, dtype="float32"),
+            **results[goal],
+            **integers(*Workers._fields),
+        }
+
     def _problem(self) -> Parameters:
         return {
             **self.declare.rows("q", rank=4, dtype=self.variant.dtype, width=self.dim),
@@ -119,6 +135,7 @@ class Signature:
             **self.declare.optional(self.variant),
             **option_scalars(self.variant),
             **integers("batch", "appended"),
+            **(integers("all_queries") if self.variant.has(QUERY_POSITIONS) else {}),
             "out_of_bounds_score": T.float32(),
             "minus_zero": T.float32(),
         }

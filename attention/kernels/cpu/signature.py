@@ -1,7 +1,7 @@
 """The parameters of the CPU's kernels. Their order is that of the C++ entry's arguments."""
 
 from attention.kernels.common.signature import Declarer, Parameters, Signature, integers
-from attention.kernels.cpu.specs import Blocking, CpuSpec, KeyChunk
+from attention.kernels.cpu.specs import Blocking, CpuSpec, CpuWeights, KeyChunk
 from fused_softmax.runtime.language.storage import stored_as
 
 ON_CPU = Declarer(stored_as)
@@ -28,6 +28,10 @@ def backward_parameters(spec: CpuSpec) -> Parameters:
         **integers(*KeyChunk._fields, *Blocking._fields),
     }
     return _signature(spec).backward(own)
+
+
+def weights_parameters(spec: CpuWeights) -> Parameters:
+    return _signature(spec).weights(spec.goal) | integers(*Blocking._fields)
 
 
 def _signature(spec: CpuSpec) -> Signature:

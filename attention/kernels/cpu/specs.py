@@ -3,8 +3,14 @@
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from attention.effects import BACKWARD_EFFECTS, DECODE_EFFECTS, FORWARD_EFFECTS, SPARSE_BACKWARD_EFFECTS
-from attention.kernels.specs import AppendSpec, AttentionSpec, KeyListSpec, KeyScoresSpec, MergeSpec
+from attention.effects import (
+    BACKWARD_EFFECTS,
+    DECODE_EFFECTS,
+    FORWARD_EFFECTS,
+    SPARSE_BACKWARD_EFFECTS,
+    WEIGHTS_EFFECTS,
+)
+from attention.kernels.specs import AppendSpec, AttentionSpec, Goal, KeyListSpec, KeyScoresSpec, MergeSpec
 from attention.problem import LARGEST_TILE, MAX_HEAD_DIM
 
 
@@ -43,6 +49,14 @@ class CpuPanelDecode(CpuSpec):
 
     program = "attention.kernels.cpu.forward:panel_decode"
     effects = DECODE_EFFECTS
+
+
+@dataclass(frozen=True)
+class CpuWeights(CpuSpec):
+    program = "attention.kernels.cpu.weights:weights"
+    effects = WEIGHTS_EFFECTS
+
+    goal: Goal
 
 
 class CpuKeyLists(KeyListSpec):

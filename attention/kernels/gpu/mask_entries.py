@@ -1,12 +1,13 @@
-"""Reads `attn_mask` with so few registers that the loop over a tile's scores can be unrolled."""
+"""Reads `attn_mask` and `dweights` with so few registers that the loop over scores can be unrolled."""
 
 from dataclasses import replace
 from functools import partial
 
 import tilelang.language as T
 
+from attention.descriptors import OptionalTensor
 from attention.kernels.common.scoring import ScoreIndex, Scoring
-from attention.options import ATTN_MASK
+from attention.options import ATTN_MASK, DWEIGHTS
 from fused_softmax.runtime.language.inline_ptx import asm, global_address
 from fused_softmax.runtime.language.tracing import Expr
 
@@ -19,12 +20,16 @@ def reading_along(axis: int, scoring: Scoring) -> Scoring:
     A thread has few rows of S and many columns. So each row gets an address, from which an entry's is one
     multiply-add. Left to itself, the compiler computes each from all four indices, and spills them.
     """
-    return replace(scoring, read_mask=partial(_read, scoring, axis))
+    return replace(
+        scoring,
+        read_mask=partial(_read, scoring, ATTN_MASK, axis),
+        read_dweights=partial(_read, scoring, DWEIGHTS, axis),
+    )
 
 
-def _read(scoring: Scoring, axis: int, at: ScoreIndex) -> Expr:
-    mask = scoring.args.attn_mask
-    index = list(scoring.mask_index(ATTN_MASK, at))
+def _read(scoring: Scoring, tensor: OptionalTensor, axis: int, at: ScoreIndex) -> Expr:
+    mask = getattr(scoring.args, tensor.name)
+    index = list(scoring.mask_index(tensor, at))
     column = index[axis]
     index[axis] = 0
     stride = mask.strides[axis] * mask.dtype.bytes

@@ -3,9 +3,15 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from attention.effects import BACKWARD_EFFECTS, DECODE_EFFECTS, FORWARD_EFFECTS, SPARSE_BACKWARD_EFFECTS
+from attention.effects import (
+    BACKWARD_EFFECTS,
+    DECODE_EFFECTS,
+    FORWARD_EFFECTS,
+    SPARSE_BACKWARD_EFFECTS,
+    WEIGHTS_EFFECTS,
+)
 from attention.kernels.gpu.specs import BackwardSpec, CudaSpec, element_bytes, stored_width, tile_width
-from attention.kernels.specs import KeyScoresSpec
+from attention.kernels.specs import Goal, KeyScoresSpec
 from fused_softmax.runtime.targets import VECTOR_BYTES
 
 _MAX_Q_REGISTERS = 32  # that a thread can spare for Q
@@ -150,6 +156,34 @@ class MmaSparseBackward(CudaSpec):
         totals = 3 * self.queries * element_bytes("float32")  # the shift, the normaliser and delta
         targets = self.keys * _INDEX_BYTES
         return sum(tile.nbytes for tile in self.tiles if tile) + totals + targets
+
+
+class WeightsTiles(NamedTuple):
+    """The shared memory of the weights kernel."""
+
+    q: TileShape
+    k: TileShape
+    p: TileShape  # on its way to the weights. A sum over the warps takes less
+
+
+@dataclass(frozen=True)
+class MmaWeights(CudaSpec):
+    program = "attention.kernels.sm80.weights:weights"
+    effects = WEIGHTS_EFFECTS
+
+    goal: Goal
+
+    @property
+    def tiles(self) -> WeightsTiles:
+        return WeightsTiles(
+            q=_heads(self, self.queries, self.dim),
+            k=_heads(self, self.keys, self.dim),
+            p=TileShape(self.queries, self.keys, self.variant.dtype),
+        )
+
+    @property
+    def shared_bytes(self) -> int:
+        return sum(tile.nbytes for tile in self.tiles)
 
 
 class MmaBackwardScalars(NamedTuple):

@@ -3,8 +3,15 @@
 from dataclasses import dataclass
 
 from attention.calls import Backward, KeySelection
-from attention.kernels.cpu.specs import CpuBackward, CpuDecode, CpuForward, CpuPanelDecode, CpuSpec
-from attention.kernels.specs import ForwardScalars
+from attention.kernels.cpu.specs import (
+    CpuBackward,
+    CpuDecode,
+    CpuForward,
+    CpuPanelDecode,
+    CpuSpec,
+    CpuWeights,
+)
+from attention.kernels.specs import ForwardScalars, Goal, Workers
 from attention.kernels.variant import Variant
 from attention.plan.cpu import blocking, gradients
 from attention.plan.cpu.key_scores import key_scorer
@@ -12,7 +19,14 @@ from attention.plan.cpu.platform import HEAD_ACCESS, CpuPlatform, Threads
 from attention.plan.cpu.splitting import MAX_DECODED, HostSchedule, split_keys
 from attention.plan.decode import DecodePlan, decode_plan
 from attention.plan.forward import max_forward_tasks
-from attention.plan.launches import FORWARD_RESULTS, Group, Inputs, LaunchOnInputs, bind_attention
+from attention.plan.launches import (
+    FORWARD_RESULTS,
+    WEIGHTS_TENSORS,
+    Group,
+    Inputs,
+    LaunchOnInputs,
+    bind_attention,
+)
 from attention.plan.protocols import DecodeRequest, Differentiate, Division, KeyScorer, Program
 from attention.plan.workload import Dims, Workload
 from attention.problem import LARGEST_TILE
@@ -71,6 +85,13 @@ class CpuBackend:
         division = gradients.divide(work, call, spec)
         return division, gradients.gradients(self.platform.target, work, call, spec, division)
 
+    def weights(self, work: Workload, goal: Goal, workers: Workers) -> Launch:
+        spec = CpuWeights(work.variant, _QUERIES, _MAX_KEYS, self._instructions(work), goal)
+        blocks = blocking.weights_blocking(work, spec)
+        launch = self._bind(spec, work, workers, blocks, Threads.for_tasks(workers.total))
+        inputs = Inputs.of(work, HEAD_ACCESS, (spec.queries, spec.keys), more=WEIGHTS_TENSORS[goal])
+        return LaunchOnInputs(inputs, launch)
+
     def key_scorer(self, work: Workload, call: KeySelection) -> KeyScorer:
         return key_scorer(self.platform.target, work, call)
 
@@ -78,7 +99,7 @@ class CpuBackend:
         return self.platform.target.matmul_instructions(work.q.dtype)
 
     def _bind(self, spec: CpuSpec, work: Workload, *groups: Group) -> Launch:
-        """Binds the forward or the decode kernel."""
+        """Binds the forward, the decode or the weights kernel."""
         cpu = self.platform.target
         launch = bind_attention(cpu, spec, work, *groups)
         if not spec.variant.has_mods:

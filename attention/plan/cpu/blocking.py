@@ -31,6 +31,10 @@ def panel_decode_blocking(work: Workload, spec: CpuSpec) -> Blocking:
     return Blocking(tiles_per_task=1, keys_per_step=_forward_keys_per_step(work, spec))
 
 
+def weights_blocking(work: Workload, spec: CpuSpec) -> Blocking:
+    return Blocking(tiles_per_task=1, keys_per_step=_keys_per_step(work, spec))
+
+
 def _forward_keys_per_step(work: Workload, spec: CpuSpec) -> int:
     """With AMX each step loads and stores O, so it must be long enough to pay for that."""
     return _keys_per_step(work, spec, 2 * _width(work) if spec.instructions == "amx" else 0)

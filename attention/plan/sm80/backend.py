@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from attention.calls import Backward, KeySelection
 from attention.kernels.gpu.specs import CudaSpec
 from attention.kernels.sm80.specs import MmaBackwardScalars, SparseBackwardScalars
+from attention.kernels.specs import Goal, Workers
 from attention.kernels.variant import Variant
 from attention.plan.decode import DecodePlan
 from attention.plan.gpu import attending, gradients
 from attention.plan.gpu.ordering import forward_scalars
-from attention.plan.gpu.platform import GpuPlatform
+from attention.plan.gpu.platform import GpuPlatform, head_access
 from attention.plan.gpu.sparse_gradients import SparseGradients
 from attention.plan.gpu.tiles import Candidates, choose_kernel
-from attention.plan.launches import bind_attention
+from attention.plan.launches import WEIGHTS_TENSORS, Inputs, LaunchOnInputs, bind_attention
 from attention.plan.protocols import DecodeRequest, Differentiate, Division, KeyScorer, Program
 from attention.plan.sm80 import tiles
 from attention.plan.sm80.key_scores import key_scorer
@@ -55,6 +56,12 @@ class MmaBackend:
         division = gradients.divide(gpu, work, call, spec)
         launch = bind_attention(gpu, spec, work, division.workers, MmaBackwardScalars(call.has_all_keys))
         return division, gradients.gradients(self.platform, work, call, spec, division.copies, launch)
+
+    def weights(self, work: Workload, goal: Goal, workers: Workers) -> Launch:
+        gpu = self.platform.target
+        spec = tiles.weights_kernel(gpu, work.variant, self.platform.padded_dims(work), goal)
+        inputs = Inputs.of(work, head_access(work), (spec.queries, spec.keys), more=WEIGHTS_TENSORS[goal])
+        return LaunchOnInputs(inputs, bind_attention(gpu, spec, work, workers))
 
     def key_scorer(self, work: Workload, call: KeySelection) -> KeyScorer:
         return key_scorer(self.platform, work, call)

@@ -4,10 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from attention.kernels.gpu.specs import WIDEST_STRIP, CudaSpec, tile_width
-from attention.kernels.sm80.specs import MmaBackward, MmaDecode, MmaForward, MmaSparseBackward
+from attention.kernels.sm80.specs import MmaBackward, MmaDecode, MmaForward, MmaSparseBackward, MmaWeights
+from attention.kernels.specs import Goal
+from attention.kernels.variant import Variant
 from attention.options import BLOCK_TABLE
 from attention.plan.gpu.tiles import AnySpec, Candidates, KernelCase, Tile, TileTable, by_name, tiles_for
 from attention.plan.protocols import Program
+from attention.plan.workload import Dims
 from fused_softmax.runtime.targets import Gpu
 
 _FAMILY = "portable"
@@ -39,6 +42,9 @@ _BACKWARD_FLOAT32: TileTable = {
 # A tile's rows are a query's heads. The more it has, the fewer atomic additions each key takes.
 _SPARSE_BACKWARD: TileTable = {128: [(64, 64, 256)], 256: [(64, 32, 256), (32, 32, 256)]}
 _SPARSE_BACKWARD_FLOAT32: TileTable = {256: [(32, 32, 256), (16, 16, 64)]}
+
+# The last fits every GPU, with the widest heads in float32.
+_WEIGHTS = [(64, 64, 128), (64, 32, 128), (32, 32, 64), (16, 16, 32)]
 
 # Past `WIDEST_STRIP`, several warps share each row of an accumulator.
 _WIDE_FORWARD = [(64, 32, 256), (32, 32, 128), (32, 16, 128), (16, 16, 64)]
@@ -88,6 +94,11 @@ def sparse_backward_candidates(gpu: Gpu, case: KernelCase) -> dict[str, MmaSpars
     has_whole_lines = all(tile_width(dim) % _LINE == 0 for dim in case.dims)
     wide = _WIDE_SPARSE_BACKWARD if has_whole_lines else _WIDE_BACKWARD
     return _fitting(MmaSparseBackward, tiles_for(case.dims, table, wide), gpu, case)
+
+
+def weights_kernel(gpu: Gpu, variant: Variant, dims: Dims, goal: Goal) -> MmaWeights:
+    specs = (MmaWeights(variant, *tile, *dims, goal) for tile in _WEIGHTS)
+    return next(spec for spec in specs if spec.shared_bytes <= gpu.shared_bytes)
 
 
 CANDIDATES: dict[Program, Candidates[CudaSpec]] = {

@@ -8,9 +8,9 @@ from torch import Tensor
 from attention.calls import Backward, KeySelection
 from attention.kernels.gpu.specs import WIDEST_STRIP, BackwardRule, CudaSpec, ForwardRule
 from attention.kernels.sm90.specs import HopperBackward, HopperBackwardScalars, HopperSpec, PersistentGrid
-from attention.kernels.specs import Workers
+from attention.kernels.specs import Goal, Workers
 from attention.kernels.variant import Variant
-from attention.options import UNBOUNDED
+from attention.options import DWEIGHTS, UNBOUNDED
 from attention.plan.decode import DecodePlan
 from attention.plan.forward import max_forward_tasks
 from attention.plan.gpu import attending, gradients
@@ -33,14 +33,14 @@ class HopperBackend:
     fallback: GpuBackend
 
     def serving(self, program: Program, variant: Variant, dims: Dims) -> GpuBackend:
-        """Hands on float32, sparse attention's backward, and the wide heads that lack registers.
+        """Hands on float32, the backward of sparse attention and of the weights, and some wide heads.
 
-        A wide head's dK and dV would not fit them, with wgmma's 64 keys. Nor would its O, beside the
-        warpgroup that widens an 8-bit cache.
+        A wide head's dK and dV would not fit the registers, with wgmma's 64 keys. Nor would its O, beside
+        the warpgroup that widens an 8-bit cache.
         """
         lacks_registers = max(dims) > WIDEST_STRIP and (program is Program.BACKWARD or bool(variant.float8))
         is_bound_by_atomics = variant.is_sparse and program is Program.BACKWARD
-        if variant.dtype == "float32" or lacks_registers or is_bound_by_atomics:
+        if variant.dtype == "float32" or lacks_registers or is_bound_by_atomics or variant.has(DWEIGHTS):
             return self.fallback.serving(program, variant, dims)
         return self
 
@@ -69,6 +69,9 @@ class HopperBackend:
         if not spec.sorts_sequences:  # otherwise the decode plan brings a schedule, which its merge needs too
             launch = _WithSchedule(self._counter(tasks), launch)
         return attending.decode(self.platform, work, spec, splitting, launch)
+
+    def weights(self, work: Workload, goal: Goal, workers: Workers) -> Launch:
+        return self.fallback.weights(work, goal, workers)
 
     def key_scorer(self, work: Workload, call: KeySelection) -> KeyScorer:
         return self.fallback.key_scorer(work, call)
