@@ -1,4 +1,4 @@
-"""What an op asks of a planner beyond its `Problem`: inference, a backward pass, or a selection of keys.
+"""What an op asks of a planner beyond its `Problem`: inference, a derivative, or a selection of keys.
 
 The ops' schemas spell some of this as strings, which exported programs store. They are parsed here.
 """
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from attention import options
 from attention.descriptors import Descriptor
-from attention.problem import Problem, batch_size, problem_of, resolved
+from attention.problem import SLOPES, Problem, batch_size, learnable_tensors, problem_of, resolved
 
 
 class Record(Enum):
@@ -45,19 +45,13 @@ class Inference:
 
 
 @dataclass(frozen=True)
-class Backward:
-    """A backward pass: the forward's problem and results, and the gradients of its out and LSE."""
+class Differentiation:
+    """A call that gives gradients, or their tangents."""
 
     problem: Problem
-    out: Tensor
-    lse: Tensor
-    shift: Tensor
-    normaliser: Tensor
     dout: Tensor
-    dlse: Tensor | None
     record: Record | None
-    learned: tuple[int, ...]  # the numbers of the captured tensors that get a gradient
-    has_all_keys: bool  # False if the LSE is over more keys than the problem has, as in ring attention
+    learned: tuple[int, ...]  # the numbers of the learnable tensors that get a gradient
 
     @property
     def recorded_shape(self) -> tuple[int, ...]:
@@ -70,14 +64,51 @@ class Backward:
         return (0,)
 
     @property
+    def learned_size(self) -> int:
+        """The number of elements in all the learned tensors, whose gradients are one flat result."""
+        learnable = learnable_tensors(self.problem.score)
+        return sum(learnable[number].numel() for number in self.learned)
+
+
+@dataclass(frozen=True)
+class Backward(Differentiation):
+    """A backward pass: the forward's problem and results, and the gradients of its out and LSE."""
+
+    out: Tensor
+    lse: Tensor
+    shift: Tensor
+    normaliser: Tensor
+    dlse: Tensor | None
+    has_all_keys: bool  # False if the LSE is over more keys than the problem has, as in ring attention
+
+    @property
     def has_delta(self) -> bool:
         """Whether the queries' delta needs a tensor: to bring in `dlse`, or for the sink's gradient."""
         return self.dlse is not None or self.problem.score.has_sink
 
-    @property
-    def learned_size(self) -> int:
-        """The number of elements in all the learned tensors, whose gradients are one flat result."""
-        return sum(self.problem.score.captured[number].numel() for number in self.learned)
+
+@dataclass(frozen=True)
+class Tangents:
+    """The tangents of a problem's tensors, by the names of the kernels' parameters."""
+
+    heads: dict[str, Tensor]  # of q, k and v
+    optional: dict[str, Tensor]
+    learned: tuple[int, ...]  # the numbers of the learnable tensors that are in `learned_tangent`
+
+
+@dataclass(frozen=True)
+class Jvp:
+    """A forward pass that also gives the tangents of out and the LSE."""
+
+    problem: Problem
+    tangents: Tangents
+
+
+@dataclass(frozen=True)
+class Hvp(Differentiation):
+    """The tangent of a backward pass whose dout stays fixed."""
+
+    tangents: Tangents
 
 
 @dataclass(frozen=True)
@@ -142,12 +173,7 @@ def inference_of(arguments: Mapping[str, Any]) -> Inference:
 
 
 def backward_of(arguments: Mapping[str, Any]) -> Backward:
-    """Groups the arguments of the backward op. An optional tensor may be left out.
-
-    In the schema, `record` is the name of a `Record`'s tensor, or "". `learned` has a "1" for each captured
-    tensor that gets a gradient, and a "0" for each other.
-    """
-    record, learned = arguments["record"], arguments["learned"]
+    """Groups the arguments of the backward op. An optional tensor may be left out."""
     return Backward(
         problem=problem_of(arguments),
         out=arguments["out"],
@@ -156,7 +182,37 @@ def backward_of(arguments: Mapping[str, Any]) -> Backward:
         normaliser=arguments["normaliser"],
         dout=arguments["dout"],
         dlse=arguments.get("dlse"),
-        record=Record(Descriptor.by_name[record]) if record else None,
-        learned=tuple(number for number, flag in enumerate(learned) if flag == "1"),
+        record=_record_of(arguments["record"]),
+        learned=learned_of(arguments["learned"], len(arguments["captured"])),
         has_all_keys=arguments["has_all_keys"],
     )
+
+
+def jvp_of(arguments: Mapping[str, Any]) -> Jvp:
+    """Groups the arguments of the JVP's op. An optional tensor may be left out."""
+    names = [tangent.name for tangent in options.OPTIONAL_TANGENTS]
+    tangents = Tangents(
+        heads={name: arguments[name] for name in options.HEAD_TANGENTS},
+        optional={name: arguments[name] for name in names if arguments.get(name) is not None},
+        learned=learned_of(arguments["learned"], len(arguments["captured"])),
+    )
+    return Jvp(problem_of(arguments), tangents)
+
+
+def hvp_of(arguments: Mapping[str, Any]) -> Hvp:
+    """Groups the arguments of the HVP's op. The learned tensors both have a tangent and get a result."""
+    jvp = jvp_of(arguments)
+    return Hvp(
+        jvp.problem, arguments["dout"], _record_of(arguments["record"]), jvp.tangents.learned, jvp.tangents
+    )
+
+
+def learned_of(flags: str, captured: int) -> tuple[int, ...]:
+    """Parses a schema's `learned`: a "1" or a "0" per captured tensor, then a "1" for ALiBi's slopes."""
+    numbers = tuple(number for number in range(captured) if flags[number] == "1")
+    return (SLOPES, *numbers) if len(flags) > captured else numbers
+
+
+def _record_of(name: str) -> Record | None:
+    """Parses a schema's `record`: the name of a `Record`'s tensor, or ""."""
+    return Record(Descriptor.by_name[name]) if name else None

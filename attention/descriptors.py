@@ -73,11 +73,6 @@ class OptionalTensor(Descriptor):
     dtypes: tuple[torch.dtype, ...]
     broadcasts: bool = False  # any axis may be 1, and leading axes may be missing
     converted_to: torch.dtype | None = None  # so that one kernel serves all of `dtypes`
-    without_gradient: str = ""  # if it is an error to ask for its gradient, what to do instead
-
-    @property
-    def gradient_error(self) -> str:
-        return f"{self.argument} gets no gradient: {self.without_gradient or 'detach it'}"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -26,6 +26,7 @@ class Effect(Enum):
     SINK = auto()  # the epilogue adds a score to each row's softmax
     VALUE_DESCALE = auto()  # the epilogue scales O
     RECORD = auto()  # the backward kernel writes an element for each score
+    TANGENT = auto()  # an optional tensor has a forward-mode tangent
     ROTARY = auto()
     MAX_SCORE = auto()  # the epilogue stores each row's max score
     CHOSEN_QUERIES = auto()  # q has only some of the queries, so each score looks up its query's position
@@ -57,6 +58,7 @@ FORWARD_EFFECTS = _CACHED | {Effect.DROPOUT, Effect.BLOCK_SPARSITY, Effect.MAX_S
 _OF_WEIGHTS = frozenset({Effect.CHOSEN_QUERIES, Effect.WEIGHT_GRADIENT})
 BACKWARD_EFFECTS = _SHARED | _OF_WEIGHTS | {Effect.DROPOUT, Effect.BLOCK_SPARSITY, Effect.RECORD}
 WEIGHTS_EFFECTS = _SHARED | _OF_WEIGHTS | {Effect.DROPOUT, Effect.MAX_SCORE}
+TANGENT_EFFECTS = (BACKWARD_EFFECTS - _OF_WEIGHTS) | {Effect.TANGENT}  # of the JVP and the HVP
 # A gathered key's number in a kernel is its place in the list, so nothing here may read a score's position.
 SPARSE_EFFECTS = ADDRESSING | DESCALES | {Effect.GATHER, Effect.SOFTCAP, Effect.SINK}
 SPARSE_BACKWARD_EFFECTS = (SPARSE_EFFECTS & BACKWARD_EFFECTS) | {Effect.GATHER}

@@ -33,6 +33,10 @@ def _flops(op: Op, *values: Any, out_val: Tensor | None = None) -> int:
     value_dim = problem.v.shape[3]
     if op is ops.attention_backward:
         products_per_score = 3 * dim + 2 * value_dim  # for S, dQ and dK, and for dP and dV
+    elif op is ops.attention_jvp:
+        products_per_score = 3 * (dim + value_dim)  # a tangent takes two products
+    elif op is ops.attention_hvp:
+        products_per_score = 7 * dim + 3 * value_dim  # for S, S', dQ' and dK', and for dP, dP' and dV'
     else:
         products_per_score = dim + value_dim  # for S and for O
     return 2 * products_per_score * _count_scores(problem)
@@ -55,5 +59,5 @@ for _op in weight_ops.WEIGHT_OPS:
     register_flop_formula(getattr(torch.ops.fused_softmax, _op.name), get_raw=True)(
         partial(_weights_flops, _op)
     )
-for _op in ops.ATTENTION_OPS:
+for _op in (*ops.ATTENTION_OPS, *ops.TANGENT_OPS):
     register_flop_formula(getattr(torch.ops.fused_softmax, _op.name), get_raw=True)(partial(_flops, _op))

@@ -7,18 +7,28 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from attention.calls import Record, backward_of, inference_of, key_selection_of
+from attention.calls import (
+    Differentiation,
+    Record,
+    backward_of,
+    hvp_of,
+    inference_of,
+    jvp_of,
+    key_selection_of,
+)
 from attention.descriptors import Descriptor
-from attention.options import ROTARY_SEQLENS
+from attention.options import HEAD_TANGENTS, HVP_TOTALS, OPTIONAL_TANGENTS, ROTARY_SEQLENS
 from attention.plan import (
     plan_backward,
     plan_forward,
+    plan_hvp,
     plan_inference,
+    plan_jvp,
     plan_max_score,
     plan_merge,
     plan_select,
 )
-from attention.problem import OPTIONS, captured_name, problem_of
+from attention.problem import OPTIONS, SLOPES, captured_name, problem_of
 from fused_softmax.runtime.pytorch.dispatch import Plan, Planner
 from fused_softmax.runtime.pytorch.op import Op
 from fused_softmax.runtime.pytorch.schema import Parameter, SchemaType, parameters_of
@@ -40,6 +50,7 @@ _NO_BACKWARD = (
     "a KV cache or a block_table has no backward, nor has a descale or an 8-bit k: "
     "train with flash_attn_func, or packed k and v"
 )
+_NO_THIRD_DERIVATIVE = "attention has no third derivative: use PyTorch's math back end where one is needed"
 
 
 class Results(NamedTuple):
@@ -74,16 +85,23 @@ def backward_arguments(
     has_all_keys: bool = True,
 ) -> dict[str, Any]:
     """Returns the arguments of `attention_backward`, which `backward_of` reads back into a `Backward`."""
-    flags = ["1" if index in learned else "0" for index in range(len(forward_arguments["captured"]))]
     return {
         **forward_arguments,
         **results._asdict(),
         "dout": dout,
         "dlse": dlse,
         "record": "" if record is None else record.value.name,
-        "learned": "".join(flags),
+        "learned": learned_flags(forward_arguments, learned),
         "has_all_keys": has_all_keys,
     }
+
+
+def learned_flags(forward_arguments: Mapping[str, Any], learned: Collection[int]) -> str:
+    """Returns the numbers of learnable tensors as a schema has them, which `learned_of` parses."""
+    flags = ["1" if index in learned else "0" for index in range(len(forward_arguments["captured"]))]
+    if SLOPES in learned:
+        flags.append("1")
+    return "".join(flags)
 
 
 def attention_parameters(own: Sequence[Parameter] = (), *, writes_cache: bool = False) -> list[Parameter]:
@@ -139,6 +157,10 @@ def _fake_forward(q: Tensor, v: Tensor, **_: Any) -> tuple[Tensor, ...]:
     return out, lse, lse.new_empty(lse.shape), lse.new_empty(lse.shape)
 
 
+def _fake_jvp(q: Tensor, v: Tensor, **_: Any) -> tuple[Tensor, ...]:
+    return *_fake_forward(q, v), *_fake_inference(q, v)
+
+
 def _fake_with_max_score(q: Tensor, v: Tensor, **_: Any) -> tuple[Tensor, ...]:
     out, lse, *others = _fake_forward(q, v)
     return out, lse, *others, lse.new_empty(lse.shape)
@@ -146,14 +168,22 @@ def _fake_with_max_score(q: Tensor, v: Tensor, **_: Any) -> tuple[Tensor, ...]:
 
 def fake_backward(**arguments: Any) -> tuple[Tensor, ...]:
     call = backward_of(arguments)
-    problem = call.problem
+    return _fake_gradients(call, call.lse.shape if call.problem.score.has_sink else (0,))
+
+
+def _fake_hvp(**arguments: Any) -> tuple[Tensor, ...]:
+    return _fake_gradients(hvp_of(arguments), (0,))
+
+
+def _fake_gradients(call: Differentiation, delta_shape: Sequence[int]) -> tuple[Tensor, ...]:
+    q, k, v, *_ = call.problem
     gradients = Gradients(
-        dq=problem.q.new_empty(problem.q.shape),
-        dk=problem.k.new_empty(problem.k.shape),
-        dv=problem.v.new_empty(problem.v.shape),
-        recorded=call.lse.new_empty(call.recorded_shape),
-        delta=call.lse.new_empty(call.lse.shape if problem.score.has_sink else 0),
-        dcaptured=call.lse.new_empty(call.learned_size, dtype=torch.float64),
+        dq=q.new_empty(q.shape),
+        dk=k.new_empty(k.shape),
+        dv=v.new_empty(v.shape),
+        recorded=q.new_empty(call.recorded_shape, dtype=torch.float32),
+        delta=q.new_empty(delta_shape, dtype=torch.float32),
+        dcaptured=q.new_empty(call.learned_size, dtype=torch.float64),
     )
     return tuple(gradients)
 
@@ -179,6 +209,12 @@ _BACKWARD = parameters_of(
     learned=SchemaType.STR,
     has_all_keys=SchemaType.BOOL,
 )
+_TANGENTS = parameters_of(
+    **dict.fromkeys(HEAD_TANGENTS, SchemaType.TENSOR),
+    **{tangent.name: SchemaType.OPTIONAL_TENSOR for tangent in OPTIONAL_TANGENTS},
+    learned=SchemaType.STR,
+)
+_HVP = parameters_of(**dict.fromkeys(("dout", *HVP_TOTALS), SchemaType.TENSOR), record=SchemaType.STR)
 _APPEND = parameters_of(
     new_k=SchemaType.TENSOR,
     new_v=SchemaType.TENSOR,
@@ -202,7 +238,30 @@ attention_backward = Op(
     planner_of(plan_backward, backward_of),
     fake_backward,
     results=len(Gradients._fields),
-    no_gradient="attention has no second derivative: use PyTorch's math back end where one is needed",
+)
+# The same two with tangents, from which higher_order.py makes forward mode and the second derivatives.
+attention_jvp = Op(
+    "attention_jvp",
+    attention_parameters(_TANGENTS),
+    planner_of(plan_jvp, jvp_of),
+    _fake_jvp,
+    results=len(Results._fields) + 2,
+    no_gradient="attention has no forward mode over forward mode: take one of the two derivatives in reverse",
+)
+attention_hvp = Op(
+    "attention_hvp",
+    attention_parameters(_TANGENTS + _HVP),
+    planner_of(plan_hvp, hvp_of),
+    _fake_hvp,
+    results=len(Gradients._fields),
+    no_gradient=_NO_THIRD_DERIVATIVE,
+)
+without_third_derivative = Op(
+    "without_third_derivative",
+    parameters_of(x=SchemaType.TENSOR),
+    lambda target, metas: lambda tensors: tensors["x"].clone(),
+    lambda x: torch.empty_like(x),
+    no_gradient=_NO_THIRD_DERIVATIVE,
 )
 # Like `attention`, with one more result: each query's max score over its keys, which has no gradient.
 attention_with_max_score = Op(
@@ -226,6 +285,7 @@ ATTENTION_OPS = (
     inference,
     inference_with_append,
 )
+TANGENT_OPS = (attention_jvp, attention_hvp)
 
 merge = Op(
     "merge",

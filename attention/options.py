@@ -100,7 +100,6 @@ ALIBI_SLOPES = OptionalTensor(
     dtypes=DTYPES,
     broadcasts=True,
     converted_to=torch.float32,
-    without_gradient="detach it, or learn the slopes in a score_mod",
     effect=Effect.BIAS,
 )
 SCORE_MOD = Setting("score_mod", default="", effect=Effect.SCORE_MOD)
@@ -220,3 +219,17 @@ MAX_SCORE = OptionalTensor(
     dtypes=(torch.float32,),
     effect=Effect.MAX_SCORE,
 )
+
+# The JVP and the HVP take these. The sinks' tangent is per query, and the learned ones' like `dcaptured`.
+MASK_TANGENT = OptionalTensor(
+    "mask_tangent", axes=_PER_SCORE, dtypes=DTYPES, broadcasts=True, effect=Effect.TANGENT
+)
+SINK_TANGENT = OptionalTensor(
+    "sink_tangent", axes=TOKEN_SINK.axes, dtypes=(torch.float32,), effect=Effect.TANGENT
+)
+LEARNED_TANGENT = OptionalTensor(
+    "learned_tangent", axes=(Dimension.OTHER,), dtypes=(torch.float32,), effect=Effect.TANGENT
+)
+OPTIONAL_TANGENTS = (MASK_TANGENT, SINK_TANGENT, LEARNED_TANGENT)
+HEAD_TANGENTS = ("q_tangent", "k_tangent", "v_tangent")
+HVP_TOTALS = ("shift", "normaliser", "delta", "lse_tangent", "delta_tangent")  # what the HVP reads per query

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attention.descriptors import Descriptor, OptionalTensor
 from attention.effects import ADDRESSING, BACKWARD_EFFECTS, SPARSE_BACKWARD_EFFECTS, Effect
-from attention.options import UNBOUNDED, Descales, Dropout, Lengths, Mask, Score, Shard
+from attention.options import ALIBI_SLOPES, UNBOUNDED, Descales, Dropout, Lengths, Mask, Score, Shard
 
 MAX_HEAD_DIM = 576  # that of latent attention
 MAX_VALUE_DIM = 512
@@ -18,6 +18,9 @@ MAX_INDEXER_HEADS = 256
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 EMPTY, PARTIAL, FULL = range(3)  # the kinds of block in a block mask. Only in a partial one is mask_mod asked
 LARGEST_TILE = 128  # with a block mask, each side of a tile divides this
+# The *learnable* tensors are those whose gradients a kernel sums element by element. The captured ones have
+# their numbers from 0 on, and ALiBi's slopes this one.
+SLOPES = -1
 
 _SMALLEST_FOLDED_SCALE = 1e-30  # the exponential needs it positive, and not flushed to zero
 # These neither read a score's value nor add to it, so the scale may come after them.
@@ -185,3 +188,13 @@ def is_banded(mask: Mask) -> bool:
 def captured_name(index: int) -> str:
     """Returns the name under which an op, a plan and a kernel know one of the mods' captured tensors."""
     return f"captured{index}"
+
+
+def learnable_name(number: int) -> str:
+    return ALIBI_SLOPES.name if number == SLOPES else captured_name(number)
+
+
+def learnable_tensors(score: Score) -> dict[int, Tensor]:
+    """Returns the learnable tensors by number, in the order in which their gradients lie end to end."""
+    slopes = {} if score.alibi_slopes is None else {SLOPES: score.alibi_slopes}
+    return slopes | dict(enumerate(score.captured))

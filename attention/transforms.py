@@ -19,6 +19,9 @@ from attention.options import (
     DWEIGHTS,
     FIRST_BATCH,
     FIRST_HEAD,
+    HEAD_TANGENTS,
+    HVP_TOTALS,
+    OPTIONAL_TANGENTS,
     QUERY_POSITIONS,
     ROTARY_SEQLENS,
 )
@@ -39,15 +42,15 @@ _TOKENS: Axes = (Axis.BATCH, None, Axis.HEAD, None)  # like q
 _ROWS: Axes = (Axis.BATCH, Axis.HEAD, None)  # like the LSE
 _SCORES: Axes = (Axis.BATCH, Axis.HEAD, None, None)
 _AXES: dict[str, Axes] = {
-    **dict.fromkeys(("q", "k", "v", "new_k", "new_v", "out", "dout"), _TOKENS),
-    **dict.fromkeys(("lse", "shift", "normaliser", "dlse"), _ROWS),
+    **dict.fromkeys(("q", "k", "v", "new_k", "new_v", "out", "dout", *HEAD_TANGENTS), _TOKENS),
+    **dict.fromkeys(("lse", "shift", "normaliser", "dlse", *HVP_TOTALS), _ROWS),
     "all_positions": (None,),
     **{
         tensor.name: tuple(map(_DIVIDED_BY.get, tensor.axes))
-        for tensor in (*OPTIONAL_TENSORS, ROTARY_SEQLENS, QUERY_POSITIONS, DWEIGHTS)
+        for tensor in (*OPTIONAL_TENSORS, *OPTIONAL_TANGENTS, ROTARY_SEQLENS, QUERY_POSITIONS, DWEIGHTS)
     },
 }
-_BROADCASTING = {tensor.name for tensor in OPTIONAL_TENSORS if tensor.broadcasts}
+_BROADCASTING = {tensor.name for tensor in (*OPTIONAL_TENSORS, *OPTIONAL_TANGENTS) if tensor.broadcasts}
 
 # With only these, a sequence's result does not depend on its index in the batch.
 _INDEPENDENT_OF_INDEX = (
@@ -125,6 +128,8 @@ def _joined_with_batch(batch: Batch) -> dict[str, Tensor] | None:
     axes = _axes(batch.op, problem)
     if batch.op.mutated or Axis.BATCH not in axes["k"] or not has_only(problem, _INDEPENDENT_OF_INDEX):
         return None
+    if "1" in batch.arguments.get("learned", ""):  # each call needs its own sums for the learned tensors
+        return None
 
     sequences = batch.stacked("q").shape[1]
     joined = {}
@@ -153,7 +158,11 @@ def _refuse_batched_gradients(*_: Any) -> None:
     raise NotImplementedError("attention takes neither is_grads_batched nor vectorize: use torch.func.jacrev")
 
 
-torch.library.impl("fused_softmax::attention_backward", "Batched", _refuse_batched_gradients)
+for _op in (ops.attention_backward, *ops.TANGENT_OPS):
+    torch.library.impl(f"fused_softmax::{_op.name}", "Batched", _refuse_batched_gradients)
+for _op in ops.TANGENT_OPS:  # they meet no DTensor, since autograd calls them on the shards
+    register_vmap(_op, _mapped_attention)
+register_vmap(ops.without_third_derivative, lambda batch: batch.call(batch.mapped))
 for _op in ops.ATTENTION_OPS:
     _op.register_dtensor_rule(_attention_on_dtensors)
     register_vmap(_op, _mapped_attention)

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from attention import ops, weight_ops
-from attention.autograd import input_gradients
+from attention.autograd import first_gradients, with_refusals
 from attention.options import CAPTURED
 from fused_softmax.runtime.pytorch.schema import SchemaType
 from fused_softmax.runtime.spec import Tensors
@@ -32,7 +32,8 @@ def _gradients(ctx: Any, dweights: Tensor, *_: Tensor) -> Tensors:
     lse, shift, normaliser, *tensors = ctx.saved_tensors
     arguments = dict(zip(_TENSORS, tensors, strict=False), captured=tensors[len(_TENSORS) :], **ctx.scalars)
     results = ops.Results(dweights, lse, shift, normaliser)  # `_backward` drops the first
-    return input_gradients(_backward, ctx.needed, arguments, results, dweights)
+    grads = first_gradients(arguments, results, dweights, None, ctx.needed, _backward)
+    return with_refusals(arguments, grads, ctx.needed)
 
 
 def _backward(out: Tensor, dout: Tensor, dlse: None, has_all_keys: bool, **arguments: Any) -> Any:

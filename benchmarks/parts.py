@@ -14,6 +14,7 @@ from benchmarks import (
     ceilings,
     corners,
     correctness,
+    derivative_workloads,
     flex_workloads,
     fused_workloads,
     row_workloads,
@@ -52,6 +53,7 @@ _ROW_PARTS: dict[str, Callable[[Setting], Iterator[Entry]]] = {
 _TIMED = {
     "attention": attention_workloads.forward,
     "training": attention_workloads.training,
+    "derivatives": derivative_workloads.derivatives,
     "decode": attention_workloads.decoding,
     "serving": serving_workloads.steps,
     "sparse": sparse_workloads.chosen_keys,

@@ -21,6 +21,7 @@ EXAMPLES = {
     "train_gpt": ([], "The cache gives the same text"),
     "generate": (["--tokens=3", "--prefill=40"], "tokens per second"),
     "finetune": (["--steps=2", "--tokens=32"], "The losses agree"),
+    "meanflow": (["--steps=3", "--tokens=70"], "The losses agree"),
     "serve": (["--tokens=6"], "The tokens equal transformers' own"),
     "sparse_model": ([], "The tokens equal eager's"),
 }

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attention import autograd, flops, ops, transforms, weight_autograd  # noqa: F401 (they register the ops' rules)
+# Importing all but `ops` registers the ops' rules.
+from attention import autograd, flops, higher_order, ops, transforms, weight_autograd  # noqa: F401
 from attention.api import checks
 from attention.descriptors import Dimension, Number
 from attention.mods.tracing import Mod, trace

@@ -103,8 +103,6 @@ def check_optional(
     """
     name = option.argument
     check_companion(name, tensor, q, option.dtypes)
-    if option.without_gradient and tensor.requires_grad and torch.is_grad_enabled():
-        raise ValueError(option.gradient_error)
     if option.converted_to is not None:
         tensor = tensor.to(option.converted_to)
 

@@ -96,8 +96,7 @@ def flash_attn_func(
 
     Raises:
         TypeError: An argument has the wrong type or dtype.
-        ValueError: Shapes or devices disagree, an option is out of range, or `alibi_slopes` requires a
-            gradient.
+        ValueError: Shapes or devices disagree, or an option is out of range.
 
     Example:
         >>> import torch

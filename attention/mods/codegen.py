@@ -8,17 +8,19 @@ import tilelang.language as T
 
 from attention.mods.program import decode
 from attention.options import MAX_LENGTH
-from attention.problem import captured_name
+from attention.problem import learnable_name
 from fused_softmax.formulas.derivatives import DERIVATIVES
+from fused_softmax.formulas.dual import Dual, Duals, Expressions
 from fused_softmax.formulas.evaluator import Evaluator, Value
-from fused_softmax.formulas.expressions import FORMULAS, real
+from fused_softmax.formulas.expressions import real
 from fused_softmax.formulas.steps import Step
 from fused_softmax.runtime.language.storage import widened
 from fused_softmax.runtime.language.tracing import Buffer, Expr, settled
 
 _SCORE_STEP = 0  # a score_mod's first input
+_ALONG = -1  # among slopes, stands for no step but a direction
 
-Slopes = dict[int, Expr]  # a step's derivatives, by the index of the input's step
+Slopes = dict[int, Any]  # a step's derivatives, by the index of the input's step: expressions, or `Dual`s
 
 
 class Evaluation(Evaluator):
@@ -34,10 +36,11 @@ class Evaluation(Evaluator):
     ) -> None:
         super().__init__(args)
         starts = self._starts(learned or ())
+        self._steps = decode(program)
         values: list[Value] = []
         slopes: list[Slopes] = []
         elements: dict[int, Expr] = {}
-        for number, step in enumerate(decode(program)):
+        for number, step in enumerate(self._steps):
             operands = [values[each] for each in step.operands]
             if step.op in inputs:
                 value = self.take(step, inputs[step.op], math.inf if step.op == "score" else MAX_LENGTH)
@@ -51,15 +54,36 @@ class Evaluation(Evaluator):
                     own = {number: real(1)}
             else:
                 value = self.evaluate(step, operands)
-                own = _slopes(step, value, operands, [slopes[each] for each in step.operands])
+                own = _first_order(step, value, operands, [slopes[each] for each in step.operands])
             values.append(value)
             slopes.append(own)
+        self._values = values
         self.result = values[-1].expr
         self.slope = slopes[-1].get(_SCORE_STEP, real(0))
         self.load_slopes = {number: (at, slopes[-1].get(number, real(0))) for number, at in elements.items()}
 
+    def dual_slopes(self, score_tangent: Expr, load_tangents: Mapping[int, Expr]) -> tuple[Dual, Slopes]:
+        """Returns `slope` and the loads' slopes with their tangents, from those of the score and loads."""
+        given = {_SCORE_STEP: score_tangent, **load_tangents}
+        tangents: list[Slopes] = []  # as slopes with respect to the distance along the given tangents
+        slopes: list[Slopes] = []
+        for number, step in enumerate(self._steps):
+            if number in given:
+                tangents.append({_ALONG: given[number]})
+                slopes.append({number: Dual.of(1)})
+                continue
+            values = [self._values[each] for each in (number, *step.operands)]
+            tangents.append(_first_order(step, values[0], values[1:], [tangents[i] for i in step.operands]))
+            duals = [
+                Dual(T.cast(self._values[each].expr, "float32"), tangents[each].get(_ALONG))
+                for each in (number, *step.operands)
+            ]
+            slopes.append(_slopes(Duals(), step, values[1:], duals, [slopes[i] for i in step.operands]))
+        of_result = {number: slopes[-1].get(number, Dual.of(0)) for number in given}
+        return of_result.pop(_SCORE_STEP), of_result
+
     def _captured(self, number: float) -> Buffer:
-        return getattr(self._args, captured_name(int(number)))
+        return getattr(self._args, learnable_name(int(number)))
 
     def _starts(self, learned: Collection[int]) -> dict[int, Expr]:
         """Returns where each learned tensor starts, with all of them end to end."""
@@ -87,30 +111,32 @@ class Evaluation(Evaluator):
         return (widened(value, step.dtype) if "float" in step.dtype else value), element
 
 
-class _Expressions:
-    """The `Algebra` of float32 expressions."""
-
-    def real(self, number: float) -> Expr:
-        return real(number)
-
-    def where(self, condition: Expr, yes: Expr, no: Expr) -> Expr:
-        return T.Select(condition, yes, no)
-
-    def apply(self, op: str, *operands: Expr) -> Expr:
-        return FORMULAS[op](*operands)
+def _first_order(
+    step: Step, result: Value, operands: Sequence[Value], of_operands: Sequence[Slopes]
+) -> Slopes:
+    reals = [T.cast(value.expr, "float32") for value in (result, *operands)]
+    return _slopes(Expressions(), step, operands, reals, of_operands)
 
 
-def _slopes(step: Step, result: Value, operands: Sequence[Value], of_operands: Sequence[Slopes]) -> Slopes:
-    """A step's derivatives, in float32. An input with no effect has none, as 0 times infinity is NaN."""
+def _slopes(
+    algebra: Expressions,
+    step: Step,
+    operands: Sequence[Value],
+    reals: Sequence[Any],
+    of_operands: Sequence[Slopes],
+) -> Slopes:
+    """A step's derivatives, in float32. An input with no effect has none, as 0 times infinity is NaN.
+
+    `reals` are its result and its operands, as values of the `algebra`.
+    """
     inputs = sorted({number for slopes in of_operands for number in slopes})
     if not inputs or "float" not in step.dtype or step.op not in (*DERIVATIVES, "where"):
         return {}
     if step.op == "where":
-        condition = operands[0].expr
-        return {
-            n: settled(FORMULAS["where"](condition, *(slopes.get(n, real(0)) for slopes in of_operands[1:])))
-            for n in inputs
-        }
-    exprs = [T.cast(value.expr, "float32") for value in (result, *operands)]
-    pairs = list(zip(DERIVATIVES[step.op](_Expressions(), *exprs), of_operands, strict=True))
-    return {n: settled(sum(factor * slopes[n] for factor, slopes in pairs if n in slopes)) for n in inputs}
+        condition = operands[0].expr != 0
+        branches = {n: [slopes.get(n, algebra.real(0)) for slopes in of_operands[1:]] for n in inputs}
+        return {n: algebra.settled(algebra.where(condition, *branches[n])) for n in inputs}
+    pairs = list(zip(DERIVATIVES[step.op](algebra, *reals), of_operands, strict=True))
+    return {
+        n: algebra.settled(sum(factor * slopes[n] for factor, slopes in pairs if n in slopes)) for n in inputs
+    }

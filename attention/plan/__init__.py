@@ -6,6 +6,7 @@ names of the op's parameters.
     backends.py                         gives a target its back end
     protocols.py                        what the shared plans ask of a back end
     forward.py, decode.py, backward.py  the shared plans, with append.py, latent.py, merge.py and sparse.py
+    derivatives.py                      the plans of the JVP and the HVP
     select.py                           the plan of `select_keys`
     weights.py                          the plans of the weights, their statistics and the max scores
     cpu/, sm80/, sm90/                  the back ends; gpu/ has what the last two share
@@ -17,9 +18,10 @@ from functools import partial
 
 from torch import Tensor
 
-from attention.calls import Backward, Inference, KeySelection, Weighing
+from attention.calls import Backward, Hvp, Inference, Jvp, KeySelection, Weighing
 from attention.plan.backends import backend_for
 from attention.plan.backward import backward_plan
+from attention.plan.derivatives import hvp_plan, jvp_plan
 from attention.plan.forward import inference_plan, training_plan
 from attention.plan.merge import merge_plan
 from attention.plan.numbers import changing_numbers, loading_numbers
@@ -81,6 +83,19 @@ def plan_weights_backward(target: Target, calls: tuple[Weighing, Backward]) -> P
 def _plan_weighing(plan: Callable[[Backend, Weighing], Plan], target: Target, call: Weighing) -> Plan:
     problem, numbers = changing_numbers(resolved(call.problem))
     return loading_numbers(numbers, plan(backend_for(target), replace(call, problem=problem)))
+
+
+def plan_jvp(target: Target, call: Jvp) -> Plan:
+    """Plans a forward pass with tangents. The plan returns `plan_forward`'s results, out' and LSE'."""
+    problem, numbers = changing_numbers(resolved(call.problem))
+    return loading_numbers(numbers, jvp_plan(backend_for(target), Workload(problem, tangents=call.tangents)))
+
+
+def plan_hvp(target: Target, call: Hvp) -> Plan:
+    """Plans the tangent of a backward pass. The plan returns the tangents of `plan_backward`'s results."""
+    problem, numbers = changing_numbers(resolved(call.problem))
+    work = Workload(problem, record=call.record, learned=call.learned, tangents=call.tangents)
+    return loading_numbers(numbers, hvp_plan(backend_for(target), work, replace(call, problem=problem)))
 
 
 def plan_merge(target: Target, outs: Tensor, lses: Tensor) -> Plan:

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from attention.calls import Backward
+from attention.calls import Backward, Differentiation
 from attention.kernels.specs import AttentionSpec, Workers
 from attention.plan.latent import latent_or_not
 from attention.plan.protocols import Backend, Differentiate, Division
@@ -32,22 +32,22 @@ class BackwardPlan:
     written_shape: tuple[int, ...]  # of the record, as the kernel writes it
     recorded_shape: tuple[int, ...]  # and as it is returned
     dcaptured_shape: tuple[int, int]  # copies, and elements
-    has_delta: bool
-    has_sink: bool
-    has_dlse: bool
+    has_delta: bool = False
+    has_sink: bool = False
+    has_dlse: bool = False
 
     def __call__(self, tensors: Tensors) -> tuple[Tensor, ...]:
-        lse = tensors["lse"]
-        recorded = lse.new_zeros(self.written_shape)
+        shift = tensors["shift"]
+        recorded = shift.new_zeros(self.written_shape)
         if self.record is not None:
             tensors[self.record] = recorded
         if self.has_delta:
-            tensors["delta"] = torch.zeros_like(tensors["shift"])
+            tensors["delta"] = torch.zeros_like(shift)
         if self.has_dlse:
-            tensors["delta"].sub_(tensors["dlse"].masked_fill(lse == -math.inf, 0))
-        dcaptured = tensors["dcaptured"] = lse.new_zeros(self.dcaptured_shape, dtype=torch.float64)
+            tensors["delta"].sub_(tensors["dlse"].masked_fill(tensors["lse"] == -math.inf, 0))
+        dcaptured = tensors["dcaptured"] = shift.new_zeros(self.dcaptured_shape, dtype=torch.float64)
         gradients = self.differentiate(tensors)
-        delta = tensors["delta"] if self.has_sink else lse.new_empty(0)
+        delta = tensors["delta"] if self.has_sink else shift.new_empty(0)
         return *gradients, recorded.sum_to_size(self.recorded_shape), delta, summed(dcaptured)
 
 
@@ -61,11 +61,18 @@ def backward_plan(backend: Backend, work: Workload, call: Backward) -> Plan:
 
 
 def _backward_plan(backend: Backend, work: Workload, call: Backward) -> BackwardPlan:
+    plan = gradient_plan(call, None if work.is_empty else backend.backward(work, call))
+    has_sink = work.problem.score.has_sink
+    return replace(plan, has_delta=call.has_delta, has_sink=has_sink, has_dlse=call.dlse is not None)
+
+
+def gradient_plan(call: Differentiation, kernels: tuple[Division, Differentiate] | None) -> BackwardPlan:
+    """Returns the plan around a back end's `kernels`, of which an empty call has none. It makes no delta."""
     differentiate: Differentiate = _zero_gradients
     written_shape = call.recorded_shape
     learned_copies = 1
-    if not work.is_empty:
-        division, differentiate = backend.backward(work, call)
+    if kernels is not None:
+        division, differentiate = kernels
         written_shape = division.recorded_shape
         learned_copies = division.learned_copies
     return BackwardPlan(
@@ -74,15 +81,12 @@ def _backward_plan(backend: Backend, work: Workload, call: Backward) -> Backward
         written_shape=written_shape,
         recorded_shape=call.recorded_shape,
         dcaptured_shape=(learned_copies, call.learned_size),
-        has_delta=call.has_delta,
-        has_sink=work.problem.score.has_sink,
-        has_dlse=call.dlse is not None,
     )
 
 
 def divide_backward(
     work: Workload,
-    call: Backward,
+    call: Differentiation,
     spec: AttentionSpec,
     *,
     outer: Side,
@@ -130,7 +134,7 @@ def _tiles_per_sequence(work: Workload, spec: AttentionSpec, outer: Side) -> int
     return max(math.ceil(min(longest, _MAX_SKEW * average) / tile), 1)
 
 
-def _learned_copies_that_fit(work: Workload, call: Backward) -> int:
+def _learned_copies_that_fit(work: Workload, call: Differentiation) -> int:
     """Returns how many copies of `dcaptured` take about the memory of q's gradient."""
     if call.learned_size >= 2**31:
         raise ValueError("score_mod learns over 2^31 elements: pass the bias as attn_mask")

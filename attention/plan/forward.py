@@ -15,7 +15,7 @@ from attention.options import UNBOUNDED
 from attention.plan.append import AppendStep, append_step
 from attention.plan.indices import checking_indices
 from attention.plan.latent import latent_or_not
-from attention.plan.protocols import Backend, DecodeRequest, Finish
+from attention.plan.protocols import Backend, DecodeRequest, Finish, Platform
 from attention.plan.results import Allocate, must_start_as_zeros, result_allocator, trimmed
 from attention.plan.sparse import with_key_lists
 from attention.plan.workload import Side, Workload
@@ -130,27 +130,40 @@ def _attention_plan(backend: Backend, work: Workload, request: DecodeRequest, *,
 
 
 def _forward_plan(backend: Backend, work: Workload, request: DecodeRequest, is_training: bool) -> ForwardPlan:
+    kernels: list[Launch] = []
+    if not work.is_empty and request.decoded != UNBOUNDED:
+        kernels.append(backend.forward(work, request.decoded))
+    if not work.is_empty and request.decoded:
+        kernels.append(backend.decode(work, request))
+    writes_statistics = request.decoded != UNBOUNDED or work.is_sparse
+    return forward_plan_with(
+        backend.platform, work, kernels, is_training=is_training, writes_statistics=writes_statistics
+    )
+
+
+def forward_plan_with(
+    platform: Platform,
+    work: Workload,
+    kernels: list[Launch],
+    *,
+    is_training: bool,
+    writes_statistics: bool = True,
+) -> ForwardPlan:
+    """Returns the plan that runs `kernels`. With `writes_statistics`, one takes shift and normaliser."""
     slots, queries, heads, _ = work.q.shape
     per_query = slots, heads, queries
     _, value_dim = work.dims
-    _, padded_dim = backend.platform.padded_dims(work)
+    _, padded_dim = platform.padded_dims(work)
+    if work.is_empty and work.problem.score.has_sink:
+        kernels = [*kernels, sinks_alone]
 
-    kernels: list[Launch] = []
     new_statistic = None
-    if work.is_empty:
-        if work.problem.score.has_sink:
-            kernels.append(sinks_alone)
-    else:
-        if request.decoded != UNBOUNDED:
-            kernels.append(backend.forward(work, request.decoded))
-        if request.decoded:
-            kernels.append(backend.decode(work, request))
-        if request.decoded != UNBOUNDED or work.is_sparse:
-            new_statistic = allocator(per_query, torch.float32)
     if is_training:
         new_statistic = result_allocator(work, per_query, torch.float32)
+    elif writes_statistics:
+        new_statistic = allocator(per_query, torch.float32)
 
-    finish = backend.platform.output_finisher(work)
+    finish = platform.output_finisher(work)
     return ForwardPlan(
         is_training=is_training,
         value_dim=value_dim,

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from attention.calls import Backward, Differentiation
 from attention.kernels.specs import AttentionSpec, Goal
 from attention.kernels.variant import kernel_scalars
-from attention.options import BLOCK_LISTS
+from attention.options import BLOCK_LISTS, HVP_TOTALS
 from attention.plan.block_sparse import BlockLists
 from attention.plan.workload import Side, Workload
 from attention.problem import captured_name
@@ -19,6 +20,7 @@ from fused_softmax.runtime.spec import Launch, Spec, Tensors
 from fused_softmax.runtime.targets import Target
 
 FORWARD_RESULTS = ("out", "lse", "shift", "normaliser")
+JVP_RESULTS = (*FORWARD_RESULTS, "out_tangent", "lse_tangent")
 # The tensors of a weights kernel, besides the problem's.
 WEIGHTS_TENSORS = {
     Goal.WEIGHTS: ("lse", "shift", "normaliser", "weights"),
@@ -96,6 +98,8 @@ class Inputs:
         `tile` is the queries and keys that a block mask is listed by, and `outer` the kernel's outer loop.
         """
         heads = {"q": work.q, "k": work.k, "v": work.v, **(more_heads or {})}
+        if work.tangents is not None:
+            heads |= work.tangents.heads
         optional = [tensor.name for tensor in work.variant.tensors if tensor is not BLOCK_LISTS]
         captured = map(captured_name, range(len(work.problem.score.captured)))
         return cls(
@@ -129,3 +133,13 @@ class LaunchOnInputs:
 
     def __call__(self, tensors: Tensors) -> None:
         self.launch(self.inputs(tensors))
+
+
+def query_outer_inputs(
+    work: Workload, call: Differentiation, access: HeadAccess, tile: tuple[int, int]
+) -> Inputs:
+    """Returns the inputs of the HVP, or of a backward kernel that loops over queries and so finds delta."""
+    if isinstance(call, Backward):
+        heads = {"out": call.out, "dout": call.dout}
+        return Inputs.of(work, access, tile, more=("shift", "normaliser", "delta"), more_heads=heads)
+    return Inputs.of(work, access, tile, more=HVP_TOTALS, more_heads={"dout": call.dout})

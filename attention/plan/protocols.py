@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from attention.calls import Backward, KeySelection
+from attention.calls import Backward, Hvp, KeySelection
 from attention.kernels.specs import AppendScalars, Goal, KeyListScalars, KeyScoresGrid, MergeGrid, Workers
 from attention.kernels.variant import Variant
 from attention.plan.launches import HeadAccess
@@ -29,6 +29,8 @@ class Program(Enum):
     FORWARD = "forward"
     DECODE = "decode"
     BACKWARD = "backward"
+    JVP = "JVP"
+    HVP = "HVP"
 
 
 class DecodeRequest(NamedTuple):
@@ -126,6 +128,12 @@ class Backend(Protocol):
 
     def weights(self, work: Workload, goal: Goal, workers: Workers) -> Launch:
         """Plans the weights kernel, whose workers each have one query head. See `WEIGHTS_TENSORS`."""
+
+    def jvp(self, work: Workload) -> Launch:
+        """Plans the forward with tangents. The launch also writes `out_tangent` and `lse_tangent`."""
+
+    def hvp(self, work: Workload, call: Hvp) -> tuple[Division, Differentiate]:
+        """Plans the tangent of the backward."""
 
     def key_scorer(self, work: Workload, call: KeySelection) -> KeyScorer:
         """Chooses the kernel for an indexer's scores. Its launch writes `scores` and `visible`."""

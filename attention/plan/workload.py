@@ -6,8 +6,8 @@ from functools import cached_property
 
 from torch import Tensor
 
-from attention.calls import Record
-from attention.kernels.variant import TensorTypes, Variant
+from attention.calls import Record, Tangents
+from attention.kernels.variant import TensorTypes, Variant, tensor_types
 from attention.options import Lengths
 from attention.problem import Problem, batch_size, key_capacity, max_named_keys
 from fused_softmax.runtime.spec import Tensors
@@ -33,12 +33,15 @@ class Workload:
     is_latent: bool = False  # v is the first columns of k
     own_tensors: TensorTypes = ()  # the optional tensors that the op has besides the problem's
     all_queries: int | None = None  # if q has only chosen queries, how many they were chosen from
+    tangents: Tangents | None = None  # in a JVP or an HVP
 
     @cached_property
     def variant(self) -> Variant:
         """What the forward, decode or backward kernel is specialised for."""
         recorded = self.record.value if self.record else None
         variant = Variant.of(self.problem, recorded=recorded, learned=self.learned, latent=self.is_latent)
+        if self.tangents is not None:
+            return variant.with_tangents(tensor_types(self.tangents.optional), self.tangents.learned)
         return replace(variant, optional=variant.optional + self.own_tensors) if self.own_tensors else variant
 
     @property

@@ -3,6 +3,7 @@
 Every length ends inside a tile, and takes several tiles.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -124,6 +125,16 @@ def _statistics() -> Call:
     )
 
 
+def _with_tangents() -> Call:
+    """The gradients of a tangent take the JVP, the HVP and the backward."""
+    inputs = _inputs(torch.bfloat16, 64, (2, 200), (2, 333))
+
+    def tangent(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return torch.func.jvp(partial(attend, causal=True), (q, k, v), (q.flip(1), v, k))[1]
+
+    return Call(partial(tangent, flash_attn_func), partial(tangent, _formula), inputs, _QKV)
+
+
 def _distance_penalty(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
     return score - (query - key).abs() / 64
 
@@ -138,6 +149,7 @@ FAMILIES = (
     Family("causal attention, with its gradients", partial(_dense, torch.bfloat16, 128, _QKV, causal=True)),
     Family("attention with heads of 256, with its gradients", partial(_dense, torch.bfloat16, 256, _QKV)),
     Family("packed attention with a window and softcap, with its gradients", _packed),
+    Family("attention's forward mode, with its gradients", _with_tangents),
     Family("split-KV decode that appends to a paged cache", _paged_decode),
     Family("decode from an 8-bit cache", _float8_decode),
     Family("sparse attention, with its gradients", _sparse),

@@ -111,6 +111,12 @@ class RegisterTile(Scores):
             of_row = [each[self.layout.slot(register)] for each in values]
             self[register] = function(self[register], row, column + first_column, *of_row)
 
+    def apply_with(self, other: "RegisterTile", function: Callable[..., Expr], *values: Buffer) -> None:
+        """Like `apply_with_rows`, but `function` gets that element of `other`, a like tile, after its own."""
+        with T.unroll(self.layout.registers) as register:
+            of_row = [each[self.layout.slot(register)] for each in values]
+            self[register] = function(self[register], other[register], *self.position(register), *of_row)
+
     @contextmanager
     def each_chunk(self, *alike: "RegisterTile") -> Iterator[tuple[int, Expr]]:
         """Yields how many registers to work on at once, and their first column. A subclass may loop."""

@@ -109,6 +109,8 @@ def padded(outs, lses, length):
 def with_gradients(attend, tensors, options, dout, dlse, dtype=None):
     """The results by name. With `dtype`, the differentiable inputs are converted to it first."""
     learned = {name: x for name, x in options.items() if name in LEARNED and x.is_floating_point()}
+    if "alibi_slopes" in options and options["alibi_slopes"].requires_grad:  # that takes a kernel of its own
+        learned["alibi_slopes"] = options["alibi_slopes"]
     leaves = {**dict(zip("qkv", tensors, strict=True)), **learned}
     leaves = {name: x.detach().to(dtype or x.dtype).requires_grad_() for name, x in leaves.items()}
     out, lse = attend(**{**options, **leaves})

@@ -181,14 +181,6 @@ def test_empty_dimensions(backend, batch, queries, keys):
     assert not any(x.any() for x in results.values())
 
 
-@quick
-def test_a_second_derivative_is_refused():
-    x = torch.randn(1, 5, 2, 8, requires_grad=True)
-    (grad,) = torch.autograd.grad(flash_attn_func(x, x, x).sum(), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        grad.sum().backward()
-
-
 def test_the_unused_part_of_a_static_cache_gets_zeros(backend):
     q, k, v = (x.requires_grad_() for x in inputs(backend, 3, 300))
     out = call(dense_op, dict(q=q, k=k, v=v, cache_seqlens=int32(backend, [5])), Options())[0]

@@ -6,7 +6,14 @@ import torch
 from attention import ops
 from attention.api.arguments import Options
 from attention.descriptors import Descriptor, Number, OptionalTensor
-from attention.effects import APPEND_EFFECTS, BACKWARD_EFFECTS, DECODE_EFFECTS, FORWARD_EFFECTS, Effect
+from attention.effects import (
+    APPEND_EFFECTS,
+    BACKWARD_EFFECTS,
+    DECODE_EFFECTS,
+    FORWARD_EFFECTS,
+    TANGENT_EFFECTS,
+    Effect,
+)
 from attention.kernels.cpu.specs import CpuAppend, CpuBackward, CpuDecode, CpuForward
 from attention.kernels.variant import Variant
 from attention.options import (
@@ -22,6 +29,7 @@ from attention.options import (
     DWEIGHTS,
     KEY_LISTS,
     MAX_SCORE,
+    OPTIONAL_TANGENTS,
     PROBABILITIES,
     QUERY_POSITIONS,
     ROTARY_SEQLENS,
@@ -58,7 +66,7 @@ def variant_with(*options, dtype=torch.float32):
 
 def test_each_descriptor_has_a_field_and_its_default():
     in_no_group = {COS, SIN, ROTARY_SEQLENS, BLOCK_LISTS, KEY_LISTS, DMASK, PROBABILITIES, DCAPTURED}
-    in_no_group |= {QUERY_POSITIONS, DWEIGHTS, MAX_SCORE}
+    in_no_group |= {QUERY_POSITIONS, DWEIGHTS, MAX_SCORE, *OPTIONAL_TANGENTS}
     assert set(Descriptor.by_name.values()) - set(OPTIONS) == in_no_group
     for group in GROUPS.values():
         assert group()._asdict() == {name: Descriptor.by_name[name].default for name in group._fields}
@@ -75,7 +83,9 @@ def test_each_option_is_a_parameter_of_each_op():
 
 
 def test_each_effect_has_a_kernel():
-    assert FORWARD_EFFECTS | DECODE_EFFECTS | BACKWARD_EFFECTS | APPEND_EFFECTS == set(Effect)
+    assert FORWARD_EFFECTS | DECODE_EFFECTS | BACKWARD_EFFECTS | TANGENT_EFFECTS | APPEND_EFFECTS == set(
+        Effect
+    )
 
 
 @pytest.mark.parametrize("option", PARAMETERS, ids=lambda option: option.name)

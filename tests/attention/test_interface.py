@@ -63,7 +63,6 @@ def test_the_arguments_are_flash_attns(name):
         ({"dropout_p": 1.5}, ValueError, "dropout_p must be from 0 to 1"),
         ({"softcap": -1}, ValueError, "softcap must be from 0"),
         ({"alibi_slopes": torch.ones(3)}, ValueError, "alibi_slopes must broadcast to"),
-        ({"alibi_slopes": torch.ones(4, requires_grad=True)}, ValueError, "alibi_slopes gets no gradient"),
         ({"learnable_sink": torch.ones(1)}, ValueError, "learnable_sink must be"),
         ({"attn_mask": torch.ones(5, 4)}, ValueError, "attn_mask must broadcast to"),
         ({"attn_mask": torch.ones(5, 5).long()}, TypeError, "attn_mask is torch.int64"),

@@ -79,6 +79,11 @@ def paged_selection(q, k, weights, edges, lengths, table, scales):
     return attention.select_keys(q, k, weights, 4, softmax_scale=0.5, key_scales=scales, **paged)
 
 
+def second_derivative(function, q, k, v):
+    slope = torch.func.grad(lambda q: function(q, k, v).sin().sum())
+    return torch.func.grad(lambda q: slope(q).square().sum())(q)
+
+
 def sharded_classes(x):
     return fused_softmax.cross_entropy(x, labels(x), group=dist.group.WORLD)
 
@@ -100,6 +105,8 @@ def calls():
         graph = make_fx(lambda *x, ours=ours: torch.func.jvp(ours, x, x))(*arguments)
         yield f"tangents of {name}", graph, arguments, None
     q, k, v = FUNCTIONS["flash"].arguments()
+    second = make_fx(lambda q, k, v: second_derivative(FUNCTIONS["flash"].ours, q, k, v))(q, k, v)
+    yield "second derivative of flash", second, [q, k, v], None
     pool, table = torch.randn(2, 4, 8, 2, 8), int32([[3, 0], [1, 2]])
     yield "paged append", paged_append, [q, pool, k, v, torch.randn(16, 2), table, int32([2, 9])], None
     caches = torch.randn(2, 2, 16, 2, 8)

@@ -1,13 +1,14 @@
 """Shared by the backward kernels: P and dS for one score, and the division of tiles among workers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import tilelang.language as T
 
 from attention.kernels.common.learning import CapturedGradients
-from attention.kernels.common.query_tiles import QueryTile, sparse_tile, tiles_per_group
+from attention.kernels.common.query_tiles import QueryTile, run_of_queries, sparse_tile, tiles_per_group
 from attention.kernels.common.scoring import ScoreIndex, Scoring
 from attention.kernels.variant import Variant
 from attention.options import DMASK, DWEIGHTS, PROBABILITIES
@@ -56,10 +57,10 @@ def backpropagate(
     dweight = dp + scoring.dweight(at, probability * dropout) if scoring.variant.has(DWEIGHTS) else dp
     dscore = probability * (dweight * dropout - totals.delta)
     if scoring.variant.has(DMASK):
-        _record(scoring, at, scoring.args.dmask, dscore, add)
+        record(scoring, at, scoring.args.dmask, dscore, add)
     if scoring.variant.has(PROBABILITIES):
         signed = T.Select(dropout > 0, probability, -probability)
-        _record(scoring, at, scoring.args.probabilities, signed, add)
+        record(scoring, at, scoring.args.probabilities, signed, add)
     slope, load_slopes = T.meta_var(scoring.slopes(product, at))
     for load, (element, load_slope) in list(load_slopes.items()):
         captured.add(load, element, T.Select(probability == 0, 0.0, dscore * load_slope))
@@ -70,7 +71,7 @@ def backpropagate(
 
 
 @T.macro
-def _record(scoring: Scoring, at: ScoreIndex, tensor: Buffer, value: Expr, add: Add) -> None:
+def record(scoring: Scoring, at: ScoreIndex, tensor: Buffer, value: Expr, add: Add) -> None:
     """Adds `value` to a score's element of `tensor`. Indices wrap, which sums over a broadcast dimension."""
     index = T.meta_var(tuple(map(remainder, (scoring.batch, at.head, at.query, at.key), tensor.shape)))
     if all_of(at.query < scoring.queries.length, at.key < scoring.keys.length):
@@ -131,6 +132,21 @@ class Worker:
     def tile(self, iteration: Expr, length: Expr, size: int) -> Span:
         start = settled((iteration * self.args.splits + self.split) * size)
         return Span(start, settled(minimum(start + size, length)))
+
+    @contextmanager
+    def each_run(self, size: Expr) -> Iterator[QueryTile]:
+        """Where the outer loop is over queries: a loop over this worker's runs of up to `size` rows."""
+        if self.variant.is_sparse:
+            with T.serial(self.sparse_tile_count(size)) as number:
+                yield self.sparse_tile(number, size)
+            return
+        with T.serial(self.units) as unit:
+            scoring, kv_head = self.unit(unit)
+            length = scoring.queries.length
+            with T.serial(self.group) as member, T.serial(self.tile_count(length, size)) as iteration:
+                queries = self.tile(iteration, length, size)
+                head = kv_head * self.group + member
+                yield run_of_queries(scoring, head, kv_head, queries, quotient(queries.start, size))
 
     def sparse_tile_count(self, size: Expr) -> Expr:
         """In sparse attention a worker has every `splits`th token of a slot, in tiles of `size` heads."""

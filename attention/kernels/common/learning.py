@@ -1,4 +1,4 @@
-"""Sums the gradients of the tensors that a score_mod captures.
+"""Sums the gradients of the tensors that a score_mod captures, and of ALiBi's slopes.
 
 Each load from such a tensor gives every score a term for one element. `dcaptured` has the sums of all the
 tensors end to end, in several copies. They are float64, because an element may get a term from every score.
@@ -11,6 +11,7 @@ import tilelang.language as T
 
 from attention.kernels.variant import Variant
 from attention.mods.program import decode
+from attention.problem import SLOPES
 from fused_softmax.blocks.scalars import remainder
 from fused_softmax.runtime.language.tracing import Buffer, Expr, assign, settled, variable, when
 
@@ -21,14 +22,16 @@ def add_atomically(tensor: Buffer, index: tuple[Expr, ...], value: Expr) -> None
 
 
 class CapturedGradients(ABC):
-    """Takes the terms of a task's scores. `loads` are the numbers of the mod's steps that get them."""
+    """Takes the terms of a task's scores. `loads` number the mod's steps that get them, or `SLOPES`."""
 
     def __init__(self, args: Any, variant: Variant) -> None:
-        steps = decode(variant.score_mod) if variant.learned else []
+        steps = decode(variant.score_mod) if variant.learned and variant.score_mod else []
         self.args = args
         self.loads = [
             n for n, step in enumerate(steps) if step.op == "load" and step.value in variant.learned
         ]
+        if SLOPES in variant.learned:
+            self.loads.append(SLOPES)
 
     @abstractmethod
     def add(self, load: int, element: Expr, term: Expr) -> None:

@@ -39,6 +39,11 @@ class QueryTile:
     def rows(self) -> RowSet:
         return RowSet(lambda i: (*self.scoring.queries.locate(self.position(i)), self.head(i)), self.count)
 
+    def lse_index(self, row: Expr) -> tuple[Expr, Expr, Expr]:
+        """Where a row's entry is in a tensor like the LSE."""
+        slot, token, head = self.rows.index(row)
+        return slot, head, token
+
     def key_rows(self, keys: Span) -> RowSet:
         """The rows of K and V at `keys`, without those that none of this tile's queries sees."""
         return self.scoring.keys.rows(keys, self.kv_head, seen=self.keys)
@@ -48,10 +53,16 @@ class QueryTile:
 
     @T.inline
     def score(self, products: Scores, keys: Span, step: Expr) -> None:
-        """Turns Q K^T into S, in place. The causal or window mask is applied only to tiles that it cuts."""
+        """Turns Q K^T into S, in place."""
         scoring = self.scoring
         if scoring.modifies_scores:
             products.apply(lambda product, i, j: scoring.score(product, self.score_index(i, keys.start + j)))
+        self.mask(products, keys, step)
+
+    @T.inline
+    def mask(self, products: Scores, keys: Span, step: Expr) -> None:
+        """Applies `mask_mod`, and the causal or window mask if it cuts this tile."""
+        scoring = self.scoring
         if scoring.needs_mask_mod(self.block_list, step):
             products.apply(
                 lambda score, i, j: scoring.apply_mask_mod(score, self.score_index(i, keys.start + j))
@@ -85,7 +96,7 @@ class QueryTile:
         if self.scoring.variant.has_effect(Effect.SINK):
             sinks = out.row_values()
             for slot in out.each_slot():
-                sink = self._sink(out.row(slot))
+                sink = self.sink(out.row(slot))
                 sinks[slot] = T.Select(self.split == 0, sink / state.scale, MINUS_INFINITY)
             shrink = state.include(sinks)
             for slot in out.each_slot():
@@ -117,16 +128,14 @@ class QueryTile:
         """Stores row values to a tensor that is laid out like the LSE."""
         for slot in tile.each_slot():
             if all_of(tile.leads_its_rows, tile.row(slot) < self.count):
-                sequence, row, head = T.meta_var(self.rows.index(tile.row(slot)))
-                tensor[sequence, head, row] = values[slot]
+                tensor[self.lse_index(tile.row(slot))] = values[slot]
 
-    def _sink(self, row: Expr) -> Expr:
+    def sink(self, row: Expr) -> Expr:
         """The score of a row's sink. A row past `count` has no query, and gets any value."""
         args = self.scoring.args
         if self.scoring.variant.has(SINK):
             return args.sink[self.head(minimum(row, maximum(self.count - 1, 0)))]
-        slot, token, head = self.rows.index(row)
-        return T.if_then_else(row < self.count, args.token_sink[slot, head, token], 0.0)
+        return T.if_then_else(row < self.count, args.token_sink[self.lse_index(row)], 0.0)
 
     def _visible_keys(self, row: Expr) -> Span:
         query = self.position(row)

@@ -22,16 +22,22 @@ from attention.options import (
     DWEIGHTS,
     K_DESCALE,
     KEY_MASK,
+    MASK_TANGENT,
     Q_DESCALE,
     QUERY_POSITIONS,
     SOFTCAP,
 )
+from attention.problem import SLOPES
 from fused_softmax.blocks import Band, Bounds, Mask, Span
 from fused_softmax.blocks.scalars import all_of, minimum, quotient
 from fused_softmax.blocks.scores import MINUS_INFINITY
+from fused_softmax.formulas.dual import Dual
 from fused_softmax.formulas.evaluator import unfused
 from fused_softmax.runtime.language.storage import widened
 from fused_softmax.runtime.language.tracing import Buffer, Expr, settled
+
+# For each load from a learned tensor: its element, with all those tensors end to end, and the score's slope.
+LoadSlopes = dict[int, tuple[Expr, Any]]
 
 
 @dataclass(frozen=True)
@@ -122,9 +128,7 @@ class Scoring:
             mod = self._evaluate(variant.score_mod, score, at)
             score = self._unless_out_of_bounds(mod, mod.result)
         if variant.has(ALIBI_SLOPES):
-            behind = self._position(at) + self._band_of_positions.offset - at.key
-            distance = T.call_pure_extern("float32", "fabsf", T.cast(behind, "float32"))
-            score -= unfused(_broadcast(args.alibi_slopes, self.batch, at.head) * distance, args)
+            score -= unfused(_broadcast(args.alibi_slopes, self.batch, at.head) * self._distance(at), args)
         if variant.has(ATTN_MASK):
             entry = self.read_mask(at) if self.read_mask else self.mask_entry(ATTN_MASK, at)
             score = _masked(score, entry, variant.dtype_of(ATTN_MASK))
@@ -155,15 +159,47 @@ class Scoring:
         mod = self._evaluate(self.variant.mask_mod, 0.0, at)
         return self._unless_out_of_bounds(mod, T.Select(mod.result != 0, value, MINUS_INFINITY))
 
-    def slopes(self, product: Expr, at: ScoreIndex) -> tuple[Expr, dict[int, tuple[Expr, Expr]]]:
-        """The score's derivative with respect to scale * q . k, and an `Evaluation`'s `load_slopes`."""
+    def slopes(self, product: Expr, at: ScoreIndex) -> tuple[Expr, LoadSlopes]:
+        """The score's derivatives with respect to scale * q . k, and to what it loads of learned tensors."""
         slope: Expr = 1.0
         if self.variant.has(SOFTCAP):
             slope = 1 - self._tanh(product, at) * self._tanh(product, at)
         if not self.variant.score_mod:
-            return slope, {}
+            return slope, self._alibi_slopes(at)
         mod = self._evaluate(self.variant.score_mod, self._capped(product, at), at, self.variant.learned)
-        return slope * mod.slope, mod.load_slopes
+        return slope * mod.slope, mod.load_slopes | self._alibi_slopes(at)
+
+    def score_tangent(self, product: Dual, at: ScoreIndex) -> Expr:
+        """The score's tangent, from that of q . k and those of the bias and the learned tensors."""
+        slope, load_slopes = self.slopes(product.value, at)
+        tangent = slope * (product.tangent * self.args.scale)
+        for element, load_slope in load_slopes.values():
+            tangent += load_slope * self.args.learned_tangent[element]
+        if self.variant.has(MASK_TANGENT):
+            tangent += widened(self.mask_entry(MASK_TANGENT, at))
+        return tangent
+
+    def dual_slopes(self, product: Dual, at: ScoreIndex) -> tuple[Dual, LoadSlopes]:
+        """`slopes`, each with its tangent. That is a constant's, unless there is a softcap or a score_mod."""
+        args = self.args
+        slope = Dual.of(1)
+        capped_tangent = product.tangent * args.scale
+        if self.variant.has(SOFTCAP):
+            value = settled(self._tanh(product.value, at))
+            capped_tangent = settled(capped_tangent * (1 - value * value))
+            tanh = Dual(value, capped_tangent / args.softcap)
+            slope = 1 - tanh * tanh
+        load_slopes = self._alibi_slopes(at)
+        if self.variant.score_mod:
+            mod = self._evaluate(
+                self.variant.score_mod, self._capped(product.value, at), at, self.variant.learned
+            )
+            elements = {load: element for load, (element, _) in mod.load_slopes.items()}
+            load_tangents = {load: args.learned_tangent[element] for load, element in elements.items()}
+            mod_slope, of_loads = mod.dual_slopes(capped_tangent, load_tangents)
+            slope *= mod_slope
+            load_slopes |= {load: (elements[load], of_loads[load]) for load in elements}
+        return slope, load_slopes
 
     def dropout_keeps(self, at: ScoreIndex) -> Expr:
         if not self.variant.has_effect(Effect.DROPOUT):
@@ -188,6 +224,18 @@ class Scoring:
         position = settled(self._position(at))
         score = T.Select(self._band_of_positions.keeps(position, at.key), score, MINUS_INFINITY)
         return T.Select(all_of(position >= 0, position < self.args.all_queries), score, math.nan)
+
+    def _distance(self, at: ScoreIndex) -> Expr:
+        """How far a key is from the query's diagonal, for ALiBi."""
+        behind = self._position(at) + self._band_of_positions.offset - at.key
+        return T.call_pure_extern("float32", "fabsf", T.cast(behind, "float32"))
+
+    def _alibi_slopes(self, at: ScoreIndex) -> LoadSlopes:
+        """The score's derivative with respect to its ALiBi slope, which come first among learned tensors."""
+        if SLOPES not in self.variant.learned:
+            return {}
+        batch, head = _clamped(self.args.alibi_slopes, self.batch, at.head)
+        return {SLOPES: (batch * self.args.alibi_slopes.shape[1] + head, -self._distance(at))}
 
     def _in_whole(self, at: ScoreIndex) -> dict[str, Expr]:
         """A score's indices in the whole tensors, of which the kernel may have a shard."""

@@ -21,7 +21,7 @@ from attention.kernels.specs import (
     Workers,
 )
 from attention.kernels.variant import Variant
-from attention.options import COS, CU_SEQLENS_Q, QUERY_POSITIONS
+from attention.options import COS, CU_SEQLENS_Q, HVP_TOTALS, QUERY_POSITIONS
 from attention.problem import captured_name
 from fused_softmax.runtime.language.tracing import Expr
 
@@ -126,6 +126,25 @@ class Signature:
             **self.declare.rows("lse", "shift", "normaliser", rank=3, dtype="float32"),
             **results[goal],
             **integers(*Workers._fields),
+        }
+
+    def jvp(self) -> Parameters:
+        return {
+            **self.forward(),
+            **self._head_tangents(),
+            **self.declare.rows("out_tangent", rank=4, dtype=self.variant.dtype, width=self.value_dim),
+            **self.declare.rows("lse_tangent", rank=3, dtype="float32"),
+        }
+
+    def hvp(self, own: Parameters) -> Parameters:
+        """`own` has the back end's results, which are named as the gradients whose tangents they are."""
+        totals = self.declare.strided(*HVP_TOTALS, rank=3, dtype="float32")
+        return self.backward({**self._head_tangents(), **totals, **own})
+
+    def _head_tangents(self) -> Parameters:
+        return {
+            **self.declare.rows("q_tangent", "k_tangent", rank=4, dtype=self.variant.dtype, width=self.dim),
+            **self.declare.rows("v_tangent", rank=4, dtype=self.variant.dtype, width=self.value_dim),
         }
 
     def _problem(self) -> Parameters:

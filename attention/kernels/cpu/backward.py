@@ -5,8 +5,6 @@ rows of dQ, and adds to its split's copy of dK and dV. As in the forward, a run 
 which share each packed tile of keys. In sparse attention a run is one query, and its tiles' rows are heads.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,18 +14,19 @@ from tilelang.cpu.language import Kernel
 
 from attention.kernels.common.gradients import QueryTotals, Worker, backpropagate, recompute
 from attention.kernels.common.learning import LaneGradients
-from attention.kernels.common.query_tiles import QueryTile, run_of_queries
+from attention.kernels.common.query_tiles import QueryTile
 from attention.kernels.common.sequences import RowSet
+from attention.kernels.cpu.key_sums import KeySums, add_to_element, chunk_steps, keys_in_chunk
 from attention.kernels.cpu.mask_tiles import with_mask_tile
 from attention.kernels.cpu.signature import backward_parameters
 from attention.kernels.cpu.specs import CpuBackward
-from attention.kernels.cpu.steps import KeySteps, gather, share_of, tile_of
+from attention.kernels.cpu.steps import gather, share_of, tile_of
 from fused_softmax.blocks import Span
 from fused_softmax.blocks.cpu.columns import Columns
-from fused_softmax.blocks.cpu.panels import Packer, Panel, multiply, panel_of, unpack_columns
-from fused_softmax.blocks.cpu.tiles import call, whole_vectors
-from fused_softmax.blocks.scalars import all_of, maximum, minimum, quotient, tiles_in
-from fused_softmax.runtime.language.tracing import Buffer, Expr, PrimFunc, program, settled
+from fused_softmax.blocks.cpu.panels import Packer, multiply, panel_of, unpack_columns
+from fused_softmax.blocks.cpu.tiles import whole_vectors
+from fused_softmax.blocks.scalars import all_of, minimum, tiles_in
+from fused_softmax.runtime.language.tracing import Buffer, Expr, PrimFunc, program
 
 
 def backward(spec: CpuBackward) -> PrimFunc:
@@ -37,26 +36,10 @@ def backward(spec: CpuBackward) -> PrimFunc:
     def backward(args: Any) -> None:
         with Kernel(Worker.count(args)) as number, pack.in_use():
             worker = Worker.numbered(number, args, spec.variant)
-            with _each_run(worker, args.tiles_per_task * spec.queries) as run:
+            with worker.each_run(args.tiles_per_task * spec.queries) as run:
                 _query_tiles(spec, pack, run, worker.split, number)
 
     return backward
-
-
-@contextmanager
-def _each_run(worker: Worker, size: Expr) -> Iterator[QueryTile]:
-    """A loop over a worker's runs of up to `size` rows."""
-    if worker.variant.is_sparse:
-        with T.serial(worker.sparse_tile_count(size)) as number:
-            yield worker.sparse_tile(number, size)
-        return
-    with T.serial(worker.units) as unit:
-        scoring, kv_head = worker.unit(unit)
-        length = scoring.queries.length
-        with T.serial(worker.group) as member, T.serial(worker.tile_count(length, size)) as iteration:
-            queries = worker.tile(iteration, length, size)
-            head = kv_head * worker.group + member
-            yield run_of_queries(scoring, head, kv_head, queries, quotient(queries.start, size))
 
 
 @dataclass(frozen=True)
@@ -111,8 +94,7 @@ def _query_tiles(spec: CpuBackward, pack: Packer, run: QueryTile, split: Expr, t
     all_totals = _preprocess(args, rows, spec.max_queries)
     captured = LaneGradients(args, spec.variant, spec.queries)
 
-    anchor = settled(maximum(scoring.seen_keys().start, args.first_key))
-    steps = KeySteps(_in_chunk(run), anchor, args.keys_per_step, run.block_list)
+    steps = chunk_steps(run)
     for step in steps.each():
         packed = steps[step]
         ahead = scoring.keys.rows(steps.after(step), run.kv_head)
@@ -125,7 +107,7 @@ def _query_tiles(spec: CpuBackward, pack: Packer, run: QueryTile, split: Expr, t
             first = number * spec.queries
             tile = tile_of(run, number, spec.queries)
             count = T.meta_var(tile.count)
-            visible = _in_chunk(tile)
+            visible = keys_in_chunk(tile)
             keys = steps.within(packed, visible)
             if keys.start < keys.stop:
                 own = T.meta_var((keys.start - packed.start, keys.stop - keys.start))
@@ -151,7 +133,7 @@ def _query_tiles(spec: CpuBackward, pack: Packer, run: QueryTile, split: Expr, t
                     _refine_delta(staged, keys, weights, grads, totals)
                 _score_gradients(staged, keys, weights, grads, totals, captured, task)
 
-                sums = _KeySums(spec, scoring.keys.rows(keys, run.kv_head), split, args.first_key)
+                sums = KeySums(spec, scoring.keys.rows(keys, run.kv_head), split, args.first_key)
                 sums.add_product(args.dv_sums, pack.along_lines(weights, count), dout(first, count))
                 sums.add_product(args.dk_sums, pack.along_lines(grads, count), q(first, count))
                 dq_t = panel_of(dqs.part(count, dim, number))
@@ -161,14 +143,6 @@ def _query_tiles(spec: CpuBackward, pack: Packer, run: QueryTile, split: Expr, t
     for number in T.serial(tiles):
         count = minimum(rows.count - number * spec.queries, spec.queries)
         unpack_columns(dqs.part(count, dim, number), into=dq_rows.part(number * spec.queries, count))
-
-
-def _in_chunk(tile: QueryTile) -> Span:
-    """Returns the keys of this launch's chunk that the tile sees."""
-    args = tile.scoring.args
-    return Span(
-        settled(maximum(tile.keys.start, args.first_key)), settled(minimum(tile.keys.stop, args.stop_key))
-    )
 
 
 @T.macro
@@ -186,7 +160,9 @@ def _score_gradients(
         for i in weights.each_slot():
             products = T.meta_var((weights.buffer[j, i], grads.buffer[j, i]))
             at = tile.score_index(i, keys.start + j)
-            weight, grad = backpropagate(tile.scoring, at, *products, totals[i], _add, captured.at(i))
+            weight, grad = backpropagate(
+                tile.scoring, at, *products, totals[i], add_to_element, captured.at(i)
+            )
             weights.buffer[j, i] = weight
             grads.buffer[j, i] = grad * tile.scoring.args.scale
         captured.flush(task, tile.count)
@@ -207,41 +183,3 @@ def _refine_delta(tile: QueryTile, keys: Span, products: Columns, dp: Columns, t
 
 def _apply_mask_mod(tile: QueryTile, keys: Span, product: Expr, i: Expr, j: Expr) -> Expr:
     return tile.scoring.apply_mask_mod(product, tile.score_index(i, keys.start + j))
-
-
-@dataclass(frozen=True)
-class _KeySums:
-    """One step's `rows` in a worker's copy of the sums of dK or dV, which start at `first_key`."""
-
-    spec: CpuBackward
-    rows: RowSet
-    copy: Expr
-    first_key: Expr
-
-    def add_product(self, sums: Buffer, a: Panel, b: Panel) -> None:
-        """Adds `a b`. Gathered keys lie at no common pitch, so their product is added row by row."""
-        count = self.rows.count
-        width = sums.shape[4]
-        if not self.spec.variant.is_sparse:
-            first = T.address_of(sums[(*self._index(0), 0)])
-            multiply(a, b, Panel(first, sums.strides[2], count, width), accumulate=True)
-            return
-        product = T.alloc_local((self.spec.panel_words,), "float32")
-        targets = gather(sums, RowSet(self._index, count), self.spec.keys)
-        multiply(a, b, Panel(T.address_of(product[0]), width, count, width), prefetch=targets)
-        with T.serial(count) as i:
-            call(
-                "row_add_scaled",
-                T.address_of(sums[(*self._index(i), 0)]),
-                T.address_of(product[i * width]),
-                width,
-                1.0,
-            )
-
-    def _index(self, i: Expr) -> tuple[Expr, ...]:
-        slot, row, head = self.rows.index(i)
-        return self.copy, slot, row - self.first_key, head
-
-
-def _add(tensor: Buffer, index: tuple[Expr, ...], value: Expr) -> None:
-    T.buffer_store(tensor, tensor[index] + value, list(index))

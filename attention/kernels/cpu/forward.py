@@ -19,13 +19,13 @@ from attention.kernels.common.sequences import RowSet
 from attention.kernels.cpu.mask_tiles import with_mask_tile
 from attention.kernels.cpu.signature import forward_parameters, panel_decode_parameters
 from attention.kernels.cpu.specs import CpuForward, CpuPanelDecode, CpuSpec
-from attention.kernels.cpu.steps import KeySteps, gather, share_of, tile_of
+from attention.kernels.cpu.steps import KeySteps, SavedStates, gather, share_of, tile_of
 from fused_softmax.blocks import OnlineSoftmax
 from fused_softmax.blocks.cpu.columns import Columns
 from fused_softmax.blocks.cpu.panels import Packer, multiply, panel_of, unpack_columns
 from fused_softmax.blocks.online_softmax import Totals
 from fused_softmax.blocks.scalars import tiles_in
-from fused_softmax.runtime.language.tracing import Buffer, Expr, PrimFunc, program
+from fused_softmax.runtime.language.tracing import Buffer, PrimFunc, program
 
 # Stores one tile's normalised O and its statistics.
 Epilogue = Callable[[QueryTile, Columns, OnlineSoftmax, Totals], None]
@@ -64,7 +64,7 @@ def _attend(spec: CpuSpec, args: Any, task: QueryTile, pack: Packer, epilogue: E
     dim = T.meta_var(args.v.shape[3])
     scratch = Columns(spec.queries, spec.keys)
     outs = Columns(spec.queries, spec.panel_words // spec.queries)
-    states = _States(spec, task.scoring.softmax_scale)
+    states = SavedStates(spec, task.scoring.softmax_scale, OnlineSoftmax)
     tiles = tiles_in(task.count, spec.queries)
     steps = KeySteps(task.keys, task.scoring.seen_keys().start, args.keys_per_step, task.block_list)
 
@@ -119,23 +119,3 @@ def _store_split(task: DecodeTask, _: QueryTile, out: Columns, state: OnlineSoft
 
 def _write(out: Columns, tensor: Buffer, rows: RowSet) -> None:
     unpack_columns(out, into=gather(tensor, rows, out.slots))
-
-
-class _States:
-    """The online softmax of each of a task's tiles, between its turns."""
-
-    def __init__(self, spec: CpuSpec, scale: Expr) -> None:
-        self._scale = scale
-        self._saved = T.alloc_local((spec.max_tiles, 3, spec.queries), "float32")  # max, sum and shift
-
-    def save(self, number: Expr, state: OnlineSoftmax, tile: Columns) -> None:
-        with tile.each_slot() as slot:
-            for kind, values in enumerate((*state.partial.buffers, state.shift)):
-                T.buffer_store(self._saved, values[slot], [number, kind, slot])
-
-    def load(self, number: Expr, tile: Columns) -> OnlineSoftmax:
-        state = OnlineSoftmax(tile, self._scale)
-        with tile.each_slot() as slot:
-            for kind, values in enumerate((*state.partial.buffers, state.shift)):
-                T.buffer_store(values, self._saved[number, kind, slot], [slot])
-        return state

@@ -19,19 +19,34 @@ def panel_decode_parameters(spec: CpuSpec) -> Parameters:
     return decode_parameters(spec) | integers(*Blocking._fields)
 
 
+def jvp_parameters(spec: CpuSpec) -> Parameters:
+    return _signature(spec).jvp() | integers(*Blocking._fields)
+
+
 def backward_parameters(spec: CpuSpec) -> Parameters:
-    """A task owns its rows of dQ. dK and dV are summed in float32, with a copy per split."""
     own = {
-        **ON_CPU.rows("out", "dq", rank=4, dtype=spec.variant.dtype),
-        **ON_CPU.rows("dk_sums", "dv_sums", rank=5, dtype="float32"),
+        **ON_CPU.rows("out", rank=4, dtype=spec.variant.dtype),
         **ON_CPU.rows("shift", "normaliser", "delta", rank=3, dtype="float32"),
-        **integers(*KeyChunk._fields, *Blocking._fields),
+        **_gradient_parameters(spec),
     }
     return _signature(spec).backward(own)
 
 
 def weights_parameters(spec: CpuWeights) -> Parameters:
     return _signature(spec).weights(spec.goal) | integers(*Blocking._fields)
+
+
+def hvp_parameters(spec: CpuSpec) -> Parameters:
+    return _signature(spec).hvp(_gradient_parameters(spec))
+
+
+def _gradient_parameters(spec: CpuSpec) -> Parameters:
+    """A task owns its rows of dQ. dK and dV are summed in float32, with a copy per split."""
+    return {
+        **ON_CPU.rows("dq", rank=4, dtype=spec.variant.dtype),
+        **ON_CPU.rows("dk_sums", "dv_sums", rank=5, dtype="float32"),
+        **integers(*KeyChunk._fields, *Blocking._fields),
+    }
 
 
 def _signature(spec: CpuSpec) -> Signature:

@@ -8,6 +8,7 @@ from attention.effects import (
     DECODE_EFFECTS,
     FORWARD_EFFECTS,
     SPARSE_BACKWARD_EFFECTS,
+    TANGENT_EFFECTS,
     WEIGHTS_EFFECTS,
 )
 from attention.kernels.specs import AppendSpec, AttentionSpec, Goal, KeyListSpec, KeyScoresSpec, MergeSpec
@@ -37,6 +38,16 @@ class CpuForward(CpuSpec):
 class CpuBackward(CpuSpec):
     program = "attention.kernels.cpu.backward:backward"
     effects = BACKWARD_EFFECTS | SPARSE_BACKWARD_EFFECTS
+
+
+class CpuJvp(CpuSpec):
+    program = "attention.kernels.cpu.jvp:jvp"
+    effects = TANGENT_EFFECTS
+
+
+class CpuHvp(CpuSpec):
+    program = "attention.kernels.cpu.hvp:hvp"
+    effects = TANGENT_EFFECTS
 
 
 class CpuDecode(CpuSpec):

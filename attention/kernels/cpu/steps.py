@@ -1,7 +1,7 @@
 """The CPU kernels' loops: over tiles of keys, and over a task's tiles of queries."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import tilelang.language as T
 
@@ -9,10 +9,16 @@ from attention.kernels.common.block_sparse import BlockList
 from attention.kernels.common.query_tiles import QueryTile
 from attention.kernels.common.scoring import settled_span
 from attention.kernels.common.sequences import RowSet
-from fused_softmax.blocks import Span
+from attention.kernels.cpu.specs import CpuSpec
+from fused_softmax.blocks import OnlineSoftmax, Span
+from fused_softmax.blocks.cpu.columns import Columns
 from fused_softmax.blocks.cpu.panels import PACKED_STEP, TensorRows, rows_of
 from fused_softmax.blocks.scalars import maximum, minimum, quotient, tiles_in
 from fused_softmax.runtime.language.tracing import Buffer, Expr, settled
+
+State = TypeVar("State", bound=OnlineSoftmax)
+
+_MAX_STATE = 4  # floats per query: the max, the sum, the shift, and the JVP's further sum
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,27 @@ class KeySteps:
             return self.block_list.count
         tiles = tiles_in(maximum(self.keys.stop - self.anchor, 0), self.size) - self._first
         return T.Select(self.keys.start < self.keys.stop, tiles, 0)
+
+
+class SavedStates(Generic[State]):
+    """The online softmax of each of a task's tiles, between its turns."""
+
+    def __init__(self, spec: CpuSpec, scale: Expr, kind: type[State]) -> None:
+        self._scale = scale
+        self._kind = kind
+        self._saved = T.alloc_local((spec.max_tiles, _MAX_STATE, spec.queries), "float32")
+
+    def save(self, number: Expr, state: State, tile: Columns) -> None:
+        with tile.each_slot() as slot:
+            for place, values in enumerate((*state.partial.buffers, state.shift)):
+                T.buffer_store(self._saved, values[slot], [number, place, slot])
+
+    def load(self, number: Expr, tile: Columns) -> State:
+        state = self._kind(tile, self._scale)
+        with tile.each_slot() as slot:
+            for place, values in enumerate((*state.partial.buffers, state.shift)):
+                T.buffer_store(values, self._saved[number, place, slot], [slot])
+        return state
 
 
 def tile_of(task: QueryTile, number: Expr, size: int) -> QueryTile:

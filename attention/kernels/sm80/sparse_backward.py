@@ -12,36 +12,29 @@ import tilelang.language as T
 from attention.kernels.common.gradients import QueryTotals, Worker, backpropagate
 from attention.kernels.common.learning import AtomicGradients, add_atomically
 from attention.kernels.common.query_tiles import QueryTile
-from attention.kernels.common.sequences import RowSet
-from attention.kernels.common.signature import integers
 from attention.kernels.gpu.key_steps import KeySteps
 from attention.kernels.gpu.signature import ON_GPU, signature
 from attention.kernels.gpu.specs import tile_width
 from attention.kernels.gpu.stores import store_rows
 from attention.kernels.gpu.workspace import out_times_dout
+from attention.kernels.sm80.key_sums import KeySums, key_sums_parameters
 from attention.kernels.sm80.operands import OWN_MEMORY, accumulator, allocate, gemm_for, share
-from attention.kernels.sm80.specs import MmaSparseBackward, SparseBackwardScalars
-from fused_softmax.blocks import Fragment, FragmentLayout, SharedTile, wait_loads
-from fused_softmax.blocks.lanes import opaque_thread
-from fused_softmax.blocks.scalars import remainder, tiles_in
+from attention.kernels.sm80.specs import MmaSparseBackward
+from fused_softmax.blocks import Fragment, FragmentLayout, wait_loads
+from fused_softmax.blocks.scalars import tiles_in
 from fused_softmax.blocks.scores import MINUS_INFINITY
 from fused_softmax.runtime.language.inline_ptx import pinned
 from fused_softmax.runtime.language.kernel import gpu_program
-from fused_softmax.runtime.language.tracing import Buffer, Expr, PrimFunc, rolled, settled, when
+from fused_softmax.runtime.language.tracing import Expr, PrimFunc, rolled, settled, when
 
 _DELTA_COLUMNS = 128  # of O and dO that are in registers at once
-_STRIP = 256  # of the columns of dK or dV
 
 
 def backward(spec: MmaSparseBackward) -> PrimFunc:
     own = {
         **ON_GPU.rows("out", rank=4, dtype=spec.variant.dtype, width=spec.value_dim),
-        **ON_GPU.rows("dq", rank=4, dtype=spec.variant.dtype, width=spec.dim),
-        # A row for each (copy, slot, key, KV head). Five strides would take registers that dQ needs.
-        **ON_GPU.rows("dk_sums", rank=2, dtype="float32", width=spec.dim),
-        **ON_GPU.rows("dv_sums", rank=2, dtype="float32", width=spec.value_dim),
         **ON_GPU.rows("shift", "normaliser", "delta", rank=3, dtype="float32"),
-        **integers(*SparseBackwardScalars._fields),
+        **key_sums_parameters(spec),
     }
 
     @gpu_program(signature(spec).backward(own), OWN_MEMORY)
@@ -51,21 +44,19 @@ def backward(spec: MmaSparseBackward) -> PrimFunc:
             number = T.alloc_var("int32", init=tiles)
             while number > 0:
                 number -= 1
-                worker = Worker.numbered(
-                    pinned(block), args, spec.variant
-                )  # anew, so that no register holds it
+                # Found anew, so that no register holds it.
+                worker = Worker.numbered(pinned(block), args, spec.variant)
                 tile = worker.sparse_tile(number, spec.queries)
-                _SparseBackward(spec, tile, remainder(worker.split, args.copies)).run()
+                _SparseBackward(spec, tile, worker.split).run()
 
     return backward
 
 
 class _SparseBackward:
-    def __init__(self, spec: MmaSparseBackward, tile: QueryTile, copy: Expr) -> None:
+    def __init__(self, spec: MmaSparseBackward, tile: QueryTile, split: Expr) -> None:
         self.spec = spec
         self.tile = tile
         self.args = tile.scoring.args
-        self.copy = copy  # of the sums
         self.steps = KeySteps(tile, spec.keys)
         self.gemm = gemm_for(spec)
         shapes = spec.tiles
@@ -76,7 +67,7 @@ class _SparseBackward:
         self.shared_p = allocate(shapes.p)
         self.shared_ds = allocate(shapes.ds)
         self.totals = QueryTotals(*(T.alloc_shared((spec.queries,), "float32") for _ in range(3)))
-        self.targets = T.alloc_shared((spec.keys,), "int32")  # the rows of a step's keys in the sums
+        self.sums = KeySums(spec, self.steps, split)
 
     def run(self) -> None:
         args = self.args
@@ -91,15 +82,15 @@ class _SparseBackward:
         dq.zero()
         with rolled(self.steps.count) as step:
             wait_loads()
-            self._find_targets(step)
+            self.sums.find_targets(step)
             self._find_p_and_ds(step)
             T.evaluate(T.sync_threads())
             self.gemm(dq, self.shared_ds, self.k)
             T.evaluate(T.sync_threads())
             with when(step + 1 < self.steps.count):
                 self._load_keys(step + 1)
-            self._add_product(args.dv_sums, step, self.shared_p, self.dout)
-            self._add_product(args.dk_sums, step, self.shared_ds, self.q, args.scale)
+            self.sums.add(args.dv_sums, step, [(self.shared_p, self.dout)])
+            self.sums.add(args.dk_sums, step, [(self.shared_ds, self.q)], args.scale)
         dq.scale_rows(dq.row_values(args.scale))
         store_rows(dq, args.dq, rows)
         # The block's next tile overwrites Q. In a deterministic pass, its additions must also come later.
@@ -136,13 +127,6 @@ class _SparseBackward:
                 T.buffer_store(self.totals.shift, args.shift[at], [row])
                 T.buffer_store(self.totals.normaliser, args.normaliser[at], [row])
 
-    def _find_targets(self, step: Expr) -> None:
-        key = opaque_thread()
-        with when(key < self.spec.keys):
-            slots, rows, heads, _ = self.args.k.shape
-            slot, row, head = self.steps.rows(step).index(key)
-            T.buffer_store(self.targets, ((self.copy * slots + slot) * rows + row) * heads + head, [key])
-
     def _find_p_and_ds(self, step: Expr) -> None:
         """Computes a step's P and dS, and stores them to shared memory."""
         spec, tile = self.spec, self.tile
@@ -159,19 +143,3 @@ class _SparseBackward:
             s[register], dp[register] = map(settled, results)
         share(s, self.shared_p)
         share(dp, self.shared_ds)
-
-    def _add_product(
-        self, sums: Buffer, step: Expr, weights: SharedTile, heads: SharedTile, scale: Expr = None
-    ) -> None:
-        """Adds `weights^T heads` to the rows of a step's keys. Beside dQ, only one strip fits registers."""
-        target = RowSet(lambda key: (settled(self.targets[key]),), self.steps.rows(step).count).of(
-            sums, vector=2
-        )
-        width = heads.extent[1]
-        for first in range(0, width, _STRIP):
-            strip = heads.narrowed(min(width - first, _STRIP), first)
-            product = accumulator(self.spec, self.spec.keys, strip.extent[1])
-            self.gemm(product, weights, strip, transpose_a=True, clear=True)
-            if scale is not None:
-                product.scale_rows(product.row_values(scale))
-            product.atomic_add(target.from_column(first))

@@ -8,14 +8,17 @@ from attention.effects import (
     DECODE_EFFECTS,
     FORWARD_EFFECTS,
     SPARSE_BACKWARD_EFFECTS,
+    TANGENT_EFFECTS,
     WEIGHTS_EFFECTS,
 )
 from attention.kernels.gpu.specs import BackwardSpec, CudaSpec, element_bytes, stored_width, tile_width
 from attention.kernels.specs import Goal, KeyScoresSpec
+from attention.options import HVP_TOTALS
 from fused_softmax.runtime.targets import VECTOR_BYTES
 
 _MAX_Q_REGISTERS = 32  # that a thread can spare for Q
 _INDEX_BYTES = 4
+_THREADS_PER_ROW = 2  # where each warp has 16 whole rows
 _MMA_COLUMNS = 8  # one instruction's n
 
 
@@ -186,6 +189,69 @@ class MmaWeights(CudaSpec):
         return sum(tile.nbytes for tile in self.tiles)
 
 
+class JvpTiles(NamedTuple):
+    """The JVP's shared memory. Each tile has a twin for its tangent."""
+
+    q: TileShape
+    k: TileShape
+    v: TileShape
+    s: TileShape | None  # through which warps that share rows exchange their strips
+
+
+class MmaJvp(CudaSpec):
+    program = "attention.kernels.sm80.jvp:jvp"
+    effects = TANGENT_EFFECTS
+
+    @property
+    def tiles(self) -> JvpTiles:
+        shares_rows = self.threads > _THREADS_PER_ROW * self.queries
+        return JvpTiles(
+            q=_heads(self, self.queries, self.dim),
+            k=_heads(self, self.keys, self.dim),
+            v=_heads(self, self.keys, self.value_dim),
+            s=TileShape(self.queries, self.keys, "float32") if shares_rows else None,
+        )
+
+    @property
+    def shared_bytes(self) -> int:
+        return 2 * sum(tile.nbytes for tile in self.tiles if tile)
+
+
+class HvpTiles(NamedTuple):
+    """The HVP's shared memory, but for its totals. All but the last two have a twin for their tangent."""
+
+    q: TileShape
+    k: TileShape
+    v: TileShape
+    ds: TileShape
+    dout: TileShape
+    p_tangent: TileShape
+
+
+class MmaHvp(CudaSpec):
+    program = "attention.kernels.sm80.hvp:hvp"
+    effects = TANGENT_EFFECTS
+
+    @property
+    def tiles(self) -> HvpTiles:
+        scores = TileShape(self.queries, self.keys, self.variant.dtype)
+        return HvpTiles(
+            q=_heads(self, self.queries, self.dim),
+            k=_heads(self, self.keys, self.dim),
+            v=_heads(self, self.keys, self.value_dim),
+            ds=scores,
+            dout=_heads(self, self.queries, self.value_dim),
+            p_tangent=scores,
+        )
+
+    @property
+    def shared_bytes(self) -> int:
+        tiles = self.tiles
+        twins = tiles.q, tiles.k, tiles.v, tiles.ds
+        totals = len(HVP_TOTALS) * self.queries * element_bytes("float32")
+        return sum(tile.nbytes for tile in (*tiles, *twins)) + totals + self.keys * _INDEX_BYTES
+
+
 class MmaBackwardScalars(NamedTuple):
     """The run-time scalars that only this back end's backward has."""
 
@@ -249,8 +315,8 @@ class MmaKeyScores(KeyScoresSpec):
         return sum(tile.nbytes for tile in self.tiles if tile)
 
 
-class SparseBackwardScalars(NamedTuple):
-    """The run-time scalars that only sparse attention's backward has."""
+class KeySumsScalars(NamedTuple):
+    """The run-time scalars of a kernel that adds to the sums of key_sums.py."""
 
     copies: int  # of the sums of dK and dV
 

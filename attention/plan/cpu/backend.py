@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
-from attention.calls import Backward, KeySelection
+from attention.calls import Backward, Hvp, KeySelection
 from attention.kernels.cpu.specs import (
     CpuBackward,
     CpuDecode,
     CpuForward,
+    CpuHvp,
+    CpuJvp,
     CpuPanelDecode,
     CpuSpec,
     CpuWeights,
@@ -21,6 +23,7 @@ from attention.plan.decode import DecodePlan, decode_plan
 from attention.plan.forward import max_forward_tasks
 from attention.plan.launches import (
     FORWARD_RESULTS,
+    JVP_RESULTS,
     WEIGHTS_TENSORS,
     Group,
     Inputs,
@@ -50,6 +53,15 @@ class CpuBackend:
 
     def forward(self, work: Workload, decoded: int) -> Launch:
         spec = CpuForward(work.variant, _QUERIES, _max_keys(work), self._instructions(work))
+        return self._over_query_tiles(spec, work, decoded, FORWARD_RESULTS)
+
+    def jvp(self, work: Workload) -> Launch:
+        spec = CpuJvp(work.variant, _QUERIES, _max_keys(work), self._instructions(work))
+        return self._over_query_tiles(spec, work, 0, JVP_RESULTS)
+
+    def _over_query_tiles(
+        self, spec: CpuSpec, work: Workload, decoded: int, results: tuple[str, ...]
+    ) -> Launch:
         launch = self._bind(
             spec,
             work,
@@ -58,7 +70,7 @@ class CpuBackend:
             Threads.for_tasks(max_forward_tasks(work, spec)),
         )
         # A block mask is listed by tasks, and a task then has `LARGEST_TILE` queries.
-        inputs = Inputs.of(work, HEAD_ACCESS, (LARGEST_TILE, spec.keys), more=FORWARD_RESULTS)
+        inputs = Inputs.of(work, HEAD_ACCESS, (LARGEST_TILE, spec.keys), more=results)
         return LaunchOnInputs(inputs, launch)
 
     def decode(self, work: Workload, request: DecodeRequest) -> DecodePlan:
@@ -91,6 +103,11 @@ class CpuBackend:
         launch = self._bind(spec, work, workers, blocks, Threads.for_tasks(workers.total))
         inputs = Inputs.of(work, HEAD_ACCESS, (spec.queries, spec.keys), more=WEIGHTS_TENSORS[goal])
         return LaunchOnInputs(inputs, launch)
+
+    def hvp(self, work: Workload, call: Hvp) -> tuple[Division, Differentiate]:
+        spec = CpuHvp(work.variant, _QUERIES, _max_keys(work), self._instructions(work))
+        division = gradients.divide(work, call, spec)
+        return division, gradients.gradients(self.platform.target, work, call, spec, division)
 
     def key_scorer(self, work: Workload, call: KeySelection) -> KeyScorer:
         return key_scorer(self.platform.target, work, call)

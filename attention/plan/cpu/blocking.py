@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from attention.kernels.cpu.specs import Blocking, CpuBackward, CpuForward, CpuSpec
+from attention.kernels.cpu.specs import Blocking, CpuSpec
 from attention.plan.cpu.platform import TURNS
 from attention.plan.workload import Workload
 from attention.problem import LARGEST_TILE
@@ -19,7 +19,7 @@ _FORWARD_PANELS = 2
 _BACKWARD_PANELS = 5
 
 
-def forward_blocking(work: Workload, spec: CpuForward) -> Blocking:
+def forward_blocking(work: Workload, spec: CpuSpec) -> Blocking:
     if work.has_blocks:
         return _of_block_mask(spec)
     tiles_for_turns = _query_tiles(work, spec) * work.heads // (TURNS * torch.get_num_threads())
@@ -40,7 +40,7 @@ def _forward_keys_per_step(work: Workload, spec: CpuSpec) -> int:
     return _keys_per_step(work, spec, 2 * _width(work) if spec.instructions == "amx" else 0)
 
 
-def backward_blocking(work: Workload, spec: CpuBackward, splits: int) -> Blocking:
+def backward_blocking(work: Workload, spec: CpuSpec, splits: int) -> Blocking:
     if work.has_blocks:
         return _of_block_mask(spec)
     if spec.variant.writes_per_score:  # the sums of a broadcast mask go by single tiles
@@ -66,7 +66,7 @@ def _of_block_mask(spec: CpuSpec) -> Blocking:
 def _keys_per_step(work: Workload, spec: CpuSpec, min_keys: int = 0) -> int:
     """A step's scores take two thirds of the L1. The last bits depend on this, so it ignores the batch."""
     level1, _ = cache_bytes()
-    keys = max(level1 * 2 // 3 // (_FLOAT_BYTES * spec.queries), MIN_KEYS_PER_STEP, min_keys)
+    keys = max(level1 * 2 // 3 // (_FLOAT_BYTES * spec.queries * _twins(work)), MIN_KEYS_PER_STEP, min_keys)
     keys = min(keys, spec.keys, spec.panel_words // _width(work))
     return keys - keys % _PACKED_STEP
 
@@ -74,6 +74,7 @@ def _keys_per_step(work: Workload, spec: CpuSpec, min_keys: int = 0) -> int:
 def _tiles_per_task(work: Workload, spec: CpuSpec, panels: int, max_tiles: int) -> int:
     """Returns as many tiles of queries as half the L2 holds the `panels` of, up to `max_tiles`."""
     _, level2 = cache_bytes()
+    panels *= _twins(work)
     panel_words = min(level2 // 2 // (_FLOAT_BYTES * panels), spec.panel_words)
     tiles = panel_words // (_width(work) * spec.queries)
     return max(min(tiles, max_tiles, spec.max_tiles), 1)
@@ -83,6 +84,11 @@ def _query_tiles(work: Workload, spec: CpuSpec) -> int:
     """Returns the tiles of one head's queries, in the whole batch."""
     slots, queries, _, _ = work.q.shape
     return slots * math.ceil(queries / spec.queries)
+
+
+def _twins(work: Workload) -> int:
+    """Returns how many of each tile a kernel has: with tangents, two."""
+    return 1 if work.tangents is None else 2
 
 
 def _width(work: Workload) -> int:

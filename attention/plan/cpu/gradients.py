@@ -1,4 +1,4 @@
-"""The CPU's backward: its outer loop is over queries, so dK and dV are sums, with a copy per split."""
+"""The CPU's backward and HVP: they loop over queries, so dK and dV are sums, with a copy per split."""
 
 import math
 from dataclasses import dataclass
@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attention.calls import Backward
-from attention.kernels.cpu.specs import CpuBackward, KeyChunk
+from attention.calls import Backward, Differentiation
+from attention.kernels.cpu.specs import CpuSpec, KeyChunk
 from attention.plan.backward import divide_backward
 from attention.plan.cpu import blocking
 from attention.plan.cpu.platform import HEAD_ACCESS, TURNS, Threads, splits_to_balance
-from attention.plan.launches import Inputs, bind_attention
+from attention.plan.launches import Inputs, bind_attention, query_outer_inputs
 from attention.plan.protocols import Division
 from attention.plan.results import Allocate, result_allocator, summed
 from attention.plan.workload import Side, Workload
@@ -83,7 +83,7 @@ class CpuGradients:
         dv.copy_(summed(dv_sums)[..., : dv.shape[3]])
 
 
-def divide(work: Workload, call: Backward, spec: CpuBackward) -> Division:
+def divide(work: Workload, call: Differentiation, spec: CpuSpec) -> Division:
     """The CPU's backward is always deterministic."""
     threads = torch.get_num_threads()
     max_copies = _MAX_COPIES
@@ -100,7 +100,7 @@ def divide(work: Workload, call: Backward, spec: CpuBackward) -> Division:
 
 
 def gradients(
-    cpu: Cpu, work: Workload, call: Backward, spec: CpuBackward, division: Division
+    cpu: Cpu, work: Workload, call: Differentiation, spec: CpuSpec, division: Division
 ) -> CpuGradients:
     keys = work.k.shape[1]
     visits_keys_in_order = not (work.is_packed or work.has_blocks or work.is_sparse)
@@ -111,20 +111,14 @@ def gradients(
         blocking.backward_blocking(work, spec, workers.splits),
         Threads.for_tasks(workers.total),
     )
-    has_all_keys = call.has_all_keys and chunk_keys == keys
+    has_all_keys = isinstance(call, Backward) and call.has_all_keys and chunk_keys == keys
     chunks = []
     for first in range(0, keys, chunk_keys):
         chunk = KeyChunk(has_all_keys=has_all_keys, first_key=first, stop_key=first + chunk_keys)
         launch = bind_attention(cpu, spec, work, chunk, *scalars)
         chunks.append(_Chunk(slice(chunk.first_key, chunk.stop_key), launch))
 
-    inputs = Inputs.of(
-        work,
-        HEAD_ACCESS,
-        (LARGEST_TILE, spec.keys),
-        more=("shift", "normaliser", "delta"),
-        more_heads={"out": call.out, "dout": call.dout},
-    )
+    inputs = query_outer_inputs(work, call, HEAD_ACCESS, (LARGEST_TILE, spec.keys))
     is_unpadded = all(blocking.in_whole_vectors(dim) == dim for dim in work.dims)
     are_like_sums = work.q.dtype == torch.float32 and is_unpadded and division.copies == 1
     return CpuGradients(

@@ -15,9 +15,11 @@ MAX_DECODED = 32  # up to so many queries, the decode kernel beats the forward o
 DECODE_TASKS_PER_SM = 4  # to keep enough loads in flight
 
 
-def forward(work: Workload, spec: CudaSpec, launch: Launch) -> Launch:
-    """Gives a bound forward kernel its tensors."""
-    inputs = Inputs.of(work, head_access(work), (spec.queries, spec.keys), more=FORWARD_RESULTS)
+def forward(
+    work: Workload, spec: CudaSpec, launch: Launch, results: tuple[str, ...] = FORWARD_RESULTS
+) -> Launch:
+    """Gives a bound forward or JVP kernel its tensors."""
+    inputs = Inputs.of(work, head_access(work), (spec.queries, spec.keys), more=results)
     return LaunchOnInputs(inputs, launch)
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attention.calls import Backward
+from attention.calls import Backward, Differentiation
 from attention.kernels.gpu.specs import BackwardSpec, CudaSpec, Postprocess, Preprocess
 from attention.plan.backward import divide_backward
 from attention.plan.gpu.platform import GpuPlatform, head_access
@@ -99,12 +99,12 @@ def is_deterministic(work: Workload) -> bool:
     return work.problem.deterministic or torch.are_deterministic_algorithms_enabled()
 
 
-def divide(gpu: Gpu, work: Workload, call: Backward, spec: CudaSpec) -> Division:
-    """Divides the tiles of keys among blocks, or in sparse attention the queries."""
+def divide(gpu: Gpu, work: Workload, call: Differentiation, spec: CudaSpec) -> Division:
+    """Divides the tiles of the kernel's outer loop among blocks: keys, or else queries."""
     if call.learned and is_deterministic(work):
         raise NotImplementedError(
-            "on a GPU, the gradient of a tensor that score_mod captures is not deterministic: "
-            "learn the bias through attn_mask, or do not ask for determinism"
+            "on a GPU, the gradient of alibi_slopes, or of a tensor that score_mod captures, is not "
+            "deterministic: learn the bias through attn_mask, or do not ask for determinism"
         )
 
     def splits_to_fill(workers: int) -> int:
@@ -114,7 +114,7 @@ def divide(gpu: Gpu, work: Workload, call: Backward, spec: CudaSpec) -> Division
         work,
         call,
         spec,
-        outer=Side.QUERIES if work.is_sparse else Side.KEYS,
+        outer=Side.KEYS if isinstance(spec, BackwardSpec) else Side.QUERIES,
         max_learned_copies=gpu.processors,  # on a GPU, copies only reduce the contention of atomic additions
         deterministic_splits=splits_to_fill if is_deterministic(work) else None,
     )

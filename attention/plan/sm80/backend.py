@@ -3,18 +3,18 @@
 import math
 from dataclasses import dataclass
 
-from attention.calls import Backward, KeySelection
+from attention.calls import Backward, Differentiation, Hvp, KeySelection
 from attention.kernels.gpu.specs import CudaSpec
-from attention.kernels.sm80.specs import MmaBackwardScalars, SparseBackwardScalars
+from attention.kernels.sm80.specs import KeySumsScalars, MmaBackwardScalars
 from attention.kernels.specs import Goal, Workers
 from attention.kernels.variant import Variant
 from attention.plan.decode import DecodePlan
 from attention.plan.gpu import attending, gradients
 from attention.plan.gpu.ordering import forward_scalars
 from attention.plan.gpu.platform import GpuPlatform, head_access
-from attention.plan.gpu.sparse_gradients import SparseGradients
+from attention.plan.gpu.summed_gradients import SummedGradients
 from attention.plan.gpu.tiles import Candidates, choose_kernel
-from attention.plan.launches import WEIGHTS_TENSORS, Inputs, LaunchOnInputs, bind_attention
+from attention.plan.launches import JVP_RESULTS, WEIGHTS_TENSORS, Inputs, LaunchOnInputs, bind_attention
 from attention.plan.protocols import DecodeRequest, Differentiate, Division, KeyScorer, Program
 from attention.plan.sm80 import tiles
 from attention.plan.sm80.key_scores import key_scorer
@@ -50,7 +50,7 @@ class MmaBackend:
 
     def backward(self, work: Workload, call: Backward) -> tuple[Division, Differentiate]:
         if work.is_sparse:
-            return self._sparse_backward(work, call)
+            return self._with_key_sums(Program.BACKWARD, work, call, tiles.sparse_backward_candidates)
         gpu = self.platform.target
         spec = choose_kernel(self.platform, Program.BACKWARD, work, tiles.backward_candidates)
         division = gradients.divide(gpu, work, call, spec)
@@ -63,15 +63,25 @@ class MmaBackend:
         inputs = Inputs.of(work, head_access(work), (spec.queries, spec.keys), more=WEIGHTS_TENSORS[goal])
         return LaunchOnInputs(inputs, bind_attention(gpu, spec, work, workers))
 
+    def jvp(self, work: Workload) -> Launch:
+        spec = choose_kernel(self.platform, Program.JVP, work, tiles.jvp_candidates)
+        launch = bind_attention(self.platform.target, spec, work, forward_scalars(work, spec, decoded=0))
+        return attending.forward(work, spec, launch, JVP_RESULTS)
+
+    def hvp(self, work: Workload, call: Hvp) -> tuple[Division, Differentiate]:
+        return self._with_key_sums(Program.HVP, work, call, tiles.hvp_candidates)
+
     def key_scorer(self, work: Workload, call: KeySelection) -> KeyScorer:
         return key_scorer(self.platform, work, call)
 
-    def _sparse_backward(self, work: Workload, call: Backward) -> tuple[Division, Differentiate]:
+    def _with_key_sums(
+        self, program: Program, work: Workload, call: Differentiation, candidates: Candidates[CudaSpec]
+    ) -> tuple[Division, Differentiate]:
         gpu = self.platform.target
-        spec = choose_kernel(self.platform, Program.BACKWARD, work, tiles.sparse_backward_candidates)
+        spec = choose_kernel(self.platform, program, work, candidates)
         division = gradients.divide(gpu, work, call, spec)
-        launch = bind_attention(gpu, spec, work, division.workers, SparseBackwardScalars(division.copies))
-        return division, SparseGradients.of(work, call, spec, division.copies, launch)
+        launch = bind_attention(gpu, spec, work, division.workers, KeySumsScalars(division.copies))
+        return division, SummedGradients.of(work, call, spec, division.copies, launch)
 
     def _splits_to_fill(self, tasks: int) -> int:
         """Returns the splits that give each SM a few blocks, and at most one split per SM."""

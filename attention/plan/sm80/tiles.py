@@ -4,7 +4,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from attention.kernels.gpu.specs import WIDEST_STRIP, CudaSpec, tile_width
-from attention.kernels.sm80.specs import MmaBackward, MmaDecode, MmaForward, MmaSparseBackward, MmaWeights
+from attention.kernels.sm80.specs import (
+    MmaBackward,
+    MmaDecode,
+    MmaForward,
+    MmaHvp,
+    MmaJvp,
+    MmaSparseBackward,
+    MmaWeights,
+)
 from attention.kernels.specs import Goal
 from attention.kernels.variant import Variant
 from attention.options import BLOCK_TABLE
@@ -53,6 +61,18 @@ _WIDE_BACKWARD = [(32, 32, 256), (16, 32, 128), (16, 16, 64)]
 _LINE = 64
 _WIDE_SPARSE_BACKWARD = [(64, 16, 256), *_WIDE_BACKWARD]
 
+# O and O' take a register per column. Past 128 columns, several warps must therefore share each row.
+_JVP: TileTable = {
+    64: [(64, 64, 128), (64, 32, 128)],
+    128: [(64, 32, 128), (64, 16, 128), (32, 16, 64)],
+    256: [(64, 32, 256), (32, 32, 128), (32, 16, 128), (16, 16, 64)],
+}
+_WIDE_JVP = [(32, 32, 256), (16, 32, 128), (16, 16, 64)]
+_HVP: TileTable = {
+    128: [(64, 64, 256), (64, 32, 256), *_WIDE_BACKWARD],
+    256: [(64, 32, 256), *_WIDE_BACKWARD],
+}
+
 # Of a thread's 255 registers, those that the backward can spend on tiles.
 _TILE_REGISTERS = 160
 _TILE_REGISTERS_WITH_OPTIONS = 144
@@ -99,6 +119,14 @@ def sparse_backward_candidates(gpu: Gpu, case: KernelCase) -> dict[str, MmaSpars
 def weights_kernel(gpu: Gpu, variant: Variant, dims: Dims, goal: Goal) -> MmaWeights:
     specs = (MmaWeights(variant, *tile, *dims, goal) for tile in _WEIGHTS)
     return next(spec for spec in specs if spec.shared_bytes <= gpu.shared_bytes)
+
+
+def jvp_candidates(gpu: Gpu, case: KernelCase) -> dict[str, MmaJvp]:
+    return _fitting(MmaJvp, tiles_for(case.dims, _JVP, _WIDE_JVP), gpu, case)
+
+
+def hvp_candidates(gpu: Gpu, case: KernelCase) -> dict[str, MmaHvp]:
+    return _fitting(MmaHvp, tiles_for(case.dims, _HVP, _WIDE_BACKWARD), gpu, case)
 
 
 CANDIDATES: dict[Program, Candidates[CudaSpec]] = {

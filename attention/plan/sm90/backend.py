@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from attention.calls import Backward, KeySelection
+from attention.calls import Backward, Hvp, KeySelection
 from attention.kernels.gpu.specs import WIDEST_STRIP, BackwardRule, CudaSpec, ForwardRule
 from attention.kernels.sm90.specs import HopperBackward, HopperBackwardScalars, HopperSpec, PersistentGrid
 from attention.kernels.specs import Goal, Workers
@@ -72,6 +72,12 @@ class HopperBackend:
 
     def weights(self, work: Workload, goal: Goal, workers: Workers) -> Launch:
         return self.fallback.weights(work, goal, workers)
+
+    def jvp(self, work: Workload) -> Launch:
+        return self.fallback.jvp(work)
+
+    def hvp(self, work: Workload, call: Hvp) -> tuple[Division, Differentiate]:
+        return self.fallback.hvp(work, call)
 
     def key_scorer(self, work: Workload, call: KeySelection) -> KeyScorer:
         return self.fallback.key_scorer(work, call)

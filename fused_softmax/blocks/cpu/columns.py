@@ -1,5 +1,6 @@
 """The CPU tile for many rows. It is transposed, a row to each SIMD lane, so no reduction crosses lanes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tilelang.language as T
@@ -52,6 +53,22 @@ class Columns(CpuTile):
             for slot in self.each_slot():
                 at = T.meta_var((self.line + column, slot))
                 self.buffer[at] = function(self.buffer[at], slot, column)
+
+    def apply_with(self, other: "Columns", function: Callable[..., Expr], *values: Buffer) -> None:
+        """Replaces each element by `function(own, theirs, row, column, *its row's entries of values)`."""
+
+        def combined(own: Expr, slot: Expr, column: Expr) -> Expr:
+            theirs = other.buffer[other.line + column, slot]
+            return function(own, theirs, slot, column, *(each[slot] for each in values))
+
+        self.apply(combined)
+
+    @T.inline
+    def fold_own(self, values: Buffer, combine: Callable[[Expr, Expr], Expr]) -> None:
+        """Combines the elements into row values."""
+        for column in T.serial(self.count):
+            for slot in self.each_slot():
+                values[slot] = combine(values[slot], self.buffer[self.line + column, slot])
 
     @property
     def _extent(self) -> tuple[Expr, ...]:

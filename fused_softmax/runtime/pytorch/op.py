@@ -34,7 +34,8 @@ class Op:
 
     `fake` takes the arguments by name, and returns empty tensors like the `results`, whose number is
     None if it varies. `no_gradient` is the
-    error for whoever differentiates an op that `register_autograd` has given no gradient.
+    error for whoever differentiates an op that `register_autograd` has given no gradient, or in forward
+    mode one that has no rule from `register_tangents`.
 
     Exported programs hold calls of the op. So a new parameter goes last, with a default that means what the
     op did before. CONTRIBUTING.md has the whole rule.

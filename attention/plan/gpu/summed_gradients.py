@@ -1,22 +1,22 @@
-"""What goes around sparse attention's backward kernel, which writes dQ and adds to sums of dK and dV."""
+"""What goes around a kernel that writes dQ and adds to sums of dK and dV: the sparse backward, or the HVP."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from attention.calls import Backward
+from attention.calls import Differentiation
 from attention.kernels.gpu.specs import CudaSpec
 from attention.plan.gpu.platform import head_access
-from attention.plan.launches import Inputs
-from attention.plan.results import Allocate, Filled, summed, trimmed
+from attention.plan.launches import Inputs, query_outer_inputs
+from attention.plan.results import Allocate, Filled, result_allocator, summed, trimmed
 from attention.plan.workload import Dims, Workload
 from fused_softmax.runtime.launching.pages import allocator
 from fused_softmax.runtime.spec import Launch, Tensors
 
 
 @dataclass(frozen=True)
-class SparseGradients:
+class SummedGradients:
     """Runs the kernel, and returns dq, dk and dv."""
 
     inputs: Inputs
@@ -28,21 +28,15 @@ class SparseGradients:
 
     @classmethod
     def of(
-        cls, work: Workload, call: Backward, spec: CudaSpec, copies: int, launch: Launch
-    ) -> "SparseGradients":
+        cls, work: Workload, call: Differentiation, spec: CudaSpec, copies: int, launch: Launch
+    ) -> "SummedGradients":
         """Gives a bound kernel its tensors, with so many `copies` of the sums."""
-        inputs = Inputs.of(
-            work,
-            head_access(work),
-            (spec.queries, spec.keys),
-            more=("shift", "normaliser", "delta"),
-            more_heads={"out": call.out, "dout": call.dout},
-        )
+        inputs = query_outer_inputs(work, call, head_access(work), (spec.queries, spec.keys))
         rows = copies, *work.k.shape[:3]
         return cls(
             inputs=inputs,
             launch=launch,
-            new_dq=allocator((*work.q.shape[:3], spec.dim), work.q.dtype),
+            new_dq=result_allocator(work, (*work.q.shape[:3], spec.dim), work.q.dtype),
             new_dk_sums=Filled(allocator((*rows, spec.dim), torch.float32)),
             new_dv_sums=Filled(allocator((*rows, spec.value_dim), torch.float32)),
             dims=work.dims,
