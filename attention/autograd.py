@@ -213,3 +213,4 @@ ops.attention.register_autograd(_save_attention, _attention_gradients, _expected
 ops.attention_with_max_score.register_autograd(_save_attention, _attention_gradients, _expected_backward_call)
 ops.merge.register_autograd(_save_merge, _merge_gradients)
 ops.merge.register_tangents(_merge_tangents)
+ops.select_keys.register_tangents(lambda arguments, _: ((ops.select_keys(**arguments),), (None,)))

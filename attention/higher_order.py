@@ -202,6 +202,14 @@ def _attention_tangents(arguments: dict[str, Any], tangents: Tensors) -> tuple[o
     return pushed.results, (pushed.out_tangent, pushed.lse_tangent, None, None)
 
 
+def _max_score_tangents(
+    arguments: dict[str, Any], tangents: Tensors
+) -> tuple[tuple[Tensor, ...], ResultTangents]:
+    results, result_tangents = _attention_tangents(arguments, tangents)
+    *_, max_score = ops.attention_with_max_score(**arguments)  # the JVP does not store it
+    return (*results, max_score), (*result_tangents, None)
+
+
 def _why_no_second_derivative(arguments: Arguments, own: Mapping[str, Any]) -> str:
     """Returns the error for a call of the backward that has no derivative, or ""."""
     if arguments["indices"] is not None:
@@ -323,6 +331,7 @@ def _hvp_gradients(ctx: Any, *grads: Tensor) -> Tensors:
 
 
 ops.attention.register_tangents(_attention_tangents)
+ops.attention_with_max_score.register_tangents(_max_score_tangents)
 ops.attention_backward.register_tangents(_backward_tangents)
 ops.attention_backward.register_autograd(_save_backward, _backward_gradients)
 ops.attention_jvp.register_autograd(_save_jvp, _jvp_gradients)

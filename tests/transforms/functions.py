@@ -261,8 +261,6 @@ FUNCTIONS = {
         "bqd kd bqk",
     ),
     "fuse_rows": Function(fs.fuse_rows(gated), gated, "bhqk k bhq"),
-}
-ATTENTION = {
     "flash": Function(
         lambda *qkv: attention.flash_attn_func(*qkv, causal=True), lambda *qkv: formula(*qkv, causal), QKV
     ),
@@ -279,8 +277,8 @@ ATTENTION = {
     "flex": Function(flex, learned_formula, f"{QKV} ht h"),
     "qkvpacked": Function(attention.flash_attn_qkvpacked_func, lambda x: formula(*x.unbind(2)), "bq3hd"),
     "varlen": Function(varlen, lambda *qkv: formula(*qkv, causal), QKV),
-    "sparse": Function(sparse, sparse_formula, QKV),
-    "kvcache": Function(append, formula, QKV, has_gradient=False),
+    "sparse": Function(sparse, sparse_formula, QKV, has_forward_mode=False, has_second_derivative=False),
+    "kvcache": Function(append, formula, QKV, has_gradient=False, has_forward_mode=False),
     "sdpa": Function(
         *(
             lambda *qkv, f=f: f(*qkv, is_causal=True, enable_gqa=True)
@@ -300,15 +298,12 @@ ATTENTION = {
         "bq3d bkd bq3",
         has_gradient=False,
     ),
+    "max score": Function(plus_max_score, plus_max_score_formula, QKV),
     "merge": Function(
         lambda outs, lses: attention.merge_attention_states(outs, lses)[0],
         lambda outs, lses: (lses.softmax(0).mT[..., None] * outs).sum(0),
         "3bqhd 3bhq",
     ),
-}
-FUNCTIONS |= {
-    name: function._replace(has_forward_mode=False, has_second_derivative=name == "merge")
-    for name, function in ATTENTION.items()
 }
 WEIGHTS = {
     "weights": Function(
@@ -322,7 +317,6 @@ WEIGHTS = {
         "bqhd bkgd",
     ),
     "statistics": Function(statistics, statistics_formula, "bqhd bkgd", has_gradient=False),
-    "max score": Function(plus_max_score, plus_max_score_formula, QKV),
 }
 FUNCTIONS |= {
     name: function._replace(has_forward_mode=False, has_second_derivative=False)

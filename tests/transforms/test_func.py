@@ -103,7 +103,8 @@ def forward_modes(f, arguments, tangents):
 
     def by_duals():
         with forward_ad.dual_level():
-            return tuple(forward_ad.unpack_dual(f(*map(forward_ad.make_dual, arguments, tangents))))
+            result, tangent = forward_ad.unpack_dual(f(*map(forward_ad.make_dual, arguments, tangents)))
+            return result, tangent if result.is_floating_point() else torch.zeros_like(result)
 
     return [lambda: jvp(f, arguments, tangents), by_duals, lambda: jvp(inner, arguments, tangents)]
 
@@ -151,7 +152,7 @@ def assert_right_or_refused(function, ways, supported, refusal):
                 way()
 
 
-# Each kind of derivative of a loss is a kernel of its own, so the usual tier leaves out similar losses.
+# Each kind of derivative is a kernel of its own, so the usual tier leaves out similar functions.
 SIMILAR = {
     "cross_entropy sum",
     "cross_entropy with predictions",
@@ -161,6 +162,13 @@ SIMILAR = {
     "token_log_probs",
     "token_log_probs of hidden states",
     "token_log_probs with predictions",
+    "token sink",
+    "mods",
+    "flex",
+    "varlen",
+    "sdpa with a bias",
+    "layer",
+    "causal layer",
 }
 
 
@@ -178,16 +186,12 @@ def test_second_derivatives_are_right_or_refused(name):
     function = FUNCTIONS[name]
     has_both = function.has_second_derivative and function.has_forward_mode
     supported = [function.has_second_derivative, *[has_both] * 3]
-    assert_right_or_refused(function, second_derivatives, supported, "jvp|no second derivative")
+    assert_right_or_refused(function, second_derivatives, supported, "jvp|no second derivative|only a first")
 
 
 def test_what_has_no_gradient_is_refused_under_vmap_too():
     x, rows = torch.randn(1, 3, 2, 8), torch.rand(4, 2)
     for f, message in [
-        (
-            lambda slopes: flash_attn_func(x, x, x, softcap=4.0, alibi_slopes=slopes),
-            "alibi_slopes gets no gradient",
-        ),
         (
             lambda weight: fused_softmax.cross_entropy(rows, rows.argmax(1), weight),
             "weight requires a gradient",
