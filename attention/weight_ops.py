@@ -64,6 +64,7 @@ weights = Op(
     ops.planner_of(plan_weights, weighing_of),
     _fake_weights,
     results=len(ops.Results._fields),
+    no_gradient="attention's weights have no forward mode: pass need_weights=False, or detach q and k",
 )
 # Its results are `Gradients`, whose dv is empty.
 weights_backward = Op(

@@ -94,9 +94,12 @@ def test_per_sample_gradients_on_a_gpu(backend):
             )
 
 
-def forward_modes(f, arguments, tangents):
+def forward_modes(function, arguments, tangents):
     """The tangent by `jvp`, by dual tensors, and from inside another `jvp`."""
     one = torch.ones(())
+
+    def f(*arguments):
+        return function(*arguments).float()  # it may give indices
 
     def inner(*arguments):
         return jvp(lambda y: y * f(*arguments), (one,), (one,))[1]
@@ -104,7 +107,7 @@ def forward_modes(f, arguments, tangents):
     def by_duals():
         with forward_ad.dual_level():
             result, tangent = forward_ad.unpack_dual(f(*map(forward_ad.make_dual, arguments, tangents)))
-            return result, tangent if result.is_floating_point() else torch.zeros_like(result)
+            return result, torch.zeros_like(result) if tangent is None else tangent
 
     return [lambda: jvp(f, arguments, tangents), by_duals, lambda: jvp(inner, arguments, tangents)]
 
