@@ -10,9 +10,7 @@ J t, J^T g and H(g) t, and each one's derivatives are again made of those:
     attention_hvp        H(g) t    inputs, g: refused   t: H(g) c         refused
 
 The backward op also takes the forward's results. They count as functions of the inputs, within H.
-
-A *direction* has the tangents t by their inputs' names. Those that are left out are 0, and either kind of
-sink has its tangent per query, under `token_sink`.
+A tangent t is one of the *directions* of directions.py.
 """
 
 from collections.abc import Collection, Mapping
@@ -34,87 +32,30 @@ from attention.autograd import (
     with_refusals,
 )
 from attention.calls import Record
-from attention.options import ATTN_MASK, LEARNED_TANGENT, MASK_TANGENT, SINK, SINK_TANGENT, TOKEN_SINK
-from attention.problem import arguments_of, learnable_name, learnable_tensors, problem_of
+from attention.directions import (
+    TANGENT_PARAMETERS,
+    Arguments,
+    as_direction,
+    as_tangents_gradients,
+    direction_of,
+    end_to_end,
+    given_direction,
+    tangent_arguments,
+)
+from attention.options import ATTN_MASK, SINK, TOKEN_SINK
+from attention.problem import arguments_of, learnable_name, problem_of
 from fused_softmax.checks import no_tangent_error
 from fused_softmax.runtime.pytorch.refusal import refused
 from fused_softmax.runtime.pytorch.tangents import ResultTangents
 from fused_softmax.runtime.spec import Tensors
 
-Arguments = Mapping[str, Any]  # of the forward op
-_HEADS = ("q", "k", "v")
-# The parameter of the JVP and the HVP for each tangent, but for the learnable tensors'.
-_PARAMETERS = {
-    **{name: f"{name}_tangent" for name in _HEADS},
-    ATTN_MASK.name: MASK_TANGENT.name,
-    TOKEN_SINK.name: SINK_TANGENT.name,
-}
-_TANGENTS = (*_PARAMETERS.values(), LEARNED_TANGENT.name)
 _SPARSE = "sparse_attention has only a first derivative in backward mode: pass its keys as an attn_mask"
-
-
-# From directions to the ops' parameters, and back.
-
-
-def _direction(arguments: Arguments, tangents: Tensors) -> Tensors:
-    """Returns the direction of the forward op's `tangents`. It leaves out any other op's."""
-    if "key_mask" in tangents:
-        raise no_tangent_error("key_mask", "add it to attn_mask")
-    learnable = map(learnable_name, learnable_tensors(problem_of(arguments).score))
-    direction = {name: tangents[name] for name in (*_PARAMETERS, *learnable) if name in tangents}
-    if SINK.name in tangents:
-        slots, queries, heads, _ = arguments["q"].shape
-        direction[TOKEN_SINK.name] = tangents[SINK.name][:, None].expand(slots, heads, queries)
-    return direction
-
-
-def _tangent_arguments(arguments: Arguments, direction: Tensors, learned: Collection[int]) -> dict[str, Any]:
-    given = {parameter: direction.get(name) for name, parameter in _PARAMETERS.items()}
-    for name in _HEADS:
-        x = arguments[name]
-        given[_PARAMETERS[name]] = direction[name].to(x.dtype) if name in direction else torch.zeros_like(x)
-    given[LEARNED_TANGENT.name] = _end_to_end(arguments, direction, learned)
-    return {**arguments, **given, "learned": ops.learned_flags(arguments, learned)}
-
-
-def _end_to_end(arguments: Arguments, tensors: Tensors, learned: Collection[int]) -> Tensor | None:
-    """Returns the `learned` ones of `tensors` as one vector, with zeros for those that are left out."""
-    if not learned:
-        return None
-    learnable = learnable_tensors(problem_of(arguments).score)
-    parts = [tensors.get(learnable_name(number), torch.zeros_like(learnable[number])) for number in learned]
-    return torch.cat([part.flatten().float() for part in parts])
-
-
-def _given_direction(saved: Saved) -> Tensors:
-    """The inverse of `_tangent_arguments`, for a saved call of the JVP or the HVP."""
-    direction = by_name(saved.arguments, saved.learned, saved.own[LEARNED_TANGENT.name])
-    for name, parameter in _PARAMETERS.items():
-        if saved.own[parameter] is not None:
-            direction[name] = saved.own[parameter]
-    return direction
-
-
-def _of_tangents(saved: Saved, gradients: Tensors) -> Tensors:
-    """Returns `gradients`, which are by input, as those of the tangents in a saved call."""
-    renamed = {parameter: gradients[name] for name, parameter in _PARAMETERS.items() if name in gradients}
-    learned = _end_to_end(saved.arguments, gradients, saved.learned)
-    return renamed if learned is None else renamed | {LEARNED_TANGENT.name: learned}
-
-
-def _cotangents(saved: Saved, given: ops.Gradients) -> Tensors:
-    """Returns the gradients of the backward's or the HVP's results as a direction."""
-    direction = {"q": given.dq, "k": given.dk, "v": given.dv}
-    if saved.own["record"]:
-        direction[ATTN_MASK.name] = given.recorded
-    direction |= by_name(saved.arguments, saved.learned, given.dcaptured)
-    return {name: x for name, x in direction.items() if x is not None}
 
 
 # The products.
 
 
-class _Pushed(NamedTuple):
+class _JvpCall(NamedTuple):
     """A call of the JVP, and its results."""
 
     arguments: Arguments
@@ -124,27 +65,25 @@ class _Pushed(NamedTuple):
     lse_tangent: Tensor
 
 
-def _jvp(arguments: Arguments, direction: Tensors) -> _Pushed:
+def _jvp(arguments: Arguments, direction: Tensors) -> _JvpCall:
     learned = learned_among(arguments, direction)
-    *results, out_tangent, lse_tangent = ops.attention_jvp(
-        **_tangent_arguments(arguments, direction, learned)
-    )
-    return _Pushed(arguments, direction, ops.Results(*results), out_tangent, lse_tangent)
+    *results, out_tangent, lse_tangent = ops.attention_jvp(**tangent_arguments(arguments, direction, learned))
+    return _JvpCall(arguments, direction, ops.Results(*results), out_tangent, lse_tangent)
 
 
-def _hvp(pushed: _Pushed, dout: Tensor, delta: Tensor, needed: Collection[str]) -> Tensors:
+def _hvp(jvp: _JvpCall, dout: Tensor, delta: Tensor, needed: Collection[str]) -> Tensors:
     """Returns H(g) t for the `needed` inputs. g is `dout`, and the gradient of the LSE that is in `delta`."""
-    arguments, direction, results = pushed.arguments, pushed.direction, pushed.results
+    arguments, direction, results = jvp.arguments, jvp.direction, jvp.results
     learned = learned_among(arguments, {*direction, *needed})
-    delta_tangent = _row_dots(pushed.out_tangent, dout)
+    delta_tangent = _row_dots(jvp.out_tangent, dout)
     computed = ops.Gradients(
         *ops.attention_hvp(
-            **_tangent_arguments(arguments, direction, learned),
+            **tangent_arguments(arguments, direction, learned),
             dout=dout,
             shift=results.shift,
             normaliser=results.normaliser,
             delta=delta,
-            lse_tangent=pushed.lse_tangent,
+            lse_tangent=jvp.lse_tangent,
             delta_tangent=delta_tangent,
             record=Record.DMASK.value.name if ATTN_MASK.name in needed else "",
         )
@@ -157,7 +96,7 @@ def _hvp(pushed: _Pushed, dout: Tensor, delta: Tensor, needed: Collection[str]) 
         guard = _third_derivative_guard(arguments, dout, delta)
         products = {name: x + guard.to(x.dtype) for name, x in products.items()}
     if SINK.name in needed or TOKEN_SINK.name in needed:
-        centred_tangent = direction.get(TOKEN_SINK.name, 0) - pushed.lse_tangent
+        centred_tangent = direction.get(TOKEN_SINK.name, 0) - jvp.lse_tangent
         products |= sink_gradients(
             -sink_weights(arguments, results) * (centred_tangent * delta + delta_tangent)
         )
@@ -198,8 +137,8 @@ def _sum(*terms: Tensors) -> Tensors:
 def _attention_tangents(arguments: dict[str, Any], tangents: Tensors) -> tuple[ops.Results, ResultTangents]:
     if arguments["indices"] is not None:
         raise no_tangent_error(next(iter(tangents)), _SPARSE)
-    pushed = _jvp(arguments, _direction(arguments, tangents))
-    return pushed.results, (pushed.out_tangent, pushed.lse_tangent, None, None)
+    jvp = _jvp(arguments, direction_of(arguments, tangents))
+    return jvp.results, (jvp.out_tangent, jvp.lse_tangent, None, None)
 
 
 def _max_score_tangents(
@@ -236,12 +175,12 @@ def _backward_gradients(ctx: Any, *grads: Tensor) -> Tensors:
         tensors = ops.attention_backward.tensors_in({**arguments, **own})
         return {name: refused(dout, tensors[name].shape, error) for name in ctx.needed}
     terms = []
-    direction = _cotangents(saved, given)
+    direction = as_direction(saved, given)
     if direction:
-        pushed = _jvp(arguments, direction)
-        products = _hvp(pushed, dout, _delta(saved.results, dout, own["dlse"]), ctx.needed)
+        jvp = _jvp(arguments, direction)
+        products = _hvp(jvp, dout, _delta(saved.results, dout, own["dlse"]), ctx.needed)
         terms.append(with_refusals(arguments, products, ctx.needed))
-        terms.append({"dout": pushed.out_tangent, "dlse": pushed.lse_tangent})
+        terms.append({"dout": jvp.out_tangent, "dlse": jvp.lse_tangent})
     if given.delta is not None and problem_of(arguments).score.has_sink:
         per_row = given.delta.mT[..., None]
         terms.append({"dout": per_row * own["out"], "out": per_row * dout, "dlse": -given.delta})
@@ -257,12 +196,12 @@ def _backward_tangents(inputs: dict[str, Any], tangents: Tensors) -> tuple[ops.G
     computed = ops.Gradients(*ops.attention_backward(**inputs))
     dout = inputs["dout"]
     terms = []
-    direction = _direction(arguments, tangents)
+    direction = direction_of(arguments, tangents)
     if direction:
-        pushed = _jvp(arguments, direction)
+        jvp = _jvp(arguments, direction)
         needed = [*map(learnable_name, saved.learned), *([ATTN_MASK.name] if inputs["record"] else [])]
-        products = _hvp(pushed, dout, _delta(saved.results, dout, inputs["dlse"]), needed)
-        terms.append(_as_results(saved, products, delta=_row_dots(pushed.out_tangent, dout)))
+        products = _hvp(jvp, dout, _delta(saved.results, dout, inputs["dlse"]), needed)
+        terms.append(_as_results(saved, products, delta=_row_dots(jvp.out_tangent, dout)))
     if "dout" in tangents or "dlse" in tangents:  # the backward is linear in those
         upstream = {"dout": tangents.get("dout", torch.zeros_like(dout)), "dlse": tangents.get("dlse")}
         terms.append(ops.Gradients(*ops.attention_backward(**inputs | upstream))._asdict())
@@ -277,16 +216,15 @@ def _as_results(saved: Saved, products: Tensors, delta: Tensor) -> Tensors:
         results["recorded"] = products[ATTN_MASK.name]
     if problem_of(saved.arguments).score.has_sink:
         results["delta"] = delta
-    learned = _end_to_end(saved.arguments, products, saved.learned)
+    learned = end_to_end(saved.arguments, products, saved.learned)
     return results if learned is None else results | {"dcaptured": learned}
 
 
 def _save_jvp(ctx: Any, inputs: dict[str, Any], output: tuple[Tensor, ...]) -> None:
     *results, out_tangent, lse_tangent = output
-    own = ops.Results(*results)._asdict() | {name: inputs[name] for name in _TANGENTS}
-    remember(
-        ctx, inputs, own | {"out_tangent": out_tangent, "lse_tangent": lse_tangent}, scalars=("learned",)
-    )
+    own = ops.Results(*results)._asdict() | {name: inputs[name] for name in TANGENT_PARAMETERS}
+    own |= {"out_tangent": out_tangent, "lse_tangent": lse_tangent}
+    remember(ctx, inputs, own, scalars=("learned",))
     ctx.mark_non_differentiable(own["shift"], own["normaliser"])
 
 
@@ -300,34 +238,31 @@ def _jvp_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *grads: T
     if dout_tangent is not None or dlse_tangent is not None:
         if dout_tangent is None:
             dout_tangent = torch.zeros_like(results.out)
-        direction = _given_direction(saved)
-        if any(name not in _TANGENTS for name in ctx.needed):
-            pushed = _Pushed(
-                arguments, direction, results, saved.own["out_tangent"], saved.own["lse_tangent"]
-            )
-            terms.append(_hvp(pushed, dout_tangent, _delta(results, dout_tangent, dlse_tangent), ctx.needed))
-        if any(name in _TANGENTS for name in ctx.needed):
-            terms.append(
-                _of_tangents(
-                    saved, first_gradients(arguments, results, dout_tangent, dlse_tangent, direction)
-                )
-            )
+        direction = given_direction(saved)
+        if any(name not in TANGENT_PARAMETERS for name in ctx.needed):
+            jvp = _JvpCall(arguments, direction, results, saved.own["out_tangent"], saved.own["lse_tangent"])
+            terms.append(_hvp(jvp, dout_tangent, _delta(results, dout_tangent, dlse_tangent), ctx.needed))
+        if any(name in TANGENT_PARAMETERS for name in ctx.needed):
+            pulled = first_gradients(arguments, results, dout_tangent, dlse_tangent, direction)
+            terms.append(as_tangents_gradients(saved, pulled))
     return with_refusals(arguments, _sum(*terms), ctx.needed)
 
 
 def _save_hvp(ctx: Any, inputs: dict[str, Any], output: tuple[Tensor, ...]) -> None:
-    own = {name: inputs[name] for name in ("dout", "delta", *_TANGENTS)}
+    own = {name: inputs[name] for name in ("dout", "delta", *TANGENT_PARAMETERS)}
     remember(ctx, inputs, own, scalars=("record", "learned"))
 
 
 def _hvp_gradients(ctx: Any, *grads: Tensor) -> Tensors:
     """The tangents' gradients. Those of the inputs and of g are refused by `_third_derivative_guard`."""
     saved = recall(ctx)
-    direction = _cotangents(saved, ops.Gradients(*grads))
+    direction = as_direction(saved, ops.Gradients(*grads))
     if not direction:
         return {}
-    pushed = _jvp(saved.arguments, direction)
-    return _of_tangents(saved, _hvp(pushed, saved.own["dout"], saved.own["delta"], _given_direction(saved)))
+    jvp = _jvp(saved.arguments, direction)
+    return as_tangents_gradients(
+        saved, _hvp(jvp, saved.own["dout"], saved.own["delta"], given_direction(saved))
+    )
 
 
 ops.attention.register_tangents(_attention_tangents)

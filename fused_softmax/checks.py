@@ -9,10 +9,11 @@ import torch
 from torch.autograd import forward_ad
 
 from fused_softmax.scalar_tensors import read_scalar
-from fused_softmax.torch_internals import has_values, is_forward_ad
+from fused_softmax.torch_internals import has_values, may_have_tangents
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+DUAL_LEVEL = 0  # forward mode has no other. `torch.func.jvp` nests by wrapping tensors
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 
 
@@ -26,7 +27,7 @@ def check_tensor(name: str, value: object) -> None:
 
 def has_tangent(value: torch.Tensor) -> bool:
     """Whether `value` has a tangent at the innermost level of forward mode."""
-    return is_forward_ad() and forward_ad.unpack_dual(value).tangent is not None
+    return may_have_tangents() and forward_ad.unpack_dual(value, level=DUAL_LEVEL).tangent is not None
 
 
 def check_no_tangent(name: str, value: torch.Tensor, remedy: str = "only backward mode is supported") -> None:

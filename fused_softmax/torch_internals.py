@@ -90,8 +90,21 @@ def _is_under_torch_func() -> bool:
 
 
 def is_forward_ad() -> bool:
-    """Whether a tensor may have a forward-mode tangent."""
+    """Whether Python code has entered forward mode."""
     return _forward_ad._current_level >= 0
+
+
+def may_have_tangents() -> bool:
+    """Like `is_forward_ad`, for an op's autograd kernel, which a compiled or exported graph also reaches.
+
+    Such a graph enters forward mode without telling Python. Only its `torch.func.jvp` can be noticed.
+    """
+    return is_forward_ad() or (not torch.compiler.is_dynamo_compiling() and _may_be_transformed())
+
+
+def is_untraceable_dual(x: torch.Tensor) -> bool:
+    """Whether `x` is a tracer's dual tensor outside `torch.func`, which `may_have_tangents` would miss."""
+    return not _may_be_transformed() and not has_values(x)
 
 
 def is_differentiated() -> bool:

@@ -331,6 +331,28 @@ def test_a_gradient_penalty_through_the_layer():
     assert_agree(penalty_gradient(ours, need_weights=False), penalty_gradient(theirs))
 
 
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager", "inductor"])
+@exhaustive_except(compiler="aot_eager")
+def test_a_compiled_tangent_is_not_dropped(compiler):
+    """A compiled graph enters forward mode without telling Python. The residual would hide a lost tangent."""
+
+    def block(x):
+        return x + flash_attn_func(x, x.sin(), x.cos(), causal=True)
+
+    def by_jvp(x):
+        return torch.mul(*jvp(block, (x,), (x.flip(1),))).sum()
+
+    def by_duals(x):
+        with forward_ad.dual_level():
+            return torch.mul(*forward_ad.unpack_dual(block(forward_ad.make_dual(x, x.flip(1))))).sum()
+
+    x = torch.randn(1, 9, 2, 8, requires_grad=True)
+    values = [f(x) for f in (torch.compile(by_jvp, fullgraph=True, backend=compiler), by_jvp)]
+    assert_agree(*((value, *torch.autograd.grad(value, x)) for value in values))
+    with pytest.raises(RuntimeError, match=r"use torch\.func\.jvp"):
+        torch.compile(by_duals, fullgraph=True, backend=compiler)(x)
+
+
 # Their cost
 
 

@@ -22,7 +22,13 @@ from fused_softmax.runtime.pytorch.schema import NAMESPACE, REQUIRED, Parameter,
 from fused_softmax.runtime.pytorch.tangents import TangentRule, as_duals, in_dtypes_of, unpacked
 from fused_softmax.runtime.spec import Tensors, check_declared
 from fused_softmax.runtime.targets import target_of
-from fused_softmax.torch_internals import below_autograd, is_forward_ad, is_observed, within_one_transform
+from fused_softmax.torch_internals import (
+    below_autograd,
+    is_forward_ad,
+    is_observed,
+    may_have_tangents,
+    within_one_transform,
+)
 
 OpCall = tuple["Op", dict[str, Any]]  # an op and its arguments
 
@@ -198,7 +204,7 @@ class Op:
         """Unlike `torch.library.register_autograd`'s, it works under `torch.func`, one level at a time."""
         arguments = self.named(values)
         tensors = self.tensors_in(arguments)
-        if is_forward_ad() and any(map(has_tangent, tensors.values())):
+        if may_have_tangents() and any(map(has_tangent, tensors.values())):
             return self._in_forward_mode(keyset, tensors, arguments)
         run = below_autograd(self.overload, keyset, values)
         if not needs_gradient(tensors.values()):
