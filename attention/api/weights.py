@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attention import weight_ops
 from attention.api import checks, serving
-from attention.api.arguments import NEVER_DECODE, Options, Window, dense_problem, named_sink, run, taking_mods
+from attention.api.arguments import Options, Window, dense_problem, named_sink, run, taking_mods
 from attention.api.chosen_queries import Positions, Queries, with_chosen_queries
 from attention.api.flash import packed_problem
 from attention.mods.tracing import Mod
@@ -196,7 +196,7 @@ def attention_statistics(
 
 def attend_with_weights(problem: Problem) -> tuple[Tensor, Tensor]:
     """Returns a problem's output and its weights. They share the seed, so dropout drops the same in both."""
-    out = run(problem, NEVER_DECODE)[0]
+    out = run(problem)[0]
     attn_mask, key_mask = problem.mask.attn_mask, problem.mask.key_mask
     if key_mask is not None and key_mask.is_floating_point():  # only attn_mask can get a gradient
         attn_mask = key_mask if attn_mask is None else with_bias(attn_mask, key_mask)

@@ -15,6 +15,8 @@ from attention.api.transformers.band_mask import BandMask
 from attention.api.transformers.batching import STEP_TENSORS, attend_to_cache
 from attention.api.transformers.lazy_mask import LazyMask
 from attention.api.transformers.packing import sequences_of, unmasked_sequences
+from attention.api.transformers.recording import wants_weights
+from attention.api.weights import attend_with_weights
 from attention.mods.tracing import Mod
 from attention.options import DTYPES, UNBOUNDED
 from attention.problem import with_bias
@@ -30,7 +32,7 @@ _PASSED_ALONG = {
     *("pixel_values", "pixel_values_videos", "image_sizes", "image_grid_thw", "video_grid_thw"),
     *("original_sizes", "reshaped_input_sizes", "input_features"),
 }
-_REFUSED = ("output_attentions", "head_mask", "block_table")  # tensors or not
+_REFUSED = ("head_mask", "block_table")  # tensors or not
 # BridgeTower's cross-modal layers say that they are causal and are not. As a decoder, this class gets a mask.
 _NOT_CAUSAL = ("BridgeTowerSelfAttention",)
 
@@ -52,15 +54,18 @@ def attend(
     block_indices: Tensor | None = None,
     token_counts: Tensor | None = None,
     **extras: Any,
-) -> tuple[Tensor, None]:
-    """Takes (batch, heads, seq, dim) tensors, and returns (batch, seq, heads, dim) and no weights.
+) -> tuple[Tensor, Tensor | None]:
+    """Takes (batch, heads, seq, dim) tensors, and returns (batch, seq, heads, dim), and any weights.
 
     `s_aux` has a sink per head, and `sinks` one per query, as (batch, heads, queries, 1).
     """
     if block_indices is not None:
         indices = selection.keys_of_blocks(module, block_indices, token_counts, extras.get("cache_position"))
     indices, attention_mask = selection.chosen_keys(attention_mask, indices, key.shape[2])
+    needs_weights = wants_weights(module, extras)
     if "read_index" in extras:
+        if needs_weights:
+            raise NotImplementedError("output_attentions goes with no paged cache: use generate for it")
         unpaged = {"position_bias": position_bias, "sinks": sinks, "indices": indices}
         _refuse_what_is_not_fused(unpaged | {n: x for n, x in extras.items() if n not in STEP_TENSORS})
         scores = dict(softmax_scale=scaling, softcap=softcap or 0.0, learnable_sink=s_aux)
@@ -75,7 +80,7 @@ def attend(
     tensors = {"q": q, "k": k, "v": v, **named_sink(_sink(s_aux, sinks))}
     if indices is not None:  # they account for causality, padding and packed sequences
         reads_positions = attention_mask is not None or position_bias is not None or dropout > 0
-        if not reads_positions and selection.suits_sparse_kernels(indices, q, k):
+        if not (reads_positions or needs_weights) and selection.suits_sparse_kernels(indices, q, k):
             return call(_validate_sparse, tensors | {"indices": indices.transpose(1, 2)}, options)[0], None
         attention_mask = selection.dense_mask(indices, attention_mask, q.shape[2], k.shape[1])
 
@@ -89,9 +94,11 @@ def attend(
             tensors |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), cu_seqlens)
         elif sequences is not None:
             options = options._replace(mask_mod=_same_sequence(sequences, sequences))
-    if _is_packed_and_masked(tensors):
+    if _is_packed_and_masked(tensors) or (needs_weights and _is_packed_without_cache(tensors)):
         numbers = (sequences_of(tensors.pop(f"cu_seqlens_{side}"), *q.shape[:2]) for side in ("q", "k"))
         options = options._replace(mask_mod=_same_sequence(*numbers))
+    if needs_weights:
+        return _with_weights(options, **tensors)
     out = call(_validate, tensors, options)[0]
     if out.shape[0] != batch:  # packed sequences come back as one row
         out = out.view(*q.shape[:3], v.shape[3])
@@ -112,8 +119,14 @@ def _is_packed_and_masked(tensors: dict[str, Any]) -> bool:
 
     Inside a graph, this includes an `attention_mask` of all ones, since nothing may look at it.
     """
+    is_masked = any(tensors.get(name) is not None for name in ("key_mask", "attn_mask"))
+    return is_masked and _is_packed_without_cache(tensors)
+
+
+def _is_packed_without_cache(tensors: dict[str, Any]) -> bool:
+    """Whether there are packed sequences that a `mask_mod` can keep apart, in the batch's own rows."""
     given = {name for name, tensor in tensors.items() if tensor is not None}
-    if not {"cu_seqlens_q", "cu_seqlens_k"} <= given or not {"key_mask", "attn_mask"} & given:
+    if not {"cu_seqlens_q", "cu_seqlens_k"} <= given:
         return False
     return "cache_seqlens" not in given and tensors["q"].shape[1] == tensors["k"].shape[1]
 
@@ -164,6 +177,16 @@ def _masks(
     scores = (batch, heads, queries, keys)
     mask = checks.check_broadcast("attention_mask", mask[..., :keys], scores, "batch, heads, queries, keys")
     return (UNBOUNDED, UNBOUNDED), {"attn_mask": mask if bias is None else with_bias(mask, bias)}
+
+
+def _with_weights(
+    options: Options, cu_seqlens_q: Any = None, cu_seqlens_k: Any = None, **tensors: Any
+) -> tuple[Tensor, Tensor]:
+    if cu_seqlens_q is not None and cu_seqlens_k is not None:
+        raise NotImplementedError(
+            "output_attentions goes with cu_seq_lens_q only without a cache: leave one out"
+        )
+    return attend_with_weights(dense_problem(options, **tensors))
 
 
 def _validate_sparse(options: Options, indices: Tensor, **tensors: Any) -> OpCall:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
@@ -12,6 +13,7 @@ from attention.api.sdpa import scaled_dot_product_attention
 from attention.api.transformers.batching import allow_continuous_batching
 from attention.api.transformers.forward import attend
 from attention.api.transformers.packing import watch_positions
+from attention.api.transformers.recording import wants_weights
 from attention.api.transformers.selection import selection_mask
 
 _NAME = "fused_softmax"
@@ -115,6 +117,10 @@ def _fused(kind: Any, *arguments: Any, **options: Any) -> Any:
 
 
 def _forward(module: Any, *arguments: Any, **options: Any) -> Any:
+    """Such a module returns no weights. Its base class, the model's eager attention, does."""
+    base = type(module).__mro__[1]
+    if base is not torch.nn.Module and wants_weights(module, options):
+        return base.forward(module, *arguments, **options)
     with _OurAttention():
         return type(module).forward(module, *arguments, **options)
 

@@ -108,12 +108,6 @@ def test_a_compiled_model_trains():
     assert_train_alike(models, inputs["attention_mask"] > 0, **inputs, use_cache=False)
 
 
-@quick
-def test_weights_are_refused():
-    with pytest.raises(NotImplementedError, match="output_attentions cannot be fused"):
-        pair(AutoModel, "llama", GROUPED)[0](**batch("left"), output_attentions=True)
-
-
 def test_an_unknown_tensor_is_refused_by_name_and_a_tokenizers_is_not():
     model, inputs = pair(AutoModel, "llama", GROUPED)[0], batch("left")
     assert torch.equal(model(**inputs, token_type_ids=inputs["input_ids"] * 0)[0], model(**inputs)[0])

@@ -1,0 +1,35 @@
+"""Whether a model's caller has asked for `output_attentions`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.utils.module_tracker import ModuleTracker
+
+_LAST_ANSWER = "_fused_softmax_gave_weights"
+
+
+def wants_weights(module: Any, options: Mapping[str, Any]) -> bool:
+    """Whether this call of an attention module must return its weights.
+
+    Many models do not hand the keyword down, as GPT-2 does not. Their hooks collect whatever weights the
+    module returns, so the collector is asked too.
+    """
+    from transformers.utils.output_capturing import _active_collector
+
+    if options.get("output_attentions"):
+        return True
+    if torch.compiler.is_compiling():  # it cannot read the context variable, so transformers sets this one
+        return _collects_weights(_active_collector.global_var)
+    collected = _active_collector.get()
+    if collected is None and ModuleTracker().is_bw:  # checkpointing must repeat the forward pass's steps
+        return getattr(module, _LAST_ANSWER, False)
+    answer = _collects_weights(collected)
+    if answer != getattr(module, _LAST_ANSWER, False) and torch.is_grad_enabled():
+        setattr(module, _LAST_ANSWER, answer)
+    return answer
+
+
+def _collects_weights(collected: Mapping[str, Any] | None) -> bool:
+    """The keys are such as "attentions" and "cross_attentions"."""
+    return collected is not None and any(name.endswith("attentions") for name in collected)
