@@ -49,6 +49,16 @@ def test_tokens_outside_every_sequence_get_zeros(backend):
         assert result[2:9].isfinite().all()
 
 
+@pytest.mark.parametrize("value_dim", [32, 96])
+@exhaustive_except(backend="sm_80", value_dim=32)
+def test_padding_gets_zeros_where_values_have_another_head_dimension(backend, value_dim):
+    x, v = backend.randn(12, 2, 64), backend.randn(12, 2, value_dim).requires_grad_()
+    edges = int32(backend, [2, 9])
+    flash_attn_varlen_func(x, x, v, edges, edges, 7, 7).sum().backward()
+    assert_values(torch.cat([v.grad[:2], v.grad[9:]]), 0)
+    assert (v.grad[2:9] > 0).all()
+
+
 @exhaustive_except(backend=["cpu", "sm_80"])
 def test_80000_sequences(backend):
     one = backend.randn(16, 1, 64).requires_grad_()

@@ -61,7 +61,8 @@ class GpuGradients:
     new_dk: Allocate
     new_dv: Allocate
     finish_dq: Finish | None
-    finish_dkv: Finish | None
+    finish_dk: Finish | None
+    finish_dv: Finish | None  # a launch keeps its first shapes, and dv's need not be dk's
     dims: Dims  # without their padding
 
     def __call__(self, tensors: Tensors) -> tuple[Tensor, Tensor, Tensor]:
@@ -86,11 +87,9 @@ class GpuGradients:
         self.launch(inputs | workspace)
         self.workspace.postprocess(workspace | {"dq": dq})
 
-        if self.finish_dq is not None:
-            self.finish_dq(dq, tensors)
-        if self.finish_dkv is not None:
-            self.finish_dkv(dk, tensors)
-            self.finish_dkv(dv, tensors)
+        for finish, gradient in ((self.finish_dq, dq), (self.finish_dk, dk), (self.finish_dv, dv)):
+            if finish is not None:
+                finish(gradient, tensors)
         dim, value_dim = self.dims
         return trimmed(dq, dim), trimmed(dk, dim), trimmed(dv, value_dim)
 
@@ -125,10 +124,10 @@ def gradients(
 ) -> GpuGradients:
     """Gives a bound backward kernel its tensors, and a workspace with so many `copies` of dQ's sums."""
     finish_dq = platform.gradient_finisher(work, Side.QUERIES)
-    finish_dkv = platform.gradient_finisher(work, Side.KEYS)
+    finish_dk = platform.gradient_finisher(work, Side.KEYS)
     zeroes_dq = must_start_as_zeros(work, Side.QUERIES, finish_dq)
     # With `cache_seqlens`, no tile has the keys past a sequence's end.
-    zeroes_dkv = must_start_as_zeros(work, Side.KEYS, finish_dkv) or work.lengths.cache_seqlens is not None
+    zeroes_dkv = must_start_as_zeros(work, Side.KEYS, finish_dk) or work.lengths.cache_seqlens is not None
     inputs = Inputs.of(
         work,
         head_access(work),
@@ -145,7 +144,8 @@ def gradients(
         new_dk=_gradient_allocator(work.k, spec.dim, zeroes_dkv),
         new_dv=_gradient_allocator(work.v, spec.value_dim, zeroes_dkv),
         finish_dq=finish_dq,
-        finish_dkv=finish_dkv,
+        finish_dk=finish_dk,
+        finish_dv=platform.gradient_finisher(work, Side.KEYS),
         dims=work.dims,
     )
 
