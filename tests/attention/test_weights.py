@@ -37,7 +37,7 @@ from tests.support import (
     surrounded_by_nan,
 )
 
-LEARNED = ("attn_mask", "learnable_sink", "table")
+LEARNED = ("alibi_slopes", "attn_mask", "learnable_sink", "table")
 
 
 def q_and_k(backend, queries, keys, **sizes):

@@ -50,9 +50,14 @@ def _after_forward(model: Any, arguments: tuple[Any, ...], result: Any) -> None:
         _given.set(None)
 
 
+def running_arguments() -> dict[str, Any] | None:
+    """The arguments of the model that is running, by name, or None if they are unknown."""
+    return None if torch.compiler.is_compiling() else _given.get()
+
+
 def possible_packing() -> Packing | None:
     """None if the running model was called without `position_ids`, so that its batch cannot be packed."""
-    given = None if torch.compiler.is_compiling() else _given.get()
+    given = running_arguments()
     if given is None:
         return Packing()
     positions = given.get("position_ids")

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.utils.module_tracker import ModuleTracker
 
+from attention.api.transformers.packing import running_arguments
+
 _LAST_ANSWER = "_fused_softmax_gave_weights"
 
 
@@ -13,7 +15,7 @@ def wants_weights(module: Any, options: Mapping[str, Any]) -> bool:
     """Whether this call of an attention module must return its weights.
 
     Many models do not hand the keyword down, as GPT-2 does not. Their hooks collect whatever weights the
-    module returns, so the collector is asked too.
+    module returns, so the collector is asked too. Pix2Struct has no hooks, so the model's arguments are.
     """
     from transformers.utils.output_capturing import _active_collector
 
@@ -24,7 +26,8 @@ def wants_weights(module: Any, options: Mapping[str, Any]) -> bool:
     collected = _active_collector.get()
     if collected is None and ModuleTracker().is_bw:  # checkpointing must repeat the forward pass's steps
         return getattr(module, _LAST_ANSWER, False)
-    answer = _collects_weights(collected)
+    given = running_arguments() or {}
+    answer = _collects_weights(collected) or bool(given.get("output_attentions"))
     if answer != getattr(module, _LAST_ANSWER, False) and torch.is_grad_enabled():
         setattr(module, _LAST_ANSWER, answer)
     return answer

@@ -118,7 +118,7 @@ def _fused(kind: Any, *arguments: Any, **options: Any) -> Any:
 
 def _forward(module: Any, *arguments: Any, **options: Any) -> Any:
     """Such a module returns no weights. Its base class, the model's eager attention, does."""
-    base = type(module).__mro__[1]
+    base: Any = type(module).__mro__[1]
     if base is not torch.nn.Module and wants_weights(module, options):
         return base.forward(module, *arguments, **options)
     with _OurAttention():

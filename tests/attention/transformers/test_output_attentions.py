@@ -2,9 +2,15 @@
 
 import pytest
 import torch
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    Pix2StructVisionConfig,
+    Pix2StructVisionModel,
+)
 
-from tests.attention.transformers.models import DECODERS, GROUPED, assert_agree, batch, pair
+from tests.attention.transformers.models import DECODERS, GROUPED, assert_agree, batch, pair, twins
 from tests.attention.transformers.test_other_models import ENCODERS, SAM, SEQ2SEQ
 from tests.support import exhaustive, exhaustive_except
 
@@ -89,3 +95,11 @@ def test_a_model_with_its_own_table_of_attention_classes():
     )
     for kind in ("vision_attentions", "mask_decoder_attentions"):
         assert_agree(*(torch.cat([x.flatten() for x in outputs[kind]]) for outputs in (ours, eager)))
+
+
+@exhaustive
+def test_a_model_that_has_no_hooks_and_keeps_the_keyword_to_itself():
+    sizes = dict(hidden_size=32, patch_embed_hidden_size=8, d_ff=8, d_kv=16, num_attention_heads=2)
+    config, patches = Pix2StructVisionConfig(**sizes, num_hidden_layers=2), torch.rand(2, 9, 10)
+    models = twins(Pix2StructVisionModel._from_config, config)
+    assert_agree(*(torch.stack(model.eval()(patches, output_attentions=True).attentions) for model in models))
