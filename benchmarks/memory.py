@@ -1,7 +1,8 @@
-"""The peak memory of `linear_cross_entropy` with its backward pass, at 8k tokens and at ten times as many."""
+"""The peak memory of `linear_cross_entropy` with a derivative, at 8k tokens and at ten times as many."""
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -10,6 +11,9 @@ from benchmarks.machine import default_device, describe
 from fused_softmax import linear_cross_entropy
 
 _CLASSES = 2**17
+
+Loss = Callable[..., torch.Tensor]
+Leaves = tuple[torch.Tensor, torch.Tensor]  # the hidden states and the weight
 
 
 def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
@@ -26,29 +30,50 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
     return max(accumulate(changes, initial=0))
 
 
+def _backward(loss: Loss, leaves: Leaves) -> object:
+    return torch.autograd.grad(loss(*leaves), leaves)
+
+
+def _jvp(loss: Loss, leaves: Leaves) -> object:
+    return torch.func.jvp(loss, leaves, leaves)
+
+
+def _hvp(loss: Loss, leaves: Leaves) -> object:
+    grads = torch.autograd.grad(loss(*leaves), leaves, create_graph=True)
+    return torch.autograd.grad(grads, leaves, leaves)
+
+
+# Each, and how many gradients of every input it makes. The inputs serve as their own directions.
+_DERIVATIVES = {"backward": (_backward, 1), "jvp": (_jvp, 0), "hvp": (_hvp, 2)}
+
+
 def beyond_gradients(
-    tokens: int, classes: int, features: int, dtype: torch.dtype, device: torch.device
+    tokens: int,
+    classes: int,
+    features: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    derivative: str = "backward",
 ) -> int:
     x, weight = (torch.randn(rows, features, dtype=dtype, device=device) for rows in (tokens, classes))
     leaves = x.requires_grad_(), weight.mul_(features**-0.5).requires_grad_()
-    target = torch.randint(classes, (tokens,), device=device)
-    return (
-        peak_bytes(lambda: linear_cross_entropy(*leaves, target).backward(), device)
-        - x.nbytes
-        - weight.nbytes
-    )
+    loss = partial(linear_cross_entropy, target=torch.randint(classes, (tokens,), device=device))
+    differentiate, gradients = _DERIVATIVES[derivative]
+    return peak_bytes(lambda: differentiate(loss, leaves), device) - gradients * (x.nbytes + weight.nbytes)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.memory", description=__doc__)
     parser.add_argument("--features", type=int, default=256)
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
+    parser.add_argument("--derivative", choices=list(_DERIVATIVES), default="backward")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[8192, 81920])
     options = parser.parse_args()
     device = default_device()
     dtype = getattr(torch, options.dtype)
     print(describe(device))
-    for tokens in (8192, 81920):
-        extra = beyond_gradients(tokens, _CLASSES, options.features, dtype, device)
+    for tokens in options.tokens:
+        extra = beyond_gradients(tokens, _CLASSES, options.features, dtype, device, options.derivative)
         logits = tokens * _CLASSES
         share = extra / logits / dtype.itemsize
         print(

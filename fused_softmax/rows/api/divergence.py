@@ -38,9 +38,9 @@ def kl_divergence(
 ) -> Tensor:
     """Returns KL(teacher || model) for each row, from logits or hidden states, and stores no probabilities.
 
-    Every tensor gets a gradient, so swapping the sides gives the reverse divergence. There is no second
-    derivative. A class to which the teacher gives no probability adds nothing, and a row that it masks whole
-    is 0. A class that only the model masks with `-inf` makes the row infinite.
+    Every tensor gets a gradient, so swapping the sides gives the reverse divergence. Forward mode and
+    higher derivatives work too. A class to which the teacher gives no probability adds nothing, and a row
+    that it masks whole is 0. A class that only the model masks with `-inf` makes the row infinite.
 
     A side that has a weight starts from hidden states, and its logits are made a block at a time, as in
     `linear_cross_entropy`. The forward pass then makes the gradients if it can, so detach a teacher that

@@ -29,7 +29,7 @@ def softmax(
     """Returns the softmax of `x * scale + bias` along `dim`, over the elements that the masks keep.
 
     With no option it is `torch.softmax`. One kernel applies the options, in the order `dtype`, `scale`,
-    `bias`, `mask`, `causal`. It has first and second derivatives.
+    `bias`, `mask`, `causal`. It has first and second derivatives, and a forward mode.
 
     A row with a NaN or `+inf` is all NaN. So is a row of only `-inf`, unless `mask`, `bias` or `causal` is
     given: then that row is 0. Except in float64, probabilities below about 2e-38 become 0.
@@ -78,8 +78,9 @@ def log_softmax(
 ) -> Tensor:
     """Returns the logarithm of `softmax`, which is accurate also where the softmax underflows.
 
-    With no option it is `torch.log_softmax`. It has first and second derivatives. A masked element is
-    `-inf`, and gets the gradient 0. With `mask`, `bias` or `causal`, a row that is left empty is all `-inf`.
+    With no option it is `torch.log_softmax`. It has first and second derivatives, and a forward mode. A
+    masked element is `-inf`, and gets the gradient 0. With `mask`, `bias` or `causal`, a row that is left
+    empty is all `-inf`.
 
     Args:
         x: float16, bfloat16, float32 or float64, of any shape and strides. With `dtype`, of any dtype.
@@ -113,7 +114,8 @@ def log_softmax(
 def logsumexp(x: Tensor, dim: int = -1, keepdim: bool = False) -> Tensor:
     """Returns `log(sum(exp(x)))` along one dimension, without overflow, as `torch.logsumexp` does.
 
-    It has first and second derivatives. An empty row, or one of only `-inf`, gives `-inf`.
+    It has first and second derivatives, and a forward mode. An empty row, or one of only `-inf`, gives
+    `-inf`.
 
     Args:
         x: float16, bfloat16, float32 or float64, of any shape and strides. Integers and booleans are
@@ -145,8 +147,8 @@ def reduce(x: Tensor, op: str, dim: int = -1, *, keepdim: bool = False, correcti
     """Reduces `x` along one dimension, to one value per row.
 
     Half types accumulate in float32. Float32 sums, means, products, norms and variances accumulate in
-    float64. The floating-point results have first and second derivatives. Tied maxima or minima share the
-    gradient evenly.
+    float64. The floating-point results have first and second derivatives, and a forward mode. Tied maxima or
+    minima share the gradient evenly.
 
     Args:
         x: float16, bfloat16, float32 or float64, of any shape and strides.
@@ -182,7 +184,8 @@ def reduce(x: Tensor, op: str, dim: int = -1, *, keepdim: bool = False, correcti
 def scan(x: Tensor, op: str, dim: int = -1) -> Tensor:
     """Returns the inclusive running sum or product along `dim`: `torch.cumsum` or `torch.cumprod`.
 
-    Half types accumulate in float32, and float32 in float64. The sum has first and second derivatives.
+    Half types accumulate in float32, and float32 in float64. The sum has first and second derivatives, and a
+    forward mode.
 
     Args:
         x: float16, bfloat16, float32 or float64, of any shape and strides.

@@ -52,9 +52,10 @@ def cross_entropy(
     """Returns `torch.nn.functional.cross_entropy`, and stores no probabilities.
 
     For class indices, the backward pass needs only the logits and four numbers per row. A row that is
-    ignored, or whose incoming gradient is 0, gets the gradient 0 even if it holds a NaN. There is no second
-    derivative. For probabilities, the loss is a function under `fuse_rows`, so `target` and `weight` get
-    gradients too. They go with neither `group` nor `ignore_index`, and the mean divides by the rows.
+    ignored, or whose incoming gradient is 0, gets the gradient 0 even if it holds a NaN. Forward mode and
+    higher derivatives work too, except with `group`. For probabilities, the loss is a function under
+    `fuse_rows`, so `target` and `weight` get gradients too. They go with neither `group` nor `ignore_index`,
+    and the mean divides by the rows.
 
     Args:
         logits: (classes,), (batch, classes) or (batch, classes, ...), in float16, bfloat16, float32 or
@@ -132,7 +133,8 @@ def linear_cross_entropy(
 
     The logits exist a block at a time: docs/losses.md has what that costs. `input`, `linear_weight` and
     `linear_bias` get gradients, with no term dropped. The forward pass makes those that it can from the
-    logits that it has, so evaluate under `torch.no_grad()`. There is no second derivative.
+    logits that it has, so evaluate under `torch.no_grad()`. Forward mode and higher derivatives go by blocks
+    too, except with `group`, which refuses them.
 
     Args:
         input: Hidden states, (..., features), in float16, bfloat16, float32 or float64.
@@ -194,8 +196,8 @@ def token_log_probs(
 ) -> Any:
     """Returns each target's log-probability, as PPO, GRPO and DPO need it, and on request each row's entropy.
 
-    No probabilities are stored. The log-probabilities and the entropies have a gradient, and no second
-    derivative.
+    No probabilities are stored. The log-probabilities and the entropies have derivatives of any order, in
+    reverse and in forward mode.
 
     Args:
         input: Logits, (..., classes), or with `linear_weight` hidden states, (..., features). They are

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
 
 from attention import patch_loss
 from attention.api.model_loss.lazy import LazyLogits
@@ -178,14 +179,32 @@ def test_a_further_loss_of_the_logits_has_its_gradient():
     assert_same(with_z_loss(patched), with_z_loss(own))
 
 
-def test_the_logits_have_a_second_derivative():
+@pytest.mark.parametrize(("family", "result"), [("llama", "logits"), ("llama", "loss"), ("gemma2", "loss")])
+@exhaustive_except(family="llama")
+def test_the_logits_and_the_loss_have_a_second_derivative(family, result):
     def with_penalty(model):
-        first = torch.autograd.grad(model(**BATCH).logits.mean(), list(model.parameters()), create_graph=True)
+        first = torch.autograd.grad(
+            model(**BATCH)[result].mean(), list(model.parameters()), create_graph=True
+        )
         sum(each.square().sum() for each in first).backward()
         return {"all": gradients(model)}
 
-    own, patched = own_and_patched(tie_word_embeddings=True)
+    own, patched = own_and_patched(family, tie_word_embeddings=True)
     assert_same(with_penalty(patched), with_penalty(own))
+
+
+def test_forward_mode_is_refused():
+    _, patched = own_and_patched()
+    embeddings = patched.get_input_embeddings()(TOKENS).detach()
+
+    def loss(x):
+        return patched(inputs_embeds=x, labels=TOKENS).loss
+
+    with pytest.raises(NotImplementedError, match="patch_loss"):
+        torch.func.jvp(loss, (embeddings,), (embeddings,))
+    for mode in (torch.enable_grad, torch.no_grad):
+        with mode(), forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+            loss(forward_ad.make_dual(embeddings, embeddings))
 
 
 @pytest.mark.parametrize(

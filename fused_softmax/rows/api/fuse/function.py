@@ -38,7 +38,7 @@ def fuse_rows(function: Function) -> Function:
             tensors, each with a value per element or per row.
 
     Returns:
-        A function that is called like `function`, and gives its values and gradients.
+        A function that is called like `function`, and gives its values and its derivatives, in both modes.
 
     Raises:
         TypeError: `function` is not callable; or in a call, it gets no tensor or returns something else.
