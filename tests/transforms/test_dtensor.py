@@ -8,6 +8,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 import attention
 import fused_softmax
+from fused_softmax.reference import relative_error
 from tests.support import exhaustive_except, in_a_group
 from tests.transforms.functions import FUNCTIONS, Function, assert_agree, formula, with_gradients
 
@@ -88,6 +89,30 @@ def losses_dropout_and_appends(rank, ranks):
         attention.ring_attention(x, x, x, group=dist.group.WORLD)
 
 
+def higher_derivatives(rank, ranks):
+    """The gradients of a sum arrive replicated, so each backward pass must redistribute them."""
+    mesh = init_device_mesh("cpu", (ranks,))
+
+    def derivatives(f, leaves, order):
+        value = f(*leaves).sum()
+        for _ in range(order):
+            grads = torch.autograd.grad(value * value, leaves, create_graph=True)
+            value = sum((each * x).mean() for each, x in zip(grads, leaves, strict=True))
+        return grads
+
+    for name, order in [("logsumexp", 3), ("kl_divergence from given logits, mean", 2)]:
+        torch.manual_seed(0)
+        function = FUNCTIONS[name]
+        arguments = function.arguments(b=4)
+        leaves = [
+            placed(x, word, "b", mesh) for x, word in zip(arguments, function.shapes.split(), strict=True)
+        ]
+        actual = derivatives(function.ours, [x.requires_grad_() for x in leaves], order)
+        expected = derivatives(function.theirs, [x.requires_grad_() for x in arguments], order)
+        for each, exact in zip(actual, expected, strict=True):
+            assert relative_error(each.full_tensor(), exact) < 1e-5, name
+
+
 def compiled(rank, ranks):
     mesh = init_device_mesh("cpu", (ranks,))
     for name in ("sdpa", "softmax"):
@@ -110,7 +135,16 @@ def by_both(rank, ranks):
 @pytest.mark.parametrize(
     ("ranks", "jobs"),
     [
-        (2, [by_batch_or_head, other_placements_are_gathered, losses_dropout_and_appends, compiled]),
+        (
+            2,
+            [
+                by_batch_or_head,
+                other_placements_are_gathered,
+                losses_dropout_and_appends,
+                higher_derivatives,
+                compiled,
+            ],
+        ),
         (4, [by_both]),
     ],
     ids=["2", "4"],

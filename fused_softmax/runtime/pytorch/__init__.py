@@ -5,4 +5,5 @@
   puts its calls in autograd's graph. `refusal.py` stands for a gradient that there is none of,
   and `tangents.py` serves forward mode.
 - `batching.py` and `sharding.py` have what the ops' rules for `vmap` and for DTensors share.
+  `shards.py` takes a DTensor to its shard and back.
 """

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fused_softmax.axes import Axes, Label
 from fused_softmax.runtime.pytorch.op import Op
+from fused_softmax.runtime.pytorch.shards import Distribution, from_shard, to_shard
 
 Sizes = dict[Label, int]  # of one tensor's labelled dimensions
 Sharding = list[Label | None]  # for each of the mesh's dimensions, the label that it shards, if any
@@ -50,7 +51,7 @@ def on_shards(
             if name in op.mutated:
                 raise ValueError(f"{name} is written in place: place it as {placements}, not {x.placements}")
             x = x.redistribute(mesh, placements)
-        shards[name] = x.to_local(grad_placements=_with_partial_sums(placements, sharding))
+        shards[name] = to_shard(x, _with_partial_sums(placements, sharding))
 
     starts = {}
     for label, name in (offsets or {}).items():
@@ -71,7 +72,7 @@ def _as_dtensors(given: Mapping[str, Tensor]) -> tuple[dict[str, Any], Any]:
     tensors = {}
     for name, x in given.items():
         if not isinstance(x, DTensor):
-            x = DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim)
+            x = from_shard(x, Distribution(mesh, [Replicate()] * mesh.ndim, x.shape, x.stride()))
         if x.device_mesh != mesh:
             raise ValueError(f"{name} is on {x.device_mesh}: distribute all tensors over {mesh}")
         tensors[name] = x
@@ -130,17 +131,18 @@ def _with_partial_sums(placements: Sequence[Any], sharding: Sharding) -> list[An
 
 def _distributed(x: Tensor, labels: Axes | Combined, mesh: Any, sharding: Sharding, whole: Sizes) -> Tensor:
     """Returns the DTensor of which the result `x` is this rank's part."""
-    from torch.distributed.tensor import DTensor, Replicate
+    from torch.distributed.tensor import Replicate
 
     if isinstance(labels, Combined):
-        return DTensor.from_local(x, mesh, _with_partial_sums([Replicate()] * mesh.ndim, sharding))
+        placements = _with_partial_sums([Replicate()] * mesh.ndim, sharding)
+        return from_shard(x, Distribution(mesh, placements, x.shape, x.stride()))
     shape = [
         whole[label] if label is not None and label in sharding else size
         for label, size in zip(labels, x.shape, strict=True)
     ]
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     placements = _placements(labels, sharding)
-    return DTensor.from_local(x, mesh, placements, shape=type(x.shape)(shape), stride=strides)
+    return from_shard(x, Distribution(mesh, placements, type(x.shape)(shape), strides))
 
 
 def _first_index(mesh: Any, sharding: Sharding, label: Label, size: int) -> int:
