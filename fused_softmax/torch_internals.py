@@ -95,7 +95,7 @@ def is_forward_ad() -> bool:
 
 
 def may_have_tangents() -> bool:
-    """Like `is_forward_ad`, for an op's autograd kernel, which a compiled or exported graph also reaches.
+    """Like `is_forward_ad`, for an op's autograd rules, which a compiled or exported graph also reaches.
 
     Such a graph enters forward mode without telling Python. Only its `torch.func.jvp` can be noticed.
     """
@@ -109,7 +109,7 @@ def is_untraceable_dual(x: torch.Tensor) -> bool:
 
 def is_differentiated() -> bool:
     """In a backward pass, whether its steps may need derivatives: under `create_graph` or in forward mode."""
-    return torch.is_grad_enabled() or is_forward_ad()
+    return torch.is_grad_enabled() or may_have_tangents()
 
 
 def _is_autocasting_publicly() -> bool:

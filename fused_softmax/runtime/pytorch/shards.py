@@ -33,7 +33,7 @@ def to_shard(x: Any, grad_placements: Sequence[Any]) -> Tensor:
     return _ToShard.apply(x, Distribution(x.device_mesh, grad_placements, x.shape, x.stride()))
 
 
-def from_shard(shard: Tensor, distribution: Distribution) -> Tensor:
+def from_shard(shard: Tensor, distribution: Distribution) -> Any:
     """Returns the DTensor of which `shard` is this rank's part."""
     if torch.compiler.is_compiling():
         return distribution.of(shard)

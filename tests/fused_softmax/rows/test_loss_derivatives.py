@@ -129,7 +129,7 @@ def check(name, dtype, device="cpu"):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", LOSSES)
-@exhaustive_except(name="linear_cross_entropy", dtype=[torch.float32, torch.bfloat16])
+@exhaustive_except(name="linear_cross_entropy", dtype=torch.float32)
 def test_the_promised_accuracy(poisoned, small_blocks, name, dtype):
     check(name, dtype)
 
