@@ -125,6 +125,7 @@ def test_every_option_at_once(backend, queries):
 
 
 @on("cpu", *ONE_GPU)
+@exhaustive_except(backend="cpu")
 def test_chosen_queries_keep_their_positions(backend):
     q, k = q_and_k(backend, 150, 140)
     for queries in (slice(-20, None), slice(1, 140, 2), int32(backend, [149, 0, -100, 77, 77]), slice(0), []):
@@ -213,7 +214,7 @@ def test_packed_sequences_with_sinks(backend):
 
 
 @on("cpu", *ONE_GPU)
-@exhaustive_except(backend="cpu")
+@exhaustive
 def test_dropout_drops_what_the_forward_drops(backend):
     q, k, v = inputs(backend, 70, 90)
 
@@ -235,7 +236,7 @@ def test_dropout_drops_what_the_forward_drops(backend):
 
 
 @pytest.mark.parametrize("sink", [False, True])
-@exhaustive_except(dict(backend="cpu"), dict(sink=True))
+@exhaustive_except(backend=["cpu", "sm_90a"], sink=True)
 def test_the_forward_gives_the_true_max_score(backend, sink):
     """The scores climb, but too slowly for a conditional softmax to follow. The sink is above them all."""
     q, k, v = inputs(backend, 340, 333)
@@ -401,13 +402,16 @@ def test_opcheck():
 
 @pytest.mark.parametrize("arch", [each for each in GPUS if each != "cuda"])
 @pytest.mark.parametrize("dim", [64, 128])
-@pytest.mark.parametrize("kind", ["causal", "chosen", "packed", "bias"])
+@pytest.mark.parametrize("kind", ["causal", "chosen", "packed", "bias", "many"])
 @exhaustive_except(arch="sm_80", dim=64, kind="causal")
 def test_no_kernel_spills(arch, dim, kind):
     q = torch.zeros(1, 256, 2, dim, dtype=torch.bfloat16, requires_grad=True)
     packing, _ = packed_and_one_by_one([(256, 256)], "cpu")
     bias = torch.zeros(256, 256, dtype=q.dtype)
-    options = {"causal": {}, "chosen": {"queries": [1]}, "packed": packing, "bias": {"attn_mask": bias}}[kind]
+    many = dict(softcap=30.0, alibi_slopes=torch.ones(2), attn_mask=bias > 0, learnable_sink=torch.ones(2))
+    options = dict(causal={}, chosen={"queries": [1]}, packed=packing, bias={"attn_mask": bias}, many=many)[
+        kind
+    ]
 
     def calls():
         x = q[0] if kind == "packed" else q

@@ -64,6 +64,7 @@ class Scoring:
     read_mask: Callable[[ScoreIndex], Expr] | None = None  # a back end's faster way to read attn_mask
     head_scale: Expr = None  # the scale with one KV head's descales, once `for_kv_head` has read them
     read_dweights: Callable[[ScoreIndex], Expr] | None = None  # like `read_mask`
+    read_position: Callable[[ScoreIndex], Expr] | None = None  # the same for `query_positions`
 
     @classmethod
     def of(cls, args: Any, variant: Variant, batch: Expr) -> "Scoring":
@@ -217,7 +218,9 @@ class Scoring:
         """A query's position in its sequence. That is its row of q, unless the queries are chosen."""
         if not self.variant.has(QUERY_POSITIONS):
             return at.query
-        return _broadcast(self.args.query_positions, at.query)
+        return (
+            self.read_position(at) if self.read_position else _broadcast(self.args.query_positions, at.query)
+        )
 
     def _in_band(self, score: Expr, at: ScoreIndex) -> Expr:
         """Masks a chosen query's score. A position that the CPU would refuse gets NaN."""

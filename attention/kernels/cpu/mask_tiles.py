@@ -8,9 +8,10 @@ import tilelang.language as T
 from attention.descriptors import OptionalTensor
 from attention.kernels.common.scoring import ScoreIndex, Scoring
 from attention.kernels.cpu.specs import CpuSpec
-from attention.options import ATTN_MASK, DWEIGHTS
+from attention.options import ATTN_MASK, DWEIGHTS, QUERY_POSITIONS
 from fused_softmax.blocks import Span
 from fused_softmax.blocks.cpu.tiles import call, start_of
+from fused_softmax.blocks.scalars import minimum
 from fused_softmax.rows.kernels.cpu.staging import VECTOR
 from fused_softmax.runtime.language.tracing import Expr, each_lane, settled
 
@@ -21,7 +22,18 @@ def with_mask_tile(spec: CpuSpec, scoring: Scoring, head: Expr, queries: Span, k
         scoring = replace(scoring, read_mask=_transposed(spec, scoring, ATTN_MASK, head, queries, keys))
     if spec.variant.has(DWEIGHTS):
         scoring = replace(scoring, read_dweights=_transposed(spec, scoring, DWEIGHTS, head, queries, keys))
+    if spec.variant.has(QUERY_POSITIONS):
+        scoring = replace(scoring, read_position=_positions(spec, scoring, queries))
     return scoring
+
+
+def _positions(spec: CpuSpec, scoring: Scoring, queries: Span) -> Callable[[ScoreIndex], Expr]:
+    """Copies chosen queries' positions, with one for every lane, so that a loop over them is vectorised."""
+    positions = T.alloc_local((spec.queries,), "int32")
+    with T.serial(spec.queries) as lane:
+        row = minimum(queries.start + lane, queries.stop - 1)
+        T.buffer_store(positions, scoring.args.query_positions[row], [lane])
+    return lambda at: positions[at.query - queries.start]
 
 
 def _transposed(

@@ -15,7 +15,7 @@ from attention.kernels.sm80.specs import (
 )
 from attention.kernels.specs import Goal
 from attention.kernels.variant import Variant
-from attention.options import BLOCK_TABLE
+from attention.options import BLOCK_TABLE, DWEIGHTS
 from attention.plan.gpu.tiles import AnySpec, Candidates, KernelCase, Tile, TileTable, by_name, tiles_for
 from attention.plan.protocols import Program
 from attention.plan.workload import Dims
@@ -41,6 +41,8 @@ _BACKWARD: TileTable = {
     256: [(64, 64, 256), (64, 32, 256), (32, 32, 128)],
 }
 _BACKWARD_BARE: TileTable = {64: [(128, 128, 256), *_BACKWARD[128]], **_BACKWARD}
+# Reading the weights' gradients beside a bias leaves a head of 128 no registers for 128 keys.
+_BACKWARD_OF_WEIGHTS: TileTable = {64: _BACKWARD[128], 256: _BACKWARD[256]}
 _BACKWARD_FLOAT32: TileTable = {
     64: [(32, 64, 128), (64, 64, 256)],
     128: [(64, 64, 256), (32, 64, 128), (32, 32, 128)],
@@ -104,6 +106,8 @@ def backward_candidates(gpu: Gpu, case: KernelCase) -> dict[str, MmaBackward]:
         table = _BACKWARD_FLOAT32
     elif case.variant.has_bare_scores:
         table = _BACKWARD_BARE
+    elif case.variant.has(DWEIGHTS):
+        table = _BACKWARD_OF_WEIGHTS
     else:
         table = _BACKWARD
     return by_name(_FAMILY, _backward_kernels(table, gpu, case))

@@ -12,7 +12,7 @@ from transformers import (
 
 from tests.attention.transformers.models import DECODERS, GROUPED, assert_agree, batch, pair, twins
 from tests.attention.transformers.test_other_models import ENCODERS, SAM, SEQ2SEQ
-from tests.support import exhaustive, exhaustive_except
+from tests.support import exhaustive
 
 
 def assert_same_weights_and_gradients(models, kinds=("attentions",), **inputs):
@@ -28,7 +28,7 @@ def assert_same_weights_and_gradients(models, kinds=("attentions",), **inputs):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "gpt2", "bert"])
-@exhaustive_except(family="llama")
+@exhaustive
 def test_with_padding(family):
     """Every query sees some key. `eager` spreads the weight of one that does not over all the keys."""
     inputs = dict(
