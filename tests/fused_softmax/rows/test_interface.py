@@ -97,7 +97,7 @@ def test_opcheck():
             **loss,
         )
     saved = dict(x=plain, factor=plain[:, 0], totals=torch.randn(4, 5, 6))
-    opcheck(ops.cross_entropy_backward, op="cross_entropy_backward", **saved, **loss)
+    opcheck(ops.cross_entropy_backward, op="cross_entropy_backward", z_loss=0.0, **saved, **loss)
 
 
 def everything(x, target):
