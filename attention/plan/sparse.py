@@ -16,7 +16,7 @@ from attention.kernels.specs import LIST_HEADER, Fault, KeyListHeader, KeyListSc
 from attention.kernels.variant import Variant, kernel_scalars, tensor_types
 from attention.options import BLOCK_SIZE, INDICES, KEY_LISTS, UNBOUNDED, Lengths, Mask
 from attention.plan.protocols import Platform
-from attention.plan.results import Allocate
+from attention.plan.results import Allocate, Filled
 from attention.plan.workload import Workload
 from fused_softmax.runtime.launching.pages import allocator
 from fused_softmax.runtime.pytorch.dispatch import Plan
@@ -44,9 +44,12 @@ def with_key_lists(platform: Platform, work: Workload, plan_for: Callable[[Workl
         kernel_scalars(work.problem, variant),
         elements=mask.indices.numel(),
     )
+    new_lists: Allocate = allocator((slots, queries, heads, LIST_HEADER + chosen), torch.int32)
+    if platform.target.checks_values:  # compiling ahead of time launches nothing, and must find no fault
+        new_lists = Filled(new_lists)
     return _WithKeyLists(
         sources=tuple(sources),
-        new_lists=allocator((slots, queries, heads, LIST_HEADER + chosen), torch.int32),
+        new_lists=new_lists,
         launch=launch,
         block_size=mask.block_size if platform.target.checks_values else None,
         attend=plan_for(_over_lists(work)),

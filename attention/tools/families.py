@@ -96,6 +96,7 @@ def _key_selection() -> Call:
 
 def _sparse() -> Call:
     inputs = _inputs(torch.bfloat16, 128, (2, 3), (2, 333))
+    inputs["q"] = torch.randn(2, 3, 32, 128, dtype=torch.bfloat16)  # many heads, as such models have
     inputs["indices"] = torch.randint(-50, 333, (2, 3, _KV_HEADS, 200), dtype=torch.int32)
 
     def formula(q: Tensor, k: Tensor, v: Tensor, indices: Tensor) -> Tensor:
