@@ -63,6 +63,14 @@ def a_large_shared_score(rank, ranks):
         torch.func.vmap(ring_attention)(x[None], x[None], x[None])
 
 
+def a_second_derivative(rank, ranks):
+    x = torch.randn(1, 6, 2, 8, requires_grad=True)
+    loss = (ring_attention(x, x, x) + x).square().sum()  # the residual keeps the gradient differentiable
+    (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
+    with pytest.raises(NotImplementedError, match="ring_attention has no second derivative"):
+        torch.autograd.grad(gradient.sum(), x)
+
+
 def on_a_gpu(rank, ranks):
     with Backend("sm_80").active() as backend:
         check(chunks(70, 90), backend, causal=True)
@@ -93,7 +101,7 @@ def refusals(rank, ranks):
 @pytest.mark.parametrize(
     ("ranks", "jobs"),
     [
-        pytest.param(2, [results, refusals, a_large_shared_score], id="2"),
+        pytest.param(2, [results, refusals, a_large_shared_score, a_second_derivative], id="2"),
         pytest.param(4, [results, work_and_memory], id="4", marks=exhaustive),
         pytest.param(2, [on_a_gpu], id="sm_80", marks=exhaustive),
     ],

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -216,11 +216,20 @@ class _RingAttention(torch.autograd.Function):
         return out, lse
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
+        return *_RingGradients.apply(ctx.ring, dout, dlse, *ctx.saved_tensors), None
+
+
+class _RingGradients(torch.autograd.Function):
+    """The backward pass, as a node that refuses a derivative.
+
+    `once_differentiable` would not do: its node is not linked to q, k and v, so `autograd.grad` skips it.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, ring: _Ring, dout: Tensor, dlse: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         """A shard's gradients follow it round the ring, a step behind, and so arrive back at its owner."""
-        q, k, v, *saved = ctx.saved_tensors
-        ring = ctx.ring
+        q, k, v, *saved = tensors
         dq = torch.zeros_like(q, dtype=torch.float32)
         exchange: Exchange | None = None
         for owner, owner_k, owner_v in ring.steps(k, v):
@@ -239,7 +248,11 @@ class _RingAttention(torch.autograd.Function):
                 exchange = ring.pass_on(owner, dk, dv)
         if exchange is not None:
             dk, dv = exchange.wait()
-        return dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype), None
+        return dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
+        raise NotImplementedError("ring_attention has no second derivative: use flash_attn_func")
 
 
 def _piece_gradients(
