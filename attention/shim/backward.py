@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
 
 from attention import ops
 from attention.api import checks, serving
@@ -48,7 +49,6 @@ class Packing(NamedTuple):
         )
 
 
-@torch.no_grad()
 def backward_into(
     destinations: tuple[Tensor | None, ...], problem: Problem, dout: Tensor, out: Tensor, lse: Tensor
 ) -> Tensor:
@@ -56,6 +56,22 @@ def backward_into(
 
     `out` and `lse` may be over more keys than the problem has, as in ring attention.
     """
+    with torch.set_grad_enabled(_is_creating_graph()):
+        return _backward_into(destinations, problem, dout, out, lse)
+
+
+def _is_creating_graph() -> bool:
+    """Whether a backward pass is running under `create_graph`.
+
+    Autograd must then see the writes, so that a derivative of these gradients raises, and is not taken for 0.
+    Otherwise it must not: callers pass destinations from `unbind` or `chunk`, which it would refuse.
+    """
+    return torch.is_grad_enabled() and not torch.compiler.is_compiling() and ModuleTracker().is_bw
+
+
+def _backward_into(
+    destinations: tuple[Tensor | None, ...], problem: Problem, dout: Tensor, out: Tensor, lse: Tensor
+) -> Tensor:
     q = problem.q
     is_packed = problem.lengths.cu_seqlens_q is not None
     slots, queries, heads, _ = q.shape

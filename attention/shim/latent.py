@@ -10,12 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attention.api import checks
-from attention.api.arguments import Window
 from attention.api.kvcache import are_one_pool, check_qv, flash_attn_with_kvcache
-from attention.api.serving import as_window
-from attention.options import UNBOUNDED
-from attention.shim.rotary import apply_rotary, per_token
+from attention.shim.appending import after_appending
 
 _DESCALES = ("q_descale", "k_descale", "v_descale")
 
@@ -26,53 +22,14 @@ def joined(q: Tensor, qv: Tensor, k: Tensor, v: Tensor, options: Mapping[str, An
     return torch.cat([qv, q], -1), torch.cat([v, k], -1)
 
 
-def attend_to_caches(
-    q: Tensor,
-    qv: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    k: Tensor | None,
-    v: Tensor | None,
-    cu_seqlens_k_new: Tensor | None,
-    rotary_cos: Tensor | None,
-    rotary_sin: Tensor | None,
-    rotary_seqlens: Tensor | None,
-    rotary_interleaved: bool,
-    cache_seqlens: Any,
-    page_table: Tensor | None,
-    **options: Any,
-) -> Any:
+def attend_to_caches(q: Tensor, qv: Tensor, k_cache: Tensor, v_cache: Tensor, **arguments: Any) -> Any:
     """Computes `flash_attn_with_kvcache` with `qv`, for any two caches, and with a rotary embedding too."""
-    _check(q, qv, k_cache, v_cache, options)
-    cu_seqlens_q = options["cu_seqlens_q"]
-    if k is not None or v is not None or rotary_cos is not None or rotary_sin is not None:
-        no_queries = q.new_empty(checks.count_sequences(q, cu_seqlens_q), 0, *q.shape[-2:])
-        flash_attn_with_kvcache(  # it only appends, and refuses an append that lacks an argument
-            no_queries,
-            k_cache,
-            v_cache,
-            k,
-            v,
-            rotary_cos,
-            rotary_sin,
-            cache_seqlens,
-            options["cache_batch_idx"],
-            page_table=page_table,
-            cu_seqlens_k_new=cu_seqlens_k_new,
-            rotary_seqlens=rotary_seqlens,
-            rotary_interleaved=rotary_interleaved,
-        )
-    if rotary_cos is not None and rotary_sin is not None:
-        starts = cache_seqlens if rotary_seqlens is None else rotary_seqlens
-        advances = _is_banded(options["window_size"], options["causal"], options["attention_chunk"])
-        q = _rotated(q, rotary_cos, rotary_sin, starts, cu_seqlens_q, rotary_interleaved, advances)
-    if k is not None:
-        cache_seqlens = cache_seqlens + (k.shape[1] if cu_seqlens_k_new is None else cu_seqlens_k_new.diff())
+    _check(q, qv, k_cache, v_cache, arguments)
+    remaining = after_appending(q, k_cache, v_cache, **arguments)
     if not are_one_pool(k_cache, v_cache):
-        k_cache, v_cache, page_table = _copied_to_a_pool(k_cache, v_cache, page_table)
-    return flash_attn_with_kvcache(
-        q, k_cache, v_cache, qv=qv, cache_seqlens=cache_seqlens, page_table=page_table, **options
-    )
+        k_cache, v_cache, page_table = _copied_to_a_pool(k_cache, v_cache, remaining["page_table"])
+        remaining.update(k_cache=k_cache, v_cache=v_cache, page_table=page_table)
+    return flash_attn_with_kvcache(qv=qv, **remaining)
 
 
 def _check(q: Tensor, qv: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any]) -> None:
@@ -84,32 +41,6 @@ def _check(q: Tensor, qv: Tensor, k: Tensor, v: Tensor, options: Mapping[str, An
             f"k must have q's head dimension, and v k's other dimensions: k is {tuple(k.shape)} and "
             f"v {tuple(v.shape)}"
         )
-
-
-def _is_banded(window_size: Window, causal: bool, attention_chunk: int) -> bool:
-    sides = checks.check_window(as_window(window_size), causal)
-    return sides != (UNBOUNDED, UNBOUNDED) or attention_chunk > 0
-
-
-def _rotated(
-    q: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    starts: int | Tensor,
-    cu_seqlens_q: Tensor | None,
-    interleaved: bool,
-    advances: bool,
-) -> Tensor:
-    """Rotates q as an append does. Unless the position `advances`, all of a sequence's queries share one."""
-    if advances:
-        return apply_rotary(q, cos, sin, starts, cu_seqlens_q, interleaved=interleaved)
-    if cu_seqlens_q is None:
-        as_one_token = q.flatten(1, 2)[:, None]
-    else:
-        as_one_token = q[:, None]
-        if isinstance(starts, Tensor):
-            starts = per_token(starts, cu_seqlens_q, len(q))
-    return apply_rotary(as_one_token, cos, sin, starts, interleaved=interleaved).reshape(q.shape)
 
 
 def _copied_to_a_pool(

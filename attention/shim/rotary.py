@@ -8,6 +8,7 @@ from torch import Tensor
 from attention.api import checks
 from attention.api.stacked import check_stacked, stacked_heads
 from fused_softmax.checks import check_device, check_dtype, check_floats
+from fused_softmax.torch_internals import may_have_tangents
 
 __all__ = [
     "apply_rotary",
@@ -42,18 +43,12 @@ class _Rotate(torch.autograd.Function):
         ctx.interleaved = interleaved
         # As with flash-attn's kernel, autograd must not see the write. Callers pass leaves, and the results
         # of `split` or `unbind`, which it would refuse.
-        out = x.data if inplace else x.clone()
-        for turn in turns:
-            first, second = _pairs(out[turn.part], turn.cos.shape[-1], interleaved)
-            new_first = (first * turn.cos).addcmul_(second, turn.sin, value=-1)
-            second.copy_((second * turn.cos).addcmul_(first, turn.sin))
-            first.copy_(new_first)
-        return out
+        return _turned(x.data if inplace else x.clone(), turns, interleaved)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inverses = [turn.inverse() for turn in ctx.turns]
-        return _Rotate.apply(grad, inverses, ctx.interleaved, False), None, None, None
+        return _rotate(grad, inverses, ctx.interleaved, inplace=False), None, None, None
 
 
 # Dynamo cannot follow a write that autograd does not see.
@@ -61,8 +56,21 @@ _rotate_in_place = torch.compiler.disable(_Rotate.apply)
 
 
 def _rotate(x: Tensor, turns: list[_Turn], interleaved: bool, inplace: bool) -> Tensor:
+    if may_have_tangents():
+        # Forward mode and `torch.func` follow PyTorch's own operations, with the tables' tangents too.
+        return _turned(x if inplace else x.clone(), turns, interleaved)
     rotate = _rotate_in_place if inplace else _Rotate.apply
     return rotate(x, turns, interleaved, inplace)
+
+
+def _turned(x: Tensor, turns: list[_Turn], interleaved: bool) -> Tensor:
+    """Applies the turns to x in place, and returns it."""
+    for turn in turns:
+        first, second = _pairs(x[turn.part], turn.cos.shape[-1], interleaved)
+        new_first = torch.addcmul(first * turn.cos, second, turn.sin, value=-1)
+        second.copy_(torch.addcmul(second * turn.cos, first, turn.sin))
+        first.copy_(new_first)
+    return x
 
 
 def _pairs(x: Tensor, pairs: int, interleaved: bool) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ from attention.api.arguments import Options, Window, dense_problem, op_for
 from attention.api.merge import merge_attention_states
 from attention.api.stacked import stacked_heads, unpack
 from attention.problem import FLOAT8
-from attention.shim import latent
+from attention.shim import appending, latent
 from fused_softmax.checks import check_tensor
 from fused_softmax.runtime.pytorch.dispatch import call
 from fused_softmax.runtime.pytorch.op import OpCall
@@ -249,15 +249,15 @@ def flash_attn_with_kvcache(
 
     With `return_softmax_lse` it returns `(out, lse, empty, empty)`: flash-attn's last two are its workspace.
     """
-    arguments = dict(
+    arguments: dict[str, Any] = dict(
         q=q,
         k_cache=k_cache,
         v_cache=v_cache,
         k=k,
         v=v,
         qv=qv,
-        rotary_cos=rotary_cos,
-        rotary_sin=rotary_sin,
+        rotary_cos=None if rotary_cos is None else serving.widened(rotary_cos, None),
+        rotary_sin=None if rotary_sin is None else serving.widened(rotary_sin, None),
         # Without tables, flash-attn 3 has no use for it, and its callers pass it all the same.
         rotary_seqlens=None if rotary_cos is None else rotary_seqlens,
         rotary_interleaved=rotary_interleaved,
@@ -280,9 +280,17 @@ def flash_attn_with_kvcache(
         learnable_sink=learnable_sink,
         return_lse=True,
     )
-    attend: Any = kvcache.flash_attn_with_kvcache if qv is None else latent.attend_to_caches
-    out, lse = attend(**arguments)
+    if qv is not None:
+        out, lse = latent.attend_to_caches(**arguments)
+    elif rotary_cos is not None and _have_one_8_bit_dtype(k, v, k_cache):
+        out, lse = appending.attend_with_8_bit_rotation(**arguments)
+    else:
+        out, lse = kvcache.flash_attn_with_kvcache(**arguments)
     return with_workspace(out, lse) if return_softmax_lse else out
+
+
+def _have_one_8_bit_dtype(*tensors: Tensor | None) -> bool:
+    return any(all(isinstance(x, Tensor) and x.dtype == dtype for x in tensors) for dtype in FLOAT8)
 
 
 def with_workspace(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -102,6 +102,30 @@ def test_a_backward_pass_over_each_half_of_the_keys(backend, version2, version3,
     torch.testing.assert_close(delta, torch.einsum("bqhd,bqhd->bhq", dout.float(), out.float()))
 
 
+def test_a_function_made_of_the_private_passes_refuses_a_second_derivative(version3):
+    class Attend(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, q):
+            out, lse, _, _ = version3._flash_attn_forward(q, k, v)
+            ctx.save_for_backward(q, out, lse)
+            return out
+
+        @staticmethod
+        def backward(ctx, dout):
+            q, out, lse = ctx.saved_tensors
+            dq = torch.empty_like(q)
+            version3._flash_attn_backward(dout, q, k, v, out, lse, dq=dq)
+            return dq
+
+    q, k, v = torch.randn(3, 2, 20, 2, 64)
+    q.requires_grad_()
+    loss = (Attend.apply(q) + q).square().sum()  # the residual keeps the gradient differentiable
+    (gradient,) = torch.autograd.grad(loss, q, create_graph=True)
+    assert torch.equal(gradient, torch.autograd.grad(loss, q, retain_graph=True)[0])
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        torch.autograd.grad(gradient.sum(), q)
+
+
 @pytest.mark.parametrize("version", [2, 3])
 def test_the_packed_passes_with_empty_rows(version2, version3, version):
     queries, keys = [30, 9, 4], [20, 60, 1]
@@ -174,6 +198,31 @@ def test_version_3_with_8_bits_and_chunks(version3):
     formula = formula_with(causal=True, attention_chunk=16)
     assert out.dtype == torch.bfloat16
     assert_as_promised(out, formula(*values), formula(*values.bfloat16()))
+
+
+@exhaustive
+@pytest.mark.parametrize("causal", [False, True])
+def test_version_3_rotates_8_bit_tokens(version3, causal):
+    dtype = torch.float8_e4m3fn
+    q, k, v = torch.randn(3, 2, 3, 2, 64).to(dtype)
+    caches = torch.randn(2, 2, 20, 2, 64).to(dtype)
+    angles = torch.randn(20, 16)
+    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    factors = torch.rand(3, 2, 2) + 0.5
+    descales = dict(zip(("q_descale", "k_descale", "v_descale"), factors, strict=True))
+    out = version3.flash_attn_with_kvcache(
+        q, *caches, k, v, rotary_cos=cos, rotary_sin=sin, cache_seqlens=9, causal=causal, **descales
+    )
+
+    def rotated(x, positions):
+        return reference.rotate(x.double(), cos.double(), sin.double(), torch.tensor([positions]), True)
+
+    assert torch.equal(caches[0, :, 9:12].float(), rotated(k, [9, 10, 11]).to(dtype).float())
+    assert torch.equal(caches[1, :, 9:12].float(), v.float())
+    stored = rotated(q, [9, 10, 11] if causal else [9, 9, 9]), *caches[:, :, :12].double()
+    values = [x * factor[:, None, :, None] for x, factor in zip(stored, factors, strict=True)]
+    formula = formula_with(causal=causal)
+    assert_as_promised(out, formula(*values), formula(*(x.bfloat16() for x in values)))
 
 
 def test_version_3_stacks_grouped_heads(version3):

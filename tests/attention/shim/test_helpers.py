@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 
 from attention import patch_flash_attn, reference
 from tests.attention.problems import boundaries
@@ -103,6 +104,69 @@ def test_the_rotary_formulas(rotary, interleaved):
     )
 
 
+def dual_tangent(function, x, tangent):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(x, tangent))).tangent
+
+
+def second_derivative(function, x, direction):
+    x = x.clone().requires_grad_()
+    (gradient,) = torch.autograd.grad(function(x).sin().sum(), x, create_graph=True)
+    return torch.autograd.grad(gradient, x, direction)[0]
+
+
+def gradient_of(function):
+    return torch.func.grad(lambda x: function(x).sin().sum())
+
+
+TRANSFORMS = {
+    "dual": dual_tangent,
+    "jvp": lambda function, x, other: torch.func.jvp(function, (x,), (other,))[1],
+    "create_graph": second_derivative,
+    "jvp of grad": lambda function, x, other: torch.func.jvp(gradient_of(function), (x,), (other,))[1],
+    "vmap": lambda function, x, other: torch.vmap(function)(torch.stack([x, other])),
+}
+
+
+def assert_transforms_alike(transform, ours, exact, x):
+    other = torch.randn_like(x)
+    torch.testing.assert_close(TRANSFORMS[transform](ours, x, other), TRANSFORMS[transform](exact, x, other))
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("inplace", [False, True])
+def test_the_rotary_embedding_under_a_transform(rotary, transform, inplace):
+    cos, sin = tables()
+    assert_transforms_alike(
+        transform,
+        lambda x: rotary.apply_rotary_emb(x * 1, cos, sin, inplace=inplace),
+        lambda x: rotary.apply_rotary_emb_torch(x, cos, sin),
+        torch.randn(2, 30, 2, 8),
+    )
+
+
+@pytest.mark.parametrize("transform", ["dual", "jvp"])
+def test_a_tangent_of_the_rotary_tables(rotary, transform):
+    x = torch.randn(2, 30, 2, 8)
+    assert_transforms_alike(
+        transform,
+        lambda angles: rotary.apply_rotary_emb(x, angles.cos(), angles.sin()),
+        lambda angles: rotary.apply_rotary_emb_torch(x, angles.cos(), angles.sin()),
+        torch.randn(30, 3),
+    )
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_padding_under_a_transform(padding, transform):
+    def unpadded_and_padded(x):
+        tokens, indices, *_ = padding.unpad_input(x, mask)
+        return padding.pad_input(tokens, indices, 2, 3)
+
+    mask = torch.tensor([[1, 0, 0], [0, 1, 1]])
+    x = torch.randn(2, 3, 4)
+    assert_transforms_alike(transform, unpadded_and_padded, lambda x: x * mask[..., None], x)
+
+
 def test_tokens_outside_the_sequences_or_the_tables_are_not_rotated(rotary):
     x = torch.randn(9, 1, 6)
     out = rotary.apply_rotary(x, *tables(), torch.tensor([28, 0]), torch.tensor([1, 4, 7], dtype=torch.int32))
@@ -195,6 +259,17 @@ def test_cross_entropy(patched, reduction):
     for sides in zip(ours, results(reduced, torch.float64), results(reduced, torch.float32), strict=True):
         assert_accurate(*sides)
     assert not ours[1].requires_grad
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_cross_entropy_under_a_transform(patched, transform):
+    cross_entropy_loss = patched("flash_attn.ops.triton.cross_entropy").cross_entropy_loss
+    assert_transforms_alike(
+        transform,
+        lambda logits: cross_entropy_loss(logits, LABELS, **OPTIONS)[0],
+        lambda logits: formula(logits)[0],
+        torch.randn(6, 100),
+    )
 
 
 @exhaustive
