@@ -14,16 +14,16 @@ from benchmarks.attention_workloads import Shape
 from benchmarks.workload import PYTORCH, Entry, Setting, Workload
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-Derivative = Callable[[Attend, Tensor], Tensor]  # of q, k, v and their tangents, stacked
+Derivative = Callable[[Attend, list[Tensor]], Tensor]  # of q, k, v and their tangents
 
 _LONGER = 10  # times the tokens, at which the peak memory is measured again
 
 
-def tangent(attend: Attend, tensors: Tensor) -> Tensor:
+def tangent(attend: Attend, tensors: list[Tensor]) -> Tensor:
     return torch.func.jvp(attend, tuple(tensors[:3]), tuple(tensors[3:]))[1]
 
 
-def gradient_penalty(attend: Attend, tensors: Tensor) -> Tensor:
+def gradient_penalty(attend: Attend, tensors: list[Tensor]) -> Tensor:
     """The gradient of the squared norm of a gradient. The first loss is not linear, as a critic's is not."""
     leaves = [x.detach().requires_grad_() for x in tensors[:3]]
     slopes = torch.autograd.grad(attend(*leaves).square().sum(), leaves, create_graph=True)
@@ -57,8 +57,13 @@ def _math(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return F.scaled_dot_product_attention(q, k, v)
 
 
+def _tensors(shape: Shape, setting: Setting) -> list[Tensor]:
+    """They are no views of one tensor, because forward mode would allocate all of that for each tangent."""
+    return [setting.randn(shape.batch, shape.heads, shape.length, shape.dim) for _ in range(6)]
+
+
 def _workload(derivative: Derivative, products: int, shape: Shape, setting: Setting) -> Workload:
-    tensors = setting.randn(6, shape.batch, shape.heads, shape.length, shape.dim)
+    tensors = _tensors(shape, setting)
     return Workload(
         partial(derivative, scaled_dot_product_attention, tensors),
         {PYTORCH: partial(derivative, _math, tensors)},
@@ -71,7 +76,7 @@ def _workload(derivative: Derivative, products: int, shape: Shape, setting: Sett
 
 def _memory(derivative: Derivative, products: int, shape: Shape, setting: Setting) -> Workload:
     """Our call beside itself on a longer sequence, whose scores PyTorch could not hold."""
-    longer = setting.randn(6, shape.batch, shape.heads, _LONGER * shape.length, shape.dim)
+    longer = _tensors(shape._replace(length=_LONGER * shape.length), setting)
     yardstick = partial(derivative, scaled_dot_product_attention, longer)
     workload = _workload(derivative, products, shape, setting)
     return replace(workload, rounds=1, yardsticks={f"ours at {_LONGER} times the tokens": yardstick})

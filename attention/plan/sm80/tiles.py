@@ -69,6 +69,7 @@ _JVP: TileTable = {
     128: [(64, 32, 128), (64, 16, 128), (32, 16, 64)],
     256: [(64, 32, 256), (32, 32, 128), (32, 16, 128), (16, 16, 64)],
 }
+_JVP_SHORT_STEPS: TileTable = {**_JVP, 128: _JVP[128][1:]}  # from sm_90 on, 32 keys spill
 _WIDE_JVP = [(32, 32, 256), (16, 32, 128), (16, 16, 64)]
 _HVP: TileTable = {
     128: [(64, 64, 256), (64, 32, 256), *_WIDE_BACKWARD],
@@ -126,7 +127,8 @@ def weights_kernel(gpu: Gpu, variant: Variant, dims: Dims, goal: Goal) -> MmaWei
 
 
 def jvp_candidates(gpu: Gpu, case: KernelCase) -> dict[str, MmaJvp]:
-    return _fitting(MmaJvp, tiles_for(case.dims, _JVP, _WIDE_JVP), gpu, case)
+    table = _JVP_SHORT_STEPS if gpu.capability >= 90 else _JVP
+    return _fitting(MmaJvp, tiles_for(case.dims, table, _WIDE_JVP), gpu, case)
 
 
 def hvp_candidates(gpu: Gpu, case: KernelCase) -> dict[str, MmaHvp]:
