@@ -64,13 +64,14 @@ def _tensors(shape: Shape, setting: Setting) -> list[Tensor]:
 
 def _workload(derivative: Derivative, products: int, shape: Shape, setting: Setting) -> Workload:
     tensors = _tensors(shape, setting)
+    q, k, v = tensors[:3]
     return Workload(
         partial(derivative, scaled_dot_product_attention, tensors),
         {PYTORCH: partial(derivative, _math, tensors)},
-        flops=2 * products * tensors[0].numel() * shape.length,
+        flops=2 * products * q.numel() * shape.length,
         rounds=5,
         reports_memory=True,
-        yardsticks={"our forward": partial(scaled_dot_product_attention, *tensors[:3])},
+        yardsticks={"our forward": partial(scaled_dot_product_attention, q, k, v)},
     )
 
 
