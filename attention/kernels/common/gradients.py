@@ -140,12 +140,14 @@ class Worker:
             with T.serial(self.sparse_tile_count(size)) as number:
                 yield self.sparse_tile(number, size)
             return
-        with T.serial(self.units) as unit:
+        with T.serial(settled(self.units)) as unit:
             scoring, kv_head = self.unit(unit)
             length = scoring.queries.length
-            with T.serial(self.group) as member, T.serial(self.tile_count(length, size)) as iteration:
+            # Given these formulas as a loop's bounds, TileLang's simplifier would take half a minute.
+            group, runs = settled(self.group), settled(self.tile_count(length, size))
+            with T.serial(group) as member, T.serial(runs) as iteration:
                 queries = self.tile(iteration, length, size)
-                head = kv_head * self.group + member
+                head = settled(kv_head * group + member)
                 yield run_of_queries(scoring, head, kv_head, queries, quotient(queries.start, size))
 
     def sparse_tile_count(self, size: Expr) -> Expr:
