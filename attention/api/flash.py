@@ -53,8 +53,8 @@ def flash_attn_func(
 
     The options combine freely. Scores are scaled, then capped, then changed by `score_mod`, then biased, then
     masked. A query that sees no key has output 0, log-sum-exp (LSE) `-inf` and no gradient. Gradients flow
-    from `out` and `lse` to q, k, v, `learnable_sink`, an additive `attn_mask` and the tensors that
-    `score_mod` captures.
+    from `out` and `lse` to q, k, v, `learnable_sink`, `alibi_slopes`, an additive `attn_mask` and the tensors
+    that `score_mod` captures. So do forward mode and second derivatives: see docs/derivatives.md.
 
     Args:
         q: Queries, (batch, queries, heads, dim), in float16, bfloat16 or float32, with any strides. `dim` is

@@ -100,7 +100,7 @@ def higher_derivatives(rank, ranks):
             value = sum((each * x).mean() for each, x in zip(grads, leaves, strict=True))
         return grads
 
-    for name, order in [("logsumexp", 3), ("kl_divergence from given logits, mean", 2)]:
+    for name, order in [("logsumexp", 3), ("kl_divergence from given logits, mean", 2), ("sink", 2)]:
         torch.manual_seed(0)
         function = FUNCTIONS[name]
         arguments = function.arguments(b=4)
