@@ -20,6 +20,10 @@ from attention import (
     sparse_attention,
 )
 from attention.kernels.sm80.specs import MmaHvp, MmaJvp
+from attention.kernels.variant import Variant
+from attention.plan.gpu.tiles import KernelCase
+from attention.plan.protocols import Program
+from attention.plan.sm80.tiles import hvp_candidates, jvp_candidates
 from benchmarks import sass
 from benchmarks.memory import peak_bytes
 from fused_softmax.runtime.targets import Gpu
@@ -372,6 +376,23 @@ def test_memory_is_linear():
         )
 
     assert peak(2000) <= 11 * peak(200)
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "widest"),
+    [
+        ("sm_86", "bfloat16", 416),
+        ("sm_86", "float32", 192),
+        ("sm_90a", "bfloat16", 512),
+        ("sm_90a", "float32", 480),
+    ],
+)
+def test_the_manuals_widest_heads_fit(arch, dtype, widest):
+    def fits(dim):
+        case = KernelCase(Program.HVP, Variant(dtype), (dim, dim))
+        return all(each(Gpu.named(arch), case) for each in (jvp_candidates, hvp_candidates))
+
+    assert [dim for dim in range(32, 513, 32) if fits(dim)] == list(range(32, widest + 1, 32))
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_90a"])

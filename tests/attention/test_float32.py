@@ -65,7 +65,9 @@ def test_every_small_problem_is_within_the_promise(backend):
 @pytest.mark.parametrize("arch", [f"sm_{capability}" for capability in LIMITS])
 @quick
 def test_every_head_dimension_fits_every_gpu(arch):
-    for program, *dims in product(Program, *[range(32, 257, 32)] * 2):
+    for program, *dims in product(
+        (Program.FORWARD, Program.DECODE, Program.BACKWARD), *[range(32, 257, 32)] * 2
+    ):
         assert candidates(Gpu.named(arch), KernelCase(program, Variant("float32"), tuple(dims))), (
             program,
             dims,

@@ -161,7 +161,8 @@ def test_a_trace_that_has_kept_the_scale_refuses_other_heads():
         torch.jit.trace(Module(function.ours), function.arguments())(*function.arguments(d=16))
 
 
-@pytest.mark.parametrize("name", [name for name in FUNCTIONS if not name.endswith("sink")])
+# The formulas give a sink a key of its own, and score the keys that sparse attention leaves out.
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if not name.endswith(("sink", "sparse"))])
 def test_flops_are_counted_as_pytorch_counts_them(name):
     function = FUNCTIONS[name]
     arguments, counts, results = function.arguments(), [], []

@@ -9,8 +9,8 @@ from attention.kernels.common.signature import Parameters, integers
 from attention.kernels.gpu.signature import ON_GPU
 from attention.kernels.sm90.specs import SWIZZLE_ROWS, HopperSpec, PersistentGrid, SwizzledShape
 from fused_softmax.blocks import Span, Tile
-from fused_softmax.blocks.lanes import WARP, WARPGROUP, lane
-from fused_softmax.blocks.scalars import all_of, minimum, tiles_in
+from fused_softmax.blocks.lanes import WARPGROUP, lane
+from fused_softmax.blocks.scalars import all_of, minimum
 from fused_softmax.blocks.sm90 import TilePipeline, WarpRoles
 from fused_softmax.blocks.sm90.copies import load_box
 from fused_softmax.blocks.sm90.scheduler import TileScheduler
@@ -64,7 +64,7 @@ class Loader:
         self._pipeline = block.pipelines[name]
         self._is_ragged = is_ragged
         # Only sparse attention gathers in every step, and its producers have the registers for a whole tile.
-        self._look_ups = tiles_in(self._pipeline.tile.rows, WARP) if block.spec.variant.is_sparse else 1
+        self._gather = self._pipeline.gather_ahead if block.spec.variant.is_sparse else self._pipeline.load
         self.step = variable(0)
 
     @T.inline
@@ -86,7 +86,7 @@ class Loader:
             self.gather(rows, extra_bytes)
 
     def gather(self, rows: RowSet, extra_bytes: int = 0) -> None:
-        self._pipeline.gather(self.step, rows.of(self._tensor), extra_bytes, self._look_ups)
+        self._gather(self.step, rows.of(self._tensor), extra_bytes)
         assign(self.step, self.step + 1)
 
     def _tma_may_load(self, sequence: Sequence, rows: RowSet, seen: Span | None) -> Expr:

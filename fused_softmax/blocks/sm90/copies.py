@@ -47,7 +47,9 @@ def load_bytes(target: Expr, source: Expr, count: int, mbarrier: Expr) -> None:
         asm(copy, target, source, count, mbarrier)
 
 
-def gather_rows(tile: SwizzledTile, source: Tile, acquire: Callable[[], None], look_ups: int) -> None:
+def gather_rows(
+    tile: SwizzledTile, source: Tile, look_ups: int = 1, acquire: Callable[[], None] = lambda: None
+) -> None:
     """Loads by cp.async rows that no TMA box describes, and waits. The rest of the tile becomes zero.
 
     The lanes look up a row's address each, which may take a load or two. So they do that `look_ups` times at

@@ -2,7 +2,8 @@
 
 import tilelang.language as T
 
-from fused_softmax.blocks.lanes import lane
+from fused_softmax.blocks.lanes import WARP, lane
+from fused_softmax.blocks.scalars import tiles_in
 from fused_softmax.blocks.shared_tile import require_global
 from fused_softmax.blocks.sm90.copies import gather_rows, load_box
 from fused_softmax.blocks.sm90.roles import Role, WarpRoles
@@ -114,7 +115,9 @@ class TilePipeline(Pipeline):
         self._roles.require(Role.PRODUCER, "a pipeline's load")
         require_global(source, "source", self.tile.dtype)
         if source.shape:
-            self.gather(step, source, extra_bytes)
+            self.acquire(step)
+            gather_rows(self[step], source)
+            self.commit(step, extra_bytes)
             return
         rank = len(source.buffer.shape)
         if self.tile.rows > _MAX_TMA_ROWS or rank > _MAX_TMA_RANK or source.axes[1] % rank != rank - 1:
@@ -126,9 +129,12 @@ class TilePipeline(Pipeline):
         self.expect(step, extra_bytes)
         load_box(self[step], 0, self.tile.rows, source, self.full(step))
 
-    def gather(self, step: Expr, source: Tile, extra_bytes: int = 0, look_ups: int = 1) -> None:
-        """Loads by cp.async. Each of the `look_ups` that `gather_rows` makes at once takes two registers."""
-        gather_rows(self[step], source, lambda: self.acquire(step), look_ups)
+    def gather_ahead(self, step: Expr, source: Tile, extra_bytes: int = 0) -> None:
+        """Like `load` of gathered rows, but looks all of them up while the stage is still in use.
+
+        That takes two registers for every 32 rows, which a producer with only 24 does not have.
+        """
+        gather_rows(self[step], source, tiles_in(self.tile.rows, WARP), lambda: self.acquire(step))
         self.commit(step, extra_bytes)
 
     def expect(self, step: Expr, extra_bytes: int = 0) -> None:
