@@ -22,6 +22,7 @@ from fused_softmax.checks import has_tangent
 from fused_softmax.runtime.pytorch.op import OpCall
 from fused_softmax.runtime.pytorch.refusal import refused
 from fused_softmax.runtime.spec import Tensors
+from fused_softmax.torch_internals import is_differentiated
 
 _TENSORS = ["q", "k", "v", *(tensor.name for tensor in OPTIONAL_TENSORS)]
 _SCALARS = ["deterministic", *(x.name for x in OPTIONS if x not in OPTIONAL_TENSORS and x is not CAPTURED)]
@@ -55,6 +56,7 @@ def remember(
 
 
 def recall(ctx: Any) -> Saved:
+    """Returns the call that `remember` has saved."""
     tensors = iter(ctx.saved_tensors)
     own = dict(zip(ctx.own_names, tensors, strict=False), **ctx.own_scalars)
     arguments = dict(zip(_TENSORS, tensors, strict=False), **ctx.scalars)
@@ -160,6 +162,8 @@ def sink_weights(arguments: Mapping[str, Any], results: ops.Results) -> Tensor:
     difference = sink / sink.new_full((), scale) - results.shift
     weights = (difference.double() * scale).clamp_max(0).exp() * results.normaliser
     weights = torch.where(results.normaliser == 0, _weights(sink, results.lse), weights).detach()
+    if not is_differentiated():
+        return weights
     log_weights = torch.where(weights == 0, 0, sink - results.lse)
     return weights * (log_weights - log_weights.detach()).exp()
 

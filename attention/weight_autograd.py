@@ -5,33 +5,26 @@ from typing import Any
 from torch import Tensor
 
 from attention import ops, weight_ops
-from attention.autograd import first_gradients, with_refusals
-from attention.options import CAPTURED
-from fused_softmax.runtime.pytorch.schema import SchemaType
+from attention.autograd import first_gradients, recall, remember, with_refusals
 from fused_softmax.runtime.spec import Tensors
 
-_TENSORS = [
-    each.name
-    for each in weight_ops.weights.parameters
-    if each.type in (SchemaType.TENSOR, SchemaType.OPTIONAL_TENSOR)
-]
-_SCALARS = [
-    each.name for each in weight_ops.weights.parameters if each.name not in (*_TENSORS, CAPTURED.name)
-]
+_CHOSEN = ("query_positions", "all_positions")
 
 
 def _save(ctx: Any, inputs: dict[str, Any], output: tuple[Tensor, ...]) -> None:
-    """The backward recomputes the weights, so nothing quadratic stays alive."""
-    _, *totals = output
-    ctx.save_for_backward(*totals, *[inputs[name] for name in _TENSORS], *inputs[CAPTURED.name])
-    ctx.scalars = {name: inputs[name] for name in _SCALARS}
-    ctx.mark_non_differentiable(*totals)
+    """Saves all but the weights. The backward recomputes those, so nothing quadratic stays alive."""
+    _, lse, shift, normaliser = output
+    own = dict(lse=lse, shift=shift, normaliser=normaliser, **{name: inputs[name] for name in _CHOSEN})
+    remember(ctx, inputs | {"v": None}, own)
+    ctx.mark_non_differentiable(lse, shift, normaliser)
+    ctx.set_materialize_grads(True)
 
 
 def _gradients(ctx: Any, dweights: Tensor, *_: Tensor) -> Tensors:
-    lse, shift, normaliser, *tensors = ctx.saved_tensors
-    arguments = dict(zip(_TENSORS, tensors, strict=False), captured=tensors[len(_TENSORS) :], **ctx.scalars)
-    results = ops.Results(dweights, lse, shift, normaliser)  # `_backward` drops the first
+    arguments, own = recall(ctx)
+    del arguments["v"]
+    arguments |= {name: own[name] for name in _CHOSEN}
+    results = ops.Results(dweights, own["lse"], own["shift"], own["normaliser"])  # `_backward` drops `out`
     grads = first_gradients(arguments, results, dweights, None, ctx.needed, _backward)
     return with_refusals(arguments, grads, ctx.needed)
 

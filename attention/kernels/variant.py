@@ -1,7 +1,7 @@
 """What an attention kernel computes, on any back end, and the arguments that its options give it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -59,9 +59,7 @@ class Variant:
     score_mod: str = ""
     mask_mod: str = ""
     captured: tuple[tuple[str, int], ...] = ()  # the dtype and the rank of each tensor that the mods read
-    learned: tuple[
-        int, ...
-    ] = ()  # the numbers of the learnable tensors that get a gradient, or have a tangent
+    learned: tuple[int, ...] = ()  # the numbers of the learnable tensors with a gradient or a tangent
     float8: str = ""  # the dtype of k and v, if they have 8 bits
     latent: bool = False  # v is the first columns of k, and is not loaded again
 
@@ -96,10 +94,6 @@ class Variant:
             float8=dtype_name(problem.k.dtype) if problem.k.dtype in FLOAT8 else "",
             latent=latent,
         )
-
-    def with_tangents(self, tangents: TensorTypes, learned: tuple[int, ...]) -> "Variant":
-        """For the JVP or the HVP, with these optional `tangents`, one of which is that of the `learned`."""
-        return replace(self, optional=self.optional + tangents, learned=learned)
 
     @property
     def options(self) -> tuple[Descriptor, ...]:

@@ -40,9 +40,12 @@ class Workload:
         """What the forward, decode or backward kernel is specialised for."""
         recorded = self.record.value if self.record else None
         variant = Variant.of(self.problem, recorded=recorded, learned=self.learned, latent=self.is_latent)
-        if self.tangents is not None:
-            return variant.with_tangents(tensor_types(self.tangents.optional), self.tangents.learned)
-        return replace(variant, optional=variant.optional + self.own_tensors) if self.own_tensors else variant
+        own_tensors, learned = self.own_tensors, self.learned
+        if self.tangents is not None:  # a JVP reads the learned tensors' tangents, but sums no gradient
+            own_tensors, learned = tensor_types(self.tangents.optional), self.tangents.learned
+        if not own_tensors:
+            return variant
+        return replace(variant, optional=variant.optional + own_tensors, learned=learned)
 
     @property
     def q(self) -> Tensor:

@@ -234,7 +234,7 @@ class Scoring:
         return T.call_pure_extern("float32", "fabsf", T.cast(behind, "float32"))
 
     def _alibi_slopes(self, at: ScoreIndex) -> LoadSlopes:
-        """The score's derivative with respect to its ALiBi slope, which come first among learned tensors."""
+        """The score's derivative with respect to its ALiBi slope. The slopes lie first in `dcaptured`."""
         if SLOPES not in self.variant.learned:
             return {}
         batch, head = _clamped(self.args.alibi_slopes, self.batch, at.head)

@@ -24,11 +24,10 @@ from attention.kernels.common.scoring import ScoreIndex, Scoring
 from attention.options import DMASK, SINK_TANGENT
 from fused_softmax.blocks import OnlineSoftmax, Span
 from fused_softmax.blocks.online_softmax import Totals
-from fused_softmax.blocks.scalars import all_of
 from fused_softmax.blocks.scores import Scores
 from fused_softmax.blocks.states import States
 from fused_softmax.formulas.dual import Dual
-from fused_softmax.runtime.language.tracing import Buffer, Expr, settled, when
+from fused_softmax.runtime.language.tracing import Buffer, Expr, settled
 
 Tile = Any  # a `Fragment` or the CPU's `Columns`, which both have `apply_with` and `fold_own`
 
@@ -84,8 +83,7 @@ class DualSoftmax(OnlineSoftmax):
             T.buffer_store(factors, normaliser * tile.scoring.dropout_scale, [slot])
             total = self._tangent_sum[slot] + self._sink_term(tile, row, slot)
             T.buffer_store(lse_tangent, total * normaliser, [slot])
-            with when(all_of(out.value.leads_its_rows, row < tile.count)):
-                T.buffer_store(tile.scoring.args.lse_tangent, lse_tangent[slot], list(tile.lse_index(row)))
+        tile.store_per_query(tile.scoring.args.lse_tangent, out.value, lse_tangent)
         out.tangent.scale_rows(factors)
         out.tangent.apply_with(out.value, lambda own, o, _, __, mean: own - mean * o, lse_tangent)
         return totals

@@ -167,6 +167,5 @@ class Passes(ABC):
         values = self.rows.row_values()
         with self.rows.each_slot() as slot:
             last = maximum(self.tile.count - 1, 0)
-            sequence, row, head = self.tile.rows.index(minimum(self.rows.row(slot), last))
-            assign(values[slot], tensor[sequence, head, row])
+            assign(values[slot], tensor[self.tile.lse_index(minimum(self.rows.row(slot), last))])
         return values
