@@ -1,4 +1,4 @@
-"""The 8-bit floats e4m3 and e5m2, as their bits. blocks/cpu/include/storage.h reads them on the CPU."""
+"""The 8-bit floats e4m3 and e5m2, as their bits. blocks/cpu/include/portable.h reads them on the CPU."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -4,7 +4,7 @@
 #include "simd.h"
 
 INLINE float exp_of(float x) {
-  constexpr float kRounder = 0x1.8p23f, kLog2High = 0x1.62e4p-1f, kLog2Low = 0x1.7f7d1cp-20f;
+  constexpr float kLog2High = 0x1.62e4p-1f, kLog2Low = 0x1.7f7d1cp-20f;
   x = x < -110 ? -110 : x;  // beyond these the result is 0 or infinity
   x = x > 90 ? 90 : x;
   const float rounded = x * 0x1.715476p0f + kRounder, whole = rounded - kRounder;
@@ -30,12 +30,12 @@ INLINE float multiply_add(float a, float b, float c) {
 // A softmax's exponential, for x <= 0. Denormal results cost one more multiplication.
 template <bool kDenormals>
 INLINE float softmax_exp_of(float x) {
-  constexpr float kLog2E = 0x1.715476p0f, kRounder = 0x1.8p23f + (kDenormals ? 64 : 0);
-  const float rounded = multiply_add(x, kLog2E, kRounder), whole = rounded - kRounder;
+  constexpr float kLog2E = 0x1.715476p0f, kOffset = kRounder + (kDenormals ? 64 : 0);
+  const float rounded = multiply_add(x, kLog2E, kOffset), whole = rounded - kOffset;
   const float power = bit_cast<float>((bit_cast<uint32_t>(rounded) + 127) << 23);
   const float result = exp2_of_fraction<float>(multiply_add(x, kLog2E, -whole)) * power;
   if (kDenormals) return whole < -151 ? 0 : result * 0x1p-64f;
-  return whole < -125 ? 0 : result;
+  return whole < kLeastExponent ? 0 : result;
 }
 
 // The logarithm of a float. With a `Real` of double, it has twice the digits.

@@ -24,17 +24,6 @@ struct Heads {
   }
 };
 
-// Lane i of the result is the sum of the lanes of vectors[i].
-INLINE Vec sum_each(Vec (&vectors)[kLanes]) {
-  const Bits even = lane_numbers() * 2, odd = even + 1;
-  UNROLL for (int left = kLanes / 2; left; left /= 2)
-    UNROLL for (int i = 0; i < left; i++) {
-      Vec a = vectors[2 * i], b = vectors[2 * i + 1];
-      vectors[i] = __builtin_shuffle(a, b, even) + __builtin_shuffle(a, b, odd);
-    }
-  return vectors[0];
-}
-
 // Each head has an equal share of the `lines`. Calls visit(head, first row, stop row, first line, Size) on
 // groups of 4, 2 and 1 lines. Taking all heads for each run of rows follows the KV cache's order in memory.
 template <class Stored, class Visit>
