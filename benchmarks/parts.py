@@ -17,6 +17,7 @@ from benchmarks import (
     derivative_workloads,
     flex_workloads,
     fused_workloads,
+    peer_workloads,
     row_workloads,
     sampling_workloads,
     select_workloads,
@@ -61,6 +62,7 @@ _TIMED = {
     "weights": weights_workloads.looks,
     **_ROW_PARTS,
     "flex": flex_workloads.variants,
+    "peers": peer_workloads.contests,
     "corners": corners.odd_shapes,
     "calls": corners.small_calls,
 }

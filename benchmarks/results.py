@@ -67,10 +67,13 @@ class Results:
                 "Ours, ms": f"{ours:.3g}",
             }
             line |= {"Rate": _rate(rate, kind), "Of ceiling": f"{rate / self._ceiling(record):.0%}"}
+            if "fastest" in record:
+                line["Fastest peer"] = record["fastest"]
+                line["Speed-up on it"] = f"{record['ms'][record['fastest']] / ours:.2f}"
             for peer, ms in record["ms"].items():
                 if peer != OURS:
                     line[f"Speed-up on {peer}"] = f"{ms / ours:.2f}"
-            for side, peak in record["peak_mib"].items():
+            for side, peak in record.get("peak_mib", {}).items():
                 line[f"Peak MiB, {side}"] = f"{peak:.1f}"
             lines.append(line)
         untimed = {

@@ -1,9 +1,9 @@
 """A workload: our call and that of each peer, a competing library, timed on the same values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -59,18 +59,8 @@ class Workload:
     def measure(self, setting: Setting) -> dict[str, Any]:
         """Checks and times each call. A peer that is missing, fails or is wrong gets a reason instead."""
         expected = self.compared((self.exact or self.peers[PYTORCH])())
-        sides = {OURS: self.ours}
-        untimed = {}
-        tolerance = torch.finfo(setting.dtype).eps ** 0.5
-        if _error(self.compared(self.ours()), expected) > tolerance:
-            raise ArithmeticError("our result is wrong, so its time would mean nothing")
-        for name, call in self.peers.items():
-            try:
-                if _error(self.compared(call()), expected) > tolerance and name != PYTORCH:
-                    raise ArithmeticError("its result is wrong")
-                sides[name] = call
-            except Exception as error:
-                untimed[name] = f"{type(error).__name__}: {error}".splitlines()[0][:120]
+        calls = {OURS: self.ours} | self.peers
+        sides, untimed = check_sides(calls, expected, setting.dtype, self.compared)
         sides |= self.yardsticks
         seconds = median_seconds(
             list(sides.values()), setting.device, 1 if setting.rehearses else self.rounds
@@ -82,13 +72,46 @@ class Workload:
         return {"ms": times, "peak_mib": peaks, "untimed": untimed, "flops": self.flops, "bytes": self.bytes}
 
 
+class Measurable(Protocol):
+    """A `Workload`, or other work that is measured in a way of its own."""
+
+    @property
+    def ours(self) -> Call: ...
+
+    def measure(self, setting: Setting) -> dict[str, Any]: ...
+
+
 @dataclass(frozen=True)
 class Entry:
     """A named workload, built on demand so that only one holds memory at a time."""
 
     name: str
     size: str
-    build: Callable[[], Workload]
+    build: Callable[[], Measurable]
+
+
+def check_sides(
+    calls: Mapping[str, Call],
+    expected: Tensor,
+    dtype: torch.dtype,
+    compared: Callable[[Tensor], Tensor] = lambda result: result,
+) -> tuple[dict[str, Call], dict[str, str]]:
+    """Returns the calls that give `expected`, and why each other peer does not. Ours must give it."""
+    tolerance = torch.finfo(dtype).eps ** 0.5
+    if _error(compared(calls[OURS]()), expected) > tolerance:
+        raise ArithmeticError("our result is wrong, so its time would mean nothing")
+    passed = {OURS: calls[OURS]}
+    untimed = {}
+    for name, call in calls.items():
+        if name == OURS:
+            continue
+        try:
+            if _error(compared(call()), expected) > tolerance and name != PYTORCH:
+                raise ArithmeticError("its result is wrong")
+            passed[name] = call
+        except Exception as error:
+            untimed[name] = f"{type(error).__name__}: {error}".splitlines()[0][:120]
+    return passed, untimed
 
 
 def gradient(function: Callable[..., Tensor], dout: Tensor, *inputs: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
@@ -21,12 +22,18 @@ def median_seconds(calls: Sequence[Call], device: torch.device, rounds: int = RO
     if device.type == "cuda":
         with torch.cuda.device(device):
             return _on_gpu(calls, _GPU_CALLS_PER_ROUND * rounds)
-    counts = [max(round(_BURST_SECONDS / _burst(call, 1)), 1) for call in calls]
-    samples = [list(map(_burst, calls, counts)) for _ in range(rounds)]
+    return median_of_bursts([partial(burst, call) for call in calls], rounds)
+
+
+def median_of_bursts(bursts: Sequence[Callable[[int], float]], rounds: int) -> list[float]:
+    """Returns the median of each of `bursts`, which takes a number of calls and returns their mean time."""
+    counts = [max(round(_BURST_SECONDS / each(1)), 1) for each in bursts]
+    samples = [[each(count) for each, count in zip(bursts, counts, strict=True)] for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*samples, strict=True)]
 
 
-def _burst(call: Call, count: int) -> float:
+def burst(call: Call, count: int) -> float:
+    """Returns the mean seconds of `count` calls in a row."""
     start = time.perf_counter()
     for _ in range(count):
         call()

@@ -1,0 +1,18 @@
+"""Our public functions."""
+
+from functools import partial
+
+import torch
+
+import fused_softmax
+from attention import flash_attn_func
+from benchmarks.cpu_peers.problems import Attention, Prepared, Softmax
+
+
+def attention(problem: Attention, dtype: torch.dtype) -> Prepared:
+    q, k, v = problem.tensors(dtype)
+    return Prepared(partial(flash_attn_func, q, k, v, causal=problem.causal))
+
+
+def softmax(problem: Softmax, dtype: torch.dtype) -> Prepared:
+    return Prepared(partial(fused_softmax.softmax, problem.logits(dtype), -1))
