@@ -30,6 +30,7 @@ double spin(int threads) {
 extern "C" double on_fma(int threads) { return spin<false>(threads); }
 extern "C" double on_dot(int threads) { return spin<true>(threads); }
 
+#ifdef __x86_64__
 extern "C" double on_amx(int threads) {
   constexpr int kSteps = 100000;
 #pragma omp parallel num_threads(threads)
@@ -45,6 +46,7 @@ extern "C" double on_amx(int threads) {
   }
   return 2.0 * threads * kSteps * 4 * kTile * kTile * 2 * kTile;
 }
+#endif
 """
 
 

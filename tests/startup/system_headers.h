@@ -8,4 +8,6 @@
 #include <type_traits>
 #ifdef __AVX2__
 #include <immintrin.h>
+#elif defined(WITH_NEON)
+#include <arm_neon.h>
 #endif

@@ -33,6 +33,7 @@ _INFIX_CALLS = {
     "shift_left": "<<",
     "shift_right": ">>",
 }
+_ORDERINGS = (tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 _FLOAT_REMAINDERS = {"float32": "fmodf", "float64": "fmod"}
 _EXTREMES = {tirx.Min: "<", tirx.Max: ">"}  # the comparison under which the first operand wins
 
@@ -141,6 +142,8 @@ class ExpressionPrinter:
             self._selections.append(holds)
             branches.append(self.code(value))
             self._selections.pop()
+        if _is_pick(node):
+            return f"isa::pick({condition}, {branches[0]}, {branches[1]})"
         return f"({condition} ? {branches[0]} : {branches[1]})"
 
     def _call(self, node: Any) -> str:
@@ -189,6 +192,19 @@ class ExpressionPrinter:
         with writer.block(second_opening):
             writer.line(f"{result} = {self.code(node.args[2])};")
         return result
+
+
+def _is_pick(select: Any) -> bool:
+    """Whether a comparison of floats chooses between floats that are at hand, which `pick` does best."""
+    comparison = select.condition
+    if type(comparison) not in _ORDERINGS or not select.dtype == comparison.a.dtype == "float32":
+        return False
+
+    def is_at_hand(value: Any) -> bool:
+        is_compared = any(tvm.ir.structural_equal(value, each) for each in (comparison.a, comparison.b))
+        return is_compared or isinstance(value, tirx.Var | tirx.FloatImm)
+
+    return is_at_hand(select.true_value) and is_at_hand(select.false_value)
 
 
 def _float_literal(node: Any) -> str:

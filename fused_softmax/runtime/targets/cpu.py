@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import platform
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, NamedTuple
@@ -13,22 +14,47 @@ from fused_softmax.runtime.compiling.cpu_code import FLAGS
 from fused_softmax.runtime.launching.cpu import CpuKernel
 from fused_softmax.runtime.spec import Kernel, Spec
 
+
+class SimdLevel(NamedTuple):
+    """An instruction set that the kernels can be compiled for."""
+
+    features: tuple[str, ...]  # that the processor must have, named as in /proc/cpuinfo
+    flags: tuple[str, ...]  # for g++
+    bfloat16_matmul: str = "fma"  # its instructions, as blocks/cpu/panels.py names them
+
+
+def _x86_level(*features: str, bfloat16_matmul: str = "fma") -> SimdLevel:
+    """AMX needs no flag: amx.h has its instructions as assembly."""
+    flags = [f"-m{feature.replace('_', '')}" for feature in features if not feature.startswith("amx")]
+    return SimdLevel(features, tuple(flags), bfloat16_matmul)
+
+
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512dq", "avx512bw", "avx512vl")
-# Best first; the features are named as in /proc/cpuinfo.
+_NEON_FLAGS = (
+    "-DWITH_NEON",  # g++ always has NEON on Arm, so its own macro would not tell this level from "portable"
+    "-fno-schedule-insns",  # or it lifts a matmul's loads before it allocates registers, and spills the sums
+)
+# Best first.
 SIMD_LEVELS = {
-    "amx": (*_AVX512, "avx512_bf16", "amx_tile", "amx_bf16"),
-    "avx512_bf16": (*_AVX512, "avx512_bf16"),
-    "avx512": _AVX512,
-    "avx2": _AVX2,
-    "portable": (),
+    "amx": _x86_level(*_AVX512, "avx512_bf16", "amx_tile", "amx_bf16", bfloat16_matmul="amx"),
+    "avx512_bf16": _x86_level(*_AVX512, "avx512_bf16", bfloat16_matmul="dot"),
+    "avx512": _x86_level(*_AVX512),
+    "avx2": _x86_level(*_AVX2),
+    "neon_bf16": SimdLevel(("asimd", "bf16"), (*_NEON_FLAGS, "-march=armv8.2-a+bf16"), "dot"),
+    "neon": SimdLevel(("asimd",), _NEON_FLAGS),
+    "portable": SimdLevel((), ()),
 }
-_BFLOAT16_MATMULS = {"amx": "amx", "avx512_bf16": "dot"}  # by SIMD level
+
+_CPUINFO = Path("/proc/cpuinfo")
+_APPLE = "CPU implementer\t: 0x61"  # its line there
 
 # Linux's numbers, which Python does not name.
 _SYS_ARCH_PRCTL = 158
 _ARCH_REQ_XCOMP_PERM = 0x1023
 _XFEATURE_XTILEDATA = 18
+_AT_HWCAP2 = 26
+_HWCAP2_BF16 = 1 << 14
 _SC_LEVEL1_DCACHE_SIZE = 188
 _SC_LEVEL2_CACHE_SIZE = 191
 
@@ -41,6 +67,9 @@ class CacheBytes(NamedTuple):
 
 
 _SMALLEST_COMMON_CACHES = CacheBytes(32 * 1024, 256 * 1024)
+# On Arm, a program cannot ask the processor, and a virtual machine often does not tell Linux.
+# Neoverse's usual configurations and Apple's cores have at least these.
+_ARM_CACHES = CacheBytes(64 * 1024, 1024 * 1024)
 
 
 @dataclass(frozen=True)
@@ -55,14 +84,13 @@ class Cpu:
 
     @property
     def flags(self) -> list[str]:
-        """The flags for g++. AMX needs none: amx.h has its instructions as assembly."""
-        features = [feature for feature in SIMD_LEVELS[self.simd] if not feature.startswith("amx")]
-        return [*FLAGS, *(f"-m{feature.replace('_', '')}" for feature in features)]
+        """The flags for g++."""
+        return [*FLAGS, *SIMD_LEVELS[self.simd].flags]
 
     def matmul_instructions(self, dtype: torch.dtype) -> str:
         """Returns the best instructions for a matmul of `dtype`, as blocks/cpu/panels.py names them."""
         if dtype == torch.bfloat16:
-            return _BFLOAT16_MATMULS.get(self.simd, "fma")
+            return SIMD_LEVELS[self.simd].bfloat16_matmul
         return "fma"
 
     def load(self, spec: Spec) -> Kernel:
@@ -80,17 +108,16 @@ def native_cpu() -> Cpu:
 
 
 def supported_simd_levels() -> list[str]:
-    """Returns the SIMD levels that this processor can run, best first."""
-    first_core = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
-    features = set(first_core.split())
-    if "amx_tile" in features and not _request_amx():
-        features.remove("amx_tile")
-    return [level for level, needs in SIMD_LEVELS.items() if features.issuperset(needs)]
+    """Returns the SIMD levels that suit this processor, best first."""
+    features = _arm_features() if _is_arm() else _x86_features()
+    return [name for name, level in SIMD_LEVELS.items() if features.issuperset(level.features)]
 
 
 @functools.cache
 def cache_bytes() -> CacheBytes:
     """Returns this processor's cache sizes. Where the system does not say, the smallest in common use."""
+    if _is_arm():
+        return _ARM_CACHES
     return CacheBytes(
         level1=max(os.sysconf(_SC_LEVEL1_DCACHE_SIZE), _SMALLEST_COMMON_CACHES.level1),
         level2=max(os.sysconf(_SC_LEVEL2_CACHE_SIZE), _SMALLEST_COMMON_CACHES.level2),
@@ -99,6 +126,33 @@ def cache_bytes() -> CacheBytes:
 
 def threads_for(tasks: int) -> int:
     return min(tasks, torch.get_num_threads())
+
+
+def _is_arm() -> bool:
+    return platform.machine() == "aarch64"
+
+
+def _first_core() -> str:
+    return _CPUINFO.read_text().partition("\n\n")[0]
+
+
+def _x86_features() -> set[str]:
+    features = set(_first_core().split())
+    if "amx_tile" in features and not _request_amx():
+        features.remove("amx_tile")
+    return features
+
+
+def _arm_features() -> set[str]:
+    """Leaves out bfloat16 on Apple's cores, which multiply it at half the rate of float32."""
+    if _arm_capabilities() & _HWCAP2_BF16 and _APPLE not in _first_core():
+        return {"asimd", "bf16"}
+    return {"asimd"}
+
+
+def _arm_capabilities() -> int:
+    """Returns the bits that Linux gave this process. Under qemu, /proc/cpuinfo may be the host's."""
+    return ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP2))
 
 
 def _request_amx() -> bool:

@@ -5,8 +5,8 @@
 
 INLINE float exp_of(float x) {
   constexpr float kLog2High = 0x1.62e4p-1f, kLog2Low = 0x1.7f7d1cp-20f;
-  x = x < -110 ? -110 : x;  // beyond these the result is 0 or infinity
-  x = x > 90 ? 90 : x;
+  x = pick(x < -110, -110, x);  // beyond these the result is 0 or infinity
+  x = pick(x > 90, 90, x);
   const float rounded = x * 0x1.715476p0f + kRounder, whole = rounded - kRounder;
   const float rest = x - whole * kLog2High - whole * kLog2Low;
   float series = 0, coefficient = 1.0f / 5040;  // Taylor's, from 1 / 7! down to 1 / 2!
@@ -34,8 +34,8 @@ INLINE float softmax_exp_of(float x) {
   const float rounded = multiply_add(x, kLog2E, kOffset), whole = rounded - kOffset;
   const float power = bit_cast<float>((bit_cast<uint32_t>(rounded) + 127) << 23);
   const float result = exp2_of_fraction<float>(multiply_add(x, kLog2E, -whole)) * power;
-  if (kDenormals) return whole < -151 ? 0 : result * 0x1p-64f;
-  return whole < kLeastExponent ? 0 : result;
+  if (kDenormals) return pick(whole < -151, 0, result * 0x1p-64f);
+  return pick(whole < kLeastExponent, 0, result);
 }
 
 // The logarithm of a float. With a `Real` of double, it has twice the digits.

@@ -35,9 +35,10 @@ struct Product {
   bool accumulate;
 };
 
-template <bool Paired>
-INLINE Vec multiply_add(Vec sum, Vec a, Vec b) {
-  return Paired ? dot_pairs(sum, a, b) : sum + a * b;
+// `a` is a vector, or what `broadcast` returns.
+template <bool Paired, class Factor>
+INLINE Vec multiply_add(Vec sum, Factor a, Vec b) {
+  return Paired ? dot_pairs(sum, a, b) : add_product(sum, a, b);
 }
 
 // Covers min(rows, Rows) rows of c from (row, column) on.
@@ -51,7 +52,7 @@ INLINE void multiply_block(const Product& p, int row, int column, int rows) {
     Vec line[Vectors];
     UNROLL for (int v = 0; v < Vectors; v++) line[v] = load(b + v * kLanes);
     UNROLL for (int r = 0; r < Rows; r++) {
-      Vec element = (Vec)(Bits{} + bit_cast<uint32_t>(a[r * p.a_row_step]));
+      const auto element = broadcast(a + r * p.a_row_step);
       UNROLL for (int v = 0; v < Vectors; v++) sums[r][v] = multiply_add<Paired>(sums[r][v], element, line[v]);
     }
   }

@@ -67,6 +67,9 @@ namespace portable {
 // The maximum, ignoring a NaN in `next`. The exponentials carry that NaN to the result instead.
 INLINE Vec larger(Vec so_far, Vec next) { return next > so_far ? next : so_far; }
 
+// A choice by a comparison of floats, in a loop that g++ vectorises.
+INLINE float pick(bool holds, float if_so, float if_not) { return holds ? if_so : if_not; }
+
 template <class Comparison>
 INLINE bool any_lane(Comparison holds) {
   int any = 0;
@@ -102,6 +105,15 @@ INLINE Real times_power_of_two(Real value, Real whole, Real rounded) {
   using Integer = std::conditional_t<std::is_same_v<Real, Vec>, Bits, uint32_t>;
   return whole < kLeastExponent ? Real{} : value * bit_cast<Real>((bit_cast<Integer>(rounded) + 127) << 23);
 }
+
+// A panel's word in every lane, as the `a` of the next two.
+INLINE Vec broadcast(const float* word) {
+  uint32_t bits;  // it may be a pair of bfloat16
+  std::memcpy(&bits, word, sizeof bits);
+  return (Vec)(Bits{} + bits);
+}
+
+INLINE Vec add_product(Vec sum, Vec a, Vec b) { return sum + a * b; }
 
 // Adds the two bfloat16 products in each lane to `sum`. This form lets the callers be tested on any processor.
 INLINE Vec dot_pairs(Vec sum, Vec a, Vec b) {

@@ -7,13 +7,16 @@
 #include "avx512.h"
 #elif defined(__AVX2__)
 #include "avx2.h"
+#elif defined(WITH_NEON)
+#include "neon.h"
 #else
 constexpr int kLanes = 4, kRegisters = 16;
 #include "portable.h"
 namespace isa = portable;
 #endif
 
-using isa::any_lane, isa::dot_pairs, isa::larger, isa::sum_each, isa::times_power_of_two, isa::transpose;
+using isa::add_product, isa::broadcast, isa::dot_pairs;
+using isa::any_lane, isa::larger, isa::pick, isa::sum_each, isa::times_power_of_two, isa::transpose;
 using isa::as_bfloat16, isa::from_float16, isa::narrow_two, isa::to_bfloat16, isa::to_float16;
 using isa::load_part, isa::sign_extend, isa::store_part, isa::widen_to_double, isa::zero_extend;
 

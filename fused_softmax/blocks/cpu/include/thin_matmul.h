@@ -117,10 +117,9 @@ void add_weighted_rows(float* c, int c_pitch, float* a, int a_pitch, int lines, 
           }
         }
         UNROLL for (int i = 0; i < group; i++) {
-          uint32_t weight;
-          std::memcpy(&weight, a + (line + i) * a_pitch + (j >> Paired), sizeof weight);
+          const auto weight = broadcast(a + (line + i) * a_pitch + (j >> Paired));
           UNROLL for (int v = 0; v < kVectors; v++)
-            sums[i][v] = multiply_add<Paired>(sums[i][v], (Vec)(Bits{} + weight), pieces[v]);
+            sums[i][v] = multiply_add<Paired>(sums[i][v], weight, pieces[v]);
         }
       };
       int j = run;

@@ -1,0 +1,75 @@
+// What Arm's NEON does better than portable.h, with its bfloat16 instructions where present.
+#pragma once
+#include <arm_neon.h>
+
+constexpr int kLanes = 4, kRegisters = 32;
+
+#include "portable.h"
+
+namespace isa {
+using namespace portable;
+
+// A signalling NaN is not ignored, but its row's result is NaN either way.
+INLINE Vec larger(Vec so_far, Vec next) { return vmaxnmq_f32(so_far, next); }
+
+// g++ negates the comparison in a `?:`, and then takes seven instructions to make that hold for a NaN.
+INLINE float pick(bool holds, float if_so, float if_not) {
+  const uint32_t mask = -uint32_t(holds);
+  return bit_cast<float>((bit_cast<uint32_t>(if_so) & mask) | (bit_cast<uint32_t>(if_not) & ~mask));
+}
+
+template <class Comparison>
+INLINE bool any_lane(Comparison holds) { return vmaxvq_u32((uint32x4_t)holds); }
+
+// The portable form is told that nothing underflows, so that its `?:` goes.
+template <class Real>
+INLINE Real times_power_of_two(Real value, Real whole, Real rounded) {
+  const Real product = portable::times_power_of_two(value, Real{}, rounded);
+  if constexpr (std::is_same_v<Real, Vec>) return (Vec)vbicq_u32((Bits)product, vcltq_f32(whole, splat(kLeastExponent)));
+  else return pick(whole < kLeastExponent, 0, product);
+}
+
+INLINE Vec sum_each(Vec (&vectors)[kLanes]) {
+  return vpaddq_f32(vpaddq_f32(vectors[0], vectors[1]), vpaddq_f32(vectors[2], vectors[3]));
+}
+
+// A multiply-add can take its factor from one lane, which saves the instruction that would fill the others.
+// g++ does that only for a factor with one use, so these are assembly.
+struct Lane {
+  float word;
+  operator Vec() const { return vdupq_n_f32(word); }
+};
+
+INLINE Lane broadcast(const float* word) { return {*word}; }
+
+using portable::add_product;
+INLINE Vec add_product(Vec sum, Lane a, Vec b) {
+  asm("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(sum) : "w"(b), "w"(a.word));
+  return sum;
+}
+
+// NEON has no vector of four bytes, so g++ would convert them one by one.
+INLINE uint8x8_t as_eight(Bytes bytes) { return (uint8x8_t)vdup_n_u32(bit_cast<uint32_t>(bytes)); }
+
+INLINE Bits zero_extend(Halves halves) { return vmovl_u16(halves); }
+INLINE Bits zero_extend(Bytes bytes) { return vmovl_u16(vget_low_u16(vmovl_u8(as_eight(bytes)))); }
+INLINE Halves sign_extend(Bytes bytes) { return (Halves)vget_low_s16(vmovl_s8((int8x8_t)as_eight(bytes))); }
+
+INLINE Vec from_float16(Halves halves) { return vcvt_f32_f16((float16x4_t)halves); }
+INLINE Halves to_float16(Vec v) { return (Halves)vcvt_f16_f32(v); }
+
+#ifdef __ARM_FEATURE_BF16_VECTOR_ARITHMETIC
+// It rounds its float32 sums to odd and flushes denormals, both far below the rounding of a bfloat16 result.
+INLINE Vec dot_pairs(Vec sum, Vec a, Vec b) { return vbfdotq_f32(sum, (bfloat16x8_t)a, (bfloat16x8_t)b); }
+INLINE Vec dot_pairs(Vec sum, Lane a, Vec b) {
+  asm("bfdot %0.4s, %1.8h, %2.2h[0]" : "+w"(sum) : "w"(b), "w"(a.word));
+  return sum;
+}
+
+INLINE Halves to_bfloat16(Vec v) { return (Halves)vcvt_bf16_f32(v); }
+INLINE Vec narrow_two(Vec first, Vec second) { return (Vec)vcvtq_high_bf16_f32(vcvtq_low_bf16_f32(first), second); }
+#endif
+
+INLINE void widen_to_double(double* to, const float* from) { vst1q_f64(to, vcvt_f64_f32(vld1_f32(from))); }
+
+}  // namespace isa
