@@ -42,6 +42,14 @@ def _trainers(setting: Setting) -> Iterator[Entry]:
     yield from trainers.steps(setting)
 
 
+def _models(setting: Setting) -> Iterator[Entry]:
+    if setting.on_gpu:
+        return
+    from benchmarks import model_workloads  # it takes seconds to import transformers
+
+    yield from model_workloads.models(setting)
+
+
 _ROW_PARTS: dict[str, Callable[[Setting], Iterator[Entry]]] = {
     **{op: partial(row_workloads.softmaxes, op) for op in ("softmax", "log_softmax")},
     "losses": row_workloads.losses,
@@ -63,6 +71,7 @@ _TIMED = {
     **_ROW_PARTS,
     "flex": flex_workloads.variants,
     "peers": peer_workloads.contests,
+    "models": _models,
     "corners": corners.odd_shapes,
     "calls": corners.small_calls,
 }

@@ -18,13 +18,8 @@ def test_the_rehearsal_runs_every_part(tmp_path):
     printed = python("-m", "benchmarks", "--rehearse", "--out", tmp_path).stdout
     data = json.loads((tmp_path / "results.json").read_text())
     timed = {record["part"] for record in data["timed"]}
-    assert data["passed"] and timed == set(parts.PARTS) - {
-        "correctness",
-        "corners",
-        "calls",
-        "trainers",
-        "peers",
-    }
+    not_rehearsed = {"corners", "calls", "trainers", "peers", "models"}
+    assert data["passed"] and timed == set(parts.PARTS) - {"correctness"} - not_rehearsed
     assert all((tmp_path / f"{part}.png").stat().st_size for part in timed)
     assert "Emulated" in (tmp_path / "results.md").read_text() and "cuDNN was not timed" in printed
 

@@ -10,7 +10,9 @@ from benchmarks.cpu_peers.problems import Attention, Prepared, Softmax
 
 
 def attention(problem: Attention, dtype: torch.dtype) -> Prepared:
-    q, k, v = problem.tensors(dtype)
+    """Like the peers, we are given K and V with each head's rows together."""
+    q = problem.tensors(dtype)[0]
+    k, v = (x.transpose(1, 2) for x in problem.tensors_by_head(dtype)[1:])
     return Prepared(partial(flash_attn_func, q, k, v, causal=problem.causal))
 
 

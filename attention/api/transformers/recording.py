@@ -9,6 +9,7 @@ from torch.utils.module_tracker import ModuleTracker
 from attention.api.transformers.packing import running_arguments
 
 _LAST_ANSWER = "_fused_softmax_gave_weights"
+_TRACKER = ModuleTracker()  # never entered: it is only asked whether a backward pass is running
 
 
 def wants_weights(module: Any, options: Mapping[str, Any]) -> bool:
@@ -24,11 +25,11 @@ def wants_weights(module: Any, options: Mapping[str, Any]) -> bool:
     if torch.compiler.is_compiling():  # it cannot read the context variable, so transformers sets this one
         return _collects_weights(_active_collector.global_var)
     collected = _active_collector.get()
-    if collected is None and ModuleTracker().is_bw:  # checkpointing must repeat the forward pass's steps
+    if collected is None and _TRACKER.is_bw:  # checkpointing must repeat the forward pass's steps
         return getattr(module, _LAST_ANSWER, False)
     given = running_arguments() or {}
     answer = _collects_weights(collected) or bool(given.get("output_attentions"))
-    if answer != getattr(module, _LAST_ANSWER, False) and torch.is_grad_enabled():
+    if torch.is_grad_enabled() and answer != getattr(module, _LAST_ANSWER, False):  # a missing name is slow
         setattr(module, _LAST_ANSWER, answer)
     return answer
 
