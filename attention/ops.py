@@ -28,6 +28,7 @@ from attention.plan import (
     plan_merge,
     plan_select,
 )
+from attention.plan.growth import KEY_GROWTH
 from attention.problem import OPTIONS, SLOPES, captured_name, problem_of
 from fused_softmax.runtime.pytorch.dispatch import Plan, Planner
 from fused_softmax.runtime.pytorch.op import Op
@@ -198,7 +199,7 @@ def _fake_select(q: Tensor, count: int, **_: Any) -> Tensor:
 
 def _inference_op(name: str, parameters: Sequence[Parameter], fake: Callable[..., Any]) -> Op:
     planner = planner_of(plan_inference, inference_of)
-    return Op(name, parameters, planner, fake, results=2, no_gradient=_NO_BACKWARD)
+    return Op(name, parameters, planner, fake, results=2, no_gradient=_NO_BACKWARD, growth=KEY_GROWTH)
 
 
 _BACKWARD = parameters_of(
@@ -231,6 +232,7 @@ attention = Op(
     planner_of(plan_forward, problem_of),
     _fake_forward,
     results=len(Results._fields),
+    growth=KEY_GROWTH,
 )
 attention_backward = Op(
     "attention_backward",

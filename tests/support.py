@@ -17,6 +17,7 @@ import fused_softmax
 from fused_softmax.emulator.machine import Schedule
 from fused_softmax.reference import allowed_error, promised_error, relative_error
 from fused_softmax.runtime import targets
+from fused_softmax.runtime.pytorch import dispatch
 from fused_softmax.runtime.targets import SIMD_LEVELS, Cpu, Gpu, cpu_stand_in, supported_simd_levels
 from tests import fake_gpu
 from tests.forking import SECONDS_LIMIT
@@ -61,6 +62,12 @@ def _member(rank, ranks, store, jobs):
         job(rank, ranks)
     dist.barrier()
     dist.destroy_process_group()
+
+
+def afresh(function, *arguments, **options):
+    """As the first call of a process."""
+    with mock.patch.object(dispatch, "plans", {}):
+        return function(*arguments, **options)
 
 
 def opcheck(op, /, **arguments):

@@ -4,7 +4,6 @@ import gc
 import itertools
 import random
 import weakref
-from unittest import mock
 
 import pytest
 import torch
@@ -18,13 +17,7 @@ from fused_softmax.runtime.launching import binding
 from fused_softmax.runtime.pytorch import dispatch
 from fused_softmax.runtime.targets import target_of
 from tests.attention.problems import inputs, int32
-from tests.support import on, quick
-
-
-def afresh(function, *arguments, **options):
-    """As the first call of a process."""
-    with mock.patch.object(dispatch, "plans", {}):
-        return function(*arguments, **options)
+from tests.support import afresh, on, quick
 
 
 def awkward(rng, x):

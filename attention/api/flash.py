@@ -20,8 +20,10 @@ from attention.api.arguments import (
     run,
     taking_mods,
 )
+from attention.api.step import decode_step
 from attention.calls import Record
 from attention.mods.tracing import Mod
+from attention.plan.growth import KEY_GROWTH
 from attention.problem import Problem, arguments_of, has_backward, key_capacity, longest_possible
 from fused_softmax.checks import check_tensor
 from fused_softmax.runtime.pytorch.dispatch import call
@@ -108,19 +110,25 @@ def flash_attn_func(
         >>> torch.allclose(out[:, 0], v[:, 0])  # the first query sees only the first key
         True
     """
-    tensors: Any = dict(
-        q=q, k=k, v=v, attn_mask=attn_mask, alibi_slopes=alibi_slopes, **named_sink(learnable_sink)
-    )
+    has_only_heads = attn_mask is alibi_slopes is learnable_sink is score_mod is mask_mod is None
+    if has_only_heads and not (return_lse or return_max_score or return_attn_probs):
+        numbers = softmax_scale, causal, window_size, attention_chunk, softcap, dropout_p, deterministic
+        out = decode_step(_step_op, numbers, q, k, v)
+        if out is not None:
+            return out
+    tensors: Any = {"q": q, "k": k, "v": v, "attn_mask": attn_mask, "alibi_slopes": alibi_slopes}
+    if learnable_sink is not None:
+        tensors |= named_sink(learnable_sink)
     options = Options(
-        softmax_scale=softmax_scale,
-        causal=causal,
-        window_size=window_size,
-        attention_chunk=attention_chunk,
-        softcap=softcap,
-        dropout_p=dropout_p,
-        deterministic=deterministic,
-        score_mod=score_mod,
-        mask_mod=mask_mod,
+        softmax_scale,
+        causal,
+        window_size,
+        attention_chunk,
+        softcap,
+        dropout_p,
+        deterministic,
+        score_mod,
+        mask_mod,
     )
     if return_max_score:
         _check_with_max_score(return_attn_probs)
@@ -128,7 +136,7 @@ def flash_attn_func(
         return (out, lse, max_score) if return_lse else (out, max_score)
     if return_attn_probs:
         return with_probabilities(dense_problem(options, **tensors))
-    results = call(_dense_op, tensors, options)
+    results = call(_dense_op, tensors, options, growth=KEY_GROWTH)
     return results[:2] if return_lse else results[0]
 
 
@@ -332,6 +340,11 @@ def _dense_op(options: Options, **tensors: Any) -> OpCall:
     problem = dense_problem(options, **tensors)
     # Only one query a sequence is decoded, and never split, so that its bits do not depend on the batch.
     return op_for(problem, num_splits=1 if problem.q.shape[1] == 1 else NEVER_DECODE)
+
+
+def _step_op(*numbers: Any, **tensors: Tensor) -> OpCall | None:
+    options = Options(*numbers)
+    return None if options.dropout_p else _dense_op(options, **tensors)  # validating would draw a seed
 
 
 def _check_with_max_score(return_attn_probs: bool, out: Tensor | None = None, num_splits: int = 0) -> None:

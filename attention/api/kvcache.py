@@ -16,9 +16,11 @@ from attention.api.arguments import (
     named_sink,
     taking_mods,
 )
+from attention.api.step import decode_step
 from attention.descriptors import Dimension
 from attention.mods.tracing import Mod
 from attention.options import COS, ROTARY_SEQLENS, SIN, Lengths
+from attention.plan.growth import KEY_GROWTH
 from attention.problem import FLOAT8, arguments_of, batch_size, key_capacity
 from fused_softmax.checks import as_flag, check_tensor
 from fused_softmax.runtime.pytorch.op import OpCall
@@ -132,6 +134,20 @@ def flash_attn_with_kvcache(
         True
     """
     serving.check_hints(scheduler_metadata, ver)
+    window_size = serving.as_window(window_size)
+    needs_lse = return_softmax_lse or return_lse
+    if (
+        not needs_lse
+        and k is v is rotary_cos is rotary_sin is rotary_seqlens is out is qv is None
+        and cache_batch_idx is cache_leftpad is block_table is page_table is cu_seqlens_q is None
+        and attn_mask is alibi_slopes is learnable_sink is sinks is score_mod is mask_mod is None
+        and q_descale is k_descale is v_descale is None
+        and type(num_splits) is int
+    ):
+        numbers = num_splits, softmax_scale, causal, window_size, attention_chunk, softcap
+        result = decode_step(_step_op, numbers, q, k_cache, v_cache, cache_seqlens)
+        if result is not None:
+            return result
     q = serving.widened(q, out)
     is_packed = cu_seqlens_q is not None
     if qv is not None:
@@ -144,11 +160,14 @@ def flash_attn_with_kvcache(
         cu_seqlens_k_new = None  # SGLang passes it even when it appends nothing
     elif cu_seqlens_k_new is not None:
         k, v = serving.with_slot("k", k), serving.with_slot("v", v)
-    length = None
+    block_table = serving.one_of("block_table", block_table, "page_table", page_table)
+    excess_length = None  # a length that fits stays out of the plan's key
     if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
         check_tensor("q", q)
         length = checks.check_count("cache_seqlens", cache_seqlens)
         cache_seqlens = q.new_full((checks.count_sequences(q, cu_seqlens_q),), length, dtype=torch.int32)
+        if not _has_room(k_cache, block_table, length, k if cu_seqlens_k_new is None else None):
+            excess_length = length
     tensors = {
         "q": q,
         "k": k_cache,
@@ -158,9 +177,8 @@ def flash_attn_with_kvcache(
         "cache_seqlens": cache_seqlens,
         "cache_batch_idx": cache_batch_idx,
         "cache_leftpad": cache_leftpad,
-        "block_table": serving.one_of("block_table", block_table, "page_table", page_table),
+        "block_table": block_table,
         "attn_mask": attn_mask,
-        **named_sink(serving.one_of("learnable_sink", learnable_sink, "sinks", sinks), is_packed=is_packed),
         "alibi_slopes": alibi_slopes,
         "q_descale": q_descale,
         "k_descale": k_descale,
@@ -171,18 +189,26 @@ def flash_attn_with_kvcache(
         "sin": rotary_sin,
         "rotary_seqlens": rotary_seqlens,
     }
+    if learnable_sink is not None or sinks is not None:
+        tensors |= named_sink(
+            serving.one_of("learnable_sink", learnable_sink, "sinks", sinks), is_packed=is_packed
+        )
     options = Options(
-        softmax_scale=softmax_scale,
-        causal=causal,
-        window_size=serving.as_window(window_size),
-        attention_chunk=attention_chunk,
-        softcap=softcap,
-        score_mod=score_mod,
-        mask_mod=mask_mod,
+        softmax_scale, causal, window_size, attention_chunk, softcap, score_mod=score_mod, mask_mod=mask_mod
     )
-    scalars = options, length, max_seqlen_q, rotary_interleaved, num_splits
-    results = serving.attend_into(out, _cached_op, tensors, scalars, is_packed=is_packed)
-    return results if return_softmax_lse or return_lse else results[0]
+    scalars = options, excess_length, max_seqlen_q, rotary_interleaved, num_splits
+    # Looking for a plan that grows takes two microseconds, so the calls that never have one do not look.
+    growth = KEY_GROWTH if k is None and block_table is None and not is_packed else None
+    results = serving.attend_into(out, _cached_op, tensors, scalars, is_packed=is_packed, growth=growth)
+    return results if needs_lse else results[0]
+
+
+def _has_room(k_cache: Any, block_table: Any, length: int, new_k: Any) -> bool:
+    """Whether a cache holds `length` tokens and the new ones. No tensor has been validated yet."""
+    try:
+        return length + (0 if new_k is None else new_k.shape[1]) <= key_capacity(k_cache, block_table)
+    except (AttributeError, IndexError, RuntimeError):  # validation will say what is wrong
+        return False
 
 
 def _latent(
@@ -219,6 +245,10 @@ def are_one_pool(k: Tensor, v: Tensor) -> bool:
     return k.storage_offset() == v.storage_offset() + v.shape[-1] * v.stride(-1)
 
 
+def _step_op(num_splits: int, *numbers: Any, **tensors: Any) -> OpCall:
+    return _cached_op(Options(*numbers), None, None, True, num_splits, **tensors)
+
+
 def _cached_op(
     options: Options,
     length: int | None,
@@ -229,15 +259,15 @@ def _cached_op(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    new_k: Tensor | None,
-    new_v: Tensor | None,
-    cos: Tensor | None,
-    sin: Tensor | None,
-    rotary_seqlens: Tensor | None,
-    out: Tensor | None,
+    new_k: Tensor | None = None,
+    new_v: Tensor | None = None,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    rotary_seqlens: Tensor | None = None,
+    out: Tensor | None = None,
     **given: Tensor | None,
 ) -> OpCall:
-    """Validates the call. k and v are the caches, and `length` is cache_seqlens if that was an integer."""
+    """Validates the call. k and v are the caches, and `length` an integer cache_seqlens that may not fit."""
     checks.check_heads("k_cache", k, k, takes_float8=True)
     q = autocast(q, None if k.dtype in FLOAT8 else k.dtype)
     checks.check_heads("q", q, q)
@@ -258,7 +288,7 @@ def _cached_op(
     _check_room(q, k, lengths, length, appended)
 
     lengths = lengths._replace(
-        max_seqlen_q=_max_queries(max_seqlen_q, q, lengths, given["attn_mask"]),
+        max_seqlen_q=_max_queries(max_seqlen_q, q, lengths, given.get("attn_mask")),
         max_seqlen_k=key_capacity(k, lengths.block_table),
     )
     problem = checked_problem(q, k, v, lengths, options, given)

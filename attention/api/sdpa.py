@@ -8,8 +8,11 @@ from torch import Tensor
 
 from attention.api import checks
 from attention.api.arguments import Options, dense_op
+from attention.api.step import decode_step
+from attention.plan.growth import KEY_GROWTH
 from fused_softmax.checks import as_flag, check_tensor
 from fused_softmax.runtime.pytorch.dispatch import call
+from fused_softmax.runtime.pytorch.op import OpCall
 from fused_softmax.runtime.spec import Tensors
 
 NAMES = ("query", "key", "value")
@@ -59,6 +62,10 @@ def scaled_dot_product_attention(
         >>> torch.allclose(out, expected, atol=1e-5)
         True
     """
+    if attn_mask is None:
+        out = decode_step(_step_op, (scale, is_causal, dropout_p, enable_gqa), query, key, value, None, True)
+        if out is not None:
+            return out
     tensors, leading = heads_first(query, key, value, enable_gqa)
     queries = query.shape[-2]
     keys = key.shape[-2]
@@ -76,9 +83,19 @@ def scaled_dot_product_attention(
         top_left=top_left,
         names=NAMES,
     )
-    out = call(dense_op, tensors, options)[0]
+    out = call(dense_op, tensors, options, growth=KEY_GROWTH)[0]
     out = laid_out_like(query, out)
     return out if len(leading) == 2 else out.view(*leading, queries, value.shape[-1])
+
+
+def _step_op(
+    scale: float | None, is_causal: bool, dropout_p: float, enable_gqa: bool, q: Tensor, k: Tensor, v: Tensor
+) -> OpCall | None:
+    """Validates a decode step, whose tensors are transposed already. Dropout would draw a seed."""
+    query, key, value = (x.transpose(1, 2) for x in (q, k, v))
+    if dropout_p or not _broadcasts_nothing(query.shape, key.shape, value.shape, enable_gqa):
+        return None
+    return dense_op(Options(scale, is_causal, dropout_p=dropout_p, top_left=True, names=NAMES), q=q, k=k, v=v)
 
 
 def heads_first(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensors, list[int]]:
@@ -88,12 +105,17 @@ def heads_first(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> 
         check_tensor(name, tensor)
         if tensor.dim() < 2:
             raise ValueError(f"{name} must be (..., seq, dim), not {tuple(tensor.shape)}")
-    q, k, v = query.shape, key.shape, value.shape
-    are_all_4d = len(q) == 4 and len(k) == 4 and len(v) == 4
-    if are_all_4d and k[:2] == v[:2] and q[0] == k[0] and (enable_gqa or q[1] == k[1]):  # nothing broadcasts
+    q = query.shape
+    if _broadcasts_nothing(q, key.shape, value.shape, enable_gqa):
         views = {"q": query.transpose(1, 2), "k": key.transpose(1, 2), "v": value.transpose(1, 2)}
         return views, [q[0], q[1]]
     return _broadcast_and_folded(tensors, enable_gqa)
+
+
+def _broadcasts_nothing(q: Sequence[int], k: Sequence[int], v: Sequence[int], enable_gqa: bool) -> bool:
+    """Whether these shapes are all (batch, heads, seq, dim), with one batch and heads that agree."""
+    are_all_4d = len(q) == 4 and len(k) == 4 and len(v) == 4
+    return are_all_4d and q[0] == k[0] == v[0] and k[1] == v[1] and (enable_gqa or q[1] == k[1])
 
 
 def _broadcast_and_folded(tensors: Sequence[Tensor], enable_gqa: bool) -> tuple[Tensors, list[int]]:

@@ -6,6 +6,7 @@ names of the op's parameters.
     backends.py                         gives a target its back end
     protocols.py                        what the shared plans ask of a back end
     forward.py, decode.py, backward.py  the shared plans, with append.py, latent.py, merge.py and sparse.py
+    growth.py, step.py                  one plan for the steps of a generation, and its shortcut
     derivatives.py                      the plans of the JVP and the HVP
     select.py                           the plan of `select_keys`
     weights.py                          the plans of the weights, their statistics and the max scores
@@ -18,11 +19,12 @@ from functools import partial
 
 from torch import Tensor
 
-from attention.calls import Backward, Hvp, Inference, Jvp, KeySelection, Weighing
+from attention.calls import Append, Backward, Hvp, Inference, Jvp, KeySelection, Weighing
 from attention.plan.backends import backend_for
 from attention.plan.backward import backward_plan
 from attention.plan.derivatives import hvp_plan, jvp_plan
 from attention.plan.forward import inference_plan, training_plan
+from attention.plan.growth import growing_tensors, grown, may_grow
 from attention.plan.merge import merge_plan
 from attention.plan.numbers import changing_numbers, loading_numbers
 from attention.plan.protocols import Backend, Program
@@ -30,24 +32,31 @@ from attention.plan.select import select_plan
 from attention.plan.weights import max_score_plan, statistics_plan, weights_backward_plan, weights_plan
 from attention.plan.workload import Workload
 from attention.problem import Problem, resolved
-from fused_softmax.runtime.pytorch.dispatch import Plan
+from fused_softmax.runtime.pytorch.dispatch import GrowingPlan, Plan
 from fused_softmax.runtime.targets import Target
 
 
 def plan_forward(target: Target, problem: Problem) -> Plan:
     """Plans a forward pass for training. The plan returns out, the LSE, the shift and the normaliser."""
-    problem, numbers = changing_numbers(resolved(problem))
-    work = Workload(problem)
-    backend = backend_for(target).serving(Program.FORWARD, work.variant, work.dims)
-    return loading_numbers(numbers, training_plan(backend, work))
+    return _plan_attending(training_plan, target, problem)
 
 
 def plan_inference(target: Target, call: Inference) -> Plan:
     """Plans a forward pass for inference. The plan appends any new tokens, and returns out and the LSE."""
-    problem, numbers = changing_numbers(resolved(call.problem))
-    work = Workload(problem, appended=call.append.new_k.shape[1] if call.append else 0)
+    plan = partial(inference_plan, num_splits=call.num_splits, append=call.append)
+    return _plan_attending(plan, target, call.problem, call.append)
+
+
+def _plan_attending(
+    plan: Callable[[Backend, Workload], Plan], target: Target, problem: Problem, append: Append | None = None
+) -> Plan:
+    grows = append is None and may_grow(problem)  # an append's checks for overlap take the exact strides
+    problem, numbers = changing_numbers(resolved(grown(problem) if grows else problem))
+    appended = append.new_k.shape[1] if append else 0
+    work = Workload(problem, appended, growing=growing_tensors(problem) if grows else ())
     backend = backend_for(target).serving(Program.FORWARD, work.variant, work.dims)
-    return loading_numbers(numbers, inference_plan(backend, work, call.num_splits, call.append))
+    made = loading_numbers(numbers, plan(backend, work))
+    return GrowingPlan(made) if grows else made
 
 
 def plan_backward(target: Target, call: Backward) -> Plan:

@@ -31,7 +31,7 @@ def checking_indices(target: Target, work: Workload, plan: Plan) -> Plan:
         return plan
     table = work.lengths.block_table
     pages, page_size, _, _ = work.k.shape
-    return _CheckedPlan(
+    return CheckedPlan(
         plan=plan,
         read_lengths=LengthReader.of(work),
         slots=pages if table is None else table.shape[0],
@@ -45,7 +45,9 @@ def checking_indices(target: Target, work: Workload, plan: Plan) -> Plan:
 
 
 @dataclass(frozen=True)
-class _CheckedPlan:
+class CheckedPlan:
+    """Raises for a bad value in an index tensor, and otherwise runs `plan`."""
+
     plan: Plan
     read_lengths: LengthReader
     slots: int  # that `cache_batch_idx` chooses among

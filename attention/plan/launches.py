@@ -35,7 +35,7 @@ class Group(Protocol):
     def _asdict(self) -> dict[str, Any]: ...
 
 
-def bind_groups(target: Target, spec: Spec, *groups: Group, **scalars: float) -> Launch:
+def bind_groups(target: Target, spec: Spec, *groups: Group, **scalars: Any) -> Launch:
     """Like `bind`, with arguments in groups."""
     fixed: dict[str, Any] = scalars
     for group in groups:
@@ -58,6 +58,7 @@ def bind_attention(
         spec,
         *groups,
         **scalars,
+        varying=work.growing,
         batch=work.batch,
         appended=work.appended,
         out_of_bounds_score=out_of_bounds_score,

@@ -36,24 +36,25 @@ class LengthReader:
     lengths: Lengths  # of meta tensors, which say what the call has
     batch: int
     query_rows: int  # in a slot of q
-    capacity: int
+    capacity: int | None  # None if k grows
     appended: int
 
     @classmethod
     def of(cls, work: Workload) -> "LengthReader":
-        return cls(work.lengths, work.batch, work.q.shape[1], work.capacity, work.appended)
+        capacity = None if work.growing else work.capacity
+        return cls(work.lengths, work.batch, work.q.shape[1], capacity, work.appended)
 
     def __call__(self, tensors: Tensors) -> Sequences:
         lengths = self.lengths
         batch = self.batch
-        capacity = self.capacity
+        capacity = tensors["k"].shape[1] if self.capacity is None else self.capacity
         if lengths.cu_seqlens_q is None:
             queries = [self.query_rows] * batch
         else:
             room = _packed_lengths(tensors, "cu_seqlens_q", "q", self.query_rows)
             queries = _used(tensors, "q", room, lengths.max_seqlen_q)
 
-        cached = [capacity] * batch if lengths.cu_seqlens_k is None else self._packed_keys(tensors)
+        cached = [capacity] * batch if lengths.cu_seqlens_k is None else self._packed_keys(tensors, capacity)
         if lengths.cu_seqlens_k is not None or lengths.seqused_k is not None:
             cached = _used(tensors, "k", cached, lengths.max_seqlen_k)
 
@@ -77,15 +78,13 @@ class LengthReader:
                 raise ValueError("cache_leftpad must hold values from 0 to each sequence's cache_seqlens")
         return Sequences(queries, starts, cached, appended)
 
-    def _packed_keys(self, tensors: Tensors) -> list[int]:
+    def _packed_keys(self, tensors: Tensors, capacity: int) -> list[int]:
         if self.lengths.block_table is None:
-            return _packed_lengths(tensors, "cu_seqlens_k", "k", self.capacity)
+            return _packed_lengths(tensors, "cu_seqlens_k", "k", capacity)
         keys = _packed_lengths(tensors, "cu_seqlens_k", "k", None)  # pages hold them, so they have no total
         longest = max(keys, default=0)
-        if longest > self.capacity:
-            raise ValueError(
-                f"cu_seqlens_k has a sequence of {longest}: block_table only holds {self.capacity}"
-            )
+        if longest > capacity:
+            raise ValueError(f"cu_seqlens_k has a sequence of {longest}: block_table only holds {capacity}")
         return keys
 
 

@@ -34,6 +34,7 @@ class Workload:
     own_tensors: TensorTypes = ()  # the optional tensors that the op has besides the problem's
     all_queries: int | None = None  # if q has only chosen queries, how many they were chosen from
     tangents: Tangents | None = None  # in a JVP or an HVP
+    growing: tuple[str, ...] = ()  # the tensors whose shapes and strides each launch reads: see growth.py
 
     @cached_property
     def variant(self) -> Variant:

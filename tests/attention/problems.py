@@ -1,11 +1,13 @@
 """Inputs for attention, and their comparison with float64."""
 
+from contextlib import contextmanager
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
 
 from attention import flash_attn_func, flash_attn_varlen_func, reference
+from attention.api import checks
 from attention.options import UNBOUNDED, Lengths
 from attention.plan import launches
 from attention.plan.backends import backend_for
@@ -30,6 +32,16 @@ def planned_decode(target, q_shape, k_shape, dtype):
         backend_for(target).decode(workload(q_shape, k_shape, dtype), DecodeRequest(UNBOUNDED, num_splits=0))
     (_, spec), scalars = bind.call_args_list[0]
     return spec, scalars
+
+
+@contextmanager
+def counted_plans():
+    """Gives a function that says how many calls have been validated, and how many planned."""
+    with (
+        mock.patch.object(checks, "check_keys", wraps=checks.check_keys) as validate,
+        mock.patch("attention.plan.backend_for", wraps=backend_for) as plan,
+    ):
+        yield lambda: (validate.call_count, plan.call_count)
 
 
 def inputs(backend, queries, keys, dim=64, heads=2, kv_heads=2, batch=1, dtype=None):

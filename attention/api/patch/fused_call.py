@@ -9,6 +9,7 @@ from attention import ops
 from attention.api.arguments import NEVER_DECODE, op_for
 from attention.api.patch.replacement import why_unreadable
 from attention.options import LARGEST_REAL, MAX_LENGTH, UNBOUNDED, Lengths, Mask, Score
+from attention.plan.growth import KEY_GROWTH
 from attention.problem import MAX_HEAD_DIM, MAX_VALUE_DIM, Problem, arguments_of, shift_scale
 from fused_softmax.runtime.pytorch.dispatch import call
 from fused_softmax.runtime.pytorch.op import OpCall
@@ -71,7 +72,7 @@ class FusedCall(NamedTuple):
         # The decode kernel rounds scores differently from the backward kernel, so training must avoid it.
         is_training = self.query.requires_grad or self.key.requires_grad or self.value.requires_grad
         options = (is_training, self.is_causal, self.top_left, self.scale)
-        out, lse = call(_forward_call, self._tensors(), *options)[:2]
+        out, lse = call(_forward_call, self._tensors(), *options, growth=KEY_GROWTH)[:2]
         if self.bias is not None:
             lse = lse.masked_fill_(lse == -torch.inf, 0)
         return out.transpose(1, 2), lse

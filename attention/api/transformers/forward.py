@@ -19,6 +19,7 @@ from attention.api.transformers.recording import wants_weights
 from attention.api.weights import attend_with_weights
 from attention.mods.tracing import Mod
 from attention.options import DTYPES, UNBOUNDED
+from attention.plan.growth import KEY_GROWTH
 from attention.problem import with_bias
 from fused_softmax.runtime.pytorch.dispatch import call
 from fused_softmax.runtime.pytorch.op import OpCall
@@ -99,7 +100,7 @@ def attend(
         options = options._replace(mask_mod=_same_sequence(*numbers))
     if needs_weights:
         return _with_weights(options, **tensors)
-    out = call(_validate, tensors, options)[0]
+    out = call(_validate, tensors, options, growth=KEY_GROWTH)[0]
     if out.shape[0] != batch:  # packed sequences come back as one row
         out = out.view(*q.shape[:3], v.shape[3])
     return out, None

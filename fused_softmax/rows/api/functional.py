@@ -8,6 +8,7 @@ from torch import Tensor
 from fused_softmax.checks import FLOATS, check_choice, check_dtype, check_floats, check_tensor
 from fused_softmax.rows import autograd, ops, transforms  # noqa: F401 (they register the ops' rules)
 from fused_softmax.rows.api.checks import checked_call, result_dtype
+from fused_softmax.rows.api.shortcut import plain_softmax
 from fused_softmax.rows.operations.reductions import CUMPROD, CUMSUM, LOGSUMEXP
 from fused_softmax.rows.operations.softmax import LOG_SOFTMAX, SOFTMAX, Softmax
 from fused_softmax.runtime.pytorch.dispatch import call
@@ -63,6 +64,10 @@ def softmax(
         tensor([[0.5000, 0.5000, 0.0000],
                 [0.3333, 0.3333, 0.3333]])
     """
+    if dtype is mask is bias is None and causal is False:
+        result = plain_softmax(_softmax, x, dim, scale)
+        if result is not None:
+            return result
     return call(_softmax, {"x": x, "mask": mask, "bias": bias}, dim, dtype, scale, causal)
 
 
@@ -108,6 +113,10 @@ def log_softmax(
         >>> log_softmax(torch.tensor([[0.0, -200.0]])).tolist()
         [[0.0, -200.0]]
     """
+    if dtype is mask is bias is None and causal is False:
+        result = plain_softmax(_log_softmax, x, dim, scale)
+        if result is not None:
+            return result
     return call(_log_softmax, {"x": x, "mask": mask, "bias": bias}, dim, dtype, scale, causal)
 
 

@@ -13,8 +13,10 @@ from fused_softmax.rows.plan.backend import Backend, launcher
 from fused_softmax.rows.plan.cpu import CpuBackend
 from fused_softmax.rows.plan.cuda import CudaBackend
 from fused_softmax.rows.plan.problem import MASK_DTYPE, RowCall, problem_of
+from fused_softmax.runtime.launching.binding import Binding
 from fused_softmax.runtime.launching.pages import allocator
-from fused_softmax.runtime.pytorch.dispatch import plan_for
+from fused_softmax.runtime.pytorch.dispatch import Plan, plan_for
+from fused_softmax.runtime.pytorch.shortcuts import Shortcut
 from fused_softmax.runtime.spec import Launch, Tensors
 from fused_softmax.runtime.targets import Cpu, Target
 
@@ -37,14 +39,30 @@ def plan_rows(
     """Returns the plan of `call` for tensors like these meta tensors. `backend` replaces the target's own."""
     x = tensors[X.name]
     problem = problem_of(call, tensors)
-    new_result = allocator(call.result_shape(x), call.dtype)
+    new_result = allocator(call.result_shape(x), call.dtype, like=x)
     if x.numel() == 0:
         return _EmptyPlan(new_result, call.operation.empty_value or 0)
     if problem is None:
         return _CopyingPlan(call, backend)
     launch = viewing_masks(launcher(backend or backend_for(target), problem), tensors)
-    # Python calls a bound method faster than its object, which shows in a small softmax.
-    return _KernelPlan(launch, new_result, call.operation.result.name).__call__
+    return _KernelPlan(launch, new_result, call.operation.result.name)
+
+
+def row_shortcut(plan: Plan | None, x: Tensor) -> Shortcut | None:
+    """Returns a shortcut from a tensor like `x` to its result, if the plan is one launch on the CPU."""
+    if not (isinstance(plan, _KernelPlan) and isinstance(plan.launch, Binding)):
+        return None
+    launch = plan.launch.by_address({X.name: x, plan.result_name: x})
+    if launch is None:
+        return None
+    new_result = plan.new_result
+
+    def shortcut(x: Tensor) -> Tensor:
+        result = new_result(x)
+        launch((x.data_ptr(), result.data_ptr()))
+        return result
+
+    return shortcut
 
 
 def viewing_masks(launch: Launch, tensors: Tensors) -> Launch:

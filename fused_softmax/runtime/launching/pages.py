@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+import operator
 from collections.abc import Callable, Sequence
 
 import torch
@@ -20,12 +21,19 @@ def meta(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def allocator(shape: Sequence[int], dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    """Returns a function that makes an empty tensor on the device of its argument."""
+def allocator(
+    shape: Sequence[int], dtype: torch.dtype, like: Tensor | None = None
+) -> Callable[[Tensor], Tensor]:
+    """Returns a function that makes an empty, contiguous tensor on the device of its argument.
+
+    `like` has that argument's dtype, if that is known. The function may then be quicker.
+    """
     size = tuple(shape)  # by keyword, PyTorch parses it faster
-    if math.prod(size) * dtype.itemsize < _LARGE_BYTES:
-        return lambda like: like.new_empty(size=size, dtype=dtype)
-    return lambda like: _on_huge_pages(like.new_empty(size=size, dtype=dtype))
+    if math.prod(size) * dtype.itemsize >= _LARGE_BYTES:
+        return lambda x: _on_huge_pages(x.new_empty(size=size, dtype=dtype))
+    if size and like is not None and like.dtype == dtype:
+        return operator.methodcaller("new_empty", *size)
+    return lambda x: x.new_empty(size=size, dtype=dtype)
 
 
 def _on_huge_pages(fresh: Tensor) -> Tensor:

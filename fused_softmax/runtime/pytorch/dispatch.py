@@ -2,9 +2,11 @@
 
 A *plan* is a function from a dictionary of a call's tensors, to which it may add, to the results. A *planner*
 makes it from the target, meta tensors with the same shapes, strides and alignment, and the scalars by name.
+A `GrowingPlan` serves other shapes and strides too, as its op's `Growth` describes.
 """
 
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -20,6 +22,29 @@ Planner = Callable[..., Plan]  # (target, meta tensors, **scalars); each op has 
 AnyPlan = TypeVar("AnyPlan", bound=Plan)
 
 
+@dataclass(frozen=True, slots=True)
+class Growth:
+    """Says which of a call's arguments follow a length that changes from call to call, as a KV cache's does.
+
+    A key leaves out those `scalars`, and the shapes and strides of those `tensors`. In their place it has
+    their `summary`, which must tell apart any calls that validation or a growing plan treats differently.
+    """
+
+    tensors: tuple[str, ...]
+    scalars: tuple[str, ...]
+    summary: Callable[[Tensors], Hashable]
+
+
+@dataclass(frozen=True, slots=True)
+class GrowingPlan:
+    """A plan that serves every call with the same summary. Any other serves only the same lengths."""
+
+    plan: Plan
+
+    def __call__(self, tensors: Tensors) -> Any:
+        return self.plan(tensors)
+
+
 class Runnable(Protocol):
     """What `call` needs of an `Op`."""
 
@@ -33,13 +58,19 @@ plans: dict[Hashable, Plan] = {}
 
 
 def call(
-    validate: Callable[..., tuple[Runnable, dict[str, Any]]], tensors: dict[str, Any], *options: Any
+    validate: Callable[..., tuple[Runnable, dict[str, Any]]],
+    tensors: dict[str, Any],
+    *options: Any,
+    growth: Growth | None = None,
 ) -> Any:
     """Runs a public function's call. `validate(*options, **tensors)` returns its op and that op's arguments.
 
     Validation costs more than a small kernel. So a call goes straight to its plan if it has the metadata of
     an earlier one, and nothing in PyTorch but autograd needs to see it. For that, `validate` must depend on
     its arguments alone. On this path the plan also gets the caller's tensor "out", to write its result into.
+
+    `growth` is that of the ops. With it, `validate` must accept all or none of the calls that have one
+    summary, and choose the same op and options for them.
     """
     key = None
     given = {}
@@ -53,42 +84,68 @@ def call(
                     given[name] = x
                     choices.append(x.requires_grad and is_grad_enabled())
             else:
-                key = _plan_key(choices, given)
+                key = _plan_key(choices, given, growth)
             plan = plans.get(key)
-        except (RuntimeError, TypeError):  # a tensor has no memory of its own, or an option is a list
+            if plan is None and key is not None:
+                plan = plans.get(_with_lengths(key, given, growth))
+        # A tensor has no memory of its own, an option is a list, or a summary has met a bad argument.
+        except (RuntimeError, TypeError, ValueError, KeyError):
             key = plan = None
         if plan is not None:
             return plan(given)
 
     op, arguments = validate(*options, **tensors)
-    if key is not None and _is_constant(options) and all(map(is_kernel_readable, given.values())):
+    if key is not None and is_constant(options) and all(map(is_kernel_readable, given.values())):
         plan = op.plan_for_repeats(given, arguments)
+        if isinstance(plan, GrowingPlan):
+            return remember(key, plan.plan)(given)
         if plan is not None:
-            return remember(key, plan)(given)
+            return remember(_with_lengths(key, given, growth), plan)(given)
     return op(**arguments)
 
 
-def plan_for(planner: Callable[..., AnyPlan], tensors: Tensors, **scalars: Any) -> AnyPlan:
+def plan_for(
+    planner: Callable[..., AnyPlan], tensors: Tensors, growth: Growth | None = None, /, **scalars: Any
+) -> AnyPlan:
     """Returns the planner's plan for validated arguments, and makes it only if the cache has none."""
     for name, x in tensors.items():
         if not x.untyped_storage().nbytes():  # it may have been freed since the forward pass
             check_allocated(name, x)
+    steady = dict(scalars)
+    lengths = [steady.pop(name) for name in growth.scalars] if growth else []
     # Only a backward planner reads the deterministic mode, and `call` holds no backward plan.
-    key = _plan_key([planner, torch.are_deterministic_algorithms_enabled(), *scalars.items()], tensors)
-    plan: Any = plans.get(key)  # the key has the planner, so this is one of its plans
+    key = _plan_key([planner, torch.are_deterministic_algorithms_enabled(), *steady.items()], tensors, growth)
+    exact_key = _with_lengths(key, tensors, growth, *lengths)
+    plan: Any = plans.get(key) or plans.get(exact_key)  # the keys have the planner, so this is its plan
     if plan is None:
         target = target_of(next(iter(tensors.values())).device)
         metas = {name: as_meta(x) for name, x in tensors.items()}
-        plan = remember(key, planner(target, metas, **scalars))
+        plan = planner(target, metas, **scalars)
+        remember(key if isinstance(plan, GrowingPlan) else exact_key, plan)
     return plan
 
 
-def _plan_key(choices: list[Any], tensors: Tensors) -> Hashable:
+def _plan_key(choices: list[Any], tensors: Tensors, growth: Growth | None) -> Hashable:
     """Returns a plan's key: `choices`, which it extends in place by all else that a planner can see."""
     choices += cpu_stand_in.get(), get_num_threads()
+    growing: tuple[str, ...] = ()
+    if growth is not None:
+        growing = growth.tensors
+        choices.append(growth.summary(tensors))
     for name, x in tensors.items():
-        choices += name, x.dtype, x.shape, x.stride(), x.device, x.data_ptr() % VECTOR_BYTES
+        if name in growing:
+            choices += name, x.dtype, x.device, x.data_ptr() % VECTOR_BYTES
+        else:
+            choices += name, x.dtype, x.device, x.data_ptr() % VECTOR_BYTES, x.shape, x.stride()
     return tuple(choices)
+
+
+def _with_lengths(key: Hashable, tensors: Tensors, growth: Growth | None, *scalars: Any) -> Hashable:
+    """Returns the key of a plan that does not grow: `key`, and what `growth` has left out of that."""
+    if growth is None:
+        return key
+    layouts = [(x.shape, x.stride()) for name, x in tensors.items() if name in growth.tensors]
+    return key, *scalars, *layouts
 
 
 def as_meta(x: Tensor) -> Tensor:
@@ -100,7 +157,7 @@ def as_meta(x: Tensor) -> Tensor:
     return torch.empty(0, dtype=x.dtype, device="meta").as_strided(x.shape, x.stride(), offset)
 
 
-def remember(key: Hashable, plan: Plan) -> Plan:
+def remember(key: Hashable, plan: AnyPlan) -> AnyPlan:
     """Puts a plan in the cache, and returns it."""
     if len(plans) >= _MAX_PLANS:
         plans.clear()
@@ -125,8 +182,8 @@ def is_kernel_readable(x: Any) -> bool:
         return False
 
 
-def _is_constant(option: object) -> bool:
+def is_constant(option: object) -> bool:
     """Whether an option means the same in every call that has an equal one, as a function may not."""
     if isinstance(option, tuple):
-        return all(map(_is_constant, option))
+        return all(map(is_constant, option))
     return option is None or isinstance(option, int | float | str | torch.dtype)

@@ -9,6 +9,7 @@ import torch
 from fused_softmax.checks import has_tangent, no_tangent_error
 from fused_softmax.runtime.launching.background import is_compiling
 from fused_softmax.runtime.pytorch.dispatch import (
+    Growth,
     Plan,
     Planner,
     as_meta,
@@ -41,7 +42,7 @@ class Op:
     `fake` takes the arguments by name, and returns empty tensors like the `results`, whose number is
     None if it varies. `no_gradient` is the
     error for whoever differentiates an op that `register_autograd` has given no gradient, or in forward
-    mode one that has no rule from `register_tangents`.
+    mode one that has no rule from `register_tangents`. An op whose plans may grow has a `growth`.
 
     Exported programs hold calls of the op. So a new parameter goes last, with a default that means what the
     op did before. CONTRIBUTING.md has the whole rule.
@@ -57,6 +58,7 @@ class Op:
         fake: Callable[..., Any],
         results: int | None = 1,
         no_gradient: str = "",
+        growth: Growth | None = None,
     ) -> None:
         self.name = name
         self.parameters = tuple(parameters)
@@ -64,6 +66,7 @@ class Op:
         self.mutated = [each.name for each in parameters if each.mutated]
         self._planner = planner
         self._results = results
+        self._growth = growth
 
         self._defaults = {
             each.name: None if each.default is REQUIRED else each.default for each in parameters
@@ -166,7 +169,7 @@ class Op:
 
     def _direct_plan(self, tensors: Tensors, arguments: dict[str, Any]) -> Plan:
         """Returns the plan of a call that skips the dispatcher. It records the call if autograd needs it."""
-        plan = plan_for(self._planner, tensors, **self._scalars_in(arguments))
+        plan = plan_for(self._planner, tensors, self._growth, **self._scalars_in(arguments))
         if not needs_gradient(tensors.values()):
             return plan
         if self._backward_call is not None and is_compiling():
@@ -195,7 +198,7 @@ class Op:
     def _real_kernel(self, *values: Any) -> Any:
         arguments = self.named(values)
         tensors = self.tensors_in(arguments)
-        return plan_for(self._planner, tensors, **self._scalars_in(arguments))(tensors)
+        return plan_for(self._planner, tensors, self._growth, **self._scalars_in(arguments))(tensors)
 
     def _fake_kernel(self, *values: Any) -> Any:
         return self.fake(**self.named(values))

@@ -9,6 +9,7 @@ import transformers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from attention.api.transformers.band_mask import BandMask
+from tests.attention.problems import counted_plans
 from tests.attention.transformers.models import (
     CHUNKED,
     DECODERS,
@@ -37,6 +38,19 @@ def test_generation(no_dense_mask, family, cache):
     models = pair(AutoModelForCausalLM, family, DECODERS[family])
     assert_generate_alike(models, **batch("left"), cache_implementation=cache)
     assert_generate_alike(models, input_ids=torch.randint(3, 99, (1, 3)), cache_implementation=cache)
+
+
+@pytest.mark.parametrize("is_padded", [False, True])
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_a_generation_plans_its_steps_once(family, is_padded):
+    model = pair(AutoModelForCausalLM, family, DECODERS[family])[0].eval()
+    inputs = batch("left", 33) if is_padded else {"input_ids": torch.randint(3, 99, (1, 33))}
+    counts = []
+    for tokens in (2, 12):  # the first has the prefill and one step
+        with counted_plans() as count:
+            model.generate(**inputs, max_new_tokens=tokens, min_new_tokens=tokens, do_sample=False)
+        counts.append(count())
+    assert counts[0] == (2, 2) and counts[1] == (0, 0)
 
 
 def test_other_patterns_and_given_masks_are_dense():
