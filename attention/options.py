@@ -199,6 +199,7 @@ ROTARY_SEQLENS = OptionalTensor(
     "rotary_seqlens", axes=_PER_SEQUENCE, dtypes=_INDEX, effect=Effect.ROTARY, schema_version=3
 )
 BLOCK_LISTS = OptionalTensor("block_lists", axes=_PER_TILE, dtypes=_INDEX, effect=Effect.BLOCK_SPARSITY)
+TILE_KINDS = OptionalTensor("tile_kinds", axes=_PER_TILE, dtypes=(torch.uint8,), effect=Effect.BLOCK_SPARSITY)
 KEY_LISTS = OptionalTensor("key_lists", axes=_PER_LIST, dtypes=_INDEX, effect=Effect.GATHER)
 DMASK = OptionalTensor("dmask", axes=_PER_SCORE, dtypes=(torch.float32,), effect=Effect.RECORD)
 PROBABILITIES = OptionalTensor(

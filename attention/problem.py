@@ -18,6 +18,7 @@ MAX_INDEXER_HEADS = 256
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 EMPTY, PARTIAL, FULL = range(3)  # the kinds of block in a block mask. Only in a partial one is mask_mod asked
 LARGEST_TILE = 128  # with a block mask, each side of a tile divides this
+CELL_QUERIES, CELL_KEYS = 64, 32  # the blocks into which a survey of the masks divides the scores
 # The *learnable* tensors are those whose gradients a kernel sums element by element. The captured ones have
 # their numbers from 0 on, and ALiBi's slopes this one.
 SLOPES = -1

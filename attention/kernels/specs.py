@@ -68,6 +68,13 @@ class KeyListSpec(Spec):
     variant: Variant  # with only `indices`, `block_size` and the tensors that say where a sequence is
 
 
+@dataclass(frozen=True)
+class SurveySpec(Spec):
+    """A kernel that finds the cells that a call's masks empty or keep whole, and writes `tile_kinds`."""
+
+    variant: Variant  # with only the masks, and the tensors that say where a sequence is
+
+
 class Goal(Enum):
     """What a weights kernel makes of P."""
 
@@ -132,6 +139,13 @@ class KeyListScalars(NamedTuple):
     batch: int
     key_slots: int
     key_rows: int
+
+
+class BlockSizes(NamedTuple):
+    """The size of a block mask's blocks, for the survey."""
+
+    block_queries: int
+    block_keys: int
 
 
 class Fault(IntFlag):

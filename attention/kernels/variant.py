@@ -16,6 +16,7 @@ from attention.options import (
     KEY_LISTS,
     MASK_MOD,
     SCORE_MOD,
+    TILE_KINDS,
 )
 from attention.problem import FLOAT8, OPTIONS, Problem, active_options, scales_first, value_of
 from fused_softmax.runtime.spec import Tensors, dtype_name
@@ -71,12 +72,15 @@ class Variant:
         recorded: OptionalTensor | None = None,
         learned: tuple[int, ...] = (),
         latent: bool = False,
+        has_tile_kinds: bool = False,
     ) -> "Variant":
         """For a forward, decode or backward kernel. The last may also write the tensor `recorded`."""
         optional = list(tensor_types(optional_tensors(problem)))
         if recorded is not None:
             optional.append(_made_by_plan(recorded))
-        if problem.mask.blocks is not None:
+        if has_tile_kinds:
+            optional.append(_made_by_plan(TILE_KINDS))
+        elif problem.mask.blocks is not None:
             optional.append(_made_by_plan(BLOCK_LISTS))
         if problem.mask.indices is not None:
             optional.append(_made_by_plan(KEY_LISTS))

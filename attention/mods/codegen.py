@@ -1,8 +1,9 @@
 """Emits the TileLang code of a traced mod for one score, and of its derivatives."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tilelang.language as T
 
@@ -23,25 +24,49 @@ _ALONG = -1  # among slopes, stands for no step but a direction
 Slopes = dict[int, Any]  # a step's derivatives, by the index of the input's step: expressions, or `Dual`s
 
 
+class Hoisted(NamedTuple):
+    """The steps that have been computed ahead for several scores, as one of those scores sees them."""
+
+    steps: Collection[int] = ()
+    values: Mapping[int, Value] = {}  # of those that the other steps use
+    elements: Mapping[int, Expr] = {}  # of those that load from a learned tensor
+    out_of_bounds: Expr = 0
+
+
 class Evaluation(Evaluator):
     """A mod's result. A bad index or an integer divisor of 0 sets `out_of_bounds`.
 
     Given `learned`, which numbers some captured tensors or none, it also finds the derivatives: `slope` with
     respect to the score, and `load_slopes`, an element and a slope for each load from those tensors.
     Elements count through the learned tensors laid end to end.
+
+    It emits the steps that are not `hoisted`, or `only` some of them, and then it has no result.
     """
 
     def __init__(
-        self, program: str, args: Any, inputs: Mapping[str, Expr], learned: Collection[int] | None = None
+        self,
+        program: str,
+        args: Any,
+        inputs: Mapping[str, Expr],
+        learned: Collection[int] | None = None,
+        hoisted: Hoisted | None = None,
+        only: Collection[int] | None = None,
     ) -> None:
         super().__init__(args)
+        hoisted = hoisted or Hoisted()
+        self.out_of_bounds = hoisted.out_of_bounds
         starts = self._starts(learned or ())
         self._steps = decode(program)
-        values: list[Value] = []
-        slopes: list[Slopes] = []
-        elements: dict[int, Expr] = {}
-        for number, step in enumerate(self._steps):
-            operands = [values[each] for each in step.operands]
+        self.values = dict(hoisted.values)
+        self.elements = dict(hoisted.elements)
+        self._slopes: dict[int, Slopes] = defaultdict(dict)
+        if learned:
+            self._slopes.update({number: {number: real(1)} for number in self.elements})
+        wanted = range(len(self._steps)) if only is None else sorted(only)
+        self._emitted = [number for number in wanted if number not in hoisted.steps]
+        for number in self._emitted:
+            step = self._steps[number]
+            operands = [self.values[each] for each in step.operands]
             if step.op in inputs:
                 value = self.take(step, inputs[step.op], math.inf if step.op == "score" else MAX_LENGTH)
                 own = {number: real(1)} if step.op == "score" and learned is not None else {}
@@ -50,37 +75,54 @@ class Evaluation(Evaluator):
                 value = self.take(step, loaded)
                 own = {}
                 if step.value in starts:
-                    elements[number] = starts[int(step.value)] + element
+                    self.elements[number] = starts[int(step.value)] + element
                     own = {number: real(1)}
             else:
                 value = self.evaluate(step, operands)
-                own = _first_order(step, value, operands, [slopes[each] for each in step.operands])
-            values.append(value)
-            slopes.append(own)
-        self._values = values
-        self.result = values[-1].expr
-        self.slope = slopes[-1].get(_SCORE_STEP, real(0))
-        self.load_slopes = {number: (at, slopes[-1].get(number, real(0))) for number, at in elements.items()}
+                own = _first_order(step, value, operands, [self._slopes[each] for each in step.operands])
+            self.values[number] = value
+            self._slopes[number] = own
+
+    @property
+    def result(self) -> Expr:
+        return self.values[self._last].expr
+
+    @property
+    def may_fail(self) -> bool:
+        """Whether it has a load, or a division by what may be 0."""
+        return not isinstance(self.out_of_bounds, int)
+
+    @property
+    def slope(self) -> Expr:
+        return self._slopes[self._last].get(_SCORE_STEP, real(0))
+
+    @property
+    def load_slopes(self) -> dict[int, tuple[Expr, Expr]]:
+        return {n: (at, self._slopes[self._last].get(n, real(0))) for n, at in self.elements.items()}
 
     def dual_slopes(self, score_tangent: Expr, load_tangents: Mapping[int, Expr]) -> tuple[Dual, Slopes]:
         """Returns `slope` and the loads' slopes with their tangents, from those of the score and loads."""
         given = {_SCORE_STEP: score_tangent, **load_tangents}
-        tangents: list[Slopes] = []  # as slopes with respect to the distance along the given tangents
-        slopes: list[Slopes] = []
-        for number, step in enumerate(self._steps):
+        # The tangents are slopes with respect to the distance along the given ones.
+        tangents: dict[int, Slopes] = defaultdict(dict, {n: {_ALONG: given[n]} for n in given})
+        slopes: dict[int, Slopes] = defaultdict(dict, {n: {n: Dual.of(1)} for n in given})
+        for number in self._emitted:
             if number in given:
-                tangents.append({_ALONG: given[number]})
-                slopes.append({number: Dual.of(1)})
                 continue
-            values = [self._values[each] for each in (number, *step.operands)]
-            tangents.append(_first_order(step, values[0], values[1:], [tangents[i] for i in step.operands]))
+            step = self._steps[number]
+            values = [self.values[each] for each in (number, *step.operands)]
+            tangents[number] = _first_order(step, values[0], values[1:], [tangents[i] for i in step.operands])
             duals = [
-                Dual(T.cast(self._values[each].expr, "float32"), tangents[each].get(_ALONG))
+                Dual(T.cast(self.values[each].expr, "float32"), tangents[each].get(_ALONG))
                 for each in (number, *step.operands)
             ]
-            slopes.append(_slopes(Duals(), step, values[1:], duals, [slopes[i] for i in step.operands]))
-        of_result = {number: slopes[-1].get(number, Dual.of(0)) for number in given}
+            slopes[number] = _slopes(Duals(), step, values[1:], duals, [slopes[i] for i in step.operands])
+        of_result = {number: slopes[self._last].get(number, Dual.of(0)) for number in given}
         return of_result.pop(_SCORE_STEP), of_result
+
+    @property
+    def _last(self) -> int:
+        return len(self._steps) - 1
 
     def _captured(self, number: float) -> Buffer:
         return getattr(self._args, learnable_name(int(number)))

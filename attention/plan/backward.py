@@ -11,16 +11,19 @@ from torch import Tensor
 from attention.calls import Backward, Differentiation
 from attention.kernels.specs import AttentionSpec, Workers
 from attention.plan.latent import latent_or_not
-from attention.plan.protocols import Backend, Differentiate, Division
-from attention.plan.results import summed
+from attention.plan.protocols import Backend, Differentiate, Division, Platform
+from attention.plan.results import Allocate, Filled, summed
 from attention.plan.sparse import with_key_lists
 from attention.plan.workload import Side, Workload
+from fused_softmax.runtime.launching.pages import allocator
 from fused_softmax.runtime.pytorch.dispatch import Plan
 from fused_softmax.runtime.spec import Tensors
 
 _MAX_SKEW = 16  # no more workers than a sequence of so many times the average length needs
 _SMALL_SUMS = 2**20  # elements of `dcaptured` that any call may have, however small its q
 _QUERY_AXIS, _KEY_AXIS = 2, 3  # of a record
+
+Kernels = tuple[Division, Differentiate]
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,8 @@ class BackwardPlan:
 
     differentiate: Differentiate
     record: str | None  # the name of the kernel's parameter
-    written_shape: tuple[int, ...]  # of the record, as the kernel writes it
-    recorded_shape: tuple[int, ...]  # and as it is returned
+    new_record: Allocate  # in the shape that the kernel writes
+    recorded_shape: tuple[int, ...]  # in which it is returned
     dcaptured_shape: tuple[int, int]  # copies, and elements
     has_delta: bool = False
     has_sink: bool = False
@@ -38,7 +41,7 @@ class BackwardPlan:
 
     def __call__(self, tensors: Tensors) -> tuple[Tensor, ...]:
         shift = tensors["shift"]
-        recorded = shift.new_zeros(self.written_shape)
+        recorded = self.new_record(shift)
         if self.record is not None:
             tensors[self.record] = recorded
         if self.has_delta:
@@ -61,12 +64,23 @@ def backward_plan(backend: Backend, work: Workload, call: Backward) -> Plan:
 
 
 def _backward_plan(backend: Backend, work: Workload, call: Backward) -> BackwardPlan:
-    plan = gradient_plan(call, None if work.is_empty else backend.backward(work, call))
+    plan = gradient_plan(call, gradient_kernels(backend.platform, work, partial(backend.backward, call=call)))
     has_sink = work.problem.score.has_sink
     return replace(plan, has_delta=call.has_delta, has_sink=has_sink, has_dlse=call.dlse is not None)
 
 
-def gradient_plan(call: Differentiation, kernels: tuple[Division, Differentiate] | None) -> BackwardPlan:
+def gradient_kernels(
+    platform: Platform, work: Workload, plan: Callable[[Workload], Kernels]
+) -> Kernels | None:
+    """Plans a backward's or an HVP's kernels, after any survey of the masks. An empty call has none."""
+    if work.is_empty:
+        return None
+    surveyed = platform.surveyed(work)
+    division, differentiate = plan(surveyed.work)
+    return division, surveyed.before(differentiate)
+
+
+def gradient_plan(call: Differentiation, kernels: Kernels | None) -> BackwardPlan:
     """Returns the plan around a back end's `kernels`, of which an empty call has none. It makes no delta."""
     differentiate: Differentiate = _zero_gradients
     written_shape = call.recorded_shape
@@ -78,7 +92,7 @@ def gradient_plan(call: Differentiation, kernels: tuple[Division, Differentiate]
     return BackwardPlan(
         differentiate=differentiate,
         record=call.record.value.name if call.record else None,
-        written_shape=written_shape,
+        new_record=Filled(allocator(written_shape, torch.float32)),
         recorded_shape=call.recorded_shape,
         dcaptured_shape=(learned_copies, call.learned_size),
     )

@@ -29,7 +29,7 @@ class BlockLists:
         mask = work.problem.mask
         flags = torch.stack([blocks != EMPTY, blocks != FULL])
         flags = _any_in_tile(flags.mT, mask.block_queries, self.queries, work.q.shape[1]).mT
-        flags = _any_in_tile(flags, mask.block_keys, self.keys, work.k.shape[1])
+        flags = _any_in_tile(flags, mask.block_keys, self.keys, work.capacity)
         if self.outer is Side.KEYS:
             flags = flags.expand(-1, -1, max(flags.shape[2], work.group), -1, -1)
             flags = flags.unflatten(2, (-1, work.group)).flatten(3, 4).mT

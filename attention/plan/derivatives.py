@@ -1,19 +1,20 @@
 """The plans of the JVP and the HVP: a forward and a backward pass that carry tangents."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from attention.calls import Hvp
-from attention.plan.backward import BackwardPlan, gradient_plan
+from attention.plan.backward import BackwardPlan, gradient_kernels, gradient_plan
 from attention.plan.forward import ForwardPlan, forward_plan_with
 from attention.plan.indices import checking_indices
 from attention.plan.protocols import Backend
 from attention.plan.results import Allocate, result_allocator, trimmed
 from attention.plan.workload import Workload
 from fused_softmax.runtime.pytorch.dispatch import Plan
-from fused_softmax.runtime.spec import Tensors
+from fused_softmax.runtime.spec import Launch, Tensors
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,10 @@ class _JvpPlan:
 def jvp_plan(backend: Backend, work: Workload) -> Plan:
     slots, queries, heads, _ = work.q.shape
     _, padded_dim = backend.platform.padded_dims(work)
-    kernel = _without_keys if work.is_empty else backend.jvp(work)
+    kernel: Launch = _without_keys
+    if not work.is_empty:
+        surveyed = backend.platform.surveyed(work)
+        kernel = surveyed.before(backend.jvp(surveyed.work))
     plan = _JvpPlan(
         forward=forward_plan_with(backend.platform, work, [kernel], is_training=True),
         new_out_tangent=result_allocator(work, (slots, queries, heads, padded_dim), work.q.dtype),
@@ -45,7 +49,7 @@ def jvp_plan(backend: Backend, work: Workload) -> Plan:
 
 
 def hvp_plan(backend: Backend, work: Workload, call: Hvp) -> BackwardPlan:
-    return gradient_plan(call, None if work.is_empty else backend.hvp(work, call))
+    return gradient_plan(call, gradient_kernels(backend.platform, work, partial(backend.hvp, call=call)))
 
 
 def _without_keys(tensors: Tensors) -> None:

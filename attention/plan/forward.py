@@ -132,7 +132,8 @@ def _attention_plan(backend: Backend, work: Workload, request: DecodeRequest, *,
 def _forward_plan(backend: Backend, work: Workload, request: DecodeRequest, is_training: bool) -> ForwardPlan:
     kernels: list[Launch] = []
     if not work.is_empty and request.decoded != UNBOUNDED:
-        kernels.append(backend.forward(work, request.decoded))
+        surveyed = backend.platform.surveyed(work)
+        kernels.append(surveyed.before(backend.forward(surveyed.work, request.decoded)))
     if not work.is_empty and request.decoded:
         kernels.append(backend.decode(work, request))
     writes_statistics = request.decoded != UNBOUNDED or work.is_sparse

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from attention.calls import Backward, Differentiation
-from attention.kernels.specs import AttentionSpec, Goal
+from attention.kernels.specs import AttentionSpec, Goal, SurveySpec
 from attention.kernels.variant import kernel_scalars
 from attention.options import BLOCK_LISTS, HVP_TOTALS
 from attention.plan.block_sparse import BlockLists
@@ -44,9 +44,13 @@ def bind_groups(target: Target, spec: Spec, *groups: Group, **scalars: Any) -> L
 
 
 def bind_attention(
-    target: Target, spec: AttentionSpec, work: Workload, *groups: Group, out_of_bounds_score: float = math.nan
+    target: Target,
+    spec: AttentionSpec | SurveySpec,
+    work: Workload,
+    *groups: Group,
+    out_of_bounds_score: float = math.nan,
 ) -> Launch:
-    """Binds a forward, decode or backward kernel to the call's own scalars and to `groups`.
+    """Binds a forward, decode, backward or survey kernel to the call's own scalars and to `groups`.
 
     `out_of_bounds_score` is the score wherever a mod indexes outside a captured tensor.
     """
@@ -107,7 +111,7 @@ class Inputs:
             names=(*heads, *optional, *captured, *more),
             copied=tuple(name for name, x in heads.items() if not access.reads_in_place(x)),
             access=access,
-            block_lists=BlockLists(work, *tile, outer) if work.has_blocks else None,
+            block_lists=BlockLists(work, *tile, outer) if work.variant.has(BLOCK_LISTS) else None,
         )
 
     def __call__(self, tensors: Tensors) -> Tensors:

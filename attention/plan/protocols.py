@@ -14,6 +14,7 @@ from attention.calls import Backward, Hvp, KeySelection
 from attention.kernels.specs import AppendScalars, Goal, KeyListScalars, KeyScoresGrid, MergeGrid, Workers
 from attention.kernels.variant import Variant
 from attention.plan.launches import HeadAccess
+from attention.plan.survey import Surveyed
 from attention.plan.workload import Dims, Workload
 from fused_softmax.runtime.spec import Launch, Tensors
 from fused_softmax.runtime.targets import Target
@@ -91,6 +92,9 @@ class Platform(Protocol):
         self, variant: Variant, scalars: KeyListScalars, options: Mapping[str, float], *, elements: int
     ) -> Launch:
         """Binds the kernel that writes sparse attention's key lists, from so many `elements` of indices."""
+
+    def surveyed(self, work: Workload) -> Surveyed:
+        """Plans the survey of a call's masks, if it has any that can make a kernel skip tiles."""
 
     def merge(self, parts: Parts, grid: MergeGrid, *, out_dtype: str, packed: bool) -> Launch:
         """Binds the merge kernel."""

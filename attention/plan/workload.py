@@ -35,12 +35,19 @@ class Workload:
     all_queries: int | None = None  # if q has only chosen queries, how many they were chosen from
     tangents: Tangents | None = None  # in a JVP or an HVP
     growing: tuple[str, ...] = ()  # the tensors whose shapes and strides each launch reads: see growth.py
+    has_tile_kinds: bool = False  # the kernel reads a survey's table, which includes any block mask
 
     @cached_property
     def variant(self) -> Variant:
         """What the forward, decode or backward kernel is specialised for."""
         recorded = self.record.value if self.record else None
-        variant = Variant.of(self.problem, recorded=recorded, learned=self.learned, latent=self.is_latent)
+        variant = Variant.of(
+            self.problem,
+            recorded=recorded,
+            learned=self.learned,
+            latent=self.is_latent,
+            has_tile_kinds=self.has_tile_kinds,
+        )
         own_tensors, learned = self.own_tensors, self.learned
         if self.tangents is not None:  # a JVP reads the learned tensors' tangents, but sums no gradient
             own_tensors, learned = tensor_types(self.tangents.optional), self.tangents.learned

@@ -17,6 +17,7 @@ from fused_softmax.formulas.steps import COMPARISONS, Step
 from fused_softmax.runtime.language.tracing import Expr, settled
 
 _ENDING_IN_A_PRODUCT = ("mul", "div", "exp", "sigmoid", "sin", "cos")
+_DIVISIONS = {"quotient": T.truncdiv, "fmod": T.truncmod}  # of integers
 
 # Bounds on the operands' magnitudes -> a bound on an integer result's magnitude.
 _BOUNDS: dict[str, Callable[..., float]] = {
@@ -34,6 +35,7 @@ class Value(NamedTuple):
 
     expr: Expr
     bound: float  # on its magnitude: integers that provably fit are computed in 32 bits
+    is_safe_divisor: bool = False  # it is the constant `bound`, and positive
 
 
 class Evaluator:
@@ -49,24 +51,24 @@ class Evaluator:
         held = _held_dtype(step, bound)
         if step.op == "constant":
             result = constant(step.value, held) if "float" in held else tirx.const(step.value, "int64")
-        else:
-            exprs = [operand.expr for operand in operands]
-            if len(set(step.operands)) < len(exprs):  # x == x would become true, and x - x 0
-                exprs = list(map(settled, exprs))
-            result = self._operate(step.op, exprs, held)
-        return _held(step, result, bound)
+            is_safe_divisor = step.dtype in ("int32", "int64") and 0 < step.value < 2**31
+            return _held(step, result, bound)._replace(is_safe_divisor=is_safe_divisor)
+        exprs = [operand.expr for operand in operands]
+        if len(set(step.operands)) < len(exprs):  # x == x would become true, and x - x 0
+            exprs = list(map(settled, exprs))
+        return _held(step, self._operate(step.op, exprs, held, operands[-1].is_safe_divisor), bound)
 
     def take(self, step: Step, result: Expr, bound: float = math.inf) -> Value:
         """Holds the result of a step that the caller has computed, such as an input."""
         return _held(step, result, min(bound, _bound(step, ())))
 
-    def _operate(self, op: str, operands: list[Expr], held: str) -> Expr:
+    def _operate(self, op: str, operands: list[Expr], held: str, has_safe_divisor: bool) -> Expr:
         if op != "cast" and not is_real(operands[-1]):
             is_wide = "shift" in op or "int64" in (held, *(operand.dtype for operand in operands))
             operands = [T.cast(operand, "int64" if is_wide else "int32") for operand in operands]
         gives_float = "float" in held
         if op in ("quotient", "fmod") and not gives_float:
-            return self._divide(op, *operands)
+            return _DIVISIONS[op](*operands) if has_safe_divisor else self._divide(op, *operands)
         result = FORMULAS[op](*operands)
         return unfused(result, self._args) if gives_float and op in _ENDING_IN_A_PRODUCT else result
 
@@ -116,4 +118,6 @@ def _bound(step: Step, operands: Sequence[Value]) -> float:
     if dtype.itemsize < 4:
         return 2**16  # beyond any integer of 8 or 16 bits
     bound = _BOUNDS[step.op](*(operand.bound for operand in operands)) if step.op in _BOUNDS else math.inf
+    if step.op == "quotient" and operands[1].is_safe_divisor:
+        bound /= operands[1].bound
     return min(bound, torch.iinfo(dtype).max)

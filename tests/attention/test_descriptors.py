@@ -36,6 +36,7 @@ from attention.options import (
     SEED,
     SEQUSED_Q,
     SIN,
+    TILE_KINDS,
 )
 from attention.plan.backends import chosen_kernel
 from attention.plan.gpu.tiles import KernelCase
@@ -66,7 +67,7 @@ def variant_with(*options, dtype=torch.float32):
 
 def test_each_descriptor_has_a_field_and_its_default():
     in_no_group = {COS, SIN, ROTARY_SEQLENS, BLOCK_LISTS, KEY_LISTS, DMASK, PROBABILITIES, DCAPTURED}
-    in_no_group |= {QUERY_POSITIONS, DWEIGHTS, MAX_SCORE, *OPTIONAL_TANGENTS}
+    in_no_group |= {QUERY_POSITIONS, DWEIGHTS, MAX_SCORE, TILE_KINDS, *OPTIONAL_TANGENTS}
     assert set(Descriptor.by_name.values()) - set(OPTIONS) == in_no_group
     for group in GROUPS.values():
         assert group()._asdict() == {name: Descriptor.by_name[name].default for name in group._fields}

@@ -72,10 +72,16 @@ def backpropagate(
 
 @T.macro
 def record(scoring: Scoring, at: ScoreIndex, tensor: Buffer, value: Expr, add: Add) -> None:
-    """Adds `value` to a score's element of `tensor`. Indices wrap, which sums over a broadcast dimension."""
-    index = T.meta_var(tuple(map(remainder, (scoring.batch, at.head, at.query, at.key), tensor.shape)))
-    if all_of(at.query < scoring.queries.length, at.key < scoring.keys.length):
-        add(tensor, index, value)
+    """Adds `value` to a score's element of `tensor`."""
+    if scoring.write_record is not None:
+        scoring.write_record(at, value)
+    elif all_of(at.query < scoring.queries.length, at.key < scoring.keys.length):
+        add(tensor, record_index(scoring, at, tensor), value)
+
+
+def record_index(scoring: Scoring, at: ScoreIndex, tensor: Buffer) -> tuple[Expr, ...]:
+    """A score's element of a record. Indices wrap, which sums over a broadcast dimension."""
+    return tuple(map(remainder, (scoring.batch, at.head, at.query, at.key), tensor.shape))
 
 
 @dataclass(frozen=True)

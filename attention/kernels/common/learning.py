@@ -62,30 +62,3 @@ class AtomicGradients(CapturedGradients):
             copy = remainder(T.get_block_binding(), self.args.dcaptured.shape[0])
             add_atomically(self.args.dcaptured, (copy, element), T.cast(total, "float64"))
             assign(total, T.float32(0))
-
-
-class LaneGradients(CapturedGradients):
-    """For a CPU task, which has a copy of its own. Lanes may share an element, so they add in turn."""
-
-    def __init__(self, args: Any, variant: Variant, lanes: int) -> None:
-        super().__init__(args, variant)
-        self.lane: Expr = None
-        self._staged = {}  # for each load, every lane's element and term
-        for load in self.loads:
-            self._staged[load] = T.alloc_local((lanes,), "int32"), T.alloc_local((lanes,), "float32")
-
-    def at(self, lane: Expr) -> "LaneGradients":
-        self.lane = lane
-        return self
-
-    def add(self, load: int, element: Expr, term: Expr) -> None:
-        for buffer, value in zip(self._staged[load], (element, term), strict=True):
-            T.buffer_store(buffer, value, [self.lane])
-
-    def flush(self, copy: Expr, count: Expr) -> None:
-        for elements, terms in self._staged.values():
-            sums = self.args.dcaptured
-            with T.serial(count) as i:
-                T.buffer_store(
-                    sums, sums[copy, elements[i]] + T.cast(terms[i], "float64"), [copy, elements[i]]
-                )

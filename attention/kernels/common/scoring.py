@@ -13,7 +13,7 @@ from attention.kernels.common.block_sparse import BlockList
 from attention.kernels.common.dropout import dropout_keeps
 from attention.kernels.common.sequences import Index, Sequence, key_sequence, query_sequence
 from attention.kernels.variant import Variant
-from attention.mods.codegen import Evaluation
+from attention.mods.codegen import Evaluation, Hoisted
 from attention.options import (
     ALIBI_SLOPES,
     ATTENTION_CHUNK,
@@ -65,6 +65,10 @@ class Scoring:
     head_scale: Expr = None  # the scale with one KV head's descales, once `for_kv_head` has read them
     read_dweights: Callable[[ScoreIndex], Expr] | None = None  # like `read_mask`
     read_position: Callable[[ScoreIndex], Expr] | None = None  # the same for `query_positions`
+    write_record: Callable[[ScoreIndex, Expr], None] | None = None  # a back end's faster way to `record`
+    hoisted_score_mod: Callable[[ScoreIndex], Hoisted] | None = None  # see hoisting.py
+    hoisted_mask_mod: Callable[[ScoreIndex], Hoisted] | None = None
+    may_mask: Expr = True  # false in a tile that the survey has found whole
 
     @classmethod
     def of(cls, args: Any, variant: Variant, batch: Expr) -> "Scoring":
@@ -113,9 +117,9 @@ class Scoring:
         return 1.0 if self.variant.scales_first else self.args.scale
 
     @property
-    def modifies_scores(self) -> bool:
+    def modifies_scores(self) -> Expr:
         masks_each = self.variant.has_effect(Effect.MASK_TENSOR) or self.variant.has(QUERY_POSITIONS)
-        return self.variant.scales_first or masks_each
+        return self.variant.scales_first or (masks_each and self.may_mask)
 
     def score(self, product: Expr, at: ScoreIndex) -> Expr:
         """The score of q . k: scaled, capped, passed through `score_mod`, biased, and masked by tensors.
@@ -126,7 +130,7 @@ class Scoring:
         variant = self.variant
         score = self._capped(product, at)
         if variant.score_mod:
-            mod = self._evaluate(variant.score_mod, score, at)
+            mod = self._score_mod(score, at)
             score = self._unless_out_of_bounds(mod, mod.result)
         if variant.has(ALIBI_SLOPES):
             score -= unfused(_broadcast(args.alibi_slopes, self.batch, at.head) * self._distance(at), args)
@@ -154,10 +158,14 @@ class Scoring:
         return _clamped(getattr(self.args, mask.name), self.batch, at.head, row, column)
 
     def needs_mask_mod(self, block_list: BlockList | None, step: Expr) -> Expr:
-        return bool(self.variant.mask_mod) and (block_list is None or block_list.is_partial(step))
+        return bool(self.variant.mask_mod) and (block_list.is_partial(step) if block_list else self.may_mask)
+
+    def mask_mod(self, at: ScoreIndex) -> Evaluation:
+        hoisted = self.hoisted_mask_mod(at) if self.hoisted_mask_mod else None
+        return Evaluation(self.variant.mask_mod, self.args, self.in_whole(at), hoisted=hoisted)
 
     def apply_mask_mod(self, value: Expr, at: ScoreIndex) -> Expr:
-        mod = self._evaluate(self.variant.mask_mod, 0.0, at)
+        mod = self.mask_mod(at)
         return self._unless_out_of_bounds(mod, T.Select(mod.result != 0, value, MINUS_INFINITY))
 
     def slopes(self, product: Expr, at: ScoreIndex) -> tuple[Expr, LoadSlopes]:
@@ -167,7 +175,7 @@ class Scoring:
             slope = 1 - self._tanh(product, at) * self._tanh(product, at)
         if not self.variant.score_mod:
             return slope, self._alibi_slopes(at)
-        mod = self._evaluate(self.variant.score_mod, self._capped(product, at), at, self.variant.learned)
+        mod = self._score_mod(self._capped(product, at), at, self.variant.learned)
         return slope * mod.slope, mod.load_slopes | self._alibi_slopes(at)
 
     def score_tangent(self, product: Dual, at: ScoreIndex) -> Expr:
@@ -192,9 +200,7 @@ class Scoring:
             slope = 1 - tanh * tanh
         load_slopes = self._alibi_slopes(at)
         if self.variant.score_mod:
-            mod = self._evaluate(
-                self.variant.score_mod, self._capped(product.value, at), at, self.variant.learned
-            )
+            mod = self._score_mod(self._capped(product.value, at), at, self.variant.learned)
             elements = {load: element for load, (element, _) in mod.load_slopes.items()}
             load_tangents = {load: args.learned_tangent[element] for load, element in elements.items()}
             mod_slope, of_loads = mod.dual_slopes(capped_tangent, load_tangents)
@@ -205,7 +211,7 @@ class Scoring:
     def dropout_keeps(self, at: ScoreIndex) -> Expr:
         if not self.variant.has_effect(Effect.DROPOUT):
             return True
-        return dropout_keeps(self.args, **self._in_whole(at))
+        return dropout_keeps(self.args, **self.in_whole(at))
 
     @property
     def dropout_scale(self) -> Expr:
@@ -213,6 +219,12 @@ class Scoring:
 
     def kv_head(self, head: Expr) -> Expr:
         return quotient(head, quotient(self.args.q.shape[2], self.args.k.shape[2]))
+
+    def in_whole(self, at: ScoreIndex) -> dict[str, Expr]:
+        """A score's indices in the whole tensors, of which the kernel may have a shard."""
+        batch = self.batch + self.args.first_batch
+        head = at.head + self.args.first_head
+        return {"batch": batch, "head": head, "query": self._position(at), "key": at.key}
 
     def _position(self, at: ScoreIndex) -> Expr:
         """A query's position in its sequence. That is its row of q, unless the queries are chosen."""
@@ -240,17 +252,13 @@ class Scoring:
         batch, head = _clamped(self.args.alibi_slopes, self.batch, at.head)
         return {SLOPES: (batch * self.args.alibi_slopes.shape[1] + head, -self._distance(at))}
 
-    def _in_whole(self, at: ScoreIndex) -> dict[str, Expr]:
-        """A score's indices in the whole tensors, of which the kernel may have a shard."""
-        batch = self.batch + self.args.first_batch
-        head = at.head + self.args.first_head
-        return {"batch": batch, "head": head, "query": self._position(at), "key": at.key}
-
-    def _evaluate(self, program: str, score: Expr, at: ScoreIndex, learned: Any = None) -> Evaluation:
-        return Evaluation(program, self.args, {"score": score, **self._in_whole(at)}, learned)
+    def _score_mod(self, score: Expr, at: ScoreIndex, learned: Any = None) -> Evaluation:
+        inputs = {"score": score, **self.in_whole(at)}
+        hoisted = self.hoisted_score_mod(at) if self.hoisted_score_mod else None
+        return Evaluation(self.variant.score_mod, self.args, inputs, learned, hoisted)
 
     def _unless_out_of_bounds(self, mod: Evaluation, value: Expr) -> Expr:
-        if isinstance(mod.out_of_bounds, int):  # the mod has no load and no division
+        if not mod.may_fail:
             return value
         return T.Select(mod.out_of_bounds == 0, value, self.args.out_of_bounds_score)
 

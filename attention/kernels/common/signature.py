@@ -12,6 +12,7 @@ import tilelang.language as T
 from attention.kernels.specs import (
     AppendScalars,
     AppendSpec,
+    BlockSizes,
     DecodeGrid,
     ForwardScalars,
     Goal,
@@ -21,7 +22,7 @@ from attention.kernels.specs import (
     Workers,
 )
 from attention.kernels.variant import Variant
-from attention.options import COS, CU_SEQLENS_Q, HVP_TOTALS, QUERY_POSITIONS
+from attention.options import COS, CU_SEQLENS_Q, HVP_TOTALS, QUERY_POSITIONS, TILE_KINDS
 from attention.problem import captured_name
 from fused_softmax.runtime.language.tracing import Expr
 
@@ -151,13 +152,30 @@ class Signature:
         return {
             **self.declare.rows("q", rank=4, dtype=self.variant.dtype, width=self.dim),
             **self.cache,
-            **self.declare.optional(self.variant),
-            **option_scalars(self.variant),
-            **integers("batch", "appended"),
-            **(integers("all_queries") if self.variant.has(QUERY_POSITIONS) else {}),
-            "out_of_bounds_score": T.float32(),
-            "minus_zero": T.float32(),
+            **_options(self.declare, self.variant),
         }
+
+
+def _options(declare: Declarer, variant: Variant) -> Parameters:
+    """The optional tensors, and the scalars that `bind_attention` gives."""
+    return {
+        **declare.optional(variant),
+        **option_scalars(variant),
+        **integers("batch", "appended"),
+        **(integers("all_queries") if variant.has(QUERY_POSITIONS) else {}),
+        "out_of_bounds_score": T.float32(),
+        "minus_zero": T.float32(),
+    }
+
+
+def survey_parameters(declare: Declarer, variant: Variant) -> Parameters:
+    """q and k are tensors without elements, whose shapes start with the slots and the rows."""
+    return {
+        **declare.strided("q", "k", rank=3, dtype="uint8"),
+        **declare.strided(TILE_KINDS.name, rank=4, dtype="uint8"),
+        **_options(declare, variant),
+        **integers(*BlockSizes._fields),
+    }
 
 
 def append_parameters(declare: Declarer, spec: AppendSpec) -> Parameters:

@@ -13,11 +13,12 @@ import tilelang.language as T
 from tilelang.cpu.language import Kernel
 
 from attention.kernels.common.gradients import QueryTotals, Worker, backpropagate, recompute
-from attention.kernels.common.learning import LaneGradients
 from attention.kernels.common.query_tiles import QueryTile
 from attention.kernels.common.sequences import RowSet
 from attention.kernels.cpu.key_sums import KeySums, add_to_element, chunk_steps, keys_in_chunk
-from attention.kernels.cpu.mask_tiles import with_mask_tile
+from attention.kernels.cpu.learned_sums import LearnedSums
+from attention.kernels.cpu.mask_tiles import patch_of, with_mask_tile
+from attention.kernels.cpu.record_tiles import RecordTile
 from attention.kernels.cpu.signature import backward_parameters
 from attention.kernels.cpu.specs import CpuBackward
 from attention.kernels.cpu.steps import gather, share_of, tile_of
@@ -92,7 +93,6 @@ def _query_tiles(spec: CpuBackward, pack: Packer, run: QueryTile, split: Expr, t
     for number in T.serial(tiles):
         dqs.part(minimum(rows.count, spec.queries), dim, number).zero()
     all_totals = _preprocess(args, rows, spec.max_queries)
-    captured = LaneGradients(args, spec.variant, spec.queries)
 
     steps = chunk_steps(run)
     for step in steps.each():
@@ -107,8 +107,7 @@ def _query_tiles(spec: CpuBackward, pack: Packer, run: QueryTile, split: Expr, t
             first = number * spec.queries
             tile = tile_of(run, number, spec.queries)
             count = T.meta_var(tile.count)
-            visible = keys_in_chunk(tile)
-            keys = steps.within(packed, visible)
+            keys = steps.of_tile(packed, tile)
             if keys.start < keys.stop:
                 own = T.meta_var((keys.start - packed.start, keys.stop - keys.start))
                 weights, grads = [each.part(count, own[1]) for each in scratch]  # S then P, and dP then dS
@@ -119,19 +118,16 @@ def _query_tiles(spec: CpuBackward, pack: Packer, run: QueryTile, split: Expr, t
                     v(*own), dout_t(first, count), panel_of(grads), prefetch=share_of(next_v, number, tiles)
                 )
                 totals = replace(all_totals, first=first)
-                if scoring.needs_mask_mod(run.block_list, step):
-                    weights.apply(partial(_apply_mask_mod, tile, keys))
-                if not scoring.mask.keeps_all(tile.positions, keys):
-                    weights.scale_and_mask(mask=scoring.mask, origin=(tile.positions.start, keys.start))
                 staged = replace(
                     tile, scoring=with_mask_tile(spec, scoring, tile.head(0), tile.positions, keys)
                 )
-                is_only_step = all_of(
-                    args.has_all_keys != 0, keys.start <= visible.start, keys.stop == visible.stop
-                )
-                if spec.variant.dtype == "float32" and is_only_step:
+                if staged.scoring.needs_mask_mod(None, step):
+                    weights.apply(partial(_apply_mask_mod, staged, keys))
+                if not scoring.mask.keeps_all(tile.positions, keys):
+                    weights.scale_and_mask(mask=scoring.mask, origin=(tile.positions.start, keys.start))
+                if spec.variant.dtype == "float32" and _has_all_keys(steps.whole(step), tile):
                     _refine_delta(staged, keys, weights, grads, totals)
-                _score_gradients(staged, keys, weights, grads, totals, captured, task)
+                _score_gradients(spec, staged, keys, weights, grads, totals, task)
 
                 sums = KeySums(spec, scoring.keys.rows(keys, run.kv_head), split, args.first_key)
                 sums.add_product(args.dv_sums, pack.along_lines(weights, count), dout(first, count))
@@ -147,25 +143,35 @@ def _query_tiles(spec: CpuBackward, pack: Packer, run: QueryTile, split: Expr, t
 
 @T.macro
 def _score_gradients(
+    spec: CpuBackward,
     tile: QueryTile,
     keys: Span,
     weights: Columns,
     grads: Columns,
     totals: TileTotals,
-    captured: LaneGradients,
     task: Expr,
 ) -> None:
     """Turns Q K^T into P and dP into dS. `task` owns a copy of the captured tensors' gradients."""
+    captured = LearnedSums(tile.scoring, patch_of(spec, tile.head(0), tile.positions, keys), task, tile.count)
+    record = RecordTile(spec, tile, keys)
     for j in T.serial(weights.count):
         for i in weights.each_slot():
             products = T.meta_var((weights.buffer[j, i], grads.buffer[j, i]))
             at = tile.score_index(i, keys.start + j)
             weight, grad = backpropagate(
-                tile.scoring, at, *products, totals[i], add_to_element, captured.at(i)
+                record.scoring, at, *products, totals[i], add_to_element, captured.at(at)
             )
             weights.buffer[j, i] = weight
             grads.buffer[j, i] = grad * tile.scoring.args.scale
-        captured.flush(task, tile.count)
+        captured.end_key()
+    captured.end_tile()
+    record.add()
+
+
+def _has_all_keys(step: Span, tile: QueryTile) -> Expr:
+    """Whether one step has all the keys that a tile's LSE is over."""
+    visible = keys_in_chunk(tile)
+    return all_of(tile.scoring.args.has_all_keys != 0, step.start <= visible.start, step.stop >= visible.stop)
 
 
 @T.macro

@@ -66,7 +66,7 @@ def _attend(spec: CpuSpec, args: Any, task: QueryTile, pack: Packer, epilogue: E
     outs = Columns(spec.queries, spec.panel_words // spec.queries)
     states = SavedStates(spec, task.scoring.softmax_scale, OnlineSoftmax)
     tiles = tiles_in(task.count, spec.queries)
-    steps = KeySteps(task.keys, task.scoring.seen_keys().start, args.keys_per_step, task.block_list)
+    steps = KeySteps(task.keys, task.scoring.seen_keys().start, args.keys_per_step, task)
 
     q = pack.as_columns(gather(args.q, task.rows, spec.max_queries), spec.queries)
     for number in T.serial(tiles):
@@ -81,7 +81,7 @@ def _attend(spec: CpuSpec, args: Any, task: QueryTile, pack: Packer, epilogue: E
         next_k, next_v = [gather(tensor, ahead, spec.keys, float8) for tensor in (args.k, args.v)]
         for number in T.serial(tiles):
             tile = tile_of(task, number, spec.queries)
-            keys = steps.within(packed, tile.keys)
+            keys = steps.of_tile(packed, tile)
             if keys.start < keys.stop:
                 own = T.meta_var((keys.start - packed.start, keys.stop - keys.start))
                 scores = scratch.part(tile.count, own[1])

@@ -7,11 +7,11 @@ import tilelang.language as T
 from tilelang.cpu.language import Kernel
 
 from attention.kernels.common.gradients import Worker
-from attention.kernels.common.learning import LaneGradients
 from attention.kernels.common.query_tiles import QueryTile
 from attention.kernels.common.tangents import DualTile, DualTotals, backpropagate_dual
-from attention.kernels.cpu.key_sums import KeySums, add_to_element, chunk_steps, keys_in_chunk
-from attention.kernels.cpu.mask_tiles import with_mask_tile
+from attention.kernels.cpu.key_sums import KeySums, add_to_element, chunk_steps
+from attention.kernels.cpu.learned_sums import LearnedSums
+from attention.kernels.cpu.mask_tiles import patch_of, with_mask_tile
 from attention.kernels.cpu.signature import hvp_parameters
 from attention.kernels.cpu.specs import CpuHvp
 from attention.kernels.cpu.steps import gather, share_of, tile_of
@@ -49,7 +49,6 @@ class _Hvp:
         self.args = args = run.scoring.args
         self.tiles = settled(tiles_in(run.count, spec.queries))
         self.steps = chunk_steps(run)
-        self.captured = LaneGradients(args, spec.variant, spec.queries)
         self.totals = [self._per_query(getattr(args, field.name)) for field in fields(DualTotals)]
         self.scratch = [Columns(spec.queries, spec.keys) for _ in range(4)]
         self.dqs = Columns(spec.queries, spec.panel_words // spec.queries)
@@ -80,7 +79,7 @@ class _Hvp:
         k_t, k_tangent_t = map(pack.transposed, rows[:2])
         with T.serial(self.tiles) as number:
             tile = tile_of(run, number, spec.queries)
-            keys = self.steps.within(packed, keys_in_chunk(tile))
+            keys = self.steps.of_tile(packed, tile)
             with when(keys.start < keys.stop):
                 own = keys.start - packed.start, keys.stop - keys.start
                 queries = number * spec.queries, tile.count
@@ -97,8 +96,10 @@ class _Hvp:
                     v_tangent(*own), self.dout_t(*queries), panel_of(dp.tangent), prefetch=next_v_tangent
                 )
 
-                tile.mask(s.value, keys, step)
-                self._score_tangents(tile, number, keys, s, dp)
+                scoring = with_mask_tile(spec, tile.scoring, tile.head(0), tile.positions, keys)
+                staged = replace(tile, scoring=scoring)
+                staged.mask(s.value, keys, step)
+                self._score_tangents(staged, number, keys, s, dp)
                 p_tangent, ds = s.tangent, dp
 
                 sums = KeySums(spec, run.scoring.keys.rows(keys, run.kv_head), self.split, args.first_key)
@@ -113,19 +114,21 @@ class _Hvp:
 
     def _score_tangents(self, tile: QueryTile, number: Expr, keys: Span, s: DualTile, dp: DualTile) -> None:
         """Turns the tangent of Q K^T into P', and dP and its tangent into dS and dS'."""
-        scoring = with_mask_tile(self.spec, tile.scoring, tile.head(0), tile.positions, keys)
-        tile = replace(tile, scoring=scoring)
+        scoring = tile.scoring
+        patch = patch_of(self.spec, tile.head(0), tile.positions, keys)
+        captured = LearnedSums(scoring, patch, self.task, tile.count)
         with T.serial(s.value.count) as j:
             with s.value.each_slot() as i:
                 product, dweight = (Dual(*(each.buffer[j, i] for each in pair)) for pair in (s, dp))
                 totals = DualTotals(*(each[number * self.spec.queries + i] for each in self.totals))
                 at = tile.score_index(i, keys.start + j)
                 results = backpropagate_dual(
-                    scoring, at, product, dweight, totals, add_to_element, self.captured.at(i)
+                    scoring, at, product, dweight, totals, add_to_element, captured.at(at)
                 )
                 for target, result in zip((s.tangent, *dp), results, strict=True):
                     T.buffer_store(target.buffer, result, [j, i])
-            self.captured.flush(self.task, tile.count)
+            captured.end_key()
+        captured.end_tile()
 
     def _per_query(self, tensor: Buffer) -> Buffer:
         """Returns the run's entries of a tensor like the LSE, with zeros up to a whole vector."""

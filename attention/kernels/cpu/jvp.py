@@ -41,7 +41,7 @@ class _Jvp:
         self.pack = pack
         self.args = args = task.scoring.args
         self.tiles = settled(tiles_in(task.count, spec.queries))
-        self.steps = KeySteps(task.keys, task.scoring.seen_keys().start, args.keys_per_step, task.block_list)
+        self.steps = KeySteps(task.keys, task.scoring.seen_keys().start, args.keys_per_step, task)
         self.scratch = [Columns(spec.queries, spec.keys) for _ in range(2)]
         self.outs = [Columns(spec.queries, spec.panel_words // spec.queries) for _ in range(2)]
         self.states = SavedStates(spec, task.scoring.softmax_scale, DualSoftmax)
@@ -78,7 +78,7 @@ class _Jvp:
         ahead = [gather(tensor, self.task.key_rows(self.steps.after(step)), spec.keys) for tensor in tensors]
         with T.serial(self.tiles) as number:
             tile = tile_of(self.task, number, spec.queries)
-            keys = self.steps.within(packed, tile.keys)
+            keys = self.steps.of_tile(packed, tile)
             with when(keys.start < keys.stop):
                 own = keys.start - packed.start, keys.stop - keys.start
                 queries = number * spec.queries, tile.count

@@ -27,7 +27,7 @@ def chunk_steps(run: QueryTile) -> KeySteps:
     """Returns the steps over those keys."""
     args = run.scoring.args
     anchor = settled(maximum(run.scoring.seen_keys().start, args.first_key))
-    return KeySteps(keys_in_chunk(run), anchor, args.keys_per_step, run.block_list)
+    return KeySteps(keys_in_chunk(run), anchor, args.keys_per_step, run)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,15 @@ from attention.effects import (
     TANGENT_EFFECTS,
     WEIGHTS_EFFECTS,
 )
-from attention.kernels.specs import AppendSpec, AttentionSpec, Goal, KeyListSpec, KeyScoresSpec, MergeSpec
+from attention.kernels.specs import (
+    AppendSpec,
+    AttentionSpec,
+    Goal,
+    KeyListSpec,
+    KeyScoresSpec,
+    MergeSpec,
+    SurveySpec,
+)
 from attention.problem import LARGEST_TILE, MAX_HEAD_DIM
 
 
@@ -72,6 +80,10 @@ class CpuWeights(CpuSpec):
 
 class CpuKeyLists(KeyListSpec):
     program = "attention.kernels.cpu.key_lists:key_lists"
+
+
+class CpuSurvey(SurveySpec):
+    program = "attention.kernels.cpu.survey:survey"
 
 
 class CpuMerge(MergeSpec):

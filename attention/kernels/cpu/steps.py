@@ -5,11 +5,11 @@ from typing import Any, Generic, TypeVar
 
 import tilelang.language as T
 
-from attention.kernels.common.block_sparse import BlockList
 from attention.kernels.common.query_tiles import QueryTile
 from attention.kernels.common.scoring import settled_span
 from attention.kernels.common.sequences import RowSet
 from attention.kernels.cpu.specs import CpuSpec
+from attention.kernels.cpu.tile_kinds import TileKinds
 from fused_softmax.blocks import OnlineSoftmax, Span
 from fused_softmax.blocks.cpu.columns import Columns
 from fused_softmax.blocks.cpu.panels import PACKED_STEP, TensorRows, rows_of
@@ -31,23 +31,36 @@ class KeySteps:
     keys: Span
     anchor: Expr
     size: Expr
-    block_list: BlockList | None = None
+    task: QueryTile | None = None  # if given, a step leaves out the keys that its survey has found empty
 
     def each(self) -> Any:
         return T.serial(self._count)
 
     def __getitem__(self, step: Expr) -> Span:
-        listed = self.block_list
-        start = listed.tile(step) * self.size if listed else self.anchor + (self._first + step) * self.size
-        return self.within(Span(start, start + self.size), self.keys)
+        """The keys to pack in one step. There may be none."""
+        keys = self.whole(step)
+        return self._trimmed(keys, self.task) if self.task else keys
+
+    def whole(self, step: Expr) -> Span:
+        """The keys of one step, whatever the survey has found."""
+        start = self.anchor + (self._first + step) * self.size
+        return self._within(Span(start, start + self.size), self.keys)
 
     def after(self, step: Expr) -> Span:
         """The keys of the next iteration, for prefetching. The last iteration gets none."""
         keys = self[settled(minimum(step + 1, self._count - 1))]
         return Span(keys.start, T.Select(step + 1 < self._count, keys.stop, keys.start))
 
-    def within(self, tile: Span, keys: Span) -> Span:
-        """The part of a tile that has `keys`, from where a panel can begin. It may be empty."""
+    def of_tile(self, packed: Span, tile: QueryTile) -> Span:
+        """The part of a step's keys that a tile of queries must visit. It may be empty."""
+        return self._trimmed(self._within(packed, tile.keys), tile)
+
+    def _trimmed(self, keys: Span, tile: QueryTile) -> Span:
+        kinds = TileKinds.of(tile.scoring, tile.head(0), tile.positions)
+        return self._within(keys, kinds.trimmed(keys)) if kinds else keys
+
+    def _within(self, tile: Span, keys: Span) -> Span:
+        """The part of a tile that has `keys`, from where a panel can begin."""
         start = self.anchor + (keys.start - self.anchor & -PACKED_STEP)
         return Span(settled(maximum(tile.start, start)), settled(minimum(tile.stop, keys.stop)))
 
@@ -57,8 +70,6 @@ class KeySteps:
 
     @property
     def _count(self) -> Expr:
-        if self.block_list:
-            return self.block_list.count
         tiles = tiles_in(maximum(self.keys.stop - self.anchor, 0), self.size) - self._first
         return T.Select(self.keys.start < self.keys.stop, tiles, 0)
 

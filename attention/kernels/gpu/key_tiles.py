@@ -12,7 +12,7 @@ from attention.kernels.common.ordering import first_tile
 from attention.kernels.common.scoring import ScoreIndex, Scoring
 from attention.kernels.common.sequences import RowSet
 from attention.kernels.gpu.specs import BackwardSpec
-from attention.options import CU_SEQLENS_Q
+from attention.options import BLOCK_LISTS, CU_SEQLENS_Q
 from fused_softmax.blocks import Bounds, Fragment, Span
 from fused_softmax.blocks.layout import MMA_ROWS
 from fused_softmax.blocks.scalars import quotient, remainder
@@ -46,7 +46,13 @@ class KeyTile:
         number = quotient(keys.start, spec.keys)
         self._dq_copy = remainder(number, args.dq_sums.shape[0])
         group = quotient(args.q.shape[2], args.k.shape[2])
-        tiles = scoring.queries_that_see(keys).tiles(spec.queries)
+        # A list counts all the tiles of each head, and itself leaves out those that the band empties.
+        queries = (
+            Span(0, scoring.queries.length)
+            if spec.variant.has(BLOCK_LISTS)
+            else scoring.queries_that_see(keys)
+        )
+        tiles = queries.tiles(spec.queries)
         self._per_head = settled(tiles.stop - tiles.start)
         self._start, self._stop = opaque(tiles.start * spec.queries), opaque(tiles.stop * spec.queries)
         self._first_head = kv_head * group

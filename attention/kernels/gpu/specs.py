@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from attention.kernels.specs import AppendSpec, AttentionSpec, Integer, KeyListSpec, MergeSpec
+from attention.kernels.specs import AppendSpec, AttentionSpec, Integer, KeyListSpec, MergeSpec, SurveySpec
 from attention.kernels.split_kv import DecodeRule
 from attention.kernels.variant import Variant
 from fused_softmax.runtime.spec import Spec
@@ -143,6 +143,10 @@ class CudaFinishPacked(Spec):
 
 class CudaKeyLists(KeyListSpec):
     program = "attention.kernels.gpu.key_lists:key_lists"
+
+
+class CudaSurvey(SurveySpec):
+    program = "attention.kernels.gpu.survey:survey"
 
 
 class CudaMerge(MergeSpec):

@@ -32,7 +32,6 @@ from attention.plan.launches import (
 )
 from attention.plan.protocols import DecodeRequest, Differentiate, Division, KeyScorer, Program
 from attention.plan.workload import Dims, Workload
-from attention.problem import LARGEST_TILE
 from fused_softmax.runtime.spec import Launch, Tensors
 
 _QUERIES = 64  # in a tile of the forward and the backward
@@ -52,11 +51,11 @@ class CpuBackend:
         return MAX_DECODED
 
     def forward(self, work: Workload, decoded: int) -> Launch:
-        spec = CpuForward(work.variant, _QUERIES, _max_keys(work), self._instructions(work))
+        spec = CpuForward(work.variant, _QUERIES, _MAX_KEYS, self._instructions(work))
         return self._over_query_tiles(spec, work, decoded, FORWARD_RESULTS)
 
     def jvp(self, work: Workload) -> Launch:
-        spec = CpuJvp(work.variant, _QUERIES, _max_keys(work), self._instructions(work))
+        spec = CpuJvp(work.variant, _QUERIES, _MAX_KEYS, self._instructions(work))
         return self._over_query_tiles(spec, work, 0, JVP_RESULTS)
 
     def _over_query_tiles(
@@ -69,8 +68,7 @@ class CpuBackend:
             blocking.forward_blocking(work, spec),
             Threads.for_tasks(max_forward_tasks(work, spec)),
         )
-        # A block mask is listed by tasks, and a task then has `LARGEST_TILE` queries.
-        inputs = Inputs.of(work, HEAD_ACCESS, (LARGEST_TILE, spec.keys), more=results)
+        inputs = Inputs.of(work, HEAD_ACCESS, (spec.queries, spec.keys), more=results)
         return LaunchOnInputs(inputs, launch)
 
     def decode(self, work: Workload, request: DecodeRequest) -> DecodePlan:
@@ -93,7 +91,7 @@ class CpuBackend:
         )
 
     def backward(self, work: Workload, call: Backward) -> tuple[Division, Differentiate]:
-        spec = CpuBackward(work.variant, _QUERIES, _max_keys(work), self._instructions(work))
+        spec = CpuBackward(work.variant, _QUERIES, _MAX_KEYS, self._instructions(work))
         division = gradients.divide(work, call, spec)
         return division, gradients.gradients(self.platform.target, work, call, spec, division)
 
@@ -105,7 +103,7 @@ class CpuBackend:
         return LaunchOnInputs(inputs, launch)
 
     def hvp(self, work: Workload, call: Hvp) -> tuple[Division, Differentiate]:
-        spec = CpuHvp(work.variant, _QUERIES, _max_keys(work), self._instructions(work))
+        spec = CpuHvp(work.variant, _QUERIES, _MAX_KEYS, self._instructions(work))
         division = gradients.divide(work, call, spec)
         return division, gradients.gradients(self.platform.target, work, call, spec, division)
 
@@ -148,10 +146,6 @@ class _CheckingMods:
                 f"score_mod or mask_mod indexes outside a captured tensor ({shapes}) or divides an "
                 "integer by 0: clamp the index or the divisor, or mask those places"
             )
-
-
-def _max_keys(work: Workload) -> int:
-    return LARGEST_TILE if work.has_blocks else _MAX_KEYS
 
 
 def _nan_lses(tensors: Tensors) -> int:

@@ -20,8 +20,6 @@ _BACKWARD_PANELS = 5
 
 
 def forward_blocking(work: Workload, spec: CpuSpec) -> Blocking:
-    if work.has_blocks:
-        return _of_block_mask(spec)
     tiles_for_turns = _query_tiles(work, spec) * work.heads // (TURNS * torch.get_num_threads())
     tiles = _tiles_per_task(work, spec, _FORWARD_PANELS, tiles_for_turns)
     return Blocking(tiles_per_task=tiles, keys_per_step=_forward_keys_per_step(work, spec))
@@ -41,8 +39,6 @@ def _forward_keys_per_step(work: Workload, spec: CpuSpec) -> int:
 
 
 def backward_blocking(work: Workload, spec: CpuSpec, splits: int) -> Blocking:
-    if work.has_blocks:
-        return _of_block_mask(spec)
     if spec.variant.writes_per_score:  # the sums of a broadcast mask go by single tiles
         max_tiles = 1
     elif splits > 1 and not work.is_sparse:  # so that each split has a few turns
@@ -58,13 +54,10 @@ def in_whole_vectors(dim: int) -> int:
     return dim + -dim % _WIDEST_VECTOR
 
 
-def _of_block_mask(spec: CpuSpec) -> Blocking:
-    """A task and a step are one tile of the block lists."""
-    return Blocking(tiles_per_task=LARGEST_TILE // spec.queries, keys_per_step=spec.keys)
-
-
 def _keys_per_step(work: Workload, spec: CpuSpec, min_keys: int = 0) -> int:
     """A step's scores take two thirds of the L1. The last bits depend on this, so it ignores the batch."""
+    if work.has_blocks:  # a step that crossed from a partial block to a full one would ask `mask_mod` in both
+        return LARGEST_TILE
     level1, _ = cache_bytes()
     keys = max(level1 * 2 // 3 // (_FLOAT_BYTES * spec.queries * _twins(work)), MIN_KEYS_PER_STEP, min_keys)
     keys = min(keys, spec.keys, spec.panel_words // _width(work))

@@ -16,7 +16,6 @@ from attention.plan.launches import Inputs, bind_attention, query_outer_inputs
 from attention.plan.protocols import Division
 from attention.plan.results import Allocate, result_allocator, summed
 from attention.plan.workload import Side, Workload
-from attention.problem import LARGEST_TILE
 from fused_softmax.runtime.launching.pages import allocator
 from fused_softmax.runtime.spec import Launch, Tensors
 from fused_softmax.runtime.targets import Cpu
@@ -103,8 +102,9 @@ def gradients(
     cpu: Cpu, work: Workload, call: Differentiation, spec: CpuSpec, division: Division
 ) -> CpuGradients:
     keys = work.k.shape[1]
-    visits_keys_in_order = not (work.is_packed or work.has_blocks or work.is_sparse)
-    chunk_keys = keys_per_chunk(keys, division.copies) if visits_keys_in_order else keys
+    # A chunk could start inside a block mask's block.
+    takes_chunks = not (work.is_packed or work.has_blocks or work.is_sparse)
+    chunk_keys = keys_per_chunk(keys, division.copies) if takes_chunks else keys
     workers = division.workers
     scalars = (
         workers,
@@ -118,7 +118,7 @@ def gradients(
         launch = bind_attention(cpu, spec, work, chunk, *scalars)
         chunks.append(_Chunk(slice(chunk.first_key, chunk.stop_key), launch))
 
-    inputs = query_outer_inputs(work, call, HEAD_ACCESS, (LARGEST_TILE, spec.keys))
+    inputs = query_outer_inputs(work, call, HEAD_ACCESS, (spec.queries, spec.keys))
     is_unpadded = all(blocking.in_whole_vectors(dim) == dim for dim in work.dims)
     are_like_sums = work.q.dtype == torch.float32 and is_unpadded and division.copies == 1
     return CpuGradients(

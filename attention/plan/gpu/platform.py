@@ -2,18 +2,28 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attention.kernels.gpu.specs import WIDEST_STRIP, CudaAppend, CudaFinishPacked, CudaKeyLists, CudaMerge
+from attention.kernels.gpu.specs import (
+    WIDEST_STRIP,
+    CudaAppend,
+    CudaFinishPacked,
+    CudaKeyLists,
+    CudaMerge,
+    CudaSurvey,
+)
 from attention.kernels.specs import AppendScalars, KeyListScalars, MergeGrid
 from attention.kernels.variant import Variant
+from attention.options import BLOCKS
 from attention.plan.launches import HeadAccess, bind_groups
 from attention.plan.protocols import Finish, Parts
+from attention.plan.survey import Survey, Surveyed
 from attention.plan.workload import Dims, Side, Workload
+from attention.problem import CELL_KEYS, CELL_QUERIES
 from fused_softmax.runtime.spec import Launch, Tensors, dtype_name
 from fused_softmax.runtime.targets import VECTOR_BYTES, Gpu
 
@@ -58,6 +68,17 @@ class GpuPlatform:
         self, variant: Variant, scalars: KeyListScalars, options: Mapping[str, float], *, elements: int
     ) -> Launch:
         return bind_groups(self.target, CudaKeyLists(variant), scalars, **options)
+
+    def surveyed(self, work: Workload) -> Surveyed:
+        """The survey of a `mask_mod` becomes the call's block mask. A packed batch can have none."""
+        survey = Survey(work)
+        if not survey.is_useful or work.has_blocks or work.is_packed:
+            return Surveyed(work)
+        mask = work.problem.mask._replace(
+            blocks=survey.table, block_queries=CELL_QUERIES, block_keys=CELL_KEYS
+        )
+        with_blocks = replace(work, problem=work.problem._replace(mask=mask))
+        return Surveyed(with_blocks, survey.bind(self.target, CudaSurvey, result=BLOCKS))
 
     def merge(self, parts: Parts, grid: MergeGrid, *, out_dtype: str, packed: bool) -> Launch:
         return bind_groups(
