@@ -204,10 +204,25 @@ class CpuRows(RowKernel):
     schedule = "static"  # tasks are equal, and a thread finds its rows in its own cache
 
     vector: ClassVar[int] = 16  # kStagedLanes in blocks/cpu/include/staging.h
-    max_rows: ClassVar[int] = 256  # in a tile whose vectors lie across them
+    max_rows: ClassVar[int] = 256  # in a tile
 
     capacity: int  # the max elements in a tile
+    lanes: int  # of float32, in one of the processor's own vectors
     in_place: bool = False  # a tile across adjacent rows is read once, where it lies
+    stacks: bool = False  # a tile has many short rows, with vectors along them
+
+    @property
+    def accumulator_lanes(self) -> int:
+        return self.lanes // 2 if self.task.accumulator == "float64" else self.lanes
+
+    @property
+    def run(self) -> int:
+        """The elements in one step of a loop.
+
+        Four vectors hide an addition's latency, and more would spill. In a stack, the next row hides it.
+        """
+        vectors = 2 if self.stacks else 4
+        return max(vectors * self.accumulator_lanes, self.vector)
 
 
 @dataclass(frozen=True)

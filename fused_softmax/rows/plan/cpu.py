@@ -18,7 +18,8 @@ from fused_softmax.runtime.targets import Cpu, threads_for
 _STRIP = CpuRows.vector  # rows, in a tile whose vectors lie across them
 _L1_ELEMENTS = 2**12
 _L2_ELEMENTS = 2**17  # holds a vocabulary
-_MIN_COLS_ALONG = 128  # shorter rows are transposed, which costs less than a reduction across lanes per row
+_MIN_COLS_ALONG = 32  # shorter rows are transposed, or most of their vectors would be partial
+_MAX_COLS_STACKED = 512  # in a longer row, the wait for a reduction across lanes is small beside the rest
 _MAX_COLS_HELD_ACROSS = 1024
 _ENOUGH_TASKS = 64  # for as many cores
 _MIN_PART_ELEMENTS = 2**16
@@ -34,7 +35,7 @@ class CpuBackend:
         forced = problem.call.forced
         _refuse_gpu_choices(forced)
         geometry = problem.geometry
-        tiling = _whole_rows(problem.task, geometry, forced)
+        tiling = _whole_rows(self.cpu, problem.task, geometry, forced)
 
         tasks = tiling.blocks(geometry)
         elements_per_task = min(tiling.rows, geometry.rows) * geometry.cols
@@ -51,7 +52,8 @@ class CpuBackend:
         return binding.bind_all(self.cpu, tiling.kernel, arguments)
 
     def report(self, tiling: Tiling[CpuRows]) -> TileReport:
-        rows = tiling.rows if tiling.kernel.across else 1  # along the rows, a task takes them one by one
+        has_many_rows = tiling.kernel.across or tiling.kernel.stacks
+        rows = tiling.rows if has_many_rows else 1  # otherwise a task takes its rows one by one
         return TileReport(rows, tiling.cols, layout=None, bounds=EndTest.LAST_TILE)
 
 
@@ -66,21 +68,26 @@ def _refuse_gpu_choices(forced: Forced) -> None:
         )
 
 
-def _whole_rows(task: Task, geometry: Geometry, forced: Forced) -> Tiling[CpuRows]:
+def _whole_rows(cpu: Cpu, task: Task, geometry: Geometry, forced: Forced) -> Tiling[CpuRows]:
     """Returns the tiling in which one thread takes all of a row."""
-    transposes = geometry.rows >= _STRIP // 2 and geometry.cols < _MIN_COLS_ALONG
-    across = geometry.interleaved or transposes
+    has_many_rows = geometry.rows >= _STRIP // 2
+    across = geometry.interleaved or (has_many_rows and geometry.cols < _MIN_COLS_ALONG)
+    is_short = has_many_rows and geometry.cols <= _MAX_COLS_STACKED
+    stacks = is_short and not (across or task.operation.scans)
     fits_a_tile = geometry.cols <= _max_cols_held(task, across)
     streams = not (task.rereads and fits_a_tile) or forced.strategy is Strategy.SPLIT
     capacity = _L1_ELEMENTS if streams else _L2_ELEMENTS
     if across:
-        rows = _rows_across(geometry, streams)
+        rows = _rows_in_tile(geometry, streams)
         cols = capacity // rows if streams else geometry.cols
+    elif stacks:
+        rows = _rows_in_tile(geometry, streams)
+        cols = geometry.cols
     else:
         rows = max(2 * _L1_ELEMENTS // geometry.cols, 1)  # short rows share a task's overhead
         cols = capacity
     in_place = geometry.interleaved and task.state_size == 1 and not task.writes_elements
-    kernel = CpuRows(task, across, streams, Phase.WHOLE, capacity, in_place)
+    kernel = CpuRows(task, across, streams, Phase.WHOLE, capacity, cpu.lanes, in_place, stacks)
     return Tiling(Strategy.THREAD, kernel, rows, cols)
 
 
@@ -95,8 +102,8 @@ def _max_cols_held(task: Task, across: bool) -> int:
     return _L2_ELEMENTS
 
 
-def _rows_across(geometry: Geometry, streams: bool) -> int:
-    """Returns the rows of a tile whose vectors lie across them: whole strips, in even shares."""
+def _rows_in_tile(geometry: Geometry, streams: bool) -> int:
+    """Returns the rows of a tile that has many: whole strips, in even shares."""
     if not geometry.interleaved:
         min_rows = _STRIP
     elif streams:

@@ -21,12 +21,13 @@ class SimdLevel(NamedTuple):
     features: tuple[str, ...]  # that the processor must have, named as in /proc/cpuinfo
     flags: tuple[str, ...]  # for g++
     bfloat16_matmul: str = "fma"  # its instructions, as blocks/cpu/panels.py names them
+    lanes: int = 4
 
 
 def _x86_level(*features: str, bfloat16_matmul: str = "fma") -> SimdLevel:
     """AMX needs no flag: amx.h has its instructions as assembly."""
     flags = [f"-m{feature.replace('_', '')}" for feature in features if not feature.startswith("amx")]
-    return SimdLevel(features, tuple(flags), bfloat16_matmul)
+    return SimdLevel(features, tuple(flags), bfloat16_matmul, lanes=16 if "avx512f" in features else 8)
 
 
 _AVX2 = ("avx2", "fma", "f16c")
@@ -86,6 +87,11 @@ class Cpu:
     def flags(self) -> list[str]:
         """The flags for g++."""
         return [*FLAGS, *SIMD_LEVELS[self.simd].flags]
+
+    @property
+    def lanes(self) -> int:
+        """The floats in a vector: kLanes in blocks/cpu/include/."""
+        return SIMD_LEVELS[self.simd].lanes
 
     def matmul_instructions(self, dtype: torch.dtype) -> str:
         """Returns the best instructions for a matmul of `dtype`, as blocks/cpu/panels.py names them."""

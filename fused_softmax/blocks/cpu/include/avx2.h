@@ -53,4 +53,26 @@ INLINE Halves to_bfloat16(Vec v) {
 
 INLINE void widen_to_double(double* to, const float* from) { _mm256_storeu_pd(to, _mm256_cvtps_pd(_mm_loadu_ps(from))); }
 
+// The masked instructions move whole words. Up to three bytes are left over.
+
+INLINE __m256i first_words(int count) { return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), (__m256i)lane_numbers()); }
+
+template <class Vector>
+INLINE Vector load_part(const void* from, int bytes) {
+  Bits words = (Bits)_mm256_maskload_ps((const float*)from, first_words(bytes / 4));
+  if (bytes & 3) {
+    const uint8_t* rest = (const uint8_t*)from + (bytes & -4);
+    const uint32_t last = rest[0] | (bytes & 2 ? rest[1] << 8 : 0) | ((bytes & 3) == 3 ? rest[2] << 16 : 0);
+    words |= (Bits)(lane_numbers() == uint32_t(bytes / 4)) & last;
+  }
+  return bit_cast<Vector>(words);
+}
+
+using portable::store_part;
+INLINE void store_part(void* to, int count, Vec raw) { _mm256_maskstore_ps((float*)to, first_words(count), raw); }
+INLINE void store_part(void* to, int count, Halves raw) {
+  _mm_maskstore_ps((float*)to, _mm256_castsi256_si128(first_words(count / 2)), (__m128)raw);
+  if (count & 1) ((uint16_t*)to)[count - 1] = raw[count - 1];
+}
+
 }  // namespace isa

@@ -3,7 +3,7 @@
 #pragma once
 #include "storage.h"
 
-constexpr int kStrip = 4;  // vectors of a line that are worked on together
+constexpr int kStrip = kRegisters / 8;  // vectors of a line that are worked on together
 
 INLINE int whole_vectors(int slots) { return (slots + kLanes - 1) & -kLanes; }
 

@@ -30,9 +30,9 @@ INLINE float multiply_add(float a, float b, float c) {
 // A softmax's exponential, for x <= 0. Denormal results cost one more multiplication.
 template <bool kDenormals>
 INLINE float softmax_exp_of(float x) {
-  constexpr float kLog2E = 0x1.715476p0f, kOffset = kRounder + (kDenormals ? 64 : 0);
+  constexpr float kLog2E = 0x1.715476p0f, kOffset = kBiasedRounder + (kDenormals ? 64 : 0);
   const float rounded = multiply_add(x, kLog2E, kOffset), whole = rounded - kOffset;
-  const float power = bit_cast<float>((bit_cast<uint32_t>(rounded) + 127) << 23);
+  const float power = bit_cast<float>(bit_cast<uint32_t>(rounded) << 23);
   const float result = exp2_of_fraction<float>(multiply_add(x, kLog2E, -whole)) * power;
   if (kDenormals) return pick(whole < -151, 0, result * 0x1p-64f);
   return pick(whole < kLeastExponent, 0, result);

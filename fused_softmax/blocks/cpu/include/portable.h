@@ -21,6 +21,7 @@ enum class float8_e5m2 : uint8_t;
 
 constexpr float kInfinity = __builtin_inff();
 constexpr float kRounder = 0x1.8p23f;  // adding this rounds to an integer, which is left in the low bits
+constexpr float kBiasedRounder = kRounder + 127;  // the same, and leaves it as a float's exponent field has it
 constexpr float kLeastExponent = -125;  // below it, a power of two is 0: denormals slow some processors a hundredfold
 
 template <class To, class From>
@@ -99,11 +100,11 @@ INLINE Vec sum_each(Vec (&vectors)[kLanes]) {
   return vectors[0];
 }
 
-// value * 2^whole, or 0 below kLeastExponent. `rounded` is whole + kRounder. `Real` is Vec or float.
+// value * 2^whole, or 0 below kLeastExponent. `rounded` is whole + kBiasedRounder. `Real` is Vec or float.
 template <class Real>
 INLINE Real times_power_of_two(Real value, Real whole, Real rounded) {
   using Integer = std::conditional_t<std::is_same_v<Real, Vec>, Bits, uint32_t>;
-  return whole < kLeastExponent ? Real{} : value * bit_cast<Real>((bit_cast<Integer>(rounded) + 127) << 23);
+  return whole < kLeastExponent ? Real{} : value * bit_cast<Real>(bit_cast<Integer>(rounded) << 23);
 }
 
 // A panel's word in every lane, as the `a` of the next two.

@@ -39,7 +39,7 @@ INLINE Real exp2_of_fraction(Real f) {
 // 2^(x * scale), for products below 127. `Real` is Vec, or float in a loop that g++ vectorises.
 template <class Real>
 INLINE Real exp2_scaled(Real x, float scale) {
-  const Real rounded = x * scale + kRounder, whole = rounded - kRounder;
+  const Real rounded = x * scale + kBiasedRounder, whole = rounded - kBiasedRounder;
   return times_power_of_two<Real>(exp2_of_fraction<Real>(x * scale - whole), whole, rounded);
 }
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import tilelang.language as T
 
@@ -11,19 +10,17 @@ from fused_softmax.blocks.reducers import Element, Reducer, Sum, Value
 from fused_softmax.blocks.scalars import quotient, tiles_in
 from fused_softmax.blocks.states import State, States
 from fused_softmax.rows.kernels.common.operands import Operands
-from fused_softmax.rows.kernels.cpu.staging import VECTOR, StagedTile, fold_halves
+from fused_softmax.rows.kernels.cpu.staging import VECTOR, ManyRows, fold_halves
 from fused_softmax.rows.operations.descriptors import OUT
 from fused_softmax.rows.specs import CpuRows
 from fused_softmax.runtime.language.tracing import Buffer, Expr, each_lane, settled, when
 
 
-class Across(StagedTile):
-    slots = CpuRows.max_rows
-
+class Across(ManyRows):
     def __init__(self, spec: CpuRows, operands: Operands) -> None:
         super().__init__(spec, operands)
-        self._rows = operands.row_count
         self._in_place = spec.in_place
+        self._chains = spec.run // VECTOR
         self._staged = {} if spec.in_place else self.staging_for(self.task.inputs, spec.capacity)
         self._staged_results = self.staging_for(self.task.outputs, spec.capacity)
         if self.keeps:  # a softmax makes its result in the exponentials' place
@@ -33,16 +30,6 @@ class Across(StagedTile):
                 if is_in_place
                 else T.alloc_local((spec.capacity,), self.accumulator)
             )
-
-    def each_slot(self) -> Any:
-        return each_lane(self._rows)
-
-    def row_values(self, fill: Expr = None) -> Buffer:
-        return self._with_spare_lanes(States((super().row_values(fill),))).buffers[0]
-
-    def map(self, function: Callable[[Expr], State], into: States | None = None) -> States:
-        states = super().map(function, into)
-        return into or self._with_spare_lanes(states)
 
     def load(self, start: Expr, count: Expr, fill: float | None) -> None:
         self.start = start
@@ -54,15 +41,15 @@ class Across(StagedTile):
 
     def fold(self, reducer: Reducer, term: Callable[[Element], State]) -> States:
         # Several running results for each row hide latency, and keep a float32 sum as accurate as PyTorch's.
-        count = 8 if isinstance(reducer, Sum) and self.accumulator == "float32" else 4
+        count = 8 if isinstance(reducer, Sum) and self.accumulator == "float32" else self._chains
         states = States.like(reducer.identity, self.slots)
         chains = States.like(reducer.identity, count * VECTOR)
         self._passes += 1
 
-        def take_in(strip: Expr, column: Expr, chain: Expr) -> None:
+        def take_in(strip: Expr, column: Expr, chain: Expr, is_whole: bool) -> None:
             if self._passes == 1 and not self._in_place:  # there, the hardware does it better
                 self._prefetch(strip, column)
-            vectors = self._vectors_at(strip, column) if self._in_place else None
+            vectors = self._vectors_at(strip, column, is_whole) if self._in_place else None
             with each_lane(VECTOR) as lane:
                 element = self._element(strip, column, lane)
                 if vectors is not None:
@@ -70,46 +57,49 @@ class Across(StagedTile):
                 terms = tuple(map(T.bind, term(element)))
                 chains[chain * VECTOR + lane] = reducer.combine(chains[chain * VECTOR + lane], terms)
 
-        with self._each_strip() as strip:
+        def fold_strip(strip: Expr, is_whole: bool) -> None:
             with each_lane(chains.slots) as lane:
                 chains[lane] = reducer.identity
             rounds = settled(quotient(self._count, count))
             with T.serial(rounds) as step, T.unroll(count) as chain:
-                take_in(strip, step * count + chain, chain)
-            with T.unroll(count - 1) as chain, when(rounds * count + chain < self._count):
-                take_in(strip, rounds * count + chain, chain)
+                take_in(strip, step * count + chain, chain, is_whole)
+            if count > 1:
+                with T.unroll(count - 1) as chain, when(rounds * count + chain < self._count):
+                    take_in(strip, rounds * count + chain, chain, is_whole)
             fold_halves(chains, reducer, VECTOR)
             with each_lane(VECTOR) as lane:
                 states[strip * VECTOR + lane] = chains[lane]
+
+        first: Expr = 0
+        if self._in_place:  # a test for the last row in each step would keep the chains out of registers
+            first = settled(quotient(self.rows, VECTOR))
+            with T.serial(first) as strip:
+                fold_strip(strip, is_whole=True)
+        with T.serial(first, tiles_in(self.rows, VECTOR)) as strip:
+            fold_strip(strip, is_whole=False)
         return states
 
     def store(self, value: Value, name: str = OUT.name) -> None:
         staged = self._staged_results[name]
-        with self._each_strip() as strip, T.serial(self._count) as column, each_lane(VECTOR) as lane:
+        with self.each_strip() as strip, T.serial(self._count) as column, each_lane(VECTOR) as lane:
             element = self._element(strip, column, lane)
             T.buffer_store(staged, T.cast(value(element), staged.dtype), [element.index])
         call("unstage_tile", self._corner(name), start_of(staged), *self._extent(name))
-
-    def _with_spare_lanes(self, states: States) -> States:
-        """Zeroes the rest of the last vector. Left as it was, it could hold denormals, which are slow."""
-        for buffer in states.buffers:  # as a loop, this makes the kernel ten times as slow to compile
-            call("zero_spare_lanes", start_of(buffer), self._rows)
-        return states
-
-    def _each_strip(self) -> Any:
-        """A loop over vectors of rows. The last one's spare lanes compute values that nothing reads."""
-        return T.serial(tiles_in(self._rows, VECTOR))
 
     def _element(self, strip: Expr, column: Expr, lane: Expr) -> Element:
         slot = strip * VECTOR + lane
         index = (strip * self._count + column) * VECTOR + lane
         return Element(slot, slot, column, index, self.reader(self._staged, index))
 
-    def _vectors_at(self, strip: Expr, column: Expr) -> dict[str, Buffer]:
+    def _vectors_at(self, strip: Expr, column: Expr, is_whole: bool) -> dict[str, Buffer]:
         vectors = self.staging_for(self.task.inputs, VECTOR, widens=True)
         for name, vector in vectors.items():
             first = self._corners[name] + strip * VECTOR + column * self.operands.strides(name).column
-            call("stage_some", start_of(vector), self.address(name, first), 1, self._rows - strip * VECTOR)
+            source = self.address(name, first)
+            if is_whole:
+                call(f"stage_whole<{VECTOR}>", start_of(vector), source)
+            else:
+                call("stage_some", start_of(vector), source, 1, self.rows - strip * VECTOR)
         return vectors
 
     def _corner(self, name: str) -> Expr:
@@ -125,4 +115,4 @@ class Across(StagedTile):
     def _extent(self, name: str) -> tuple[Expr, ...]:
         """Returns an operand's strides down and to the right, and then the tile's rows and columns."""
         strides = self.operands.strides(name)
-        return strides.row, strides.column, self._rows, self._count
+        return strides.row, strides.column, self.rows, self._count

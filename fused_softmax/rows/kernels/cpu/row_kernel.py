@@ -8,7 +8,7 @@ from tilelang.cpu.language import Kernel
 
 from fused_softmax.rows.kernels.common.operands import Grid, Operands, parameters
 from fused_softmax.rows.kernels.cpu.across import Across
-from fused_softmax.rows.kernels.cpu.along import Along
+from fused_softmax.rows.kernels.cpu.along import Along, Stacked
 from fused_softmax.rows.specs import CpuRows
 from fused_softmax.runtime.language.storage import stored_as
 from fused_softmax.runtime.language.tracing import Expr, PrimFunc, program
@@ -21,6 +21,8 @@ def row_kernel(spec: CpuRows) -> PrimFunc:
         operands = Operands(spec, args, Grid(args.tile_rows), block)
         if spec.across:
             operation(Across(spec, operands))
+        elif spec.stacks:
+            operation(Stacked(spec, operands))
         else:
             with T.serial(operands.row_count) as row:
                 operation(Along(spec, operands, row))

@@ -1,12 +1,14 @@
-"""What the CPU's two row tiles share: operands are copied to dense arrays, whose loops g++ vectorises."""
+"""What the CPU's row tiles share: operands are copied to dense arrays, whose loops g++ vectorises."""
 
 from collections.abc import Callable
+from typing import Any
 
 import tilelang.language as T
 
-from fused_softmax.blocks.cpu.tiles import CpuTile
+from fused_softmax.blocks.cpu.tiles import CpuTile, call, start_of
 from fused_softmax.blocks.reducers import Element, Extreme, Reducer, Sum, Value
-from fused_softmax.blocks.states import States
+from fused_softmax.blocks.scalars import tiles_in
+from fused_softmax.blocks.states import State, States
 from fused_softmax.rows.kernels.common.operands import Operands
 from fused_softmax.rows.kernels.common.row_tile import RowTile
 from fused_softmax.rows.operations.descriptors import Holds
@@ -100,3 +102,33 @@ class StagedTile(RowTile, CpuTile):
             return value if value.dtype == "int64" else T.cast(value, self.accumulator)
 
         return read
+
+
+class ManyRows(StagedTile):
+    """A tile of all of a task's rows. Their row values are computed in vectors, with a row in each lane."""
+
+    slots = CpuRows.max_rows
+
+    @property
+    def rows(self) -> Expr:
+        return self.operands.row_count
+
+    def each_slot(self) -> Any:
+        return each_lane(self.rows)
+
+    def each_strip(self) -> Any:
+        """A loop over vectors of rows. The last one's spare lanes compute values that nothing reads."""
+        return T.serial(tiles_in(self.rows, VECTOR))
+
+    def row_values(self, fill: Expr = None) -> Buffer:
+        return self._with_spare_lanes(States((super().row_values(fill),))).buffers[0]
+
+    def map(self, function: Callable[[Expr], State], into: States | None = None) -> States:
+        states = super().map(function, into)
+        return into or self._with_spare_lanes(states)
+
+    def _with_spare_lanes(self, states: States) -> States:
+        """Zeroes the rest of the last vector. Left as it was, it could hold denormals, which are slow."""
+        for buffer in states.buffers:  # as a loop, this makes the kernel ten times as slow to compile
+            call("zero_spare_lanes", start_of(buffer), self.rows)
+        return states
