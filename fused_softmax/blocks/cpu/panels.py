@@ -13,6 +13,7 @@ from fused_softmax.runtime.language.tracing import Buffer, Expr
 
 PACKED_STEP = 32  # kPairedDepth in include/panels.h
 PREFETCH_ROWS = 32  # the furthest ahead that `dot_rows` and `add_weighted_rows` prefetch
+_MANY_QUERIES = 32
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Panel:
     cols: Expr
     instructions: str = "fma"  # as in `Packer`
     transposed: bool = False
+    sums_a_head: bool = False  # as a left operand, its K dimension is the head dimension
 
     @property
     def t(self) -> "Panel":
@@ -91,6 +93,7 @@ def multiply(
         b.cols,
         a.cols,
         accumulate,
+        _longest_sum(a, b),
         *(prefetch.arguments if prefetch else ()),
     )
 
@@ -117,6 +120,16 @@ def add_weighted_rows(weights: Rows, b: TensorRows, heads: Expr, into: Rows, ins
     )
     rows = (*b.arguments, weights.count, heads, b.tensor.strides[-2])
     call(_primitive("add_weighted_rows", instructions), *panels, *rows)
+
+
+def _longest_sum(a: Panel, b: Panel) -> Expr:
+    """Returns the most products that a matmul adds in one chain. A long chain is quicker, and rounds more.
+
+    These are no longer than PyTorch's, whose dot products for a few queries have several short chains.
+    """
+    if not a.sums_a_head:
+        return 128
+    return T.Select(b.cols >= _MANY_QUERIES, 64, 32)
 
 
 def _primitive(name: str, instructions: str) -> str:
@@ -154,7 +167,7 @@ class Packer:
         """Packs rows for a matmul that sums along each row, as K in K Q^T."""
         pitch = self._words_of(rows.dim)
         panel = self._pack("pack_rows", rows, pitch)
-        return lambda first, count: panel(first * pitch, count, rows.dim)
+        return lambda first, count: replace(panel(first * pitch, count, rows.dim), sums_a_head=True)
 
     def across_rows(self, rows: TensorRows) -> Packed:
         """Packs rows for a matmul that sums across the rows, as dO in P^T dO."""

@@ -68,7 +68,7 @@ INLINE void multiply_tile_rows(const Product& p, int row, int columns, Prefetche
 // As `multiply<true>`, for an `a` that is not transposed. Both operands must have zeros up to a whole tile's depth.
 template <class... Rows>
 NOINLINE void multiply_on_amx(float* c, int64_t c_pitch, const float* a, int a_pitch, int, const float* b,
-                                               int b_pitch, int rows, int columns, int depth, bool accumulate, Rows... next) {
+                                               int b_pitch, int rows, int columns, int depth, bool accumulate, int, Rows... next) {
   const Product p{c, a, b, c_pitch, a_pitch, 1, b_pitch, (depth + 1) / 2, accumulate};
   Prefetcher prefetcher = Prefetcher(next...);
   prefetcher.divide_among(rows / (2 * kTile) * (columns / (2 * kTile)));

@@ -4,8 +4,8 @@
 
 // The block leaves enough registers for one row of b and one element of a.
 constexpr int kBlockRows = 6, kBlockVectors = kRegisters / 8;
-// Rounding error grows with the length of a running sum, so the K dimension is summed in chunks.
-constexpr int kLongestSum = 32;
+constexpr int kStripWidth = kBlockVectors * kLanes;
+constexpr int kDeepestStrip = 4096 / kStripWidth;  // such a strip of b takes 16 KiB of the L1
 
 // Prefetches the rows that will be packed next. They lie too far apart for the hardware prefetcher, and
 // asking for all at once would stall, so each block of a matmul asks for its share.
@@ -76,11 +76,11 @@ NOINLINE void multiply_strip(const Product p, int rows, int column, int vectors,
 }
 
 // `columns` is rounded up to whole vectors, and `depth` counts elements. The last arguments make a Prefetcher.
+// Rounding error grows with the length of a running sum, so floats are summed in chunks of at most `longest_sum`.
 template <bool Paired, class... Rows>
 void multiply(float* c, int64_t c_pitch, const float* a, int a_row_step, int a_depth_step, const float* b,
-              int b_pitch, int rows, int columns, int depth, bool accumulate, Rows... next) {
-  constexpr int kStripWidth = kBlockVectors * kLanes;
-  const int words = (depth + Paired) >> Paired, run = Paired ? std::max(words, 1) : kLongestSum;
+              int b_pitch, int rows, int columns, int depth, bool accumulate, int longest_sum, Rows... next) {
+  const int words = (depth + Paired) >> Paired, run = Paired ? std::max(words, 1) : std::min(longest_sum, kDeepestStrip);
   Prefetcher prefetcher = Prefetcher(next...);
   prefetcher.divide_among(std::max(columns / kStripWidth, 1) * std::max(words / run, 1) * (rows / kBlockRows));
   for (int column = 0; column < columns; column += kStripWidth)
