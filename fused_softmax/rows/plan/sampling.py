@@ -35,7 +35,14 @@ _MAX_WARP_COLS = 1024  # under any language model's vocabulary, so that all of t
 
 class _CpuSampling(CpuBackend):
     def tiling(self, problem: Problem) -> Tiling[CpuRows]:
-        kernel = CpuRows(problem.task, across=False, streams=True, phase=Phase.WHOLE, capacity=_CPU_TILE_COLS, lanes=self.cpu.lanes)
+        kernel = CpuRows(
+            problem.task,
+            across=False,
+            streams=True,
+            phase=Phase.WHOLE,
+            capacity=_CPU_TILE_COLS,
+            lanes=self.cpu.lanes,
+        )
         return Tiling(Strategy.THREAD, kernel, rows=1, cols=_CPU_TILE_COLS)
 
 

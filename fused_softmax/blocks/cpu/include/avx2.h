@@ -39,9 +39,15 @@ INLINE Vec sum_each(Vec (&vectors)[kLanes]) {
   return _mm256_blend_ps(first, second, 0xf0) + _mm256_permute2f128_ps(first, second, 0x21);
 }
 
-INLINE Bits zero_extend(Halves halves) { return (Bits)_mm256_cvtepu16_epi32((__m128i)halves); }
 INLINE Bits zero_extend(Bytes bytes) { return (Bits)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)bytes)); }
 INLINE Halves sign_extend(Bytes bytes) { return (Halves)_mm_cvtepi8_epi16(_mm_cvtsi64_si128((int64_t)bytes)); }
+INLINE HalfPairs sign_extend_two(Halves bytes) { return (HalfPairs)_mm256_cvtepi8_epi16((__m128i)bytes); }
+
+// The load fills both halves of the register, so one shuffle does the rest. A byte of 0x80 picks 0.
+INLINE Vec from_bfloat16(Halves halves) {
+  const Bits order = lane_numbers() * 0x02020000 + 0x01008080;
+  return (Vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)halves), (__m256i)order);
+}
 
 INLINE Vec from_float16(Halves halves) { return _mm256_cvtph_ps((__m128i)halves); }
 INLINE Halves to_float16(Vec v) { return (Halves)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }

@@ -51,10 +51,11 @@ INLINE Vec add_product(Vec sum, Lane a, Vec b) {
 // NEON has no vector of four bytes, so g++ would convert them one by one.
 INLINE uint8x8_t as_eight(Bytes bytes) { return (uint8x8_t)vdup_n_u32(bit_cast<uint32_t>(bytes)); }
 
-INLINE Bits zero_extend(Halves halves) { return vmovl_u16(halves); }
 INLINE Bits zero_extend(Bytes bytes) { return vmovl_u16(vget_low_u16(vmovl_u8(as_eight(bytes)))); }
 INLINE Halves sign_extend(Bytes bytes) { return (Halves)vget_low_s16(vmovl_s8((int8x8_t)as_eight(bytes))); }
+INLINE HalfPairs sign_extend_two(Halves bytes) { return (HalfPairs)vmovl_s8((int8x8_t)bytes); }
 
+INLINE Vec from_bfloat16(Halves halves) { return (Vec)vshll_n_u16(halves, 16); }
 INLINE Vec from_float16(Halves halves) { return vcvt_f32_f16((float16x4_t)halves); }
 INLINE Halves to_float16(Vec v) { return (Halves)vcvt_f16_f32(v); }
 

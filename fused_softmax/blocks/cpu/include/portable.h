@@ -14,6 +14,7 @@
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+typedef uint16_t HalfPairs __attribute__((vector_size(4 * kLanes)));
 typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
 
 enum class float8_e4m3fn : uint8_t;  // programs cast their pointers to these two
@@ -40,10 +41,10 @@ INLINE Bits lane_numbers() {
 }
 
 // The float16 that is each e5m2, or 1/256 of each e4m3. They come sign-extended.
-template <class Float8>
-INLINE Halves float8_as_float16(Halves extended) {
+template <class Float8, class Shorts>
+INLINE Shorts float8_as_float16(Shorts extended) {
   if constexpr (std::is_same_v<Float8, float8_e5m2>) return extended << 8;
-  const Halves shifted = extended << 7;
+  const Shorts shifted = extended << 7;
   return shifted ^ ((shifted + 0x80) & 0x4000);  // adding 1 carries out of a NaN alone, and completes its exponent
 }
 
@@ -121,11 +122,17 @@ INLINE Vec dot_pairs(Vec sum, Vec a, Vec b) {
   return sum + (Vec)((Bits)a & 0xffff0000) * (Vec)((Bits)b & 0xffff0000) + (Vec)((Bits)a << 16) * (Vec)((Bits)b << 16);
 }
 
-INLINE Bits zero_extend(Halves halves) { return __builtin_convertvector(halves, Bits); }
 INLINE Bits zero_extend(Bytes bytes) { return __builtin_convertvector(bytes, Bits); }
 INLINE Halves sign_extend(Bytes bytes) { return (__builtin_convertvector(bytes, Halves) ^ 0x80) - 0x80; }
 
-INLINE Vec from_float16(Halves halves) { return decode_float16<Vec>(zero_extend(halves)); }
+// The same for twice as many bytes.
+INLINE HalfPairs sign_extend_two(Halves bytes) {
+  typedef int8_t Signed __attribute__((vector_size(sizeof bytes)));
+  return __builtin_convertvector((Signed)bytes, HalfPairs);
+}
+
+INLINE Vec from_bfloat16(Halves halves) { return (Vec)(__builtin_convertvector(halves, Bits) << 16); }
+INLINE Vec from_float16(Halves halves) { return decode_float16<Vec>(__builtin_convertvector(halves, Bits)); }
 
 // The next three round to the nearest, with ties to even.
 

@@ -17,8 +17,8 @@ namespace isa = portable;
 
 using isa::add_product, isa::broadcast, isa::dot_pairs;
 using isa::any_lane, isa::larger, isa::pick, isa::sum_each, isa::times_power_of_two, isa::transpose;
-using isa::as_bfloat16, isa::from_float16, isa::narrow_two, isa::to_bfloat16, isa::to_float16;
-using isa::load_part, isa::sign_extend, isa::store_part, isa::widen_to_double, isa::zero_extend;
+using isa::as_bfloat16, isa::from_bfloat16, isa::from_float16, isa::narrow_two, isa::to_bfloat16, isa::to_float16;
+using isa::load_part, isa::sign_extend, isa::sign_extend_two, isa::store_part, isa::widen_to_double, isa::zero_extend;
 
 INLINE Vec plus(Vec a, Vec b) { return a + b; }
 

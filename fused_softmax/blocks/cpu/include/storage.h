@@ -14,7 +14,7 @@ template <class Stored>
 INLINE Vec widen(Raw<Stored> raw) {
   if constexpr (std::is_same_v<Stored, float>) return raw;
   else if constexpr (std::is_same_v<Stored, Bool>) return (Vec)(zero_extend(raw) << 23);  // 0 or not 0
-  else if constexpr (std::is_same_v<Stored, BFloat16>) return (Vec)(zero_extend(raw) << 16);
+  else if constexpr (std::is_same_v<Stored, BFloat16>) return from_bfloat16(raw);
   else if constexpr (std::is_same_v<Stored, Float16>) return from_float16(raw);
   else return from_float16(float8_as_float16<Stored>(sign_extend(raw))) * kFloat8Scale<Stored>;
 }
@@ -30,9 +30,8 @@ INLINE Raw<Stored> narrow(Vec v) {
 
 // Two vectors as one of bfloat16, with each lane's two values side by side.
 INLINE Vec pair_up(Vec even, Vec odd) {
-  typedef uint16_t Words __attribute__((vector_size(sizeof(Vec))));
-  const Words order = (Words)(lane_numbers() * 0x10001 + (kLanes << 16));
-  return (Vec)__builtin_shuffle((Words)narrow_two(even, odd), order);
+  const HalfPairs order = (HalfPairs)(lane_numbers() * 0x10001 + (kLanes << 16));
+  return (Vec)__builtin_shuffle((HalfPairs)narrow_two(even, odd), order);
 }
 
 INLINE float widen_one(BFloat16 raw) { return bit_cast<float>(uint32_t(raw) << 16); }

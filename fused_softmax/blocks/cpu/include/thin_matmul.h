@@ -24,8 +24,28 @@ struct Heads {
   }
 };
 
+// How rows are read. Widening 8-bit floats costs more than multiplying them. So without pairs, two vectors are
+// widened together, and their scale is left for the sums.
+template <bool Paired, class Stored>
+struct Reader {
+  static constexpr bool kWidensTwo = !Paired && sizeof(Stored) == 1;
+  static constexpr int kVectors = kWidensTwo ? 2 : 1, kWidth = kVectors * kLanes << Paired;
+  static constexpr float kScale = kWidensTwo ? kFloat8Scale<Stored> : 1;
+
+  // Loads `kVectors` vectors of words, with zeros after `count` elements.
+  static INLINE void read(Vec* to, const Stored* from, int count) {
+    if constexpr (kWidensTwo) {
+      struct Two { Halves first, second; };
+      const Two two = bit_cast<Two>(float8_as_float16<Stored>(sign_extend_two(load_bytes<Halves>(from, count))));
+      to[0] = from_float16(two.first), to[1] = from_float16(two.second);
+    } else {
+      to[0] = load_words<Paired>(from, count, 0);
+    }
+  }
+};
+
 // Each head has an equal share of the `lines`. Calls visit(head, first row, stop row, first line, Size) on
-// groups of 4, 2 and 1 lines. Taking all heads for each run of rows follows the KV cache's order in memory.
+// kGroups of 4, 2 and 1 lines. Taking all heads for each run of rows follows the KV cache's order in memory.
 template <class Stored, class Visit>
 INLINE void in_groups(const Heads<Stored>& all, int lines, Visit visit) {
   const int each = lines / all.heads;
@@ -44,8 +64,10 @@ INLINE void in_groups(const Heads<Stored>& all, int lines, Visit visit) {
 template <bool Paired, class Stored, class... Rest>
 void dot_rows(float* c, int c_pitch, const float* a, int a_pitch, int lines, const Stored* base, Rest... rest) {
   const Heads<Stored> all{base, rest...};
-  in_groups(all, lines, [=](const Heads<Stored>& b, int run, int stop, int line, auto group) {
-    constexpr int kTogether = kLanes / group, kWidth = kLanes << Paired;
+  in_groups(all, lines, [=](const Heads<Stored>& b, int run, int stop, int line, auto size) {
+    constexpr int kGroup = size;
+    using Row = Reader<Paired, Stored>;
+    constexpr int kTogether = kLanes / kGroup, kWidth = Row::kWidth;
     for (int j = run; j < stop; j += kTogether) {
       const Stored* rows[kTogether];
       UNROLL for (int t = 0; t < kTogether; t++) {
@@ -54,19 +76,22 @@ void dot_rows(float* c, int c_pitch, const float* a, int a_pitch, int lines, con
       }
       Vec sums[kLanes] = {};
       auto add_products = [&](int at, int width) __attribute__((always_inline)) {
-        Vec left[group];
-        UNROLL for (int i = 0; i < group; i++) left[i] = load(a + (line + i) * a_pitch + (at >> Paired));
         UNROLL for (int t = 0; t < kTogether; t++) {
-          Vec piece = load_words<Paired>(rows[t] + at, width, 0);
-          UNROLL for (int i = 0; i < group; i++)
-            sums[i * kTogether + t] = multiply_add<Paired>(sums[i * kTogether + t], left[i], piece);
+          Vec pieces[Row::kVectors];
+          Row::read(pieces, rows[t] + at, width);
+          UNROLL for (int v = 0; v < Row::kVectors; v++)
+            UNROLL for (int i = 0; i < kGroup; i++) {
+              if (v * kLanes >= width) continue;  // past the padding of `a`
+              const Vec left = load(a + (line + i) * a_pitch + (at >> Paired) + v * kLanes);
+              sums[i * kTogether + t] = multiply_add<Paired>(sums[i * kTogether + t], left, pieces[v]);
+            }
         }
       };
       int at = 0;
       for (; at + kWidth <= b.dim; at += kWidth) add_products(at, kWidth);
       if (at < b.dim) add_products(at, b.dim - at);
-      const Vec dots = sum_each(sums);
-      UNROLL for (int i = 0; i < group; i++)
+      const Vec dots = sum_each(sums) * Row::kScale;
+      UNROLL for (int i = 0; i < kGroup; i++)
         std::memcpy(c + (line + i) * c_pitch + j, (const float*)&dots + i * kTogether, kTogether * sizeof(float));
     }
   });
@@ -75,10 +100,9 @@ void dot_rows(float* c, int c_pitch, const float* a, int a_pitch, int lines, con
 // Interleaves two rows' bfloat16 within each 16 bytes, which is the cheapest shuffle. `Half` is 0 or 1.
 template <int Half>
 INLINE Vec interleaved(Vec even_row, Vec odd_row) {
-  typedef uint16_t Words __attribute__((vector_size(sizeof(Vec))));
-  Words order{};
+  HalfPairs order{};
   UNROLL for (int i = 0; i < 2 * kLanes; i++) order[i] = i / 8 * 8 + Half * 4 + i % 8 / 2 + i % 2 * 2 * kLanes;
-  return (Vec)__builtin_shuffle((Words)even_row, (Words)odd_row, order);
+  return (Vec)__builtin_shuffle((HalfPairs)even_row, (HalfPairs)odd_row, order);
 }
 
 // Undoes that order in the sums of the two halves, and gives their first or second vector.
@@ -98,41 +122,46 @@ INLINE void round_in_place(float* a, int pitch, int lines, int count) {
 // If Paired, `a` is first rounded to bfloat16, in place.
 template <bool Paired, class Stored, class... Rest>
 void add_weighted_rows(float* c, int c_pitch, float* a, int a_pitch, int lines, const Stored* base, Rest... rest) {
+  using Row = Reader<Paired, Stored>;
   constexpr int kVectors = kRegisters / 8, kWidth = kVectors * kLanes;
   const Heads<Stored> all{base, rest...};
   if (Paired) round_in_place(a, a_pitch, lines, all.count);
-  in_groups(all, lines, [=](const Heads<Stored>& b, int run, int stop, int line, auto group) {
+  in_groups(all, lines, [=](const Heads<Stored>& b, int run, int stop, int line, auto size) {
+    constexpr int kGroup = size;
     auto add_strip = [&](int at, int width) __attribute__((always_inline)) {
-      Vec sums[group][kVectors] = {};
-      auto words = [&](int j, int v) __attribute__((always_inline)) {
-        return load_words<Paired>(b.base + b.rows[j] + at + v * kLanes, std::max(width - v * kLanes, 0), 0);
+      Vec sums[kGroup][kVectors] = {};
+      auto read = [&](Vec* to, int j, int v) __attribute__((always_inline)) {
+        Row::read(to, b.base + b.rows[j] + at + v * kLanes, std::max(width - v * kLanes, 0));
       };
       auto add_rows = [&](int j, bool has_two) __attribute__((always_inline)) {
         Vec pieces[kVectors];
-        UNROLL for (int v = 0; v < kVectors; v += 1 + Paired) {
-          pieces[v] = words(j, v);
+        UNROLL for (int v = 0; v < kVectors; v += Row::kWidth / kLanes) {
+          read(pieces + v, j, v);
           if constexpr (Paired) {
-            const Vec next = has_two ? words(j + 1, v) : Vec{};
+            Vec next{};
+            if (has_two) read(&next, j + 1, v);
             pieces[v + 1] = interleaved<1>(pieces[v], next), pieces[v] = interleaved<0>(pieces[v], next);
           }
         }
-        UNROLL for (int i = 0; i < group; i++) {
+        UNROLL for (int i = 0; i < kGroup; i++) {
           const auto weight = broadcast(a + (line + i) * a_pitch + (j >> Paired));
           UNROLL for (int v = 0; v < kVectors; v++)
             sums[i][v] = multiply_add<Paired>(sums[i][v], weight, pieces[v]);
         }
       };
       int j = run;
-      for (; j + Paired < stop; j += 1 + Paired) {
-        UNROLL for (int row = j; row <= j + Paired; row++) b.prefetch_ahead_of(row, at, width);
-        add_rows(j, true);
-      }
+      if (at * sizeof(Stored) % 64 == 0)  // or an earlier strip has asked for these cache lines
+        for (; j + Paired < stop; j += 1 + Paired) {
+          UNROLL for (int row = j; row <= j + Paired; row++) b.prefetch_ahead_of(row, at, width);
+          add_rows(j, true);
+        }
+      for (; j + Paired < stop; j += 1 + Paired) add_rows(j, true);
       if (Paired && j < stop) add_rows(j, false);
-      UNROLL for (int i = 0; i < group; i++)
+      UNROLL for (int i = 0; i < kGroup; i++)
         UNROLL for (int v = 0; v < kVectors; v++) {
           const Vec *pair = sums[i] + v / 2 * 2;
           float* to = c + (line + i) * c_pitch + at + v * kLanes;
-          store(to, load(to) + (!Paired ? sums[i][v] : v % 2 ? in_order<1>(pair[0], pair[1]) : in_order<0>(pair[0], pair[1])));
+          store(to, load(to) + (!Paired ? sums[i][v] * Row::kScale : v % 2 ? in_order<1>(pair[0], pair[1]) : in_order<0>(pair[0], pair[1])));
         }
     };
     int at = 0;

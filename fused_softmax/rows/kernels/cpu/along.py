@@ -141,7 +141,9 @@ class Along(StagedTile):
     def _row_count(self) -> Expr:
         return 1
 
-    def _each_run(self, inputs: list[str], slot: Expr, first: Expr, count: Expr, visit: Callable[[_Run], None]) -> None:
+    def _each_run(
+        self, inputs: list[str], slot: Expr, first: Expr, count: Expr, visit: Callable[[_Run], None]
+    ) -> None:
         """Visits `count` columns in whole runs where all operands' are adjacent, and the rest in vectors."""
 
         def stage_and_visit(start: Expr, lanes: int, length: Expr | None) -> None:
