@@ -18,7 +18,8 @@ from fused_softmax.runtime.targets import Cpu, threads_for
 _STRIP = CpuRows.vector  # rows, in a tile whose vectors lie across them
 _L1_ELEMENTS = 2**12
 _L2_ELEMENTS = 2**17  # holds a vocabulary
-_MIN_COLS_ALONG = 32  # shorter rows are transposed, or most of their vectors would be partial
+_MIN_COLS_ALONG = 64  # shorter rows are transposed, which costs less than a partial vector in each
+_MIN_COLS_SCANNED_ALONG = 128  # along a row, a scan has no use for vectors
 _MAX_COLS_STACKED = 512  # in a longer row, the wait for a reduction across lanes is small beside the rest
 _MAX_COLS_HELD_ACROSS = 1024
 _ENOUGH_TASKS = 64  # for as many cores
@@ -71,7 +72,8 @@ def _refuse_gpu_choices(forced: Forced) -> None:
 def _whole_rows(cpu: Cpu, task: Task, geometry: Geometry, forced: Forced) -> Tiling[CpuRows]:
     """Returns the tiling in which one thread takes all of a row."""
     has_many_rows = geometry.rows >= _STRIP // 2
-    across = geometry.interleaved or (has_many_rows and geometry.cols < _MIN_COLS_ALONG)
+    min_cols_along = _MIN_COLS_SCANNED_ALONG if task.operation.scans else _MIN_COLS_ALONG
+    across = geometry.interleaved or (has_many_rows and geometry.cols < min_cols_along)
     is_short = has_many_rows and geometry.cols <= _MAX_COLS_STACKED
     stacks = is_short and not (across or task.operation.scans)
     fits_a_tile = geometry.cols <= _max_cols_held(task, across)
