@@ -1,19 +1,12 @@
 """Attention and softmax beside the fastest libraries for CPUs. Every side has a process of its own."""
 
-import pkgutil
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-import torch
-from torch import Tensor
-
+from benchmarks.contest import Contest
 from benchmarks.cpu_peers.problems import Attention, Softmax
-from benchmarks.side_process import SideProcess
-from benchmarks.workload import OURS, PYTORCH, Entry, Setting, check_sides
-from fused_softmax.tools.timing import ROUNDS, median_of_bursts
+from benchmarks.workload import OURS, PYTORCH, Entry, Setting
+from fused_softmax.tools.timing import ROUNDS
 
 ATTENTION_SIDES = {
     OURS: "benchmarks.cpu_peers.ours:attention",
@@ -45,36 +38,6 @@ _SOFTMAX = [Softmax(4096, 1024), Softmax(128, 50257), Softmax(65536, 64)]
 _SLOW_FLOPS = 1e10  # work of this size gets few rounds, since seven sides take seconds for each
 _FEW_ROUNDS = 5
 
-_processes: dict[str, SideProcess] = defaultdict(SideProcess)  # kept, since an import takes seconds
-
-
-@dataclass(frozen=True)
-class Contest:
-    """Like a `Workload`, but each of the `sides` names the function that prepares `problem`."""
-
-    problem: Attention | Softmax
-    dtype: torch.dtype
-    sides: dict[str, str]
-    flops: float = 0
-    bytes: float = 0
-
-    def ours(self) -> Tensor:
-        """Runs our side in this process."""
-        return pkgutil.resolve_name(self.sides[OURS])(self.problem, self.dtype).run()
-
-    def measure(self, setting: Setting) -> dict[str, Any]:
-        """Checks each side against PyTorch, and times those that pass in alternating rounds."""
-        calls = {
-            name: partial(_processes[name].prepare, function, self.problem, self.dtype)
-            for name, function in self.sides.items()
-        }
-        passed, untimed = check_sides(calls, calls[PYTORCH](), setting.dtype)
-        rounds = _FEW_ROUNDS if self.flops > _SLOW_FLOPS else ROUNDS
-        seconds = median_of_bursts([_processes[name].burst for name in passed], rounds)
-        times = {name: each * 1e3 for name, each in zip(passed, seconds, strict=True)}
-        fastest = min(times.keys() - {OURS}, key=times.__getitem__)
-        return {"ms": times, "fastest": fastest, "untimed": untimed, "flops": self.flops, "bytes": self.bytes}
-
 
 def contests(setting: Setting) -> Iterator[Entry]:
     if setting.on_gpu:
@@ -86,7 +49,8 @@ def contests(setting: Setting) -> Iterator[Entry]:
         if each.causal:
             flops /= 2
             name = "attention, causal"
-        yield Entry(name, str(each), partial(Contest, each, dtype, ATTENTION_SIDES, flops=flops))
+        rounds = _FEW_ROUNDS if flops > _SLOW_FLOPS else ROUNDS
+        yield Entry(name, str(each), partial(Contest, each, dtype, ATTENTION_SIDES, flops, rounds=rounds))
     cache = 2 * _DECODE.batch * _DECODE.heads * _DECODE.keys * _DECODE.dim * dtype.itemsize
     yield Entry("decode", str(_DECODE), partial(Contest, _DECODE, dtype, ATTENTION_SIDES, bytes=cache))
     for rows in _SOFTMAX:

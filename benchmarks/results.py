@@ -75,8 +75,8 @@ class Results:
                     line[f"Speed-up on {peer}"] = f"{ms / ours:.2f}"
             for side, peak in record.get("peak_mib", {}).items():
                 line[f"Peak MiB, {side}"] = f"{peak:.1f}"
-            for side, share in record.get("in_attention", {}).items():
-                line[f"In attention, {side}"] = f"{share:.1%}"
+            for side, remarks in record.get("remarks", {}).items():
+                line |= {f"{title}, {side}": text for title, text in remarks.items()}
             lines.append(line)
         untimed = {
             f"{peer} was not timed: {why}" for record in records for peer, why in record["untimed"].items()

@@ -8,16 +8,25 @@ import multiprocessing
 import os
 import pkgutil
 import signal
+from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from benchmarks.cpu_peers.problems import Prepared
 from fused_softmax.tools.timing import burst
 
 _ANSWER_SECONDS = 300  # a timeout, far over what a compilation or a burst of calls takes
+
+
+class Prepared(NamedTuple):
+    """A side's way to do the work. Only `run` is timed."""
+
+    run: Callable[[], Any]
+    result: Callable[[Any], Tensor] = lambda returned: returned  # from what `run` returns, in our layout
+    remarks: Callable[[], dict[str, str]] = dict  # further columns for the table, asked for after the runs
 
 
 class SideError(Exception):
@@ -38,6 +47,9 @@ class SideProcess:
     def burst(self, count: int) -> float:
         """Returns the mean seconds of `count` runs of what was prepared last."""
         return self._ask("burst", count)
+
+    def remarks(self) -> dict[str, str]:
+        return self._ask("remarks")
 
     def close(self) -> None:
         if self._process is not None:
@@ -87,15 +99,19 @@ class _Side:
             self._prepared.run()  # wakes the threads and fills the caches, which short calls would feel
         return burst(self._prepared.run, count)
 
+    def remarks(self) -> dict[str, str]:
+        return self._prepared.remarks()
+
 
 def _serve(connection: Connection, threads: int) -> None:
     os.setpgrp()  # if the benchmark is killed, Linux then ends this process, even while it is stopped
     torch.set_num_threads(threads)
     side = _Side()
-    while True:
-        name, *arguments = connection.recv()
-        try:
-            answer = getattr(side, name)(*arguments)
-        except Exception as error:
-            answer = SideError(f"{type(error).__name__}: {error}")
-        connection.send(answer)
+    with suppress(EOFError, ConnectionError):  # the benchmark has ended
+        while True:
+            name, *arguments = connection.recv()
+            try:
+                answer = getattr(side, name)(*arguments)
+            except Exception as error:
+                answer = SideError(f"{type(error).__name__}: {error}")
+            connection.send(answer)

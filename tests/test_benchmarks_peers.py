@@ -1,4 +1,4 @@
-"""The benchmark's peers in processes of their own, and its whole models. No test here asserts a speed."""
+"""The benchmark's peers, in processes of their own. No test here asserts a speed."""
 
 import os
 import signal
@@ -9,15 +9,14 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from attention import register_transformers
-from benchmarks import peer_workloads
+from benchmarks import contest, peer_workloads
 from benchmarks.cpu_peers import pytorch
-from benchmarks.cpu_peers.problems import Attention, Prepared, Softmax
+from benchmarks.cpu_peers.problems import Attention, Softmax
 from benchmarks.results import Results
-from benchmarks.side_process import SideError, SideProcess
+from benchmarks.side_process import Prepared, SideError, SideProcess
 from benchmarks.workload import Setting
 from fused_softmax.reference import relative_error
-from tests.support import exhaustive, python
+from tests.support import python
 
 CPU = Setting(torch.device("cpu"), torch.float32)
 
@@ -30,7 +29,7 @@ def spinning():
             pass
 
     threading.Thread(target=spin, daemon=True).start()
-    return Prepared(lambda: torch.tensor([os.getpid(), torch.get_num_threads()]))
+    return Prepared(lambda: torch.tensor([os.getpid(), torch.get_num_threads()]), remarks=lambda: {"A": "b"})
 
 
 def crashing():
@@ -44,7 +43,7 @@ def over_the_columns(problem, dtype):
 @pytest.fixture
 def processes(monkeypatch):
     started = defaultdict(SideProcess)
-    monkeypatch.setattr(peer_workloads, "_processes", started)
+    monkeypatch.setattr(contest, "_processes", started)
     yield started
     for process in started.values():
         process.close()
@@ -54,7 +53,7 @@ def test_a_side_is_stopped_between_requests_and_survives_errors_and_crashes(proc
     side = processes["side"]
     pid, threads = side.prepare(f"{__name__}:spinning").int().tolist()
     assert pid != os.getpid() and threads == torch.get_num_threads()
-    assert side.burst(2) > 0
+    assert side.burst(2) > 0 and side.remarks() == {"A": "b"}
     assert os.WIFSTOPPED(os.waitpid(pid, os.WUNTRACED)[1])
 
     with pytest.raises(SideError, match="No module named 'no_such_peer'"):
@@ -67,7 +66,7 @@ def test_a_side_is_stopped_between_requests_and_survives_errors_and_crashes(proc
 def test_the_table_names_the_fastest_right_peer(processes, tmp_path):
     sides = {name: peer_workloads.SOFTMAX_SIDES[name] for name in ("ours", "PyTorch")}
     sides["wrong"] = f"{__name__}:over_the_columns"
-    record = peer_workloads.Contest(Softmax(8, 1024), torch.float32, sides, bytes=1).measure(CPU)
+    record = contest.Contest(Softmax(8, 1024), torch.float32, sides, bytes=1).measure(CPU)
     assert set(record["ms"]) == {"ours", "PyTorch"} and record["fastest"] == "PyTorch"
 
     results = Results(tmp_path, "this machine")
@@ -103,7 +102,7 @@ def test_an_installed_peer_computes_the_same(side, package, processes):
     ]
     for function, reference, problem in cases:
         for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 2e-2)):
-            run, result = reference(problem, dtype)
+            run, result, _ = reference(problem, dtype)
             assert (
                 relative_error(processes[side].prepare(function, problem, dtype), result(run())) < tolerance
             )
@@ -116,43 +115,3 @@ def test_the_peers_telemetry_is_off():
         "print(os.environ['ORT_DISABLE_TELEMETRY'], 'openvino_telemetry' in sys.modules)"
     )
     assert python("-c", code).stdout.split() == ["1", "False"]
-
-
-def tiny(name):
-    import transformers
-
-    from benchmarks import model_workloads as models
-
-    sizes = dict(hidden_size=128, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2)
-    if name == "bert":
-        return models.bert(transformers.BertConfig(vocab_size=50, **sizes), 2, 70, CPU)
-    if name == "vit":
-        return models.vit(transformers.ViTConfig(image_size=144, **sizes), 2, CPU)
-    llama = transformers.LlamaConfig(vocab_size=50, num_key_value_heads=1, **sizes)
-    if name == "prefill":
-        return models.prefill(llama, 70, CPU)
-    return models.generation(llama, 70, name == "static generation", CPU)
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "generation",
-        *(pytest.param(x, marks=exhaustive) for x in ("static generation", "prefill", "bert", "vit")),
-    ],
-)
-def test_a_model_runs_our_attention_and_a_wrong_one_would_be_noticed(name, monkeypatch):
-    record = tiny(name).measure(CPU)
-    assert set(record["ms"]) == set(record["in_attention"]) == {"ours", "PyTorch"}
-    assert all(0 < share < 1 for share in record["in_attention"].values())
-
-    def wrong(module, query, key, value, mask, **options):
-        return torch.zeros_like(query).transpose(1, 2), None
-
-    monkeypatch.setattr("attention.api.transformers.registration.attend", wrong)
-    try:
-        with pytest.raises(ArithmeticError, match="our result is wrong"):
-            tiny(name).measure(CPU)
-    finally:
-        monkeypatch.undo()
-        register_transformers()

@@ -7,7 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.cpu_peers.problems import Attention, Prepared, Softmax
+from benchmarks.cpu_peers.problems import Attention, Softmax
+from benchmarks.side_process import Prepared
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it must be set before the import, or usage is sent to Microsoft
 

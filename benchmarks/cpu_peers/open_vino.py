@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.cpu_peers.problems import Attention, Prepared, Softmax
+from benchmarks.cpu_peers.problems import Attention, Softmax
+from benchmarks.side_process import Prepared
 
 # OpenVINO imports its model converter if it can, and the converter reports that to a server.
 sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]

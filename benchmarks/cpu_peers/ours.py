@@ -6,7 +6,8 @@ import torch
 
 import fused_softmax
 from attention import flash_attn_func
-from benchmarks.cpu_peers.problems import Attention, Prepared, Softmax
+from benchmarks.cpu_peers.problems import Attention, Softmax
+from benchmarks.side_process import Prepared
 
 
 def attention(problem: Attention, dtype: torch.dtype) -> Prepared:

@@ -1,18 +1,9 @@
 """The work that every side is given. Each process draws the same values for itself."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-
-
-class Prepared(NamedTuple):
-    """A side's way to do the work. Only `run` is timed."""
-
-    run: Callable[[], Any]
-    result: Callable[[Any], Tensor] = lambda returned: returned  # from what `run` returns, in our layout
 
 
 @dataclass(frozen=True)

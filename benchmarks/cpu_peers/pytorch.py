@@ -5,7 +5,8 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from benchmarks.cpu_peers.problems import Attention, Prepared, Softmax
+from benchmarks.cpu_peers.problems import Attention, Softmax
+from benchmarks.side_process import Prepared
 
 
 def attention(problem: Attention, dtype: torch.dtype) -> Prepared:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.cpu_peers.problems import Attention, Prepared
+from benchmarks.cpu_peers.problems import Attention
+from benchmarks.side_process import Prepared
 
 _PAGE = 128  # vLLM's default on CPUs
 _NO_WINDOW = -1

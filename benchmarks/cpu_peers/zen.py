@@ -5,7 +5,8 @@ from functools import partial
 import torch
 import zentorch  # noqa: F401 (it registers the operator)
 
-from benchmarks.cpu_peers.problems import Attention, Prepared
+from benchmarks.cpu_peers.problems import Attention
+from benchmarks.side_process import Prepared
 
 
 def attention(problem: Attention, dtype: torch.dtype) -> Prepared:
