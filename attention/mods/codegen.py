@@ -32,6 +32,14 @@ class Hoisted(NamedTuple):
     elements: Mapping[int, Expr] = {}  # of those that load from a learned tensor
     out_of_bounds: Expr = 0
 
+    def joined(self, other: "Hoisted") -> "Hoisted":
+        return Hoisted(
+            steps={*self.steps, *other.steps},
+            values={**self.values, **other.values},
+            elements={**self.elements, **other.elements},
+            out_of_bounds=self.out_of_bounds | other.out_of_bounds,
+        )
+
 
 class Evaluation(Evaluator):
     """A mod's result. A bad index or an integer divisor of 0 sets `out_of_bounds`.

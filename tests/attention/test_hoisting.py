@@ -3,12 +3,13 @@
 import pytest
 import torch
 
+from attention import flash_attn_func
 from attention.mods.program import decode
 from attention.mods.stages import Stage, reads, stages_of
 from attention.mods.tracing import trace
 from tests.attention.problems import check_with_gradients, inputs
 from tests.attention.test_learned_mods import check
-from tests.support import Backend, exhaustive, quick
+from tests.support import Backend, exhaustive, exhaustive_except, on, quick
 
 CPU = Backend("cpu")
 TABLE = torch.zeros(4, 9)
@@ -55,17 +56,30 @@ def test_which_inputs_a_mod_reads():
     assert reads(program, "head") and not reads(program, "batch")
 
 
-def test_learned_tensors_at_every_stage():
-    def mod_of(per_head, per_query, per_key, buckets):
-        def mod(s, b, h, i, j):
-            bucket = (j > i) * 6 + ((i - j).abs() + 1.5).log().long()
-            return s * per_query[i // 3].sigmoid() + buckets[h, bucket] * per_head[h] + per_key[j % 50]
+def at_every_stage(per_head, per_query, per_key, buckets):
+    def mod(s, b, h, i, j):
+        bucket = (j > i) * 6 + ((i - j).abs() + 1.5).log().long()
+        return s * per_query[i // 3].sigmoid() + buckets[h, bucket] * per_head[h] + per_key[j % 50]
 
-        return mod
+    return mod
 
-    captured = torch.randn(2), torch.randn(50), torch.randn(50), torch.randn(2, 13)
+
+def tables(backend):
+    return [backend.randn(*shape, dtype=torch.float32) for shape in [(2,), (50,), (50,), (2, 13)]]
+
+
+@exhaustive_except(backend=["cpu", "sm_80"])
+def test_learned_tensors_at_every_stage(backend):
     for queries, keys in [(150, 333), (67, 5)]:
-        check(inputs(CPU, queries, keys, batch=2), mod_of, captured)
+        check(inputs(backend, queries, keys, batch=2), at_every_stage, tables(backend))
+
+
+@on("sm_80", "sm_90a")
+@exhaustive_except(backend="sm_80")
+def test_a_warp_looks_up_a_diagonal_once_for_several_scores(backend, traffic):
+    flash_attn_func(*inputs(backend, 128, 256), score_mod=at_every_stage(*tables(backend)))
+    (moved,) = traffic.values()
+    assert 0 < moved["captured1"] <= 4 * (2 * 128 * 256) / 5  # `buckets`, which the mod reads second
 
 
 @exhaustive

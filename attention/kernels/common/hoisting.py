@@ -11,6 +11,7 @@ or additions of those arrays' elements, which g++ vectorises. A tile's diagonals
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from operator import itemgetter
 
 import tilelang.language as T
 
@@ -50,70 +51,74 @@ class Patch:
         return self.corner.moved(*moves[stage])
 
 
-def stages_in(scoring: Scoring, program: str, learned: Collection[int]) -> list[Stage]:
-    """The stages of a mod's steps in this kernel. Chosen queries are not consecutive."""
-    return stages_of(decode(program), learned, has_diagonals=not scoring.variant.has(QUERY_POSITIONS))
+class StagedMod:
+    """One of a kernel's mods, and the `stages` of its steps."""
+
+    def __init__(self, scoring: Scoring, program: str, learned: Collection[int] = ()) -> None:
+        self._scoring = scoring
+        self._program = program
+        self._learned = learned
+        self.steps = decode(program)
+        has_diagonals = not scoring.variant.has(QUERY_POSITIONS)  # chosen queries are not consecutive
+        self.stages = stages_of(self.steps, learned, has_diagonals=has_diagonals)
+
+    def numbers(self, *stages: Stage) -> list[int]:
+        """The numbers of those stages' steps."""
+        return [number for number, stage in enumerate(self.stages) if stage in stages]
+
+    def evaluate(self, stage: Stage, at: ScoreIndex, hoisted: Hoisted | None = None) -> Evaluation:
+        """Emits a stage's steps for one score, and the earlier ones that they need."""
+        needed = with_operands(self.steps, self.numbers(stage))
+        inputs = self._scoring.in_whole(at)
+        return Evaluation(self._program, self._scoring.args, inputs, self._learned, hoisted, only=needed)
+
+
+class StageArrays:
+    """Stores what the scores need of a stage's steps, in arrays of `size`. Make it in a loop over `place`."""
+
+    def __init__(self, mod: StagedMod, stage: Stage, done: Evaluation, place: Expr, size: int) -> None:
+        def stored(value: Expr) -> Buffer:
+            array = T.alloc_local((size,), value.dtype)
+            assign(array[place], value)
+            return array
+
+        used = {len(mod.steps) - 1}
+        for number in mod.numbers(Stage.SCORE):
+            used.update(mod.steps[number].operands)
+        self._numbers = mod.numbers(stage)
+        self._bounds = {number: value.bound for number, value in done.values.items()}
+        self._values = {n: stored(done.values[n].expr) for n in self._numbers if n in used}
+        self._elements = {n: stored(done.elements[n]) for n in self._numbers if n in done.elements}
+        self._faults = stored(done.out_of_bounds) if done.may_fail else None
+
+    def read(self, entry_of: Callable[[Buffer], Expr]) -> Hoisted:
+        """The stage's steps for the score that has `entry_of` each array."""
+        return Hoisted(
+            steps=self._numbers,
+            values={n: Value(entry_of(array), self._bounds[n]) for n, array in self._values.items()},
+            elements={n: entry_of(array) for n, array in self._elements.items()},
+            out_of_bounds=0 if self._faults is None else entry_of(self._faults),
+        )
 
 
 class HoistedMod:
-    """Emits a mod's steps that a patch's scores share. Called with a score, it returns what that one sees."""
+    """Emits the steps that a patch's scores share. Called with a score, it returns that one's values."""
 
-    def __init__(self, scoring: Scoring, program: str, patch: Patch, learned: Collection[int] = ()) -> None:
-        self._scoring = scoring
-        self._program = program
+    def __init__(self, mod: StagedMod, patch: Patch) -> None:
         self._patch = patch
-        self._learned = learned
-        self._steps = decode(program)
-        stages = stages_in(scoring, program, learned)
-        self._numbers = {stage: [n for n, own in enumerate(stages) if own is stage] for stage in Stage}
-        self._hoisted = set(range(len(stages))) - set(self._numbers[Stage.SCORE])
-        self._used = {len(stages) - 1}  # by what is computed for each score
-        for number in self._numbers[Stage.SCORE]:
-            self._used.update(self._steps[number].operands)
-
-        once = self._evaluate(Stage.TILE, patch.corner, Hoisted())
-        self._once = Hoisted(self._numbers[Stage.TILE], once.values, once.elements, once.out_of_bounds)
-        self._readers = {}
-        for stage in (Stage.QUERY, Stage.KEY, Stage.DIAGONAL):
-            if self._numbers[stage]:
-                self._readers[stage] = self._fill(stage)
+        once = mod.evaluate(Stage.TILE, patch.corner)
+        self._once = Hoisted(mod.numbers(Stage.TILE), once.values, once.elements, once.out_of_bounds)
+        self._arrays = {}
+        for stage in filter(mod.numbers, (Stage.QUERY, Stage.KEY, Stage.DIAGONAL)):
+            with each_lane(patch.count(stage)) as lane:
+                done = mod.evaluate(stage, patch.score_at(stage, lane), self._once._replace(out_of_bounds=0))
+                self._arrays[stage] = StageArrays(mod, stage, done, lane, patch.size(stage))
 
     def __call__(self, at: ScoreIndex) -> Hoisted:
-        values, elements = dict(self._once.values), dict(self._once.elements)
-        out_of_bounds = self._once.out_of_bounds
-        for stage, read in self._readers.items():
-            own = read(self._patch.place(stage, at))
-            values |= own.values
-            elements |= own.elements
-            out_of_bounds |= own.out_of_bounds
-        return Hoisted(self._hoisted, values, elements, out_of_bounds)
-
-    def _fill(self, stage: Stage) -> Callable[[Expr], Hoisted]:
-        """Computes a stage's arrays. Returns the function that reads them at a place."""
-        patch = self._patch
-        numbers = self._numbers[stage]
-        with each_lane(patch.count(stage)) as lane:
-
-            def stored(value: Expr) -> Buffer:
-                array = T.alloc_local((patch.size(stage),), value.dtype)
-                assign(array[lane], value)
-                return array
-
-            mod = self._evaluate(stage, patch.score_at(stage, lane), self._once._replace(out_of_bounds=0))
-            values = {n: stored(mod.values[n].expr) for n in numbers if n in self._used}
-            elements = {n: stored(mod.elements[n]) for n in numbers if n in mod.elements}
-            faults = stored(mod.out_of_bounds) if mod.may_fail else None
-
-        return lambda place: Hoisted(
-            values={n: Value(array[place], mod.values[n].bound) for n, array in values.items()},
-            elements={n: array[place] for n, array in elements.items()},
-            out_of_bounds=0 if faults is None else faults[place],
-        )
-
-    def _evaluate(self, stage: Stage, at: ScoreIndex, hoisted: Hoisted) -> Evaluation:
-        needed = with_operands(self._steps, self._numbers[stage])  # a diagonal needs a query and a key
-        inputs = self._scoring.in_whole(at)
-        return Evaluation(self._program, self._scoring.args, inputs, self._learned, hoisted, only=needed)
+        hoisted = self._once
+        for stage, arrays in self._arrays.items():
+            hoisted = hoisted.joined(arrays.read(itemgetter(self._patch.place(stage, at))))
+        return hoisted
 
 
 def _places(stage: Stage, queries: Expr, keys: Expr) -> Expr:

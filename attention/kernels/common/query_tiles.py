@@ -34,6 +34,7 @@ class QueryTile:
     block_list: BlockList | None = None
     split: Expr = 0  # in split-KV, which of the sequence's `splits` has `keys`
     splits: Expr = 1
+    is_run: bool = False  # its rows are consecutive queries of one head
 
     @property
     def rows(self) -> RowSet:
@@ -189,6 +190,7 @@ def run_of_queries(scoring: Scoring, head: Expr, kv_head: Expr, positions: Span,
         positions=positions,
         keys=keys,
         block_list=block_list,
+        is_run=True,
     )
 
 

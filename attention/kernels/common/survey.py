@@ -6,16 +6,16 @@ every score's mask, but only once for all the heads and sequences that share it.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import tilelang.language as T
 
 from attention.descriptors import OptionalTensor
-from attention.kernels.common.hoisting import HoistedMod, Patch
+from attention.kernels.common.hoisting import HoistedMod, Patch, StagedMod
 from attention.kernels.common.ordering import first_tile, sequence_with_tile
 from attention.kernels.common.scoring import ScoreIndex, Scoring, settled_span
 from attention.kernels.variant import Variant
-from attention.mods.codegen import Evaluation
 from attention.options import ATTN_MASK, BLOCKS, CU_SEQLENS_Q, KEY_MASK
 from attention.problem import CELL_KEYS, CELL_QUERIES, EMPTY, FULL, PARTIAL
 from fused_softmax.blocks import Span
@@ -110,15 +110,15 @@ class _Cell(NamedTuple):
         across = CELL_KEYS // columns
         moves = quotient(self.team.member, across) * rows, remainder(self.team.member, across) * columns
         corner = ScoreIndex(self.head, self.queries.start, self.keys.start).moved(*map(settled, moves))
-        program = self.scoring.variant.mask_mod
-        hoisted = HoistedMod(self.scoring, program, Patch(corner, rows, columns, self.team.share))
+        staged = StagedMod(self.scoring, self.scoring.variant.mask_mod)
+        hoisted = HoistedMod(staged, Patch(corner, rows, columns, self.team.share))
+        scoring = replace(self.scoring, hoisted_mask_mod=hoisted)
 
         of_rows = T.alloc_local((rows,), "int32")
         with each_lane(rows) as row:
             assign(of_rows[row], 0)
         with T.serial(columns) as column, when(corner.key + column < self.keys.stop), each_lane(rows) as row:
-            at = corner.moved(row, column)
-            mod = Evaluation(program, self.scoring.args, self.scoring.in_whole(at), hoisted=hoisted(at))
+            mod = scoring.mask_mod(corner.moved(row, column))
             assign(of_rows[row], of_rows[row] | (_DROPS - mod.result) | mod.out_of_bounds * _FAILS)
         flags = variable(0)
         with T.serial(rows) as row:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import tilelang.language as T
 
-from attention.kernels.common.hoisting import Patch, stages_in
+from attention.kernels.common.hoisting import Patch, StagedMod
 from attention.kernels.common.learning import CapturedGradients
 from attention.kernels.common.scoring import ScoreIndex, Scoring
 from attention.mods.stages import Stage
@@ -77,4 +77,4 @@ class LearnedSums(CapturedGradients):
 def _stage_of(scoring: Scoring, load: int) -> Stage:
     if load == SLOPES:
         return Stage.TILE
-    return stages_in(scoring, scoring.variant.score_mod, scoring.variant.learned)[load]
+    return StagedMod(scoring, scoring.variant.score_mod, scoring.variant.learned).stages[load]

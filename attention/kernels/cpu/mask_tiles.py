@@ -9,7 +9,7 @@ from dataclasses import replace
 import tilelang.language as T
 
 from attention.descriptors import OptionalTensor
-from attention.kernels.common.hoisting import HoistedMod, Patch
+from attention.kernels.common.hoisting import HoistedMod, Patch, StagedMod
 from attention.kernels.common.scoring import ScoreIndex, Scoring
 from attention.kernels.cpu.specs import CpuSpec
 from attention.kernels.cpu.tile_kinds import TileKinds
@@ -34,14 +34,15 @@ def with_mask_tile(spec: CpuSpec, scoring: Scoring, head: Expr, queries: Span, k
     if variant.has(QUERY_POSITIONS):
         scoring = replace(scoring, read_position=_positions(spec, scoring, queries))
     if variant.score_mod:
-        hoisted = HoistedMod(scoring, variant.score_mod, patch_of(spec, head, queries, keys), variant.learned)
-        scoring = replace(scoring, hoisted_score_mod=hoisted)
+        mod = StagedMod(scoring, variant.score_mod, variant.learned)
+        scoring = replace(scoring, hoisted_score_mod=HoistedMod(mod, patch_of(spec, head, queries, keys)))
     if variant.mask_mod:
+        mod = StagedMod(scoring, variant.mask_mod)
         patch = patch_of(spec, head, queries, keys)
-        needed = replace(
+        patch = replace(
             patch, queries=_if_masked(scoring, patch.queries), keys=_if_masked(scoring, patch.keys)
         )
-        scoring = replace(scoring, hoisted_mask_mod=HoistedMod(scoring, variant.mask_mod, needed))
+        scoring = replace(scoring, hoisted_mask_mod=HoistedMod(mod, patch))
     return scoring
 
 

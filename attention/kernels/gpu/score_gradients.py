@@ -8,6 +8,7 @@ import tilelang.language as T
 from attention.kernels.common.gradients import QueryTotals, backpropagate
 from attention.kernels.common.learning import AtomicGradients, add_atomically
 from attention.kernels.common.scoring import ScoreIndex
+from attention.kernels.gpu.diagonals import sharing_diagonals
 from attention.kernels.gpu.key_tiles import KeyTile, Step
 from attention.kernels.gpu.mask_entries import QUERY_AXIS, reading_along
 from attention.kernels.gpu.specs import Total
@@ -53,15 +54,15 @@ class ScoreGradients:
         s, dp = self._s, self._dp
         captured = AtomicGradients(self._scoring.args, self._scoring.variant)
         planes = Total.SHIFT, Total.NORMALISER, Total.DELTA
-        with (
-            s.each_chunk(dp) as (count, first_column),
-            self._each_register(*planes, chunk=(count, first_column)) as (r, *totals),
-        ):
-            at = self._place(s.position(r)).moved(first_column, 0)
-            results = backpropagate(
-                self._scoring, at, s[r], dp[r], QueryTotals(*totals), add_atomically, captured
-            )
-            s[r], dp[r] = map(settled, results)
+        with s.each_chunk(dp) as (count, first_column):
+            first = self._place(s.position(0)).moved(first_column, 0)
+            scoring_of = sharing_diagonals(self._scoring, s, count, first, is_transposed=True)
+            with self._each_register(*planes, chunk=(count, first_column)) as (r, *totals):
+                at = self._place(s.position(r)).moved(first_column, 0)
+                results = backpropagate(
+                    scoring_of(r), at, s[r], dp[r], QueryTotals(*totals), add_atomically, captured
+                )
+                s[r], dp[r] = map(settled, results)
         captured.flush()
 
     def _shift_huge_scores(self) -> None:

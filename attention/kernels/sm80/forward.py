@@ -12,6 +12,7 @@ import tilelang.language as T
 
 from attention.kernels.common.bad_indices import poison_if_bad
 from attention.kernels.common.query_tiles import QueryTile, forward_tasks, forward_tile
+from attention.kernels.gpu.diagonals import score
 from attention.kernels.gpu.mask_entries import KEY_AXIS, reading_along
 from attention.kernels.gpu.signature import signature
 from attention.kernels.gpu.specs import tile_width
@@ -67,7 +68,7 @@ def attend(spec: StreamingSpec, tile: QueryTile) -> tuple[MmaFragment, OnlineSof
 
         def step(number: Expr, keys: SharedTile, arrived_values: Callable[[], SharedTile]) -> None:
             multiply(q, keys)
-            scored.score(s, stream.span(number), number)
+            score(scored, s, stream.span(number), number)
             values = arrived_values()
             state.update(s)
             state.rescale(out)

@@ -22,6 +22,7 @@ import tilelang.language as T
 from attention.kernels.common.bad_indices import poison_if_bad
 from attention.kernels.common.decode_tiles import decode_task, decode_tasks, locate
 from attention.kernels.common.query_tiles import QueryTile, query_tile
+from attention.kernels.gpu.diagonals import score
 from attention.kernels.gpu.key_steps import KeySteps
 from attention.kernels.gpu.mask_entries import KEY_AXIS, reading_along
 from attention.kernels.gpu.signature import signature
@@ -244,6 +245,6 @@ class _Decode(_Forward):
 def _softmax(keys: KeySteps, step: Expr, s: Accumulator, state: ConditionalSoftmax) -> None:
     """Turns Q K^T into P, in place."""
     span = keys.span(step)
-    keys.tile.score(s, span, step)
+    score(keys.tile, s, span, step)
     state.update(s)
     keys.tile.apply_dropout(s, span)
