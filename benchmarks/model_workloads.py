@@ -22,6 +22,7 @@ from fused_softmax.runtime.targets import native_cpu
 SIDES = {OURS: f"{__name__}:with_ours", PYTORCH: f"{__name__}:with_sdpa"}
 
 _LAYERS = 4  # layers are all alike, so a few give the whole model's ratio
+_ROUNDS = 7
 _CONTEXT = 4096
 _NEW_TOKENS = 8
 _ROOM = 128  # the tokens after which generation starts again: more than the checks and rounds take
@@ -52,7 +53,7 @@ def models(setting: Setting) -> Iterator[Entry]:
 
     def entry(name: str, size: str, job: Job, **work: Any) -> Entry:
         size = f"{job.config.num_hidden_layers} layers, {size}"
-        return Entry(name, size, partial(Contest, job, setting.dtype, SIDES, **work))
+        return Entry(name, size, partial(Contest, job, setting.dtype, SIDES, rounds=_ROUNDS, **work))
 
     few = {"num_hidden_layers": _LAYERS}
     job = bert(transformers.BertConfig(**few), 2, 512)

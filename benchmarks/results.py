@@ -64,7 +64,7 @@ class Results:
                 "Work": record["name"],
                 "Size": record["size"],
                 "Type": record["dtype"],
-                "Ours, ms": f"{ours:.3g}",
+                "Ours, ms": f"{ours:.4g}",
             }
             line |= {"Rate": _rate(rate, kind), "Of ceiling": f"{rate / self._ceiling(record):.0%}"}
             if "fastest" in record:
