@@ -12,23 +12,29 @@ from fused_softmax.tools.timing import median_seconds
 
 _PEAK = """
 #include "amx.h"
+#include "mmla.h"
 
-template <bool Paired>
-double spin(int threads) {
+// `step_of` adds that many `products` to each lane.
+template <Vec step_of(Vec, Vec, Vec)>
+double spin(int threads, int products) {
   constexpr int kChains = kRegisters - 4, kSteps = 400000;
 #pragma omp parallel num_threads(threads)
   {
     Vec sums[kChains], tiny = splat(1e-9f);
     UNROLL for (int i = 0; i < kChains; i++) sums[i] = splat(i + threads);
     for (int step = 0; step < kSteps; step++)
-      UNROLL for (Vec& sum : sums) sum = multiply_add<Paired>(sum, sum, tiny);
+      UNROLL for (Vec& sum : sums) sum = step_of(sum, sum, tiny);
     asm volatile("" : : "m"(sums));
   }
-  return 2.0 * threads * kSteps * kChains * (kLanes << Paired);
+  return 2.0 * threads * kSteps * kChains * kLanes * products;
 }
 
-extern "C" double on_fma(int threads) { return spin<false>(threads); }
-extern "C" double on_dot(int threads) { return spin<true>(threads); }
+extern "C" double on_fma(int threads) { return spin<multiply_add<false>>(threads, 1); }
+extern "C" double on_dot(int threads) { return spin<multiply_add<true>>(threads, 2); }
+
+#ifdef __ARM_FEATURE_BF16_VECTOR_ARITHMETIC
+extern "C" double on_mmla(int threads) { return spin<mmla::add_products>(threads, 4); }
+#endif
 
 #ifdef __x86_64__
 extern "C" double on_amx(int threads) {

@@ -133,7 +133,9 @@ def _longest_sum(a: Panel, b: Panel) -> Expr:
 
 
 def _primitive(name: str, instructions: str) -> str:
-    return name + {"fma": "<false>", "dot": "<true>", "amx": "_on_amx"}[instructions]
+    if instructions == "mmla" and name != "multiply":  # decode has too few rows to pay for reordering a cache
+        instructions = "dot"
+    return name + {"fma": "<false>", "dot": "<true>", "mmla": "_on_mmla", "amx": "_on_amx"}[instructions]
 
 
 # Gives the panel of `count` packed rows from `first` on, which is a multiple of `PACKED_STEP`.
@@ -144,7 +146,7 @@ Packed = Callable[[Expr, Expr], Panel]
 class Packer:
     """Packs rows into panels of up to `words` 32-bit words, in the form that the matmul's instructions take.
 
-    `instructions` is "fma" for float32. For pairs of bfloat16, it is "dot" (AVX-512) or "amx".
+    `instructions` is "fma" for float32. For pairs of bfloat16, it is "dot" (AVX-512), "mmla" (Arm) or "amx".
     """
 
     instructions: str

@@ -42,7 +42,7 @@ SIMD_LEVELS = {
     "avx512_bf16": _x86_level(*_AVX512, "avx512_bf16", bfloat16_matmul="dot"),
     "avx512": _x86_level(*_AVX512),
     "avx2": _x86_level(*_AVX2),
-    "neon_bf16": SimdLevel(("asimd", "bf16"), (*_NEON_FLAGS, "-march=armv8.2-a+bf16"), "dot"),
+    "neon_bf16": SimdLevel(("asimd", "bf16"), (*_NEON_FLAGS, "-march=armv8.2-a+bf16"), "mmla"),
     "neon": SimdLevel(("asimd",), _NEON_FLAGS),
     "portable": SimdLevel((), ()),
 }

@@ -73,4 +73,30 @@ INLINE Vec narrow_two(Vec first, Vec second) { return (Vec)vcvtq_high_bf16_f32(v
 
 INLINE void widen_to_double(double* to, const float* from) { vst1q_f64(to, vcvt_f64_f32(vld1_f32(from))); }
 
+// NEON has no masks, and a call of memcpy would make a loop keep its vectors on the stack.
+
+INLINE uint64_t load_under_eight(const uint8_t* from, int bytes) {
+  uint16_t two = 0;
+  uint32_t four = 0;
+  uint64_t loaded = bytes & 1 ? from[bytes - 1] : 0;
+  if (bytes & 2) std::memcpy(&two, from + (bytes & 4), 2), loaded = loaded << 16 | two;
+  if (bytes & 4) std::memcpy(&four, from, 4), loaded = loaded << 32 | four;
+  return loaded;
+}
+
+template <class Vector>
+INLINE Vector load_part(const void* from, int bytes) {
+  const uint64_t last = load_under_eight((const uint8_t*)from + (bytes & 8), bytes & 7);
+  if (sizeof(Vector) <= 8 || bytes < 8) return bit_cast<Vector>(uint64x2_t{last, 0});
+  return bit_cast<Vector>(vcombine_u8(vld1_u8((const uint8_t*)from), vcreate_u8(last)));
+}
+
+template <class Vector>
+INLINE void store_part(void* to, int count, Vector raw) {
+  UNROLL for (int lane = 0; lane < kLanes - 1; lane++) {
+    const auto element = raw[lane];
+    if (lane < count) std::memcpy((char*)to + lane * sizeof element, &element, sizeof element);
+  }
+}
+
 }  // namespace isa

@@ -4,6 +4,7 @@
 #include "columns.h"
 #include "functions.h"
 #include "matmul.h"
+#include "mmla.h"
 #include "panels.h"
 #include "rows.h"
 #include "staging.h"

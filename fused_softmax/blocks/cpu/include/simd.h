@@ -1,7 +1,7 @@
 // A vector of floats as wide as the processor's, and arithmetic on it.
 //
 // Each instruction set has one file, which defines in the namespace `isa` the primitives that it does better than
-// portable.h. A name that it leaves out is found there. No other file names an instruction set, but AMX's two.
+// portable.h. A name that it leaves out is found there. No other file names an instruction set, but AMX's two and mmla.h.
 #pragma once
 #if defined(__AVX512F__)
 #include "avx512.h"
