@@ -1,11 +1,13 @@
 """Shapes that the CPU kernels were not made for, and calls so small that Python is all they cost."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from attention import flash_attn_func, flash_attn_with_kvcache, scaled_dot_product_attention
 from benchmarks import attention_workloads, row_workloads
@@ -28,6 +30,14 @@ _ROWS = [
     (16, 64, 1024),
     (64, 1024, 8),
 ]
+
+_STEPS = (
+    "flash_attn_func",
+    "flash_attn_with_kvcache",
+    "scaled_dot_product_attention",
+    "scaled_dot_product_attention, masked",
+)
+_LAYOUTS = 2048  # more than any cache of plans or of bindings holds
 
 
 def odd_shapes(setting: Setting) -> Iterator[Entry]:
@@ -63,6 +73,9 @@ def small_calls(setting: Setting) -> Iterator[Entry]:
             yield Entry(name, "1 x 64", partial(row_workloads.rows, name, (1, 64), setting))
         for name in ("flash_attn_func", "flash_attn_with_kvcache", "flash_attn_with_kvcache, appending"):
             yield Entry(name, "1 x 9/3 heads, 16 keys, dim 64", partial(_one_token, name, setting))
+        for name in _STEPS:
+            size = "1 x 9/3 heads, 9 to 24 keys, dim 64"
+            yield Entry(f"{name}, at a new length", size, partial(_at_new_lengths, name, setting))
 
 
 def _transposed(shape: Shape, setting: Setting) -> Workload:
@@ -87,4 +100,42 @@ def _one_token(name: str, setting: Setting) -> Workload:
         ours,
         {PYTORCH: partial(F.scaled_dot_product_attention, *by_head, enable_gqa=True)},
         bytes=2 * k.nbytes,
+    )
+
+
+def growing_caches(k: Tensor, v: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Returns views of the first 9 to 24 tokens of one sequence. No two have the same shape and strides."""
+
+    def view(x: Tensor, number: int) -> Tensor:
+        _, *strides = x.stride()
+        return x.as_strided((1, 9 + number % 16, *x.shape[2:]), (x.numel() * (number + 1), *strides))
+
+    return [(view(k, number), view(v, number)) for number in range(_LAYOUTS)]
+
+
+def in_turn(function: Callable[..., Tensor], calls: Sequence[Sequence[object]]) -> Callable[[], Tensor]:
+    """Returns a function that makes the next of these calls."""
+    return partial(next, itertools.starmap(function, itertools.cycle(calls)))
+
+
+def _at_new_lengths(name: str, setting: Setting) -> Workload:
+    q = setting.randn(1, 1, 9, 64)
+    k, v = setting.randn(2, 1, 24, 3, 64)
+    calls = [(q, *cache) for cache in growing_caches(k, v)]
+    by_head = [tuple(x.transpose(1, 2) for x in call) for call in calls]
+    if "mask" in name:
+        by_head = [(*call, torch.ones(1, 1, 1, call[1].shape[2], dtype=torch.bool)) for call in by_head]
+    if name == "flash_attn_func":
+        ours = in_turn(flash_attn_func, calls)
+    elif name == "flash_attn_with_kvcache":
+        lengths = [torch.tensor([call[1].shape[1]], dtype=torch.int32) for call in calls]
+        arguments = [
+            (*call, None, None, None, None, length) for call, length in zip(calls, lengths, strict=True)
+        ]
+        ours = in_turn(flash_attn_with_kvcache, arguments)
+    else:
+        ours = in_turn(partial(scaled_dot_product_attention, enable_gqa=True), by_head)
+    pytorch = partial(F.scaled_dot_product_attention, enable_gqa=True)
+    return Workload(
+        ours, {PYTORCH: in_turn(pytorch, by_head)}, partial(pytorch, *by_head[0]), bytes=2 * k.nbytes
     )

@@ -13,6 +13,7 @@ from tabulate import tabulate
 
 from attention import flash_attn_func, flash_attn_with_kvcache
 from benchmarks import fake_driver
+from benchmarks.corners import growing_caches, in_turn
 from fused_softmax import cross_entropy, softmax
 from fused_softmax.runtime.launching.cuda import driver, loader
 from fused_softmax.runtime.targets import Gpu, cpu_stand_in
@@ -28,10 +29,12 @@ def small_calls() -> dict[str, Callable[[], object]]:
     lengths = torch.tensor([15], dtype=torch.int32)
     decode = partial(flash_attn_with_kvcache, cache_seqlens=lengths)
     new = cache[:, :1].clone()
+    steps = [(q, *views) for views in growing_caches(cache, cache)]
     return {
         "softmax": partial(softmax, x),
         "cross_entropy": partial(cross_entropy, x, torch.tensor([3])),
         "flash_attn_func, 1 query": partial(flash_attn_func, q, short, short),
+        "flash_attn_func, 1 query, at a new length": in_turn(flash_attn_func, steps),
         "flash_attn_func, 16 queries": partial(flash_attn_func, short, short, short),
         "flash_attn_with_kvcache": partial(decode, q, short, short),
         "flash_attn_with_kvcache, split-KV": partial(decode, q, cache, cache),

@@ -104,8 +104,11 @@ def test_random_steps_agree_with_the_general_way(backend):
         q = backend.randn(batch, 2, 4, 64)[:, :1] if rng.random() < 0.5 else backend.randn(batch, 1, 4, 64)
         k, v = (backend.randn(batch, 8, 2, dim)[:, :keys] for dim in (64, rng.choice([32, 64])))
         lengths = torch.randint(keys + 1, (batch, 2), dtype=torch.int32)
+        wide = torch.rand(batch, 4, 1, 2 * keys) > 0.3
+        mask = wide[..., :keys]
         options = {
             "cache_seqlens": rng.choice([None, rng.randint(0, keys), lengths[:, 1], lengths[:, 0].clone()]),
+            "attn_mask": rng.choice([None, mask, mask[:1, :1], mask[..., :1], wide[..., ::2]]),
             "softmax_scale": rng.choice([None, 0.5]),
             "window_size": rng.choice([(-1, -1), [2, 0]]),
         }

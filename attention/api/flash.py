@@ -110,10 +110,10 @@ def flash_attn_func(
         >>> torch.allclose(out[:, 0], v[:, 0])  # the first query sees only the first key
         True
     """
-    has_only_heads = attn_mask is alibi_slopes is learnable_sink is score_mod is mask_mod is None
-    if has_only_heads and not (return_lse or return_max_score or return_attn_probs):
+    has_plain_scores = None is alibi_slopes is learnable_sink is score_mod is mask_mod
+    if has_plain_scores and not (return_lse or return_max_score or return_attn_probs):
         numbers = softmax_scale, causal, window_size, attention_chunk, softcap, dropout_p, deterministic
-        out = decode_step(_step_op, numbers, q, k, v)
+        out = decode_step(_step_op, numbers, q, k, v, attn_mask)
         if out is not None:
             return out
     tensors: Any = {"q": q, "k": k, "v": v, "attn_mask": attn_mask, "alibi_slopes": alibi_slopes}

@@ -20,7 +20,6 @@ from attention.api.step import decode_step
 from attention.descriptors import Dimension
 from attention.mods.tracing import Mod
 from attention.options import COS, ROTARY_SEQLENS, SIN, Lengths
-from attention.plan.growth import KEY_GROWTH
 from attention.problem import FLOAT8, arguments_of, batch_size, key_capacity
 from fused_softmax.checks import as_flag, check_tensor
 from fused_softmax.runtime.pytorch.op import OpCall
@@ -138,14 +137,14 @@ def flash_attn_with_kvcache(
     needs_lse = return_softmax_lse or return_lse
     if (
         not needs_lse
-        and k is v is rotary_cos is rotary_sin is rotary_seqlens is out is qv is None
-        and cache_batch_idx is cache_leftpad is block_table is page_table is cu_seqlens_q is None
-        and attn_mask is alibi_slopes is learnable_sink is sinks is score_mod is mask_mod is None
-        and q_descale is k_descale is v_descale is None
+        and None is k is v is rotary_cos is rotary_sin is rotary_seqlens is out is qv
+        and None is cache_batch_idx is cache_leftpad is block_table is page_table is cu_seqlens_q
+        and None is alibi_slopes is learnable_sink is sinks is score_mod is mask_mod
+        and None is q_descale is k_descale is v_descale
         and type(num_splits) is int
     ):
         numbers = num_splits, softmax_scale, causal, window_size, attention_chunk, softcap
-        result = decode_step(_step_op, numbers, q, k_cache, v_cache, cache_seqlens)
+        result = decode_step(_step_op, numbers, q, k_cache, v_cache, attn_mask, cache_seqlens)
         if result is not None:
             return result
     q = serving.widened(q, out)
@@ -197,9 +196,7 @@ def flash_attn_with_kvcache(
         softmax_scale, causal, window_size, attention_chunk, softcap, score_mod=score_mod, mask_mod=mask_mod
     )
     scalars = options, excess_length, max_seqlen_q, rotary_interleaved, num_splits
-    # Looking for a plan that grows takes two microseconds, so the calls that never have one do not look.
-    growth = KEY_GROWTH if k is None and block_table is None and not is_packed else None
-    results = serving.attend_into(out, _cached_op, tensors, scalars, is_packed=is_packed, growth=growth)
+    results = serving.attend_into(out, _cached_op, tensors, scalars, is_packed=is_packed)
     return results if needs_lse else results[0]
 
 

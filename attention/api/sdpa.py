@@ -62,10 +62,10 @@ def scaled_dot_product_attention(
         >>> torch.allclose(out, expected, atol=1e-5)
         True
     """
-    if attn_mask is None:
-        out = decode_step(_step_op, (scale, is_causal, dropout_p, enable_gqa), query, key, value, None, True)
-        if out is not None:
-            return out
+    numbers = scale, is_causal, dropout_p, enable_gqa
+    out = decode_step(_step_op, numbers, query, key, value, attn_mask, heads_first=True)
+    if out is not None:
+        return out
     tensors, leading = heads_first(query, key, value, enable_gqa)
     queries = query.shape[-2]
     keys = key.shape[-2]
@@ -89,13 +89,15 @@ def scaled_dot_product_attention(
 
 
 def _step_op(
-    scale: float | None, is_causal: bool, dropout_p: float, enable_gqa: bool, q: Tensor, k: Tensor, v: Tensor
+    scale: float | None, is_causal: bool, dropout_p: float, enable_gqa: bool, **tensors: Tensor
 ) -> OpCall | None:
     """Validates a decode step, whose tensors are transposed already. Dropout would draw a seed."""
-    query, key, value = (x.transpose(1, 2) for x in (q, k, v))
+    query, key, value = (tensors[name].transpose(1, 2) for name in ("q", "k", "v"))
     if dropout_p or not _broadcasts_nothing(query.shape, key.shape, value.shape, enable_gqa):
         return None
-    return dense_op(Options(scale, is_causal, dropout_p=dropout_p, top_left=True, names=NAMES), q=q, k=k, v=v)
+    if "attn_mask" in tensors:
+        _folded_mask(tensors["attn_mask"], (*query.shape[:3], key.shape[2]))  # for its errors
+    return dense_op(Options(scale, is_causal, dropout_p=dropout_p, top_left=True, names=NAMES), **tensors)
 
 
 def heads_first(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensors, list[int]]:

@@ -9,9 +9,10 @@ from torch import Tensor
 from attention.api import checks
 from attention.api.arguments import Window
 from attention.options import DTYPES
+from attention.plan.growth import KEY_GROWTH
 from attention.problem import FLOAT8, Problem
 from fused_softmax.checks import check_tensor
-from fused_softmax.runtime.pytorch.dispatch import Growth, call
+from fused_softmax.runtime.pytorch.dispatch import call
 from fused_softmax.runtime.pytorch.op import OpCall
 
 _MAX_SPLITS = 256
@@ -24,14 +25,13 @@ def attend_into(
     scalars: tuple[Any, ...],
     *,
     is_packed: bool,
-    growth: Growth | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Like `call`, and returns the output and the LSE. The output is `out`, if that is given.
 
     A packed batch's results have no batch dimension here, and one of size 1 in the ops.
     """
     destination = with_slot("out", out) if is_packed and out is not None else out
-    results = call(validate, tensors | {"out": destination}, *scalars, growth=growth)
+    results = call(validate, tensors | {"out": destination}, *scalars, growth=KEY_GROWTH)
     lse = results[1].squeeze(0) if is_packed else results[1]
     if out is None or destination is None:
         return results[0].squeeze(0) if is_packed else results[0], lse

@@ -6,11 +6,8 @@ names of the op's parameters.
     backends.py                         gives a target its back end
     protocols.py                        what the shared plans ask of a back end
     forward.py, decode.py, backward.py  the shared plans, with append.py, latent.py, merge.py and sparse.py
-<<<<<<< HEAD
     growth.py, step.py                  one plan for the steps of a generation, and its shortcut
-=======
     survey.py, block_sparse.py          which tiles a mask lets the kernels skip
->>>>>>> 7faec22 (wip2)
     derivatives.py                      the plans of the JVP and the HVP
     select.py                           the plan of `select_keys`
     weights.py                          the plans of the weights, their statistics and the max scores

@@ -87,15 +87,16 @@ def layouts_of(k: Tensor, v: Tensor, heads_first: bool = False) -> tuple[int, ..
     return k0, k1, k2, k3, k4, k5, k6, k7, v0, v1, v2, v3, v4, v5, v6, v7
 
 
+def mask_summary(mask: Tensor, keys: int) -> Hashable:
+    """Returns all that validation reads of a mask's shape. Kernels take any strides of a mask."""
+    batch, heads, queries, columns = mask.shape
+    return batch, heads, queries, columns == keys, columns == 1
+
+
 def _summary(tensors: Tensors) -> Hashable:
-    """Adds the masks to `cache_summary`. Kernels take any strides of a mask."""
-    layouts = layouts_of(tensors["k"], tensors["v"])
-    summary = cache_summary(layouts)
-    for name in _MASKS:
-        if name in tensors:
-            *leading, columns = tensors[name].shape
-            summary += (len(leading), *leading, columns == layouts[1], columns == 1)
-    return summary
+    k = tensors["k"]
+    masks = [mask_summary(tensors[name], k.shape[1]) for name in _MASKS if name in tensors]
+    return cache_summary(layouts_of(k, tensors["v"])), *masks
 
 
 KEY_GROWTH = Growth(tensors=("k", "v", *_MASKS), scalars=(options.MAX_SEQLEN_K.name,), summary=_summary)

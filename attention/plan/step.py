@@ -18,8 +18,8 @@ _MAX_ROWS = 2**12  # of the LSE, which a shortcut keeps. Beside the work for mor
 def step_shortcut(plan: Plan | None, inputs: Tensors, *, heads_first: bool) -> Shortcut | None:
     """Returns a shortcut that gives only out, for one query per sequence. Its caller checks `cache_seqlens`.
 
-    `inputs` are q, k, v and perhaps `cache_seqlens`. The shortcut takes a tensor of q's dtype, their
-    addresses, and the shapes and strides of k and v. With `heads_first`, out is (batch, heads, 1, dim).
+    `inputs` are the call's tensors, in the kernel's order. The shortcut takes q, their addresses, and the
+    shapes and strides of those that grow. With `heads_first`, out is (batch, heads, 1, dim).
     """
     binding = _only_launch(plan)
     q = inputs["q"]

@@ -1,6 +1,7 @@
 """One plan serves a KV cache as it grows, and gives what a fresh plan would, whatever came before."""
 
 import random
+from collections import deque
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
@@ -24,7 +25,7 @@ def by_head(q, k, v, **options):
 
 
 def padding(k):
-    return (torch.arange(k.shape[1], device=k.device) > 0).repeat(len(k), 1, 1, 1)
+    return (torch.arange(k.shape[1], device=k.device) >= k.shape[1] // 2).repeat(len(k), 1, 1, 1)
 
 
 def all_but_one(k):
@@ -36,6 +37,9 @@ STEPS = {
     "with the LSE": lambda q, k, v: flash_attn_func(q, k, v, window_size=(5, 0), return_lse=True)[0],
     "sdpa": by_head,
     "sdpa with padding": lambda q, k, v: by_head(q, k, v, attn_mask=padding(k)),
+    "with the LSE and padding": lambda q, k, v: flash_attn_func(
+        q, k, v, attn_mask=padding(k), return_lse=True
+    )[0],
     "kvcache": flash_attn_with_kvcache,
     "kvcache with lengths": lambda q, k, v: flash_attn_with_kvcache(q, k, v, cache_seqlens=all_but_one(k)),
     "kvcache with an integer": lambda q, k, v: flash_attn_with_kvcache(q, k, v, cache_seqlens=k.shape[1]),
@@ -81,12 +85,14 @@ def noting_launches(monkeypatch, target):
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("layout", ["concatenated", "concatenated by head", "sliced"])
 @on("cpu")
-def test_a_generation_validates_and_plans_once(backend, step, layout):
+def test_a_generation_validates_and_plans_once(backend, monkeypatch, step, layout):
+    monkeypatch.setattr(dispatch, "_MAX_BRIEF_KEYS", 4)
+    monkeypatch.setattr(dispatch, "_brief_keys", deque())
     q, k, v = inputs(backend, 1, 128, heads=4, batch=2)
     with counted_plans() as count:
         for keys in range(65, 129):
             STEPS[step](q, LAYOUTS[layout](k[:, :keys]), LAYOUTS[layout](v[:, :keys]))
-    assert count() == (1, 1) and len(dispatch.plans) == 2
+    assert count() == (1, 1) and len(dispatch.plans) <= 2 + 4
 
 
 @pytest.mark.parametrize("step", STEPS)
@@ -158,14 +164,14 @@ def test_random_steps_give_the_bits_of_fresh_plans(backend):
     judge.check()
 
 
-@pytest.mark.parametrize("queries", [1, 3])
+@pytest.mark.parametrize("queries", [1, 3, 20])  # the last go to the forward kernel, which skips masked tiles
 @pytest.mark.parametrize(
     "options", [{"is_causal": True}, {"attn_mask": padding}], ids=["top left", "padding"]
 )
 @on("cpu")
 def test_masks_follow_the_length(backend, queries, options):
-    q, k, v = inputs(backend, queries, 16, batch=2)
-    for keys in (9, 16, 12):
+    q, k, v = inputs(backend, queries, 256, batch=2)
+    for keys in (130, 256, 200, 129):
         cache = k[:, :keys], v[:, :keys]
         given = {name: value(cache[0]) if callable(value) else value for name, value in options.items()}
         expected = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, *cache)), **given)

@@ -64,7 +64,7 @@ def softmax(
         tensor([[0.5000, 0.5000, 0.0000],
                 [0.3333, 0.3333, 0.3333]])
     """
-    if dtype is mask is bias is None and causal is False:
+    if None is dtype is mask is bias and causal is False:
         result = plain_softmax(_softmax, x, dim, scale)
         if result is not None:
             return result
@@ -113,7 +113,7 @@ def log_softmax(
         >>> log_softmax(torch.tensor([[0.0, -200.0]])).tolist()
         [[0.0, -200.0]]
     """
-    if dtype is mask is bias is None and causal is False:
+    if None is dtype is mask is bias and causal is False:
         result = plain_softmax(_log_softmax, x, dim, scale)
         if result is not None:
             return result

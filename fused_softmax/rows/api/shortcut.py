@@ -19,12 +19,12 @@ def plain_softmax(validate: Callable[..., OpCall], x: Any, dim: Any, scale: Any)
 
     Neither autocast nor a tensor's alignment changes the plan of a softmax on the CPU.
     """
-    if is_observed() or is_forward_ad() or type(dim) is not int or type(scale) is not float:
+    if is_observed() or cpu_stand_in.get() is not None:
         return None
     try:
-        if not is_plain_on_cpu(x):
+        if not is_plain_on_cpu(x) or is_forward_ad() or type(dim) is not int or type(scale) is not float:
             return None
-        key = validate, dim, scale, cpu_stand_in.get(), get_num_threads(), x.dtype, x.shape, x.stride()
+        key = validate, dim, scale, get_num_threads(), x.dtype, x.shape, x.stride()
     except RuntimeError:  # it has no memory of its own
         return None
     shortcut: Any = dispatch.plans.get(key)

@@ -5,6 +5,7 @@ makes it from the target, meta tensors with the same shapes, strides and alignme
 A `GrowingPlan` serves other shapes and strides too, as its op's `Growth` describes.
 """
 
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -26,8 +27,9 @@ AnyPlan = TypeVar("AnyPlan", bound=Plan)
 class Growth:
     """Says which of a call's arguments follow a length that changes from call to call, as a KV cache's does.
 
-    A key leaves out those `scalars`, and the shapes and strides of those `tensors`. In their place it has
-    their `summary`, which must tell apart any calls that validation or a growing plan treats differently.
+    A `GrowingPlan`'s key leaves out those `scalars`, and the shapes and strides of those `tensors`. In
+    their place it has their `summary`, which must tell apart any calls that validation or the plan treats
+    differently.
     """
 
     tensors: tuple[str, ...]
@@ -54,7 +56,9 @@ class Runnable(Protocol):
 
 
 _MAX_PLANS = 1024  # a program whose shapes never repeat must not grow without bound
+_MAX_BRIEF_KEYS = 64
 plans: dict[Hashable, Plan] = {}
+_brief_keys: deque[Hashable] = deque()
 
 
 def call(
@@ -72,7 +76,7 @@ def call(
     `growth` is that of the ops. With it, `validate` must accept all or none of the calls that have one
     summary, and choose the same op and options for them.
     """
-    key = None
+    key = growing_key = None
     given = {}
     if not (is_observed() or is_autocasting() or is_forward_ad()):
         choices: list[Any] = [validate, options, *map(type, options)]  # the types, because True == 1 == 1.0
@@ -84,23 +88,25 @@ def call(
                     given[name] = x
                     choices.append(x.requires_grad and is_grad_enabled())
             else:
-                key = _plan_key(choices, given, growth)
+                key = _plan_key(choices, given)
             plan = plans.get(key)
-            if plan is None and key is not None:
-                plan = plans.get(_with_lengths(key, given, growth))
-        # A tensor has no memory of its own, an option is a list, or a summary has met a bad argument.
-        except (RuntimeError, TypeError, ValueError, KeyError):
+        except (RuntimeError, TypeError):  # a tensor has no memory of its own, or an option is a list
             key = plan = None
         if plan is not None:
             return plan(given)
+        if key is not None and growth is not None:
+            growing_key = _growing_key(choices, given, growth)
+            plan = plans.get(growing_key)
+            if plan is not None:
+                return _remember_briefly(key, plan)(given)
 
     op, arguments = validate(*options, **tensors)
     if key is not None and is_constant(options) and all(map(is_kernel_readable, given.values())):
         plan = op.plan_for_repeats(given, arguments)
-        if isinstance(plan, GrowingPlan):
-            return remember(key, plan.plan)(given)
+        if isinstance(plan, GrowingPlan) and growing_key is not None:
+            return remember(growing_key, plan.plan)(given)
         if plan is not None:
-            return remember(_with_lengths(key, given, growth), plan)(given)
+            return remember(key, plan)(given)
     return op(**arguments)
 
 
@@ -111,41 +117,57 @@ def plan_for(
     for name, x in tensors.items():
         if not x.untyped_storage().nbytes():  # it may have been freed since the forward pass
             check_allocated(name, x)
-    steady = dict(scalars)
-    lengths = [steady.pop(name) for name in growth.scalars] if growth else []
     # Only a backward planner reads the deterministic mode, and `call` holds no backward plan.
-    key = _plan_key([planner, torch.are_deterministic_algorithms_enabled(), *steady.items()], tensors, growth)
-    exact_key = _with_lengths(key, tensors, growth, *lengths)
-    plan: Any = plans.get(key) or plans.get(exact_key)  # the keys have the planner, so this is its plan
-    if plan is None:
-        target = target_of(next(iter(tensors.values())).device)
-        metas = {name: as_meta(x) for name, x in tensors.items()}
-        plan = planner(target, metas, **scalars)
-        remember(key if isinstance(plan, GrowingPlan) else exact_key, plan)
-    return plan
+    choices = [planner, torch.are_deterministic_algorithms_enabled()]
+    key = _plan_key([*choices, *scalars.items()], tensors)
+    plan: Any = plans.get(key)  # the key has the planner, so this is one of its plans
+    if plan is not None:
+        return plan
 
-
-def _plan_key(choices: list[Any], tensors: Tensors, growth: Growth | None) -> Hashable:
-    """Returns a plan's key: `choices`, which it extends in place by all else that a planner can see."""
-    choices += cpu_stand_in.get(), get_num_threads()
-    growing: tuple[str, ...] = ()
+    growing_key = None
     if growth is not None:
-        growing = growth.tensors
-        choices.append(growth.summary(tensors))
+        steady = [(name, value) for name, value in scalars.items() if name not in growth.scalars]
+        growing_key = _growing_key([*choices, *steady], tensors, growth)
+        plan = plans.get(growing_key)
+        if plan is not None:
+            return _remember_briefly(key, plan)
+    target = target_of(next(iter(tensors.values())).device)
+    plan = planner(target, {name: as_meta(x) for name, x in tensors.items()}, **scalars)
+    return remember(growing_key if growing_key and isinstance(plan, GrowingPlan) else key, plan)
+
+
+def _plan_key(choices: list[Any], tensors: Tensors) -> Hashable:
+    """Returns a plan's key: `choices`, and all else that a planner can see."""
+    key = [*choices, cpu_stand_in.get(), get_num_threads()]
     for name, x in tensors.items():
-        if name in growing:
+        key += name, x.dtype, x.shape, x.stride(), x.device, x.data_ptr() % VECTOR_BYTES
+    return tuple(key)
+
+
+def _growing_key(choices: list[Any], tensors: Tensors, growth: Growth) -> Hashable | None:
+    """Returns a `GrowingPlan`'s key, or None if the tensors are too far from valid to have a summary."""
+    try:
+        choices = [growth.summary(tensors), *choices]
+    except (KeyError, ValueError):
+        return None
+    steady = {}
+    for name, x in tensors.items():
+        if name in growth.tensors:
             choices += name, x.dtype, x.device, x.data_ptr() % VECTOR_BYTES
         else:
-            choices += name, x.dtype, x.device, x.data_ptr() % VECTOR_BYTES, x.shape, x.stride()
-    return tuple(choices)
+            steady[name] = x
+    return _plan_key(choices, steady)
 
 
-def _with_lengths(key: Hashable, tensors: Tensors, growth: Growth | None, *scalars: Any) -> Hashable:
-    """Returns the key of a plan that does not grow: `key`, and what `growth` has left out of that."""
-    if growth is None:
-        return key
-    layouts = [(x.shape, x.stride()) for name, x in tensors.items() if name in growth.tensors]
-    return key, *scalars, *layouts
+def _remember_briefly(key: Hashable, plan: AnyPlan) -> AnyPlan:
+    """Puts a growing plan in the cache under one length's key, which is quicker to make, and returns it.
+
+    A model's other layers follow with that length. Then it never comes again, so such keys soon leave.
+    """
+    _brief_keys.append(key)
+    if len(_brief_keys) > _MAX_BRIEF_KEYS:
+        plans.pop(_brief_keys.popleft(), None)
+    return remember(key, plan)
 
 
 def as_meta(x: Tensor) -> Tensor:
