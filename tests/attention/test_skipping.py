@@ -164,6 +164,8 @@ def test_a_bad_index_counts_in_a_tile_that_is_otherwise_empty(backend):
     if backend.is_cpu:
         with pytest.raises(IndexError, match="outside a captured tensor"):
             flash_attn_func(*arguments, mask_mod=mask_mod)
+        with pytest.raises(IndexError, match="outside a captured tensor"):  # nor does a mask tensor hide it
+            flash_attn_func(*arguments, mask_mod=mask_mod, attn_mask=torch.arange(512) < 128)
     else:
         assert flash_attn_func(*arguments, mask_mod=mask_mod).isnan().all()
 

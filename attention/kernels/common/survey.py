@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import tilelang.language as T
 
 from attention.descriptors import OptionalTensor
+from attention.effects import Effect
 from attention.kernels.common.hoisting import HoistedMod, Patch, StagedMod
 from attention.kernels.common.ordering import first_tile, sequence_with_tile
 from attention.kernels.common.scoring import ScoreIndex, Scoring, settled_span
@@ -24,6 +25,7 @@ from fused_softmax.runtime.language.tracing import Expr, assign, each_lane, sett
 
 # What a mask does to some of a cell's scores. A mod *fails* where it indexes out of bounds.
 _KEEPS, _DROPS, _FAILS = 1, 2, 4
+_STRIP = 4  # keys, after which a thread sees whether it can stop
 
 
 class Surveyors(NamedTuple):
@@ -114,12 +116,25 @@ class _Cell(NamedTuple):
         hoisted = HoistedMod(staged, Patch(corner, rows, columns, self.team.share))
         scoring = replace(self.scoring, hoisted_mask_mod=hoisted)
 
+        # A partial cell needs no further look, unless a mask tensor might empty it and hide a failure.
+        may_stop = not scoring.variant.has_effect(Effect.MASK_TENSOR)
+        flags = variable(0)
+        with T.serial(columns // _STRIP) as strip, when(flags != _KEEPS | _DROPS if may_stop else True):
+            assign(flags, flags | self._of_strip(scoring, corner.moved(0, strip * _STRIP)))
+        return flags
+
+    def _of_strip(self, scoring: Scoring, corner: ScoreIndex) -> Expr:
+        """The flags of `mask_mod` for this member's queries, on `_STRIP` keys."""
+        rows, _ = self.team.share
         of_rows = T.alloc_local((rows,), "int32")
         with each_lane(rows) as row:
             assign(of_rows[row], 0)
-        with T.serial(columns) as column, when(corner.key + column < self.keys.stop), each_lane(rows) as row:
+        with T.serial(_STRIP) as column, when(corner.key + column < self.keys.stop), each_lane(rows) as row:
             mod = scoring.mask_mod(corner.moved(row, column))
-            assign(of_rows[row], of_rows[row] | (_DROPS - mod.result) | mod.out_of_bounds * _FAILS)
+            assign(
+                of_rows[row],
+                of_rows[row] | T.Select(mod.result != 0, _KEEPS, _DROPS) | mod.out_of_bounds * _FAILS,
+            )
         flags = variable(0)
         with T.serial(rows) as row:
             assign(flags, flags | (of_rows[row] & -T.cast(corner.query + row < self.queries.stop, "int32")))

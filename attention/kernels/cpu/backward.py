@@ -27,7 +27,7 @@ from fused_softmax.blocks.cpu.columns import Columns
 from fused_softmax.blocks.cpu.panels import Packer, multiply, panel_of, unpack_columns
 from fused_softmax.blocks.cpu.tiles import whole_vectors
 from fused_softmax.blocks.scalars import all_of, minimum, tiles_in
-from fused_softmax.runtime.language.tracing import Buffer, Expr, PrimFunc, program
+from fused_softmax.runtime.language.tracing import Buffer, Expr, PrimFunc, each_lane, program
 
 
 def backward(spec: CpuBackward) -> PrimFunc:
@@ -155,7 +155,7 @@ def _score_gradients(
     captured = LearnedSums(tile.scoring, patch_of(spec, tile.head(0), tile.positions, keys), task, tile.count)
     record = RecordTile(spec, tile, keys)
     for j in T.serial(weights.count):
-        for i in weights.each_slot():
+        with each_lane(weights.in_use) as i:  # with many arrays, g++ would give up checking their overlap
             products = T.meta_var((weights.buffer[j, i], grads.buffer[j, i]))
             at = tile.score_index(i, keys.start + j)
             weight, grad = backpropagate(

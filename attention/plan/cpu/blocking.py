@@ -5,6 +5,7 @@ import math
 import torch
 
 from attention.kernels.cpu.specs import Blocking, CpuSpec
+from attention.options import DMASK
 from attention.plan.cpu.platform import TURNS
 from attention.plan.workload import Workload
 from attention.problem import LARGEST_TILE
@@ -39,7 +40,9 @@ def _forward_keys_per_step(work: Workload, spec: CpuSpec) -> int:
 
 
 def backward_blocking(work: Workload, spec: CpuSpec, splits: int) -> Blocking:
-    if spec.variant.writes_per_score:  # the sums of a broadcast mask go by single tiles
+    attn_mask = work.problem.mask.attn_mask
+    if spec.variant.has(DMASK) and attn_mask is not None and attn_mask.shape[2] == 1:
+        # Where all the queries share a row of the mask, each split has its own sums for one tile.
         max_tiles = 1
     elif splits > 1 and not work.is_sparse:  # so that each split has a few turns
         max_tiles = _query_tiles(work, spec) // (TURNS * work.batch * splits)
