@@ -45,7 +45,7 @@ struct Reader {
 };
 
 // Each head has an equal share of the `lines`. Calls visit(head, first row, stop row, first line, Size) on
-// kGroups of 4, 2 and 1 lines. Taking all heads for each run of rows follows the KV cache's order in memory.
+// groups of up to 4 lines. Taking all heads for each run of rows follows the KV cache's order in memory.
 template <class Stored, class Visit>
 INLINE void in_groups(const Heads<Stored>& all, int lines, Visit visit) {
   const int each = lines / all.heads;
@@ -54,8 +54,9 @@ INLINE void in_groups(const Heads<Stored>& all, int lines, Visit visit) {
     Heads<Stored> head = all;
     for (int end = each, line = 0; end <= lines; line = end, end += each, head.base += all.head_stride) {
       for (; line + 4 <= end; line += 4) visit(head, run, stop, line, std::integral_constant<int, 4>{});
-      if (each & 2) visit(head, run, stop, line, std::integral_constant<int, 2>{});
-      if (each & 1) visit(head, run, stop, end - 1, std::integral_constant<int, 1>{});
+      if (end - line == 3) visit(head, run, stop, line, std::integral_constant<int, 3>{});
+      if (end - line == 2) visit(head, run, stop, line, std::integral_constant<int, 2>{});
+      if (end - line == 1) visit(head, run, stop, line, std::integral_constant<int, 1>{});
     }
   }
 }
@@ -67,7 +68,7 @@ void dot_rows(float* c, int c_pitch, const float* a, int a_pitch, int lines, con
   in_groups(all, lines, [=](const Heads<Stored>& b, int run, int stop, int line, auto size) {
     constexpr int kGroup = size;
     using Row = Reader<Paired, Stored>;
-    constexpr int kTogether = kLanes / kGroup, kWidth = Row::kWidth;
+    constexpr int kTogether = kLanes / (kGroup == 3 ? 4 : kGroup), kWidth = Row::kWidth;
     for (int j = run; j < stop; j += kTogether) {
       const Stored* rows[kTogether];
       UNROLL for (int t = 0; t < kTogether; t++) {
@@ -123,11 +124,11 @@ INLINE void round_in_place(float* a, int pitch, int lines, int count) {
 template <bool Paired, class Stored, class... Rest>
 void add_weighted_rows(float* c, int c_pitch, float* a, int a_pitch, int lines, const Stored* base, Rest... rest) {
   using Row = Reader<Paired, Stored>;
-  constexpr int kVectors = kRegisters / 8, kWidth = kVectors * kLanes;
   const Heads<Stored> all{base, rest...};
   if (Paired) round_in_place(a, a_pitch, lines, all.count);
   in_groups(all, lines, [=](const Heads<Stored>& b, int run, int stop, int line, auto size) {
     constexpr int kGroup = size;
+    constexpr int kVectors = kGroup > 2 ? kRegisters / 8 : 4, kWidth = kVectors * kLanes;
     auto add_strip = [&](int at, int width) __attribute__((always_inline)) {
       Vec sums[kGroup][kVectors] = {};
       auto read = [&](Vec* to, int j, int v) __attribute__((always_inline)) {
