@@ -64,7 +64,7 @@ def cache_summary(layouts: tuple[int, ...]) -> tuple[int, ...]:
     """Returns all that validation and planners read of k's shape and strides, and then v's: `layouts`.
 
     Of the strides, a `HeadAccess` asks whether rows are contiguous, how aligned they are, and whether any is
-    repeated. Equal strides may mean latent heads.
+    repeated. The CPU asks whether a head's keys lie together. Equal strides may mean latent heads.
     """
     slots, keys, heads, dim, k0, k1, k2, k3, v_slots, v_keys, v_heads, v_dim, v0, v1, v2, v3 = layouts
     return (
@@ -72,7 +72,7 @@ def cache_summary(layouts: tuple[int, ...]) -> tuple[int, ...]:
         v_keys == keys, v_slots, v_heads, v_dim,
         k3, gcd(k0, k1, k2, VECTOR_BYTES), not (k0 and k1 and k2),
         v3, gcd(v0, v1, v2, VECTOR_BYTES), not (v0 and v1 and v2),
-        k0 == v0 and k1 == v1 and k2 == v2,
+        k2 > k1, k0 == v0 and k1 == v1 and k2 == v2,
     )  # fmt: skip
 
 

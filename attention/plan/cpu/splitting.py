@@ -1,4 +1,4 @@
-"""Divides decode among the CPU's threads. A task takes as many KV heads as it has room for."""
+"""Divides decode among the CPU's threads. A task takes as many adjacent KV heads as it has room for."""
 
 import functools
 import math
@@ -64,11 +64,15 @@ def split_keys(
     if products >= _PRODUCTS_PER_MERGE:
         max_splits = min(products // _PRODUCTS_PER_SPLIT, _MAX_SPLITS, max_dense_splits(work))
 
-    def splits_to_fill(tasks: int) -> int:
-        return min(splits_to_balance(tasks, threads), max_splits)
-
     packing = _HeadPacking.of(work, spec, request.num_splits or max_splits, threads)
-    heads = 1 if work.is_sparse else packing.heads_per_task(work.q.shape[1])
+    max_heads = 1 if work.is_sparse else packing.heads_per_task(work.q.shape[1])
+    # Where each head's keys lie together, memory is a fifth faster for one head at a time.
+    heads = 1 if work.k.stride(2) > work.k.stride(1) else max_heads
+
+    def splits_to_fill(tasks: int) -> int:
+        """Counts tasks of `max_heads`, so that a result's bits do not depend on the layout."""
+        return min(splits_to_balance(tasks * heads // max_heads, threads), max_splits)
+
     splitting = split_dense(platform, work, spec, request.num_splits, splits_to_fill, heads)
     return splitting, min(threads, splitting.grid.tasks)
 
