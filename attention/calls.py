@@ -35,12 +35,16 @@ class Append:
     rotary_seqlens: Tensor | None  # each sequence's first rotary position, if that is not `cache_seqlens`
 
 
+# As `num_splits`: a few queries are decoded, unsplit, if they have many keys. Exported programs hold it.
+DECODE_MANY_KEYS = -1
+
+
 @dataclass(frozen=True)
 class Inference:
     """A forward pass that no backward pass follows."""
 
     problem: Problem
-    num_splits: int  # of split-KV; 0 leaves it to the planner
+    num_splits: int  # of split-KV, or `DECODE_MANY_KEYS`; 0 leaves it to the planner
     append: Append | None
 
 

@@ -21,7 +21,7 @@ from attention.api.arguments import (
     taking_mods,
 )
 from attention.api.step import decode_step
-from attention.calls import Record
+from attention.calls import DECODE_MANY_KEYS, Record
 from attention.mods.tracing import Mod
 from attention.plan.growth import KEY_GROWTH
 from attention.problem import Problem, arguments_of, has_backward, key_capacity, longest_possible
@@ -338,8 +338,10 @@ def _max_length(name: str, given: Any, total: Any, mask: Tensor | None, axis: in
 
 def _dense_op(options: Options, **tensors: Any) -> OpCall:
     problem = dense_problem(options, **tensors)
-    # Only one query a sequence is decoded, and never split, so that its bits do not depend on the batch.
-    return op_for(problem, num_splits=1 if problem.q.shape[1] == 1 else NEVER_DECODE)
+    # What is decoded is never split, so that a sequence's bits do not depend on the batch.
+    if problem.q.shape[1] == 1:
+        return op_for(problem, num_splits=1)
+    return op_for(problem, DECODE_MANY_KEYS if has_backward(problem) else 0)
 
 
 def _step_op(*numbers: Any, **tensors: Tensor) -> OpCall | None:

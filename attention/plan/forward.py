@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attention.calls import Append
+from attention.calls import DECODE_MANY_KEYS, Append
 from attention.effects import DECODE_EFFECTS
 from attention.kernels.specs import AttentionSpec
 from attention.options import UNBOUNDED
@@ -24,6 +24,7 @@ from fused_softmax.runtime.pytorch.dispatch import Plan
 from fused_softmax.runtime.spec import Launch, Tensors
 from fused_softmax.runtime.targets import VECTOR_BYTES
 
+_FEW_KEYS = 512  # up to so many, decode gains too little to give up the bits of training
 _NO_DECODE = DecodeRequest(decoded=0, num_splits=0)
 _UNSPLIT_DECODE = DecodeRequest(decoded=UNBOUNDED, num_splits=1)
 
@@ -88,7 +89,12 @@ def training_plan(backend: Backend, work: Workload) -> Plan:
 
 
 def inference_plan(backend: Backend, work: Workload, num_splits: int, append: Append | None) -> Plan:
-    request = DecodeRequest(_decoded(backend, work, num_splits), num_splits)
+    if num_splits != DECODE_MANY_KEYS:
+        request = DecodeRequest(_decoded(backend, work, num_splits), num_splits)
+    elif work.max_keys > _FEW_KEYS:
+        request = DecodeRequest(_decoded(backend, work, num_splits=1), num_splits=1)
+    else:
+        request = _NO_DECODE
     plan = _attention_plan(backend, work, request, is_training=False)
     step = append_step(backend.platform, work, append) if append else None
     if step is not None:

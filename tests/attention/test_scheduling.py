@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 import torch
 
-from attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from attention import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, reference
 from attention.kernels.gpu import specs
 from attention.kernels.sm90.specs import HopperDecode
 from attention.kernels.specs import Scheduled
@@ -16,7 +16,7 @@ from fused_softmax.runtime.launching.pages import meta
 from fused_softmax.runtime.targets import Gpu, target_of
 from tests.attention.engine import Step, last_passed
 from tests.attention.problems import boundaries, check_with_gradients, inputs, int32, planned_decode, workload
-from tests.support import Backend, exhaustive_except, on, quick
+from tests.support import Backend, assert_accurate, exhaustive_except, on, quick
 
 HOPPER = Backend("sm_90a")
 
@@ -156,3 +156,35 @@ def test_short_sequences_take_a_band_of_dq_each_and_not_a_tile(traffic):
     with HOPPER.active():
         flash_attn_varlen_func(x, x, x, edges, edges, 2, 2).backward(x.detach())
     assert traffic[specs.Preprocess]["dq_sums"] == 10 * 16 * 64 * 4
+
+
+@on("cpu", "sm_80")
+def test_a_few_queries_are_decoded_only_on_many_keys(backend, launches):
+    def kernels(queries, keys):
+        q, k, v = inputs(backend, queries, keys, batch=2)
+        launches.clear()
+        out = flash_attn_func(q, k, v, causal=True)
+        names = [type(spec).__name__ for spec, _ in launches]
+        assert_accurate(out, *exact_and_plain(q, k, v, causal=True))
+        assert torch.equal(flash_attn_func(q[1:], k[1:], v[1:], causal=True), out[1:])
+        return names
+
+    (decode,) = kernels(4, 513)
+    assert "Decode" in decode
+    assert ["Forward" in name for name in kernels(4, 512) + kernels(33, 513)] == [True, True]
+
+
+@on("cpu")
+@pytest.mark.parametrize("group", [1, 2, 3, 7])
+def test_the_layout_of_a_cache_changes_no_bit(backend, group):
+    q, k, v = inputs(backend, 1, 4000, heads=3 * group, kv_heads=3)
+    by_head = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in (k, v)]
+    out = flash_attn_with_kvcache(q, k, v)
+    assert torch.equal(flash_attn_with_kvcache(q, *by_head), out)
+    assert_accurate(out, *exact_and_plain(q, k, v))
+
+
+def exact_and_plain(q, k, v, **options):
+    exact, _ = reference.attention(q, k, v, **options)
+    plain, _ = reference.attention(q, k, v, dtype=q.dtype, **options)
+    return exact, plain
