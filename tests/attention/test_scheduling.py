@@ -1,8 +1,9 @@
-"""How work is divided among a GPU's SMs, and how many bytes it moves."""
+"""How work is divided among a GPU's SMs or the CPU's threads, and how many bytes it moves."""
 
 import math
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -182,6 +183,20 @@ def test_the_layout_of_a_cache_changes_no_bit(backend, group):
     out = flash_attn_with_kvcache(q, k, v)
     assert torch.equal(flash_attn_with_kvcache(q, *by_head), out)
     assert_accurate(out, *exact_and_plain(q, k, v))
+
+
+@on("cpu")
+@pytest.mark.parametrize(("group", "kv_heads"), [(1, 4), (2, 3), (3, 3), (5, 4), (7, 3)])
+def test_the_heads_that_share_a_task_change_no_bit(backend, request, group, kv_heads):
+    """A larger batch gives a task more heads, and so moves a row between a loop's vector and scalar parts."""
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    tensors = inputs(backend, 1, 1500, heads=group * kv_heads, kv_heads=kv_heads, batch=4)
+    decode = partial(flash_attn_with_kvcache, num_splits=1, return_softmax_lse=True)
+    together = decode(*tensors)
+    for sequence in range(4):
+        alone = decode(*(x[sequence, None] for x in tensors))
+        assert all(torch.equal(x[0], y[sequence]) for x, y in zip(alone, together, strict=True))
 
 
 def exact_and_plain(q, k, v, **options):

@@ -173,6 +173,8 @@ class ExpressionPrinter:
         raise UnsupportedOnCpu(f"a call of {node.op.name}")
 
     def _function_call(self, function: str, arguments: list[Any]) -> str:
+        if function == "exp2f" and isinstance(arguments[0], tirx.Mul):  # so that the product is always fused
+            function, arguments = "exp2_scaled<float>", [arguments[0].a, arguments[0].b]
         return f"{function}({', '.join(self.code(each) for each in arguments)})"
 
     def _if_then_else(self, node: Any) -> str:

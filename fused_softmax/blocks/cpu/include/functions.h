@@ -17,25 +17,14 @@ INLINE float exp_of(float x) {
   return (1 + (rest + rest * rest * series)) * power(half) * power(exponent - half);
 }
 
-// Left to itself, g++ fuses a product that has two uses in vector code but not in scalar code. An element would
-// then differ from itself gathered.
-INLINE float multiply_add(float a, float b, float c) {
-#ifdef __FP_FAST_FMAF
-  return __builtin_fmaf(a, b, c);
-#else
-  return a * b + c;
-#endif
-}
-
 // A softmax's exponential, for x <= 0. Denormal results cost one more multiplication.
 template <bool kDenormals>
 INLINE float softmax_exp_of(float x) {
-  constexpr float kLog2E = 0x1.715476p0f, kOffset = kBiasedRounder + (kDenormals ? 64 : 0);
+  constexpr float kLog2E = 0x1.715476p0f, kOffset = kBiasedRounder + 64;
+  if (!kDenormals) return exp2_scaled<float>(x, kLog2E);
   const float rounded = multiply_add(x, kLog2E, kOffset), whole = rounded - kOffset;
   const float power = bit_cast<float>(bit_cast<uint32_t>(rounded) << 23);
-  const float result = exp2_of_fraction<float>(multiply_add(x, kLog2E, -whole)) * power;
-  if (kDenormals) return pick(whole < -151, 0, result * 0x1p-64f);
-  return pick(whole < kLeastExponent, 0, result);
+  return pick(whole < -151, 0, exp2_of_fraction<float>(multiply_add(x, kLog2E, -whole)) * power * 0x1p-64f);
 }
 
 // The logarithm of a float. With a `Real` of double, it has twice the digits.

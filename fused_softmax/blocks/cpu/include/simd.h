@@ -29,6 +29,18 @@ INLINE float across_lanes(Vec v) {
   return v[0];
 }
 
+// Left to itself, g++ fuses a product that has two uses in vector code but not in scalar code. A result's bits
+// would then depend on its place in a loop.
+INLINE float multiply_add(float a, float b, float c) {
+#ifdef __FP_FAST_FMAF
+  return __builtin_fmaf(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+INLINE Vec multiply_add(Vec a, float b, Vec c) { return a * b + c; }
+
 // 2^f for |f| <= 1/2: a minimax fit with relative error 9e-8, and exact at 0.
 template <class Real>
 INLINE Real exp2_of_fraction(Real f) {
@@ -39,8 +51,8 @@ INLINE Real exp2_of_fraction(Real f) {
 // 2^(x * scale), for products below 127. `Real` is Vec, or float in a loop that g++ vectorises.
 template <class Real>
 INLINE Real exp2_scaled(Real x, float scale) {
-  const Real rounded = x * scale + kBiasedRounder, whole = rounded - kBiasedRounder;
-  return times_power_of_two<Real>(exp2_of_fraction<Real>(x * scale - whole), whole, rounded);
+  const Real rounded = multiply_add(x, scale, kBiasedRounder - Real{}), whole = rounded - kBiasedRounder;
+  return times_power_of_two<Real>(exp2_of_fraction<Real>(multiply_add(x, scale, -whole)), whole, rounded);
 }
 
 // exp(x) for x below 709, in a form that g++ can vectorise. Results under 2^-1021 become 0.
@@ -56,9 +68,7 @@ INLINE double exp_of(double x) {
 
 // Near 0 the formula with exp would cancel, so a minimax fit with relative error 5e-9 takes over.
 INLINE float tanh_of(float x) {
-  // The product is rounded before exp2 sees it. Otherwise g++ fuses it into exp2's sums in vector code but not in
-  // scalar code, and one score has two values.
-  float s = x * x, decay = exp2_scaled<float>(-std::fabs(x * 2.885390082f), 1);
+  float s = x * x, decay = exp2_scaled<float>(-std::fabs(x), 2.885390082f);
   float tail = -5.373971484e-02f + s * (2.063908575e-02f - s * 5.704984708e-03f);
   float near = x + x * s * (-3.333328194e-01f + s * (1.333144220e-01f + s * tail));
   return s < 0.625f * 0.625f ? near : std::copysign((1 - decay) / (1 + decay), x);
