@@ -68,14 +68,14 @@ void dot_rows(float* c, int c_pitch, const float* a, int a_pitch, int lines, con
   in_groups(all, lines, [=](const Heads<Stored>& b, int run, int stop, int line, auto size) {
     constexpr int kGroup = size;
     using Row = Reader<Paired, Stored>;
-    constexpr int kTogether = kLanes / (kGroup == 3 ? 4 : kGroup), kWidth = Row::kWidth;
+    constexpr int kSums = kRegisters / 2, kTogether = kSums / (kGroup == 3 ? 4 : kGroup), kWidth = Row::kWidth;
     for (int j = run; j < stop; j += kTogether) {
       const Stored* rows[kTogether];
       UNROLL for (int t = 0; t < kTogether; t++) {
         rows[t] = b.row(j + t);
         b.prefetch_ahead_of(j + t, 0, b.dim);
       }
-      Vec sums[kLanes] = {};
+      Vec sums[kSums / kLanes][kLanes] = {};
       auto add_products = [&](int at, int width) __attribute__((always_inline)) {
         UNROLL for (int t = 0; t < kTogether; t++) {
           Vec pieces[Row::kVectors];
@@ -84,16 +84,18 @@ void dot_rows(float* c, int c_pitch, const float* a, int a_pitch, int lines, con
             UNROLL for (int i = 0; i < kGroup; i++) {
               if (v * kLanes >= width) continue;  // past the padding of `a`
               const Vec left = load(a + (line + i) * a_pitch + (at >> Paired) + v * kLanes);
-              sums[i * kTogether + t] = multiply_add<Paired>(sums[i * kTogether + t], left, pieces[v]);
+              Vec& sum = sums[(i * kTogether + t) / kLanes][(i * kTogether + t) % kLanes];
+              sum = multiply_add<Paired>(sum, left, pieces[v]);
             }
         }
       };
       int at = 0;
       for (; at + kWidth <= b.dim; at += kWidth) add_products(at, kWidth);
       if (at < b.dim) add_products(at, b.dim - at);
-      const Vec dots = sum_each(sums) * Row::kScale;
+      Vec dots[kSums / kLanes];
+      UNROLL for (int v = 0; v < kSums / kLanes; v++) dots[v] = sum_each(sums[v]) * Row::kScale;
       UNROLL for (int i = 0; i < kGroup; i++)
-        std::memcpy(c + (line + i) * c_pitch + j, (const float*)&dots + i * kTogether, kTogether * sizeof(float));
+        std::memcpy(c + (line + i) * c_pitch + j, (const float*)dots + i * kTogether, kTogether * sizeof(float));
     }
   });
 }
