@@ -21,7 +21,8 @@ from tests.support import SIMD_LEVELS, assert_accurate, assert_as_promised, exha
 @on(*SIMD_LEVELS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @exhaustive_except(
-    dict(backend=["amx", "avx512_bf16"], dtype=torch.bfloat16), dict(backend="avx2", dtype=torch.float32)
+    dict(backend=["amx", "avx512_bf16", "neon_bf16"], dtype=torch.bfloat16),
+    dict(backend=["avx2", "neon"], dtype=torch.float32),
 )
 def test_a_decode_task_that_takes_several_key_heads(backend, dtype):
     rng, heads_per_task = random.Random(0), set()
@@ -59,7 +60,8 @@ def test_a_backward_that_takes_the_keys_in_chunks(backend, monkeypatch, dtype, o
 @on(*SIMD_LEVELS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @exhaustive_except(
-    dict(backend="amx", dtype=torch.bfloat16), dict(backend="avx512_bf16", dtype=torch.float32)
+    dict(backend=["amx", "neon_bf16"], dtype=torch.bfloat16),
+    dict(backend=["avx512_bf16", "neon"], dtype=torch.float32),
 )
 def test_any_blocking_gives_right_gradients_and_the_same_forward_bits(backend, monkeypatch, dtype):
     rng = random.Random(0)

@@ -46,7 +46,7 @@ def test_head_dimensions_and_dtypes(backend, dims, dtype):
 @on(*SIMD_LEVELS, *GPUS)
 @for_both_formats
 @exhaustive_except(
-    dict(backend=["amx", "avx512_bf16", "sm_90a"]),
+    dict(backend=["amx", "avx512_bf16", "neon_bf16", "sm_90a"]),
     dict(backend="sm_80", float8=torch.float8_e4m3fn),
 )
 def test_every_code_is_read_exactly(backend, float8):
