@@ -18,6 +18,7 @@ from fused_softmax.rows.specs import CpuRows
 from fused_softmax.runtime.language.tracing import Buffer, Expr, each_lane, settled
 
 _AHEAD = 2048  # columns, how far a streaming pass prefetches
+_RESULT_AHEAD = 512  # and how far the last fold prefetches the result, which it may be writing to
 _GROUP = 4  # a scan's columns for each step of its carry
 _CHUNK_RUNS = 32  # in a subtotal; subtotals keep a long sum accurate
 
@@ -35,6 +36,11 @@ class _Run:
     @property
     def is_whole(self) -> bool:
         return self.count is None
+
+
+@dataclass(frozen=True)
+class _Element(Element):
+    in_result: Expr | None = None  # its offset there, if what is kept of it waits in its result's place
 
 
 class Along(StagedTile):
@@ -99,6 +105,21 @@ class Along(StagedTile):
                     T.buffer_store(out, T.cast(carries[0][0], out.dtype), [lane])
 
         self._write(self.task.inputs, [OUT.name], compute)
+
+    def keep(self, element: Element, value: Expr) -> None:
+        buffer, index = self._place_to_keep(element)
+        T.buffer_store(buffer, value, [index])
+
+    def kept(self, element: Element) -> Expr:
+        buffer, index = self._place_to_keep(element)
+        return buffer[index]
+
+    def _place_to_keep(self, element: Element) -> tuple[Buffer, Expr]:
+        """Whole runs wait in the result if they can, so that a wide row needs a third less of the cache."""
+        assert isinstance(element, _Element)
+        if element.in_result is None:
+            return self.buffer, element.index
+        return self.operands.buffer(OUT.name), element.in_result
 
     def _fold_lanes(
         self, reducer: Reducer, term: Callable[[Element], State], slot: Expr, first: Expr, count: Expr
@@ -167,14 +188,19 @@ class Along(StagedTile):
             call(f"{direction}_some", to, source, self.operands.strides(name).column, run.count)
 
     def _address(self, name: str, run: _Run) -> Expr:
+        return self.address(name, self._offset(name, run))
+
+    def _offset(self, name: str, run: _Run) -> Expr:
         strides = self.operands.strides(name)
         right = 1 if run.is_whole else strides.column
-        return self.address(name, self._origins[name] + run.slot * strides.row + run.first * right)
+        return self._origins[name] + run.slot * strides.row + run.first * right
 
     def _element(self, run: _Run, lane: Expr) -> Element:
         column = run.first + lane
         index = run.slot * whole_vectors(self._count) + column
-        return Element(run.slot, run.slot, column, index, self.reader(run.staged, lane))
+        fits_result = self.task.outputs == [OUT.name] and self.task.dtypes[OUT.name] == self.accumulator
+        in_result = self._offset(OUT.name, run) + lane if fits_result and run.is_whole else None
+        return _Element(run.slot, run.slot, column, index, self.reader(run.staged, lane), in_result=in_result)
 
     def _prefetch_in_fold(self, run: _Run, reducer: Reducer) -> None:
         """Keeps memory busy: a pass that finds its operands in the cache fetches for a later one."""
@@ -186,7 +212,7 @@ class Along(StagedTile):
         elif self.streams and self._passes == 1:
             self._prefetch(run, self.task.inputs, lambda _: _AHEAD, level=1)
         if not self.streams and self._passes == self.task.state_size:
-            self._prefetch(run, self.task.outputs, lambda _: 0, level=2)
+            self._prefetch(run, self.task.outputs, lambda _: _RESULT_AHEAD, level=2)
         if not self.streams and self._passes == 2:  # a softmax's exponentials, which leave time for both
             self._prefetch_next_rows(run)
 
