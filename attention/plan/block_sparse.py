@@ -40,6 +40,10 @@ class BlockLists:
 
 def _any_in_tile(flags: Tensor, block: int, tile: int, length: int) -> Tensor:
     """Turns the last dimension's flag per block into one per tile: whether any block that it meets is set."""
+    if tile % block == 0:  # as a survey's cells do. They are many, and the sums below take 8 bytes for each
+        blocks_per_tile = tile // block
+        padded = F.pad(flags, (0, -flags.shape[-1] % blocks_per_tile))
+        return padded.unflatten(-1, (-1, blocks_per_tile)).any(-1)
     starts = torch.arange(0, length, tile, device=flags.device)
     first_blocks = starts // block
     if block % tile == 0:

@@ -1,12 +1,21 @@
 """The steps of a mod that are computed once per tile, query, key or diagonal."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from attention import flash_attn_func
+from attention.kernels.gpu.specs import CudaSurvey
+from attention.kernels.variant import Variant
 from attention.mods.program import decode
 from attention.mods.stages import Stage, reads, stages_of
 from attention.mods.tracing import trace
+from attention.plan.backends import chosen_kernel
+from attention.plan.gpu.tiles import KernelCase
+from attention.plan.protocols import Program
+from benchmarks import sass
+from fused_softmax.runtime.targets import Gpu
 from tests.attention.problems import check_with_gradients, inputs
 from tests.attention.test_learned_mods import check
 from tests.support import Backend, exhaustive, exhaustive_except, on, quick
@@ -80,6 +89,21 @@ def test_a_warp_looks_up_a_diagonal_once_for_several_scores(backend, traffic):
     flash_attn_func(*inputs(backend, 128, 256), score_mod=at_every_stage(*tables(backend)))
     (moved,) = traffic.values()
     assert 0 < moved["captured1"] <= 4 * (2 * 128 * 256) / 5  # `buckets`, which the mod reads second
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+@exhaustive_except(arch="sm_80")
+def test_a_gpu_thread_reads_a_document_once_per_row_and_column_and_nothing_spills(arch):
+    """The compiler does that hoisting, so only the SASS shows it."""
+    ids = torch.arange(9)
+    program = trace("mask_mod", lambda b, h, i, j: ids[i] == ids[j], ids.device, [])
+    mask = Variant("", mask_mod=program, captured=(("int64", 1),))
+    variant = replace(mask, dtype="bfloat16", optional=(("block_lists", "int32"),))
+    spec = chosen_kernel(Gpu.named(arch), KernelCase(Program.FORWARD, variant, (128, 128)))
+    forward, survey = (sass.assemble(each, arch) for each in (spec, CudaSurvey(mask)))
+    scores = spec.queries * spec.keys // spec.threads  # of a thread, in two rows
+    assert forward.mix["LDG"] <= scores // 2 + 4  # two more read the list
+    assert forward.spilled_bytes == survey.spilled_bytes == 0
 
 
 @exhaustive

@@ -62,9 +62,9 @@ class StagedMod:
         has_diagonals = not scoring.variant.has(QUERY_POSITIONS)  # chosen queries are not consecutive
         self.stages = stages_of(self.steps, learned, has_diagonals=has_diagonals)
 
-    def numbers(self, *stages: Stage) -> list[int]:
-        """The numbers of those stages' steps."""
-        return [number for number, stage in enumerate(self.stages) if stage in stages]
+    def numbers(self, stage: Stage) -> list[int]:
+        """The numbers of a stage's steps."""
+        return [number for number, own in enumerate(self.stages) if own is stage]
 
     def evaluate(self, stage: Stage, at: ScoreIndex, hoisted: Hoisted | None = None) -> Evaluation:
         """Emits a stage's steps for one score, and the earlier ones that they need."""

@@ -44,13 +44,11 @@ class RecordTile:
         call("unpack_columns", self._lines.address, spec.queries, *targets)
 
         with T.serial(tile.count) as row:
-            *line, column = map(
-                settled, record_index(self.scoring, tile.score_index(row, keys.start), record)
-            )
+            first_score = tile.score_index(row, keys.start)
+            *line, column = map(settled, record_index(self.scoring, first_score, record))
+            # Where the keys share an element of the mask, they wrap around a line of sums.
             before_end = settled(minimum(count, record.shape[3] - column))
-            wrapped = minimum(
-                count - before_end, record.shape[3]
-            )  # to the start of a broadcast record's line
+            wrapped = minimum(count - before_end, record.shape[3])
             for start, first, length in ((column, 0, before_end), (0, before_end, wrapped)):
                 with each_lane(settled(length)) as lane:
                     entry = record[(*line, start + lane)]

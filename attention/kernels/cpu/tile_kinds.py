@@ -36,7 +36,7 @@ class TileKinds:
         return cls(table, (settled(plane[0]), settled(plane[1])), rows)
 
     def trimmed(self, keys: Span) -> Span:
-        """Returns `keys` without the empty cells at either end. If all are, it starts and stops together."""
+        """Returns `keys` without the empty cells at either end. If all are empty, so is the result."""
         start, stop = variable(keys.stop), variable(keys.start)
         with self._each_cell(keys) as (first_key, kind), when(kind != EMPTY):
             assign(start, minimum(start, first_key))
