@@ -69,11 +69,9 @@ NOINLINE void multiply_strip(const Product p, int rows, int column, int vectors,
   if constexpr (Vectors > 1)
     if (vectors < Vectors) return multiply_strip<Paired, Vectors - 1>(p, rows, column, vectors, prefetcher);
   constexpr int kRows = Vectors == 1 ? 8 : kBlockRows;  // eight sums hide the latency of two multiply-add units
-  for (int row = 0, height; row < rows; row += height) {
-    const int left = rows - row;
-    height = left > kRows && left <= kRows + 2 ? left / 2 : kRows;  // so a last block is not left with too few
+  for (int row = 0; row < rows; row += kRows) {
     prefetcher.prefetch_share();
-    multiply_block<Paired, kRows, Vectors>(p, row, column, std::min(left, height));
+    multiply_block<Paired, kRows, Vectors>(p, row, column, rows - row);
   }
 }
 
