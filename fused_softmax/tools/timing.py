@@ -26,10 +26,16 @@ def median_seconds(calls: Sequence[Call], device: torch.device, rounds: int = RO
 
 
 def median_of_bursts(bursts: Sequence[Callable[[int], float]], rounds: int) -> list[float]:
-    """Returns the median of each of `bursts`, which takes a number of calls and returns their mean time."""
-    counts = [max(round(_BURST_SECONDS / each(1)), 1) for each in bursts]
-    samples = [[each(count) for each, count in zip(bursts, counts, strict=True)] for _ in range(rounds)]
-    return [statistics.median(column) for column in zip(*samples, strict=True)]
+    """Returns the median of each of `bursts`, which takes a number of calls and returns their mean time.
+
+    Each burst is sized by the one before. Sized once, a side whose first calls fault in their memory would
+    keep short bursts, with colder caches than the others'.
+    """
+    samples = [[each(1)] for each in bursts]
+    for _ in range(rounds):
+        for each, seconds in zip(bursts, samples, strict=True):
+            seconds.append(each(max(round(_BURST_SECONDS / seconds[-1]), 1)))
+    return [statistics.median(seconds[1:]) for seconds in samples]
 
 
 def burst(call: Call, count: int) -> float:
