@@ -40,8 +40,9 @@ class Across(ManyRows):
             call("stage_tile", start_of(staged), self._corner(name), *self._extent(name))
 
     def fold(self, reducer: Reducer, term: Callable[[Element], State]) -> States:
-        # Several running results for each row hide latency, and keep a float32 sum as accurate as PyTorch's.
-        count = 8 if isinstance(reducer, Sum) and self.accumulator == "float32" else self._chains
+        # Several running results for each row hide latency. More keep a float32 sum as accurate as PyTorch's.
+        is_float32 = self.accumulator == "float32" and "float32" in self.task.dtypes.values()
+        count = 8 if isinstance(reducer, Sum) and is_float32 else self._chains
         states = States.like(reducer.identity, self.slots)
         chains = States.like(reducer.identity, count * VECTOR)
         self._passes += 1
