@@ -14,6 +14,7 @@ from fused_softmax.runtime.language.tracing import Buffer, Expr
 PACKED_STEP = 32  # kPairedDepth in include/panels.h
 PREFETCH_ROWS = 32  # the furthest ahead that `dot_rows` and `add_weighted_rows` prefetch
 _MANY_QUERIES = 32
+_LARGE_PRODUCT = 64  # rows and columns of the result
 
 
 @dataclass(frozen=True)
@@ -126,9 +127,10 @@ def _longest_sum(a: Panel, b: Panel) -> Expr:
     """Returns the most products that a matmul adds in one chain. A long chain is quicker, and rounds more.
 
     These are no longer than PyTorch's, whose dot products for a few queries have several short chains.
+    A small product is too little of a step's time to give up any digits for.
     """
     if not a.sums_a_head:
-        return 128
+        return T.Select(T.min(a.rows, b.cols) >= _LARGE_PRODUCT, 128, 32)
     return T.Select(b.cols >= _MANY_QUERIES, 64, 32)
 
 
