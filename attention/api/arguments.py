@@ -30,7 +30,10 @@ Given = Mapping[str, Tensor | None]  # a call's optional tensors, by their descr
 
 
 class Options(NamedTuple):
-    """The arguments that are not tensors, as the caller gave them. Giving them in order halves the time."""
+    """The arguments that are not tensors, as the caller gave them.
+
+    The hot paths fill the first fields by position, which takes half as long as by keyword. Keep their order.
+    """
 
     softmax_scale: float | None = None
     causal: bool = False
